@@ -1,0 +1,231 @@
+//! Parses one file's header. No count in it is believed until the bytes that it implies are known to exist.
+
+use std::io::{BufReader, Read};
+
+use super::metadata::{ARRAY_ID, STRING_ID};
+use super::{Array, Extent, MAGIC, Metadata, NumberKind, Shard, Strings, Tensor, Value, identify};
+use crate::error::{Error, IoContext, Result, fail};
+use crate::quant::TensorType;
+use crate::size::{MIB, Size};
+
+/// The largest real headers, with vocabularies of 260,000 tokens, are 16 MiB.
+const MAX_HEADER_BYTES: u64 = 128 * MIB;
+const MAX_KEYS: u64 = 1 << 16;
+const MAX_TENSORS: u64 = 1 << 20;
+const MAX_NAME_BYTES: u64 = (1 << 16) - 1;
+const MAX_DIMENSIONS: u32 = 4;
+const MAX_NESTING: usize = 8;
+/// Inner lists cost more memory than their bytes in the file, so they have a limit of their own.
+const MAX_INNER_LISTS: u64 = 1 << 20;
+
+pub struct Header {
+    pub version: u32,
+    pub metadata: Metadata,
+    pub tensors: Vec<Tensor>,
+}
+
+pub fn read(shard: &Shard) -> Result<Header> {
+    let mut parser = Parser { shard, input: BufReader::new(&shard.file), position: 0, inner_lists: 0 };
+    let version = parser.version()?;
+    let (tensor_count, key_count) = (parser.u64()?, parser.u64()?);
+    parser.at_most(tensor_count, MAX_TENSORS, "tensors")?;
+    parser.at_most(key_count, MAX_KEYS, "keys")?;
+
+    let mut metadata = Metadata::default();
+    for _ in 0..key_count {
+        let key = parser.name()?;
+        if metadata.set(&key, parser.value()?).is_some() {
+            return Err(parser.damaged(format!("it repeats the key {key:?}")));
+        }
+    }
+    let alignment = super::alignment(&metadata).map_err(|error| parser.damaged(error.to_string()))?;
+    let mut tensors = Vec::new();
+    for _ in 0..tensor_count {
+        tensors.push(parser.tensor(alignment)?);
+    }
+    parser.locate(&mut tensors, alignment)?;
+    Ok(Header { version, metadata, tensors })
+}
+
+struct Parser<'a> {
+    shard: &'a Shard,
+    input: BufReader<&'a std::fs::File>,
+    position: u64,
+    inner_lists: u64,
+}
+
+impl Parser<'_> {
+    fn damaged(&self, why: String) -> Error {
+        Error::Model(format!("{} is damaged: {why}; download it again", self.shard.path.display()))
+    }
+
+    fn cut_short(&self, part: &str, needed: u64) -> Error {
+        let (name, bytes) = (self.shard.path.display(), self.shard.bytes);
+        Error::Model(format!(
+            "{name} is cut short: it has {bytes} bytes, and its {part} at least {needed}; download it again"
+        ))
+    }
+
+    fn at_most(&self, count: u64, limit: u64, what: &str) -> Result<()> {
+        if count > limit {
+            return Err(self.damaged(format!("it claims {count} {what}, and the limit is {limit}")));
+        }
+        Ok(())
+    }
+
+    /// Checks that `count` items of at least `item_bytes` each can follow.
+    fn expect(&self, count: u64, item_bytes: u64) -> Result<()> {
+        match count.checked_mul(item_bytes).and_then(|bytes| bytes.checked_add(self.position)) {
+            Some(end) if end <= MAX_HEADER_BYTES.min(self.shard.bytes) => Ok(()),
+            Some(end) if end <= MAX_HEADER_BYTES => Err(self.cut_short("header needs", end)),
+            _ => Err(self.damaged(format!(
+                "a length of {count} at byte {} makes its header larger than the limit of {}",
+                self.position,
+                Size(MAX_HEADER_BYTES)
+            ))),
+        }
+    }
+
+    fn fill(&mut self, out: &mut [u8]) -> Result<()> {
+        self.expect(out.len() as u64, 1)?;
+        self.position += out.len() as u64;
+        self.input.read_exact(out).doing(|| format!("read {}", self.shard.path.display()))
+    }
+
+    fn u32(&mut self) -> Result<u32> {
+        let mut bytes = [0; 4];
+        self.fill(&mut bytes).map(|()| u32::from_le_bytes(bytes))
+    }
+
+    fn u64(&mut self) -> Result<u64> {
+        let mut bytes = [0; 8];
+        self.fill(&mut bytes).map(|()| u64::from_le_bytes(bytes))
+    }
+
+    fn bytes(&mut self, count: u64, item_bytes: usize, out: &mut Vec<u8>) -> Result<()> {
+        self.expect(count, item_bytes as u64)?;
+        out.resize(count as usize * item_bytes, 0);
+        self.fill(out)
+    }
+
+    fn text(&mut self, length: u64) -> Result<String> {
+        let mut bytes = Vec::new();
+        self.bytes(length, 1, &mut bytes)?;
+        Ok(String::from_utf8(bytes).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into()))
+    }
+
+    fn name(&mut self) -> Result<String> {
+        let length = self.u64()?;
+        self.at_most(length, MAX_NAME_BYTES, "bytes in a name")?;
+        self.text(length)
+    }
+
+    fn version(&mut self) -> Result<u32> {
+        let name = self.shard.path.display();
+        let start = std::io::BufRead::fill_buf(&mut self.input).doing(|| format!("read {name}"))?;
+        if start.is_empty() || !(start.starts_with(&MAGIC) || MAGIC.starts_with(start)) {
+            fail!(Model, "{name} is {}", identify::describe(start));
+        }
+        self.u32()?;
+        match self.u32()? {
+            version @ (2 | 3) => Ok(version),
+            version if (1..=3).contains(&version.swap_bytes()) => fail!(
+                Model,
+                "{name} is a big-endian GGUF, made for the other byte order; download the little-endian file"
+            ),
+            version => {
+                fail!(Model, "{name} is GGUF version {version}; preheat reads 2 and 3, so convert it again")
+            }
+        }
+    }
+
+    fn number_kind(&self, id: u32) -> Result<NumberKind> {
+        NumberKind::from_id(id).ok_or_else(|| self.damaged(format!("a value has the unknown type {id}")))
+    }
+
+    fn value(&mut self) -> Result<Value> {
+        match self.u32()? {
+            STRING_ID => self.u64().and_then(|length| self.text(length)).map(Value::String),
+            ARRAY_ID => self.array(1).map(Value::Array),
+            id => {
+                let (kind, mut bytes) = (self.number_kind(id)?, [0; 8]);
+                self.fill(&mut bytes[..kind.bytes()])?;
+                Ok(Value::Number(kind.decode(&bytes)))
+            }
+        }
+    }
+
+    fn array(&mut self, depth: usize) -> Result<Array> {
+        self.at_most(depth as u64, MAX_NESTING as u64, "levels of lists")?;
+        let (id, count) = (self.u32()?, self.u64()?);
+        let mut bytes = Vec::new();
+        match id {
+            STRING_ID => {
+                self.expect(count, 8)?;
+                let mut strings = Strings::default();
+                for _ in 0..count {
+                    let length = self.u64()?;
+                    self.bytes(length, 1, &mut bytes)?;
+                    strings.push(&bytes);
+                }
+                Ok(Array::Strings(strings))
+            }
+            ARRAY_ID => {
+                self.inner_lists = self.inner_lists.saturating_add(count);
+                self.at_most(self.inner_lists, MAX_INNER_LISTS, "lists within lists")?;
+                (0..count).map(|_| self.array(depth + 1)).collect::<Result<_>>().map(Array::Arrays)
+            }
+            id => {
+                let kind = self.number_kind(id)?;
+                self.bytes(count, kind.bytes(), &mut bytes)?;
+                Ok(Array::Numbers(kind, bytes))
+            }
+        }
+    }
+
+    /// One entry of the table, with its offset still counted from the start of the data.
+    fn tensor(&mut self, alignment: u64) -> Result<Tensor> {
+        let name = self.name()?;
+        let dimensions = self.u32()?;
+        self.at_most(dimensions.into(), MAX_DIMENSIONS.into(), &format!("dimensions for {name:?}"))?;
+        let shape = (0..dimensions).map(|_| self.u64()).collect::<Result<Vec<_>>>()?;
+        let (id, offset) = (self.u32()?, self.u64()?);
+        let Some(kind) = TensorType::from_id(id) else {
+            fail!(
+                Model,
+                "the tensor {name:?} in {} has the unknown type {id}, perhaps from a fork of llama.cpp; \
+                 download a standard quant such as Q4_K_M",
+                self.shard.path.display()
+            );
+        };
+        let bytes =
+            super::tensor_bytes(kind, &shape).map_err(|why| self.damaged(format!("{name:?} {why}")))?;
+        if !offset.is_multiple_of(alignment) {
+            return Err(self.damaged(format!("{name:?} lies at {offset}, off the alignment of {alignment}")));
+        }
+        Ok(Tensor { name, kind, shape, extent: Extent { shard: 0, offset, bytes } })
+    }
+
+    /// Turns offsets into file positions, and checks that the tensors lie apart and within the file.
+    fn locate(&self, tensors: &mut [Tensor], alignment: u64) -> Result<()> {
+        let data_start = self.position.next_multiple_of(alignment);
+        let mut order: Vec<_> = tensors.iter_mut().collect();
+        order.sort_by_key(|tensor| tensor.extent);
+        let mut end = 0;
+        for Tensor { name, extent, .. } in order {
+            let start = extent.offset.checked_add(data_start);
+            let Some(start) = start.filter(|start| start.checked_add(extent.bytes).is_some()) else {
+                return Err(self.damaged(format!("{name:?} lies at the impossible offset {}", extent.offset)));
+            };
+            if start < end {
+                return Err(self.damaged(format!("{name:?} overlaps the tensor before it")));
+            }
+            extent.offset = start;
+            end = extent.end();
+        }
+        if end > self.shard.bytes {
+            return Err(self.cut_short("tensors need", end));
+        }
+        Ok(())
+    }
+}

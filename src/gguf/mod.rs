@@ -1,0 +1,191 @@
+//! The GGUF container: reading versions 2 and 3, whole or in shards, and writing version 3.
+//!
+//! Only headers are read here. A [`Gguf`] that opened has every tensor inside its file.
+
+mod header;
+mod identify;
+mod metadata;
+mod shards;
+#[cfg(test)]
+mod tests;
+mod writer;
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+pub use metadata::{Array, FromValue, Metadata, Number, NumberKind, Strings, Value};
+pub use shards::{shard_name, split_shard_name};
+pub use writer::{TensorSpec, Writer};
+
+use crate::error::{IoContext, Result, fail};
+use crate::quant::TensorType;
+
+const MAGIC: [u8; 4] = *b"GGUF";
+
+/// A tensor's description, and where its bytes are.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tensor {
+    /// Such as `blk.0.attn_q.weight`.
+    pub name: String,
+    /// How its values are stored.
+    pub kind: TensorType,
+    /// Sizes from the fastest-changing dimension: the length of a row comes first.
+    pub shape: Vec<u64>,
+    /// Where its bytes are.
+    pub extent: Extent,
+}
+
+/// A run of bytes in one shard.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Extent {
+    /// An index into [`Gguf::shards`].
+    pub shard: usize,
+    /// From the start of that file.
+    pub offset: u64,
+    /// The length.
+    pub bytes: u64,
+}
+
+impl Extent {
+    /// The offset of the first byte after this run.
+    pub fn end(self) -> u64 {
+        self.offset + self.bytes
+    }
+
+    /// `bytes` bytes that begin `skip` bytes into this run.
+    pub fn part(self, skip: u64, bytes: u64) -> Self {
+        Self { offset: self.offset + skip, bytes, ..self }
+    }
+}
+
+/// One file of a model, open for reading only.
+#[derive(Debug)]
+pub struct Shard {
+    /// As the user gave it, or as derived from that.
+    pub path: PathBuf,
+    /// The open file.
+    pub file: File,
+    /// Its size when it was opened.
+    pub bytes: u64,
+}
+
+/// The headers of a model's files.
+#[derive(Debug)]
+pub struct Gguf {
+    /// The first shard's keys and values.
+    pub metadata: Metadata,
+    /// The format version of the first shard.
+    pub version: u32,
+    tensors: Vec<Tensor>,
+    by_name: HashMap<String, usize>,
+    shards: Vec<Shard>,
+}
+
+impl Gguf {
+    /// Opens a model from its only file, or from any of its shards.
+    pub fn open(path: &Path) -> Result<Self> {
+        let mut files = shards::open_all(path)?.into_iter();
+        let (shard, header) = files.next().expect("a model has at least one file");
+        let mut model = Self {
+            metadata: header.metadata,
+            version: header.version,
+            tensors: Vec::new(),
+            by_name: HashMap::new(),
+            shards: Vec::new(),
+        };
+        model.add(shard, header.tensors)?;
+        for (shard, header) in files {
+            model.add(shard, header.tensors)?;
+        }
+        if let Some(expected) = model.metadata.get::<usize>("split.tensors.count")?
+            && expected != model.tensors.len()
+        {
+            let (name, found) = (path.display(), model.tensors.len());
+            fail!(
+                Model,
+                "the shards of {name} hold {found} tensors, not {expected}; download all of them again"
+            );
+        }
+        Ok(model)
+    }
+
+    fn add(&mut self, shard: Shard, tensors: Vec<Tensor>) -> Result<()> {
+        for mut tensor in tensors {
+            tensor.extent.shard = self.shards.len();
+            if self.by_name.insert(tensor.name.clone(), self.tensors.len()).is_some() {
+                let name = shard.path.display();
+                fail!(Model, "{name} repeats the tensor {:?}; download it again", tensor.name);
+            }
+            self.tensors.push(tensor);
+        }
+        self.shards.push(shard);
+        Ok(())
+    }
+
+    /// Every tensor, in the order of the files.
+    pub fn tensors(&self) -> &[Tensor] {
+        &self.tensors
+    }
+
+    /// The tensor with this name.
+    pub fn tensor(&self, name: &str) -> Option<&Tensor> {
+        self.by_name.get(name).map(|&index| &self.tensors[index])
+    }
+
+    /// The files, in order.
+    pub fn shards(&self) -> &[Shard] {
+        &self.shards
+    }
+
+    /// The first file's path, by which messages name the model.
+    pub fn path(&self) -> &Path {
+        &self.shards[0].path
+    }
+
+    /// Fills `out` from the start of `extent`.
+    pub fn read(&self, extent: Extent, out: &mut [u8]) -> Result<()> {
+        let shard = &self.shards[extent.shard];
+        match shard.file.read_exact_at(out, extent.offset) {
+            Err(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => Err(shard.shrank()),
+            result => result.doing(|| format!("read {}", shard.path.display())),
+        }
+    }
+}
+
+impl Shard {
+    /// The error for a file that no longer has the bytes that it had when it was opened.
+    pub fn shrank(&self) -> crate::error::Error {
+        crate::error::Error::Model(format!(
+            "{} shrank while in use (it had {} bytes); wait until it is whole, then start again",
+            self.path.display(),
+            self.bytes
+        ))
+    }
+}
+
+/// The bytes of a tensor, or why it cannot exist.
+fn tensor_bytes(kind: TensorType, shape: &[u64]) -> Result<u64, String> {
+    let (block_weights, block_bytes) = (kind.block().0 as u64, kind.block().1 as u64);
+    let row = shape.first().copied().unwrap_or(1);
+    if !row.is_multiple_of(block_weights) {
+        return Err(format!(
+            "has rows of {row} weights, which {kind} cannot hold in blocks of {block_weights}"
+        ));
+    }
+    let sizes = shape.iter().skip(1).copied().chain([block_bytes]);
+    let bytes = { sizes }.try_fold(row / block_weights, u64::checked_mul);
+    bytes
+        .filter(|&bytes| bytes <= i64::MAX as u64)
+        .ok_or_else(|| format!("has the impossible shape {shape:?}"))
+}
+
+/// The alignment of tensor data. The specification asks for a multiple of 8, and ggml for a power of two.
+fn alignment(metadata: &Metadata) -> Result<u64> {
+    let bytes = metadata.get::<u32>("general.alignment")?.unwrap_or(32);
+    if bytes == 0 || !(bytes.is_multiple_of(8) || bytes.is_power_of_two()) {
+        fail!(Model, "general.alignment is {bytes}, which is neither a multiple of 8 nor a power of two");
+    }
+    Ok(bytes.into())
+}

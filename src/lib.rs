@@ -1,0 +1,6 @@
+//! A runtime for mixture-of-experts language models in GGUF files.
+
+pub mod error;
+pub mod gguf;
+pub mod quant;
+pub mod size;
