@@ -2,5 +2,6 @@
 
 pub mod error;
 pub mod gguf;
+pub mod host;
 pub mod quant;
 pub mod size;
