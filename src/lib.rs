@@ -3,5 +3,6 @@
 pub mod error;
 pub mod gguf;
 pub mod host;
+pub mod hub;
 pub mod quant;
 pub mod size;

@@ -1,0 +1,134 @@
+//! What the cache needs of a file system: free space, locks, and files that appear whole or not at all.
+
+use std::collections::HashMap;
+use std::ffi::CString;
+use std::fs::{self, File, Permissions, TryLockError};
+use std::io::{self, Write};
+use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use crate::error::{IoContext, Result, fail};
+use crate::size::Size;
+
+/// The bytes that an ordinary user may still write to the file system that holds `path`.
+#[allow(clippy::unnecessary_cast, reason = "the fields' widths differ between systems")]
+pub fn available_bytes(path: &Path) -> io::Result<u64> {
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    let mut facts = MaybeUninit::<libc::statvfs>::uninit();
+    // SAFETY: the path ends in a zero byte, and `facts` has room for the answer.
+    if unsafe { libc::statvfs(path.as_ptr(), facts.as_mut_ptr()) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    // SAFETY: the call succeeded, so it filled the structure.
+    let facts = unsafe { facts.assume_init() };
+    Ok((facts.f_bavail as u64).saturating_mul(facts.f_frsize as u64))
+}
+
+/// Checks that these bytes fit in these folders, which need not exist and may share a file system.
+pub fn require_space(needs: &[(PathBuf, u64)]) -> Result<()> {
+    let mut by_device = HashMap::<_, u64>::new();
+    for (folder, bytes) in needs.iter().filter(|(_, bytes)| *bytes > 0) {
+        let action = || format!("find the free space in {}", folder.display());
+        let existing = folder.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
+        let needed = by_device.entry(fs::metadata(existing).doing(action)?.dev()).or_default();
+        *needed = needed.saturating_add(*bytes);
+        let available = available_bytes(existing).doing(action)?;
+        if *needed > available {
+            let (needed, available, folder) = (Size(*needed), Size(available), existing.display());
+            fail!(
+                Hub,
+                "the model needs {needed} more disk space, but {folder} has {available} free; \
+                 make room, or point HF_HOME (and HF_HUB_CACHE, if set) to a larger disk"
+            );
+        }
+    }
+    Ok(())
+}
+
+/// The size of the file that `path` leads to, if there is one.
+pub fn file_bytes(path: &Path) -> Option<u64> {
+    fs::metadata(path).ok().filter(|facts| facts.is_file()).map(|facts| facts.len())
+}
+
+/// `None` for a file or folder that does not exist.
+pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// Creates the folder that `path` is to be in, and returns it.
+pub fn create_parent(path: &Path) -> Result<&Path> {
+    let folder = path.parent().unwrap_or(Path::new("."));
+    fs::create_dir_all(folder).doing(|| format!("create {} (HF_HOME moves the cache)", folder.display()))?;
+    Ok(folder)
+}
+
+/// Opens a file to read and write, creating it and its folder if need be.
+pub fn open_or_create(path: &Path) -> Result<File> {
+    create_parent(path)?;
+    let file = File::options().read(true).write(true).create(true).truncate(false).open(path);
+    file.doing(|| format!("open {}", path.display()))
+}
+
+/// Holds an exclusive `flock` until the result is dropped or the process dies. `subject` is what it guards.
+pub fn lock(path: &Path, subject: &str) -> Result<File> {
+    let file = open_or_create(path)?;
+    match file.try_lock() {
+        Ok(()) => {}
+        Err(TryLockError::WouldBlock) => {
+            tracing::warn!("waiting for another process that is working on {subject}");
+            file.lock().doing(|| format!("lock {}", path.display()))?;
+        }
+        // Cluster file systems are often mounted without locks.
+        Err(TryLockError::Error(error)) => {
+            tracing::warn!("cannot lock {} ({error}); fetch {subject} from one process only", path.display());
+        }
+    }
+    Ok(file)
+}
+
+/// Gives a finished file its real name. It is synced first, so that a power cut cannot leave it hollow.
+pub fn publish(file: &File, temporary: &Path, path: &Path) -> Result<()> {
+    file.sync_all().and_then(|()| fs::rename(temporary, path)).doing(|| format!("write {}", path.display()))
+}
+
+/// The text of a small file, if it exists.
+pub fn read_text(path: &Path) -> Result<Option<String>> {
+    if_present(fs::read_to_string(path)).doing(|| format!("read {}", path.display()))
+}
+
+/// Replaces a small file atomically. If it says this already, nothing is written: the cache may be read-only.
+pub fn write_text(path: &Path, text: &str) -> Result<()> {
+    if fs::read(path).is_ok_and(|old| old == text.as_bytes()) {
+        return Ok(());
+    }
+    let folder = create_parent(path)?;
+    let write = || {
+        // The umask decides who may read it, as for any other file.
+        let mut file =
+            tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder)?;
+        file.write_all(text.as_bytes())?;
+        file.as_file().sync_all()?;
+        file.persist(path)?;
+        Ok(())
+    };
+    write().doing(|| format!("write {}", path.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn needs_on_one_file_system_add_up() {
+        let folder = tempfile::tempdir().unwrap();
+        let most = available_bytes(folder.path()).unwrap() / 3 * 2;
+        let need = |name| (folder.path().join(name), most);
+        require_space(&[need("not/yet")]).unwrap();
+        assert!(require_space(&[need("a"), need("b")]).unwrap_err().to_string().contains("make room"));
+    }
+}

@@ -1,0 +1,172 @@
+//! The files of a repository at one commit. Every name from the server is checked here, before it can
+//! become part of a path.
+
+use std::collections::{BTreeMap, HashSet};
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use ureq::http::{HeaderMap, Uri};
+
+use super::Reference;
+use super::client::{self, Client, Failure};
+use crate::error::{Error, Result};
+
+/// The hub puts a thousand files on a page.
+const MAX_PAGES: usize = 1000;
+/// Few, so that a machine with no network falls back to its cache promptly.
+const ATTEMPTS: u32 = 3;
+
+/// What a file's content hashes to, in hexadecimal. It also names the file's blob in the cache.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Checksum {
+    /// For files in large-file storage.
+    Sha256(String),
+    /// For files in git itself: SHA-1 over `blob SIZE\0` and the content.
+    GitSha1(String),
+}
+
+impl Checksum {
+    /// Tells the two kinds apart by length.
+    pub fn parse(text: &str) -> Option<Self> {
+        match text.len() {
+            64 if is_hash(text) => Some(Self::Sha256(text.into())),
+            40 if is_hash(text) => Some(Self::GitSha1(text.into())),
+            _ => None,
+        }
+    }
+
+    /// The digits.
+    pub fn as_str(&self) -> &str {
+        let (Self::Sha256(digits) | Self::GitSha1(digits)) = self;
+        digits
+    }
+}
+
+/// One file of a repository.
+#[derive(Debug)]
+pub struct Entry {
+    /// Relative, with `/` between folders, and unable to leave the folder that it is joined to.
+    pub path: String,
+    /// Its size.
+    pub bytes: u64,
+    /// Absent if the hub masked it.
+    pub checksum: Option<Checksum>,
+}
+
+/// A commit and its files.
+pub struct Listing {
+    /// In hexadecimal.
+    pub commit: String,
+    files: BTreeMap<String, Entry>,
+}
+
+#[derive(Deserialize)]
+struct Revision {
+    sha: String,
+}
+
+#[derive(Deserialize)]
+struct TreeNode {
+    r#type: String,
+    path: String,
+    #[serde(flatten)]
+    object: Object,
+    lfs: Option<Object>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Object {
+    oid: String,
+    size: u64,
+}
+
+impl Listing {
+    /// The listing of `files`, whose paths must be safe.
+    pub fn new(commit: String, files: Vec<Entry>) -> Self {
+        Self { commit, files: files.into_iter().map(|file| (file.path.clone(), file)).collect() }
+    }
+
+    /// Asks which commit `main` is now, then for that commit's files.
+    pub fn fetch(client: &Client, reference: &Reference) -> Result<Self, Failure> {
+        let repository = reference.repository();
+        let address = client.address(&format!("api/models/{repository}/revision/main"))?;
+        let (_, Revision { sha: commit }) = read_json(client, &address, &repository)?;
+        if !is_hash(&commit) {
+            return Err(Failure::refused(format!(
+                "the hub names no valid commit of {repository}; check HF_ENDPOINT"
+            )));
+        }
+
+        let mut address = client.address(&format!("api/models/{repository}/tree/{commit}?recursive=true"))?;
+        let (mut files, mut visited) = (Vec::new(), HashSet::new());
+        while visited.len() < MAX_PAGES && visited.insert(address.clone()) {
+            let (headers, nodes): (_, Vec<TreeNode>) = read_json(client, &address, &repository)?;
+            files.extend(nodes.into_iter().filter_map(TreeNode::into_entry));
+            match next_page(&headers) {
+                Some(link) => address = client::follow(&address, link)?,
+                None => return Ok(Self::new(commit, files)),
+            }
+        }
+        Err(Failure::refused(format!("the list of files in {repository} does not end; check HF_ENDPOINT")))
+    }
+
+    /// Every path, sorted.
+    pub fn paths(&self) -> impl Iterator<Item = &str> {
+        self.files.keys().map(String::as_str)
+    }
+
+    /// The file at `path`.
+    pub fn get(&self, path: &str) -> Option<&Entry> {
+        self.files.get(path)
+    }
+
+    /// The files at all these paths, or an error that names each one that is missing.
+    pub fn require_all(&self, paths: &[impl AsRef<str>]) -> Result<Vec<&Entry>> {
+        let paths = paths.iter().map(AsRef::as_ref);
+        paths.clone().map(|path| self.get(path)).collect::<Option<_>>().ok_or_else(|| {
+            let missing: Vec<_> = paths.filter(|path| self.get(path).is_none()).collect();
+            Error::Hub(format!("the repository lacks {missing:?}; choose another quant or repository"))
+        })
+    }
+}
+
+impl TreeNode {
+    fn into_entry(self) -> Option<Entry> {
+        if self.r#type != "file" {
+            return None;
+        }
+        let is_safe = self.path.split('/').all(|part| !["", ".", ".."].contains(&part))
+            && !self.path.contains(|c: char| c.is_control() || c == '\\');
+        if !is_safe {
+            tracing::warn!("ignoring the file {:?}, whose name is not safe to store", self.path);
+            return None;
+        }
+        let Object { oid, size } = self.lfs.unwrap_or(self.object);
+        Some(Entry { path: self.path, bytes: size, checksum: Checksum::parse(&oid) })
+    }
+}
+
+/// Whether `text` is a SHA-1 or a SHA-256 in lower-case hexadecimal.
+pub fn is_hash(text: &str) -> bool {
+    [40, 64].contains(&text.len()) && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
+fn read_json<T: DeserializeOwned>(
+    client: &Client,
+    address: &Uri,
+    subject: &str,
+) -> Result<(HeaderMap, T), Failure> {
+    let (headers, bytes) = client.read(address, subject, ATTEMPTS)?;
+    // A captive portal answers everything with its own page, which is as good as having no network.
+    let reply = serde_json::from_slice(&bytes)
+        .map_err(|error| client::broken_connection(address, format!("the reply is not a hub's: {error}")))?;
+    Ok((headers, reply))
+}
+
+/// The target in `Link: <TARGET>; rel="next"`.
+fn next_page(headers: &HeaderMap) -> Option<&str> {
+    let values = headers.get_all("link").into_iter().filter_map(|value| value.to_str().ok());
+    let mut links = values.flat_map(|value| value.split('<')).filter_map(|link| link.split_once('>'));
+    links.find(|(_, parameters)| parameters.replace('"', "").contains("rel=next")).map(|(target, _)| target)
+}

@@ -1,0 +1,144 @@
+//! Where the hub and its cache are, read from the variables that Hugging Face's own client reads.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, fs, io};
+
+use crate::error::{Result, fail};
+
+const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
+const DEFAULT_STALL_TIMEOUT: Duration = Duration::from_secs(30);
+const FIRST_RETRY_PAUSE: Duration = Duration::from_millis(500);
+
+/// What a [`Hub`](super::Hub) is made from. It is not `Debug`, so that the token stays out of logs.
+#[derive(Clone)]
+pub struct Settings {
+    /// The address of the hub or of a mirror.
+    pub endpoint: String,
+    /// Sent to `endpoint`, and to no other scheme, host or port.
+    pub token: Option<String>,
+    /// Holds downloads, in the layout shared with other programs.
+    pub cache_folder: PathBuf,
+    /// Holds imported models.
+    pub import_folder: PathBuf,
+    /// Whether the network is forbidden.
+    pub offline: bool,
+    /// Whether `HTTPS_PROXY` and its kin are obeyed.
+    pub use_proxy_variables: bool,
+    /// How long a connection may be silent before it is given up.
+    pub stall_timeout: Duration,
+    /// The pause after a first failure. It doubles with each further one.
+    pub retry_pause: Duration,
+}
+
+impl Settings {
+    /// A hub at `endpoint`, reached directly and with no token, and the usual folders under `home`.
+    pub fn new(endpoint: &str, home: &Path) -> Self {
+        Self {
+            endpoint: endpoint.into(),
+            token: None,
+            cache_folder: home.join("hub"),
+            import_folder: home.join("assets/preheat"),
+            offline: false,
+            use_proxy_variables: false,
+            stall_timeout: DEFAULT_STALL_TIMEOUT,
+            retry_pause: FIRST_RETRY_PAUSE,
+        }
+    }
+
+    pub(super) fn from_environment() -> Result<Self> {
+        Self::from_variables(|name| env::var_os(name), env::home_dir())
+    }
+
+    fn from_variables(lookup: impl Fn(&str) -> Option<OsString>, user_home: Option<PathBuf>) -> Result<Self> {
+        let variable = |name: &str| lookup(name).filter(|value| !value.is_empty());
+        let text = |name: &str| variable(name).map(|value| value.to_string_lossy().trim().to_owned());
+        // Service files and Dockerfiles leave a leading `~` for the program to expand.
+        let path = |name: &str| {
+            let path = PathBuf::from(variable(name)?);
+            Some(match (path.strip_prefix("~"), &user_home) {
+                (Ok(rest), Some(home)) => home.join(rest),
+                _ => path,
+            })
+        };
+
+        let user_cache = path("XDG_CACHE_HOME").or_else(|| Some(user_home.as_ref()?.join(".cache")));
+        let Some(home) = path("HF_HOME").or_else(|| Some(user_cache?.join("huggingface"))) else {
+            fail!(Input, "there is no home folder to keep models in; set HF_HOME to a folder");
+        };
+        let mut settings = Self::new(text("HF_ENDPOINT").as_deref().unwrap_or(DEFAULT_ENDPOINT), &home);
+        settings.use_proxy_variables = true;
+        if let Some(folder) = path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE")) {
+            settings.cache_folder = folder;
+        }
+        if let Some(folder) = path("HF_ASSETS_CACHE") {
+            settings.import_folder = folder.join("preheat");
+        }
+        settings.token = text("HF_TOKEN")
+            .or_else(|| read_token(&path("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token"))))
+            .filter(|token| !token.is_empty());
+        settings.offline = text("HF_HUB_OFFLINE")
+            .is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_ascii_lowercase()));
+        if let Some(value) = text("HF_HUB_DOWNLOAD_TIMEOUT") {
+            let Ok(seconds @ 1..) = value.parse::<u32>() else {
+                fail!(
+                    Input,
+                    "HF_HUB_DOWNLOAD_TIMEOUT is {value:?}; set it to a whole number of seconds from 1"
+                );
+            };
+            settings.stall_timeout = Duration::from_secs(seconds.into());
+        }
+        Ok(settings)
+    }
+}
+
+/// An unreadable file is no error: in a shared `HF_HOME` it is another user's, and public models need none.
+fn read_token(path: &Path) -> Option<String> {
+    match fs::read_to_string(path) {
+        Ok(token) => return Some(token.trim().into()),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+        Err(error) => tracing::warn!("going on without a token: cannot read {}: {error}", path.display()),
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(variables: &[(&str, &str)], user_home: &Path) -> Result<Settings> {
+        let lookup = |name: &str| variables.iter().find(|pair| pair.0 == name).map(|pair| pair.1.into());
+        Settings::from_variables(lookup, Some(user_home.into()))
+    }
+
+    #[test]
+    fn the_most_specific_folder_wins() {
+        let user = tempfile::tempdir().unwrap();
+        let all = [("HF_HUB_CACHE", "~/c"), ("HF_HOME", "~/h"), ("XDG_CACHE_HOME", "~/x"), ("HF_HOME", "")];
+        let expected = ["c", "h/hub", "x/huggingface/hub", ".cache/huggingface/hub"];
+        for (skipped, folder) in expected.into_iter().enumerate() {
+            assert_eq!(read(&all[skipped..], user.path()).unwrap().cache_folder, user.path().join(folder));
+        }
+    }
+
+    #[test]
+    fn the_token_variable_wins_over_the_file() {
+        let user = tempfile::tempdir().unwrap();
+        let token = |variable| read(&[("HF_HOME", "~"), ("HF_TOKEN", variable)], user.path()).unwrap().token;
+        assert_eq!(token(""), None);
+        fs::write(user.path().join("token"), "stored\n").unwrap();
+        assert_eq!(token("").unwrap(), "stored");
+        assert_eq!(token(" given\n").unwrap(), "given");
+    }
+
+    #[test]
+    fn reads_switches_and_numbers() {
+        let user = tempfile::tempdir().unwrap();
+        let with = |name, value| read(&[(name, value)], user.path());
+        assert!(with("HF_HUB_OFFLINE", "True").unwrap().offline);
+        assert!(!with("HF_HUB_OFFLINE", "0").unwrap().offline);
+        assert_eq!(with("HF_HUB_DOWNLOAD_TIMEOUT", "300").unwrap().stall_timeout.as_secs(), 300);
+        assert!(with("HF_HUB_DOWNLOAD_TIMEOUT", "soon").is_err());
+    }
+}

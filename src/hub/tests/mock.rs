@@ -1,0 +1,226 @@
+//! A hub on loopback that behaves as the real one does: a paged listing, small files behind a relative
+//! redirect, and large ones on a second server. Faults can be scripted.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread;
+use std::time::Duration;
+
+use percent_encoding::percent_decode_str;
+use serde_json::{Value, json};
+use sha1::Sha1;
+use sha2::{Digest, Sha256};
+use tempfile::TempDir;
+
+use crate::error::Result;
+use crate::hub::{Freshness, Hub, Settings};
+
+pub const REPOSITORY: &str = "user/model";
+const FILES_PER_PAGE: usize = 2;
+/// Files of this size go to large-file storage.
+const LARGE_BYTES: usize = 1000;
+
+/// What goes wrong with one request for a file's content.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fault {
+    DropAfter(usize),
+    StallAfter(usize),
+    IgnoreRange,
+    Corrupt,
+    Status(u16),
+}
+
+pub struct Request {
+    pub is_to_hub: bool,
+    pub target: String,
+    pub authorization: Option<String>,
+    pub offset: Option<usize>,
+}
+
+#[derive(Default)]
+pub struct State {
+    pub commit: String,
+    pub files: BTreeMap<String, Vec<u8>>,
+    /// Used up in order.
+    pub faults: VecDeque<Fault>,
+    /// A status and header lines with which every request is answered.
+    pub refusal: Option<(u16, &'static str)>,
+    /// Fields that replace those of every file in the listing.
+    pub listing_overrides: Value,
+    pub requests: Vec<Request>,
+    /// The path and the offset of each request that reached a file's content.
+    pub transfers: Vec<(String, usize)>,
+    storage_address: String,
+}
+
+pub struct Mock {
+    state: Arc<Mutex<State>>,
+    pub settings: Settings,
+    pub home: TempDir,
+}
+
+impl Mock {
+    pub fn new<Name: Into<String>>(files: impl IntoIterator<Item = (Name, Vec<u8>)>) -> Self {
+        let files = files.into_iter().map(|(name, content)| (name.into(), content)).collect();
+        let state = Arc::new(Mutex::new(State { commit: "a".repeat(40), files, ..State::default() }));
+        let storage_address = listen(&state, false);
+        state.lock().unwrap().storage_address = storage_address;
+        let home = tempfile::tempdir().unwrap();
+        let mut settings = Settings::new(&listen(&state, true), home.path());
+        settings.retry_pause = Duration::from_millis(1);
+        Self { state, settings, home }
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+
+    pub fn hub(&self) -> Hub {
+        Hub::new(self.settings.clone()).unwrap()
+    }
+
+    /// `suffix` is empty or `:QUANT`.
+    pub fn obtain(&self, suffix: &str, freshness: Freshness) -> Result<PathBuf> {
+        self.hub().obtain(&format!("{REPOSITORY}{suffix}").parse().unwrap(), freshness, &mut |_| {})
+    }
+
+    pub fn pull(&self) -> PathBuf {
+        self.obtain("", Freshness::Latest).unwrap()
+    }
+
+    #[track_caller]
+    pub fn assert_refused(&self, expected: &str) {
+        let message = self.obtain("", Freshness::Latest).unwrap_err().to_string();
+        assert!(message.contains(expected), "{message:?} lacks {expected:?}");
+    }
+
+    pub fn cached(&self) -> Option<PathBuf> {
+        self.hub().cached(&REPOSITORY.parse().unwrap()).unwrap()
+    }
+
+    /// A path in the repository's folder of the cache.
+    pub fn in_cache(&self, path: &str) -> PathBuf {
+        self.home.path().join("hub/models--user--model").join(path)
+    }
+}
+
+pub fn sha256(content: &[u8]) -> String {
+    format!("{:x}", Sha256::digest(content))
+}
+
+fn listen(state: &Arc<Mutex<State>>, is_hub: bool) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (address, state) = (format!("http://{}", listener.local_addr().unwrap()), state.clone());
+    thread::spawn(move || {
+        for stream in listener.incoming().flatten() {
+            let state = state.clone();
+            thread::spawn(move || serve(&stream, &state, is_hub));
+        }
+    });
+    address
+}
+
+fn serve(mut stream: &TcpStream, state: &Mutex<State>, is_to_hub: bool) -> io::Result<()> {
+    let lines = BufReader::new(stream).lines().map_while(|line| line.ok().filter(|line| !line.is_empty()));
+    let lines: Vec<_> = lines.collect();
+    let header = |name: &str| lines.iter().find_map(|line| line.strip_prefix(name));
+    let request = Request {
+        is_to_hub,
+        target: lines[0].split(' ').nth(1).unwrap().into(),
+        authorization: header("authorization: ").map(Into::into),
+        offset: header("range: bytes=").map(|range| range.trim_end_matches('-').parse().unwrap()),
+    };
+    let Reply { status, headers, body, fault } = {
+        let mut state = state.lock().unwrap();
+        let reply = state.answer(&request);
+        state.requests.push(request);
+        reply
+    };
+    write!(
+        stream,
+        "HTTP/1.1 {status} X\r\nConnection: close\r\nContent-Length: {}\r\n{headers}\r\n",
+        body.len()
+    )?;
+    match fault {
+        Some(Fault::DropAfter(bytes)) => stream.write_all(&body[..bytes]),
+        Some(Fault::StallAfter(bytes)) => {
+            stream.write_all(&body[..bytes])?;
+            io::copy(&mut stream, &mut io::sink()).map(drop)
+        }
+        _ => stream.write_all(&body),
+    }
+}
+
+struct Reply {
+    status: u16,
+    headers: String,
+    body: Vec<u8>,
+    fault: Option<Fault>,
+}
+
+fn reply(status: u16, headers: impl Into<String>, body: impl Into<Vec<u8>>) -> Reply {
+    Reply { status, headers: headers.into(), body: body.into(), fault: None }
+}
+
+impl State {
+    fn answer(&mut self, request: &Request) -> Reply {
+        let target = request.target.as_str();
+        let tree = format!("/api/models/{REPOSITORY}/tree/{}?recursive=true", self.commit);
+        let decode = |path| percent_decode_str(path).decode_utf8_lossy().into_owned();
+        if let Some((status, headers)) = self.refusal {
+            reply(status, headers, "")
+        } else if target == format!("/api/models/{REPOSITORY}/revision/main") {
+            reply(200, "", json!({ "sha": self.commit }).to_string())
+        } else if let Some(cursor) = target.strip_prefix(&tree) {
+            self.page(&tree, cursor.strip_prefix("&cursor=").map_or(0, |start| start.parse().unwrap()))
+        } else if let Some(path) = target.strip_prefix(&format!("/{REPOSITORY}/resolve/{}/", self.commit)) {
+            let is_large = self.files[&decode(path)].len() >= LARGE_BYTES;
+            let (status, host) = if is_large { (302, &*self.storage_address) } else { (307, "") };
+            reply(status, format!("Location: {host}/content/{path}\r\n"), "")
+        } else if let Some(path) = target.strip_prefix("/content/") {
+            self.content(decode(path), request.offset)
+        } else {
+            reply(404, "", "")
+        }
+    }
+
+    fn page(&self, tree: &str, start: usize) -> Reply {
+        let describe = |(path, content): (&String, &Vec<u8>)| {
+            let size = content.len();
+            let oid = format!("{:x}", Sha1::digest([format!("blob {size}\0").as_bytes(), content].concat()));
+            let mut node = json!({ "type": "file", "path": path, "size": size, "oid": oid });
+            if size >= LARGE_BYTES {
+                node["lfs"] = json!({ "oid": sha256(content), "size": size });
+            }
+            for (key, value) in self.listing_overrides.as_object().into_iter().flatten() {
+                node[key] = value.clone();
+            }
+            node
+        };
+        let nodes = Value::from_iter(self.files.iter().skip(start).take(FILES_PER_PAGE).map(describe));
+        let next = start + FILES_PER_PAGE;
+        let link =
+            (next < self.files.len()).then(|| format!("Link: <{tree}&cursor={next}>; rel=\"next\"\r\n"));
+        reply(200, link.unwrap_or_default(), nodes.to_string())
+    }
+
+    fn content(&mut self, path: String, offset: Option<usize>) -> Reply {
+        let (mut content, fault) = (self.files[&path].clone(), self.faults.pop_front());
+        self.transfers.push((path, offset.unwrap_or(0)));
+        let size = content.len();
+        if fault == Some(Fault::Corrupt) {
+            content[size - 1] ^= 1;
+        }
+        let reply = match (fault, offset) {
+            (Some(Fault::Status(status)), _) => reply(status, "", ""),
+            (Some(Fault::IgnoreRange), _) | (_, None) => reply(200, "", content),
+            (_, Some(start)) => {
+                reply(206, format!("Content-Range: bytes {start}-{}/{size}\r\n", size - 1), &content[start..])
+            }
+        };
+        Reply { fault, ..reply }
+    }
+}
