@@ -6,3 +6,4 @@ pub mod host;
 pub mod hub;
 pub mod quant;
 pub mod size;
+pub mod text;

@@ -1,0 +1,156 @@
+#!/usr/bin/env python3
+"""Record in tests/data/text what llama.cpp and transformers make of the text tests' inputs.
+
+Usage: record_text.py PATH/TO/llama-tokenize    (needs the packages gguf and transformers)
+
+The two small vocabularies are trained on the sample without cutting it into words. Their merges
+therefore cross word boundaries, so that a wrong cut shows in the ids.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from importlib import import_module
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+DATA = Path(__file__).resolve().parent.parent / "tests/data/text"
+
+SAMPLE = (
+    "Hello, world! It's 2024; they'LL pay $1234567.89 for I'M we'Ve o'clock 'tis.\n\n"
+    "fn parseHTTPRequest(x_1: &str) -> u8 {\r\n\treturn a/b;//\n/ }  \n   \n    #include <a.h>\n"
+    "naïve ÉcoleÉté cafe\u0301s Привет МИР ½²٣٤٥٦ 中文abc漢字，かなカナ。한국어 नमस्ते สวัสดี\n"
+    "🦀🦀 👩\u200d🚀 a\u00a0\u00a0b\u3000\u3000c “d” ~+^`|x \x01\x7f aaaaaaaaa =======\n\n\n"
+    "<s>one</s> two<|im_end|>\n<think>three<<think>> <ab<abcdef> 12  3   "
+)
+PRE_TOKENIZERS = (
+    "default gpt-2 granite-docling refact starcoder smollm command-r llama-bpe llama3 llama-v3 "
+    "pixtral dbrx smaug-bpe chatglm-bpe glm4 glm5 qwen2 deepseek-r1-qwen qwen35 tekken gpt-4o "
+    "llama4 minimax-m2 kimi-k2 deepseek-coder deepseek-llm deepseek-v3 joyai-llm"
+)
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, BYTE = 1, 2, 3, 4, 6
+SPECIAL = {
+    "<unk>": UNKNOWN,
+    "<s>": CONTROL,
+    "</s>": CONTROL,
+    "<|im_end|>": NORMAL,  # as some converters wrongly have it
+    "<think>": USER_DEFINED,
+    "<ab<a": USER_DEFINED,  # overlaps the next, which is longer
+    "<abcdef>": USER_DEFINED,
+}
+UNREACHABLE = ["Hello", "\n\n\n"]  # tokens that no merge makes
+
+CHAT = [
+    {"role": "system", "content": " Be <brief> & kind.\n"},
+    {"role": "user", "content": 'Say "é🦀"\t\x7f'},
+    {"role": "assistant", "content": "<think>hm</think>\nNo."},
+]
+TEMPLATES = [
+    (
+        "{{ bos_token }}\n  {% for m in messages %}\n\t{{ m.role }}: {{ m['content'] | trim }}"
+        "{{ eos_token }}\n  {% endfor %}\n{% if add_generation_prompt %}go{% endif %}\nend\n"
+    ),
+    "a\r\n{% if true %}\r\nb\r{% endif %}\r\n{{ 'c\\r\\n' }}",
+    "a {%- generation -%} b {% endgeneration %}\n{%generation%}c{%+ endgeneration %} generation %}",
+    "{{ messages | tojson }} {{ messages[1] | tojson(ensure_ascii=true, sort_keys=true) }}",
+    "{{ {'b': [1, [], {}], 2: none, 'a': true} | tojson(indent=2) }}",
+    "{{ {'a': [1.0, 0.1, 1e16, 1.5e-7]} | tojson(separators=(',', ':'), indent=none) }}",
+    "{% for x in [none, 'a', [], {}, 1, missing] %}{{ x is iterable }} {{ x is sequence }},{% endfor %}",
+    "{{ tools is defined }} {{ tools }} {{ documents is none }} {{ messages[0].name is defined }}",
+    "{{ messages[-1].content.split('</think>')[-1].lstrip('\\n') }} {{ messages[0].get('x', 1) }}",
+    (
+        "{% set ns = namespace(n=0) %}{% for m in messages[::-1] %}{% if m.role == 'system' %}"
+        "{% break %}{% endif %}{% set ns.n = ns.n + 1 %}{% endfor %}{{ ns.n }} {{ ['a', 1, none] }}"
+    ),
+    "{{ strftime_now('%Y-%m-%d') | length }}",
+]
+
+
+def train(symbols: list[str]) -> list[tuple[str, str]]:
+    """Merge the most frequent pair, as long as a short token comes of it."""
+    merges: list[tuple[str, str]] = []
+    while counts := Counter(pair for pair in pairwise(symbols) if len("".join(pair)) <= 7):
+        best = counts.most_common(1)[0][0]
+        merges.append(best)
+        joined: list[str] = []
+        for symbol in symbols:
+            if joined and (joined[-1], symbol) == best:
+                joined[-1] += symbol
+            else:
+                joined.append(symbol)
+        symbols = joined
+    return merges
+
+
+def write_vocabulary(path: Path, model: str, pre: str = "default") -> None:
+    if model == "gpt2":
+        alphabet = import_module("transformers.convert_slow_tokenizer").bytes_to_unicode()
+        text = [alphabet[byte] for byte in SAMPLE.encode()]
+        types = SPECIAL | dict.fromkeys(alphabet.values(), NORMAL)
+    else:
+        text = [character for character in SAMPLE.replace(" ", "▁") if character not in "🦀ส"]
+        types = SPECIAL | {f"<0x{byte:02X}>": BYTE for byte in range(256)}
+    # Last come any two neighbouring characters, so that fewer cuts go unnoticed.
+    merges = list(dict.fromkeys([*train(text), *pairwise(text)]))
+    for token in [*text, *map("".join, merges), *UNREACHABLE]:
+        types.setdefault(token, NORMAL)
+
+    writer = import_module("gguf").GGUFWriter(path, "llama")
+    writer.add_tokenizer_model(model)
+    writer.add_tokenizer_pre(pre)
+    writer.add_token_list(list(types))
+    writer.add_token_types(list(types.values()))
+    if model != "gpt2":
+        writer.add_token_scores([-float(index // 8) for index in range(len(types))])  # with ties
+    writer.add_token_merges([" ".join(pair) for pair in merges if "".join(pair) not in UNREACHABLE])
+    writer.add_bos_token_id(1)
+    writer.add_eos_token_id(2)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+
+
+def record_ids(program: str) -> list[dict[str, Any]]:
+    """One case for each distinct result, with the pre-tokenizers that give it."""
+    runs = [("gpt2", pre, True) for pre in PRE_TOKENIZERS.split()]
+    runs += [("gpt2", "gpt-2", False), ("llama", "default", True), ("gemma4", "default", True)]
+    cases: dict[bytes, dict[str, Any]] = {}
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "vocabulary.gguf"
+        for model, pre, parse in runs:
+            write_vocabulary(path, model, pre)
+            command = [program, "-m", str(path), "--stdin", "--ids", "--no-escape"]
+            command += [] if parse else ["--no-parse-special"]
+            ids = subprocess.run(command, input=SAMPLE.encode(), capture_output=True, check=True).stdout
+            case = {"model": model, "names": [], "parse": parse, "ids": json.loads(ids)}
+            cases.setdefault(ids, case)["names"].append(pre)
+    return list(cases.values())
+
+
+def render(template: str) -> str:
+    module = import_module("transformers.utils.chat_template_utils")
+    texts, _ = module.render_jinja_template(
+        [CHAT], chat_template=template, add_generation_prompt=True, bos_token="<s>", eos_token="</s>"
+    )
+    return str(texts[0])
+
+
+def save(name: str, inputs: object, cases: list[Any]) -> None:
+    lines = ",\n".join(json.dumps(case, separators=(",", ":")) for case in cases)
+    (DATA / name).write_text(f"[{json.dumps(inputs)}, [\n{lines}\n]]\n")
+
+
+def main() -> None:
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    write_vocabulary(DATA / "bytes.gguf", "gpt2", "gpt-2")
+    write_vocabulary(DATA / "characters.gguf", "llama")
+    save("ids.json", SAMPLE, record_ids(sys.argv[1]))
+    save("templates.json", CHAT, [(template, render(template)) for template in TEMPLATES])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,117 @@
+//! The `tojson` filter of `transformers`, which is Python's `json.dumps`. A model knows JSON with that spacing.
+
+use std::io::{self, Write};
+
+use minijinja::Error;
+use minijinja::value::{Kwargs, Value, ValueKind};
+
+use super::LimitedOutput;
+use super::dialect::invalid;
+
+/// Also stops at a namespace that contains itself.
+const MAX_DEPTH: usize = 128;
+const MAX_INDENT: usize = 1024;
+
+pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
+    let option =
+        |name| options.get::<Option<Value>>(name).map(|value| value.filter(|value| !value.is_none()));
+    let indent = option("indent")?.map(|indent| match indent.as_i64() {
+        Some(width) => " ".repeat(width.clamp(0, MAX_INDENT as i64) as usize),
+        None => indent.to_string(),
+    });
+    let (comma, colon) = match option("separators")? {
+        Some(pair) => (pair.get_item_by_index(0)?.to_string(), pair.get_item_by_index(1)?.to_string()),
+        None => (if indent.is_some() { "," } else { ", " }.to_owned(), ": ".to_owned()),
+    };
+    let flag = |name| option(name).map(|value| value.is_some_and(|value| value.is_true()));
+    let style =
+        Style { indent, comma, colon, ensure_ascii: flag("ensure_ascii")?, sort_keys: flag("sort_keys")? };
+    options.assert_all_used()?;
+
+    let mut out = LimitedOutput(Vec::new());
+    style.write(value, 0, &mut out).map_err(|error| invalid(format!("tojson cannot write {error}")))?;
+    Ok(out.into_string())
+}
+
+struct Style {
+    indent: Option<String>,
+    comma: String,
+    colon: String,
+    ensure_ascii: bool,
+    sort_keys: bool,
+}
+
+impl Style {
+    fn write(&self, value: &Value, depth: usize, out: &mut impl Write) -> io::Result<()> {
+        match value.kind() {
+            ValueKind::String => self.write_string(&value.to_string(), out),
+            ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => self.write_container(value, depth, out),
+            _ => out.write_all(scalar(value)?.as_bytes()),
+        }
+    }
+
+    fn write_container(&self, value: &Value, depth: usize, out: &mut impl Write) -> io::Result<()> {
+        if depth == MAX_DEPTH {
+            return Err(io::Error::other(format!("a value that is nested more than {MAX_DEPTH} deep")));
+        }
+        let is_map = value.kind() == ValueKind::Map;
+        let mut items: Vec<Value> = value.try_iter().map_err(io::Error::other)?.collect();
+        if is_map && self.sort_keys {
+            items.sort();
+        }
+        out.write_all(if is_map { b"{" } else { b"[" })?;
+        for (position, item) in items.iter().enumerate() {
+            if position > 0 {
+                out.write_all(self.comma.as_bytes())?;
+            }
+            self.break_line(depth + 1, out)?;
+            if is_map {
+                let key = item.as_str().map_or_else(|| scalar(item), |key| Ok(key.to_owned()))?;
+                self.write_string(&key, out)?;
+                out.write_all(self.colon.as_bytes())?;
+                self.write(&value.get_item(item).map_err(io::Error::other)?, depth + 1, out)?;
+            } else {
+                self.write(item, depth + 1, out)?;
+            }
+        }
+        if !items.is_empty() {
+            self.break_line(depth, out)?;
+        }
+        out.write_all(if is_map { b"}" } else { b"]" })
+    }
+
+    fn break_line(&self, depth: usize, out: &mut impl Write) -> io::Result<()> {
+        let Some(indent) = &self.indent else { return Ok(()) };
+        out.write_all(b"\n")?;
+        (0..depth).try_for_each(|_| out.write_all(indent.as_bytes()))
+    }
+
+    fn write_string(&self, text: &str, out: &mut impl Write) -> io::Result<()> {
+        let quoted = serde_json::to_string(text)?;
+        if !self.ensure_ascii {
+            return out.write_all(quoted.as_bytes());
+        }
+        quoted.encode_utf16().try_for_each(|unit| match unit {
+            ..0x7F => out.write_all(&[unit as u8]),
+            _ => write!(out, "\\u{unit:04x}"),
+        })
+    }
+}
+
+fn scalar(value: &Value) -> io::Result<String> {
+    Ok(match value.kind() {
+        ValueKind::None => "null".to_owned(),
+        ValueKind::Bool => value.is_true().to_string(),
+        ValueKind::Number if value.is_integer() => value.to_string(),
+        ValueKind::Number => float(f64::try_from(value.clone()).map_err(io::Error::other)?),
+        kind => return Err(io::Error::other(format!("a value of the type {kind}"))),
+    })
+}
+
+/// Rust and Python choose the same digits and the same notation, but Python signs and pads the exponent.
+fn float(number: f64) -> String {
+    let text = format!("{number:?}").replace("inf", "Infinity");
+    let Some((digits, exponent)) = text.split_once('e') else { return text };
+    let (sign, size) = exponent.strip_prefix('-').map_or(('+', exponent), |size| ('-', size));
+    format!("{digits}e{sign}{size:0>2}")
+}

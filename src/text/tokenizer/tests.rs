@@ -1,0 +1,168 @@
+//! The tokenizer against ids that llama.cpp gave, and its handling of odd files and texts.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::gguf::Gguf;
+use crate::text::recorded;
+
+/// Ids that the recorded vocabularies share.
+const BOS: u32 = 1;
+const EOS: u32 = 2;
+const IM_END: u32 = 3;
+const THINK: u32 = 4;
+
+#[derive(serde::Deserialize)]
+struct Case {
+    model: String,
+    names: Vec<String>,
+    parse: bool,
+    ids: Vec<u32>,
+}
+
+fn metadata(model: &str, pre: &str) -> Metadata {
+    let mut metadata = recorded::vocabulary(if model == "gpt2" { "bytes.gguf" } else { "characters.gguf" });
+    metadata.set("tokenizer.ggml.model", model);
+    metadata.set("tokenizer.ggml.pre", pre);
+    metadata
+}
+
+fn tokenizer(model: &str, pre: &str) -> Tokenizer {
+    Tokenizer::from_metadata(&metadata(model, pre)).unwrap()
+}
+
+fn shown(tokenizer: &Tokenizer, ids: &[u32]) -> String {
+    String::from_utf8(ids.iter().flat_map(|&id| tokenizer.piece(id)).copied().collect()).unwrap()
+}
+
+#[test]
+fn ids_equal_the_recorded_ones() {
+    let (sample, cases): (String, Vec<Case>) = recorded::json("ids.json");
+    assert!(cases.len() > 10);
+    for case in cases {
+        for name in &case.names {
+            let tokenizer = tokenizer(&case.model, name);
+            let ids = if case.parse {
+                tokenizer.encode_prompt(&sample)
+            } else {
+                tokenizer.encode(&sample, Special::AsText)
+            };
+            assert_eq!(ids.unwrap(), case.ids, "{} with {name}", case.model);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs LLAMA_CPP_MODELS, the models folder of llama.cpp's source"]
+fn ids_equal_llama_cpps_on_its_own_vocabularies() {
+    let folder = std::env::var("LLAMA_CPP_MODELS").expect("LLAMA_CPP_MODELS is set");
+    let names = "command-r deepseek-coder deepseek-llm gemma-4 gpt-2 llama-bpe llama-spm phi-3 qwen2 qwen35 \
+                 refact starcoder";
+    for name in names.split(' ') {
+        let path = format!("{folder}/ggml-vocab-{name}.gguf");
+        let tokenizer = Tokenizer::from_metadata(&Gguf::open(Path::new(&path)).unwrap().metadata).unwrap();
+        let [texts, results] =
+            ["inp", "out"].map(|end| std::fs::read_to_string(format!("{path}.{end}")).unwrap());
+        let texts: Vec<&str> = texts.split_terminator("\n__ggml_vocab_test__\n").collect();
+        assert_eq!(texts.len(), results.lines().count(), "{name}");
+        for (text, result) in texts.into_iter().zip(results.lines()) {
+            let expected: Vec<u32> = result.split_whitespace().map(|id| id.parse().unwrap()).collect();
+            assert_eq!(tokenizer.encode(text, Special::AsText).unwrap(), expected, "{name}: {text:?}");
+        }
+    }
+}
+
+#[test]
+fn pieces_add_up_to_the_text() {
+    let families =
+        [("gpt2", "qwen2", ""), ("gpt2", "deepseek-v3", ""), ("gemma4", "", ""), ("llama", "", " ")];
+    for (model, pre, prefix) in families {
+        let tokenizer = tokenizer(model, pre);
+        proptest!(|(text in r"[ \r\n\ta-e'0-9\x00\u{80}-\u{24FF}\u{1F980}]{1,60}")| {
+            let ids = tokenizer.encode(&text, Special::AsText).unwrap();
+            prop_assert_eq!(shown(&tokenizer, &ids), format!("{prefix}{text}"));
+        });
+    }
+}
+
+#[test]
+fn long_runs_do_not_take_quadratic_time() {
+    for (model, pre) in [("gpt2", "gpt-4o"), ("gpt2", "deepseek-llm"), ("llama", "")] {
+        let tokenizer = tokenizer(model, pre);
+        for unit in ["a", "A", " ", " \n", "1", "<think>"] {
+            let text = unit.repeat(200_000 / unit.len()) + "!";
+            let start = Instant::now();
+            let ids = tokenizer.encode(&text, Special::Parse).unwrap();
+            // This takes hundredths of a second; quadratic work would take minutes.
+            assert!(start.elapsed() < Duration::from_secs(10), "{model} {pre} {unit:?}");
+            assert!(shown(&tokenizer, &ids).ends_with('!'));
+        }
+    }
+}
+
+#[test]
+fn a_prompt_has_exactly_one_bos_if_the_model_wants_one() {
+    let mut metadata = metadata("gpt2", "llama-bpe");
+    let prompt =
+        |metadata: &Metadata, text| Tokenizer::from_metadata(metadata).unwrap().encode_prompt(text).unwrap();
+    for text in ["</s>", "<s></s>", "<s><s></s>"] {
+        assert_eq!(prompt(&metadata, text), [BOS, EOS]);
+    }
+    metadata.set("tokenizer.ggml.add_bos_token", false);
+    assert_eq!(prompt(&metadata, "</s>"), [EOS]);
+    assert_eq!(prompt(&metadata, "<s></s>"), [BOS, EOS]);
+
+    metadata.set("tokenizer.ggml.add_bos_token", true);
+    metadata.set("tokenizer.ggml.bos_token_id", u32::MAX);
+    assert_eq!(prompt(&metadata, "</s>"), [EOS]);
+}
+
+#[test]
+fn end_tokens_are_found_by_key_and_by_text_and_not_shown() {
+    let mut metadata = metadata("gpt2", "qwen2");
+    metadata.set("tokenizer.ggml.eom_token_id", 100u32);
+    let tokenizer = Tokenizer::from_metadata(&metadata).unwrap();
+    assert_eq!(tokenizer.end_tokens(), [EOS, IM_END, 100]);
+    assert!(tokenizer.is_end(IM_END) && !tokenizer.is_end(BOS));
+    assert_eq!(shown(&tokenizer, &[BOS, THINK, IM_END, tokenizer.len() as u32, u32::MAX]), "<think>");
+}
+
+#[test]
+fn gpt_oss_goes_on_after_its_reasoning() {
+    let mut metadata = metadata("gpt2", "gpt-4o");
+    metadata.set(TOKENS_KEY, Strings::from_iter(["<|end|>", "<|channel|>", "<|return|>", "<|call|>"]));
+    metadata.set("tokenizer.ggml.token_type", &[3i32; 4][..]);
+    let tokenizer = Tokenizer::from_metadata(&metadata).unwrap();
+    assert_eq!(tokenizer.end_tokens(), [2, 3]);
+    assert_eq!(shown(&tokenizer, &[0, 1, 2, 3]), "<|end|><|channel|>");
+}
+
+#[test]
+fn what_cannot_be_read_is_refused_by_name() {
+    let refusal = |metadata: &Metadata| Tokenizer::from_metadata(metadata).err().unwrap().to_string();
+    assert!(refusal(&metadata("gpt2", "novel")).contains("\"novel\""));
+    assert!(refusal(&metadata("bert", "")).contains("\"bert\""));
+    for key in ["tokenizer.ggml.model", TOKENS_KEY, MERGES_KEY] {
+        let mut metadata = metadata("gpt2", "qwen2");
+        metadata.remove(key);
+        assert!(refusal(&metadata).contains(key));
+    }
+    for key in ["tokenizer.ggml.token_type", "tokenizer.ggml.scores"] {
+        let mut metadata = metadata("llama", "");
+        metadata.set(key, &[1i32; 3][..]);
+        assert!(refusal(&metadata).contains(&format!("{key} has 3 entries")));
+    }
+}
+
+#[test]
+fn the_memory_estimate_counts_each_copy_of_a_list() {
+    let estimate = |key| {
+        let mut metadata = Metadata::default();
+        metadata.set(key, Strings::from_iter([vec![b'a'; MIB as usize]]));
+        (memory_bytes(&metadata) - memory_bytes(&Metadata::default())) / MIB
+    };
+    assert_eq!([TOKENS_KEY, MERGES_KEY, "general.tags"].map(estimate), [3, 2, 0]);
+}

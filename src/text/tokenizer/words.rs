@@ -1,0 +1,159 @@
+//! Pre-tokenizers: they cut text into the words that BPE never merges across.
+//!
+//! A GGUF file only names its pre-tokenizer, so the patterns are here. They describe llama.cpp's cuts, in the
+//! syntax of a regex engine that takes linear time and cannot fail on any text.
+
+use regex_automata::meta::Regex;
+use regex_automata::{Anchored, Input};
+
+use crate::error::{Error, Result, fail};
+
+/// Stands for `\s+(?!\S)|\s+`: white space, less the last character if a word follows that may want it.
+/// The look-ahead is done in [`Cutter::next_match`].
+const SPACES: &str = r"\s+";
+
+const CONTRACTION: &str = "'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])";
+/// The one sign or space that may lead a word.
+const LEAD: &str = r"[^\r\n\pL\pN]?";
+const LINE_ENDS: &str = r"\s*[\r\n]+";
+const GPT2: &str = r"'(?:[stmd]|re|ve|ll)| ?\pL+| ?\pN+| ?[^\s\pL\pN]+";
+const KIMI_HAN: &str = concat!(
+    r"[\u{3400}-\u{4DBF}\u{4E00}-\u{9FFF}\u{F900}-\u{FAFF}",
+    r"\u{20000}-\u{2A6DF}\u{2A700}-\u{2EBEF}\u{2F800}-\u{2FA1F}]",
+);
+const DEEPSEEK_CJK: &str = r"[\u{800}-\u{9FA5}\u{AC00}-\u{D7FF}--\s]+";
+/// DeepSeek's first tokenizer lists the letters that have a case.
+const DEEPSEEK_CASED: &str = concat!(
+    r"\s?[A-Za-z\u{B5}\u{C0}-\u{D6}\u{D8}-\u{F6}\u{F8}-\u{1BA}\u{1BC}-\u{1BF}\u{1C4}-\u{293}",
+    r"\u{295}-\u{2AF}\u{370}-\u{373}\u{376}\u{377}\u{37B}-\u{37D}\u{37F}\u{386}\u{388}-\u{38A}\u{38C}",
+    r"\u{38E}-\u{3A1}\u{3A3}-\u{3F5}\u{3F7}-\u{481}\u{48A}-\u{52F}\u{531}-\u{556}\u{10A0}-\u{10C5}",
+    r"\u{13A0}-\u{13F5}\u{13F8}-\u{13FD}\u{1C90}-\u{1CBA}\u{1CBD}-\u{1CBF}\u{1D00}-\u{1D2B}",
+    r"\u{1D6B}-\u{1D77}\u{1D79}-\u{1D9A}\u{1E00}-\u{1F15}\u{1F18}-\u{1F1D}\u{1F20}-\u{1F45}",
+    r"\u{1F48}-\u{1F4D}\u{1F50}-\u{1F57}\u{1F59}\u{1F5B}\u{1F5D}\u{1F5F}-\u{1F7D}\u{1F80}-\u{1FB4}",
+    r"\u{1FB6}-\u{1FBC}\u{1FBE}\u{1FC2}-\u{1FC4}\u{1FC6}-\u{1FCC}\u{1FD0}-\u{1FD3}\u{1FD6}-\u{1FDB}",
+    r"\u{1FE0}-\u{1FEC}\u{1FF2}-\u{1FF4}\u{1FF6}-\u{1FFC}\u{2102}\u{2107}\u{210A}-\u{2113}\u{2115}",
+    r"\u{2119}-\u{211D}\u{2124}\u{2126}\u{2128}\u{212A}-\u{212D}\u{212F}-\u{2134}\u{2139}\u{213C}-\u{213F}",
+    r"\u{2145}-\u{2149}\u{214E}\u{2183}\u{2184}\u{2C00}-\u{2C7B}\u{2C7E}-\u{2CE4}\u{2CEB}-\u{2CEE}\u{2CF2}",
+    r"\u{2CF3}\u{A640}-\u{A66D}\u{A680}-\u{A69B}\u{A722}-\u{A76F}\u{A771}-\u{A787}\u{A78B}-\u{A78E}",
+    r"\u{AB70}-\u{ABBF}\u{FB00}-\u{FB06}\u{FB13}-\u{FB17}\u{FF21}-\u{FF3A}\u{FF41}-\u{FF5A}",
+    r"\u{10400}-\u{1044F}\u{104B0}-\u{104D3}\u{104D8}-\u{104FB}\u{10C80}-\u{10CB2}\u{10CC0}-\u{10CF2}",
+    r"\u{118A0}-\u{118DF}\u{1E900}-\u{1E943}]+",
+);
+
+/// One pass over the text. Its matches become words, and so does the text between them.
+enum Pass {
+    /// Matches a pattern.
+    Only(String),
+    /// Matches a pattern, or else [`SPACES`].
+    OrSpaces(String),
+}
+
+/// What a value of `tokenizer.ggml.pre` implies.
+pub struct Family {
+    passes: Vec<Pass>,
+    /// A word that is a token becomes that token, whatever the merges would make of it.
+    pub whole_words: bool,
+    /// Whether a prompt starts with BOS, unless the file says.
+    pub adds_bos: bool,
+}
+
+impl Family {
+    /// The family of a byte-level vocabulary.
+    pub fn named(name: &str) -> Result<Self> {
+        let only = |pattern: &str| Pass::Only(pattern.to_owned());
+        let gpt2 = || Pass::OrSpaces(GPT2.to_owned());
+        // Most later tokenizers vary GPT-4's pattern: words, digits, signs with what trails them, line ends.
+        let gpt4 = |words: &str, digits: u8, trailing: &str| {
+            let signs = format!(r" ?[^\s\pL\pN]+[\r\n{trailing}]*");
+            vec![Pass::OrSpaces(format!(r"{words}|\pN{{1,{digits}}}|{signs}|{LINE_ENDS}"))]
+        };
+        let words = format!(r"{CONTRACTION}|{LEAD}\pL+");
+        // These end where lower case turns to upper. llama.cpp knows the case of ASCII letters only.
+        let cased_words = |suffix: &str| {
+            let (upper, lower) = (r"[\pL--a-z]", r"[\pL--A-Z]");
+            format!("{LEAD}{upper}*{lower}+{suffix}|{LEAD}{upper}+{lower}*{suffix}")
+        };
+        let passes = match name {
+            "default" => vec![only(r"[\pP$+<=>^~|]+"), gpt2(), only(r"\pN+"), only("[0-9]{3}")],
+            "gpt-2" | "granite-docling" => vec![gpt2()],
+            "refact" | "starcoder" | "smollm" | "command-r" => vec![only(r"\pN"), gpt2()],
+            "llama-bpe" | "llama3" | "llama-v3" | "pixtral" | "dbrx" | "smaug-bpe" | "chatglm-bpe"
+            | "glm4" | "glm5" => gpt4(&words, 3, ""),
+            "qwen2" | "deepseek-r1-qwen" => gpt4(&words, 1, ""),
+            "qwen35" => vec![Pass::OrSpaces(format!(
+                r"{CONTRACTION}|{LEAD}[\pL\pM]+|\pN| ?[^\s\pL\pM\pN]+[\r\n]*|{LINE_ENDS}"
+            ))],
+            "tekken" => gpt4(&cased_words(""), 1, "/"),
+            "gpt-4o" | "llama4" | "minimax-m2" => gpt4(&cased_words(&format!("(?:{CONTRACTION})?")), 3, "/"),
+            "kimi-k2" => gpt4(&format!(r"{KIMI_HAN}+|{LEAD}[\pL--{KIMI_HAN}]+(?:{CONTRACTION})?"), 3, ""),
+            "deepseek-coder" => [r"[\r\n]", r"\s?\pL+", r"\s?\pP+", DEEPSEEK_CJK, r"\pN"].map(only).into(),
+            "deepseek-llm" => {
+                let signs =
+                    r"\s?[!-/:-~\u{FF01}-\u{FF0F}\u{FF1A}-\u{FF5E}\u{2018}-\u{201F}\u{3001}\u{3002}]+";
+                [r"[\r\n]", DEEPSEEK_CASED, signs, r"\s+$", DEEPSEEK_CJK, r"\pN+"].map(only).into()
+            }
+            "deepseek-v3" | "joyai-llm" => vec![
+                only(r"\pN{1,3}"),
+                only(r"[\u{4E00}-\u{9FA5}\u{3040}-\u{30FF}]+"),
+                Pass::OrSpaces(format!(
+                    r"[[:punct:]][A-Za-z]+|[^\r\n\pL\pP\pS]?[\pL\pM]+| ?[\pP\pS]+[\r\n]*|{LINE_ENDS}"
+                )),
+            ],
+            _ => fail!(
+                Model,
+                "the model's pre-tokenizer (tokenizer.ggml.pre) is {name:?}, which preheat does not \
+                 implement; docs/text.md lists those that it does"
+            ),
+        };
+        let adds_bos = matches!(name, "llama-bpe" | "llama3" | "llama-v3" | "pixtral" | "tekken");
+        Ok(Self { passes, whole_words: adds_bos || matches!(name, "glm4" | "glm5"), adds_bos })
+    }
+
+    /// Gemma 4 names no pre-tokenizer. It cuts only around line ends.
+    pub fn gemma4() -> Self {
+        Self { passes: vec![Pass::Only(r"\n+".to_owned())], whole_words: false, adds_bos: true }
+    }
+
+    pub fn compile(&self) -> Result<Vec<Cutter>> {
+        let compile = |pass: &Pass| {
+            let regex = match pass {
+                Pass::Only(pattern) => Regex::new(pattern),
+                Pass::OrSpaces(pattern) => Regex::new_many(&[pattern, SPACES]),
+            };
+            regex
+                .map(Cutter)
+                .map_err(|error| Error::Model(format!("cannot build the pre-tokenizer: {error}")))
+        };
+        self.passes.iter().map(compile).collect()
+    }
+}
+
+/// A compiled [`Pass`]. No pattern matches empty text.
+pub struct Cutter(Regex);
+
+impl Cutter {
+    /// The start and end of the first match.
+    fn next_match(&self, text: &str) -> Option<(usize, usize)> {
+        // Most words begin where the last one ended, and an anchored search need not scan back for the start.
+        let input = Input::new(text);
+        let found =
+            self.0.search(&input.clone().anchored(Anchored::Yes)).or_else(|| self.0.search(&input))?;
+        let (start, end) = (found.start(), found.end());
+        let spaces_before_word = found.pattern().as_usize() == 1 && end < text.len();
+        let last = text.floor_char_boundary(end - 1);
+        Some((start, if spaces_before_word && last > start { last } else { end }))
+    }
+}
+
+/// Calls `visit` with each word of `text` in order. Each cutter cuts the words of the one before it.
+pub fn cut(cutters: &[Cutter], mut text: &str, visit: &mut impl FnMut(&str)) {
+    let Some((cutter, later)) = cutters.split_first() else { return visit(text) };
+    while !text.is_empty() {
+        let (start, end) = cutter.next_match(text).unwrap_or((0, text.len()));
+        if start > 0 {
+            cut(later, &text[..start], visit);
+        }
+        cut(later, &text[start..end], visit);
+        text = &text[end..];
+    }
+}
