@@ -5,5 +5,6 @@ pub mod gguf;
 pub mod host;
 pub mod hub;
 pub mod quant;
+pub mod sampling;
 pub mod size;
 pub mod text;
