@@ -1,3 +1,5 @@
 //! The `preheat` command.
 
-fn main() {}
+fn main() -> std::process::ExitCode {
+    preheat::main()
+}

@@ -25,7 +25,8 @@ pub struct Header {
 }
 
 pub fn read(shard: &Shard) -> Result<Header> {
-    let mut parser = Parser { shard, input: BufReader::new(&shard.file), position: 0, inner_lists: 0 };
+    let input = BufReader::with_capacity(MIB as usize, Paced { file: &shard.file, bytes_read: 0 });
+    let mut parser = Parser { shard, input, position: 0, inner_lists: 0 };
     let version = parser.version()?;
     let (tensor_count, key_count) = (parser.u64()?, parser.u64()?);
     parser.at_most(tensor_count, MAX_TENSORS, "tensors")?;
@@ -47,9 +48,23 @@ pub fn read(shard: &Shard) -> Result<Header> {
     Ok(Header { version, metadata, tensors })
 }
 
+/// Reads in steps that grow with what has been read: a large header takes few reads, and little beyond a
+/// header is drawn into the page cache, where `status` would count it.
+struct Paced<'a> {
+    file: &'a std::fs::File,
+    bytes_read: usize,
+}
+
+impl Read for Paced<'_> {
+    fn read(&mut self, out: &mut [u8]) -> std::io::Result<usize> {
+        let step = (self.bytes_read / 8).max(4096).min(out.len());
+        self.file.read(&mut out[..step]).inspect(|bytes| self.bytes_read += bytes)
+    }
+}
+
 struct Parser<'a> {
     shard: &'a Shard,
-    input: BufReader<&'a std::fs::File>,
+    input: BufReader<Paced<'a>>,
     position: u64,
     inner_lists: u64,
 }

@@ -86,7 +86,12 @@ pub struct Gguf {
 impl Gguf {
     /// Opens a model from its only file, or from any of its shards.
     pub fn open(path: &Path) -> Result<Self> {
-        let mut files = shards::open_all(path)?.into_iter();
+        Self::open_with(path, |_| ())
+    }
+
+    /// As [`open`](Self::open), calling `prepare` on each file before anything is read from it.
+    pub fn open_with(path: &Path, prepare: fn(&File)) -> Result<Self> {
+        let mut files = shards::open_all(path, prepare)?.into_iter();
         let (shard, header) = files.next().expect("a model has at least one file");
         let mut model = Self {
             metadata: header.metadata,

@@ -26,8 +26,8 @@ pub fn split_shard_name(name: &str) -> Option<(&str, usize, usize)> {
 }
 
 /// Opens `path` and, if it is a shard, the others, in order.
-pub fn open_all(path: &Path) -> Result<Vec<(Shard, Header)>> {
-    let given = open(path)?;
+pub fn open_all(path: &Path, prepare: fn(&File)) -> Result<Vec<(Shard, Header)>> {
+    let given = open(path, prepare)?;
     let (number, count) = place(&given.1)?;
     if count <= 1 {
         return Ok(vec![given]);
@@ -51,7 +51,7 @@ pub fn open_all(path: &Path) -> Result<Vec<(Shard, Header)>> {
         );
     }
     let open_numbered = |(path, number): (&PathBuf, usize)| {
-        let (shard, header) = open(path)?;
+        let (shard, header) = open(path, prepare)?;
         let (found, of) = place(&header)?;
         if (found, of) != (number, count) {
             let name = path.display();
@@ -77,7 +77,7 @@ fn sibling_paths(path: &Path, number: usize, count: usize) -> Option<Vec<PathBuf
     Some((1..=count).map(sibling).collect())
 }
 
-fn open(path: &Path) -> Result<(Shard, Header)> {
+fn open(path: &Path, prepare: fn(&File)) -> Result<(Shard, Header)> {
     let name = path.display();
     // Looked at before it is opened, because opening a named pipe would block.
     let facts = match std::fs::metadata(path) {
@@ -91,6 +91,7 @@ fn open(path: &Path) -> Result<(Shard, Header)> {
         fail!(Input, "{name} is {what}; give the path of a .gguf file");
     }
     let file = File::open(path).doing(|| format!("open {name}"))?;
+    prepare(&file);
     let bytes = file.metadata().doing(|| format!("open {name}"))?.len();
     let shard = Shard { path: path.to_owned(), file, bytes };
     let header = header::read(&shard)?;

@@ -10,15 +10,17 @@ mod made_up;
 mod memory;
 mod nodes;
 mod process;
+mod speed;
 
 use std::path::Path;
 
 pub use cpus::Cpus;
-pub use memory::{Limit, Memory};
+pub use memory::Memory;
 pub use nodes::Node;
 pub use process::{
     address_space_left_bytes, lockable_bytes, pin_current_thread, seconds_since_process_start,
 };
+pub use speed::measure_memory_speed;
 
 /// The memory and processors that this process may use, at the moment they were read.
 #[derive(Clone, Debug)]

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
-use fancy_regex::Regex;
+use regex_automata::Input;
+use regex_automata::meta::Regex;
 
 use super::Reference;
 use crate::error::{Result, fail};
@@ -41,10 +42,10 @@ const DRAFT_WORDS: [&str; 4] = ["draft", "mtp", "eagle3", "dflash"];
 /// Marks Unsloth's variant of a quant.
 const VARIANT_PREFIX: &str = "UD-";
 
-/// A whole quant name in upper-case text, such as `Q4_K_M`, `UD-IQ2_XXS` or `BF16`.
+/// A whole quant name in upper-case text, such as `Q4_K_M`, `UD-IQ2_XXS` or `BF16`, as the first group.
 static QUANT: LazyLock<Regex> = LazyLock::new(|| {
     let pattern =
-        r"(?<![A-Z0-9])(UD-)?([IT]?Q\d(_[A-Z0-9]{1,3})+|(BF|FP?)(16|32)|(MX|NV)FP4(_MOE)?)(?![A-Z0-9])";
+        r"(?:^|[^A-Z0-9])((UD-)?([IT]?Q\d(_[A-Z0-9]{1,3})+|(BF|FP?)(16|32)|(MX|NV)FP4(_MOE)?))($|[^A-Z0-9])";
     Regex::new(pattern).expect("the pattern is valid")
 });
 
@@ -148,7 +149,14 @@ pub fn models<'a>(paths: impl Iterator<Item = &'a str>, reference: &Reference) -
 /// `Q8_0-f16` names the experts' type and then the embedding's, so a float counts only where it stands alone.
 fn quant_in(stem: &str) -> Option<String> {
     let upper = stem.to_ascii_uppercase();
-    let found = QUANT.find_iter(&upper).flatten().map(|found| found.as_str());
+    let (mut groups, mut start) = (QUANT.create_captures(), 0);
+    // Each search starts where the last name ended, since two names may share the separator between them.
+    let found = std::iter::from_fn(|| {
+        QUANT.search_captures(&Input::new(&upper).range(start..), &mut groups);
+        let name = groups.get_group(1)?;
+        start = name.end;
+        Some(&upper[name.range()])
+    });
     found.max_by_key(|name| !name.starts_with(['F', 'B'])).map(Into::into)
 }
 

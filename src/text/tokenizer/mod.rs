@@ -124,24 +124,9 @@ impl Tokenizer {
         self.adds_bos
     }
 
-    /// Whether generation stops at this token.
-    pub fn is_end(&self, id: u32) -> bool {
-        self.end_tokens().contains(&id)
-    }
-
     /// The tokens at which generation stops, in ascending order.
     pub fn end_tokens(&self) -> &[u32] {
         &self.vocabulary.ends
-    }
-
-    /// How many tokens there are. A model may have more logits than this.
-    pub fn len(&self) -> usize {
-        self.vocabulary.kinds.len()
-    }
-
-    /// Whether there are no tokens.
-    pub fn is_empty(&self) -> bool {
-        self.len() == 0
     }
 
     /// The bytes to show for a token, which may be part of a character. Empty for a control token, and for

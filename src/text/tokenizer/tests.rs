@@ -126,8 +126,8 @@ fn end_tokens_are_found_by_key_and_by_text_and_not_shown() {
     metadata.set("tokenizer.ggml.eom_token_id", 100u32);
     let tokenizer = Tokenizer::from_metadata(&metadata).unwrap();
     assert_eq!(tokenizer.end_tokens(), [EOS, IM_END, 100]);
-    assert!(tokenizer.is_end(IM_END) && !tokenizer.is_end(BOS));
-    assert_eq!(shown(&tokenizer, &[BOS, THINK, IM_END, tokenizer.len() as u32, u32::MAX]), "<think>");
+    assert!(tokenizer.end_tokens().contains(&IM_END) && !tokenizer.end_tokens().contains(&BOS));
+    assert_eq!(shown(&tokenizer, &[BOS, THINK, IM_END, tokenizer.vocabulary.kinds.len() as u32, u32::MAX]), "<think>");
 }
 
 #[test]

@@ -1,0 +1,182 @@
+//! Single-threaded kernels, each written once over [`Simd`], and the choice of instruction set.
+
+pub mod attention;
+mod elementwise;
+mod floats;
+mod formats;
+pub mod inputs;
+mod matvec;
+#[cfg(test)]
+mod tests;
+mod tiled;
+
+use std::sync::LazyLock;
+
+use attention::{Attention, Softmax};
+use formats::Format;
+use inputs::{GROUP, Inputs, Span};
+
+use super::simd::{self, Simd};
+use crate::backend::Pairing;
+use crate::error::{Result, fail};
+use crate::quant::TensorType;
+
+/// The most rows in one multiplication. It is a group of activations, so that a task which computes them can
+/// also quantize them.
+pub const TILE_ROWS: usize = GROUP;
+/// One token's products with the rows of a multiplication.
+pub type Tile = [f32; TILE_ROWS];
+
+/// From this many tokens on, unpacking the weights once is cheaper than walking them for each token.
+const TILED_TOKENS: usize = 4;
+
+/// Whole rows of a matrix, as they lie in the file.
+#[derive(Clone, Copy)]
+pub struct Weights<'a> {
+    pub kind: TensorType,
+    pub width: usize,
+    pub bytes: &'a [u8],
+}
+
+impl Weights<'_> {
+    pub fn rows(&self) -> usize {
+        self.bytes.len() / self.kind.bytes_for(self.width)
+    }
+
+    /// The rows of the tile with this index.
+    pub fn tile(self, index: usize) -> Self {
+        let tile_bytes = TILE_ROWS * self.kind.bytes_for(self.width);
+        let rest = &self.bytes[index * tile_bytes..];
+        Self { bytes: &rest[..tile_bytes.min(rest.len())], ..self }
+    }
+}
+
+/// The kernels of one instruction set.
+pub trait Kernels: Send + Sync {
+    fn name(&self) -> &'static str;
+    /// Multiplies at most a tile of rows with each pick of `inputs`. What lies beyond the rows is arbitrary.
+    fn multiply(&self, weights: Weights, inputs: Inputs, out: &mut [Tile]);
+    /// Quantizes a row, and pads it with zeros to the end of `spans`.
+    fn quantize(&self, values: &[f32], spans: &mut [Span]);
+    /// # Safety
+    /// `span` must be valid, and nothing else may use that group of it.
+    unsafe fn quantize_group(&self, values: &Tile, span: *mut Span, group: usize);
+    /// `gate = silu(gate) * up`.
+    fn silu_gate(&self, gate: &mut [Tile], up: &[Tile]);
+    /// Normalizes each run of `weights.len()` values.
+    fn rms_norm(&self, values: &mut [f32], weights: &[f32], epsilon: f32);
+    fn add_scaled(&self, sums: &mut [f32], values: &[f32], scale: f32);
+    /// Turns the start of each head by `angles`: the cosines, then the sines.
+    fn rotate(&self, heads: &mut [f32], head_width: usize, angles: &[f32], pairing: Pairing);
+    fn attend(&self, work: &Attention, outputs: &mut [f32], softmaxes: &mut [Softmax]);
+}
+
+/// Compiles an expression for the instruction set.
+macro_rules! compiled {
+    ($simd:expr, $kernel:expr) => {
+        $simd.run(
+            #[inline(always)]
+            || $kernel,
+        )
+    };
+}
+
+impl<S: Simd> Kernels for S {
+    fn name(&self) -> &'static str {
+        S::NAME
+    }
+
+    fn multiply(&self, weights: Weights, inputs: Inputs, out: &mut [Tile]) {
+        let simd = *self;
+        assert!(
+            weights.width == inputs.width && out.len() == inputs.picks.len() && weights.rows() <= TILE_ROWS
+        );
+        match weights.kind {
+            TensorType::F32 => {
+                compiled!(simd, floats::multiply::<S, { floats::F32 }>(simd, weights, inputs, out))
+            }
+            TensorType::F16 => {
+                compiled!(simd, floats::multiply::<S, { floats::F16 }>(simd, weights, inputs, out))
+            }
+            TensorType::BF16 => {
+                compiled!(simd, floats::multiply::<S, { floats::BF16 }>(simd, weights, inputs, out))
+            }
+            TensorType::Q8_0 => multiply_quantized::<S, formats::Q8_0>(simd, weights, inputs, out),
+            TensorType::Q4_K => multiply_quantized::<S, formats::Q4_K>(simd, weights, inputs, out),
+            TensorType::Q5_K => multiply_quantized::<S, formats::Q5_K>(simd, weights, inputs, out),
+            TensorType::Q6_K => multiply_quantized::<S, formats::Q6_K>(simd, weights, inputs, out),
+            kind => unreachable!("{kind} is refused at load"),
+        }
+    }
+
+    fn quantize(&self, values: &[f32], spans: &mut [Span]) {
+        compiled!(self, inputs::quantize(*self, values, spans));
+    }
+
+    unsafe fn quantize_group(&self, values: &Tile, span: *mut Span, group: usize) {
+        // SAFETY: the caller's promise is the same.
+        compiled!(self, unsafe { inputs::quantize_group(*self, values, span, group) });
+    }
+
+    fn silu_gate(&self, gate: &mut [Tile], up: &[Tile]) {
+        compiled!(
+            self,
+            for (gate, up) in gate.iter_mut().zip(up) {
+                elementwise::silu_gate(*self, gate, up);
+            }
+        );
+    }
+
+    fn rms_norm(&self, values: &mut [f32], weights: &[f32], epsilon: f32) {
+        compiled!(self, elementwise::rms_norm(*self, values, weights, epsilon));
+    }
+
+    fn add_scaled(&self, sums: &mut [f32], values: &[f32], scale: f32) {
+        compiled!(self, elementwise::add_scaled(sums, values, scale));
+    }
+
+    fn rotate(&self, heads: &mut [f32], head_width: usize, angles: &[f32], pairing: Pairing) {
+        compiled!(
+            self,
+            for head in heads.chunks_exact_mut(head_width) {
+                elementwise::rotate(head, angles, pairing);
+            }
+        );
+    }
+
+    fn attend(&self, work: &Attention, outputs: &mut [f32], softmaxes: &mut [Softmax]) {
+        compiled!(self, attention::attend(*self, work, outputs, softmaxes));
+    }
+}
+
+fn multiply_quantized<S: Simd, F: Format>(simd: S, weights: Weights, inputs: Inputs, out: &mut [Tile]) {
+    if out.len() >= TILED_TOKENS {
+        return tiled::multiply::<S, F>(simd, weights, inputs, out);
+    }
+    for (pick, out) in out.iter_mut().enumerate() {
+        compiled!(simd, matvec::multiply::<S, F>(simd, weights, inputs.spans_of(pick), out));
+    }
+}
+
+/// The kernels of every instruction set that this CPU has, the fastest last.
+pub static AVAILABLE: LazyLock<Vec<Box<dyn Kernels>>> = LazyLock::new(|| {
+    let mut sets: Vec<Box<dyn Kernels>> = vec![Box::new(simd::scalar::Scalar)];
+    #[cfg(target_arch = "x86_64")]
+    {
+        sets.extend(simd::avx2::Avx2::detect().map(|simd| Box::new(simd) as _));
+        sets.extend(simd::avx512::Avx512::detect().map(|simd| Box::new(simd) as _));
+    }
+    sets
+});
+
+/// The instruction set with this name, or the fastest.
+pub fn choose(name: Option<&str>) -> Result<&'static dyn Kernels> {
+    match AVAILABLE.iter().rfind(|set| name.is_none_or(|name| name.eq_ignore_ascii_case(set.name()))) {
+        Some(set) => Ok(&**set),
+        None => {
+            let names: Vec<_> = AVAILABLE.iter().map(|set| set.name()).collect();
+            let (name, names) = (name.unwrap_or_default(), names.join(", "));
+            fail!(Input, "PREHEAT_ISA is {name:?}, which this CPU lacks; unset it, or choose one of {names}")
+        }
+    }
+}

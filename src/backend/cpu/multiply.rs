@@ -1,0 +1,219 @@
+//! Projections and gated feed-forward networks, over all threads.
+
+use std::ops::Range;
+
+use super::buffers::Output;
+use super::crew::Crew;
+use super::kernels::Weights;
+use super::kernels::inputs::{GROUP, Inputs, SPAN, SPAN_GROUPS, Span};
+use super::team::{Parts, nth};
+use crate::backend::{Gated, MAX_WAVE, MatrixShape};
+use crate::error::Result;
+use crate::ledger::{Block, Item, Ledger};
+
+pub struct ProjectionJob<'a> {
+    pub weights: Weights<'a>,
+    pub scale: f32,
+    pub bias: Option<&'a [f32]>,
+    pub output: Output<'a>,
+}
+
+/// One network, and the tokens that go through it.
+#[derive(Clone, Copy)]
+pub struct NetworkJob<'a> {
+    pub weights: Gated<Weights<'a>>,
+    /// Rows of the input, or `None` for all of them.
+    pub tokens: Option<&'a [u32]>,
+    pub first_output_row: usize,
+}
+
+/// What multiplications need besides their inputs and outputs.
+#[derive(Default)]
+pub struct Multiplier {
+    sizes: Sizes,
+    /// 0, 1, 2, …: the picks of a multiplication that takes consecutive rows.
+    counting: Block<u32>,
+    input_spans: Block<Span>,
+    /// Between gate and down: one of these, by the type of the down matrix.
+    hidden_spans: Block<Span>,
+    hidden_floats: Block<f32>,
+}
+
+#[derive(Default)]
+struct Sizes {
+    tokens: usize,
+    input_spans: usize,
+    hidden_rows: usize,
+    hidden_spans: usize,
+    hidden_floats: usize,
+}
+
+impl Multiplier {
+    pub fn reserve_input(&mut self, matrix: MatrixShape, tokens: usize) {
+        let sizes = &mut self.sizes;
+        sizes.tokens = sizes.tokens.max(tokens);
+        if matrix.kind.is_quantized() {
+            sizes.input_spans = sizes.input_spans.max(tokens * matrix.width.div_ceil(SPAN));
+        }
+    }
+
+    pub fn reserve_network(&mut self, Gated { gate, up, down }: Gated<MatrixShape>, tokens: usize) {
+        self.reserve_input(gate, tokens);
+        self.reserve_input(up, tokens);
+        let sizes = &mut self.sizes;
+        // One expert may get every token, and a whole wave of decode should go through at once.
+        sizes.hidden_rows = sizes.hidden_rows.max(tokens).max(MAX_WAVE);
+        match down.kind.is_quantized() {
+            true => sizes.hidden_spans = sizes.hidden_spans.max(down.width.div_ceil(SPAN)),
+            false => sizes.hidden_floats = sizes.hidden_floats.max(down.width),
+        }
+    }
+
+    pub fn commit(&mut self, ledger: &mut Ledger) -> Result<()> {
+        let sizes = &self.sizes;
+        self.counting = ledger.allocate(Item::Scratch, sizes.tokens.max(sizes.hidden_rows))?;
+        self.counting.iter_mut().zip(0..).for_each(|(pick, row)| *pick = row);
+        self.input_spans = ledger.allocate(Item::Scratch, sizes.input_spans)?;
+        self.hidden_spans = ledger.allocate(Item::Scratch, sizes.hidden_rows * sizes.hidden_spans)?;
+        self.hidden_floats = ledger.allocate(Item::Scratch, sizes.hidden_rows * sizes.hidden_floats)?;
+        Ok(())
+    }
+
+    /// Makes `input` the one that the next multiplications read, quantized if any of their matrices is.
+    pub fn prepare(
+        &mut self,
+        crew: &mut Crew,
+        input: &[f32],
+        mut matrices: impl Iterator<Item = MatrixShape>,
+    ) {
+        let Some(MatrixShape { width, .. }) = matrices.find(|matrix| matrix.kind.is_quantized()) else {
+            return;
+        };
+        let (kernels, spans) = (crew.kernels, Parts::new(&mut self.input_spans));
+        crew.each_index(input.len() / width, width, |row| {
+            // SAFETY: each row goes to one task.
+            kernels
+                .quantize(&input[nth(row, width)], unsafe { spans.get_mut(nth(row, width.div_ceil(SPAN))) });
+        });
+    }
+
+    pub fn project<'a>(
+        &self,
+        crew: &mut Crew,
+        input: &[f32],
+        jobs: usize,
+        job: impl Fn(usize) -> ProjectionJob<'a> + Sync,
+    ) {
+        let (kernels, width) = (crew.kernels, job(0).weights.width);
+        let (spans, counting) = (&*self.input_spans, &*self.counting);
+        let size = |index| (job(index).weights.rows(), input.len() / width);
+        crew.each_tile(jobs, size, |task, [tiles, _]| {
+            let ProjectionJob { weights, scale, bias, output } = job(task.job);
+            let inputs = Inputs { floats: input, spans, width, picks: &counting[task.tokens.clone()] };
+            kernels.multiply(weights.tile(task.tile), inputs, tiles);
+            for (token, tile) in task.tokens.zip(tiles) {
+                // SAFETY: this task alone has these columns of these tokens.
+                let cells = unsafe { output.cells(token, task.rows.clone()) };
+                cells.iter_mut().zip(tile).for_each(|(cell, product)| *cell = *product * scale);
+                if let Some(bias) = bias {
+                    kernels.add_scaled(cells, &bias[task.rows.clone()], 1.0);
+                }
+            }
+        });
+    }
+
+    /// Runs networks of one shape, as many at once as their hidden rows have room for.
+    pub fn feed_forward<'a>(
+        &mut self,
+        crew: &mut Crew,
+        input: &[f32],
+        jobs: usize,
+        job: impl Fn(usize) -> NetworkJob<'a> + Sync,
+        output: Output,
+    ) {
+        let mut first = 0;
+        while first < jobs {
+            let mut starts = [0; MAX_WAVE + 1];
+            let mut count = 0;
+            for NetworkJob { weights, tokens, .. } in (first..jobs).map(&job) {
+                let end = starts[count] + tokens.map_or(input.len() / weights.gate.width, <[u32]>::len);
+                if count > 0 && end > self.sizes.hidden_rows {
+                    break;
+                }
+                count += 1;
+                starts[count] = end;
+            }
+            let round = |index: usize| (job(first + index), starts[index]..starts[index + 1]);
+            self.activate(crew, input, count, round);
+            self.project_down(crew, count, round, output);
+            first += count;
+        }
+    }
+
+    /// Computes `silu(gate) * up` into each job's hidden rows, in the form that its down matrix takes.
+    fn activate<'a>(
+        &mut self,
+        crew: &mut Crew,
+        input: &[f32],
+        jobs: usize,
+        job: impl Fn(usize) -> (NetworkJob<'a>, Range<usize>) + Sync,
+    ) {
+        let (kernels, Gated { gate, down, .. }) = (crew.kernels, job(0).0.weights);
+        let (spans, counting) = (&*self.input_spans, &*self.counting);
+        let (hidden_spans, hidden_floats) =
+            (Parts::new(&mut self.hidden_spans), Parts::new(&mut self.hidden_floats));
+        let row_spans = down.width.div_ceil(SPAN);
+        let size = |index| (down.width, job(index).1.len());
+        crew.each_tile(jobs, size, |task, [gates, ups]| {
+            let (NetworkJob { weights, tokens, .. }, hidden_rows) = job(task.job);
+            let picks = &tokens.unwrap_or(counting)[task.tokens.clone()];
+            let inputs = Inputs { floats: input, spans, width: gate.width, picks };
+            kernels.multiply(weights.gate.tile(task.tile), inputs, gates);
+            kernels.multiply(weights.up.tile(task.tile), inputs, ups);
+            kernels.silu_gate(gates, ups);
+            for (row, values) in (hidden_rows.start + task.tokens.start..).zip(&*gates) {
+                if down.kind.is_quantized() {
+                    let span = hidden_spans.address(&nth(row * row_spans + task.tile / SPAN_GROUPS, 1));
+                    let group = task.tile % SPAN_GROUPS;
+                    let padding = if task.rows.end == down.width { group + 1..SPAN_GROUPS } else { 0..0 };
+                    // SAFETY: a tile is one group, which this task alone has, as the last has the padding.
+                    unsafe {
+                        kernels.quantize_group(values, span, group);
+                        padding.for_each(|group| kernels.quantize_group(&[0.0; GROUP], span, group));
+                    }
+                } else {
+                    let cells = row * down.width + task.rows.start..row * down.width + task.rows.end;
+                    // SAFETY: this task alone has these columns of this row.
+                    unsafe { hidden_floats.get_mut(cells) }.copy_from_slice(&values[..task.rows.len()]);
+                }
+            }
+        });
+    }
+
+    fn project_down<'a>(
+        &self,
+        crew: &mut Crew,
+        jobs: usize,
+        job: impl Fn(usize) -> (NetworkJob<'a>, Range<usize>) + Sync,
+        output: Output,
+    ) {
+        let (kernels, down) = (crew.kernels, job(0).0.weights.down);
+        let (floats, spans, counting) = (&*self.hidden_floats, &*self.hidden_spans, &*self.counting);
+        let rows = down.rows();
+        let size = |index| (rows, job(index).1.len());
+        crew.each_tile(jobs, size, |task, [tiles, _]| {
+            let (NetworkJob { weights, first_output_row, .. }, hidden_rows) = job(task.job);
+            let picks = &counting[hidden_rows][task.tokens.clone()];
+            kernels.multiply(
+                weights.down.tile(task.tile),
+                Inputs { floats, spans, width: down.width, picks },
+                tiles,
+            );
+            for (token, tile) in task.tokens.zip(tiles) {
+                // SAFETY: this task alone has these columns of these rows.
+                let cells = unsafe { output.cells(first_output_row + token, task.rows.clone()) };
+                cells.copy_from_slice(&tile[..task.rows.len()]);
+            }
+        });
+    }
+}

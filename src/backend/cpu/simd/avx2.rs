@@ -1,0 +1,161 @@
+//! AVX2 with FMA and F16C: every x86 CPU since 2015.
+
+use std::arch::x86_64::*;
+
+use super::{MAX_LANES, NarrowSimd, Simd, features, intrinsics};
+
+#[derive(Clone, Copy)]
+pub struct Avx2(());
+
+features!(Avx2 = Avx2(()), "avx2", "fma", "f16c", "bmi1", "bmi2");
+
+impl Simd for Avx2 {
+    const NAME: &'static str = "avx2";
+    const LANES: usize = 8;
+    const WIDE_SUMS: bool = false;
+
+    type Floats = __m256;
+    type Ints = __m256i;
+    type Narrow = Self;
+
+    #[inline(always)]
+    fn narrow(self) -> Self {
+        self
+    }
+
+    #[inline(always)]
+    fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
+        // SAFETY: `self` proves that the CPU has the features.
+        unsafe { Self::with_features(kernel) }
+    }
+
+    #[inline(always)]
+    fn fold(self, values: __m256) -> __m256 {
+        values
+    }
+
+    intrinsics! {
+        unsafe fn load(from: *const f32) -> __m256 { _mm256_loadu_ps(from) }
+        unsafe fn load_f16(from: *const u16) -> __m256 { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }
+        unsafe fn load_bf16(from: *const u16) -> __m256 {
+            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))))
+        }
+        unsafe fn store(to: *mut f32, values: __m256) -> () { _mm256_storeu_ps(to, values) }
+        unsafe fn load_ints(from: *const u8) -> __m256i { _mm256_loadu_si256(from.cast()) }
+        unsafe fn load_groups(from: [*const u8; 2]) -> __m256i { _mm256_loadu_si256(from[0].cast()) }
+        unsafe fn store_ints(to: *mut u8, ints: __m256i) -> () { _mm256_storeu_si256(to.cast(), ints) }
+    }
+
+    intrinsics! {
+        fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+        fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
+        fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
+        fn sub(a: __m256, b: __m256) -> __m256 { _mm256_sub_ps(a, b) }
+        fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
+        fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
+        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
+        fn max(a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
+        fn min(a: __m256, b: __m256) -> __m256 { _mm256_min_ps(a, b) }
+        fn largest(values: __m256) -> f32 {
+            let four = _mm_max_ps(_mm256_castps256_ps128(values), _mm256_extractf128_ps::<1>(values));
+            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
+        }
+        fn spread<const HALVES: bool>(scales: &[[f32; 8]; 2], group: usize) -> __m256 {
+            // Volatile, so that these stay broadcasts from memory, which take no arithmetic port. The
+            // compiler would turn them into slow shuffles across lanes.
+            let first = _mm256_set1_ps(std::ptr::read_volatile(&scales[0][group]));
+            if HALVES {
+                _mm256_blend_ps::<0xf0>(first, _mm256_set1_ps(std::ptr::read_volatile(&scales[1][group])))
+            } else {
+                first
+            }
+        }
+
+        fn to_floats(ints: __m256i) -> __m256 { _mm256_cvtepi32_ps(ints) }
+        fn round(values: __m256) -> __m256i { _mm256_cvtps_epi32(values) }
+        fn bits(values: __m256) -> __m256i { _mm256_castps_si256(values) }
+        fn as_floats(bits: __m256i) -> __m256 { _mm256_castsi256_ps(bits) }
+
+        fn splat_int(value: i32) -> __m256i { _mm256_set1_epi32(value) }
+        fn add_ints(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
+        fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
+        fn xor(a: __m256i, b: __m256i) -> __m256i { _mm256_xor_si256(a, b) }
+        fn shift_left(ints: __m256i, bits: u32) -> __m256i { _mm256_sllv_epi32(ints, _mm256_set1_epi32(bits as i32)) }
+        fn shift_groups(ints: __m256i, bits: [i32; 2]) -> __m256i {
+            let distance = _mm256_set1_epi32(bits[0].abs());
+            if bits[0] < 0 { _mm256_sllv_epi32(ints, distance) } else { _mm256_srlv_epi32(ints, distance) }
+        }
+        fn transpose(square: &mut [__m256i; MAX_LANES]) -> () {
+            let [upper, lower] = [transpose_quads(&square[..4]), transpose_quads(&square[4..8])];
+            for column in 0..4 {
+                square[column] = _mm256_permute2x128_si256::<0x20>(upper[column], lower[column]);
+                square[column + 4] = _mm256_permute2x128_si256::<0x31>(upper[column], lower[column]);
+            }
+        }
+
+        fn open_sum(_total: __m256i) -> __m256i { _mm256_setzero_si256() }
+        fn add_products<const SIGNED: bool>(partial: __m256i, codes: __m256i, inputs: __m256i) -> __m256i {
+            let products = if SIGNED {
+                _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(inputs, codes))
+            } else {
+                _mm256_maddubs_epi16(codes, inputs)
+            };
+            _mm256_add_epi16(partial, products)
+        }
+        fn close_sum(total: __m256i, partial: __m256i) -> __m256i {
+            _mm256_add_epi32(total, _mm256_madd_epi16(partial, _mm256_set1_epi16(1)))
+        }
+    }
+}
+
+/// Transposes the 4 x 4 square in each 128-bit half of four vectors.
+#[inline(always)]
+unsafe fn transpose_quads(rows: &[__m256i]) -> [__m256i; 4] {
+    // SAFETY: the caller holds an `Avx2`.
+    unsafe {
+        let low = [_mm256_unpacklo_epi32(rows[0], rows[1]), _mm256_unpacklo_epi32(rows[2], rows[3])];
+        let high = [_mm256_unpackhi_epi32(rows[0], rows[1]), _mm256_unpackhi_epi32(rows[2], rows[3])];
+        [
+            _mm256_unpacklo_epi64(low[0], low[1]),
+            _mm256_unpackhi_epi64(low[0], low[1]),
+            _mm256_unpacklo_epi64(high[0], high[1]),
+            _mm256_unpackhi_epi64(high[0], high[1]),
+        ]
+    }
+}
+
+impl NarrowSimd for Avx2 {
+    intrinsics! {
+        fn sum_eight(values: __m256) -> f32 {
+            let four = _mm_add_ps(_mm256_castps256_ps128(values), _mm256_extractf128_ps::<1>(values));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+        fn magnitude(values: [__m256; 4]) -> f32 {
+            // Without their signs floats sort as integers do, and NaN sorts last.
+            let mut eight = _mm256_setzero_si256();
+            for vector in values {
+                let unsigned = _mm256_and_si256(_mm256_castps_si256(vector), _mm256_set1_epi32(i32::MAX));
+                eight = _mm256_max_epi32(eight, unsigned);
+            }
+            let four = _mm_max_epi32(_mm256_castsi256_si128(eight), _mm256_extracti128_si256::<1>(eight));
+            let two = _mm_max_epi32(four, _mm_shuffle_epi32::<0b01_00_11_10>(four));
+            _mm_cvtss_f32(_mm_castsi128_ps(_mm_max_epi32(two, _mm_shuffle_epi32::<1>(two))))
+        }
+        fn pack_bytes(ints: [__m256i; 4]) -> __m256i {
+            let words = [_mm256_packs_epi32(ints[0], ints[1]), _mm256_packs_epi32(ints[2], ints[3])];
+            let order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+            _mm256_permutevar8x32_epi32(_mm256_packs_epi16(words[0], words[1]), order)
+        }
+        fn widen_bytes(bytes: u64) -> __m256 {
+            _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(bytes as i64)))
+        }
+        fn widen_alternate_bytes(bytes: [u8; 16]) -> [__m256; 2] {
+            let pairs = _mm256_cvtepi16_epi32(bytemuck::cast(bytes));
+            let even = _mm256_srai_epi32::<24>(_mm256_slli_epi32::<24>(pairs));
+            [_mm256_cvtepi32_ps(even), _mm256_cvtepi32_ps(_mm256_srai_epi32::<8>(pairs))]
+        }
+        fn splat_f16(bits: u16) -> __m256 { _mm256_cvtph_ps(_mm_set1_epi16(bits as i16)) }
+    }
+}

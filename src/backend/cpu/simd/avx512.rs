@@ -1,0 +1,125 @@
+//! AVX-512 with VNNI: Intel's server CPUs since Cascade Lake, and AMD's since Zen 4.
+
+use std::arch::x86_64::*;
+
+use super::avx2::Avx2;
+use super::{MAX_LANES, Simd, features, intrinsics};
+
+#[derive(Clone, Copy)]
+pub struct Avx512(Avx2);
+
+features!(
+    Avx512 = Avx512(Avx2::detect()?),
+    "avx512f",
+    "avx512bw",
+    "avx512dq",
+    "avx512vl",
+    "avx512vnni",
+    "bmi1",
+    "bmi2"
+);
+
+impl Simd for Avx512 {
+    const NAME: &'static str = "avx512";
+    const LANES: usize = 16;
+    const WIDE_SUMS: bool = true;
+
+    type Floats = __m512;
+    type Ints = __m512i;
+    type Narrow = Avx2;
+
+    #[inline(always)]
+    fn narrow(self) -> Avx2 {
+        self.0
+    }
+
+    #[inline(always)]
+    fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
+        // SAFETY: `self` proves that the CPU has the features.
+        unsafe { Self::with_features(kernel) }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        self.0.prefetch(address);
+    }
+
+    #[inline(always)]
+    fn open_sum(self, total: __m512i) -> __m512i {
+        total
+    }
+
+    #[inline(always)]
+    fn close_sum(self, _total: __m512i, partial: __m512i) -> __m512i {
+        partial
+    }
+
+    intrinsics! {
+        unsafe fn load(from: *const f32) -> __m512 { _mm512_loadu_ps(from) }
+        unsafe fn load_f16(from: *const u16) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())) }
+        unsafe fn load_bf16(from: *const u16) -> __m512 {
+            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))))
+        }
+        unsafe fn store(to: *mut f32, values: __m512) -> () { _mm512_storeu_ps(to, values) }
+        unsafe fn load_ints(from: *const u8) -> __m512i { _mm512_loadu_si512(from.cast()) }
+        unsafe fn load_groups(from: [*const u8; 2]) -> __m512i {
+            if from[1] == from[0].wrapping_add(32) {
+                _mm512_loadu_si512(from[0].cast())
+            } else {
+                let first = _mm512_castsi256_si512(_mm256_loadu_si256(from[0].cast()));
+                _mm512_inserti64x4::<1>(first, _mm256_loadu_si256(from[1].cast()))
+            }
+        }
+        unsafe fn store_ints(to: *mut u8, ints: __m512i) -> () { _mm512_storeu_si512(to.cast(), ints) }
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
+        fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+        fn sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
+        fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+        fn div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
+        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+        fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
+        fn min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
+        fn fold(values: __m512) -> __m256 {
+            _mm256_add_ps(_mm512_castps512_ps256(values), _mm512_extractf32x8_ps::<1>(values))
+        }
+        fn largest(values: __m512) -> f32 { _mm512_reduce_max_ps(values) }
+        fn spread<const HALVES: bool>(scales: &[[f32; 8]; 2], group: usize) -> __m512 {
+            let (first, second) = (group as i32, group as i32 + if HALVES { 8 } else { 0 });
+            let quarters = [[first; 4], [second; 4], [first + 1; 4], [second + 1; 4]];
+            _mm512_permutexvar_ps(bytemuck::cast(quarters), bytemuck::cast(*scales))
+        }
+
+        fn to_floats(ints: __m512i) -> __m512 { _mm512_cvtepi32_ps(ints) }
+        fn round(values: __m512) -> __m512i { _mm512_cvtps_epi32(values) }
+        fn bits(values: __m512) -> __m512i { _mm512_castps_si512(values) }
+        fn as_floats(bits: __m512i) -> __m512 { _mm512_castsi512_ps(bits) }
+
+        fn splat_int(value: i32) -> __m512i { _mm512_set1_epi32(value) }
+        fn add_ints(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
+        fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
+        fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
+        fn shift_left(ints: __m512i, bits: u32) -> __m512i { _mm512_sllv_epi32(ints, _mm512_set1_epi32(bits as i32)) }
+        fn shift_groups(ints: __m512i, bits: [i32; 2]) -> __m512i {
+            _mm512_rorv_epi32(ints, bytemuck::cast([[bits[0] & 31; 8], [bits[1] & 31; 8]]))
+        }
+        fn transpose(square: &mut [__m512i; MAX_LANES]) -> () {
+            // Four rounds of the perfect shuffle, each of which turns one bit of the row into the column.
+            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+            for _ in 0..4 {
+                let before = *square;
+                for row in 0..8 {
+                    square[2 * row] = _mm512_permutex2var_epi32(before[row], low, before[row + 8]);
+                    square[2 * row + 1] = _mm512_permutex2var_epi32(before[row], high, before[row + 8]);
+                }
+            }
+        }
+
+        fn add_products<const SIGNED: bool>(partial: __m512i, codes: __m512i, inputs: __m512i) -> __m512i {
+            _mm512_dpbusd_epi32(partial, codes, inputs)
+        }
+    }
+}

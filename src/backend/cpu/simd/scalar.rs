@@ -1,0 +1,166 @@
+//! The primitives in plain Rust, lane by lane: their definition, and the path for any other CPU.
+
+use std::array::from_fn;
+
+use bytemuck::cast;
+
+use super::{MAX_LANES, NarrowSimd, Simd};
+
+type Floats = [f32; 8];
+type Ints = [i32; 8];
+
+#[derive(Clone, Copy)]
+pub struct Scalar;
+
+/// Defines methods that treat each lane alike.
+macro_rules! lanewise {
+    ($($name:ident($($argument:ident: $kind:ty),+) -> $result:ty = $lane:expr;)+) => {$(
+        #[inline]
+        fn $name(self, $($argument: $kind),+) -> $result {
+            from_fn(|lane| {
+                $(let $argument = $argument[lane];)+
+                $lane
+            })
+        }
+    )+};
+}
+
+impl Simd for Scalar {
+    const NAME: &'static str = "scalar";
+    const LANES: usize = 8;
+    const WIDE_SUMS: bool = true;
+
+    type Floats = Floats;
+    type Ints = Ints;
+    type Narrow = Self;
+
+    lanewise! {
+        add(a: Floats, b: Floats) -> Floats = a + b;
+        sub(a: Floats, b: Floats) -> Floats = a - b;
+        mul(a: Floats, b: Floats) -> Floats = a * b;
+        div(a: Floats, b: Floats) -> Floats = a / b;
+        mul_add(a: Floats, b: Floats, c: Floats) -> Floats = a * b + c;
+        max(a: Floats, b: Floats) -> Floats = if a > b { a } else { b };
+        min(a: Floats, b: Floats) -> Floats = if a < b { a } else { b };
+        fold(values: Floats) -> Floats = values;
+        to_floats(ints: Ints) -> Floats = ints as f32;
+        round(values: Floats) -> Ints = values.round_ties_even() as i32;
+        bits(values: Floats) -> Ints = values.to_bits() as i32;
+        as_floats(bits: Ints) -> Floats = f32::from_bits(bits as u32);
+        add_ints(a: Ints, b: Ints) -> Ints = a.wrapping_add(b);
+        and(a: Ints, b: Ints) -> Ints = a & b;
+        xor(a: Ints, b: Ints) -> Ints = a ^ b;
+        open_sum(total: Ints) -> Ints = total;
+    }
+
+    fn narrow(self) -> Self {
+        self
+    }
+
+    #[inline(never)]
+    fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
+        kernel()
+    }
+
+    fn prefetch(self, _address: *const u8) {}
+
+    fn splat(self, value: f32) -> Floats {
+        [value; 8]
+    }
+
+    unsafe fn load(self, from: *const f32) -> Floats {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { from.cast::<Floats>().read_unaligned() }
+    }
+
+    unsafe fn load_f16(self, from: *const u16) -> Floats {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { from.cast::<[half::f16; 8]>().read_unaligned() }.map(half::f16::to_f32)
+    }
+
+    unsafe fn load_bf16(self, from: *const u16) -> Floats {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { from.cast::<[half::bf16; 8]>().read_unaligned() }.map(half::bf16::to_f32)
+    }
+
+    unsafe fn store(self, to: *mut f32, values: Floats) {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { to.cast::<Floats>().write_unaligned(values) }
+    }
+
+    fn largest(self, values: Floats) -> f32 {
+        values.into_iter().fold(f32::NEG_INFINITY, f32::max)
+    }
+
+    fn spread<const HALVES: bool>(self, scales: &[[f32; 8]; 2], group: usize) -> Floats {
+        from_fn(|lane| scales[usize::from(HALVES && lane >= 4)][group])
+    }
+
+    fn splat_int(self, value: i32) -> Ints {
+        [value; 8]
+    }
+
+    unsafe fn load_ints(self, from: *const u8) -> Ints {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { from.cast::<Ints>().read_unaligned() }
+    }
+
+    unsafe fn load_groups(self, from: [*const u8; 2]) -> Ints {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { self.load_ints(from[0]) }
+    }
+
+    unsafe fn store_ints(self, to: *mut u8, ints: Ints) {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { to.cast::<Ints>().write_unaligned(ints) }
+    }
+
+    fn shift_left(self, ints: Ints, bits: u32) -> Ints {
+        ints.map(|int| int << bits)
+    }
+
+    fn shift_groups(self, ints: Ints, bits: [i32; 2]) -> Ints {
+        ints.map(|int| int.rotate_right(bits[0] as u32))
+    }
+
+    fn transpose(self, square: &mut [Ints; MAX_LANES]) {
+        let transposed: [Ints; 8] = from_fn(|row| from_fn(|column| square[column][row]));
+        square[..8].copy_from_slice(&transposed);
+    }
+
+    fn add_products<const SIGNED: bool>(self, partial: Ints, codes: Ints, inputs: Ints) -> Ints {
+        let (codes, inputs): ([[u8; 4]; 8], [[i8; 4]; 8]) = (cast(codes), cast(inputs));
+        let product = |lane: usize, byte: usize| i32::from(codes[lane][byte]) * i32::from(inputs[lane][byte]);
+        from_fn(|lane| partial[lane] + (0..4).map(|byte| product(lane, byte)).sum::<i32>())
+    }
+
+    fn close_sum(self, _total: Ints, partial: Ints) -> Ints {
+        partial
+    }
+}
+
+impl NarrowSimd for Scalar {
+    fn sum_eight(self, values: Floats) -> f32 {
+        values.iter().sum()
+    }
+
+    fn magnitude(self, values: [Floats; 4]) -> f32 {
+        f32::from_bits(values.as_flattened().iter().fold(0, |bits, value| value.abs().to_bits().max(bits)))
+    }
+
+    fn pack_bytes(self, ints: [Ints; 4]) -> Ints {
+        cast::<[i8; 32], _>(from_fn(|index| ints[index / 8][index % 8] as i8))
+    }
+
+    fn widen_bytes(self, bytes: u64) -> Floats {
+        bytes.to_le_bytes().map(|byte| f32::from(byte as i8))
+    }
+
+    fn widen_alternate_bytes(self, bytes: [u8; 16]) -> [Floats; 2] {
+        from_fn(|parity| from_fn(|lane| f32::from(bytes[2 * lane + parity] as i8)))
+    }
+
+    fn splat_f16(self, bits: u16) -> Floats {
+        [half::f16::from_bits(bits).to_f32(); 8]
+    }
+}

@@ -1,0 +1,152 @@
+//! Which experts each token of a batch chose, and the same choices grouped by expert.
+
+use std::ops::Range;
+
+/// How scores become choices: the best `top_k`, weighted by a softmax over them.
+#[derive(Clone, Copy, Debug)]
+pub struct RoutingRule {
+    pub top_k: usize,
+    /// What a token's weights add up to.
+    pub scale: f32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Choice {
+    /// The expert's index in its layer.
+    pub expert: u32,
+    pub weight: f32,
+    /// The row of this choice among all of them, when they are grouped by expert.
+    pub row: u32,
+}
+
+/// The tokens that chose one expert.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Group {
+    pub expert: u32,
+    pub rows: Range<usize>,
+}
+
+#[derive(Debug, Default)]
+pub struct Routing {
+    per_token: usize,
+    choices: Vec<Choice>,
+    groups: Vec<Group>,
+    /// The token of each row.
+    tokens: Vec<u32>,
+}
+
+impl Routing {
+    /// What each choice costs.
+    pub const CHOICE_BYTES: usize = size_of::<Choice>() + size_of::<Group>() + size_of::<u32>();
+
+    /// Room for so many choices, so that routing never allocates.
+    pub fn with_capacity(choices: usize) -> Self {
+        Self {
+            per_token: 0,
+            choices: Vec::with_capacity(choices),
+            groups: Vec::with_capacity(choices),
+            tokens: Vec::with_capacity(choices),
+        }
+    }
+
+    /// Routes by rows of `experts` scores. Of equal scores the lower index wins.
+    pub fn choose(&mut self, scores: &[f32], experts: usize, rule: RoutingRule) {
+        self.choices.clear();
+        for scores in scores.chunks_exact(experts) {
+            let start = self.choices.len();
+            for (expert, &weight) in (0..).zip(scores) {
+                if self.choices.len() == start + rule.top_k {
+                    if self.choices.last().is_some_and(|worst| weight <= worst.weight) {
+                        continue;
+                    }
+                    self.choices.pop();
+                }
+                let rank = self.choices[start..].iter().take_while(|better| better.weight >= weight).count();
+                self.choices.insert(start + rank, Choice { expert, weight, row: 0 });
+            }
+            let chosen = &mut self.choices[start..];
+            // A NaN may have lost its place to a number; it must still spoil the result.
+            let best = if scores.iter().any(|score| score.is_nan()) { f32::NAN } else { chosen[0].weight };
+            chosen.iter_mut().for_each(|choice| choice.weight = (choice.weight - best).exp());
+            let factor = rule.scale / chosen.iter().map(|choice| choice.weight).sum::<f32>();
+            chosen.iter_mut().for_each(|choice| choice.weight *= factor);
+        }
+        self.group(rule.top_k);
+    }
+
+    /// Replaces the routing by one token that weighs the given experts equally.
+    pub fn force(&mut self, experts: &[u32]) {
+        let weight = (experts.len() as f32).recip();
+        self.choices.clear();
+        self.choices.extend(experts.iter().map(|&expert| Choice { expert, weight, row: 0 }));
+        self.group(experts.len());
+    }
+
+    fn group(&mut self, per_token: usize) {
+        self.per_token = per_token;
+        self.groups.clear();
+        self.tokens.clear();
+        // These are indices of choices until the loop turns each into its token.
+        self.tokens.extend(0..self.choices.len() as u32);
+        self.tokens.sort_unstable_by_key(|&index| (self.choices[index as usize].expert, index));
+        for (row, token) in self.tokens.iter_mut().enumerate() {
+            let choice = &mut self.choices[*token as usize];
+            choice.row = row as u32;
+            *token /= per_token as u32;
+            match self.groups.last_mut() {
+                Some(group) if group.expert == choice.expert => group.rows.end += 1,
+                _ => self.groups.push(Group { expert: choice.expert, rows: row..row + 1 }),
+            }
+        }
+    }
+
+    /// Every choice, token by token, the best first.
+    pub fn choices(&self) -> &[Choice] {
+        &self.choices
+    }
+
+    pub fn choices_of(&self, token: usize) -> &[Choice] {
+        &self.choices[token * self.per_token..][..self.per_token]
+    }
+
+    /// In the order of the experts.
+    pub fn groups(&self) -> &[Group] {
+        &self.groups
+    }
+
+    pub fn tokens_of(&self, group: &Group) -> &[u32] {
+        &self.tokens[group.rows.clone()]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const RULE: RoutingRule = RoutingRule { top_k: 2, scale: 1.0 };
+
+    #[test]
+    fn chooses_the_best_and_groups_them_by_expert() {
+        let mut routing = Routing::default();
+        routing.choose(&[0.0, 3f32.ln(), -9.0, 0.0, -1.0, 5.0, 5.0, 5.0], 4, RULE);
+        let expected = [(1, 0.75, 1), (0, 0.25, 0), (1, 0.5, 2), (2, 0.5, 3)];
+        assert_eq!(routing.choices().len(), expected.len());
+        for (choice, (expert, weight, row)) in routing.choices().iter().zip(expected) {
+            assert!((choice.expert, choice.row) == (expert, row) && (choice.weight - weight).abs() < 1e-6);
+        }
+        let groups: Vec<_> =
+            routing.groups().iter().map(|group| (group.expert, routing.tokens_of(group))).collect();
+        assert_eq!(groups, [(0, &[0][..]), (1, &[0, 1]), (2, &[1])]);
+    }
+
+    #[test]
+    fn a_nan_score_reaches_the_weights() {
+        for at in 0..4 {
+            let (mut routing, mut scores) = (Routing::default(), [1.0, 2.0, 3.0, 4.0]);
+            scores[at] = f32::NAN;
+            routing.choose(&scores, 4, RULE);
+            assert_eq!(routing.groups().len(), 2);
+            assert!(routing.choices().iter().all(|choice| choice.weight.is_nan()), "at {at}");
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! `preheat logits`: the logits after each of the given tokens, for comparing with other engines.
+
+use std::path::PathBuf;
+
+use super::flags::LoadFlags;
+use super::{load, npy};
+use crate::engine::Source;
+use crate::error::{IoContext, Result, fail};
+use crate::storage::write_atomically;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A JSON list of token ids, fed as they are
+    #[arg(long, value_name = "FILE.json")]
+    tokens: PathBuf,
+    /// Where to write float32 [tokens, vocabulary]
+    #[arg(long, value_name = "FILE.npy")]
+    out: PathBuf,
+    #[command(flatten)]
+    load: LoadFlags,
+}
+
+pub fn main(arguments: Arguments) -> Result<()> {
+    let name = arguments.tokens.display();
+    let tokens: Vec<u32> = match serde_json::from_str::<Vec<_>>(&load::read_text(&arguments.tokens)?) {
+        Ok(tokens) if tokens.is_empty() => fail!(Input, "{name} lists no tokens; write them as in [1, 2, 3]"),
+        Ok(tokens) => tokens,
+        Err(cause) => fail!(Input, "{name} is not a list of token ids ({cause}); write them as in [1, 2, 3]"),
+    };
+    let source = Source::open(&arguments.load.engine.model.path()?)?;
+    load::check_output(&arguments.out, &source)?;
+    let settings = arguments.load.settings().for_scoring(tokens.len());
+
+    write_atomically(&arguments.out, |out| {
+        let mut engine = load::engine(source, &settings, arguments.load.engine.no_warmup)?;
+        let header = npy::header(npy::FLOAT32, &[tokens.len(), engine.vocabulary()]);
+        let mut write =
+            |bytes: &[u8]| out.write_all(bytes).doing(|| format!("write {}", arguments.out.display()));
+        write(&header)?;
+        engine.feed_each(&tokens, 0, |_, logits| write(bytemuck::cast_slice(logits)))
+    })
+}

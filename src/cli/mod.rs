@@ -1,0 +1,103 @@
+//! The command line: one file per subcommand, and all terminal output.
+
+mod bench;
+mod flags;
+mod inspect;
+mod llama_flags;
+mod load;
+mod logits;
+mod npy;
+mod perplexity;
+mod plan;
+mod pull;
+mod replay;
+mod run;
+mod status;
+mod terminal;
+mod tokenize;
+mod warmup;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::error::Error;
+
+const WRONG_FLAG: u8 = 2;
+
+/// Runs mixture-of-experts language models, with every expert paged and warmed
+#[derive(Parser)]
+#[command(name = "preheat", version, args_override_self = true, after_help = EXAMPLES)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// Say more on standard error
+    #[arg(short, long, global = true, display_order = 1000)]
+    verbose: bool,
+}
+
+const EXAMPLES: &str = "Examples:
+  preheat run -hf ibm-granite/granite-3.1-1b-a400m-instruct -p \"Explain how a heat pump works.\"
+  preheat plan -m model.gguf --ram 16G
+  preheat warmup -m model.gguf && preheat status -m model.gguf";
+
+#[derive(Subcommand)]
+enum Command {
+    /// Answer a prompt, or chat
+    Run(run::Arguments),
+    /// Bring every expert into memory, run it, and check that it stayed
+    Warmup(warmup::Arguments),
+    /// Show which experts are in the page cache
+    Status(status::Arguments),
+    /// Show what would go where in memory, reading no weights
+    Plan(plan::Arguments),
+    /// Download a model from Hugging Face, and print its path
+    Pull(pull::Arguments),
+    /// Describe a GGUF file
+    Inspect(inspect::Arguments),
+    /// Measure prefill and decode
+    Bench(bench::Arguments),
+    /// Show hit rate and expected speed against memory, from a trace
+    Replay(replay::Arguments),
+    /// Measure perplexity on a text, as llama-perplexity does
+    Perplexity(perplexity::Arguments),
+    /// Write the logits after each of some tokens
+    Logits(logits::Arguments),
+    /// Print a text's token ids
+    Tokenize(tokenize::Arguments),
+}
+
+/// Runs the `preheat` command with this process's arguments.
+pub fn main() -> ExitCode {
+    let translated = llama_flags::translate(&Arguments::command(), std::env::args_os());
+    if let Some(message) = translated.refusal() {
+        terminal::note(format_args!("error: {message}"));
+        return ExitCode::from(WRONG_FLAG);
+    }
+    let Arguments { command, verbose } = Arguments::parse_from(&translated.arguments);
+    terminal::start_logging(verbose);
+    translated.notices().for_each(|notice| tracing::warn!("{notice}"));
+
+    let result = match command {
+        Command::Run(arguments) => run::main(arguments),
+        Command::Warmup(arguments) => warmup::main(arguments),
+        Command::Status(arguments) => status::main(arguments),
+        Command::Plan(arguments) => plan::main(arguments),
+        Command::Pull(arguments) => pull::main(arguments),
+        Command::Inspect(arguments) => inspect::main(arguments),
+        Command::Bench(arguments) => bench::main(arguments),
+        Command::Replay(arguments) => replay::main(arguments),
+        Command::Perplexity(arguments) => perplexity::main(arguments),
+        Command::Logits(arguments) => logits::main(arguments),
+        Command::Tokenize(arguments) => tokenize::main(arguments),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        // Whoever was reading has all that they wanted.
+        Err(Error::Io { cause, .. }) if cause.kind() == std::io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
+        Err(error) => {
+            terminal::note(format_args!("error: {error}"));
+            ExitCode::FAILURE
+        }
+    }
+}

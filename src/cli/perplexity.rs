@@ -1,0 +1,94 @@
+//! `preheat perplexity`, by llama-perplexity's method: the text is cut into chunks of one context, each run
+//! from nothing, and the second half of each is scored.
+
+use std::path::PathBuf;
+
+use serde_json::json;
+
+use super::flags::LoadFlags;
+use super::{load, terminal};
+use crate::engine::Source;
+use crate::error::{Result, fail};
+use crate::text::{Special, Tokenizer};
+
+const USUAL_CONTEXT: usize = 512;
+/// With less, no token of the second half has one after it.
+const SMALLEST_CONTEXT: usize = 3;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The text. A chunk is -c tokens of it, by default 512
+    #[arg(short, long, value_name = "PATH")]
+    file: PathBuf,
+    /// The most chunks to score; -1 is all
+    #[arg(long, value_name = "N", default_value_t = -1, allow_negative_numbers = true)]
+    chunks: i64,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    load: LoadFlags,
+}
+
+pub fn main(arguments: Arguments) -> Result<()> {
+    let text = load::read_prompt(&arguments.file)?;
+    let source = Source::open(&arguments.load.engine.model.path()?)?;
+    let settings = arguments.load.settings().for_scoring(USUAL_CONTEXT);
+    let plan = source.plan(&settings, false)?;
+    let tokenizer = Tokenizer::from_metadata(&source.files.gguf.metadata)?;
+    let bos = tokenizer.bos().filter(|_| tokenizer.adds_bos());
+    let mut tokens: Vec<_> = bos.into_iter().chain(tokenizer.encode(&text, Special::AsText)?).collect();
+
+    let (context, length) = (plan.layout.context, tokens.len());
+    let chunks = usize::try_from(arguments.chunks).unwrap_or(usize::MAX).min(length / context);
+    if context < SMALLEST_CONTEXT || arguments.chunks == 0 {
+        fail!(Input, "there would be nothing to score; use at least -c {SMALLEST_CONTEXT} and --chunks 1");
+    } else if chunks == 0 {
+        let name = arguments.file.display();
+        fail!(
+            Input,
+            "{name} has {length} tokens, and one chunk needs {context}; use a longer text, or lower -c"
+        );
+    }
+
+    let mut engine = load::planned_engine(source, &settings, plan, arguments.load.engine.no_warmup)?;
+    let (mut count, mut sum, mut squares) = (0.0, 0.0, 0.0);
+    for (index, chunk) in tokens.chunks_exact_mut(context).take(chunks).enumerate() {
+        chunk[0] = bos.unwrap_or(chunk[0]);
+        engine.rewind(0);
+        engine.feed_each(chunk, context / 2, |position, logits| {
+            if let Some(&next) = chunk.get(position + 1) {
+                let surprise = surprise(logits, next);
+                (count, sum, squares) = (count + 1.0, sum + surprise, squares + surprise * surprise);
+            }
+            Ok(())
+        })?;
+        if !sum.is_finite() {
+            fail!(
+                Model,
+                "the model gave NaN in chunk {}; check it with `preheat warmup --verify`",
+                index + 1
+            );
+        }
+        terminal::note(format_args!("chunk {} of {chunks}: {:.4}", index + 1, (sum / count).exp()));
+    }
+
+    let mean = sum / count;
+    let perplexity = mean.exp();
+    let error = perplexity * ((squares / count - mean * mean).max(0.0) / f64::max(count - 1.0, 1.0)).sqrt();
+    match arguments.json {
+        true => {
+            terminal::line(json!({ "perplexity": perplexity, "standard_error": error, "chunks": chunks }))
+        }
+        false => terminal::line(format_args!(
+            "perplexity {perplexity:.4} ± {error:.4} over {chunks} chunks of {context}"
+        )),
+    }
+}
+
+/// Minus the logarithm of the probability of `token`.
+fn surprise(logits: &[f32], token: u32) -> f64 {
+    let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    let total: f64 = logits.iter().map(|logit| f64::from((logit - largest).exp())).sum();
+    total.ln() - f64::from(logits[token as usize] - largest)
+}

@@ -1,0 +1,198 @@
+//! `preheat run`: one answer, or a chat.
+
+use std::io::{BufRead, IsTerminal, Read};
+use std::path::PathBuf;
+
+use serde_json::json;
+
+use super::flags::{LoadFlags, SamplingFlags};
+use super::{load, replay, terminal};
+use crate::engine::sampling::{Sampler, Sampling};
+use crate::engine::{Engine, Generation, Source, Stop};
+use crate::error::{Error, IoContext, Result, fail};
+use crate::host;
+use crate::settings::Settings;
+use crate::size::{MIB, Size};
+use crate::text::{ChatTemplate, Message, Tokenizer, Utf8Stream};
+
+const MAX_LINE_BYTES: u64 = 64 * MIB;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The prompt. Without one, each line of standard input is a turn of a chat
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// A file that holds the prompt
+    #[arg(short, long, value_name = "PATH", conflicts_with = "prompt")]
+    file: Option<PathBuf>,
+    /// The system message (also -sys)
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    system_prompt: Option<String>,
+    /// Go on as a chat after the prompt (also -i)
+    #[arg(long)]
+    interactive: bool,
+    /// Continue the prompt as it is, without the chat template
+    #[arg(long, conflicts_with_all = ["system_prompt", "interactive", "chat_template", "chat_template_file"])]
+    raw: bool,
+    /// A Jinja chat template, in place of the model's
+    #[arg(long, value_name = "JINJA", conflicts_with = "chat_template_file")]
+    chat_template: Option<String>,
+    /// A file that holds one
+    #[arg(long, value_name = "PATH")]
+    chat_template_file: Option<PathBuf>,
+    /// The most tokens in an answer; -1 is until the model or the context ends
+    #[arg(short = 'n', long, alias = "n-predict", value_name = "N", default_value_t = -1, allow_negative_numbers = true)]
+    predict: i64,
+    /// Save the routing of every token, for `preheat replay`
+    #[arg(long, value_name = "FILE.npy")]
+    trace: Option<PathBuf>,
+    /// Print each answer as one JSON object, with its speeds
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    load: LoadFlags,
+    #[command(flatten)]
+    sampling: SamplingFlags,
+}
+
+pub fn main(arguments: Arguments) -> Result<()> {
+    let sampling = arguments.sampling.sampling();
+    sampling.validate()?;
+    let prompt = arguments.file.as_deref().map(load::read_prompt).transpose()?.or(arguments.prompt.clone());
+    if arguments.raw && prompt.is_none() {
+        fail!(Input, "--raw continues a prompt; give one with -p or -f");
+    }
+    let source = Source::open(&arguments.load.engine.model.path()?)?;
+    arguments.trace.iter().try_for_each(|path| replay::check_trace_path(path, &source))?;
+    let settings = Settings { trace: arguments.trace.is_some(), ..arguments.load.settings() };
+    let plan = source.plan(&settings, false)?;
+
+    let tokenizer = Tokenizer::from_metadata(&source.files.gguf.metadata)?;
+    let template = (!arguments.raw).then(|| template(&arguments, &source, &tokenizer)).transpose()?;
+    let messages = arguments.system_prompt.iter().map(|text| Message::new("system", text)).collect();
+    let mut chat = Chat { arguments: &arguments, sampling, tokenizer, template, messages };
+    // A prompt that cannot be answered is refused before the weights are read.
+    let first = prompt.map(|prompt| chat.ask(prompt)).transpose()?;
+    first.iter().try_for_each(|tokens| plan.check_length(tokens.len()))?;
+
+    let mut engine = load::planned_engine(source, &settings, plan, arguments.load.engine.no_warmup)?;
+    first.iter().try_for_each(|tokens| chat.answer(&mut engine, tokens))?;
+    if first.is_none() || arguments.interactive {
+        chat.converse(&mut engine)?;
+    }
+    Ok(())
+}
+
+fn template(arguments: &Arguments, source: &Source, tokenizer: &Tokenizer) -> Result<ChatTemplate> {
+    let from_file = arguments.chat_template_file.as_deref().map(load::read_text).transpose()?;
+    match from_file.as_ref().or(arguments.chat_template.as_ref()) {
+        Some(name) if !name.contains('{') => {
+            fail!(
+                Input,
+                "the chat template {name:?} is not Jinja; drop the flag to use the model's own template"
+            )
+        }
+        Some(jinja) => ChatTemplate::from_source(jinja, tokenizer),
+        None => ChatTemplate::from_metadata(&source.files.gguf.metadata, tokenizer),
+    }
+}
+
+struct Chat<'a> {
+    arguments: &'a Arguments,
+    sampling: Sampling,
+    tokenizer: Tokenizer,
+    /// `None` under `--raw`.
+    template: Option<ChatTemplate>,
+    messages: Vec<Message>,
+}
+
+impl Chat<'_> {
+    /// Adds the user's turn, and returns the tokens of the whole conversation.
+    fn ask(&mut self, text: String) -> Result<Vec<u32>> {
+        let Some(template) = &self.template else { return self.tokenizer.encode_prompt(&text) };
+        self.messages.push(Message::new("user", text));
+        template.encode_chat(&self.tokenizer, &self.messages)
+    }
+
+    fn converse(&mut self, engine: &mut Engine) -> Result<()> {
+        let at_keyboard = std::io::stdin().is_terminal();
+        if at_keyboard {
+            terminal::note("Type a message. /clear starts afresh, and /exit or Ctrl-D ends the chat.");
+        }
+        loop {
+            if at_keyboard {
+                _ = console::Term::stderr().write_str("\n> ");
+            }
+            let mut line = Vec::new();
+            let read = std::io::stdin().lock().take(MAX_LINE_BYTES).read_until(b'\n', &mut line);
+            if read.doing(|| "read standard input".into())? == 0 {
+                return Ok(());
+            }
+            let line = crate::text::decode_file(&line)
+                .map_err(|why| Error::Input(format!("standard input {why}")))?;
+            match line.trim_end_matches(['\r', '\n']) {
+                "" => {}
+                "/exit" => return Ok(()),
+                "/clear" => self.messages.retain(|message| message.role == "system"),
+                text => match self.ask(text.into()).and_then(|tokens| self.answer(engine, &tokens)) {
+                    // At a keyboard the conversation is worth more than the one turn that failed.
+                    Err(Error::Input(why)) if at_keyboard => {
+                        self.messages.pop();
+                        terminal::note(format_args!("error: {why}. /clear empties the context"));
+                    }
+                    result => result?,
+                },
+            }
+        }
+    }
+
+    fn answer(&mut self, engine: &mut Engine, prompt: &[u32]) -> Result<()> {
+        let (arguments, tokenizer) = (self.arguments, &self.tokenizer);
+        let ends = tokenizer.end_tokens();
+        let (banned, ends) = if arguments.sampling.ignore_eos { (ends, &[][..]) } else { (&[][..], ends) };
+        let mut sampler = Sampler::new(self.sampling, engine.vocabulary(), banned)?;
+        let limit = usize::try_from(arguments.predict).unwrap_or(usize::MAX);
+
+        let (mut text, mut stream, mut first_token_seconds) = (String::new(), Utf8Stream::default(), None);
+        let mut show = |piece: String| {
+            text += &piece;
+            if arguments.json { Ok(()) } else { terminal::write(piece) }
+        };
+        let generation = engine.generate(prompt, &mut sampler, ends, limit, |token| {
+            first_token_seconds.get_or_insert_with(host::seconds_since_process_start);
+            show(stream.push(tokenizer.piece(token)))
+        })?;
+        show(stream.finish())?;
+
+        let Generation { prefill_tokens, decode_tokens, decode_hit_rate, disk_bytes, .. } = generation;
+        let prefill_per_second = prefill_tokens as f64 / generation.prefill_seconds;
+        let decode_per_second = decode_tokens as f64 / generation.decode_seconds.max(f64::MIN_POSITIVE);
+        let result = json!({
+            "text": text,
+            "tokens": generation.tokens,
+            "prompt_tokens": prompt.len(),
+            "first_token_seconds": first_token_seconds.unwrap_or_else(host::seconds_since_process_start),
+            "prefill_per_second": prefill_per_second,
+            "decode_per_second": decode_per_second,
+            "experts": { "decode_hit_rate": decode_hit_rate, "disk_bytes": disk_bytes, "promotions": [], "uses": [] },
+        });
+        terminal::line(if arguments.json { result.to_string() } else { String::new() })?;
+        if generation.stop == Stop::ContextFull {
+            tracing::warn!(
+                "the answer stopped at the end of the context of {}; raise -c",
+                engine.plan().layout.context
+            );
+        }
+        terminal::note(format_args!(
+            "prefill {prefill_tokens} tokens at {prefill_per_second:.1}/s, decode {decode_tokens} at \
+             {decode_per_second:.1}/s, expert hit rate {}, {} read from disk",
+            terminal::percent(decode_hit_rate),
+            Size(disk_bytes)
+        ));
+
+        // After each answer, since a chat usually ends with Ctrl-C.
+        self.messages.push(Message::new("assistant", text));
+        engine.save_profile();
+        arguments.trace.iter().try_for_each(|path| replay::save_trace(path, engine))
+    }
+}

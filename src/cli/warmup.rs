@@ -1,0 +1,127 @@
+//! `preheat warmup`: fills the page cache for the processes that come after.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+
+use super::flags::LoadFlags;
+use super::{load, terminal};
+use crate::engine::sampling::{Sampler, Sampling};
+use crate::engine::{Engine, Source};
+use crate::error::{Result, fail};
+use crate::settings::{Settings, Tier};
+use crate::size::Size;
+use crate::text::{ChatTemplate, Message, Tokenizer};
+
+const HOLD_INTERVAL: Duration = Duration::from_millis(250);
+const SAMPLE_SEED: u64 = 0;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Run every expert even if they do not all fit, and name any that gives NaN
+    #[arg(long)]
+    verify: bool,
+    /// Stay, and warm again whatever the kernel evicts
+    #[arg(long)]
+    hold: bool,
+    /// Learn which experts are hot from these prompts, one a line, before warming
+    #[arg(short, long, alias = "prompts", value_name = "PATH")]
+    file: Option<PathBuf>,
+    /// Tokens to generate for each of those prompts
+    #[arg(short = 'n', long, alias = "n-predict", value_name = "N", default_value_t = 32)]
+    predict: usize,
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    load: LoadFlags,
+}
+
+pub fn main(arguments: Arguments) -> Result<()> {
+    let start = Instant::now();
+    let source = Source::open(&arguments.load.engine.model.path()?)?;
+    let samples = arguments.file.as_deref().map(|path| read_samples(path, &source)).transpose()?;
+    let settings = arguments.load.settings();
+    if settings.tier == Some(Tier::Pinned) {
+        tracing::warn!(
+            "an arena would end with this command, so warmup fills the page cache; a later run adopts it"
+        );
+    }
+    let settings = Settings { tier: Some(Tier::PageCache), ..settings };
+    let plan = source.plan(&settings, false)?;
+    let budget = format!("{} ({})", Size(plan.resources.budget_bytes), plan.resources.budget_reason);
+
+    let mut engine = load::with_progress(|meter| load::load(source, &settings, plan, meter))?;
+    if let Some((tokenizer, prompts)) = samples {
+        learn(&mut engine, &tokenizer, &prompts, arguments.predict)?;
+        engine.save_profile();
+    }
+    let report = load::with_progress(|meter| engine.warm(arguments.verify, meter))?;
+    let (seconds, bytes_read) = (start.elapsed().as_secs_f64(), engine.tally().disk_bytes);
+
+    if arguments.json {
+        terminal::line(json!({
+            "experts_total": report.experts_total,
+            "experts_run": report.experts_run,
+            "experts_resident": report.experts_resident,
+            "bytes_read": bytes_read,
+            "seconds": seconds,
+        }))?;
+    } else {
+        let (coverage, rate) = (load::coverage(&report), Size((bytes_read as f64 / seconds) as u64));
+        terminal::line(format_args!("{coverage}; read {} in {seconds:.1} s ({rate}/s)", Size(bytes_read)))?;
+    }
+    let slots = &engine.plan().layout.slots;
+    if !slots.holds_all() {
+        let limit = settings.expert_ram_bytes.map_or(budget, |bytes| format!("--expert-ram {}", Size(bytes)));
+        terminal::note(format_args!("only {} experts fit in {limit}; the rest stay on disk", slots.count()));
+    }
+    if report.experts_resident.is_some_and(|resident| resident < slots.count()) {
+        tracing::warn!(
+            "the kernel has already evicted some warmed experts; free some memory, or lower --ram"
+        );
+    }
+    if arguments.hold { hold(&mut engine) } else { Ok(()) }
+}
+
+fn read_samples(path: &Path, source: &Source) -> Result<(Tokenizer, Vec<Vec<u32>>)> {
+    let (text, metadata) = (load::read_text(path)?, &source.files.gguf.metadata);
+    let tokenizer = Tokenizer::from_metadata(metadata)?;
+    let template = ChatTemplate::from_metadata(metadata, &tokenizer)?;
+    let lines = text.split(['\r', '\n']).filter(|line| !line.trim().is_empty());
+    let prompts = lines.map(|line| template.encode_chat(&tokenizer, &[Message::new("user", line)]));
+    let prompts = prompts.collect::<Result<Vec<_>>>()?;
+    if prompts.is_empty() {
+        fail!(Input, "{} has no prompts; write one on each line", path.display());
+    }
+    Ok((tokenizer, prompts))
+}
+
+fn learn(engine: &mut Engine, tokenizer: &Tokenizer, prompts: &[Vec<u32>], tokens: usize) -> Result<()> {
+    prompts.iter().try_for_each(|prompt| engine.plan().check_length(prompt.len()))?;
+    for (index, prompt) in prompts.iter().enumerate() {
+        terminal::note(format_args!("learning from prompt {} of {}", index + 1, prompts.len()));
+        let sampling = Sampling { seed: Some(SAMPLE_SEED), ..Sampling::default() };
+        let mut sampler = Sampler::new(sampling, engine.vocabulary(), &[])?;
+        engine.generate(prompt, &mut sampler, tokenizer.end_tokens(), tokens, |_| Ok(()))?;
+    }
+    engine.rewind(0);
+    Ok(())
+}
+
+fn hold(engine: &mut Engine) -> Result<()> {
+    terminal::note("holding the experts warm; stop with Ctrl-C");
+    for round in 0.. {
+        std::thread::sleep(HOLD_INTERVAL);
+        if engine.source().files.is_in_another_arena() {
+            terminal::note("another preheat is moving the model into its own memory; standing down");
+            break;
+        }
+        match engine.keep_warm(round)? {
+            0 => {}
+            count => terminal::note(format_args!("warmed {count} evicted experts again")),
+        }
+    }
+    Ok(())
+}

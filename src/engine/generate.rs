@@ -1,0 +1,84 @@
+//! Generating text: one prefill, then a token at a time.
+
+use std::time::Instant;
+
+use super::Engine;
+use super::sampling::Sampler;
+use crate::error::Result;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    /// The model ended its turn.
+    End,
+    /// As many tokens as were asked for.
+    Limit,
+    ContextFull,
+}
+
+#[derive(Debug)]
+pub struct Generation {
+    /// Without the token that ended the turn.
+    pub tokens: Vec<u32>,
+    pub stop: Stop,
+    /// The prompt's tokens that were computed, which are those that the sequence had not seen.
+    pub prefill_tokens: usize,
+    pub prefill_seconds: f64,
+    /// The passes after the prompt's: one fewer than the tokens sampled.
+    pub decode_tokens: usize,
+    pub decode_seconds: f64,
+    /// Of the experts that decode used, the share that was in memory. 1 if it used none.
+    pub decode_hit_rate: f64,
+    pub disk_bytes: u64,
+}
+
+impl Engine {
+    /// Continues `prompt`, reusing whatever start of it the sequence has seen, until one of `end_tokens` or
+    /// `limit` tokens. Each token goes to `emit` as soon as it is sampled.
+    pub fn generate(
+        &mut self,
+        prompt: &[u32],
+        sampler: &mut Sampler,
+        end_tokens: &[u32],
+        limit: usize,
+        mut emit: impl FnMut(u32) -> Result<()>,
+    ) -> Result<Generation> {
+        // The last token is always computed, for its logits.
+        let shared = self.history.iter().zip(prompt).take_while(|(seen, token)| seen == token).count();
+        let reused = shared.min(prompt.len().saturating_sub(1));
+        self.rewind(reused);
+        prompt.iter().for_each(|&token| sampler.accept(token));
+
+        let (start, before) = (Instant::now(), self.tally());
+        let mut token = sampler.sample(self.feed(&prompt[reused..])?)?;
+        let (prefilled, between) = (Instant::now(), self.tally());
+        let mut tokens = Vec::with_capacity(limit.min(self.plan.layout.context));
+        let stop = loop {
+            if end_tokens.contains(&token) {
+                break Stop::End;
+            } else if tokens.len() < limit {
+                tokens.push(token);
+                sampler.accept(token);
+                emit(token)?;
+            }
+            if tokens.len() == limit {
+                break Stop::Limit;
+            } else if self.history.len() == self.plan.layout.context {
+                break Stop::ContextFull;
+            }
+            token = sampler.sample(self.feed(&[token])?)?;
+        };
+
+        let after = self.tally();
+        let uses = after.uses - between.uses;
+        Ok(Generation {
+            tokens,
+            stop,
+            prefill_tokens: prompt.len() - reused,
+            prefill_seconds: (prefilled - start).as_secs_f64(),
+            decode_tokens: self.history.len() - prompt.len(),
+            decode_seconds: prefilled.elapsed().as_secs_f64(),
+            decode_hit_rate: if uses == 0 { 1.0 } else { (after.hits - between.hits) as f64 / uses as f64 },
+            disk_bytes: after.disk_bytes - before.disk_bytes,
+        })
+    }
+}

@@ -1,0 +1,214 @@
+//! A loaded model and one sequence: loading, feeding tokens, warmup and generation.
+
+mod generate;
+pub mod sampling;
+mod setup;
+mod warmup;
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+pub use generate::{Generation, Stop};
+pub use setup::Source;
+pub use warmup::WarmupReport;
+
+use crate::backend::Routing;
+use crate::backend::cpu::Cpu;
+use crate::error::{Result, fail};
+use crate::host;
+use crate::ledger::Ledger;
+use crate::model::{Model, Pass, Sequence, Steering};
+use crate::placement::Plan;
+use crate::residency::{Pager, Profile, Store, Tally};
+use crate::settings::{Settings, Tier};
+use crate::storage::{self, Granularity, Mapping, Reader};
+
+/// How far loading and warmup have come. Another thread may read it while they wait for the disk.
+#[derive(Default)]
+pub struct Meter {
+    pub bytes: Arc<AtomicU64>,
+    pub total_bytes: AtomicU64,
+    pub experts: AtomicU64,
+    pub total_experts: AtomicU64,
+}
+
+pub struct Engine {
+    source: Source,
+    plan: Plan,
+    cpu: Cpu,
+    model: Model,
+    pager: Pager,
+    profile: Profile,
+    routings: [Routing; 2],
+    sequence: Sequence,
+    /// The tokens that the sequence has seen.
+    history: Vec<u32>,
+    /// Their routing, if it is being recorded: `[tokens, routed layers, top_k]`.
+    trace: Option<Vec<u16>>,
+}
+
+impl Engine {
+    /// Reserves all that the plan lists, and reads the dense weights. The experts are left to [`Engine::warm`]
+    /// or to their first use.
+    pub fn load(source: Source, settings: &Settings, plan: Plan, meter: &Meter) -> Result<Self> {
+        let (Source { files, table }, Plan { layout, resources, .. }) = (&source, &plan);
+        let nodes: Vec<_> = resources.nodes.iter().map(|node| node.id).collect();
+        let whole = layout.slots.holds_all() && nodes.len() <= 1;
+        let mapping = match layout.tier {
+            Tier::PageCache => Some(Arc::new(Mapping::new(
+                files,
+                if whole { Granularity::Huge } else { Granularity::Exact },
+            )?)),
+            Tier::Pinned => {
+                files.announce_arena();
+                None
+            }
+        };
+        let mut ledger = Ledger::real(nodes.len() <= 1);
+        let setup::Parts { mut cpu, model, sequence, routings, arena } =
+            source.set_up(settings, resources, layout, mapping.clone(), &mut ledger)?;
+        debug_assert!(ledger.lines().eq(plan.ledger.lines()));
+
+        let queue = storage::open_queue(files, mapping.as_ref(), settings.io, !nodes.is_empty())?;
+        let reader = Reader::new(queue, files, nodes, Arc::clone(&meter.bytes));
+        let store = arena.map(Store::Pinned).or(mapping.map(Store::PageCache)).expect("one for each tier");
+        let (profile, counts) = Profile::open(&settings.profile, files, table)?;
+        let mut pager = Pager::new(files, table, &layout.slots, store, reader, counts, !settings.no_prefetch);
+        // The calling thread leads the team, and is pinned last so that no other inherits its CPUs.
+        if let Some(Err(cause)) = resources.nodes.first().map(|node| host::pin_current_thread(&node.cpus)) {
+            tracing::warn!("cannot keep threads on their NUMA nodes ({cause}); they run anywhere");
+        }
+        match settings.lock {
+            true if layout.tier == Tier::PageCache && !layout.slots.holds_all() => {
+                tracing::warn!("--mlock is ignored: a mapped model that does not fit has to give pages back");
+            }
+            true => pager.lock_with(cpu.dense().region())?,
+            false => {}
+        }
+
+        meter.total_bytes.fetch_add(cpu.dense().total_bytes(), Ordering::Relaxed);
+        cpu.dense().load(files, pager.idle_reader()?)?;
+        let history = Vec::with_capacity(layout.context);
+        let trace =
+            settings.trace.then(|| Vec::with_capacity(layout.context * table.grid.layers * table.grid.top_k));
+        Ok(Self { source, plan, cpu, model, pager, profile, routings, sequence, history, trace })
+    }
+
+    pub fn source(&self) -> &Source {
+        &self.source
+    }
+
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    pub fn vocabulary(&self) -> usize {
+        self.model.vocabulary()
+    }
+
+    pub fn instruction_set(&self) -> &'static str {
+        self.cpu.instruction_set()
+    }
+
+    pub fn read_method(&self) -> &'static str {
+        self.pager.method()
+    }
+
+    pub fn tally(&self) -> Tally {
+        self.pager.tally()
+    }
+
+    /// The routing of every token in the sequence, if the settings asked for it.
+    pub fn trace(&self) -> Option<&[u16]> {
+        self.trace.as_deref()
+    }
+
+    pub fn save_profile(&self) {
+        self.profile.save(self.pager.counts());
+    }
+
+    /// Forgets all but the first `length` tokens.
+    pub fn rewind(&mut self, length: usize) {
+        self.history.truncate(length);
+        let grid = self.source.table.grid;
+        self.trace.iter_mut().for_each(|trace| trace.truncate(self.history.len() * grid.layers * grid.top_k));
+    }
+
+    /// Appends `tokens`, which must be some, and returns the logits after the last.
+    pub fn feed(&mut self, tokens: &[u32]) -> Result<&[f32]> {
+        self.check_room(tokens)?;
+        let mut last = 0;
+        for batch in tokens.chunks(self.plan.layout.batch) {
+            self.forward(batch, 1)?;
+            last = batch.len() - 1;
+        }
+        self.logits(last..last + 1)
+    }
+
+    /// Appends `tokens`, and shows `visit` the index and the logits of each from `first_wanted` on.
+    pub fn feed_each(
+        &mut self,
+        tokens: &[u32],
+        first_wanted: usize,
+        mut visit: impl FnMut(usize, &[f32]) -> Result<()>,
+    ) -> Result<()> {
+        self.check_room(tokens)?;
+        let (batch_tokens, vocabulary, step) =
+            (self.plan.layout.batch, self.vocabulary(), self.model.logit_rows());
+        for (batch, start) in tokens.chunks(batch_tokens).zip((0..).step_by(batch_tokens)) {
+            let skipped = first_wanted.saturating_sub(start).min(batch.len());
+            self.forward(batch, (batch.len() - skipped).max(1))?;
+            for first in (skipped..batch.len()).step_by(step) {
+                let logits = self.logits(first..batch.len().min(first + step))?;
+                (start + first..)
+                    .zip(logits.chunks(vocabulary))
+                    .try_for_each(|(index, row)| visit(index, row))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn check_room(&self, tokens: &[u32]) -> Result<()> {
+        let vocabulary = self.vocabulary();
+        self.plan.check_length(if tokens.is_empty() { 0 } else { self.history.len() + tokens.len() })?;
+        if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
+            fail!(Input, "there is no token {token}: this model's ids go from 0 to {}", vocabulary - 1);
+        }
+        Ok(())
+    }
+
+    /// One batch by the routers' own choice. Logits can then be had for its last `wanted` tokens.
+    fn forward(&mut self, tokens: &[u32], wanted: usize) -> Result<()> {
+        let (grid, position) = (self.source.table.grid, self.history.len());
+        let mut trace = self.trace.take();
+        let cells = trace.as_mut().map(|trace| {
+            let start = trace.len();
+            trace.resize(start + tokens.len() * grid.layers * grid.top_k, 0);
+            &mut trace[start..]
+        });
+        let wanted = if cells.is_some() { tokens.len() } else { wanted };
+        let result = self.pass(tokens, wanted, Steering::Routers { trace: cells });
+        self.trace = trace;
+        self.history.extend(tokens);
+        result.inspect_err(|_| self.rewind(position))
+    }
+
+    fn pass(&mut self, tokens: &[u32], wanted: usize, steering: Steering) -> Result<()> {
+        let natural = matches!(steering, Steering::Routers { .. });
+        let Self { cpu: backend, pager, routings, .. } = self;
+        let (position, count) = (self.history.len(), tokens.len());
+        let mut pass = Pass { backend, pager, routings, steering, position, tokens: count };
+        let result = self.model.forward(&mut pass, &self.source.files, &self.sequence, tokens, wanted);
+        if result.is_err() {
+            self.pager.abandon_batch();
+        }
+        // A file that changed is the cause of whatever else went wrong, so it is reported first.
+        self.pager.finish_batch(natural.then_some(count)).and(result)
+    }
+
+    fn logits(&mut self, tokens: Range<usize>) -> Result<&[f32]> {
+        let logits = self.model.logits(&mut self.cpu, tokens)?;
+        self.pager.check().map(|()| logits)
+    }
+}

@@ -1,0 +1,115 @@
+//! The set-up: the one piece of code that asks the ledger for memory, for a plan and for a real load alike.
+
+use std::sync::Arc;
+
+use crate::backend::cpu::{Cpu, Threads};
+use crate::backend::{Backend, Routing};
+use crate::error::Result;
+use crate::host::Machine;
+use crate::ledger::{Item, Ledger};
+use crate::model::{Loader, Model, Sequence};
+use crate::placement::{Layout, Plan, Planner, Resources};
+use crate::residency::{Arena, ExpertTable, Policy};
+use crate::settings::{Settings, Tier};
+use crate::size::MIB;
+use crate::storage::{DenseWeights, Files, Mapping};
+use crate::text;
+
+/// Logits are computed for at most this many tokens at once, since a row can take a megabyte.
+const LOGIT_ROWS: usize = 64;
+/// The executable, its libraries, the heap's slack and the reading threads: measured, with room to spare.
+const PROGRAM_BYTES: u64 = 20 * MIB;
+/// A tensor's entry in the header, the model's handle to it and its transfer.
+const BYTES_PER_TENSOR: u64 = 512;
+/// The sampler's tables.
+const BYTES_PER_WORD: u64 = 32;
+/// A token of the context as an id, as text and in the tokenizer's work lists.
+const BYTES_PER_POSITION: u64 = 128;
+/// A huge page of a mapped file may reach this far beyond the tensors on either side of a gap.
+const HUGE_PAGE_BYTES: u64 = 2 * MIB;
+
+/// A model's files, and what their headers say of its experts.
+pub struct Source {
+    pub files: Arc<Files>,
+    pub table: Arc<ExpertTable>,
+}
+
+pub(super) struct Parts {
+    pub cpu: Cpu,
+    pub model: Model,
+    pub sequence: Sequence,
+    pub routings: [Routing; 2],
+    pub arena: Option<Arena>,
+}
+
+impl Source {
+    pub fn open(path: &std::path::Path) -> Result<Self> {
+        let files = Files::open(path)?;
+        Ok(Self { table: Arc::new(ExpertTable::read(&files.gguf)?), files: Arc::new(files) })
+    }
+
+    /// The context that the model was trained for.
+    pub fn trained_context(&self) -> Result<usize> {
+        let metadata = &self.files.gguf.metadata;
+        metadata.require(&format!("{}.context_length", metadata.require::<&str>("general.architecture")?))
+    }
+
+    /// Decides what goes where, reading no weights. With `what_if`, `--ram` may describe a larger machine.
+    pub fn plan(&self, settings: &Settings, what_if: bool) -> Result<Plan> {
+        let resources = &Resources::new(&Machine::detect(), settings, what_if);
+        let price = |layout: &Layout| {
+            let mut ledger = Ledger::dry();
+            self.set_up(settings, resources, layout, None, &mut ledger).map(|_| ledger)
+        };
+        let (trained_context, file_bytes) = (self.trained_context()?, self.files.total_bytes());
+        Planner { table: &self.table, trained_context, file_bytes, settings, resources, price: &price }.plan()
+    }
+
+    pub(super) fn set_up(
+        &self,
+        settings: &Settings,
+        resources: &Resources,
+        layout: &Layout,
+        mapping: Option<Arc<Mapping>>,
+        ledger: &mut Ledger,
+    ) -> Result<Parts> {
+        let (gguf, grid) = (&self.files.gguf, self.table.grid);
+        let threads = Threads {
+            count: resources.threads,
+            nodes: resources.nodes.iter().map(|node| node.cpus.clone()).collect(),
+            instruction_set: settings.instruction_set.clone(),
+        };
+        let mut cpu = Cpu::new(&self.files, DenseWeights::new(layout.tier, mapping), threads)?;
+        let logit_rows = if settings.all_logits { LOGIT_ROWS.min(layout.batch) } else { 1 };
+        let model =
+            Model::load(Loader::new(&self.files, &self.table, &mut cpu, ledger, layout.batch)?, logit_rows)?;
+        let sequence = model.new_sequence(&mut cpu, ledger, layout.context)?;
+        cpu.commit(ledger)?;
+
+        let arena = match layout.tier {
+            Tier::Pinned => Some(Arena::new(&layout.slots, ledger)?),
+            Tier::PageCache => {
+                ledger.count(Item::Experts, layout.slots.expert_bytes());
+                let gaps = 2 * gguf.shards().len() as u64 + 2;
+                ledger.count(Item::Padding, (gaps * HUGE_PAGE_BYTES).min(self.files.total_bytes()));
+                None
+            }
+        };
+
+        let choices = layout.batch * grid.top_k;
+        let routings = [(); 2].map(|()| Routing::with_capacity(if ledger.is_dry() { 0 } else { choices }));
+        ledger.count(Item::Scratch, (routings.len() * choices * Routing::CHOICE_BYTES) as u64);
+        ledger.count(Item::Bookkeeping, grid.count() as u64 * Policy::BYTES_PER_EXPERT);
+        ledger.count(Item::Bookkeeping, gguf.tensors().len() as u64 * BYTES_PER_TENSOR);
+        ledger.count(Item::Bookkeeping, layout.context as u64 * BYTES_PER_POSITION);
+        if settings.trace {
+            ledger.count(
+                Item::Bookkeeping,
+                (layout.context * grid.layers * grid.top_k * size_of::<u16>()) as u64,
+            );
+        }
+        ledger.count(Item::Program, PROGRAM_BYTES + text::memory_bytes(&gguf.metadata));
+        ledger.count(Item::Program, model.vocabulary() as u64 * BYTES_PER_WORD);
+        Ok(Parts { cpu, model, sequence, routings, arena })
+    }
+}

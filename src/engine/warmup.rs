@@ -1,0 +1,138 @@
+//! Warmup: stream the experts in at the disk's speed and, behind the reads, force the router through each.
+//!
+//! Feeding text does not reach every expert, so the routers are overridden. The passes are those of decode,
+//! so they also build the page tables, touch the scratch, and find an expert that gives NaN.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{Engine, Meter};
+use crate::error::{Result, fail};
+use crate::model::Steering;
+use crate::residency::ExpertId;
+use crate::settings::Tier;
+
+/// Experts that one round of [`Engine::keep_warm`] asks the kernel about, until it finds one gone.
+const SAMPLE_EXPERTS: usize = 64;
+/// Faulty experts that a message names.
+const NAMED_FAULTS: usize = 32;
+
+#[derive(Clone, Copy, Debug)]
+pub struct WarmupReport {
+    pub experts_total: usize,
+    pub experts_run: usize,
+    /// By the kernel's word. `None` if it will not say.
+    pub experts_resident: Option<usize>,
+}
+
+impl Engine {
+    /// Warms every expert or, if they do not all fit, the hottest that do. With `verify`, the rest are run too.
+    pub fn warm(&mut self, verify: bool, meter: &Meter) -> Result<WarmupReport> {
+        let (table, grid) = (&self.source.table, self.source.table.grid);
+        let mut kept = self.pager.worth_keeping();
+        kept.sort();
+        let others: Vec<_> =
+            grid.ids().filter(|expert| verify && kept.binary_search(expert).is_err()).collect();
+        let bytes: u64 =
+            kept.iter().chain(&others).map(|&expert| table.layer_of(expert).expert_bytes()).sum();
+        meter.total_bytes.fetch_add(bytes, Relaxed);
+        meter.total_experts.fetch_add((kept.len() + others.len()) as u64, Relaxed);
+
+        let mut faults = Vec::new();
+        // Those that cannot stay go first, and so are what the others evict.
+        if !others.is_empty() {
+            self.run_each(&others, false, meter, &mut faults)?;
+        }
+        self.run_each(&kept, true, meter, &mut faults)?;
+        self.pager.settle()?;
+        self.report_faults(&mut faults)?;
+
+        let resident = || {
+            grid.ids().try_fold(0, |count, expert| Some(count + usize::from(self.pager.is_resident(expert)?)))
+        };
+        Ok(WarmupReport {
+            experts_total: grid.count(),
+            experts_run: kept.len() + others.len(),
+            experts_resident: resident(),
+        })
+    }
+
+    /// Runs `experts`, which are sorted, `top_k` of each layer at a time. With `keep`, all their reads are
+    /// queued first.
+    fn run_each(
+        &mut self,
+        experts: &[ExpertId],
+        keep: bool,
+        meter: &Meter,
+        faults: &mut Vec<ExpertId>,
+    ) -> Result<()> {
+        let grid = self.source.table.grid;
+        let mut layers = vec![Vec::new(); grid.layers];
+        experts.iter().for_each(|&expert| layers[grid.layer_of(expert)].push(grid.index_in_layer(expert)));
+        let mut chunks: Vec<_> = layers.iter().map(|experts| experts.chunks(grid.top_k)).collect();
+        // A dense model gets one pass too.
+        let count = chunks.iter().map(ExactSizeIterator::len).max().unwrap_or(1);
+        let passes: Vec<Vec<&[u32]>> = (0..count)
+            .map(|_| chunks.iter_mut().map(|layer| layer.next().unwrap_or_default()).collect())
+            .collect();
+
+        if keep {
+            let in_layers = passes.iter().flat_map(|pass| pass.iter().enumerate());
+            let order = in_layers
+                .flat_map(|(layer, experts)| experts.iter().map(move |&index| grid.id(layer, index)));
+            self.pager.preload(&order.collect::<Vec<_>>())?;
+            self.warm_lookup_table();
+        }
+        for experts in &passes {
+            self.pass(&[0], 1, Steering::Forced { experts, meter: &meter.experts, faults })?;
+        }
+        if self.logits(0..1)?.iter().any(|logit| !logit.is_finite()) {
+            fail!(Model, "the model's dense weights give NaN; download it again");
+        }
+        Ok(())
+    }
+
+    /// The embedding is outside the plan, since it is read by row. Where there is room, it is cached as well.
+    fn warm_lookup_table(&self) {
+        let (plan, extent) = (&self.plan, self.model.lookup_table());
+        let has_room = plan.ledger.total_bytes() + extent.bytes <= plan.resources.budget_bytes;
+        if plan.layout.tier == Tier::PageCache
+            && has_room
+            && self.source.files.is_cached(extent) != Some(true)
+        {
+            self.source.files.read_ahead(extent);
+        }
+    }
+
+    fn report_faults(&self, faults: &mut [ExpertId]) -> Result<()> {
+        if faults.is_empty() {
+            return Ok(());
+        }
+        faults.sort();
+        let mut names: Vec<_> =
+            faults.iter().take(NAMED_FAULTS).map(|&expert| self.source.table.describe(expert)).collect();
+        names.extend(
+            (faults.len() > NAMED_FAULTS).then(|| format!("and {} more", faults.len() - NAMED_FAULTS)),
+        );
+        fail!(
+            Model,
+            "these experts give NaN: {}. Download the model again, or run it anyway with --no-warmup",
+            names.join(", ")
+        )
+    }
+
+    /// Looks at a sample of the warmed experts, a different one each `round`. If the kernel has evicted any, it
+    /// reads back all that are gone. Returns how many that were.
+    pub fn keep_warm(&mut self, round: usize) -> Result<usize> {
+        self.pager.check()?;
+        let grid = self.source.table.grid;
+        let stride = grid.count().div_ceil(SAMPLE_EXPERTS).max(1);
+        if round % stride == 0 && self.cpu.dense().is_partly_evicted() {
+            self.cpu.dense().load(&self.source.files, self.pager.idle_reader()?)?;
+        }
+        if self.pager.evicted(grid.ids().skip(round % stride).step_by(stride)).is_empty() {
+            return Ok(0);
+        }
+        let gone = self.pager.evicted(grid.ids());
+        self.pager.restore(&gone).map(|()| gone.len())
+    }
+}

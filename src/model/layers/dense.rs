@@ -1,0 +1,45 @@
+//! A gated feed-forward network that every token goes through.
+
+use super::{Layer, Pass, Step};
+use crate::backend::{Backend, Gated, Matrix, Need, Rows};
+use crate::error::Result;
+use crate::model::Loader;
+
+pub struct DenseFfn {
+    matrices: Gated<Matrix>,
+}
+
+impl DenseFfn {
+    /// Loads `blk.N.ffn_gate` and its fellows, with `suffix` after each name. Gate and up may be fused.
+    pub fn load(loader: &mut Loader, block: usize, suffix: &str, width: usize) -> Result<Self> {
+        let [gate, up, fused, down] =
+            ["gate", "up", "gate_up", "down"].map(|part| format!("blk.{block}.ffn_{part}{suffix}"));
+        let (gate, up) = if loader.has(&format!("{fused}.weight")) {
+            let inner = loader.rows_of(&fused, width)?.div_ceil(2);
+            (
+                loader.matrix(&fused, width, 2 * inner, 0..inner)?,
+                loader.matrix(&fused, width, 2 * inner, inner..2 * inner)?,
+            )
+        } else {
+            let inner = loader.rows_of(&gate, width)?;
+            (loader.matrix(&gate, width, inner, 0..inner)?, loader.matrix(&up, width, inner, 0..inner)?)
+        };
+        let matrices = Gated { gate, up, down: loader.matrix(&down, gate.shape.rows, width, 0..width)? };
+        loader.backend.reserve(Need::FeedForward {
+            matrices: matrices.map(|matrix| matrix.shape),
+            tokens: loader.batch,
+        });
+        Ok(Self { matrices })
+    }
+
+    pub fn apply(&self, backend: &mut dyn Backend, input: Rows, output: Rows) {
+        backend.feed_forward(input, self.matrices, output);
+    }
+}
+
+impl Layer for DenseFfn {
+    fn forward(&self, pass: &mut Pass, step: Step) -> Result<()> {
+        self.apply(pass.backend, step.input, step.output);
+        Ok(())
+    }
+}

@@ -1,0 +1,104 @@
+//! How much each expert is used: lately, which decides evictions, and ever, which is saved as the profile.
+
+use std::f64::consts::LN_2;
+
+use super::table::{ExpertId, Grid};
+
+/// The half-life in tokens is this many times the tokens between two uses of an average expert.
+const HALF_LIFE_USES: f64 = 8.0;
+
+/// Long-term counts, as a profile keeps them.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Counts {
+    pub tokens: u64,
+    /// By expert.
+    pub uses: Vec<u64>,
+}
+
+impl Counts {
+    pub fn new(grid: Grid) -> Self {
+        Self { tokens: 0, uses: vec![0; grid.count()] }
+    }
+
+    /// The share of tokens that used `expert`.
+    pub fn rate(&self, expert: ExpertId) -> f64 {
+        self.uses[expert.index()] as f64 / self.tokens.max(1) as f64
+    }
+}
+
+/// Use counts that decay. Each is kept as the logarithm of a sum in which later uses weigh more, so time
+/// passes without touching any of them and their order changes only on a use.
+pub struct Heat {
+    half_life_tokens: f64,
+    /// In half-lives.
+    now: f64,
+    levels: Vec<f64>,
+    pub counts: Counts,
+}
+
+impl Heat {
+    /// Starts each expert as hot as it would be after a long time at its rate in `counts`.
+    pub fn new(grid: Grid, counts: Counts) -> Self {
+        let half_life_tokens = HALF_LIFE_USES * grid.per_layer as f64 / grid.top_k.max(1) as f64;
+        let levels =
+            grid.ids().map(|expert| (counts.rate(expert) * half_life_tokens / LN_2).log2()).collect();
+        Self { half_life_tokens, now: 0.0, levels, counts }
+    }
+
+    /// Comparable between experts and over time. It is minus infinity for an expert never used.
+    pub fn level(&self, expert: ExpertId) -> f64 {
+        self.levels[expert.index()]
+    }
+
+    /// The level that `expert` would have with `uses` more uses now.
+    pub fn level_with(&self, expert: ExpertId, uses: f64) -> f64 {
+        let (old, new) = (self.level(expert), self.now + uses.log2());
+        old.max(new) + (-(old - new).abs()).exp2().ln_1p() / LN_2
+    }
+
+    pub fn warm(&mut self, expert: ExpertId, uses: f64) {
+        self.levels[expert.index()] = self.level_with(expert, uses);
+    }
+
+    /// Counts `uses` uses, spread evenly over the last `tokens` tokens.
+    pub fn record(&mut self, expert: ExpertId, uses: usize, tokens: usize) {
+        let decayed = |tokens: usize| -(-LN_2 * tokens as f64 / self.half_life_tokens).exp_m1();
+        let mean_weight = if tokens == 1 { 1.0 } else { decayed(tokens) / decayed(1) / tokens as f64 };
+        self.warm(expert, uses as f64 * mean_weight);
+        self.counts.uses[expert.index()] += uses as u64;
+    }
+
+    pub fn advance(&mut self, tokens: usize) {
+        self.now += tokens as f64 / self.half_life_tokens;
+        self.counts.tokens += tokens as u64;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const GRID: Grid = Grid { layers: 1, per_layer: 32, top_k: 8 };
+
+    #[test]
+    fn two_uses_a_half_life_ago_equal_one_now() {
+        let mut heat = Heat::new(GRID, Counts::new(GRID));
+        heat.record(ExpertId(0), 1, 1);
+        heat.record(ExpertId(0), 1, 1);
+        heat.advance(32);
+        heat.record(ExpertId(1), 1, 1);
+        assert!((heat.level(ExpertId(0)) - heat.level(ExpertId(1))).abs() < 1e-12);
+        assert!(heat.level(ExpertId(2)) < heat.level(ExpertId(1)));
+    }
+
+    #[test]
+    fn a_batch_weighs_as_its_tokens_would_one_by_one() {
+        let mut heat = Heat::new(GRID, Counts::new(GRID));
+        for _ in 0..100 {
+            heat.advance(1);
+            heat.record(ExpertId(0), 1, 1);
+        }
+        heat.record(ExpertId(1), 100, 100);
+        assert!((heat.level(ExpertId(0)) - heat.level(ExpertId(1))).abs() < 1e-9);
+    }
+}

@@ -1,0 +1,26 @@
+//! Where each expert is, how hot it is, and what moves next.
+//!
+//! The [`policy`] decides and the [`Pager`] acts. One routed layer is [`Pager::request`], then
+//! [`Pager::serve`].
+
+mod governor;
+mod heat;
+mod pager;
+mod policy;
+mod profile;
+mod replay;
+mod slots;
+mod store;
+mod table;
+#[cfg(test)]
+mod tests;
+mod victims;
+
+pub use heat::Counts;
+pub use pager::{Pager, Tally};
+pub use policy::Policy;
+pub use profile::Profile;
+pub use replay::Trace;
+pub use slots::Slots;
+pub use store::{Arena, Store};
+pub use table::{ExpertId, ExpertTable, Grid, RoutedLayer};

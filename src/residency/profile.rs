@@ -1,0 +1,177 @@
+//! Long-term heat, saved per model so that the next start warms the right experts first.
+//!
+//! A profile is only a hint. Whatever is wrong with one ends in a notice, never in an error.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::heat::Counts;
+use super::table::{ExpertTable, Grid, RoutedLayer};
+use crate::error::{IoContext, Result};
+use crate::settings::ProfilePath;
+use crate::size::MIB;
+use crate::storage::{Files, write_atomically};
+
+const FORMAT: &str = "preheat-profile";
+const VERSION: u32 = 1;
+const MAX_FILE_BYTES: u64 = 64 * MIB;
+/// Beyond this many tokens the counts are halved, so that a change of habits shows in time.
+const MAX_TOKENS: u64 = 1 << 20;
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    format: String,
+    version: u32,
+    model: String,
+    tokens: u64,
+    /// By routed layer and expert.
+    uses: Vec<Vec<u64>>,
+}
+
+/// The part of the format that every version has.
+#[derive(Deserialize)]
+struct Versioned {
+    version: u32,
+}
+
+pub struct Profile {
+    /// `None` if there is nowhere to save it.
+    path: Option<PathBuf>,
+    model: String,
+    grid: Grid,
+}
+
+impl Profile {
+    /// The model's profile, and what it has counted so far.
+    pub fn open(choice: &ProfilePath, files: &Files, table: &ExpertTable) -> Result<(Self, Counts)> {
+        let (model, grid) = (fingerprint(files, table)?, table.grid);
+        let path = match choice {
+            _ if grid.count() == 0 => None,
+            ProfilePath::Nowhere => None,
+            ProfilePath::At(path) => Some(path.clone()),
+            ProfilePath::Automatic => {
+                cache_folder().map(|folder| folder.join(format!("profiles/{model}.json")))
+            }
+        };
+        let mut profile = Self { path, model, grid };
+        let counts = profile.path.take().and_then(|path| {
+            let (counts, keep) = match profile.read(&path) {
+                Ok(counts) => (counts, false),
+                Err(flaw) => (None, flaw.report(&path, choice)),
+            };
+            profile.path = Some(path).filter(|_| !keep);
+            counts
+        });
+        Ok((profile, counts.unwrap_or_else(|| Counts::new(grid))))
+    }
+
+    fn read(&self, path: &Path) -> Result<Option<Counts>, Flaw> {
+        match path.metadata() {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
+            Ok(facts) if !facts.is_file() || facts.len() > MAX_FILE_BYTES => return Err(Flaw::Foreign),
+            _ => {}
+        }
+        let bytes = std::fs::read(path).map_err(Flaw::Unreadable)?;
+        let opening = format!("{{\"format\":\"{FORMAT}\"");
+        if !bytes.iter().zip(opening.as_bytes()).all(|(found, expected)| found == expected) {
+            return Err(Flaw::Foreign);
+        }
+        match serde_json::from_slice(&bytes).map_err(|_| Flaw::Damaged)? {
+            Versioned { version: VERSION } => {}
+            Versioned { version } => return Err(Flaw::OtherVersion(version)),
+        }
+        let Stored { model, tokens, uses, .. } = serde_json::from_slice(&bytes).map_err(|_| Flaw::Damaged)?;
+        let fits =
+            |layer: &Vec<u64>| layer.len() == self.grid.per_layer && layer.iter().all(|&uses| uses <= tokens);
+        if model != self.model {
+            return Err(Flaw::Stale);
+        } else if tokens > MAX_TOKENS || uses.len() != self.grid.layers || !uses.iter().all(fits) {
+            return Err(Flaw::Damaged);
+        }
+        Ok(Some(Counts { tokens, uses: uses.concat() }))
+    }
+
+    pub fn save(&self, counts: &Counts) {
+        let Some(path) = &self.path else { return };
+        let halvings = counts.tokens.div_ceil(MAX_TOKENS).next_power_of_two().ilog2();
+        let aged = |layer: &[u64]| layer.iter().map(|uses| uses.min(&counts.tokens) >> halvings).collect();
+        let stored = Stored {
+            format: FORMAT.into(),
+            version: VERSION,
+            model: self.model.clone(),
+            tokens: counts.tokens >> halvings,
+            uses: counts.uses.chunks(self.grid.per_layer).map(aged).collect(),
+        };
+        let action = || format!("write {}", path.display());
+        let folder = path.parent().map_or(Ok(()), std::fs::create_dir_all).doing(action);
+        let write =
+            |out: &mut dyn Write| serde_json::to_writer(out, &stored).map_err(Into::into).doing(action);
+        if let Err(error) = folder.and_then(|()| write_atomically(path, write)) {
+            tracing::warn!(
+                "the profile is not saved: {error}. Choose a place with --profile, or use --no-profile"
+            );
+        }
+    }
+}
+
+enum Flaw {
+    Unreadable(std::io::Error),
+    /// Not something that preheat wrote.
+    Foreign,
+    OtherVersion(u32),
+    Damaged,
+    Stale,
+}
+
+impl Flaw {
+    /// Gives notice, and returns whether the file must be kept because it may be of value to someone.
+    fn report(self, path: &Path, choice: &ProfilePath) -> bool {
+        let (problem, keep) = match self {
+            Self::Unreadable(cause) => (format!("cannot be read ({cause})"), true),
+            Self::Foreign if *choice != ProfilePath::Automatic => {
+                ("is damaged, or not a profile at all".into(), true)
+            }
+            Self::OtherVersion(version) => {
+                (format!("has version {version}, and this release reads {VERSION}"), true)
+            }
+            Self::Foreign | Self::Damaged => ("is damaged".into(), false),
+            Self::Stale => ("belongs to another model".into(), false),
+        };
+        let outcome = if keep { "it is left alone, and no heat is saved" } else { "starting a new one" };
+        tracing::warn!("the profile {} {problem}; {outcome}", path.display());
+        keep
+    }
+}
+
+fn cache_folder() -> Option<PathBuf> {
+    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let user_cache = || variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
+    let folder = variable("PREHEAT_CACHE").or_else(|| Some(user_cache()?.join("preheat")));
+    if folder.is_none() {
+        tracing::warn!(
+            "there is no home folder to keep the profile in; set PREHEAT_CACHE, or use --no-profile"
+        );
+    }
+    folder
+}
+
+/// Names a model by its experts' shapes and the start of its first router, which tells two fine-tunes apart.
+/// Renaming, splitting or moving the files keeps it.
+fn fingerprint(files: &Files, table: &ExpertTable) -> Result<String> {
+    const ROUTER_BYTES: u64 = 1024;
+    let mut hash = Sha256::new();
+    for layer in &table.layers {
+        let sizes = [layer.block as u64, table.grid.per_layer as u64, layer.expert_bytes()];
+        sizes.iter().for_each(|size| hash.update(size.to_le_bytes()));
+    }
+    let router = |layer: &RoutedLayer| files.gguf.tensor(&format!("blk.{}.ffn_gate_inp.weight", layer.block));
+    if let Some(router) = table.layers.iter().find_map(router) {
+        let mut bytes = vec![0; router.extent.bytes.min(ROUTER_BYTES) as usize];
+        files.gguf.read(router.extent, &mut bytes)?;
+        hash.update(bytes);
+    }
+    Ok(hash.finalize()[..8].iter().map(|byte| format!("{byte:02x}")).collect())
+}

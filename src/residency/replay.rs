@@ -1,0 +1,137 @@
+//! Plays a recorded routing against a cache of any size: through the real policy, and for comparison through
+//! least-recently-used and through Belady's optimum. Each starts empty.
+
+use std::collections::BTreeSet;
+
+use super::heat::Counts;
+use super::policy::{Command, Found, Policy};
+use super::slots::Slots;
+use super::table::{ExpertId, Grid, MAX_EXPERTS};
+
+/// The experts that a run chose.
+pub struct Trace {
+    grid: Grid,
+    /// `[tokens, layers, top_k]` indices within the layer, each below `per_layer` and none twice in a choice.
+    choices: Vec<u16>,
+}
+
+impl Trace {
+    /// Checks an array against the model's grid. Without one, the highest index tells how many experts there
+    /// are. An error completes the sentence "FILE …".
+    pub fn new(shape: &[usize], choices: Vec<u16>, model: Option<Grid>) -> Result<Self, String> {
+        let (&[_, layers, top_k], Some(&highest)) = (shape, choices.iter().max()) else {
+            return Err(format!("has the shape {shape:?}, not [tokens, routed layers, top-k]"));
+        };
+        let seen = Grid { layers, per_layer: usize::from(highest) + 1, top_k };
+        let grid = model.unwrap_or(seen);
+        let repeats = |choice: &[u16]| choice.iter().collect::<BTreeSet<_>>().len() < top_k;
+        if (grid.layers, grid.top_k) != (layers, top_k) || grid.per_layer < seen.per_layer {
+            Err(format!(
+                "has the shape {shape:?} and experts up to {highest}, which is not this model's routing"
+            ))
+        } else if grid.count() > MAX_EXPERTS {
+            Err(format!("implies {} experts, and the limit is {MAX_EXPERTS}", grid.count()))
+        } else if choices.chunks(top_k).any(repeats) {
+            Err("routes a token to one expert twice".into())
+        } else {
+            Ok(Self { grid, choices })
+        }
+    }
+
+    pub fn grid(&self) -> Grid {
+        self.grid
+    }
+
+    pub fn tokens(&self) -> usize {
+        self.choices.len() / (self.grid.layers * self.grid.top_k)
+    }
+
+    fn uses(&self) -> impl DoubleEndedIterator<Item = ExpertId> + ExactSizeIterator {
+        let grid = self.grid;
+        self.choices
+            .iter()
+            .enumerate()
+            .map(move |(at, &index)| grid.id(at / grid.top_k % grid.layers, index.into()))
+    }
+
+    /// The share of uses that preheat's policy finds in `slots` slots.
+    pub fn hit_rate(&self, slots: usize) -> f64 {
+        let (grid, mut hits) = (self.grid, 0);
+        let mut policy = Policy::new(&Slots::uniform(grid, slots), Counts::new(grid));
+        for token in self.choices.chunks(grid.layers * grid.top_k) {
+            for (layer, choices) in token.chunks(grid.top_k).enumerate() {
+                for expert in choices.iter().map(|&index| grid.id(layer, index.into())) {
+                    hits += usize::from(policy.lease(expert) == Found::Resident);
+                    policy.used(expert, 1, 1);
+                }
+                policy.layer_routed();
+                // Every read lands at once, and compute takes no time.
+                loop {
+                    match policy.next_command() {
+                        Some(Command::Read(expert, ..)) => policy.read_finished(expert, true),
+                        Some(_) => {}
+                        None => match policy.next_ready() {
+                            Some((expert, _)) => policy.release(expert),
+                            None => break,
+                        },
+                    }
+                }
+            }
+            policy.batch_finished(1);
+        }
+        hits as f64 / self.choices.len() as f64
+    }
+
+    pub fn lru_hit_rate(&self, slots: usize) -> f64 {
+        self.hit_rate_keeping(slots, 0..self.choices.len())
+    }
+
+    /// What no policy can beat: it evicts the expert whose next use is furthest away.
+    pub fn optimal_hit_rate(&self, slots: usize) -> f64 {
+        let mut next_use = vec![usize::MAX; self.grid.count()];
+        let soonness = |(at, expert): (usize, ExpertId)| {
+            usize::MAX - std::mem::replace(&mut next_use[expert.index()], at)
+        };
+        let backwards: Vec<_> = self.uses().enumerate().rev().map(soonness).collect();
+        self.hit_rate_keeping(slots, backwards.into_iter().rev())
+    }
+
+    /// The hit rate of a cache that keeps the experts whose latest use has the highest worth.
+    fn hit_rate_keeping(&self, slots: usize, worths: impl Iterator<Item = usize>) -> f64 {
+        let (mut kept, mut worth_of, mut hits) = (BTreeSet::new(), vec![0; self.grid.count()], 0);
+        for (expert, worth) in self.uses().zip(worths) {
+            if kept.remove(&(worth_of[expert.index()], expert)) {
+                hits += 1;
+            } else if kept.len() >= slots {
+                kept.pop_first();
+            }
+            worth_of[expert.index()] = worth;
+            kept.insert((worth, expert));
+        }
+        f64::from(hits) / self.choices.len() as f64
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn one_layer(choices: &[u16]) -> Trace {
+        Trace { grid: Grid { layers: 1, per_layer: 8, top_k: 1 }, choices: choices.to_vec() }
+    }
+
+    #[test]
+    fn the_textbook_string_gives_the_textbook_faults() {
+        // With three frames it has 12 faults under LRU, and 9 at best.
+        let trace = one_layer(&[7, 0, 1, 2, 0, 3, 0, 4, 2, 3, 0, 3, 2, 1, 2, 0, 1, 7, 0, 1]);
+        assert_eq!((trace.lru_hit_rate(3), trace.optimal_hit_rate(3)), (8.0 / 20.0, 11.0 / 20.0));
+    }
+
+    #[test]
+    fn the_policy_keeps_a_hot_set_through_the_scans_that_defeat_lru() {
+        let round = [0, 1, 0, 1, 2, 3, 4, 5, 6, 7];
+        let trace = one_layer(&round.repeat(50));
+        assert_eq!(trace.lru_hit_rate(3), 0.2);
+        assert!((0.39..=trace.optimal_hit_rate(3)).contains(&trace.hit_rate(3)));
+    }
+}

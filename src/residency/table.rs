@@ -1,0 +1,173 @@
+//! Where in the files each expert lies. It comes from tensor names alone, whatever the architecture.
+
+use crate::backend::{Gated, MatrixShape};
+use crate::error::{Result, fail};
+use crate::gguf::{Extent, Gguf, Tensor};
+
+/// A trace keeps an expert's index in 16 bits.
+const MAX_EXPERTS_PER_LAYER: u64 = 1 << 16;
+pub const MAX_EXPERTS: usize = 1 << 22;
+
+/// An expert's place among all of a model's, layer by layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ExpertId(pub u32);
+
+impl ExpertId {
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// How many experts there are. Layers are the routed ones only.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Grid {
+    pub layers: usize,
+    pub per_layer: usize,
+    pub top_k: usize,
+}
+
+impl Grid {
+    pub fn count(self) -> usize {
+        self.layers * self.per_layer
+    }
+
+    pub fn id(self, layer: usize, expert: u32) -> ExpertId {
+        ExpertId((layer * self.per_layer) as u32 + expert)
+    }
+
+    pub fn ids(self) -> impl Iterator<Item = ExpertId> + Clone {
+        (0..self.count() as u32).map(ExpertId)
+    }
+
+    pub fn layer_of(self, expert: ExpertId) -> usize {
+        expert.index() / self.per_layer
+    }
+
+    pub fn index_in_layer(self, expert: ExpertId) -> u32 {
+        expert.0 % self.per_layer as u32
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct RoutedLayer {
+    /// The `N` of `blk.N`.
+    pub block: usize,
+    pub matrices: Gated<MatrixShape>,
+    /// The tensors that hold them: two if gate and up are fused.
+    pub tensors: Vec<String>,
+    /// The first expert's matrices, and the bytes from each to the next expert's.
+    first: Gated<(Extent, u64)>,
+}
+
+impl RoutedLayer {
+    pub fn matrix_bytes(&self) -> [u64; 3] {
+        self.first.into_array().map(|(extent, _)| extent.bytes)
+    }
+
+    pub fn expert_bytes(&self) -> u64 {
+        self.matrix_bytes().iter().sum()
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct ExpertTable {
+    pub grid: Grid,
+    pub layers: Vec<RoutedLayer>,
+}
+
+impl ExpertTable {
+    pub fn read(gguf: &Gguf) -> Result<Self> {
+        let block_of = |tensor: &Tensor| {
+            tensor.name.strip_prefix("blk.")?.strip_suffix(".ffn_down_exps.weight")?.parse().ok()
+        };
+        let mut downs: Vec<(usize, _)> =
+            gguf.tensors().iter().filter_map(|tensor| Some((block_of(tensor)?, tensor))).collect();
+        downs.sort_by_key(|down| down.0);
+        let Some((_, first)) = downs.first() else { return Ok(Self::default()) };
+
+        let per_layer = first.shape.get(2).copied().unwrap_or(1);
+        let architecture: &str = gguf.metadata.require("general.architecture")?;
+        let top_k = gguf.metadata.require(&format!("{architecture}.expert_used_count"))?;
+        let grid = Grid { layers: downs.len(), per_layer: per_layer as usize, top_k };
+        if per_layer > MAX_EXPERTS_PER_LAYER || grid.count() > MAX_EXPERTS {
+            fail!(
+                Model,
+                "the model has {per_layer} experts a layer; the limits are {MAX_EXPERTS_PER_LAYER}, and {MAX_EXPERTS} in all"
+            );
+        }
+        if !(1..=grid.per_layer).contains(&top_k) {
+            fail!(Model, "the model routes each token to {top_k} of {per_layer} experts; convert it again");
+        }
+        let layers = downs.into_iter().map(|(block, down)| routed_layer(gguf, block, down, per_layer));
+        Ok(Self { grid, layers: layers.collect::<Result<_>>()? })
+    }
+
+    pub fn extents(&self, expert: ExpertId) -> Gated<Extent> {
+        let index = u64::from(self.grid.index_in_layer(expert));
+        self.layer_of(expert).first.map(|(extent, stride)| extent.part(index * stride, extent.bytes))
+    }
+
+    pub fn layer_of(&self, expert: ExpertId) -> &RoutedLayer {
+        &self.layers[self.grid.layer_of(expert)]
+    }
+
+    pub fn total_bytes(&self) -> u64 {
+        self.layers.iter().map(RoutedLayer::expert_bytes).sum::<u64>() * self.grid.per_layer as u64
+    }
+
+    /// Whether `test` holds for all of an expert, or `None` if it cannot tell for some part.
+    pub fn all_of(&self, expert: ExpertId, test: impl Fn(Extent) -> Option<bool>) -> Option<bool> {
+        self.extents(expert).into_array().into_iter().try_fold(true, |all, extent| Some(all && test(extent)?))
+    }
+
+    /// How people are told of an expert.
+    pub fn describe(&self, expert: ExpertId) -> String {
+        format!("expert {} of layer {}", self.grid.index_in_layer(expert), self.layer_of(expert).block)
+    }
+}
+
+fn routed_layer(gguf: &Gguf, block: usize, down: &Tensor, experts: u64) -> Result<RoutedLayer> {
+    let (inner, outer) = match down.shape[..] {
+        [inner, outer, count] if count == experts && down.extent.bytes > 0 => (inner, outer),
+        _ => fail!(
+            Model,
+            "{} has the shape {:?}, not one of {experts} experts; convert it again",
+            down.name,
+            down.shape
+        ),
+    };
+    let find = |part: &str, rows: u64| -> Result<Option<&Tensor>> {
+        let tensor = gguf.tensor(&format!("blk.{block}.ffn_{part}_exps.weight"));
+        if let Some(Tensor { name, shape, .. }) =
+            tensor.filter(|tensor| tensor.shape != [outer, rows, experts])
+        {
+            fail!(
+                Model,
+                "{name} has the shape {shape:?}, not {:?}; convert it again",
+                [outer, rows, experts]
+            );
+        }
+        Ok(tensor)
+    };
+    // Each matrix as its tensor and, of the matrices that an expert has there, its place and their number.
+    let parts = match (find("gate_up", 2 * inner)?, find("gate", inner)?, find("up", inner)?) {
+        (Some(fused), None, None) => Gated { gate: (fused, 0, 2), up: (fused, 1, 2), down: (down, 0, 1) },
+        (None, Some(gate), Some(up)) => Gated { gate: (gate, 0, 1), up: (up, 0, 1), down: (down, 0, 1) },
+        _ => fail!(
+            Model,
+            "layer {block} needs either ffn_gate_up_exps, or ffn_gate_exps and ffn_up_exps; convert it again"
+        ),
+    };
+    let mut tensors = parts.into_array().map(|(tensor, ..)| tensor.name.clone()).to_vec();
+    tensors.dedup();
+    let matrices = parts.map(|(tensor, _, sharing)| MatrixShape {
+        kind: tensor.kind,
+        width: tensor.shape[0] as usize,
+        rows: (tensor.shape[1] / sharing) as usize,
+    });
+    let first = parts.map(|(tensor, place, sharing)| {
+        let stride = tensor.extent.bytes / experts;
+        (tensor.extent.part(place * stride / sharing, stride / sharing), stride)
+    });
+    Ok(RoutedLayer { block, matrices, tensors, first })
+}

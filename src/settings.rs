@@ -1,0 +1,95 @@
+//! What the user asked for, resolved from the flags once. `None` leaves the choice to the plan.
+
+use std::path::PathBuf;
+
+/// Tokens in one pass. From memory, a larger batch is no faster.
+pub const USUAL_BATCH: usize = 512;
+
+/// Where the weights that are in host memory live.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tier {
+    /// The mapped file: shared with other processes, and outliving this one.
+    PageCache,
+    /// An arena of our own, filled by direct reads.
+    Pinned,
+}
+
+impl Tier {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::PageCache => "page cache",
+            Self::Pinned => "pinned arena",
+        }
+    }
+}
+
+/// How the pinned tier is read into.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Io {
+    /// io_uring where it is allowed, and otherwise pread
+    #[default]
+    Auto,
+    /// io_uring, or an error
+    Uring,
+    /// pread on a pool of threads
+    Pread,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Numa {
+    /// Split each matrix's rows over the nodes, and compute them there
+    Distribute,
+    /// Keep to the first node
+    Isolate,
+    /// Keep to the CPUs and memory that numactl allows
+    Numactl,
+}
+
+/// Where expert heat is kept between runs.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum ProfilePath {
+    /// In the cache folder, under a name made from the model.
+    #[default]
+    Automatic,
+    At(PathBuf),
+    Nowhere,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    /// A cap on the process's resident memory.
+    pub ram_bytes: Option<u64>,
+    /// A cap on the routed experts alone.
+    pub expert_ram_bytes: Option<u64>,
+    pub tier: Option<Tier>,
+    pub lock: bool,
+    pub io: Io,
+    pub no_prefetch: bool,
+    pub numa: Option<Numa>,
+    pub profile: ProfilePath,
+
+    /// Tokens of context. 0 is the length that the model was trained for.
+    pub context: Option<usize>,
+    /// How far the plan may shrink a context that was not given.
+    pub smallest_context: Option<usize>,
+    /// Tokens in one forward pass.
+    pub batch: Option<usize>,
+    /// A cap on `batch`.
+    pub largest_batch: Option<usize>,
+    /// Whether logits are wanted for many tokens of a batch, and not only its last.
+    pub all_logits: bool,
+    /// Whether to record the routing of every token.
+    pub trace: bool,
+
+    pub threads: Option<usize>,
+    pub instruction_set: Option<String>,
+}
+
+impl Settings {
+    /// For a command that wants every token's logits. Its context is `context` unless one was given, and its
+    /// batch does not depend on the memory, so that neither does its result.
+    pub fn for_scoring(self, context: usize) -> Self {
+        let (context, batch) = (self.context.or(Some(context)), self.batch.or(Some(USUAL_BATCH)));
+        Self { context, batch, all_logits: true, ..self }
+    }
+}

@@ -1,0 +1,68 @@
+//! Reads through io_uring. Buffers are not registered, so they need no locked memory however large they are.
+
+use std::io;
+use std::sync::Arc;
+
+use io_uring::{IoUring, Probe, opcode, squeue, types};
+
+use super::Files;
+use super::queue::{Action, Completion, DEPTH, Operation, Queue};
+
+pub struct Uring {
+    ring: IoUring,
+    files: Arc<Files>,
+}
+
+impl Uring {
+    pub fn new(files: &Arc<Files>) -> io::Result<Self> {
+        let (ring, mut probe) = (IoUring::new(DEPTH as u32)?, Probe::new());
+        ring.submitter().register_probe(&mut probe)?;
+        if !probe.is_supported(opcode::Read::CODE) {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
+        // A sandbox may allow the set-up and still refuse the call that submits.
+        ring.submit()?;
+        Ok(Self { ring, files: Arc::clone(files) })
+    }
+}
+
+impl Queue for Uring {
+    fn name(&self) -> &'static str {
+        "io_uring"
+    }
+
+    fn submit(&mut self, Operation { tag, extent, action, .. }: Operation) {
+        let Action::Read { into, direct } = action else { unreachable!("a mapping is populated by threads") };
+        let file = types::Fd(self.files.descriptor(extent.shard, direct));
+        let read = opcode::Read::new(file, into.0, extent.bytes as u32).offset(extent.offset).build();
+        // A cached read would otherwise be copied right here, by the one thread that submits.
+        let read = read.user_data(tag as u64).flags(if direct {
+            squeue::Flags::empty()
+        } else {
+            squeue::Flags::ASYNC
+        });
+        // SAFETY: the reader keeps the destination, and `self` the file, until the read has finished.
+        unsafe { self.ring.submission().push(&read) }.expect("the ring has an entry for each tag");
+    }
+
+    fn complete(&mut self, wait: bool) -> Option<Completion> {
+        loop {
+            let must_wait = wait && self.ring.completion().is_empty();
+            // After a successful set-up, only a signal or a passing lack of memory can make this fail. The
+            // entries then stay in the ring for the next try.
+            if (must_wait || !self.ring.submission().is_empty())
+                && self.ring.submit_and_wait(must_wait.into()).is_err()
+            {
+                std::thread::yield_now();
+            }
+            if let Some(entry) = self.ring.completion().next() {
+                let bytes = usize::try_from(entry.result())
+                    .map_err(|_| io::Error::from_raw_os_error(-entry.result()));
+                return Some((entry.user_data() as usize, bytes));
+            }
+            if !wait {
+                return None;
+            }
+        }
+    }
+}
