@@ -38,7 +38,7 @@ pub fn multiply<S: Simd, F: Format>(simd: S, weights: Weights, inputs: Inputs, o
     for (index, rows) in weights.bytes.chunks(panel_bytes).enumerate() {
         // The next panel's bytes are fetched evenly while this one is multiplied.
         let rounds = spans * SPAN_GROUPS * out.len().div_ceil(4);
-        let mut ahead = Ahead { next: rows.as_ptr_range().end, lines: panel_bytes.div_ceil(64 * rounds) };
+        let mut ahead = Ahead { next: rows.as_ptr_range().end, step: panel_bytes.div_ceil(2 * rounds) };
         for first_span in (0..spans).step_by(panel_spans) {
             let panel = &mut storage[..panel_spans.min(spans - first_span)];
             for (span, unpacked) in (first_span..).zip(&mut *panel) {
@@ -69,10 +69,10 @@ struct Place<'a> {
     first_row: usize,
 }
 
-/// Weights to prefetch, `lines` cache lines a round.
+/// Weights to prefetch, two steps a round.
 struct Ahead {
     next: *const u8,
-    lines: usize,
+    step: usize,
 }
 
 /// Unpacks one span of up to a panel of rows. Where rows are lacking, the last is repeated.
@@ -152,13 +152,13 @@ fn multiply_tokens<S: Simd, F: Format, const TOKENS: usize>(
     simd.run(
         #[inline(always)]
         || {
-            let mut next = ahead.next;
+            let Ahead { mut next, step } = *ahead;
             for (index, groups) in panel.iter().enumerate() {
                 let spans = std::array::from_fn(|token| &inputs[token][index]);
                 for (group, columns) in groups.iter().enumerate() {
-                    for _ in 0..ahead.lines {
+                    for _ in 0..2 {
                         simd.prefetch(next);
-                        next = next.wrapping_add(64);
+                        next = next.wrapping_add(step);
                     }
                     // SAFETY: each of `sums` is a panel's worth of floats.
                     unsafe { multiply_group::<S, F, TOKENS>(simd, columns, spans, group, sums) };
@@ -188,29 +188,33 @@ unsafe fn multiply_group<S: Simd, F: Format, const TOKENS: usize>(
     let mut totals = [[simd.splat_int(0); VECTORS]; TOKENS];
     let mut partials = totals;
     let mut scaled = [[simd.splat(0.0); VECTORS]; TOKENS];
+    // Where a partial sum lasts two steps, a token takes both at once, so that it needs no register between.
+    let stride = if sum_steps == 2 { 2 } else { 1 };
 
-    eight_times!(|step| {
-        let half = step / scale_steps;
-        for token in 0..TOKENS {
+    eight_times!(|first_step| {
+        let half = first_step / scale_steps;
+        for token in (0..TOKENS).filter(|_| first_step % stride == 0) {
             let span = spans[token];
-            let inputs = simd.splat_int(bytemuck::cast::<_, [i32; STEPS]>(span.codes[group])[step]);
-            if step % scale_steps == 0 {
+            if first_step % scale_steps == 0 {
                 totals[token] = [zero_correction::<S, F>(simd, span, group, half); VECTORS];
             }
-            for vector in 0..VECTORS {
-                let (total, partial) = (&mut totals[token][vector], &mut partials[token][vector]);
-                if step % sum_steps == 0 {
-                    *partial = simd.open_sum(*total);
-                }
-                *partial = add_products::<S, F>(simd, *partial, columns.codes[step][vector], inputs);
-                if (step + 1) % sum_steps == 0 {
-                    *total = simd.close_sum(*total, *partial);
-                }
-                if (step + 1) % scale_steps == 0 {
-                    let (dots, scale) = (simd.to_floats(*total), columns.scales[half][vector]);
-                    let scaled = &mut scaled[token][vector];
-                    *scaled =
-                        if half == 0 { simd.mul(dots, scale) } else { simd.mul_add(dots, scale, *scaled) };
+            for step in first_step..first_step + stride {
+                let inputs = simd.splat_int(bytemuck::cast::<_, [i32; STEPS]>(span.codes[group])[step]);
+                for vector in 0..VECTORS {
+                    let (total, partial) = (&mut totals[token][vector], &mut partials[token][vector]);
+                    if step % sum_steps == 0 {
+                        *partial = simd.open_sum(*total);
+                    }
+                    *partial = add_products::<S, F>(simd, *partial, columns.codes[step][vector], inputs);
+                    match (step + 1) % sum_steps {
+                        0 => *total = simd.in_order(simd.close_sum(*total, *partial)),
+                        _ => *partial = simd.in_order(*partial),
+                    }
+                    if (step + 1) % scale_steps == 0 {
+                        let (dots, scale) = (simd.to_floats(*total), columns.scales[half][vector]);
+                        let sum = &mut scaled[token][vector];
+                        *sum = if half == 0 { simd.mul(dots, scale) } else { simd.mul_add(dots, scale, *sum) };
+                    }
                 }
             }
         }

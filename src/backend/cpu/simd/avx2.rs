@@ -72,6 +72,8 @@ impl Simd for Avx2 {
             }
         }
 
+        fn in_order(ints: __m256i) -> __m256i { pass_through_register(ints) }
+
         fn to_floats(ints: __m256i) -> __m256 { _mm256_cvtepi32_ps(ints) }
         fn round(values: __m256) -> __m256i { _mm256_cvtps_epi32(values) }
         fn bits(values: __m256) -> __m256i { _mm256_castps_si256(values) }
@@ -158,4 +160,12 @@ impl NarrowSimd for Avx2 {
         }
         fn splat_f16(bits: u16) -> __m256 { _mm256_cvtph_ps(_mm_set1_epi16(bits as i16)) }
     }
+}
+
+#[inline]
+#[target_feature(enable = "avx")]
+fn pass_through_register(mut ints: __m256i) -> __m256i {
+    // SAFETY: the assembly is only a comment.
+    unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) ints, options(nomem, nostack, preserves_flags)) };
+    ints
 }

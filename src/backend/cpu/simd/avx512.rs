@@ -92,6 +92,8 @@ impl Simd for Avx512 {
             _mm512_permutexvar_ps(bytemuck::cast(quarters), bytemuck::cast(*scales))
         }
 
+        fn in_order(ints: __m512i) -> __m512i { pass_through_register(ints) }
+
         fn to_floats(ints: __m512i) -> __m512 { _mm512_cvtepi32_ps(ints) }
         fn round(values: __m512) -> __m512i { _mm512_cvtps_epi32(values) }
         fn bits(values: __m512) -> __m512i { _mm512_castps_si512(values) }
@@ -122,4 +124,12 @@ impl Simd for Avx512 {
             _mm512_dpbusd_epi32(partial, codes, inputs)
         }
     }
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn pass_through_register(mut ints: __m512i) -> __m512i {
+    // SAFETY: the assembly is only a comment.
+    unsafe { std::arch::asm!("/* {0} */", inout(zmm_reg) ints, options(nomem, nostack, preserves_flags)) };
+    ints
 }

@@ -90,6 +90,13 @@ pub trait Simd: Copy + Send + Sync + 'static {
     ) -> Self::Ints;
     fn close_sum(self, total: Self::Ints, partial: Self::Ints) -> Self::Ints;
 
+    /// `ints`, computed at this point of the code. Left free, the compiler turns sums that were interleaved to
+    /// fit the registers into one long chain after another, and spills.
+    #[inline(always)]
+    fn in_order(self, ints: Self::Ints) -> Self::Ints {
+        ints
+    }
+
     #[inline(always)]
     fn sum(self, values: Self::Floats) -> f32 {
         self.narrow().sum_eight(self.fold(values))
