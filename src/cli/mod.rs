@@ -1,6 +1,7 @@
 //! The command line: one file per subcommand, and all terminal output.
 
 mod bench;
+mod feeder;
 mod flags;
 mod inspect;
 mod llama_flags;
@@ -20,6 +21,8 @@ mod warmup;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+
+pub use feeder::feeder;
 
 use crate::error::Error;
 

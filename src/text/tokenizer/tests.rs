@@ -127,7 +127,10 @@ fn end_tokens_are_found_by_key_and_by_text_and_not_shown() {
     let tokenizer = Tokenizer::from_metadata(&metadata).unwrap();
     assert_eq!(tokenizer.end_tokens(), [EOS, IM_END, 100]);
     assert!(tokenizer.end_tokens().contains(&IM_END) && !tokenizer.end_tokens().contains(&BOS));
-    assert_eq!(shown(&tokenizer, &[BOS, THINK, IM_END, tokenizer.vocabulary.kinds.len() as u32, u32::MAX]), "<think>");
+    assert_eq!(
+        shown(&tokenizer, &[BOS, THINK, IM_END, tokenizer.vocabulary.kinds.len() as u32, u32::MAX]),
+        "<think>"
+    );
 }
 
 #[test]

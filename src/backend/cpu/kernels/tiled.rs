@@ -213,7 +213,8 @@ unsafe fn multiply_group<S: Simd, F: Format, const TOKENS: usize>(
                     if (step + 1) % scale_steps == 0 {
                         let (dots, scale) = (simd.to_floats(*total), columns.scales[half][vector]);
                         let sum = &mut scaled[token][vector];
-                        *sum = if half == 0 { simd.mul(dots, scale) } else { simd.mul_add(dots, scale, *sum) };
+                        *sum =
+                            if half == 0 { simd.mul(dots, scale) } else { simd.mul_add(dots, scale, *sum) };
                     }
                 }
             }

@@ -1,0 +1,186 @@
+//! What each command prints and how it exits, which scripts rely on.
+
+use serde_json::{Value, json};
+
+use crate::support::model::Model;
+use crate::support::sandbox::{Sandbox, npy_parts};
+use crate::support::{assert_mentions, number};
+
+const VOCABULARY: usize = 320;
+
+fn ids(list: &Value) -> Vec<u32> {
+    serde_json::from_value(list.clone()).unwrap()
+}
+
+/// The logits after each of `tokens`.
+fn logit_rows(sandbox: &Sandbox, tokens: &[u32], flags: &str) -> Vec<Vec<f64>> {
+    sandbox.write_tokens(tokens);
+    let row = |row: &[u32]| row.iter().map(|&bits| f32::from_bits(bits).into()).collect();
+    sandbox.logits(flags).chunks(VOCABULARY).map(row).collect()
+}
+
+#[test]
+fn run_reports_the_likeliest_tokens_and_its_speeds() {
+    let sandbox = Sandbox::new(&Model::small());
+    let answer = sandbox.generate("-ub 1").json();
+    let (prompt, tokens) = (ids(&sandbox.on_model("tokenize -p hello").json()), ids(&answer["tokens"]));
+    assert_eq!((&answer["prompt_tokens"], tokens.len()), (&prompt.len().into(), 24));
+    let rows = logit_rows(&sandbox, &[&prompt[..], &tokens].concat(), "-ub 1");
+    for (row, &token) in rows[prompt.len() - 1..].iter().zip(&tokens) {
+        // The first three end a text, and `--ignore-eos` bans them.
+        assert!(row[3..].iter().all(|&logit| logit <= row[token as usize]));
+    }
+    for key in ["first_token_seconds", "prefill_per_second", "decode_per_second"] {
+        assert!(number(&answer[key]) > 0.0, "{answer}");
+    }
+    let experts = &answer["experts"];
+    assert!(number(&experts["decode_hit_rate"]) == 1.0 && experts["disk_bytes"].is_u64(), "{answer}");
+    assert_eq!([&experts["promotions"], &experts["uses"]], [&json!([]); 2]);
+
+    let plain = sandbox.on_model("run --raw -p hello -n 24 --temp 0 --ignore-eos -ub 1").succeeds();
+    assert_eq!(plain.stdout, format!("{}\n", answer["text"].as_str().unwrap()));
+    assert_mentions(&plain.stderr, &["24 of 24 experts run", "hit rate 100.0%", "read from disk"]);
+}
+
+#[test]
+fn a_seed_decides_the_sampled_text() {
+    let sandbox = Sandbox::new(&Model::small());
+    let [first, again, other] =
+        [1, 1, 2].map(|seed| ids(&sandbox.generate(&format!("--temp 1 -s {seed}")).json()["tokens"]));
+    assert!(first == again && first != other);
+}
+
+#[test]
+fn a_chat_over_a_pipe_remembers_until_it_is_cleared() {
+    let sandbox = Sandbox::new(&Model::small());
+    let chat = sandbox.on_model("run -n 6 --temp 0 --ignore-eos --json -ub 1");
+    let output = chat.stdin("one\n\ntwo\r\n/clear\none\n/exit\nunread\n").succeeds();
+    let answers: Vec<Value> = output.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let [first, second, afresh] = &answers[..] else { panic!("{}", output.stdout) };
+    assert!(number(&second["prompt_tokens"]) > 2.0 * number(&first["prompt_tokens"]));
+    assert_eq!([&first["tokens"], &first["prompt_tokens"]], [&afresh["tokens"], &afresh["prompt_tokens"]]);
+    output.warning("ChatML");
+}
+
+#[test]
+fn a_trace_holds_every_choice_and_replays() {
+    let sandbox = Sandbox::new(&Model::small());
+    let answer = sandbox.generate("--trace trace.npy").json();
+    // The last token is sampled, and never fed.
+    let (fed, file) = (number(&answer["prompt_tokens"]) as usize + 23, sandbox.read("trace.npy"));
+    let (header, data) = npy_parts(&file);
+    assert_mentions(header, &["'<u2'", &format!("({fed}, 3, 3)")]);
+    assert_eq!(data.len(), fed * 3 * 3 * 2);
+    for choices in data.chunks(6) {
+        let &[a, 0, b, 0, c, 0] = choices else { panic!("{choices:?}") };
+        assert!(a != b && b != c && a != c && a.max(b).max(c) < 8, "{choices:?}");
+    }
+
+    let table = sandbox.preheat("replay trace.npy --json --disk-speed 1G --memory-speed 10G").json();
+    let rows = table.as_array().unwrap();
+    for row in rows {
+        let [ours, lru, best] = ["preheat", "lru", "belady"].map(|policy| number(&row[policy]["hit_rate"]));
+        assert!(0.0 <= ours.min(lru) && ours.max(lru) <= best && best < 1.0, "{row}");
+    }
+    let [least, most] = [&rows[0], &rows[rows.len() - 1]];
+    assert_eq!(most["expert_bytes"], Model::small().expert_bytes());
+    assert!(number(&least["preheat"]["tokens_per_second"]) < number(&most["preheat"]["tokens_per_second"]));
+    assert_mentions(&sandbox.preheat("replay trace.npy").succeeds().stdout, &["Belady", "With the disk at"]);
+    sandbox.preheat("replay tokens.json").fails(&["tokens.json", "--trace"]);
+}
+
+#[test]
+fn bench_has_a_row_for_each_test() {
+    let sandbox = Sandbox::new(&Model::small());
+    let report = sandbox.on_model("bench -p 16 -n 4 -d 0,8 -t 1,2 -r 2 -o json").json();
+    let rows = report.as_array().unwrap();
+    let tests: Vec<_> =
+        rows.iter().map(|row| json!([row["n_prompt"], row["n_gen"], row["n_depth"]])).collect();
+    assert_eq!(json!(tests), json!([[16, 0, 0], [0, 4, 0], [16, 0, 8], [0, 4, 8]].repeat(2)));
+    for row in rows {
+        assert!(number(&row["avg_ts"]) > 0.0 && number(&row["stddev_ts"]) >= 0.0, "{row}");
+        assert!(["p50_ms", "p90_ms", "p99_ms", "max_ms"].map(|key| number(&row[key])).is_sorted(), "{row}");
+    }
+    assert_mentions(&sandbox.on_model("bench -p 16 -n 4 -r 1").succeeds().stdout, &["| pp16 ", "| tg4 "]);
+}
+
+#[test]
+fn perplexity_scores_the_second_half_of_each_chunk() {
+    let sandbox = Sandbox::new(&Model::small());
+    sandbox.write("text.txt", "Heat flows from the warm side to the cold side. ".repeat(4));
+    let mut surprises = Vec::new();
+    for chunk in ids(&sandbox.on_model("tokenize -f text.txt").json()).chunks(32).take(2) {
+        for (row, &next) in logit_rows(&sandbox, chunk, "")[16..].iter().zip(&chunk[17..]) {
+            surprises.push(row.iter().map(|logit| logit.exp()).sum::<f64>().ln() - row[next as usize]);
+        }
+    }
+    let expected = (surprises.iter().sum::<f64>() / surprises.len() as f64).exp();
+    let report = sandbox.on_model("perplexity -f text.txt -c 32 --chunks 2 --json").json();
+    assert!((number(&report["perplexity"]) / expected - 1.0).abs() < 1e-3, "{report}, not {expected}");
+    sandbox.on_model("perplexity -f text.txt").fails(&["text.txt", "needs 512", "-c"]);
+}
+
+#[test]
+fn inspect_describes_the_file() {
+    let model = Model::recorded("qwen3moe-mixed");
+    let sandbox = Sandbox::new(&model);
+    let text = sandbox.on_model("inspect --tensors").succeeds().stdout;
+    assert_mentions(
+        &text,
+        &["24 experts", "use 3 of 8", "can run it", "qwen3moe.block_count = 3", "blk.2.attn_q.weight"],
+    );
+    assert_mentions(&text, &["Q8_0", "Q4_K", "Q5_K", "Q6_K", " F16", "BF16"]);
+    let report = sandbox.on_model("inspect --json").json();
+    assert_eq!(report["expert_bytes"], model.expert_bytes());
+    assert_eq!(report["metadata"]["general.architecture"], "qwen3moe");
+    assert_eq!(report["tensors"].as_array().unwrap().len(), model.tensors.len());
+}
+
+#[test]
+fn tokenize_needs_only_a_vocabulary_and_adds_no_bos() {
+    let mut model = Model { tensors: Vec::new(), ..Model::small() };
+    model.metadata.set("tokenizer.ggml.add_bos_token", true);
+    let sandbox = Sandbox::new(&model);
+    sandbox.write("text.txt", "!#</s>");
+    assert_eq!(sandbox.on_model("tokenize -f text.txt").json(), json!([6, 8, 1]));
+    assert_eq!(ids(&sandbox.on_model("tokenize -f text.txt --no-parse-special").json()).len(), 6);
+    sandbox.generate("").fails(&["lacks the tensor"]);
+}
+
+#[test]
+fn a_wrong_flag_exits_with_2_and_is_named() {
+    let sandbox = Sandbox::new(&Model::small());
+    for flags in ["--no-such-flag", "--ram lots", "--io magic", "-ctk q8_0", "--lora adapter.gguf"] {
+        let output = sandbox.generate(flags).exits_with(2);
+        assert_mentions(&output.stderr, &[flags.split(' ').next().unwrap()]);
+        assert_eq!(output.stdout, "");
+    }
+    assert_mentions(&sandbox.preheat("run -p hello").exits_with(2).stderr, &["--model"]);
+    assert_mentions(sandbox.generate("-fa on --jinja").succeeds().warning("ignoring"), &["-fa", "--jinja"]);
+}
+
+#[test]
+fn wrong_input_exits_with_1_and_names_the_remedy() {
+    let sandbox = Sandbox::new(&Model::small());
+    sandbox.generate("-c 2").fails(&["the context holds 2", "-c"]);
+    sandbox.on_model("run -f absent.txt").fails(&["absent.txt"]);
+    for (tokens, part) in [("[320]", "0 to 319"), ("[]", "no tokens"), ("[-1]", "not a list")] {
+        sandbox.write("tokens.json", tokens);
+        sandbox.on_model("logits --tokens tokens.json --out logits.npy").fails(&[part]);
+        assert!(!sandbox.path("logits.npy").exists());
+    }
+}
+
+#[test]
+fn a_closed_pipe_is_a_clean_exit() {
+    let sandbox = Sandbox::new(&Model::small());
+    for command in
+        ["run --raw -p hello", "inspect", "plan", "status", "warmup", "tokenize -p hello", "run --help"]
+    {
+        let output = sandbox.on_model(command).into_closed_pipe();
+        assert!(
+            output.status.success() && !String::from_utf8_lossy(&output.stderr).contains("error"),
+            "{output:?}"
+        );
+    }
+}

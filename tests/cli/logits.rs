@@ -1,0 +1,120 @@
+//! Logits agree with llama.cpp's, and neither a file's layout nor the placement of its weights changes a bit.
+
+use crate::support::machine::{MADE_UP, Machine};
+use crate::support::model::Model;
+use crate::support::reference::Reference;
+use crate::support::sandbox::Sandbox;
+use crate::support::{GIB, between};
+
+/// The program lists them when it is asked for one that it lacks.
+fn instruction_sets() -> Vec<String> {
+    let refusal =
+        Sandbox::new(&Model::small()).on_model("plan PREHEAT_ISA=none").fails(&["PREHEAT_ISA", "scalar"]);
+    #[cfg(target_arch = "x86_64")]
+    assert_eq!(refusal.contains("avx2"), is_x86_feature_detected!("avx2"), "{refusal}");
+    between(&refusal, "one of ", "\n").split(", ").map(String::from).collect()
+}
+
+fn check_kernels(references: &[Reference]) {
+    let sets = instruction_sets();
+    for reference in references {
+        let sandbox = reference.sandbox();
+        for set in &sets {
+            for batch in [1, 7, 96] {
+                reference.check(&sandbox, &format!("PREHEAT_ISA={set} -ub {batch}"));
+            }
+        }
+    }
+}
+
+fn check_layouts(references: &[Reference]) {
+    let mut fused_models = 0;
+    for reference in references {
+        let sandbox = reference.sandbox();
+        let mut files = reference.model.write_shards(sandbox.folder(), 3);
+        files.remove(1);
+        if let Some(fused) = reference.model.fused() {
+            fused.write(&sandbox.path("fused.gguf"));
+            files.push("fused.gguf".into());
+            fused_models += 1;
+        }
+        for flags in ["-ub 1", "-ub 7 --no-mmap", "-ub 96"] {
+            let whole = reference.check(&sandbox, flags);
+            for file in &files {
+                let same = sandbox.logits(&format!("-m {file} {flags}")) == whole;
+                assert!(same, "{} differs as {file} with {flags}", reference.name);
+            }
+        }
+    }
+    assert!(fused_models > 0 || references.is_empty());
+}
+
+#[test]
+fn recorded_models_match_at_every_batch_size_and_instruction_set() {
+    check_kernels(&Reference::recorded());
+}
+
+#[test]
+fn recorded_models_match_when_split_or_fused() {
+    check_layouts(&Reference::recorded());
+}
+
+#[test]
+fn fixtures_match_at_every_batch_size_and_instruction_set() {
+    check_kernels(&Reference::fixtures());
+}
+
+#[test]
+fn fixtures_match_when_split_or_fused() {
+    check_layouts(&Reference::fixtures());
+}
+
+fn check_placements(model: &Model) {
+    let sandbox = Sandbox::new(model);
+    Machine::with_nodes(&sandbox, &[GIB; 4]);
+    let refusal = sandbox.on_model("plan --expert-ram 1").fails(&["--expert-ram"]);
+    let (smallest, all) =
+        (between(&refusal, "use at least ", "K\n").parse::<u64>().unwrap() * 1024, model.expert_bytes());
+    sandbox.on_model(&format!("plan --expert-ram {}", smallest - 1024)).fails(&["--expert-ram"]);
+
+    let mut placements: Vec<_> = [
+        "-t 2",
+        "-t 3",
+        "--no-warmup",
+        "--no-mmap",
+        "--mlock",
+        "--load-mode mmap",
+        "--load-mode none --io pread",
+        "--load-mode mlock",
+        "--load-mode mmap+mlock",
+    ]
+    .map(String::from)
+    .into();
+    // `auto` is io_uring wherever that is allowed.
+    let ways = ["--io auto -t 3", "--io pread", "--no-prefetch --no-warmup -t 1", "--load-mode mmap"];
+    for bytes in [all, all / 2, smallest.max(all / 8), smallest] {
+        placements.extend(ways.map(|way| format!("--expert-ram {bytes} {way}")));
+    }
+    let on_nodes = ["-t 4", "-t 3 --no-mmap", &format!("-t 5 --expert-ram {}", all / 2)];
+    placements.extend(on_nodes.map(|flags| format!("{MADE_UP} --numa distribute {flags}")));
+
+    for batch in [1, 40] {
+        let expected = sandbox.logits(&format!("-ub {batch} -t 1"));
+        for placement in &placements {
+            assert!(
+                sandbox.logits(&format!("-ub {batch} {placement}")) == expected,
+                "-ub {batch} {placement}"
+            );
+        }
+    }
+}
+
+#[test]
+fn placement_changes_no_bit_of_a_float_model() {
+    check_placements(&Model::small());
+}
+
+#[test]
+fn placement_changes_no_bit_of_a_model_whose_experts_differ_in_size() {
+    check_placements(&Model::recorded("qwen3moe-mixed"));
+}

@@ -1,0 +1,11 @@
+//! The built program, driven as its users drive it.
+
+mod commands;
+mod files;
+mod logits;
+mod machines;
+mod memory;
+mod profiles;
+mod reading;
+mod support;
+mod warmup;

@@ -1,0 +1,132 @@
+//! The plan holds: what it promises is not exceeded, and what it refuses comes with flags that fit.
+
+use crate::support::machine::{MADE_UP, Machine};
+use crate::support::model::Model;
+use crate::support::page_cache::PageCache;
+use crate::support::sandbox::Sandbox;
+use crate::support::{GIB, MIB, assert_mentions, between, number};
+
+/// 36 MiB of experts, trained for a long context.
+fn large_model() -> Model {
+    let mut model = Model::with_large_experts(64);
+    model.metadata.set("granitemoe.context_length", 1u32 << 17);
+    model
+}
+
+#[test]
+fn the_plan_lists_all_that_it_adds_up() {
+    let model = Model::small();
+    let sandbox = Sandbox::new(&model);
+    let plan = sandbox.on_model("plan --json -c 256").json();
+    let (host, items) = (&plan["host"], plan["host"]["items"].as_array().unwrap());
+    assert_eq!((&plan["context"], &plan["gpus"]), (&256.into(), &serde_json::json!([])));
+    assert_eq!(host["expert_bytes"], model.expert_bytes());
+    assert_eq!(number(&host["total_bytes"]), items.iter().map(|item| number(&item["bytes"])).sum::<f64>());
+    let cache = items.iter().find(|item| item["name"] == "KV cache").unwrap();
+    let (layers, halves, width) = (3, 2, 32);
+    assert_eq!(cache["bytes"], 256 * layers * halves * width * size_of::<u16>());
+    assert_mentions(
+        &sandbox.on_model("plan --ram 4T").succeeds().stdout,
+        &["KV cache", "all 24", "of 4.00 TiB"],
+    );
+}
+
+#[test]
+fn one_byte_short_shrinks_the_plan() {
+    let sandbox = Sandbox::new(&large_model());
+    let total = |flags: &str| {
+        number(&sandbox.on_model(&format!("plan --json {flags}")).json()["host"]["total_bytes"])
+    };
+    for flags in ["", "-c 512", "-c 512 -ub 64 --no-mmap"] {
+        let whole = total(flags);
+        assert_eq!(total(&format!("{flags} --ram {whole}")), whole);
+        assert!(total(&format!("{flags} --ram {}", whole - 1.0)) < whole);
+    }
+}
+
+#[test]
+fn a_refusal_names_the_shortfall_and_flags_that_fit() {
+    let sandbox = Sandbox::new(&large_model());
+    let cache = PageCache::cold(&sandbox.model());
+    let asked = ["--ram 32M -c 100000", "--ram 24M -c 8192 -ub 8192"];
+    let refusals =
+        asked.map(|flags| sandbox.generate(flags).fails(&["does not fit", "MiB short", "-c ", "--ram "]));
+    assert!(cache.is_none_or(|cache| cache.resident_experts().is_empty()));
+    for (flags, refusal) in asked.iter().zip(&refusals) {
+        for remedy in [between(refusal, "would fit with ", ", or"), between(refusal, "or with ", " on a")] {
+            sandbox.generate(&format!("{flags} {remedy}")).succeeds();
+        }
+    }
+    let hopeless = sandbox.generate("--ram 1M").fails(&["short"]);
+    sandbox.generate(between(&hopeless, "would fit with ", " on a")).succeeds();
+}
+
+#[test]
+fn the_peak_at_full_context_is_within_the_plan() {
+    let sandbox = Sandbox::new(&large_model());
+    // Each of these is one token, and the answer fills what the prompt leaves.
+    sandbox.write("prompt.txt", "#".repeat(2000));
+    for flags in ["", "--no-mmap", "--ram 36M", "--ram 36M --io pread", "--ram 44M --load-mode mmap"] {
+        let plan = sandbox.on_model(&format!("plan --json -c 2048 {flags}")).json();
+        let chat = "run -c 2048 -f prompt.txt -i --ignore-eos --json --chat-template {{messages[0].content}}";
+        let mut chat = sandbox.on_model(&format!("{chat} {flags}")).start();
+        chat.wait_for("end of the context");
+        let peak_bytes = chat.memory_bytes("VmHWM") + chat.memory_bytes("VmPTE");
+        assert!(peak_bytes as f64 <= number(&plan["host"]["total_bytes"]), "{flags}: {peak_bytes} in {plan}");
+    }
+}
+
+#[test]
+fn a_model_larger_than_the_memory_gives_the_same_tokens() {
+    let sandbox = Sandbox::new(&large_model());
+    Machine::new(&sandbox, 2).available(36 * MIB);
+    let expected = sandbox.generate("").json();
+    assert_eq!(expected["experts"]["decode_hit_rate"], 1.0);
+    for flags in ["--ram 32M", MADE_UP] {
+        let output = sandbox.generate(&format!("--no-profile {flags}")).succeeds();
+        let warmed: u64 = between(&output.stderr, " s: ", " of 192 experts run").parse().unwrap();
+        assert!((1..96).contains(&warmed), "{}", output.stderr);
+        assert_eq!(output.json()["tokens"], expected["tokens"]);
+        assert!(number(&output.json()["experts"]["decode_hit_rate"]) < 1.0);
+    }
+}
+
+#[test]
+fn a_low_lock_limit_is_a_warning_with_both_sizes() {
+    let model = Model::small();
+    let sandbox = Sandbox::new(&model);
+    let expected = sandbox.generate("").json();
+    for limit_bytes in [0, 64 * 1024] {
+        for flags in ["--mlock", "--mlock --no-mmap"] {
+            let run = sandbox.generate(&format!("--no-profile {flags}"));
+            let output = run.lock_limit(limit_bytes).unprivileged().succeeds();
+            let warning = output.warning("cannot lock");
+            assert_mentions(warning, &[&format!("limit is {limit_bytes} bytes"), "ulimit -l"]);
+            assert!(
+                between(warning, "cannot lock ", " bytes").parse::<u64>().unwrap() >= model.expert_bytes()
+            );
+            assert_eq!(output.json()["tokens"], expected["tokens"]);
+        }
+    }
+}
+
+#[test]
+fn weights_are_spread_over_four_nodes_and_not_copied() {
+    let model = large_model();
+    let sandbox = Sandbox::new(&model);
+    let host =
+        |flags| sandbox.on_model(&format!("plan --json -c 512 {MADE_UP} {flags}")).json()["host"].take();
+    Machine::with_nodes(&sandbox, &[GIB; 4]);
+    let (spread, unspread) = (host("--numa distribute"), host(""));
+    assert_eq!(spread["expert_bytes"], model.expert_bytes());
+    assert!(number(&spread["total_bytes"]) < number(&unspread["total_bytes"]) + MIB as f64);
+    let mut chat = sandbox.on_model(&format!("run -c 512 {MADE_UP} --numa distribute --no-mmap")).start();
+    chat.wait_for("192 resident");
+    assert!(chat.memory_bytes("VmHWM") as f64 <= number(&spread["total_bytes"]));
+
+    Machine::with_nodes(&sandbox, &[GIB, GIB, 10 * MIB, GIB]);
+    let tight = host("--numa distribute");
+    let nodes = tight["nodes"].as_array().unwrap();
+    assert_eq!(nodes.len(), 4);
+    assert!(nodes.iter().all(|node| number(&node["total_bytes"]) <= (10 * MIB) as f64), "{tight}");
+}

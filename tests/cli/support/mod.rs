@@ -1,0 +1,40 @@
+//! What the tests share: model files, a folder to run the program in, and references to compare with.
+
+mod fill;
+pub mod machine;
+pub mod model;
+pub mod page_cache;
+pub mod process;
+pub mod reference;
+pub mod sandbox;
+
+use std::io::Write;
+
+pub const MIB: u64 = 1 << 20;
+pub const GIB: u64 = 1 << 30;
+
+/// Says why the present test checks nothing here. It writes past the harness, which hides a passing test's words.
+pub fn skip(why: &str) {
+    let line = format!("skipped {}: {why}\n", std::thread::current().name().unwrap_or("a test"));
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
+}
+
+#[track_caller]
+pub fn assert_mentions(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in:\n{text}");
+    }
+}
+
+/// The part of a message between `start` and the next `end`.
+#[track_caller]
+pub fn between<'a>(text: &'a str, start: &str, end: &str) -> &'a str {
+    let part = text.split_once(start).and_then(|(_, rest)| rest.split_once(end));
+    part.unwrap_or_else(|| panic!("{start:?} and then {end:?} are not in:\n{text}")).0
+}
+
+/// A JSON number. JSON has no NaN, so one that was written as null fails here.
+#[track_caller]
+pub fn number(value: &serde_json::Value) -> f64 {
+    value.as_f64().unwrap_or_else(|| panic!("{value} is not a number"))
+}

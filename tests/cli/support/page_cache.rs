@@ -1,0 +1,71 @@
+//! The tests' own view of the page cache, against which the program's reports are checked.
+
+use std::fs::File;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
+
+use memmap2::{Mmap, MmapMut};
+use preheat::unstable::{Extent, Gguf};
+
+use super::skip;
+
+pub struct PageCache {
+    /// Only asked about, never read.
+    map: Mmap,
+    /// Each expert's matrices.
+    experts: Vec<[Extent; 3]>,
+    /// The file's whole pages, aligned for a direct write.
+    contents: MmapMut,
+    direct: File,
+}
+
+fn page_bytes() -> usize {
+    // SAFETY: the call has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+impl PageCache {
+    /// Evicts a model of one file. Where that cannot be done, it says that the test is skipped.
+    pub fn cold(path: &Path) -> Option<Self> {
+        let (gguf, file) = (Gguf::open(path).unwrap(), File::open(path).unwrap());
+        let mut experts = Vec::new();
+        for down in gguf.tensors().iter().filter(|tensor| tensor.name.ends_with("down_exps.weight")) {
+            let count = down.shape[2];
+            let tensors = ["gate", "up", "down"]
+                .map(|part| gguf.tensor(&down.name.replace("down", part)).unwrap().extent);
+            let expert = |index| tensors.map(|all| all.part(index * all.bytes / count, all.bytes / count));
+            experts.extend((0..count).map(expert));
+        }
+        // SAFETY: the bytes are never read.
+        let map = unsafe { Mmap::map(&file) }.unwrap();
+        let mut contents = MmapMut::map_anon(map.len() / page_bytes() * page_bytes()).unwrap();
+        file.read_exact_at(&mut contents, 0).unwrap();
+
+        let direct = File::options().write(true).custom_flags(libc::O_DIRECT).open(path).ok();
+        let cache = direct.map(|direct| Self { map, experts, contents, direct });
+        let cache = cache.filter(|cache| cache.evict() == 0);
+        if cache.is_none() {
+            skip("this file system does not let go of cached pages");
+        }
+        cache
+    }
+
+    /// Writes the file over itself directly, which drops even the pages that a process has mapped. Returns how
+    /// many experts stayed.
+    pub fn evict(&self) -> usize {
+        self.direct.write_all_at(&self.contents, 0).unwrap();
+        self.resident_experts().len()
+    }
+
+    /// The experts that are wholly cached, numbered through all layers.
+    pub fn resident_experts(&self) -> Vec<usize> {
+        let (page_bytes, mut flags) = (page_bytes(), vec![0u8; self.map.len().div_ceil(page_bytes())]);
+        // SAFETY: `flags` has a byte for each page of the mapping.
+        assert_eq!(unsafe { libc::mincore(self.map.as_ptr() as _, self.map.len(), flags.as_mut_ptr()) }, 0);
+        let is_cached = |extent: &Extent| {
+            let pages = extent.offset as usize / page_bytes..(extent.end() as usize).div_ceil(page_bytes);
+            flags[pages].iter().all(|flag| flag & 1 == 1)
+        };
+        (0..self.experts.len()).filter(|&expert| self.experts[expert].iter().all(is_cached)).collect()
+    }
+}

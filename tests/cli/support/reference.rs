@@ -1,0 +1,90 @@
+//! Models with the logits that llama.cpp gives for them. A test names its flags and variables, and no more.
+
+use std::fs;
+use std::path::PathBuf;
+
+use serde::Deserialize;
+
+use super::model::{Model, recorded_folder};
+use super::sandbox::{Sandbox, npy_parts, words};
+use super::skip;
+
+/// The fixtures whose architectures and types the program has.
+const FIXTURES: &[&str] = &["granitemoe", "llama", "llama-moe", "qwen3moe"];
+const FIXTURE_TOLERANCE: f32 = 0.05;
+
+#[derive(Deserialize)]
+struct Note {
+    tolerance: f32,
+    /// Of the tokens whose logits were kept.
+    positions: Vec<usize>,
+    tokens: Vec<u32>,
+}
+
+pub struct Reference {
+    pub name: String,
+    pub model: Model,
+    note: Note,
+    logits: Vec<u32>,
+}
+
+impl Reference {
+    /// Every model that `scripts/record_logits.py` has recorded.
+    pub fn recorded() -> Vec<Self> {
+        let read = |entry: std::io::Result<fs::DirEntry>| {
+            let folder = entry.unwrap().path();
+            let name = folder.file_name().unwrap().to_str().unwrap().to_owned();
+            let note = serde_json::from_slice(&fs::read(folder.join("reference.json")).unwrap()).unwrap();
+            let logits = words(&fs::read(folder.join("logits.f32")).unwrap());
+            Self { model: Model::recorded(&name), name, note, logits }
+        };
+        let references: Vec<_> = fs::read_dir(recorded_folder()).unwrap().map(read).collect();
+        assert!(!references.is_empty());
+        references
+    }
+
+    /// The whole models under `$PREHEAT_FIXTURES`. Without it there are none, and the test says so.
+    pub fn fixtures() -> Vec<Self> {
+        let Some(root) = std::env::var_os("PREHEAT_FIXTURES").map(PathBuf::from) else {
+            skip("PREHEAT_FIXTURES does not name a folder of fixtures");
+            return Vec::new();
+        };
+        let read = |&name: &&str| {
+            let file = |file| fs::read(root.join(name).join(file)).unwrap();
+            let tokens: Vec<u32> = serde_json::from_slice(&file("tokens.json")).unwrap();
+            Self {
+                name: format!("the fixture {name}"),
+                model: Model::read(&root.join(name).join("model.gguf")),
+                note: Note { tolerance: FIXTURE_TOLERANCE, positions: (0..tokens.len()).collect(), tokens },
+                logits: words(npy_parts(&file("logits.npy")).1),
+            }
+        };
+        FIXTURES.iter().map(read).collect()
+    }
+
+    /// A sandbox with the model and its tokens.
+    pub fn sandbox(&self) -> Sandbox {
+        let sandbox = Sandbox::new(&self.model);
+        sandbox.write_tokens(&self.note.tokens);
+        sandbox
+    }
+
+    /// Checks what the program gives with `flags`, and returns it.
+    #[track_caller]
+    pub fn check(&self, sandbox: &Sandbox, flags: &str) -> Vec<u32> {
+        let (Note { tolerance, positions, tokens }, found) = (&self.note, sandbox.logits(flags));
+        let vocabulary = self.logits.len() / positions.len();
+        assert_eq!(found.len(), tokens.len() * vocabulary);
+        for (position, expected) in positions.iter().zip(self.logits.chunks(vocabulary)) {
+            for (&found, &expected) in found[position * vocabulary..].iter().zip(expected) {
+                let (found, expected) = (f32::from_bits(found), f32::from_bits(expected));
+                assert!(
+                    (found - expected).abs() <= *tolerance,
+                    "{} with {flags}: a logit at position {position} is {found}, not {expected}",
+                    self.name
+                );
+            }
+        }
+        found
+    }
+}

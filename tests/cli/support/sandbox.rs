@@ -1,0 +1,91 @@
+//! A temporary folder in which the program runs, with its model, its cache and nothing of the user's.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use tempfile::TempDir;
+
+use super::model::Model;
+use super::process::Preheat;
+
+/// Commands name its files by relative paths, which work even for a user who cannot reach the folder.
+pub struct Sandbox(TempDir);
+
+impl Sandbox {
+    /// With `model` as `model.gguf`. It lies in the build folder, since `/tmp` is often not on a disk.
+    pub fn new(model: &Model) -> Self {
+        Self::under(Path::new(env!("CARGO_TARGET_TMPDIR")), model)
+    }
+
+    pub fn under(parent: &Path, model: &Model) -> Self {
+        let sandbox = Self(TempDir::new_in(parent).unwrap());
+        model.write(&sandbox.model());
+        fs::set_permissions(sandbox.folder(), PermissionsExt::from_mode(0o755)).unwrap();
+        fs::set_permissions(sandbox.model(), PermissionsExt::from_mode(0o644)).unwrap();
+        sandbox.write_tokens(&(0..96).map(|index| index * 37 % 320).collect::<Vec<_>>());
+        sandbox
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.0.path()
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder().join(name)
+    }
+
+    pub fn model(&self) -> PathBuf {
+        self.path("model.gguf")
+    }
+
+    pub fn read(&self, name: &str) -> Vec<u8> {
+        fs::read(self.path(name)).unwrap()
+    }
+
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        let path = self.path(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, contents).unwrap();
+    }
+
+    /// Sets what [`Sandbox::logits`] feeds.
+    pub fn write_tokens(&self, tokens: &[u32]) {
+        self.write("tokens.json", serde_json::to_vec(tokens).unwrap());
+    }
+
+    /// A command line of words between spaces. One like `NAME=value`, wherever it stands, sets a variable.
+    pub fn preheat(&self, line: &str) -> Preheat {
+        Preheat::new(self.folder(), line)
+    }
+
+    /// A subcommand on `model.gguf`, unless the line gives another `-m`.
+    pub fn on_model(&self, line: &str) -> Preheat {
+        let (subcommand, rest) = line.split_once(' ').unwrap_or((line, ""));
+        self.preheat(&format!("{subcommand} -m model.gguf {rest}"))
+    }
+
+    /// `run`, for exactly 24 greedy tokens, as JSON.
+    pub fn generate(&self, flags: &str) -> Preheat {
+        self.on_model(&format!("run --raw -p hello -n 24 --temp 0 --ignore-eos --json {flags}"))
+    }
+
+    /// Every token's logits, as bits so that they compare exactly. None is NaN.
+    pub fn logits(&self, flags: &str) -> Vec<u32> {
+        self.on_model(&format!("logits --tokens tokens.json --out logits.npy {flags}")).succeeds();
+        let bits = words(npy_parts(&self.read("logits.npy")).1);
+        assert!(!bits.is_empty() && bits.iter().all(|&bits| f32::from_bits(bits).is_finite()), "{flags}");
+        bits
+    }
+}
+
+/// The header's text and the data of a `.npy` file.
+pub fn npy_parts(file: &[u8]) -> (&str, &[u8]) {
+    assert_eq!(&file[..8], b"\x93NUMPY\x01\x00");
+    let (header, data) = file[10..].split_at(u16::from_le_bytes([file[8], file[9]]).into());
+    (str::from_utf8(header).unwrap(), data)
+}
+
+pub fn words(bytes: &[u8]) -> Vec<u32> {
+    bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).collect()
+}
