@@ -4,6 +4,7 @@
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::sync::Once;
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -42,6 +43,7 @@ pub struct Profile {
     path: Option<PathBuf>,
     model: String,
     grid: Grid,
+    unsaved_notice: Once,
 }
 
 impl Profile {
@@ -56,7 +58,7 @@ impl Profile {
                 cache_folder().map(|folder| folder.join(format!("profiles/{model}.json")))
             }
         };
-        let mut profile = Self { path, model, grid };
+        let mut profile = Self { path, model, grid, unsaved_notice: Once::new() };
         let counts = profile.path.take().and_then(|path| {
             let (counts, keep) = match profile.read(&path) {
                 Ok(counts) => (counts, false),
@@ -110,9 +112,12 @@ impl Profile {
         let write =
             |out: &mut dyn Write| serde_json::to_writer(out, &stored).map_err(Into::into).doing(action);
         if let Err(error) = folder.and_then(|()| write_atomically(path, write)) {
-            tracing::warn!(
-                "the profile is not saved: {error}. Choose a place with --profile, or use --no-profile"
-            );
+            // A chat saves after each answer.
+            self.unsaved_notice.call_once(|| {
+                tracing::warn!(
+                    "the profile is not saved: {error}. Choose a place with --profile, or use --no-profile"
+                );
+            });
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Writes a file so that a reader, or a crash, finds either the old one or the whole new one.
 
 use std::fs::{File, Permissions};
-use std::io::{BufWriter, Write};
+use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
@@ -24,7 +24,11 @@ pub fn write_atomically(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Result
     let mut builder = tempfile::Builder::new();
     let file = builder.prefix(".preheat-").permissions(Permissions::from_mode(0o666)).tempfile_in(folder);
     // Without the temporary name, which would only confuse.
-    let file = file.map_err(|error| error.kind().into()).doing(action)?;
+    let plain = |error: io::Error| match error.kind() {
+        io::ErrorKind::NotFound => io::Error::from_raw_os_error(libc::ENOENT),
+        kind => kind.into(),
+    };
+    let file = file.map_err(plain).doing(action)?;
     write(file.as_file())?;
     file.as_file().sync_all().doing(action)?;
     file.persist(path).map(drop).map_err(|failure| failure.error).doing(action)
