@@ -30,7 +30,7 @@ mod size;
 
 pub use cli::main;
 
-/// What the project's own tests need in order to make and run model files. It may change in any release.
+/// What the project's own tests need in order to make model files. It may change in any release.
 #[doc(hidden)]
 pub mod unstable {
     pub use crate::cli::feeder;

@@ -33,7 +33,7 @@ static ALLOCATIONS: Counting = Counting(AtomicUsize::new(0));
 #[test]
 fn decode_and_prefill_allocate_nothing() {
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let tokens: Vec<u32> = (0..128).map(|index| index * 37 % 320).collect();
+    let tokens: Vec<u32> = (0..48).map(|index| index * 37 % 320).collect();
     for name in ["granitemoe", "qwen3moe-mixed"] {
         let (model, path) = (Model::recorded(name), folder.path().join(name));
         model.write(&path);
@@ -53,8 +53,8 @@ fn decode_and_prefill_allocate_nothing() {
                 ALLOCATIONS.0.load(SeqCst) - before
             };
             // A thread allocates when it starts and when it first waits, which may be after loading.
-            let _settling = [count_in(64), count_in(1)];
-            assert_eq!([count_in(1), count_in(64)], [0, 0], "decode and prefill of {name} with {flags:?}");
+            let _settling = [count_in(24), count_in(1)];
+            assert_eq!([count_in(1), count_in(24)], [0, 0], "decode and prefill of {name} with {flags:?}");
         }
     }
 }

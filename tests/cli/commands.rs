@@ -164,6 +164,9 @@ fn wrong_input_exits_with_1_and_names_the_remedy() {
     let sandbox = Sandbox::new(&Model::small());
     sandbox.generate("-c 2").fails(&["the context holds 2", "-c"]);
     sandbox.on_model("run -f absent.txt").fails(&["absent.txt"]);
+    sandbox
+        .on_model("logits --tokens tokens.json --out absent/out.npy")
+        .fails(&["absent/out.npy", "No such"]);
     for (tokens, part) in [("[320]", "0 to 319"), ("[]", "no tokens"), ("[-1]", "not a list")] {
         sandbox.write("tokens.json", tokens);
         sandbox.on_model("logits --tokens tokens.json --out logits.npy").fails(&[part]);

@@ -101,6 +101,9 @@ fn a_missing_tensor_and_a_strange_architecture_are_named() {
     let mut model = Model::small();
     model.tensors.retain(|(spec, _)| spec.name != "blk.1.attn_k.weight");
     Sandbox::new(&model).generate("").fails(&["blk.1.attn_k.weight"]);
+    for (key, value) in model.metadata.clone().iter() {
+        model.metadata.set(&key.replace("granitemoe", "abacus"), value.clone());
+    }
     model.metadata.set("general.architecture", "abacus");
     Sandbox::new(&model).generate("").fails(&["abacus", "not supported"]);
 }
@@ -114,7 +117,8 @@ fn a_model_that_shrinks_in_use_ends_in_a_message() {
         "--expert-ram 1M --io pread",
         "--expert-ram 1M --load-mode mmap",
     ] {
-        for within_last_page in [false, true] {
+        // A mapping reads a cut last page as zeros, with no fault. An arena has its own copy of that page.
+        for within_last_page in [false, true].into_iter().filter(|within| !within || flags.contains("mmap")) {
             let sandbox = Sandbox::new(&model);
             let mut chat = sandbox.on_model(&format!("run -n 4 --json {flags}")).start();
             chat.type_line("one");

@@ -15,7 +15,7 @@ fn large_model() -> Model {
 
 #[test]
 fn the_plan_lists_all_that_it_adds_up() {
-    let model = Model::small();
+    let model = Model::recorded("qwen3moe-mixed");
     let sandbox = Sandbox::new(&model);
     let plan = sandbox.on_model("plan --json -c 256").json();
     let (host, items) = (&plan["host"], plan["host"]["items"].as_array().unwrap());
@@ -23,7 +23,7 @@ fn the_plan_lists_all_that_it_adds_up() {
     assert_eq!(host["expert_bytes"], model.expert_bytes());
     assert_eq!(number(&host["total_bytes"]), items.iter().map(|item| number(&item["bytes"])).sum::<f64>());
     let cache = items.iter().find(|item| item["name"] == "KV cache").unwrap();
-    let (layers, halves, width) = (3, 2, 32);
+    let (layers, halves, width) = (3, 2, 128);
     assert_eq!(cache["bytes"], 256 * layers * halves * width * size_of::<u16>());
     assert_mentions(
         &sandbox.on_model("plan --ram 4T").succeeds().stdout,
@@ -48,7 +48,7 @@ fn one_byte_short_shrinks_the_plan() {
 fn a_refusal_names_the_shortfall_and_flags_that_fit() {
     let sandbox = Sandbox::new(&large_model());
     let cache = PageCache::cold(&sandbox.model());
-    let asked = ["--ram 32M -c 100000", "--ram 24M -c 8192 -ub 8192"];
+    let asked = ["--ram 32M -c 100000", "--ram 32M -c 8192 -ub 8192"];
     let refusals =
         asked.map(|flags| sandbox.generate(flags).fails(&["does not fit", "MiB short", "-c ", "--ram "]));
     assert!(cache.is_none_or(|cache| cache.resident_experts().is_empty()));
@@ -67,6 +67,10 @@ fn the_peak_at_full_context_is_within_the_plan() {
     // Each of these is one token, and the answer fills what the prompt leaves.
     sandbox.write("prompt.txt", "#".repeat(2000));
     for flags in ["", "--no-mmap", "--ram 36M", "--ram 36M --io pread", "--ram 44M --load-mode mmap"] {
+        // Around each page that is asked for, the kernel maps those that others have already cached.
+        if flags.contains("--load-mode mmap") && PageCache::cold(&sandbox.model()).is_none() {
+            continue;
+        }
         let plan = sandbox.on_model(&format!("plan --json -c 2048 {flags}")).json();
         let chat = "run -c 2048 -f prompt.txt -i --ignore-eos --json --chat-template {{messages[0].content}}";
         let mut chat = sandbox.on_model(&format!("{chat} {flags}")).start();

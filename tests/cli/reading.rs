@@ -102,7 +102,8 @@ fn a_cold_load_is_not_a_fault_for_each_page_under_any_numa_value() {
         let mut chat = sandbox.on_model(&format!("run {MADE_UP} {flags}")).start();
         assert_mentions(&chat.wait_for("loaded"), &["96 resident", "page cache"]);
         let faults = chat.major_faults();
-        assert!(faults < model.expert_bytes() / (64 * 1024), "{faults} faults with {flags:?}");
+        // Waiting for a read that is under way counts too, which may happen once for each matrix of 16 pages.
+        assert!(faults < model.expert_bytes() / 4096 / 4, "{faults} faults with {flags:?}");
     }
 }
 

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::support::model::Model;
 use crate::support::page_cache::PageCache;
-use crate::support::process::is_root;
+use crate::support::process::{is_root, wait_until};
 use crate::support::reference::Reference;
 use crate::support::sandbox::Sandbox;
 use crate::support::{MIB, assert_mentions, number, skip};
@@ -124,10 +124,7 @@ fn hold_warms_again_what_is_evicted_and_stands_down_for_an_arena() {
     cache.evict();
     assert_resident(&sandbox, &cache, 0);
     holder.signal(libc::SIGCONT);
-    // Read-ahead may bring some back before they are counted, and a round may have been under way.
-    while cache.resident_experts().len() < EXPERTS {
-        holder.wait_for("evicted experts again");
-    }
+    wait_until("the experts are back", || cache.resident_experts().len() == EXPERTS);
     assert_resident(&sandbox, &cache, EXPERTS);
 
     let mut chat = sandbox.on_model("run --no-mmap").start();
