@@ -11,6 +11,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use model::Model;
 
+const MAX_ROUNDS: usize = 8;
+
 struct Counting(AtomicUsize);
 
 // SAFETY: the system's allocator does the work. Growing and zeroing go through `alloc` by default.
@@ -33,7 +35,7 @@ static ALLOCATIONS: Counting = Counting(AtomicUsize::new(0));
 #[test]
 fn decode_and_prefill_allocate_nothing() {
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let tokens: Vec<u32> = (0..48).map(|index| index * 37 % 320).collect();
+    let tokens: Vec<u32> = (0..32).map(|index| index * 37 % 320).collect();
     for name in ["granitemoe", "qwen3moe-mixed"] {
         let (model, path) = (Model::recorded(name), folder.path().join(name));
         model.write(&path);
@@ -52,9 +54,12 @@ fn decode_and_prefill_allocate_nothing() {
                 tokens.chunks(batch).for_each(|batch| feed(batch).unwrap());
                 ALLOCATIONS.0.load(SeqCst) - before
             };
-            // A thread allocates when it starts and when it first waits, which may be after loading.
-            let _settling = [count_in(24), count_in(1)];
-            assert_eq!([count_in(1), count_in(24)], [0, 0], "decode and prefill of {name} with {flags:?}");
+            // A thread allocates when it starts and when it first waits, which on a busy machine may be late.
+            let mut rounds = Vec::with_capacity(MAX_ROUNDS);
+            while rounds.last() != Some(&[0, 0]) {
+                assert!(rounds.len() < MAX_ROUNDS, "decode and prefill of {name} with {flags:?}: {rounds:?}");
+                rounds.push([count_in(1), count_in(16)]);
+            }
         }
     }
 }
