@@ -126,7 +126,7 @@ impl Engine {
         self.pager.check()?;
         let grid = self.source.table.grid;
         let stride = grid.count().div_ceil(SAMPLE_EXPERTS).max(1);
-        if round % stride == 0 && self.cpu.dense().is_partly_evicted() {
+        if round.is_multiple_of(stride) && self.cpu.dense().is_partly_evicted() {
             self.cpu.dense().load(&self.source.files, self.pager.idle_reader()?)?;
         }
         if self.pager.evicted(grid.ids().skip(round % stride).step_by(stride)).is_empty() {

@@ -93,8 +93,8 @@ impl Store {
                 .into_array()
                 .into_iter()
                 .try_fold(true, |all, extent| Some(all && mapping.is_resident(extent)?)),
-            // SAFETY: the caller's promise is the same.
             Self::Pinned(_) => {
+                // SAFETY: the caller's promise is the same.
                 Some(unsafe { self.bytes(extents, slot) }.into_array().into_iter().all(storage::is_in_memory))
             }
         }

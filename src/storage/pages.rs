@@ -59,8 +59,8 @@ pub fn is_in_page_table(bytes: &[u8]) -> Option<bool> {
 
 /// Keeps each region's pages in RAM from when they are first touched. If that is refused, it warns once.
 pub fn lock_when_touched(regions: &[&[u8]]) {
-    // SAFETY: locking changes no contents.
     let lock = |bytes: &[u8]| {
+        // SAFETY: locking changes no contents.
         check(unsafe { libc::mlock2(bytes.as_ptr().cast(), bytes.len(), libc::MLOCK_ONFAULT) })
     };
     if let Err(cause) = regions.iter().filter(|bytes| !bytes.is_empty()).try_for_each(|bytes| lock(bytes)) {

@@ -193,9 +193,9 @@ unsafe fn multiply_group<S: Simd, F: Format, const TOKENS: usize>(
 
     eight_times!(|first_step| {
         let half = first_step / scale_steps;
-        for token in (0..TOKENS).filter(|_| first_step % stride == 0) {
+        for token in (0..TOKENS).filter(|_| first_step.is_multiple_of(stride)) {
             let span = spans[token];
-            if first_step % scale_steps == 0 {
+            if first_step.is_multiple_of(scale_steps) {
                 totals[token] = [zero_correction::<S, F>(simd, span, group, half); VECTORS];
             }
             for step in first_step..first_step + stride {
