@@ -4,6 +4,10 @@
 //! norm weights and embedding rows.
 
 mod blocks;
+#[cfg(test)]
+pub mod samples;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 

@@ -1,0 +1,59 @@
+//! Seeded weights of every supported type, for tests.
+
+use half::{bf16, f16};
+use rand::Rng;
+
+use super::TensorType;
+
+/// Each type that can be computed with, and the offsets of the f16 scales in its block. Every other byte of a
+/// quantized block may have any value. A line here puts a type through all the tests of the kernels.
+const TYPES: &[(TensorType, &[usize])] = &[
+    (TensorType::F32, &[]),
+    (TensorType::F16, &[]),
+    (TensorType::BF16, &[]),
+    (TensorType::Q8_0, &[0]),
+    (TensorType::Q4_K, &[0, 2]),
+    (TensorType::Q5_K, &[0, 2]),
+    (TensorType::Q6_K, &[208]),
+];
+
+pub fn types() -> impl Iterator<Item = TensorType> {
+    TYPES.iter().map(|line| line.0)
+}
+
+/// Values between -1 and 1.
+pub fn floats(count: usize, random: &mut impl Rng) -> Vec<f32> {
+    (0..count).map(|_| random.random_range(-1.0..1.0)).collect()
+}
+
+/// The bytes of `count` weights, with any codes, and with small scales of either sign.
+pub fn weights(kind: TensorType, count: usize, random: &mut impl Rng) -> Vec<u8> {
+    let mut bytes = vec![0; kind.bytes_for(count)];
+    random.fill_bytes(&mut bytes);
+    let largest = if kind.is_quantized() { 1e-3 } else { 1.0 };
+    set_scales(kind, &mut bytes, || random.random_range(-largest..largest));
+    bytes
+}
+
+/// Overwrites each scale of whole blocks. A float counts as its own scale.
+pub fn set_scales(kind: TensorType, bytes: &mut [u8], mut scale: impl FnMut() -> f32) {
+    let (_, offsets) = TYPES.iter().find(|line| line.0 == kind).expect("the type is listed");
+    for block in bytes.chunks_exact_mut(kind.block().1) {
+        match kind {
+            TensorType::F32 => block.copy_from_slice(&scale().to_le_bytes()),
+            TensorType::F16 => block.copy_from_slice(&f16::from_f32(scale()).to_le_bytes()),
+            TensorType::BF16 => block.copy_from_slice(&bf16::from_f32(scale()).to_le_bytes()),
+            _ => {
+                for &offset in *offsets {
+                    block[offset..][..2].copy_from_slice(&f16::from_f32(scale()).to_le_bytes());
+                }
+            }
+        }
+    }
+}
+
+pub fn decoded(kind: TensorType, bytes: &[u8]) -> Vec<f32> {
+    let mut values = vec![0.0; bytes.len() / kind.block().1 * kind.block().0];
+    kind.dequantize(bytes, &mut values);
+    values
+}
