@@ -1,0 +1,146 @@
+//! The attention kernel, against a plain softmax over the whole context.
+
+use std::ops::Range;
+
+use half::f16;
+
+use super::super::attention::{Attention, BLOCK, Head, MAX_QUERIES, Softmax};
+use super::{Expected, check, dot, norm, random};
+use crate::quant::samples::floats;
+
+/// Values lie between -1 and 1, so an output errs by as much as a score does, and by a few roundings more.
+const TOLERANCE: f64 = 1e-6;
+
+struct Case {
+    head: Head,
+    positions: Range<usize>,
+    ends: Vec<usize>,
+    queries: Vec<f32>,
+    keys: Vec<f32>,
+    values: Vec<f32>,
+}
+
+impl Case {
+    /// The last row sees all of `positions`, and each before it one fewer.
+    fn new((key_width, value_width): (usize, usize), rows: usize, positions: Range<usize>) -> Self {
+        let random = &mut random();
+        let mut halves =
+            |count| floats(count, random).into_iter().map(|value| f16::from_f32(value).to_f32()).collect();
+        Self {
+            head: Head { key_width, value_width },
+            ends: (0..rows).rev().map(|back| positions.end.saturating_sub(back).max(1)).collect(),
+            keys: halves(positions.end * key_width),
+            values: halves(positions.end * value_width),
+            queries: floats(rows * key_width, random),
+            positions,
+        }
+    }
+
+    fn key(&self, position: usize) -> &[f32] {
+        &self.keys[position * self.head.key_width..][..self.head.key_width]
+    }
+
+    fn value(&self, position: usize) -> &[f32] {
+        &self.values[position * self.head.value_width..][..self.head.value_width]
+    }
+
+    /// For each row, its output and then the logarithm of its sum, by which segments are merged.
+    fn expected(&self) -> Vec<Expected> {
+        let mut expected = Vec::new();
+        let key_norm = self.keys.chunks(self.head.key_width).map(norm).fold(0.0, f64::max);
+        for (query, &end) in self.queries.chunks(self.head.key_width).zip(&self.ends) {
+            let seen = self.positions.start..end;
+            let scores: Vec<_> = seen.clone().map(|position| dot(query, self.key(position))).collect();
+            let largest = scores.iter().copied().fold(f64::MIN, f64::max);
+            let weights: Vec<_> = scores.iter().map(|score| (score - largest).exp()).collect();
+            let (sum, mut output) = (weights.iter().sum::<f64>(), vec![0.0; self.head.value_width]);
+            for (position, weight) in seen.zip(weights) {
+                for (output, &value) in output.iter_mut().zip(self.value(position)) {
+                    *output += weight * f64::from(value);
+                }
+            }
+            output.iter_mut().for_each(|output| *output /= sum);
+            output.push(largest + sum.ln());
+            let tolerance = TOLERANCE * (1.0 + norm(query) * key_norm);
+            expected.extend(output.into_iter().map(|value| Expected { value, tolerance }));
+        }
+        expected
+    }
+
+    #[track_caller]
+    fn check(&self) {
+        let Self { head, ref positions, ref ends, ref queries, .. } = *self;
+        // Another head's blocks lie between ours. Neither they nor positions yet to come may reach an output.
+        let block_stride = 2 * head.block_length();
+        let mut cache = vec![f16::NAN; positions.end.div_ceil(BLOCK) * block_stride];
+        for position in positions.clone() {
+            let block = &mut cache[position / BLOCK * block_stride..][..head.block_length()];
+            head.store(block, position, self.key(position), self.value(position));
+        }
+        let work =
+            Attention { head, cache: &cache, block_stride, positions: positions.clone(), queries, ends };
+        check(format_args!("{head:?}, {} rows, {positions:?}", ends.len()), &self.expected(), |set| {
+            let mut outputs = vec![f32::NAN; ends.len() * head.padded_value_width()];
+            let mut softmaxes = vec![Softmax { largest: f32::NAN, sum: f32::NAN }; ends.len()];
+            set.attend(&work, &mut outputs, &mut softmaxes);
+            let mut results = Vec::new();
+            for (output, Softmax { largest, sum }) in outputs.chunks(head.padded_value_width()).zip(softmaxes)
+            {
+                results.extend(output[..head.value_width].iter().map(|value| value / sum));
+                results.push(largest + sum.ln());
+            }
+            results
+        });
+    }
+}
+
+#[test]
+fn any_number_of_rows_attends() {
+    for rows in (1..=13).chain([MAX_QUERIES]) {
+        Case::new((16, 16), rows, 0..BLOCK + 6).check();
+    }
+}
+
+#[test]
+fn heads_of_any_width_attend_over_any_length() {
+    for widths in [(8, 8), (64, 64), (40, 24), (33, 97), (192, 128)] {
+        for length in [1, 31, 33, BLOCK, BLOCK + 1, 3 * BLOCK - 1] {
+            Case::new(widths, 3, 0..length).check();
+        }
+    }
+}
+
+#[test]
+fn a_segment_reads_only_its_own_positions() {
+    Case::new((32, 32), 4, 2 * BLOCK..3 * BLOCK + 9).check();
+    // The first rows end before this segment starts, and so have a sum of 0.
+    Case::new((32, 32), 4, BLOCK..BLOCK + 2).check();
+}
+
+#[test]
+fn scores_far_beyond_the_range_of_the_exponential_do_not_overflow() {
+    let mut case = Case::new((32, 32), 5, 0..3 * BLOCK);
+    case.queries.iter_mut().for_each(|query| *query *= 200.0);
+    case.check();
+    // Every score is far below 0.
+    case.queries.iter_mut().for_each(|query| *query = -query.abs());
+    case.keys.iter_mut().for_each(|key| *key = key.abs());
+    case.check();
+}
+
+#[test]
+fn a_nan_spoils_the_rows_that_see_it() {
+    const WIDTH: usize = 32;
+    let spoilers: [fn(&mut Case); 4] = [
+        |case| case.queries[WIDTH] = f32::NAN,
+        |case| case.keys[7 * WIDTH] = f32::NAN,
+        |case| case.keys[(BLOCK + 7) * WIDTH] = f32::NAN,
+        |case| case.values[3 * WIDTH + 5] = f32::NAN,
+    ];
+    for spoil in spoilers {
+        let mut case = Case::new((WIDTH, WIDTH), 4, 0..BLOCK + 9);
+        spoil(&mut case);
+        assert!(case.expected().iter().any(|expected| expected.value.is_nan()));
+        case.check();
+    }
+}
