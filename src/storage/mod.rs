@@ -13,6 +13,8 @@ mod reader;
 #[cfg(test)]
 pub mod simulated;
 mod speed;
+#[cfg(test)]
+mod tests;
 mod uring;
 
 pub use atomic::write_atomically;
