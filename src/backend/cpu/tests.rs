@@ -1,1 +1,241 @@
+//! Whole operations of the back end: how they are cut into tasks must change no bit of a result.
 
+use std::sync::Arc;
+
+use rand::SeedableRng;
+use rand_chacha::ChaCha8Rng;
+
+use super::{Cpu, Threads};
+use crate::backend::{
+    Attend, AttentionShape, Backend, ExpertBatch, ExpertWork, Gated, MAX_WAVE, MatrixShape, Need, Pairing,
+    Projection, Routing, RoutingRule, Rows, Vector,
+};
+use crate::gguf::{Extent, Metadata, TensorSpec};
+use crate::ledger::Ledger;
+use crate::quant::{TensorType, samples};
+use crate::settings::Tier;
+use crate::storage::simulated::TestFile;
+use crate::storage::{DenseWeights, Granularity, Mapping};
+
+const WIDTH: usize = 256;
+/// The weights in the file of each type. Matrices are cut from them.
+const POOL_WEIGHTS: usize = 512 * WIDTH;
+/// One token, the first count that is tiled, and more than one task takes.
+const TOKENS: [usize; 3] = [1, 4, 131];
+
+fn make_file() -> TestFile {
+    let random = &mut ChaCha8Rng::seed_from_u64(0);
+    let pool = |kind: TensorType| {
+        let spec = TensorSpec { name: kind.to_string(), kind, shape: vec![POOL_WEIGHTS as u64] };
+        (spec, samples::weights(kind, POOL_WEIGHTS, random))
+    };
+    TestFile::new(&Metadata::default(), samples::types().map(pool).collect())
+}
+
+/// A back end that is being set up, or is committed.
+struct Bench<'a> {
+    file: &'a TestFile,
+    cpu: Cpu,
+    ledger: Ledger,
+    threads: usize,
+    random: ChaCha8Rng,
+}
+
+impl<'a> Bench<'a> {
+    fn new(file: &'a TestFile, threads: usize, nodes: usize) -> Self {
+        let mapping = Arc::new(Mapping::new(&file.files, Granularity::Exact).unwrap());
+        let team = Threads { count: threads, nodes: vec![Vec::new(); nodes], instruction_set: None };
+        let cpu = Cpu::new(&file.files, DenseWeights::new(Tier::PageCache, Some(mapping)), team).unwrap();
+        Self { file, cpu, ledger: Ledger::real(false), threads, random: ChaCha8Rng::seed_from_u64(1) }
+    }
+
+    /// Weights of this shape. Each `variant` has others.
+    fn extent(&self, MatrixShape { kind, width, rows }: MatrixShape, variant: usize) -> Extent {
+        assert!(variant * WIDTH + width * rows <= POOL_WEIGHTS);
+        let pool = self.file.files.gguf.tensor(&kind.to_string()).unwrap().extent;
+        pool.part(kind.bytes_for(variant * WIDTH) as u64, kind.bytes_for(width * rows) as u64)
+    }
+
+    fn vector(&mut self, length: usize) -> Vector {
+        let extent = self.extent(MatrixShape { kind: TensorType::F32, width: length, rows: 1 }, 0);
+        self.cpu.vector(&mut self.ledger, TensorType::F32, length, extent).unwrap()
+    }
+
+    /// Commits, and fills `inputs` with the same numbers every time.
+    fn commit(&mut self, inputs: &[Rows]) {
+        self.cpu.commit(&mut self.ledger).unwrap();
+        for &rows in inputs {
+            let floats = samples::floats(rows.count * rows.width, &mut self.random);
+            let mut fill = |cells: &mut [f32]| {
+                cells.copy_from_slice(&floats);
+                Ok(())
+            };
+            self.cpu.write(rows, &mut fill).unwrap();
+        }
+    }
+
+    fn read(&mut self, rows: Rows) -> Vec<f32> {
+        self.cpu.read(rows).unwrap().to_vec()
+    }
+}
+
+/// Runs `operation` with each number of threads, and with rows split over NUMA nodes.
+#[track_caller]
+fn assert_identical(file: &TestFile, case: &str, operation: impl Fn(&mut Bench) -> Vec<f32>) {
+    let alone = operation(&mut Bench::new(file, 1, 0));
+    // Scratch starts as zeros, so a zero is an output that no task wrote.
+    let unwritten = alone.iter().filter(|&&value| value == 0.0).count();
+    assert!(alone.iter().all(|value| value.is_finite()) && unwritten == 0 && !alone.is_empty(), "{case}");
+    for (threads, nodes) in [(2, 0), (3, 0), (7, 0), (3, 2), (7, 4)] {
+        let together = operation(&mut Bench::new(file, threads, nodes));
+        let is_same =
+            together.iter().map(|value| value.to_bits()).eq(alone.iter().map(|value| value.to_bits()));
+        assert!(is_same, "{case} differs with {threads} threads on {nodes} nodes");
+    }
+}
+
+/// Networks in which each type is gate, up and down once, with a hidden width that is as uneven as it can be.
+fn network_shapes() -> Vec<Gated<MatrixShape>> {
+    let kinds: Vec<_> = samples::types().collect();
+    let network = |index: usize| {
+        let [gate, up, down] = [0, 1, 3].map(|step| kinds[(index + step) % kinds.len()]);
+        let hidden = 75usize.next_multiple_of(down.block().0);
+        let [gate, up] = [gate, up].map(|kind| MatrixShape { kind, width: WIDTH, rows: hidden });
+        Gated { gate, up, down: MatrixShape { kind: down, width: hidden, rows: WIDTH } }
+    };
+    (0..kinds.len()).map(network).collect()
+}
+
+#[test]
+fn projections_do_not_depend_on_the_threads() {
+    let file = &make_file();
+    for (kind, tokens) in samples::types().flat_map(|kind| TOKENS.map(|tokens| (kind, tokens))) {
+        assert_identical(file, &format!("{kind}, {tokens} tokens"), |bench| {
+            let input = bench.cpu.scratch("input", tokens, WIDTH);
+            let projections =
+                [("wide", kind, 229), ("narrow", TensorType::Q8_0, 5)].map(|(name, kind, rows)| {
+                    let shape = MatrixShape { kind, width: WIDTH, rows };
+                    let (extent, bias) = (bench.extent(shape, 0), Some(bench.vector(rows)));
+                    bench.cpu.reserve(Need::Projection { matrix: shape, tokens });
+                    let (matrix, output) =
+                        (bench.cpu.matrix(shape, extent), bench.cpu.scratch(name, tokens, rows));
+                    Projection { matrix, scale: 0.5, bias, output }
+                });
+            bench.commit(&[input]);
+            bench.cpu.project(input, &projections);
+            projections.map(|projection| bench.read(projection.output)).concat()
+        });
+    }
+}
+
+#[test]
+fn dense_networks_do_not_depend_on_the_threads() {
+    let file = &make_file();
+    for (shapes, tokens) in
+        network_shapes().into_iter().flat_map(|shapes| TOKENS.map(|tokens| (shapes, tokens)))
+    {
+        assert_identical(file, &format!("{shapes:?}, {tokens} tokens"), |bench| {
+            let [input, output] = ["input", "output"].map(|name| bench.cpu.scratch(name, tokens, WIDTH));
+            let matrices = shapes.map(|shape| {
+                let extent = bench.extent(shape, 0);
+                bench.cpu.matrix(shape, extent)
+            });
+            bench.cpu.reserve(Need::FeedForward { matrices: shapes, tokens });
+            bench.commit(&[input]);
+            bench.cpu.feed_forward(input, matrices, output);
+            bench.read(output)
+        });
+    }
+}
+
+#[test]
+fn experts_depend_neither_on_the_threads_nor_on_their_order_and_waves() {
+    const EXPERTS: usize = 40;
+    const RULE: RoutingRule = RoutingRule { top_k: 3, scale: 1.0 };
+    let file = &make_file();
+    for (matrices, tokens) in network_shapes().into_iter().flat_map(|shapes| [(shapes, 1), (shapes, 45)]) {
+        assert_identical(file, &format!("{matrices:?}, {tokens} tokens"), |bench| {
+            let [input, output] = ["input", "output"].map(|name| bench.cpu.scratch(name, tokens, WIDTH));
+            let scores = bench.cpu.scratch("scores", tokens, EXPERTS);
+            let outputs = bench.cpu.scratch("expert outputs", tokens * RULE.top_k, WIDTH);
+            bench.cpu.reserve(Need::FeedForward { matrices, tokens });
+            bench.commit(&[input, scores]);
+            let mut routing = Routing::default();
+            bench.cpu.route(scores, RULE, &mut routing).unwrap();
+
+            let work_of = |group: usize| {
+                let expert = routing.groups()[group].expert as usize;
+                ExpertWork { group, bytes: matrices.map(|shape| file.bytes(bench.extent(shape, expert))) }
+            };
+            let mut work: Vec<_> = (0..routing.groups().len()).map(work_of).collect();
+            work.rotate_left((bench.threads - 1) % RULE.top_k);
+            let batch = ExpertBatch { matrices, routing: &routing, input, outputs };
+            bench.cpu.begin_experts(&batch);
+            for wave in work.chunks((MAX_WAVE >> (bench.threads - 1)).max(1)) {
+                bench.cpu.run_experts(&batch, wave);
+            }
+            bench.cpu.combine_experts(&batch, output);
+            bench.read(output)
+        });
+    }
+}
+
+#[test]
+fn passes_over_rows_do_not_depend_on_the_threads() {
+    // Enough for every thread to get a task.
+    const ROWS: usize = 601;
+    assert_identical(&make_file(), "rows", |bench| {
+        let [input, output] = ["input", "output"].map(|name| bench.cpu.scratch(name, ROWS, WIDTH));
+        let angles = bench.cpu.scratch("angles", ROWS, 48);
+        let (row_weights, head_weights) = (bench.vector(WIDTH), bench.vector(64));
+        bench.commit(&[input, angles]);
+        bench.cpu.rms_norm(input, row_weights, 1e-5, output);
+        bench.cpu.rms_norm(output, head_weights, 1e-5, output);
+        bench.cpu.rotate(output, 64, angles, Pairing::Halves);
+        bench.cpu.rotate(input, 64, angles, Pairing::Adjacent);
+        bench.cpu.add_scaled(input, output, 0.3);
+        [bench.read(input), bench.read(output)].concat()
+    });
+}
+
+/// Attends over the same 600 tokens in batches of these sizes. The last small ones are cut into segments.
+fn attend_in(bench: &mut Bench, batches: &[usize]) -> Vec<f32> {
+    let shape = AttentionShape { heads: 6, kv_heads: 2, key_width: 40, value_width: 24 };
+    let tokens = batches.iter().sum();
+    let [queries, keys, values, output] = [
+        ("queries", shape.heads * shape.key_width),
+        ("keys", shape.kv_heads * shape.key_width),
+        ("values", shape.kv_heads * shape.value_width),
+        ("output", shape.heads * shape.value_width),
+    ]
+    .map(|(name, width)| bench.cpu.scratch(name, tokens, width));
+    let cache = bench.cpu.kv_cache(&mut bench.ledger, shape, tokens).unwrap();
+    bench.cpu.reserve(Need::Attention { shape, tokens });
+    bench.commit(&[queries, keys, values]);
+    let mut position = 0;
+    for batch in batches {
+        let [queries, keys, values, output] =
+            [queries, keys, values, output].map(|rows| rows.slice(position..position + batch));
+        bench.cpu.attend(&Attend { shape, scale: 0.7, cache, position, keys, values, queries, output });
+        position += batch;
+    }
+    bench.read(output)
+}
+
+/// One batch of four straddles the start of a segment.
+const BATCHES: [usize; 8] = [1, 253, 4, 300, 37, 1, 3, 1];
+
+#[test]
+fn attention_does_not_depend_on_the_threads() {
+    assert_identical(&make_file(), "attention", |bench| attend_in(bench, &BATCHES));
+}
+
+#[test]
+fn attention_in_segments_agrees_with_attention_in_one_batch() {
+    let file = &make_file();
+    let whole = attend_in(&mut Bench::new(file, 1, 0), &[BATCHES.iter().sum()]);
+    let pieces = attend_in(&mut Bench::new(file, 1, 0), &BATCHES);
+    for (index, (whole, piece)) in whole.iter().zip(pieces).enumerate() {
+        assert!((whole - piece).abs() < 2e-6, "output {index}: {whole} and {piece}");
+    }
+}
