@@ -30,10 +30,11 @@ mod size;
 
 pub use cli::main;
 
-/// What the project's own tests need in order to make model files. It may change in any release.
+/// What the project's own tests and benchmarks need. It may change in any release.
 #[doc(hidden)]
 pub mod unstable {
     pub use crate::cli::feeder;
     pub use crate::gguf::{Extent, Gguf, Metadata, Tensor, TensorSpec, Value, Writer, shard_name};
     pub use crate::quant::TensorType;
+    pub use crate::residency::Trace;
 }

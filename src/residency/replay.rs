@@ -7,6 +7,7 @@ use super::heat::Counts;
 use super::policy::{Command, Found, Policy};
 use super::slots::Slots;
 use super::table::{ExpertId, Grid, MAX_EXPERTS};
+use crate::storage::Priority;
 
 /// The experts that a run chose.
 pub struct Trace {
@@ -38,10 +39,12 @@ impl Trace {
         }
     }
 
+    /// The experts that there were to choose from.
     pub fn grid(&self) -> Grid {
         self.grid
     }
 
+    /// How many tokens were routed.
     pub fn tokens(&self) -> usize {
         self.choices.len() / (self.grid.layers * self.grid.top_k)
     }
@@ -56,8 +59,15 @@ impl Trace {
 
     /// The share of uses that preheat's policy finds in `slots` slots.
     pub fn hit_rate(&self, slots: usize) -> f64 {
+        self.hit_rate_with_guesses(slots, None)
+    }
+
+    /// The same, while the choices in `guesses`, a trace of this shape, are prefetched one layer ahead. An
+    /// expert that was prefetched is no hit.
+    pub fn hit_rate_with_guesses(&self, slots: usize, guesses: Option<&Self>) -> f64 {
         let (grid, mut hits) = (self.grid, 0);
         let mut policy = Policy::new(&Slots::uniform(grid, slots), Counts::new(grid));
+        let mut guesses = guesses.into_iter().flat_map(Self::uses).skip(grid.top_k);
         for token in self.choices.chunks(grid.layers * grid.top_k) {
             for (layer, choices) in token.chunks(grid.top_k).enumerate() {
                 for expert in choices.iter().map(|&index| grid.id(layer, index.into())) {
@@ -65,6 +75,10 @@ impl Trace {
                     policy.used(expert, 1, 1);
                 }
                 policy.layer_routed();
+                // Nothing is guessed for the first layer of the next token.
+                for expert in guesses.by_ref().take(grid.top_k).filter(|_| layer + 1 < grid.layers) {
+                    policy.predicted(expert, Priority::Guessed);
+                }
                 // Every read lands at once, and compute takes no time.
                 loop {
                     match policy.next_command() {
@@ -82,6 +96,7 @@ impl Trace {
         hits as f64 / self.choices.len() as f64
     }
 
+    /// The hit rate of one least-recently-used list over all layers.
     pub fn lru_hit_rate(&self, slots: usize) -> f64 {
         self.hit_rate_keeping(slots, 0..self.choices.len())
     }
@@ -125,6 +140,15 @@ mod tests {
         // With three frames it has 12 faults under LRU, and 9 at best.
         let trace = one_layer(&[7, 0, 1, 2, 0, 3, 0, 4, 2, 3, 0, 3, 2, 1, 2, 0, 1, 7, 0, 1]);
         assert_eq!((trace.lru_hit_rate(3), trace.optimal_hit_rate(3)), (8.0 / 20.0, 11.0 / 20.0));
+    }
+
+    #[test]
+    fn guesses_take_slots_and_are_no_hits() {
+        let trace = |choices: [u16; 4]| Trace::new(&[2, 2, 1], choices.to_vec(), None).unwrap();
+        let chosen = trace([3, 1, 3, 2]);
+        assert_eq!(chosen.hit_rate_with_guesses(8, Some(&chosen)), 0.25);
+        // The wrong guess for the first token is what the second wants.
+        assert_eq!(chosen.hit_rate_with_guesses(8, Some(&trace([3, 2, 3, 0]))), 0.5);
     }
 
     #[test]
