@@ -1,0 +1,429 @@
+// A test double of libcuda: its entry points. It takes every liberty that NVIDIA's documentation allows, so
+// that a program which is right only by luck fails here. scripts/fake-gpus builds it and lists its settings.
+#include "executor.h"
+#include "report.h"
+
+using namespace fake;
+
+namespace {
+
+// A program that polls must get somewhere, but one that asks now and then must not be saved by asking.
+constexpr unsigned QUERIES_BEFORE_PROGRESS = 1000;
+// A real driver also blocks when its buffers for pageable memory are full.
+constexpr size_t MAX_STAGED_BYTES = 64 << 20;
+
+// A misspelled name would otherwise inject nothing.
+void check_failing_function() {
+    const std::string& name = settings().failing_function;
+    void* self = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+    if (name.empty() || dlsym(self, name.c_str()) || dlsym(self, (name + "_v2").c_str())) return;
+    Variable{"FAKE_CUDA_FAIL"}.reject("a function of the driver");
+}
+
+void inject_failure(std::string_view function) {
+    const std::string& failing = settings().failing_function;
+    if (failing.empty() || (function != failing && function != failing + "_v2")) return;
+    if (++state.calls_of_failing_function < settings().first_failing_call) return;
+    require(function != "cuInit", ERROR_NO_DEVICE);
+    require(function != "cuDevicePrimaryCtxRetain", ERROR_DEVICE_UNAVAILABLE);
+    require(function != "cuMemAlloc_v2" && function != "cuMemHostRegister_v2", ERROR_OUT_OF_MEMORY);
+    require(function != "cuModuleLoadData", ERROR_INVALID_IMAGE);
+    if (Card* card = state.thread().context) card->sticky = ERROR_LAUNCH_FAILED;
+    throw Error{ERROR_LAUNCH_FAILED};
+}
+
+template <class Body> Status call_at_any_time(const char* function, Body body) {
+    std::lock_guard guard(state.lock);
+    Status status = SUCCESS;
+    try {
+        inject_failure(function);
+        body();
+    } catch (const Error& error) {
+        const char* reason = error.reason.c_str();
+        if (*reason) std::fprintf(stderr, "fake CUDA: %s: %s\n", function, reason);
+        status = error.status;
+    }
+    DeviceMemory::close_any();
+    return status;
+}
+
+template <class Body> Status call(const char* function, Body body) {
+    return call_at_any_time(function, [&] {
+        require(state.initialized, ERROR_NOT_INITIALIZED, "cuInit has not succeeded");
+        body();
+    });
+}
+
+// The list ends before its first entry that is not a card, and a card that is named twice is an error.
+std::vector<Card*> find_visible_cards() {
+    std::vector<Card*> visible;
+    const char* list = std::getenv("CUDA_VISIBLE_DEVICES");
+    if (!list) {
+        for (Card& card : state.cards) visible.push_back(&card);
+        return visible;
+    }
+    for (const std::string& entry : split(list, ',')) {
+        size_t index = parse_count(entry);
+        if (index >= state.cards.size()) break;
+        require(std::ranges::count(visible, &state.cards[index]) == 0, ERROR_INVALID_DEVICE);
+        visible.push_back(&state.cards[index]);
+    }
+    return visible;
+}
+
+int attribute_of(const Card& card, int attribute) {
+    switch (attribute) {
+        case 1: return MAX_BLOCK_THREADS;      // MAX_THREADS_PER_BLOCK
+        case 8: return MAX_SHARED_BYTES;       // MAX_SHARED_MEMORY_PER_BLOCK
+        case 10: return WARP_LANES;            // WARP_SIZE
+        case 16: return 4;                     // MULTIPROCESSOR_COUNT
+        case 33: return card.index + 1;        // PCI_BUS_ID
+        case 36: return 1'000'000;             // MEMORY_CLOCK_RATE, in kHz
+        case 37: return 128;                   // GLOBAL_MEMORY_BUS_WIDTH, in bits
+        case 75: return card.capability / 10;  // COMPUTE_CAPABILITY_MAJOR
+        case 76: return card.capability % 10;  // COMPUTE_CAPABILITY_MINOR
+        default: throw Error{ERROR_INVALID_VALUE, "the fake has no attribute " + std::to_string(attribute)};
+    }
+}
+
+void check_launch(const Function& function, Index grid, Index block, size_t dynamic_shared_bytes) {
+    auto check = [&](bool condition, Status status, const char* reason) {
+        if (!condition) throw Error{status, function.name + ": " + reason};
+    };
+    check(grid.x && grid.y && grid.z && block.x && block.y && block.z, ERROR_INVALID_VALUE,
+          "a dimension is zero");
+    check(grid.x <= INT32_MAX && grid.y <= 65535 && grid.z <= 65535, ERROR_INVALID_VALUE,
+          "the grid is too large");
+    check(block.x <= std::min(function.kernel.max_threads, MAX_BLOCK_THREADS), ERROR_INVALID_VALUE,
+          "the block has more threads than the launch bounds allow");
+    check(block.x % WARP_LANES == 0 && block.y == 1 && block.z == 1, ERROR_NOT_SUPPORTED,
+          "the fake runs only blocks of whole warps along x");
+    check(function.static_shared_bytes() + dynamic_shared_bytes <= MAX_SHARED_BYTES, ERROR_INVALID_VALUE,
+          "a block has at most 48 KiB of shared memory");
+    check(function.kernel.argument_bytes <= 4096, ERROR_INVALID_VALUE, "the arguments are over 4 KiB");
+}
+
+Status find_text(Status status, const char* StatusText::*field, const char** text) {
+    const StatusText* found = std::ranges::find(STATUS_TEXTS, status, &StatusText::status);
+    *text = found == std::end(STATUS_TEXTS) ? nullptr : found->*field;
+    return *text ? SUCCESS : ERROR_INVALID_VALUE;
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+Status cuInit(unsigned flags) {
+    // There is a report even if the call is made to fail.
+    static std::once_flag once;
+    std::call_once(once, [] {
+        check_failing_function();
+        state.add_cards();
+        traps::install();
+        report_at_exit();
+    });
+    return call_at_any_time(__func__, [&] {
+        require(flags == 0, ERROR_INVALID_VALUE, "the flags must be zero");
+        if (state.initialized) return;
+        state.visible_cards = find_visible_cards();
+        require(!state.visible_cards.empty(), ERROR_NO_DEVICE);
+        state.initialized = true;
+    });
+}
+
+Status cuDriverGetVersion(int* version) {
+    return call_at_any_time(__func__, [&] { *version = 12080; });
+}
+
+Status cuGetErrorName(Status status, const char** text) { return find_text(status, &StatusText::name, text); }
+
+Status cuGetErrorString(Status status, const char** text) {
+    return find_text(status, &StatusText::description, text);
+}
+
+// The real NVRTC calls this in any libcuda that it finds.
+Status cuGetExportTable(const void** table, const void*) {
+    *table = nullptr;
+    return ERROR_NOT_SUPPORTED;
+}
+
+// Devices and contexts
+
+Status cuDeviceGetCount(int* count) {
+    return call(__func__, [&] { *count = state.visible_cards.size(); });
+}
+
+Status cuDeviceGet(int* device, int ordinal) {
+    return call(__func__, [&] {
+        state.device(ordinal);
+        *device = ordinal;
+    });
+}
+
+Status cuDeviceGetName(char* name, int capacity, int device) {
+    return call(__func__, [&] {
+        require(capacity > 0, ERROR_INVALID_VALUE, "there is no room for the name");
+        std::snprintf(name, capacity, "Fake GPU %zu", state.device(device).index);
+    });
+}
+
+Status cuDeviceGetAttribute(int* value, int attribute, int device) {
+    return call(__func__, [&] { *value = attribute_of(state.device(device), attribute); });
+}
+
+Status cuDeviceTotalMem_v2(size_t* bytes, int device) {
+    return call(__func__, [&] { *bytes = state.device(device).total_bytes; });
+}
+
+Status cuDevicePrimaryCtxRetain(Card** context, int device) {
+    return call(__func__, [&] {
+        Card& card = state.device(device);
+        if (card.retains == 0) card.require_room(card.overhead_bytes());
+        ++card.retains;
+        card.counts.opened = true;
+        *context = &card;
+    });
+}
+
+Status cuDevicePrimaryCtxRelease_v2(int device) {
+    return call(__func__, [&] {
+        Card& card = state.device(device);
+        require(card.retains > 0, ERROR_INVALID_CONTEXT, "the context is not retained");
+        if (--card.retains == 0) state.destroy_context(card);
+    });
+}
+
+Status cuCtxSetCurrent(Card* context) {
+    return call(__func__, [&] {
+        require(!context || std::ranges::count(state.visible_cards, context) > 0, ERROR_INVALID_CONTEXT,
+                "that is not a context");
+        state.thread().context = context;
+    });
+}
+
+Status cuCtxSynchronize() {
+    return call(__func__, [&] { state.synchronize(state.card(), state.card()); });
+}
+
+// Memory
+
+Status cuMemGetInfo_v2(size_t* free_bytes, size_t* total_bytes) {
+    return call(__func__, [&] {
+        *free_bytes = state.card().free_bytes();
+        *total_bytes = state.card().total_bytes;
+    });
+}
+
+Status cuMemAlloc_v2(uintptr_t* address, size_t bytes) {
+    return call(__func__, [&] {
+        Card& card = state.card();
+        require(bytes > 0, ERROR_INVALID_VALUE, "the size is zero");
+        card.require_room(bytes);
+        *address = card.memory.allocate(bytes);
+        CardCounts& counts = card.counts;
+        counts.peak_bytes = std::max(counts.peak_bytes, card.memory.allocated_bytes());
+        ++counts.allocations;
+        if (counts.launches > 0) ++counts.allocations_after_first_launch;
+    });
+}
+
+Status cuMemFree_v2(uintptr_t address) {
+    return call(__func__, [&] {
+        Card& card = state.card();
+        require(card.memory.starts_allocation(address), ERROR_INVALID_VALUE,
+                "no allocation of this card starts there");
+        state.scheduler.force(card);
+        card.memory.free(address);
+        card.require_healthy();
+    });
+}
+
+Status cuMemHostRegister_v2(uintptr_t address, size_t bytes, unsigned flags) {
+    return call(__func__, [&] { state.host_memory.add(address, bytes, flags, state.card()); });
+}
+
+Status cuMemHostUnregister(uintptr_t address) {
+    return call(__func__, [&] {
+        // The memory may be unmapped next, even after an error, so no card may still have a copy to make.
+        for (const Card& card : state.cards) state.scheduler.force(card);
+        state.card();
+        state.host_memory.remove(address);
+    });
+}
+
+Status cuMemcpyHtoDAsync_v2(uintptr_t target, const char* source, size_t bytes, Handle stream_handle) {
+    return call(__func__, [&] {
+        Stream& stream = state.stream(stream_handle);
+        Card& card = stream.card;
+        if (bytes == 0) return;
+        card.require_holds(target, bytes);
+        bool pinned = state.host_memory.is_pinned(source, bytes, card);
+        card.counts.bytes_uploaded += bytes;
+        auto upload = [&card, target, bytes](const char* from) {
+            card.memory.with_range(target, bytes, [&](void* to) { std::memcpy(to, from, bytes); });
+        };
+        if (pinned) return state.scheduler.submit(stream, [=] { upload(source); });
+
+        stream.staged_bytes += bytes;
+        state.scheduler.submit(stream, [&stream, upload, snapshot = std::string(source, bytes)] {
+            upload(snapshot.data());
+            stream.staged_bytes -= snapshot.size();
+        });
+        if (stream.staged_bytes > MAX_STAGED_BYTES) state.synchronize(stream, card);
+    });
+}
+
+Status cuMemcpyDtoHAsync_v2(void* target, uintptr_t source, size_t bytes, Handle stream_handle) {
+    return call(__func__, [&] {
+        Stream& stream = state.stream(stream_handle);
+        Card& card = stream.card;
+        if (bytes == 0) return;
+        card.require_holds(source, bytes);
+        bool pinned = state.host_memory.is_pinned(target, bytes, card);
+        card.counts.bytes_downloaded += bytes;
+        state.scheduler.submit(stream, [=, &card] {
+            card.memory.with_range(source, bytes, [&](void* from) { std::memcpy(target, from, bytes); });
+        });
+        if (!pinned) state.synchronize(stream, card);
+    });
+}
+
+Status cuMemsetD32Async(uintptr_t target, uint32_t value, size_t words, Handle stream_handle) {
+    return call(__func__, [&] {
+        Stream& stream = state.stream(stream_handle);
+        Card& card = stream.card;
+        if (words == 0) return;
+        require(target % 4 == 0 && words <= SIZE_MAX / 4, ERROR_INVALID_VALUE, "not a range of words");
+        card.require_holds(target, 4 * words);
+        state.scheduler.submit(stream, [=, &card] {
+            card.memory.with_range(target, 4 * words,
+                                   [&](void* to) { std::fill_n(static_cast<uint32_t*>(to), words, value); });
+        });
+    });
+}
+
+// Modules and launches
+
+Status cuModuleLoadData(Handle* module, const char* image) {
+    return call(__func__, [&] {
+        Card& card = state.card();
+        card.require_room(card.overhead_bytes());
+        *module = state.modules.add(std::make_shared<Module>(card, image));
+        ++card.modules;
+    });
+}
+
+Status cuModuleUnload(Handle handle) {
+    return call(__func__, [&] {
+        Module& module = state.modules.find_on(state.card(), handle);
+        state.scheduler.force(module.card);
+        std::erase_if(state.functions.objects,
+                      [&](const auto& entry) { return &entry.second->module == &module; });
+        --module.card.modules;
+        state.modules.destroy(handle);
+    });
+}
+
+Status cuModuleGetFunction(Handle* function, Handle module_handle, const char* name) {
+    return call(__func__, [&] {
+        Module& module = state.modules.find_on(state.card(), module_handle);
+        const Kernel& kernel = module.kernel(name);
+        for (const auto& [handle, known] : state.functions.objects) {
+            if (&known->kernel != &kernel) continue;
+            *function = handle;
+            return;
+        }
+        Function found = {module.card, module, name, kernel};
+        *function = state.functions.add(std::make_shared<Function>(found));
+    });
+}
+
+Status cuLaunchKernel(Handle function_handle, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                      unsigned block_x, unsigned block_y, unsigned block_z, unsigned dynamic_shared_bytes,
+                      Handle stream_handle, void** parameters, void** extra) {
+    return call(__func__, [&] {
+        Stream& stream = state.stream(stream_handle);
+        Function& function = state.functions.find_on(stream.card, function_handle);
+        Index grid = {grid_x, grid_y, grid_z};
+        check_launch(function, grid, {block_x, block_y, block_z}, dynamic_shared_bytes);
+        require(parameters && parameters[0] && !extra, ERROR_INVALID_VALUE,
+                "the arguments must be one struct, in kernelParams");
+
+        size_t bytes = function.kernel.argument_bytes;
+        Launch launch = {function, grid, block_x, dynamic_shared_bytes, {}};
+        launch.arguments.resize(bytes / sizeof(Launch::Chunk) + 1);
+        std::memcpy(launch.arguments.data(), parameters[0], bytes);
+        state.scheduler.submit(stream, [launch = std::move(launch)] { Executor::run(launch); });
+
+        stream.has_launched = state.thread().has_launched = true;
+        ++stream.card.counts.launches;
+        ++stream.card.counts.kernels[function.name];
+    });
+}
+
+// Streams and events
+
+Status cuStreamCreate(Handle* stream, unsigned flags) {
+    return call(__func__, [&] {
+        require(flags <= 1, ERROR_INVALID_VALUE, "the flags are unknown");
+        Stream::Kind kind = flags == 1 ? Stream::Kind::non_blocking : Stream::Kind::blocking;
+        *stream = state.streams.add(std::make_shared<Stream>(state.card(), kind));
+    });
+}
+
+Status cuStreamDestroy_v2(Handle stream) {
+    return call(__func__, [&] { state.streams.destroy(stream); });
+}
+
+Status cuStreamSynchronize(Handle stream) {
+    return call(__func__, [&] { state.synchronize(state.stream(stream), state.card()); });
+}
+
+Status cuStreamWaitEvent(Handle stream, Handle event, unsigned flags) {
+    return call(__func__, [&] {
+        require(flags == 0, ERROR_INVALID_VALUE, "the flags must be zero outside a graph");
+        state.scheduler.submit_wait(state.stream(stream), state.events.find(event).recorded);
+    });
+}
+
+Status cuEventCreate(Handle* event, unsigned flags) {
+    return call(__func__, [&] {
+        require(flags <= 7, ERROR_INVALID_VALUE, "the flags are unknown");
+        *event = state.events.add(std::make_shared<Event>(Event{state.card()}));
+    });
+}
+
+Status cuEventDestroy_v2(Handle event) {
+    return call(__func__, [&] { state.events.destroy(event); });
+}
+
+Status cuEventRecord(Handle event_handle, Handle stream_handle) {
+    return call(__func__, [&] {
+        Stream& stream = state.stream(stream_handle);
+        Event& event = state.events.find_on(stream.card, event_handle);
+        event.recorded = state.scheduler.mark(stream);
+        event.fruitless_queries = 0;
+    });
+}
+
+Status cuEventQuery(Handle handle) {
+    return call(__func__, [&] {
+        Event& event = state.events.find(handle);
+        if (!event.recorded.reached() && event.fruitless_queries++ == QUERIES_BEFORE_PROGRESS) {
+            state.scheduler.force(event.recorded);
+        }
+        event.card.require_healthy();
+        require(event.recorded.reached(), ERROR_NOT_READY);
+    });
+}
+
+Status cuEventSynchronize(Handle handle) {
+    return call(__func__, [&] {
+        Event& event = state.events.find(handle);
+        state.synchronize(event.recorded, event.card);
+    });
+}
+
+}  // extern "C"
+#pragma GCC visibility pop

@@ -1,0 +1,82 @@
+// The ranges of host memory that are registered, which decide whether a copy is asynchronous.
+#pragma once
+
+#include "card.h"
+
+namespace fake {
+
+class HostMemory {
+  public:
+    size_t peak_bytes = 0;
+    // All the registrations that succeeded.
+    size_t chunks = 0;
+
+    void add(uintptr_t address, size_t bytes, unsigned flags, const Card& card) {
+        require(address != 0 && bytes != 0 && flags <= ALL_FLAGS, ERROR_INVALID_VALUE, "a bad argument");
+        require(overlapping(address, bytes) == registrations.end(), ERROR_HOST_MEMORY_ALREADY_REGISTERED,
+                "the range overlaps a registered one");
+        require(bytes <= settings().pin_limit_bytes - total_bytes, ERROR_OUT_OF_MEMORY);
+        require(fault_in(address, bytes, flags & READ_ONLY), ERROR_INVALID_VALUE,
+                "the range is not mapped, or is read-only without the flag for that");
+        registrations[address] = {bytes, &card, (flags & PORTABLE) != 0};
+        total_bytes += bytes;
+        peak_bytes = std::max(peak_bytes, total_bytes);
+        ++chunks;
+    }
+
+    void remove(uintptr_t address) {
+        auto found = registrations.find(address);
+        require(found != registrations.end(), ERROR_HOST_MEMORY_NOT_REGISTERED, "no range starts there");
+        total_bytes -= found->second.bytes;
+        registrations.erase(found);
+    }
+
+    // A context takes its registrations with it.
+    void remove_all_of(const Card& card) {
+        for (auto next = registrations.begin(); next != registrations.end();) {
+            auto [address, registration] = *next++;
+            if (registration.owner == &card) remove(address);
+        }
+    }
+
+    // Whether a copy between this range and the card is from or to page-locked memory.
+    bool is_pinned(const void* start, size_t bytes, const Card& card) const {
+        auto address = reinterpret_cast<uintptr_t>(start);
+        auto found = overlapping(address, bytes);
+        if (found == registrations.end()) return false;
+        require(found->first <= address && address + bytes <= found->first + found->second.bytes,
+                ERROR_INVALID_VALUE, "the host range crosses the edge of a registration");
+        return found->second.portable || found->second.owner == &card;
+    }
+
+  private:
+    static constexpr unsigned PORTABLE = 1, READ_ONLY = 8, ALL_FLAGS = 15;
+
+    struct Registration {
+        size_t bytes;
+        const Card* owner;
+        bool portable;
+    };
+    using Registrations = std::map<uintptr_t, Registration>;
+
+    // Locking pages makes them resident. Linux before 5.14 cannot do just that, and there anything passes.
+    static bool fault_in(uintptr_t address, size_t bytes, bool read_only) {
+        constexpr int POPULATE_READ = 22, POPULATE_WRITE = 23;
+        int advice = read_only ? POPULATE_READ : POPULATE_WRITE;
+        size_t offset = address % PAGE_BYTES;
+        void* pages = reinterpret_cast<void*>(address - offset);
+        return madvise(pages, 0, advice) != 0 || madvise(pages, offset + bytes, advice) == 0;
+    }
+
+    Registrations::const_iterator overlapping(uintptr_t address, size_t bytes) const {
+        auto after = registrations.lower_bound(address + bytes);
+        if (after == registrations.begin()) return registrations.end();
+        auto last = std::prev(after);
+        return last->first + last->second.bytes > address ? last : registrations.end();
+    }
+
+    Registrations registrations;
+    size_t total_bytes = 0;
+};
+
+}  // namespace fake

@@ -1,0 +1,57 @@
+// Writes the driver's counts as JSON to FAKE_CUDA_REPORT.
+#pragma once
+
+#include "state.h"
+
+namespace fake {
+
+inline void write_card(FILE* file, const CardCounts& counts) {
+    std::fprintf(file,
+                 R"({"opened":%s,"peak_bytes":%zu,"allocations":%zu,"allocations_after_first_launch":%zu,)"
+                 R"("launches":%zu,"kernels":{)",
+                 counts.opened ? "true" : "false", counts.peak_bytes, counts.allocations,
+                 counts.allocations_after_first_launch, counts.launches);
+    const char* separator = "";
+    for (const auto& [name, launches] : counts.kernels) {
+        std::fprintf(file, R"(%s"%s":%zu)", separator, name.c_str(), launches);
+        separator = ",";
+    }
+    std::fprintf(file, R"(},"bytes_uploaded":%zu,"bytes_downloaded":%zu})", counts.bytes_uploaded,
+                 counts.bytes_downloaded);
+}
+
+inline void write_counts(FILE* file) {
+    std::fputs(R"({"cards":[)", file);
+    for (const Card& card : state.cards) {
+        if (card.index > 0) std::fputc(',', file);
+        write_card(file, card.counts);
+    }
+    size_t host = 0, background = 0;
+    for (const HostThread& thread : state.threads) {
+        (thread.has_launched ? host : background) += thread.synchronizations;
+    }
+    std::fprintf(file,
+                 R"(],"host_synchronizations":%zu,"background_synchronizations":%zu,)"
+                 R"("pinned_peak_bytes":%zu,"pinned_chunks":%zu})"
+                 "\n",
+                 host, background, state.host_memory.peak_bytes, state.host_memory.chunks);
+}
+
+// Arranges for the report to be written when this process exits, and not when a fork of it does.
+inline void report_at_exit() {
+    static const pid_t process = getpid();
+    if (settings().report_path.empty()) return;
+    std::atexit([] {
+        if (getpid() != process) return;
+        std::lock_guard guard(state.lock);
+        const std::string& path = settings().report_path;
+        std::string partial = path + "." + std::to_string(process);
+        FILE* file = std::fopen(partial.c_str(), "w");
+        if (file) write_counts(file);
+        if (!file || std::fclose(file) != 0 || std::rename(partial.c_str(), path.c_str()) != 0) {
+            std::fprintf(stderr, "fake CUDA: cannot write %s: %s\n", path.c_str(), std::strerror(errno));
+        }
+    });
+}
+
+}  // namespace fake

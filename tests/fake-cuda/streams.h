@@ -1,0 +1,145 @@
+// Streams, which put off all work until something forces it, and the two schedules that then run it.
+//
+// The thread that forces work runs it, holding the driver's lock. A wait can only name work that was
+// submitted before it, so that thread never needs another one in order to finish.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+
+#include "card.h"
+
+namespace fake {
+
+struct Stream;
+
+// A point in a stream, which is what an event holds. An empty one has been reached.
+struct Marker {
+    std::shared_ptr<Stream> stream;
+    uint64_t position = 0;
+
+    bool reached() const;
+};
+
+// Work, or else a wait.
+struct Operation {
+    uint64_t sequence;
+    std::function<void()> work;
+    Marker awaited;
+};
+
+struct Stream : std::enable_shared_from_this<Stream> {
+    // The legacy stream and the blocking streams of a card wait for each other.
+    enum class Kind { legacy, blocking, non_blocking };
+
+    Stream(Card& card, Kind kind) : card(card), kind(kind) {}
+
+    Card& card;
+    Kind kind;
+    bool has_launched = false;
+    // Snapshots of pageable memory that wait to be uploaded.
+    size_t staged_bytes = 0;
+    std::deque<Operation> pending;
+    uint64_t completed = 0;
+
+    Marker end() { return {shared_from_this(), completed + pending.size()}; }
+};
+
+inline bool Marker::reached() const { return !stream || stream->completed >= position; }
+
+class Scheduler {
+  public:
+    void submit(Stream& stream, std::function<void()> work) {
+        order_with_legacy_stream(stream);
+        push(stream, std::move(work), {});
+    }
+
+    void submit_wait(Stream& stream, const Marker& awaited) {
+        if (!awaited.reached()) push(stream, nullptr, awaited);
+    }
+
+    // The point after all that has been submitted to the stream.
+    Marker mark(Stream& stream) {
+        order_with_legacy_stream(stream);
+        return stream.end();
+    }
+
+    void force(const Marker& marker) {
+        if (marker.reached()) return;
+        if (settings().schedule == Schedule::laziest) run_until(marker);
+        else run_newest_first();
+        std::erase_if(busy, [](const auto& stream) { return stream->pending.empty(); });
+    }
+
+    void force(Stream& stream) { force(mark(stream)); }
+
+    void force(const Card& card) {
+        for (const auto& stream : std::vector(busy)) {
+            if (&stream->card == &card) force(stream->end());
+        }
+    }
+
+  private:
+    void push(Stream& stream, std::function<void()> work, const Marker& awaited) {
+        if (stream.pending.empty()) busy.push_back(stream.shared_from_this());
+        stream.pending.push_back({++sequence, std::move(work), awaited});
+    }
+
+    void order_with_legacy_stream(Stream& stream) {
+        if (stream.kind == Stream::Kind::non_blocking) return;
+        for (const auto& other : std::vector(busy)) {
+            bool opposite = other->kind != stream.kind && other->kind != Stream::Kind::non_blocking;
+            if (opposite && &other->card == &stream.card) submit_wait(stream, other->end());
+        }
+    }
+
+    static bool is_blocked(const Stream& stream) {
+        Plant ignores_waits = stream.has_launched ? Plant::missing_wait : Plant::early_reuse;
+        return settings().plant != ignores_waits && !stream.pending.front().awaited.reached();
+    }
+
+    static void run_front(Stream& stream) {
+        Operation operation = std::move(stream.pending.front());
+        stream.pending.pop_front();
+        ++stream.completed;
+        if (!operation.work || stream.card.sticky != SUCCESS) return;
+        try {
+            operation.work();
+        } catch (const Error& error) {
+            std::fprintf(stderr, "fake CUDA: card %zu: %s\n", stream.card.index, error.reason.c_str());
+            stream.card.sticky = error.status;
+        }
+    }
+
+    static void run_until(const Marker& marker) {
+        while (!marker.reached()) {
+            Stream& stream = *marker.stream;
+            if (is_blocked(stream)) run_until(stream.pending.front().awaited);
+            run_front(stream);
+        }
+    }
+
+    void run_newest_first() {
+        // A wait that is over goes before any work, so that the work behind it competes with its own age.
+        auto rank = [](const Stream& stream) {
+            const Operation& front = stream.pending.front();
+            return front.work ? front.sequence : UINT64_MAX;
+        };
+        for (;;) {
+            Stream* newest = nullptr;
+            for (const auto& stream : busy) {
+                if (stream->pending.empty() || is_blocked(*stream)) continue;
+                if (!newest || rank(*stream) > rank(*newest)) newest = stream.get();
+            }
+            if (!newest) return;
+            run_front(*newest);
+        }
+    }
+
+    // The streams with pending work, which still runs if they are destroyed.
+    std::vector<std::shared_ptr<Stream>> busy;
+    uint64_t sequence = 0;
+};
+
+}  // namespace fake
