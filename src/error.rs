@@ -15,6 +15,9 @@ pub enum Error {
     /// What was asked for does not fit in memory.
     #[error("{0}")]
     Memory(String),
+    /// A GPU, its driver or its compiler failed.
+    #[error("{0}")]
+    Gpu(String),
     /// The model hub could not be reached, or refused.
     #[error("{0}")]
     Hub(String),

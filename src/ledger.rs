@@ -26,6 +26,7 @@ pub enum Item {
     Padding,
     KvCache,
     Scratch,
+    Staging,
     Bookkeeping,
     Program,
     PageTables,
@@ -39,6 +40,7 @@ impl Item {
             Self::Padding => "padding",
             Self::KvCache => "KV cache",
             Self::Scratch => "scratch",
+            Self::Staging => "staging",
             Self::Bookkeeping => "bookkeeping",
             Self::Program => "program",
             Self::PageTables => "page tables",
@@ -50,18 +52,24 @@ impl Item {
 pub struct Ledger {
     dry: bool,
     huge_pages: bool,
+    has_page_tables: bool,
     bytes: BTreeMap<Item, u64>,
 }
 
 impl Ledger {
     /// A ledger that counts, and hands out empty blocks.
     pub fn dry() -> Self {
-        Self { dry: true, huge_pages: false, bytes: BTreeMap::new() }
+        Self { dry: true, ..Self::real(false) }
+    }
+
+    /// A ledger that counts a GPU's memory.
+    pub fn of_a_card() -> Self {
+        Self { has_page_tables: false, ..Self::dry() }
     }
 
     /// A ledger that allocates. Huge pages are faster, but cannot be split finely between NUMA nodes.
     pub fn real(huge_pages: bool) -> Self {
-        Self { dry: false, huge_pages, bytes: BTreeMap::new() }
+        Self { dry: false, huge_pages, has_page_tables: true, bytes: BTreeMap::new() }
     }
 
     pub fn is_dry(&self) -> bool {
@@ -104,7 +112,8 @@ impl Ledger {
     /// Every line that is not empty, page tables included.
     pub fn lines(&self) -> impl Iterator<Item = (Item, u64)> {
         let mapped_bytes = self.bytes.values().fold(0u64, |sum, &bytes| sum.saturating_add(bytes));
-        let tables = (Item::PageTables, mapped_bytes.div_ceil(PAGE_BYTES) * PAGE_TABLE_ENTRY_BYTES);
+        let pages = if self.has_page_tables { mapped_bytes.div_ceil(PAGE_BYTES) } else { 0 };
+        let tables = (Item::PageTables, pages * PAGE_TABLE_ENTRY_BYTES);
         self.bytes.iter().map(|(&item, &bytes)| (item, bytes)).chain([tables]).filter(|line| line.1 > 0)
     }
 

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 /// Tokens in one pass. From memory, a larger batch is no faster.
 pub const USUAL_BATCH: usize = 512;
 
+pub const MAX_GPUS: usize = 16;
+
 /// Where the weights that are in host memory live.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tier {
@@ -55,6 +57,53 @@ pub enum ProfilePath {
     Nowhere,
 }
 
+/// Sends the tensors whose names match a pattern to a device.
+#[derive(Clone, Debug)]
+pub struct Override {
+    pub text: String,
+    pub pattern: regex_automata::meta::Regex,
+    /// The `N` of `CUDAN`, or `None` for the CPU.
+    pub ordinal: Option<usize>,
+}
+
+/// A list has an entry for each GPU in use. One of sizes may also have one for all, or be empty.
+#[derive(Clone, Debug, Default)]
+pub struct GpuSettings {
+    /// The `N` of each `CUDAN` to use. The default is all.
+    pub ordinals: Option<Vec<usize>>,
+    pub vram_bytes: Vec<u64>,
+    pub expert_vram_bytes: Vec<u64>,
+    /// What to leave free.
+    pub margin_bytes: Vec<u64>,
+    /// The most layers whose dense weights go on GPUs. The head is the first of them.
+    pub layers: Option<usize>,
+    /// Each GPU's share of those.
+    pub shares: Vec<f64>,
+    /// The GPU that gets the head, as an index among those in use.
+    pub main: Option<usize>,
+    /// Whether that is the only one.
+    pub single: bool,
+    /// The earlier wins.
+    pub overrides: Vec<Override>,
+    /// The experts of so many first layers stay on the host.
+    pub cpu_expert_layers: usize,
+    /// The tokens of a batch for which an expert is uploaded, in place of the measured break-even.
+    pub upload_tokens: Option<usize>,
+}
+
+impl GpuSettings {
+    /// Whether the flags show that the user expects a GPU.
+    pub fn expect_one(&self) -> bool {
+        let has_list =
+            !(self.vram_bytes.is_empty() && self.expert_vram_bytes.is_empty() && self.shares.is_empty());
+        has_list
+            || self.layers.is_some_and(|layers| layers > 0)
+            || self.main.is_some()
+            || self.cpu_expert_layers > 0
+            || !self.overrides.is_empty()
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
     /// A cap on the process's resident memory.
@@ -67,6 +116,7 @@ pub struct Settings {
     pub no_prefetch: bool,
     pub numa: Option<Numa>,
     pub profile: ProfilePath,
+    pub gpus: GpuSettings,
 
     /// Tokens of context. 0 is the length that the model was trained for.
     pub context: Option<usize>,

@@ -44,7 +44,7 @@ fn decode_and_prefill_allocate_nothing() {
             ["", "--no-mmap", &paged, &format!("{paged} --io pread"), &format!("{paged} --load-mode mmap")]
         {
             let start = ALLOCATIONS.0.load(SeqCst);
-            let line = ["-m", path.to_str().unwrap(), "-t", "2", "--no-profile"];
+            let line = ["-m", path.to_str().unwrap(), "-t", "2", "--no-profile", "--device", "none"];
             let mut feed =
                 preheat::unstable::feeder(line.into_iter().chain(flags.split_whitespace())).unwrap();
             assert!(ALLOCATIONS.0.load(SeqCst) > start, "loading allocates, so nothing is being counted");

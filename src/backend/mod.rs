@@ -4,18 +4,22 @@
 //! failure at the next call that returns data to the host.
 
 pub mod cpu;
+pub mod cuda;
+mod devices;
 mod routing;
+mod scratch;
 
 use std::ops::Range;
 
-pub use routing::{Routing, RoutingRule};
+pub use devices::{BreakEven, Device, Devices};
+pub use routing::{Routing, RoutingRule, Site};
 
 use crate::error::Result;
 use crate::gguf::Extent;
 use crate::ledger::Ledger;
 use crate::quant::TensorType;
 
-/// The most experts in one call of [`Backend::run_experts`].
+/// The most experts in one call of [`cpu::Cpu::run_experts`].
 pub const MAX_WAVE: usize = 32;
 
 /// Rows of f32 activations in a device's scratch memory.
@@ -48,6 +52,12 @@ pub struct MatrixShape {
     pub rows: usize,
 }
 
+impl MatrixShape {
+    pub fn bytes(self) -> u64 {
+        self.kind.bytes_for(self.width) as u64 * self.rows as u64
+    }
+}
+
 /// A dense matrix on a device.
 #[derive(Clone, Copy, Debug)]
 pub struct Matrix {
@@ -59,6 +69,14 @@ pub struct Matrix {
 #[derive(Clone, Copy, Debug)]
 pub struct Vector {
     id: usize,
+    length: usize,
+}
+
+/// An RMS norm, of each run of as many values as there are weights.
+#[derive(Clone, Copy, Debug)]
+pub struct Norm {
+    pub weights: Vector,
+    pub epsilon: f32,
 }
 
 /// One layer's keys and values for one sequence.
@@ -107,6 +125,13 @@ pub enum Pairing {
     Halves,
 }
 
+/// Heads for the rotary embedding, with the norm that each goes through first.
+#[derive(Clone, Copy, Debug)]
+pub struct Turn {
+    pub heads: Rows,
+    pub norm: Option<Norm>,
+}
+
 /// An operation that will be run, so that the device can size its own scratch.
 #[derive(Clone, Copy, Debug)]
 pub enum Need {
@@ -122,6 +147,10 @@ pub enum Need {
     Attention {
         shape: AttentionShape,
         tokens: usize,
+    },
+    /// So much at once, to or from the host. A card without this need has no work.
+    Transfer {
+        floats: usize,
     },
 }
 
@@ -149,7 +178,7 @@ pub struct Attend {
     pub output: Rows,
 }
 
-/// One routed layer's experts at work on a batch.
+/// One routed layer's experts at work on the CPU.
 #[derive(Clone, Copy)]
 pub struct ExpertBatch<'a> {
     pub matrices: Gated<MatrixShape>,
@@ -188,23 +217,22 @@ pub trait Backend: Send {
     fn write(&mut self, rows: Rows, fill: &mut dyn FnMut(&mut [f32]) -> Result<()>) -> Result<()>;
     fn read(&mut self, rows: Rows) -> Result<&[f32]>;
 
-    /// Normalizes each run of as many values as there are weights. `output` may be `input`.
-    fn rms_norm(&mut self, input: Rows, weights: Vector, epsilon: f32, output: Rows);
+    fn set(&mut self, rows: Rows, values: &[f32]) -> Result<()> {
+        self.write(rows, &mut |cells| {
+            cells.copy_from_slice(values);
+            Ok(())
+        })
+    }
+
+    /// `output` may be `input`.
+    fn rms_norm(&mut self, input: Rows, norm: Norm, output: Rows);
+    /// `values` may have several times as many rows as `sums`, and each such run is added.
     fn add_scaled(&mut self, sums: Rows, values: Rows, scale: f32);
     /// Several matrices times one input.
     fn project(&mut self, input: Rows, projections: &[Projection]);
-    /// Turns the start of each head by its token's row of `angles`: the cosines, then the sines.
-    fn rotate(&mut self, heads: Rows, head_width: usize, angles: Rows, pairing: Pairing);
+    /// Turns the start of each query and key by its token's row of `angles`: the cosines, then the sines.
+    fn rotate(&mut self, turns: [Turn; 2], head_width: usize, angles: Rows, pairing: Pairing);
     /// Appends the keys and values to the cache, and attends.
     fn attend(&mut self, attend: &Attend);
     fn feed_forward(&mut self, input: Rows, matrices: Gated<Matrix>, output: Rows);
-
-    /// Chooses each token's experts from the router's scores.
-    fn route(&mut self, scores: Rows, rule: RoutingRule, routing: &mut Routing) -> Result<()>;
-    /// Prepares the input, once for all the waves of a layer.
-    fn begin_experts(&mut self, batch: &ExpertBatch);
-    /// Runs the experts that are at hand. Their order and their split into waves do not change the result.
-    fn run_experts(&mut self, batch: &ExpertBatch, wave: &[ExpertWork]);
-    /// Adds up each token's weighted outputs, in the order of its choices.
-    fn combine_experts(&mut self, batch: &ExpertBatch, output: Rows);
 }

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::error::{Result, fail};
+
 /// How scores become choices: the best `top_k`, weighted by a softmax over them.
 #[derive(Clone, Copy, Debug)]
 pub struct RoutingRule {
@@ -17,6 +19,41 @@ pub struct Choice {
     pub weight: f32,
     /// The row of this choice among all of them, when they are grouped by expert.
     pub row: u32,
+    group: u32,
+}
+
+impl Choice {
+    fn new(expert: u32, weight: f32) -> Self {
+        Self { expert, weight, row: 0, group: 0 }
+    }
+}
+
+/// Where an expert is computed in this batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Site {
+    Cpu,
+    /// `slot` is in bytes, among the card's slots.
+    Resident {
+        card: usize,
+        slot: u64,
+    },
+    /// It is uploaded from the host, and not kept.
+    Streamed {
+        card: usize,
+    },
+}
+
+impl Site {
+    pub fn card(self) -> Option<usize> {
+        match self {
+            Self::Cpu => None,
+            Self::Resident { card, .. } | Self::Streamed { card } => Some(card),
+        }
+    }
+
+    pub fn needs_host_copy(self) -> bool {
+        !matches!(self, Self::Resident { .. })
+    }
 }
 
 /// The tokens that chose one expert.
@@ -24,6 +61,7 @@ pub struct Choice {
 pub struct Group {
     pub expert: u32,
     pub rows: Range<usize>,
+    pub site: Site,
 }
 
 #[derive(Debug, Default)]
@@ -62,7 +100,7 @@ impl Routing {
                     self.choices.pop();
                 }
                 let rank = self.choices[start..].iter().take_while(|better| better.weight >= weight).count();
-                self.choices.insert(start + rank, Choice { expert, weight, row: 0 });
+                self.choices.insert(start + rank, Choice::new(expert, weight));
             }
             let chosen = &mut self.choices[start..];
             // A NaN may have lost its place to a number; it must still spoil the result.
@@ -78,8 +116,30 @@ impl Routing {
     pub fn force(&mut self, experts: &[u32]) {
         let weight = (experts.len() as f32).recip();
         self.choices.clear();
-        self.choices.extend(experts.iter().map(|&expert| Choice { expert, weight, row: 0 }));
+        self.choices.extend(experts.iter().map(|&expert| Choice::new(expert, weight)));
         self.group(experts.len());
+    }
+
+    /// Takes the choices that a card made among `experts`: each an index, as the bits of a float, and a weight.
+    pub fn adopt(&mut self, choices: &[f32], top_k: usize, experts: usize) -> Result<()> {
+        self.choices.clear();
+        self.choices.extend(
+            choices.as_chunks().0.iter().map(|&[index, weight]| Choice::new(index.to_bits(), weight)),
+        );
+        if self.choices.iter().any(|choice| choice.expert as usize >= experts) {
+            fail!(Gpu, "a GPU chose an expert that does not exist; check it with `preheat doctor`");
+        }
+        self.group(top_k);
+        Ok(())
+    }
+
+    /// Changes where each group is computed, which at first is the CPU.
+    pub fn place(&mut self, site_of: impl Fn(&Group) -> Site) {
+        self.groups.iter_mut().for_each(|group| group.site = site_of(group));
+    }
+
+    pub fn site_of(&self, choice: &Choice) -> Site {
+        self.groups[choice.group as usize].site
     }
 
     fn group(&mut self, per_token: usize) {
@@ -95,8 +155,9 @@ impl Routing {
             *token /= per_token as u32;
             match self.groups.last_mut() {
                 Some(group) if group.expert == choice.expert => group.rows.end += 1,
-                _ => self.groups.push(Group { expert: choice.expert, rows: row..row + 1 }),
+                _ => self.groups.push(Group { expert: choice.expert, rows: row..row + 1, site: Site::Cpu }),
             }
+            choice.group = self.groups.len() as u32 - 1;
         }
     }
 
@@ -112,6 +173,11 @@ impl Routing {
     /// In the order of the experts.
     pub fn groups(&self) -> &[Group] {
         &self.groups
+    }
+
+    /// The token of each row.
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
     }
 
     pub fn tokens_of(&self, group: &Group) -> &[u32] {

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::builder::{BoolishValueParser, RangedU64ValueParser};
 use clap::{Args, ValueEnum};
 
+use super::gpu_flags::GpuFlags;
 use crate::engine::sampling::Sampling;
 use crate::hub::Reference;
 use crate::settings::{Io, Numa, ProfilePath, Settings, Tier};
@@ -118,6 +119,8 @@ pub struct EngineFlags {
     numa: Option<Numa>,
 
     #[command(flatten)]
+    gpus: GpuFlags,
+    #[command(flatten)]
     profile: ProfileFlags,
 }
 
@@ -139,6 +142,7 @@ impl EngineFlags {
             no_prefetch: self.no_prefetch,
             numa: self.numa,
             profile: self.profile.path(),
+            gpus: self.gpus.settings(),
             context: self.ctx_size,
             smallest_context: if self.fit == Some(false) { Some(usize::MAX) } else { self.fit_ctx },
             batch: self.ubatch_size,

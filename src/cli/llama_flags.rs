@@ -15,6 +15,15 @@ const ALIASES: &[(&str, &str)] = &[
     ("-lm", "--load-mode"),
     ("-fit", "--fit"),
     ("-fitc", "--fit-ctx"),
+    ("-fitt", "--fit-target"),
+    ("-dev", "--device"),
+    ("-ngl", "--gpu-layers"),
+    ("-ts", "--tensor-split"),
+    ("-mg", "--main-gpu"),
+    ("-sm", "--split-mode"),
+    ("-ot", "--override-tensor"),
+    ("-cmoe", "--cpu-moe"),
+    ("-ncmoe", "--n-cpu-moe"),
     ("-sys", "--system-prompt"),
     ("-no-cnv", "--raw"),
     ("--no-conversation", "--raw"),
@@ -42,7 +51,6 @@ enum Verdict {
     Refuse(&'static str, &'static [&'static str]),
 }
 
-const NO_GPU: Verdict = Verdict::Ignore("preheat computes on the CPU only");
 const NO_EFFECT: Verdict = Verdict::Ignore("they have no effect in preheat");
 const NO_DRAFTS: Verdict = Verdict::Ignore("preheat does not speculate");
 const OTHER_SAMPLER: &str = "use --temp, --top-k, --top-p, --min-p and the penalties";
@@ -50,12 +58,10 @@ const OTHER_SAMPLER: &str = "use --temp, --top-k, --top-p, --min-p and the penal
 /// Names that are separated by spaces. One that ends in `*` stands for all that begin so.
 const FOREIGN: &[(&str, Value, Verdict)] = &[
     (
-        "-ngl --gpu-layers --n-gpu-layers -ts --tensor-split -mg --main-gpu -sm --split-mode",
-        Value::One,
-        NO_GPU,
+        "-nkvo --no-kv-offload",
+        Value::None,
+        Verdict::Ignore("a KV cache stays with its layer; -ngl moves both"),
     ),
-    ("-ot --override-tensor -ncmoe --n-cpu-moe -fitt --fit-target --vram --expert-vram", Value::One, NO_GPU),
-    ("-cmoe --cpu-moe -nkvo --no-kv-offload", Value::None, NO_GPU),
     ("-fa --flash-attn --log-colors --color", Value::Perhaps, NO_EFFECT),
     (
         "-np --parallel -tb --threads-batch -lv --verbosity --log-verbosity --log-file --prio --poll",
@@ -74,11 +80,6 @@ const FOREIGN: &[(&str, Value, Verdict)] = &[
     ),
     ("--log-disable --log-timestamps --no-log-timestamps --log-prefix", Value::None, NO_EFFECT),
     ("--spec-* --draft* -ctkd -ctvd -ngld -md --model-draft", Value::One, NO_DRAFTS),
-    (
-        "-dev --device",
-        Value::One,
-        Verdict::Refuse("preheat computes on the CPU only; use -dev none", &["none"]),
-    ),
     (
         "-ctk --cache-type-k -ctv --cache-type-v",
         Value::One,
@@ -174,8 +175,18 @@ pub fn translate(root: &Command, arguments: impl Iterator<Item = OsString>) -> T
                 out.refused.push(format!("{name} (see --help)"))
             }
             (own, _) => {
+                let value = next_value(own.unwrap_or(Value::None));
+                // Checked here, so that it is in the one message with the other refusals.
+                let devices = attached
+                    .or(value.as_ref().and_then(|value| value.to_str()))
+                    .filter(|_| name == "--device");
+                if let Some((devices, Err(remedy))) =
+                    devices.map(|text| (text, super::gpu_flags::devices(text)))
+                {
+                    out.refused.push(format!("{name} {devices} ({remedy})"));
+                }
                 out.arguments.push(attached.map_or(name.into(), |value| format!("{name}={value}").into()));
-                out.arguments.extend(next_value(own.unwrap_or(Value::None)));
+                out.arguments.extend(value);
             }
         }
     }
@@ -240,9 +251,11 @@ mod tests {
     #[test]
     fn harmless_flags_are_dropped_with_a_notice() {
         let (line, out) =
-            translated("preheat run -ngl -1 -fa -m x -fa on --cpu-moe -ctk f16 --spec-draft-n-max 2");
+            translated("preheat run -np 1 -fa -m x -fa on --jinja -ctk f16 --spec-draft-n-max 2");
         assert_eq!(line, "preheat run -m x");
-        assert!(out.notices().any(|notice| notice.contains("-ngl, --cpu-moe")) && out.refusal().is_none());
+        assert!(
+            out.notices().any(|notice| notice.contains("-np, -fa, -fa, --jinja")) && out.refusal().is_none()
+        );
     }
 
     #[test]

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::flags::ModelFlags;
 use super::terminal::{self, Progress};
-use crate::engine::{Engine, Meter, Source, WarmupReport};
+use crate::engine::{Engine, Meter, Reach, Source, WarmupReport};
 use crate::error::{Error, IoContext, Result, fail};
 use crate::hub::{Freshness, Hub, Reference};
 use crate::placement::Plan;
@@ -53,17 +53,27 @@ pub fn download(reference: &Reference, freshness: Freshness) -> Result<PathBuf> 
 /// Plans and loads, warms unless `no_warmup`, and says on standard error how it went.
 pub fn engine(source: Source, settings: &Settings, no_warmup: bool) -> Result<Engine> {
     let plan = source.plan(settings, false)?;
-    planned_engine(source, settings, plan, no_warmup)
+    planned_engine(source, settings, plan, (!no_warmup).then_some(Reach::Budget))
 }
 
-pub fn planned_engine(source: Source, settings: &Settings, plan: Plan, no_warmup: bool) -> Result<Engine> {
+pub fn planned_engine(
+    source: Source,
+    settings: &Settings,
+    plan: Plan,
+    warmup: Option<Reach>,
+) -> Result<Engine> {
     let start = Instant::now();
-    let (engine, report) = with_progress(|meter| {
+    let meter = &Meter::default();
+    let (engine, report) = with_progress(meter, || {
         let mut engine = load(source, settings, plan, meter)?;
-        let report = (!no_warmup).then(|| engine.warm(false, meter)).transpose()?;
+        let report = warmup.map(|reach| engine.warm(reach, meter)).transpose()?;
         Ok((engine, report))
     })?;
-    let coverage = report.map_or("experts not warmed".into(), |report| coverage(&report));
+    let mut coverage = report.map_or("experts not warmed".into(), |report| coverage(&report));
+    if warmup == Some(Reach::AtHand) && report.is_some_and(|report| report.experts_run < report.experts_total)
+    {
+        coverage += ", and since they do not all fit, the prompt's own come next";
+    }
     terminal::note(format_args!(
         "loaded in {:.1} s: {coverage}; {}",
         start.elapsed().as_secs_f64(),
@@ -86,12 +96,17 @@ pub fn load(source: Source, settings: &Settings, plan: Plan, meter: &Meter) -> R
 }
 
 fn summary(engine: &Engine) -> String {
-    let Plan { layout, resources, ledger } = engine.plan();
+    let Plan { layout, resources, price } = engine.plan();
+    let gpu = |card: usize| {
+        let (ordinal, bytes) = (resources.cards.budgets[card].ordinal, Size(price.gpus[card].total_bytes()));
+        format!("; CUDA{ordinal} holds {bytes}, with {} experts", layout.gpus.slots.count_on(card))
+    };
+    let gpus: String = (0..price.gpus.len()).filter(|&card| layout.gpus.has_work(card)).map(gpu).collect();
     format!(
-        "{} ({}), {} planned, context {}, batch {}, {} x {}",
+        "{} ({}), {} planned, context {}, batch {}, {} x {}{gpus}",
         layout.tier.name(),
         engine.read_method(),
-        Size(ledger.total_bytes()),
+        Size(price.host.total_bytes()),
         layout.context,
         layout.batch,
         resources.threads,
@@ -113,8 +128,8 @@ pub fn coverage(
 }
 
 /// Shows the meter while `work` runs.
-pub fn with_progress<T>(work: impl FnOnce(&Meter) -> Result<T>) -> Result<T> {
-    let (meter, (running, ended)) = (&Meter::default(), channel::<()>());
+pub fn with_progress<T>(meter: &Meter, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let (running, ended) = channel::<()>();
     let draw = move || {
         let mut progress = Progress::new("warming", 0);
         while ended.recv_timeout(REDRAW_INTERVAL) == Err(RecvTimeoutError::Timeout) {
@@ -129,7 +144,7 @@ pub fn with_progress<T>(work: impl FnOnce(&Meter) -> Result<T>) -> Result<T> {
         // If no thread can be had, there is only no progress to see.
         _ = std::thread::Builder::new().name("progress".into()).spawn_scoped(scope, draw);
         let _running = running;
-        work(meter)
+        work()
     })
 }
 

@@ -1,8 +1,10 @@
 //! The command line: one file per subcommand, and all terminal output.
 
 mod bench;
+mod doctor;
 mod feeder;
 mod flags;
+mod gpu_flags;
 mod inspect;
 mod llama_flags;
 mod load;
@@ -58,6 +60,8 @@ enum Command {
     Pull(pull::Arguments),
     /// Describe a GGUF file
     Inspect(inspect::Arguments),
+    /// Check the machine, its disk and its GPUs
+    Doctor(doctor::Arguments),
     /// Measure prefill and decode
     Bench(bench::Arguments),
     /// Show hit rate and expected speed against memory, from a trace
@@ -88,6 +92,7 @@ pub fn main() -> ExitCode {
         Command::Plan(arguments) => plan::main(arguments),
         Command::Pull(arguments) => pull::main(arguments),
         Command::Inspect(arguments) => inspect::main(arguments),
+        Command::Doctor(arguments) => doctor::main(arguments),
         Command::Bench(arguments) => bench::main(arguments),
         Command::Replay(arguments) => replay::main(arguments),
         Command::Perplexity(arguments) => perplexity::main(arguments),

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::flags::LoadFlags;
 use super::{load, terminal};
-use crate::engine::Source;
+use crate::engine::{Reach, Source};
 use crate::error::{Result, fail};
 use crate::text::{Special, Tokenizer};
 
@@ -51,7 +51,12 @@ pub fn main(arguments: Arguments) -> Result<()> {
         );
     }
 
-    let mut engine = load::planned_engine(source, &settings, plan, arguments.load.engine.no_warmup)?;
+    let mut engine = load::planned_engine(
+        source,
+        &settings,
+        plan,
+        (!arguments.load.engine.no_warmup).then_some(Reach::Budget),
+    )?;
     let (mut count, mut sum, mut squares) = (0.0, 0.0, 0.0);
     for (index, chunk) in tokens.chunks_exact_mut(context).take(chunks).enumerate() {
         chunk[0] = bos.unwrap_or(chunk[0]);

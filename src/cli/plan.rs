@@ -1,12 +1,13 @@
 //! `preheat plan`: what would go where, and why.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::flags::LoadFlags;
 use super::terminal;
+use crate::backend::Device;
 use crate::engine::Source;
 use crate::error::Result;
-use crate::ledger::Item;
+use crate::ledger::{Item, Ledger};
 use crate::placement::{Layout, Plan};
 use crate::settings::{Settings, Tier};
 use crate::size::Size;
@@ -23,77 +24,163 @@ pub struct Arguments {
 pub fn main(arguments: Arguments) -> Result<()> {
     let (source, settings) = (Source::open(&arguments.load.engine.model.path()?)?, arguments.load.settings());
     let plan = source.plan(&settings, true)?;
-    let Plan { layout, resources, ledger } = &plan;
-    let (total_bytes, expert_bytes) = (ledger.total_bytes(), ledger.bytes(Item::Experts));
-    let disk_bytes = source.table.total_bytes().saturating_sub(expert_bytes);
-    let node_bytes = total_bytes.div_ceil(resources.nodes.len().max(1) as u64);
+    let report = Report { plan: &plan, settings: &settings };
+    if arguments.json { terminal::line(report.json()) } else { report.print(&source) }
+}
 
-    if arguments.json {
-        let item = |(item, bytes): (Item, u64)| json!({ "name": item.name(), "bytes": bytes, "why": why(item, layout, &settings) });
-        let nodes = resources.nodes.iter().map(|node| json!({ "id": node.id, "total_bytes": node_bytes }));
-        return terminal::line(json!({
+struct Report<'a> {
+    plan: &'a Plan,
+    settings: &'a Settings,
+}
+
+fn row(name: &str, bytes: u64, why: &str) -> Result<()> {
+    terminal::line(format_args!("  {name:<14}{:>11}  {why}", Size(bytes)))
+}
+
+impl Report<'_> {
+    fn ledger(&self, device: Device) -> &Ledger {
+        device.card().map_or(&self.plan.price.host, |card| &self.plan.price.gpus[card])
+    }
+
+    fn node_bytes(&self) -> u64 {
+        self.plan.price.host.total_bytes().div_ceil(self.plan.resources.nodes.len().max(1) as u64)
+    }
+
+    /// The blocks that have a stage on `device`, and whether the head is there.
+    fn blocks_on(&self, device: Device) -> (Vec<usize>, bool) {
+        let stages = self.plan.price.stages.iter().filter(|stage| stage.device == device);
+        let mut blocks: Vec<_> = stages.clone().filter_map(|stage| stage.block).collect();
+        blocks.dedup();
+        (blocks, stages.into_iter().any(|stage| stage.block.is_none()))
+    }
+
+    fn device_json(&self, device: Device, budget_bytes: u64, experts: usize, more: Value) -> Value {
+        let item = |(item, bytes): (Item, u64)| json!({ "name": item.name(), "bytes": bytes, "why": self.why(item, device) });
+        let (ledger, (layers, head)) = (self.ledger(device), self.blocks_on(device));
+        let mut all = json!({
+            "total_bytes": ledger.total_bytes(),
+            "expert_bytes": ledger.bytes(Item::Experts),
+            "budget_bytes": budget_bytes,
+            "experts": experts,
+            "layers": layers,
+            "head": head,
+            "items": ledger.lines().map(item).collect::<Vec<_>>(),
+        });
+        more.as_object().into_iter().flatten().for_each(|(key, value)| all[key] = value.clone());
+        all
+    }
+
+    fn json(&self) -> Value {
+        let Plan { layout, resources, .. } = self.plan;
+        let nodes =
+            resources.nodes.iter().map(|node| json!({ "id": node.id, "total_bytes": self.node_bytes() }));
+        let host = json!({ "tier": layout.tier.name(), "nodes": nodes.collect::<Vec<_>>() });
+        let gpus = resources.cards.budgets.iter().enumerate().map(|(index, card)| {
+            let more = json!({ "device": format!("CUDA{}", card.ordinal), "name": card.name() });
+            self.device_json(Device::Gpu(index), card.budget_bytes, layout.gpus.slots.count_on(index), more)
+        });
+        json!({
             "context": layout.context,
             "batch": layout.batch,
             "threads": resources.threads,
-            "host": {
-                "total_bytes": total_bytes,
-                "expert_bytes": expert_bytes,
-                "budget_bytes": resources.budget_bytes,
-                "tier": layout.tier.name(),
-                "experts": layout.slots.count(),
-                "items": ledger.lines().map(item).collect::<Vec<_>>(),
-                "nodes": nodes.collect::<Vec<_>>(),
-            },
-            "gpus": [],
-        }));
+            "host": self.device_json(Device::Cpu, resources.budget_bytes, layout.slots.count(), host),
+            "gpus": gpus.collect::<Vec<_>>(),
+        })
     }
 
-    let row =
-        |name: &str, bytes, why: &str| terminal::line(format_args!("  {name:<14}{:>11}  {why}", Size(bytes)));
-    terminal::line(format_args!("Host memory, with {} threads", resources.threads))?;
-    ledger.lines().try_for_each(|(item, bytes)| row(item.name(), bytes, &why(item, layout, &settings)))?;
-    row("total", total_bytes, &format!("of {} ({})", Size(resources.budget_bytes), resources.budget_reason))?;
-    for node in &resources.nodes {
-        let why = format!("of {}: an equal share of each matrix's rows", Size(node.available_bytes));
-        row(&format!("NUMA node {}", node.id), node_bytes, &why)?;
+    fn print_device(&self, device: Device, budget_bytes: u64, budget_reason: &str) -> Result<()> {
+        let ledger = self.ledger(device);
+        ledger.lines().try_for_each(|(item, bytes)| row(item.name(), bytes, &self.why(item, device)))?;
+        row("total", ledger.total_bytes(), &format!("of {} ({budget_reason})", Size(budget_bytes)))
     }
-    terminal::line("Disk")?;
-    if !layout.slots.holds_all() {
-        let count = layout.slots.grid.count() - layout.slots.count();
-        row("experts", disk_bytes, &format!("{count}, read when they are routed to"))?;
-    }
-    let embedding = source.files.gguf.tensor("token_embd.weight").map_or(0, |tensor| tensor.extent.bytes);
-    row("embedding", embedding, "read a row at a time")
-}
 
-fn why(item: Item, Layout { context, batch, tier, slots }: &Layout, settings: &Settings) -> String {
-    let origin = |given: bool, flag: &str| {
-        if given { format!("from {flag}") } else { format!("set {flag} to change") }
-    };
-    let tier_reason = match tier {
-        _ if settings.tier.is_some() => "as asked",
-        Tier::PageCache => "since the model fits",
-        Tier::Pinned if settings.expert_ram_bytes.is_some() => "under --expert-ram",
-        Tier::Pinned => "since the model does not fit",
-    };
-    match item {
-        Item::DenseWeights => format!("always resident, in the {}, {tier_reason}", tier.name()),
-        Item::Experts if slots.holds_all() => format!("all {}, in the {}", slots.count(), tier.name()),
-        Item::Experts => {
-            let (count, total) = (slots.count(), slots.grid.count());
+    fn print(&self, source: &Source) -> Result<()> {
+        let Plan { layout, resources, price } = self.plan;
+        for (index, card) in resources.cards.budgets.iter().enumerate() {
+            terminal::line(format_args!("CUDA{} ({})", card.ordinal, card.name()))?;
+            self.print_device(Device::Gpu(index), card.budget_bytes, &card.budget_reason)?;
+        }
+        terminal::line(format_args!("Host memory, with {} threads", resources.threads))?;
+        self.print_device(Device::Cpu, resources.budget_bytes, &resources.budget_reason)?;
+        for node in &resources.nodes {
+            let why = format!("of {}: an equal share of each matrix's rows", Size(node.available_bytes));
+            row(&format!("NUMA node {}", node.id), self.node_bytes(), &why)?;
+        }
+        terminal::line("Disk")?;
+        if let count @ 1.. =
+            layout.slots.grid.count().saturating_sub(layout.slots.count() + layout.gpus.slots.count())
+        {
+            let held_bytes: u64 =
+                price.gpus.iter().chain([&price.host]).map(|ledger| ledger.bytes(Item::Experts)).sum();
+            row(
+                "experts",
+                source.table.total_bytes().saturating_sub(held_bytes),
+                &format!("{count}, read when they are routed to"),
+            )?;
+        }
+        let embedding = source.files.gguf.tensor("token_embd.weight").map_or(0, |tensor| tensor.extent.bytes);
+        row("embedding", embedding, "read a row at a time")
+    }
+
+    /// As in "layers 0-11, 14 and the head".
+    fn describe_layers(&self, device: Device) -> String {
+        let (blocks, head) = self.blocks_on(device);
+        let run = |run: &[usize]| {
+            if let [first, .., last] = run { format!("{first}-{last}") } else { run[0].to_string() }
+        };
+        let runs: Vec<_> = blocks.chunk_by(|a, b| a + 1 == *b).map(run).collect();
+        let layers = (!runs.is_empty()).then(|| format!("layers {}", runs.join(", ")));
+        layers.into_iter().chain(head.then(|| "the head".into())).collect::<Vec<_>>().join(" and ")
+    }
+
+    fn why(&self, item: Item, device: Device) -> String {
+        let (Layout { context, batch, tier, slots, gpus }, settings) = (&self.plan.layout, self.settings);
+        let origin = |given: bool, flag: &str| {
+            if given { format!("from {flag}") } else { format!("set {flag} to change") }
+        };
+        let share = |count: usize| {
             format!(
-                "the hottest {count} of {total} ({}), in the {}",
-                terminal::percent(count as f64 / total as f64),
-                tier.name()
+                "{count} of {} ({})",
+                slots.grid.count(),
+                terminal::percent(count as f64 / slots.grid.count() as f64)
             )
+        };
+        let tier_reason = match tier {
+            _ if settings.tier.is_some() => "as asked",
+            Tier::PageCache => "since the model fits",
+            Tier::Pinned if settings.expert_ram_bytes.is_some() => "under --expert-ram",
+            Tier::Pinned => "since the model does not fit",
+        };
+        let (tier, has_gpus) = (tier.name(), !self.plan.price.gpus.is_empty());
+        match (item, device) {
+            (Item::DenseWeights, Device::Gpu(_)) => self.describe_layers(device),
+            (Item::DenseWeights, _) if has_gpus => format!("{}, in the {tier}", self.describe_layers(device)),
+            (Item::DenseWeights, _) => format!("always resident, in the {tier}, {tier_reason}"),
+            (Item::Experts, Device::Gpu(card)) => {
+                format!("{}, the hottest as decode goes", share(gpus.slots.count_on(card)))
+            }
+            (Item::Experts, _) if slots.holds_all() => format!("all {}, in the {tier}", slots.count()),
+            (Item::Experts, _) if has_gpus => {
+                format!("the hottest {} that no GPU has, in the {tier}", share(slots.count()))
+            }
+            (Item::Experts, _) => format!("the hottest {}, in the {tier}", share(slots.count())),
+            (Item::Padding, Device::Gpu(_)) => "alignment for wide loads".into(),
+            (Item::Padding, _) => "alignment for direct reads and pages".into(),
+            (Item::KvCache, _) => {
+                format!("f16, for a context of {context} ({})", origin(settings.context.is_some(), "-c"))
+            }
+            (Item::Scratch, _) => {
+                format!("for batches of {batch} ({})", origin(settings.batch.is_some(), "-ub"))
+            }
+            (Item::Staging, Device::Gpu(_)) => "two buffers that prefill streams experts through".into(),
+            (Item::Staging, _) => "page-locked buffers to and from the GPUs".into(),
+            (Item::Bookkeeping, Device::Gpu(_)) => "the slot table".into(),
+            (Item::Bookkeeping, _) => "the tables of tensors, experts and tokens".into(),
+            (Item::Program, _) if has_gpus => {
+                "code, threads, the vocabulary, the sampler and the GPU driver".into()
+            }
+            (Item::Program, _) => "code, threads, the vocabulary and the sampler".into(),
+            (Item::PageTables, _) => "8 bytes for each 4 KiB of the above".into(),
         }
-        Item::Padding => "alignment for direct reads and pages".into(),
-        Item::KvCache => {
-            format!("f16, for a context of {context} ({})", origin(settings.context.is_some(), "-c"))
-        }
-        Item::Scratch => format!("for batches of {batch} ({})", origin(settings.batch.is_some(), "-ub")),
-        Item::Bookkeeping => "the tables of tensors, experts and tokens".into(),
-        Item::Program => "code, threads, the vocabulary and the sampler".into(),
-        Item::PageTables => "8 bytes for each 4 KiB of the above".into(),
     }
 }

@@ -145,14 +145,16 @@ pub fn main(arguments: Arguments) -> Result<()> {
             share,
             bytes,
             hit_rates.map(|rate| (rate, costs.as_ref().map(|costs| costs.tokens_per_second(rate)))),
+            trace.in_vram(&[slots]),
         )
     });
 
     if arguments.json {
-        let rows = rows.map(|(share, bytes, results)| {
+        let rows = rows.map(|(share, bytes, results, vram)| {
             let [ours, lru, belady] =
                 results.map(|(rate, speed)| json!({ "hit_rate": rate, "tokens_per_second": speed }));
-            json!({ "share": share, "expert_bytes": bytes, "preheat": ours, "lru": lru, "belady": belady })
+            let vram = json!({ "hit_rate": vram.hit_rate(), "promoted_share": vram.moved_share });
+            json!({ "share": share, "expert_bytes": bytes, "preheat": ours, "lru": lru, "belady": belady, "vram": vram })
         });
         return terminal::line(serde_json::Value::from_iter(rows));
     }
@@ -161,10 +163,10 @@ pub fn main(arguments: Arguments) -> Result<()> {
         trace.tokens()
     ))?;
     terminal::line(format_args!(
-        "{:>7}{:>12}{:>19}{:>19}{:>19}",
-        "experts", "memory", "preheat", "LRU", "Belady"
+        "{:>7}{:>12}{:>19}{:>19}{:>19}{:>10}{:>10}",
+        "experts", "memory", "preheat", "LRU", "Belady", "as VRAM", "promoted"
     ))?;
-    for (share, bytes, results) in rows {
+    for (share, bytes, results, vram) in rows {
         let cells = results.map(|(rate, speed)| {
             format!(
                 "{:>9}{:>10}",
@@ -173,7 +175,8 @@ pub fn main(arguments: Arguments) -> Result<()> {
             )
         });
         let bytes = bytes.map_or("-".into(), |bytes| Size(bytes).to_string());
-        terminal::line(format_args!("{:>7}{bytes:>12}{}", terminal::percent(share), cells.concat()))?;
+        let [share, hit_rate, moved] = [share, vram.hit_rate(), vram.moved_share].map(terminal::percent);
+        terminal::line(format_args!("{share:>7}{bytes:>12}{}{hit_rate:>10}{moved:>10}", cells.concat()))?;
     }
     terminal::line(match costs {
         Some(Costs { disk_speed, memory_speed, .. }) => {

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::flags::{LoadFlags, SamplingFlags};
 use super::{load, replay, terminal};
 use crate::engine::sampling::{Sampler, Sampling};
-use crate::engine::{Engine, Generation, Source, Stop};
+use crate::engine::{Engine, Generation, Reach, Source, Stop};
 use crate::error::{Error, IoContext, Result, fail};
 use crate::host;
 use crate::settings::Settings;
@@ -75,7 +75,9 @@ pub fn main(arguments: Arguments) -> Result<()> {
     let first = prompt.map(|prompt| chat.ask(prompt)).transpose()?;
     first.iter().try_for_each(|tokens| plan.check_length(tokens.len()))?;
 
-    let mut engine = load::planned_engine(source, &settings, plan, arguments.load.engine.no_warmup)?;
+    let reach = if first.is_some() { Reach::AtHand } else { Reach::Budget };
+    let mut engine =
+        load::planned_engine(source, &settings, plan, (!arguments.load.engine.no_warmup).then_some(reach))?;
     first.iter().try_for_each(|tokens| chat.answer(&mut engine, tokens))?;
     if first.is_none() || arguments.interactive {
         chat.converse(&mut engine)?;
@@ -174,7 +176,13 @@ impl Chat<'_> {
             "first_token_seconds": first_token_seconds.unwrap_or_else(host::seconds_since_process_start),
             "prefill_per_second": prefill_per_second,
             "decode_per_second": decode_per_second,
-            "experts": { "decode_hit_rate": decode_hit_rate, "disk_bytes": disk_bytes, "promotions": [], "uses": [] },
+            "experts": {
+                "decode_hit_rate": decode_hit_rate,
+                "disk_bytes": disk_bytes,
+                "decode_vram_hit_rate": generation.decode_vram_hit_rate,
+                "promotions": generation.promotions,
+                "uses": generation.gpu_uses,
+            },
         });
         terminal::line(if arguments.json { result.to_string() } else { String::new() })?;
         if generation.stop == Stop::ContextFull {
@@ -183,9 +191,15 @@ impl Chat<'_> {
                 engine.plan().layout.context
             );
         }
+        let vram = match generation.promotions.iter().sum::<u64>() {
+            _ if engine.plan().layout.gpus.slots.count() == 0 => String::new(),
+            count => {
+                format!(" ({} in VRAM, {count} promoted)", terminal::percent(generation.decode_vram_hit_rate))
+            }
+        };
         terminal::note(format_args!(
             "prefill {prefill_tokens} tokens at {prefill_per_second:.1}/s, decode {decode_tokens} at \
-             {decode_per_second:.1}/s, expert hit rate {}, {} read from disk",
+             {decode_per_second:.1}/s, expert hit rate {}{vram}, {} read from disk",
             terminal::percent(decode_hit_rate),
             Size(disk_bytes)
         ));

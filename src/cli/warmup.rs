@@ -8,9 +8,9 @@ use serde_json::json;
 use super::flags::LoadFlags;
 use super::{load, terminal};
 use crate::engine::sampling::{Sampler, Sampling};
-use crate::engine::{Engine, Source};
+use crate::engine::{Engine, Meter, Reach, Source};
 use crate::error::{Result, fail};
-use crate::settings::{Settings, Tier};
+use crate::settings::{GpuSettings, Settings, Tier};
 use crate::size::Size;
 use crate::text::{ChatTemplate, Message, Tokenizer};
 
@@ -48,16 +48,22 @@ pub fn main(arguments: Arguments) -> Result<()> {
             "an arena would end with this command, so warmup fills the page cache; a later run adopts it"
         );
     }
-    let settings = Settings { tier: Some(Tier::PageCache), ..settings };
+    // VRAM would end with it too. Each run fills the cards at its own load.
+    let gpus = GpuSettings { ordinals: Some(Vec::new()), ..GpuSettings::default() };
+    let settings = Settings { tier: Some(Tier::PageCache), gpus, ..settings };
     let plan = source.plan(&settings, false)?;
     let budget = format!("{} ({})", Size(plan.resources.budget_bytes), plan.resources.budget_reason);
 
-    let mut engine = load::with_progress(|meter| load::load(source, &settings, plan, meter))?;
+    let meter = &Meter::default();
+    let mut engine = load::with_progress(meter, || load::load(source, &settings, plan, meter))?;
     if let Some((tokenizer, prompts)) = samples {
         learn(&mut engine, &tokenizer, &prompts, arguments.predict)?;
         engine.save_profile();
     }
-    let report = load::with_progress(|meter| engine.warm(arguments.verify, meter))?;
+    meter.restart();
+    let report = load::with_progress(meter, || {
+        engine.warm(if arguments.verify { Reach::All } else { Reach::Budget }, meter)
+    })?;
     let (seconds, bytes_read) = (start.elapsed().as_secs_f64(), engine.tally().disk_bytes);
 
     if arguments.json {

@@ -29,6 +29,11 @@ pub struct Generation {
     /// Of the experts that decode used, the share that was in memory. 1 if it used none.
     pub decode_hit_rate: f64,
     pub disk_bytes: u64,
+    /// The share that was in VRAM.
+    pub decode_vram_hit_rate: f64,
+    /// By card: experts promoted to it, and choices of an expert that it held.
+    pub promotions: Vec<u64>,
+    pub gpu_uses: Vec<u64>,
 }
 
 impl Engine {
@@ -70,6 +75,14 @@ impl Engine {
 
         let after = self.tally();
         let uses = after.uses - between.uses;
+        let by_card = |after: &[u64], before: &[u64]| -> Vec<u64> {
+            after
+                .iter()
+                .zip(before)
+                .map(|(after, before)| after - before)
+                .take(self.devices.gpus.len())
+                .collect()
+        };
         Ok(Generation {
             tokens,
             stop,
@@ -79,6 +92,10 @@ impl Engine {
             decode_seconds: prefilled.elapsed().as_secs_f64(),
             decode_hit_rate: if uses == 0 { 1.0 } else { (after.hits - between.hits) as f64 / uses as f64 },
             disk_bytes: after.disk_bytes - before.disk_bytes,
+            decode_vram_hit_rate: by_card(&after.vram.uses, &between.vram.uses).iter().sum::<u64>() as f64
+                / uses.max(1) as f64,
+            promotions: by_card(&after.vram.promotions, &before.vram.promotions),
+            gpu_uses: by_card(&after.vram.uses, &before.vram.uses),
         })
     }
 }

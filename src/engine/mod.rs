@@ -1,5 +1,6 @@
 //! A loaded model and one sequence: loading, feeding tokens, warmup and generation.
 
+mod break_even;
 mod generate;
 pub mod sampling;
 mod setup;
@@ -11,10 +12,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use generate::{Generation, Stop};
 pub use setup::Source;
-pub use warmup::WarmupReport;
+pub use warmup::{Reach, WarmupReport};
 
-use crate::backend::Routing;
-use crate::backend::cpu::Cpu;
+use crate::backend::cuda::Gpu;
+use crate::backend::{Devices, Routing};
 use crate::error::{Result, fail};
 use crate::host;
 use crate::ledger::Ledger;
@@ -33,10 +34,19 @@ pub struct Meter {
     pub total_experts: AtomicU64,
 }
 
+impl Meter {
+    /// Forgets the bytes so far, for a step that has a progress of its own.
+    pub fn restart(&self) {
+        self.bytes.store(0, Ordering::Relaxed);
+        self.total_bytes.store(0, Ordering::Relaxed);
+    }
+}
+
 pub struct Engine {
     source: Source,
     plan: Plan,
-    cpu: Cpu,
+    /// Before the pager, so that the cards have stopped copying when its memory goes.
+    devices: Devices,
     model: Model,
     pager: Pager,
     profile: Profile,
@@ -66,15 +76,18 @@ impl Engine {
             }
         };
         let mut ledger = Ledger::real(nodes.len() <= 1);
-        let setup::Parts { mut cpu, model, sequence, routings, arena } =
+        let setup::Parts { mut devices, model, sequence, routings, arena } =
             source.set_up(settings, resources, layout, mapping.clone(), &mut ledger)?;
-        debug_assert!(ledger.lines().eq(plan.ledger.lines()));
+        debug_assert!(ledger.lines().eq(plan.price.host.lines()));
 
         let queue = storage::open_queue(files, mapping.as_ref(), settings.io, !nodes.is_empty())?;
         let reader = Reader::new(queue, files, nodes, Arc::clone(&meter.bytes));
         let store = arena.map(Store::Pinned).or(mapping.map(Store::PageCache)).expect("one for each tier");
         let (profile, counts) = Profile::open(&settings.profile, files, table)?;
         let mut pager = Pager::new(files, table, &layout.slots, store, reader, counts, !settings.no_prefetch);
+        if devices.gpus.iter().any(Gpu::takes_experts) {
+            pager.add_cards(&layout.slots, &layout.gpus.slots, &mut devices.gpus)?;
+        }
         // The calling thread leads the team, and is pinned last so that no other inherits its CPUs.
         if let Some(Err(cause)) = resources.nodes.first().map(|node| host::pin_current_thread(&node.cpus)) {
             tracing::warn!("cannot keep threads on their NUMA nodes ({cause}); they run anywhere");
@@ -83,16 +96,20 @@ impl Engine {
             true if layout.tier == Tier::PageCache && !layout.slots.holds_all() => {
                 tracing::warn!("--mlock is ignored: a mapped model that does not fit has to give pages back");
             }
-            true => pager.lock_with(cpu.dense().region())?,
+            true => pager.lock_with(devices.cpu.dense().region())?,
             false => {}
         }
 
-        meter.total_bytes.fetch_add(cpu.dense().total_bytes(), Ordering::Relaxed);
-        cpu.dense().load(files, pager.idle_reader()?)?;
+        let is_pinned = layout.tier == Tier::Pinned;
+        devices.break_even = break_even::find(&mut devices, settings, resources.threads, is_pinned)?;
+        let gpu_bytes: u64 = devices.gpus.iter().map(Gpu::dense_bytes).sum();
+        meter.total_bytes.fetch_add(devices.cpu.dense().total_bytes() + gpu_bytes, Ordering::Relaxed);
+        devices.cpu.dense().load(files, pager.idle_reader()?)?;
+        devices.gpus.iter_mut().try_for_each(|gpu| gpu.load(is_pinned, &meter.bytes))?;
         let history = Vec::with_capacity(layout.context);
         let trace =
             settings.trace.then(|| Vec::with_capacity(layout.context * table.grid.layers * table.grid.top_k));
-        Ok(Self { source, plan, cpu, model, pager, profile, routings, sequence, history, trace })
+        Ok(Self { source, plan, devices, model, pager, profile, routings, sequence, history, trace })
     }
 
     pub fn source(&self) -> &Source {
@@ -108,7 +125,7 @@ impl Engine {
     }
 
     pub fn instruction_set(&self) -> &'static str {
-        self.cpu.instruction_set()
+        self.devices.cpu.instruction_set()
     }
 
     pub fn read_method(&self) -> &'static str {
@@ -196,19 +213,20 @@ impl Engine {
 
     fn pass(&mut self, tokens: &[u32], wanted: usize, steering: Steering) -> Result<()> {
         let natural = matches!(steering, Steering::Routers { .. });
-        let Self { cpu: backend, pager, routings, .. } = self;
+        let Self { devices, pager, routings, .. } = self;
         let (position, count) = (self.history.len(), tokens.len());
-        let mut pass = Pass { backend, pager, routings, steering, position, tokens: count };
+        let mut pass = Pass { devices, pager, routings, steering, position, tokens: count };
         let result = self.model.forward(&mut pass, &self.source.files, &self.sequence, tokens, wanted);
         if result.is_err() {
             self.pager.abandon_batch();
         }
         // A file that changed is the cause of whatever else went wrong, so it is reported first.
-        self.pager.finish_batch(natural.then_some(count)).and(result)
+        self.pager.finish_batch(natural.then_some(count)).and(result)?;
+        self.pager.promote(&mut self.devices.gpus)
     }
 
     fn logits(&mut self, tokens: Range<usize>) -> Result<&[f32]> {
-        let logits = self.model.logits(&mut self.cpu, tokens)?;
+        let logits = self.model.logits(&mut self.devices, tokens)?;
         self.pager.check().map(|()| logits)
     }
 }

@@ -3,13 +3,15 @@
 use std::sync::Arc;
 
 use crate::backend::cpu::{Cpu, Threads};
-use crate::backend::{Backend, Routing};
+use crate::backend::cuda::Gpu;
+use crate::backend::{Devices, Routing};
 use crate::error::Result;
 use crate::host::Machine;
 use crate::ledger::{Item, Ledger};
 use crate::model::{Loader, Model, Sequence};
-use crate::placement::{Layout, Plan, Planner, Resources};
-use crate::residency::{Arena, ExpertTable, Policy};
+use crate::placement::{Cards, Layout, Plan, Planner, Price, Resources};
+use crate::quant::TensorType;
+use crate::residency::{Arena, ExpertTable, Policy, Promoter};
 use crate::settings::{Settings, Tier};
 use crate::size::MIB;
 use crate::storage::{DenseWeights, Files, Mapping};
@@ -35,7 +37,7 @@ pub struct Source {
 }
 
 pub(super) struct Parts {
-    pub cpu: Cpu,
+    pub devices: Devices,
     pub model: Model,
     pub sequence: Sequence,
     pub routings: [Routing; 2],
@@ -54,15 +56,30 @@ impl Source {
         metadata.require(&format!("{}.context_length", metadata.require::<&str>("general.architecture")?))
     }
 
-    /// Decides what goes where, reading no weights. With `what_if`, `--ram` may describe a larger machine.
+    /// Decides what goes where, reading no weights. With `what_if`, `--ram` and `--vram` may describe another machine.
     pub fn plan(&self, settings: &Settings, what_if: bool) -> Result<Plan> {
-        let resources = &Resources::new(&Machine::detect(), settings, what_if);
+        let (machine, gguf) = (Machine::detect(), &self.files.gguf);
+        // The self-test needs F32, whatever the model has.
+        let types = gguf
+            .tensors()
+            .iter()
+            .map(|tensor| tensor.kind)
+            .filter(|kind| kind.is_supported())
+            .chain([TensorType::F32]);
+        let cards = Cards::open(&settings.gpus, &types.collect(), what_if)?;
+        let resources = &Resources::new(&machine, cards, settings, what_if);
         let price = |layout: &Layout| {
-            let mut ledger = Ledger::dry();
-            self.set_up(settings, resources, layout, None, &mut ledger).map(|_| ledger)
+            let mut host = Ledger::dry();
+            let Parts { devices, model, .. } = self.set_up(settings, resources, layout, None, &mut host)?;
+            Ok(Price {
+                host,
+                gpus: devices.gpus.iter().map(|gpu| gpu.ledger().clone()).collect(),
+                stages: model.stages,
+            })
         };
         let (trained_context, file_bytes) = (self.trained_context()?, self.files.total_bytes());
-        Planner { table: &self.table, trained_context, file_bytes, settings, resources, price: &price }.plan()
+        Planner { gguf, table: &self.table, trained_context, file_bytes, settings, resources, price: &price }
+            .plan()
     }
 
     pub(super) fn set_up(
@@ -79,12 +96,19 @@ impl Source {
             nodes: resources.nodes.iter().map(|node| node.cpus.clone()).collect(),
             instruction_set: settings.instruction_set.clone(),
         };
-        let mut cpu = Cpu::new(&self.files, DenseWeights::new(layout.tier, mapping), threads)?;
+        let cpu = Cpu::new(&self.files, DenseWeights::new(layout.tier, mapping), threads)?;
+        let gpus = resources.cards.budgets.iter().enumerate().map(|(index, budget)| {
+            let mut gpu = Gpu::new(&self.files, budget.card.clone());
+            gpu.make_room(layout.gpus.room(index, &self.table));
+            gpu
+        });
+        let mut devices = Devices::new(cpu, gpus.collect());
         let logit_rows = if settings.all_logits { LOGIT_ROWS.min(layout.batch) } else { 1 };
-        let model =
-            Model::load(Loader::new(&self.files, &self.table, &mut cpu, ledger, layout.batch)?, logit_rows)?;
-        let sequence = model.new_sequence(&mut cpu, ledger, layout.context)?;
-        cpu.commit(ledger)?;
+        let loader =
+            Loader::new(&self.files, &self.table, &mut devices, &layout.gpus.stages, ledger, layout.batch)?;
+        let mut model = Model::load(loader, logit_rows)?;
+        let sequence = model.new_sequence(&mut devices, ledger, layout.context)?;
+        devices.commit(ledger)?;
 
         let arena = match layout.tier {
             Tier::Pinned => Some(Arena::new(&layout.slots, ledger)?),
@@ -100,6 +124,10 @@ impl Source {
         let routings = [(); 2].map(|()| Routing::with_capacity(if ledger.is_dry() { 0 } else { choices }));
         ledger.count(Item::Scratch, (routings.len() * choices * Routing::CHOICE_BYTES) as u64);
         ledger.count(Item::Bookkeeping, grid.count() as u64 * Policy::BYTES_PER_EXPERT);
+        if !devices.gpus.is_empty() {
+            ledger.count(Item::Bookkeeping, grid.count() as u64 * Promoter::BYTES_PER_EXPERT);
+            ledger.count(Item::Program, resources.cards.driver_bytes);
+        }
         ledger.count(Item::Bookkeeping, gguf.tensors().len() as u64 * BYTES_PER_TENSOR);
         ledger.count(Item::Bookkeeping, layout.context as u64 * BYTES_PER_POSITION);
         if settings.trace {
@@ -110,6 +138,6 @@ impl Source {
         }
         ledger.count(Item::Program, PROGRAM_BYTES + text::memory_bytes(&gguf.metadata));
         ledger.count(Item::Program, model.vocabulary() as u64 * BYTES_PER_WORD);
-        Ok(Parts { cpu, model, sequence, routings, arena })
+        Ok(Parts { devices, model, sequence, routings, arena })
     }
 }

@@ -16,6 +16,18 @@ const SAMPLE_EXPERTS: usize = 64;
 /// Faulty experts that a message names.
 const NAMED_FAULTS: usize = 32;
 
+/// How far warmup goes if the experts do not all fit. If they do, it warms them all.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// It fills VRAM, and takes over what is in the page cache. A prompt is waiting, whose own experts are a
+    /// better use of the disk than a guess.
+    AtHand,
+    /// It fills the budget with the hottest.
+    Budget,
+    /// It also runs those that cannot stay.
+    All,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct WarmupReport {
     pub experts_total: usize,
@@ -25,24 +37,34 @@ pub struct WarmupReport {
 }
 
 impl Engine {
-    /// Warms every expert or, if they do not all fit, the hottest that do. With `verify`, the rest are run too.
-    pub fn warm(&mut self, verify: bool, meter: &Meter) -> Result<WarmupReport> {
+    pub fn warm(&mut self, reach: Reach, meter: &Meter) -> Result<WarmupReport> {
         let (table, grid) = (&self.source.table, self.source.table.grid);
-        let mut kept = self.pager.worth_keeping();
+        let (promotions, mut kept) = self.pager.worth_keeping();
+        if reach == Reach::AtHand && promotions.len() + kept.len() < grid.count() {
+            kept.retain(|&expert| self.pager.is_cached(expert) != Some(false));
+        }
         kept.sort();
-        let others: Vec<_> =
-            grid.ids().filter(|expert| verify && kept.binary_search(expert).is_err()).collect();
+        let mut staying: Vec<_> =
+            promotions.iter().map(|promotion| promotion.expert).chain(kept.iter().copied()).collect();
+        staying.sort();
+        staying.dedup();
+        let others: Vec<_> = grid
+            .ids()
+            .filter(|expert| reach == Reach::All && staying.binary_search(expert).is_err())
+            .collect();
         let bytes: u64 =
-            kept.iter().chain(&others).map(|&expert| table.layer_of(expert).expert_bytes()).sum();
+            staying.iter().chain(&others).map(|&expert| table.layer_of(expert).expert_bytes()).sum();
         meter.total_bytes.fetch_add(bytes, Relaxed);
-        meter.total_experts.fetch_add((kept.len() + others.len()) as u64, Relaxed);
+        meter.total_experts.fetch_add((staying.len() + others.len()) as u64, Relaxed);
 
         let mut faults = Vec::new();
-        // Those that cannot stay go first, and so are what the others evict.
+        // Those that cannot stay on the host go first, and so are what the others evict.
+        self.pager.fill_vram(&promotions, &mut self.devices.gpus)?;
         if !others.is_empty() {
-            self.run_each(&others, false, meter, &mut faults)?;
+            self.run_each(&others, &[], meter, &mut faults)?;
         }
-        self.run_each(&kept, true, meter, &mut faults)?;
+        self.warm_lookup_table();
+        self.run_each(&staying, &kept, meter, &mut faults)?;
         self.pager.settle()?;
         self.report_faults(&mut faults)?;
 
@@ -51,17 +73,17 @@ impl Engine {
         };
         Ok(WarmupReport {
             experts_total: grid.count(),
-            experts_run: kept.len() + others.len(),
+            experts_run: staying.len() + others.len(),
             experts_resident: resident(),
         })
     }
 
-    /// Runs `experts`, which are sorted, `top_k` of each layer at a time. With `keep`, all their reads are
-    /// queued first.
+    /// Runs `experts`, which are sorted, `top_k` of each layer at a time. The reads of those in `kept`, which is
+    /// sorted too, are queued first.
     fn run_each(
         &mut self,
         experts: &[ExpertId],
-        keep: bool,
+        kept: &[ExpertId],
         meter: &Meter,
         faults: &mut Vec<ExpertId>,
     ) -> Result<()> {
@@ -75,13 +97,10 @@ impl Engine {
             .map(|_| chunks.iter_mut().map(|layer| layer.next().unwrap_or_default()).collect())
             .collect();
 
-        if keep {
-            let in_layers = passes.iter().flat_map(|pass| pass.iter().enumerate());
-            let order = in_layers
-                .flat_map(|(layer, experts)| experts.iter().map(move |&index| grid.id(layer, index)));
-            self.pager.preload(&order.collect::<Vec<_>>())?;
-            self.warm_lookup_table();
-        }
+        let in_layers = passes.iter().flat_map(|pass| pass.iter().enumerate());
+        let order =
+            in_layers.flat_map(|(layer, experts)| experts.iter().map(move |&index| grid.id(layer, index)));
+        self.pager.preload(&order.filter(|expert| kept.binary_search(expert).is_ok()).collect::<Vec<_>>())?;
         for experts in &passes {
             self.pass(&[0], 1, Steering::Forced { experts, meter: &meter.experts, faults })?;
         }
@@ -94,7 +113,7 @@ impl Engine {
     /// The embedding is outside the plan, since it is read by row. Where there is room, it is cached as well.
     fn warm_lookup_table(&self) {
         let (plan, extent) = (&self.plan, self.model.lookup_table());
-        let has_room = plan.ledger.total_bytes() + extent.bytes <= plan.resources.budget_bytes;
+        let has_room = plan.price.host.total_bytes() + extent.bytes <= plan.resources.budget_bytes;
         if plan.layout.tier == Tier::PageCache
             && has_room
             && self.source.files.is_cached(extent) != Some(true)
@@ -126,8 +145,8 @@ impl Engine {
         self.pager.check()?;
         let grid = self.source.table.grid;
         let stride = grid.count().div_ceil(SAMPLE_EXPERTS).max(1);
-        if round.is_multiple_of(stride) && self.cpu.dense().is_partly_evicted() {
-            self.cpu.dense().load(&self.source.files, self.pager.idle_reader()?)?;
+        if round.is_multiple_of(stride) && self.devices.cpu.dense().is_partly_evicted() {
+            self.devices.cpu.dense().load(&self.source.files, self.pager.idle_reader()?)?;
         }
         if self.pager.evicted(grid.ids().skip(round % stride).step_by(stride)).is_empty() {
             return Ok(0);

@@ -9,16 +9,18 @@ mod kernel_files;
 mod made_up;
 mod memory;
 mod nodes;
+mod pci;
 mod process;
 mod speed;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 pub use cpus::Cpus;
 pub use memory::Memory;
 pub use nodes::Node;
+pub use pci::{Vendor, gpu_vendors};
 pub use process::{
-    address_space_left_bytes, lockable_bytes, pin_current_thread, seconds_since_process_start,
+    address_space_left_bytes, lockable_bytes, pin_current_thread, resident_bytes, seconds_since_process_start,
 };
 pub use speed::measure_memory_speed;
 
@@ -31,13 +33,17 @@ pub struct Machine {
     pub cpus: Cpus,
 }
 
+fn made_up_root() -> Option<PathBuf> {
+    std::env::var_os("PREHEAT_SYSROOT").filter(|root| !root.is_empty()).map(PathBuf::from)
+}
+
 impl Machine {
     /// Reads this machine, or the made-up one whose `proc` and `sys` are under `$PREHEAT_SYSROOT`.
     ///
     /// Call it before pinning the calling thread, whose affinity gives the allowed CPUs.
     pub fn detect() -> Machine {
-        match std::env::var_os("PREHEAT_SYSROOT").filter(|root| !root.is_empty()) {
-            Some(root) => Machine::read(Path::new(&root), &[]),
+        match made_up_root() {
+            Some(root) => Machine::read(&root, &[]),
             None => Machine::read(Path::new("/"), &process::affinity().unwrap_or_default()),
         }
     }

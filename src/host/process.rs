@@ -55,6 +55,11 @@ pub fn address_space_left_bytes() -> Option<u64> {
     Some(limit_bytes.saturating_sub(field_bytes(&read_text("/proc/self/status"), "VmSize").unwrap_or(0)))
 }
 
+/// What the process has in memory now, or 0 without `/proc`.
+pub fn resident_bytes() -> u64 {
+    field_bytes(&read_text("/proc/self/status"), "VmRSS").unwrap_or(0)
+}
+
 /// The time since the process was forked, up to 10 ms too long. Without `/proc`, since the first call.
 pub fn seconds_since_process_start() -> f64 {
     static FIRST_CALL: LazyLock<Instant> = LazyLock::new(Instant::now);

@@ -1,10 +1,11 @@
-//! Hands an architecture its metadata and its tensors, checked, and puts them on the back end.
+//! Hands an architecture its metadata and its tensors, checked, and puts them on their devices.
 
 use std::collections::HashSet;
 use std::ops::Range;
 
-use super::layers::{Linear, Norm, Router};
-use crate::backend::{Backend, Matrix, MatrixShape, Need, Rows, Vector};
+use super::Stage;
+use super::layers::{Linear, Router};
+use crate::backend::{Backend, Device, Devices, Matrix, MatrixShape, Need, Norm, Rows, Vector};
 use crate::error::{Result, fail};
 use crate::gguf::{FromValue, Tensor};
 use crate::ledger::Ledger;
@@ -18,7 +19,11 @@ const MAX_SIZE: usize = 1 << 20;
 pub struct Loader<'a> {
     pub files: &'a Files,
     pub table: &'a ExpertTable,
-    pub backend: &'a mut dyn Backend,
+    pub devices: &'a mut Devices,
+    /// The device of each stage. Those beyond its end are on the CPU.
+    placement: &'a [Device],
+    /// The last is the one being loaded.
+    pub stages: Vec<Stage>,
     pub ledger: &'a mut Ledger,
     /// The most tokens in one pass.
     pub batch: usize,
@@ -32,7 +37,8 @@ impl<'a> Loader<'a> {
     pub fn new(
         files: &'a Files,
         table: &'a ExpertTable,
-        backend: &'a mut dyn Backend,
+        devices: &'a mut Devices,
+        placement: &'a [Device],
         ledger: &'a mut Ledger,
         batch: usize,
     ) -> Result<Self> {
@@ -40,7 +46,9 @@ impl<'a> Loader<'a> {
         Ok(Self {
             files,
             table,
-            backend,
+            devices,
+            placement,
+            stages: Vec::new(),
             ledger,
             batch,
             routers: Vec::new(),
@@ -51,6 +59,25 @@ impl<'a> Loader<'a> {
 
     pub fn architecture(&self) -> &'a str {
         self.architecture
+    }
+
+    /// Starts a stage: a layer of `block` with the norm before it, or with `None` the head.
+    pub fn begin_stage(&mut self, block: Option<usize>) {
+        let device = self.placement.get(self.stages.len()).copied().unwrap_or_default();
+        self.stages.push(Stage { device, block, ..Stage::default() });
+    }
+
+    /// Of the present stage.
+    pub fn device(&self) -> Device {
+        self.stages.last().map_or(Device::Cpu, |stage| stage.device)
+    }
+
+    pub fn backend(&mut self) -> &mut dyn Backend {
+        self.devices.backend(self.device())
+    }
+
+    fn stage(&mut self) -> &mut Stage {
+        self.stages.last_mut().expect("weights are loaded within a stage")
     }
 
     fn key(&self, name: &str) -> String {
@@ -141,12 +168,14 @@ impl<'a> Loader<'a> {
 
     /// Some of the rows of `name.weight`, which has `rows` in all.
     pub fn matrix(&mut self, name: &str, width: usize, rows: usize, part: Range<usize>) -> Result<Matrix> {
-        let Tensor { kind, extent, .. } =
-            *self.tensor(&format!("{name}.weight"), &[Some(width), Some(rows)])?;
+        let name = format!("{name}.weight");
+        let Tensor { kind, extent, .. } = *self.tensor(&name, &[Some(width), Some(rows)])?;
         let (shape, row_bytes) =
             (MatrixShape { kind, width, rows: part.len() }, kind.bytes_for(width) as u64);
+        self.stage().bytes += shape.bytes();
+        self.stage().matrices.push(name);
         Ok(self
-            .backend
+            .backend()
             .matrix(shape, extent.part(part.start as u64 * row_bytes, part.len() as u64 * row_bytes)))
     }
 
@@ -160,7 +189,7 @@ impl<'a> Loader<'a> {
         tokens: usize,
     ) -> Result<Linear> {
         let matrix = self.matrix(name, width, rows, part.clone())?;
-        self.backend.reserve(Need::Projection { matrix: matrix.shape, tokens });
+        self.backend().reserve(Need::Projection { matrix: matrix.shape, tokens });
         let bias = format!("{name}.bias");
         let bias = self.has(&bias).then(|| self.vector(&bias, rows, part)).transpose()?;
         Ok(Linear { matrix, bias, scale: 1.0 })
@@ -180,12 +209,27 @@ impl<'a> Loader<'a> {
             );
         }
         let extent = extent.part(kind.bytes_for(part.start) as u64, kind.bytes_for(part.len()) as u64);
-        self.backend.vector(self.ledger, kind, part.len(), extent)
+        self.stage().bytes += extent.bytes;
+        self.devices.backend(self.device()).vector(self.ledger, kind, part.len(), extent)
     }
 
-    /// Scratch with a row for each token of a batch.
+    /// Scratch with a row for each token of a batch, on the present stage's device.
     pub fn scratch(&mut self, name: &'static str, width: usize) -> Rows {
-        self.backend.scratch(name, self.batch, width)
+        self.devices.scratch(&[self.device()], name, self.batch, width)
+    }
+
+    /// The same on every device that has any work, with room to pass it between them.
+    pub fn scratch_everywhere(&mut self, name: &'static str, width: usize) -> Rows {
+        let has_work = |device: &Device| {
+            device
+                .card()
+                .is_none_or(|card| self.placement.contains(device) || self.devices.gpus[card].takes_experts())
+        };
+        let users: Vec<_> = self.devices.all().filter(has_work).collect();
+        users.iter().for_each(|&device| {
+            self.devices.backend(device).reserve(Need::Transfer { floats: self.batch * width })
+        });
+        self.devices.scratch(&users, name, self.batch, width)
     }
 
     /// The experts of `block`, which must be the next routed layer.
@@ -197,6 +241,7 @@ impl<'a> Loader<'a> {
                 "the model lacks the tensor blk.{block}.ffn_down_exps.weight; download or convert it again"
             );
         };
+        self.stage().routed_layer = Some(self.routers.len());
         let (down, others) = layer.tensors.split_last().expect("a layer has tensors");
         for name in others {
             self.tensor(name, &[Some(width), None, None])?;

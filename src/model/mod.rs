@@ -1,7 +1,7 @@
 //! A model: an embedding, a stack of layers that each add to the residual stream, and a head.
 //!
 //! A [`Model`] holds only weights. What a conversation has seen is a [`Sequence`], and scratch belongs to the
-//! back end.
+//! devices.
 
 mod arch;
 mod layers;
@@ -9,15 +9,29 @@ mod loader;
 
 use std::ops::Range;
 
-use layers::{Embedding, Layer, Linear, Norm, Rotary, Router};
+use layers::{Embedding, Layer, Linear, Rotary, Router};
 pub use layers::{Pass, Steering};
 pub use loader::Loader;
 
-use crate::backend::{Backend, KvCache, Rows};
+use crate::backend::{Device, Devices, KvCache, Need, Norm, Rows};
 use crate::error::Result;
 use crate::gguf::Extent;
 use crate::ledger::Ledger;
 use crate::storage::Files;
+
+/// What goes on one device as a whole: a layer with the norm of its input, or the head.
+#[derive(Clone, Debug, Default)]
+pub struct Stage {
+    pub device: Device,
+    /// The `N` of `blk.N`, unless it is the head.
+    pub block: Option<usize>,
+    /// Its place among the routed layers, if it is one.
+    pub routed_layer: Option<usize>,
+    /// The names of its dense matrices.
+    pub matrices: Vec<String>,
+    /// Of its dense weights, and of the KV caches that have been made for it.
+    pub bytes: u64,
+}
 
 /// What an architecture's file builds.
 struct Blueprint {
@@ -37,13 +51,25 @@ impl Blueprint {
         Ok(Self { embedding, rotary, layers: Vec::new(), residual_scale: 1.0, logit_scale: 1.0 })
     }
 
-    fn push(&mut self, norm: Norm, layer: impl Layer + 'static) {
-        self.layers.push((norm, Box::new(layer)));
+    /// Adds the layer that `load` makes, after the norm `blk.BLOCK.NORM`.
+    fn push<L: Layer + 'static>(
+        &mut self,
+        loader: &mut Loader,
+        block: usize,
+        norm: &str,
+        load: impl FnOnce(&mut Loader, Norm) -> Result<L>,
+    ) -> Result<()> {
+        loader.begin_stage(Some(block));
+        let norm = loader.norm(&format!("blk.{block}.{norm}"), self.embedding.width)?;
+        self.layers.push((norm, Box::new(load(loader, norm)?)));
+        Ok(())
     }
 }
 
 pub struct Model {
     blueprint: Blueprint,
+    /// One for each layer, and then the head's.
+    pub stages: Vec<Stage>,
     routers: Vec<Router>,
     head_norm: Norm,
     head: Linear,
@@ -64,6 +90,7 @@ impl Model {
     pub fn load(mut loader: Loader, logit_rows: usize) -> Result<Self> {
         let blueprint = arch::build(&mut loader)?;
         let Embedding { width, vocabulary, .. } = blueprint.embedding;
+        loader.begin_stage(None);
         // Without an output matrix of its own, a model uses its embedding.
         let head_name = if loader.has("output.weight") { "output" } else { "token_embd" };
         let head = Linear {
@@ -72,15 +99,17 @@ impl Model {
         };
         let head_norm = loader.norm("output_norm", width)?;
         loader.check_all_used()?;
+        loader.backend().reserve(Need::Transfer { floats: logit_rows * vocabulary });
         Ok(Self {
             blueprint,
             head_norm,
             head,
-            residual: loader.scratch("residual", width),
-            normed: loader.scratch("normed", width),
-            update: loader.scratch("update", width),
-            logits: loader.backend.scratch("logits", logit_rows, vocabulary),
+            residual: loader.scratch_everywhere("residual", width),
+            normed: loader.scratch_everywhere("normed", width),
+            update: loader.scratch_everywhere("update", width),
+            logits: loader.devices.scratch(&[loader.device()], "logits", logit_rows, vocabulary),
             routers: loader.routers,
+            stages: loader.stages,
         })
     }
 
@@ -99,15 +128,25 @@ impl Model {
     }
 
     pub fn new_sequence(
-        &self,
-        backend: &mut dyn Backend,
+        &mut self,
+        devices: &mut Devices,
         ledger: &mut Ledger,
         context: usize,
     ) -> Result<Sequence> {
-        let cache = |(_, layer): &(Norm, Box<dyn Layer>)| {
-            layer.cache_shape().map(|shape| backend.kv_cache(ledger, shape, context)).transpose()
+        let cache = |((_, layer), stage): (&(Norm, Box<dyn Layer>), &mut Stage)| {
+            let Some(shape) = layer.cache_shape() else { return Ok(None) };
+            stage.bytes += (context as u64).saturating_mul(
+                (shape.kv_heads * (shape.key_width + shape.value_width) * size_of::<u16>()) as u64,
+            );
+            devices.backend(stage.device).kv_cache(ledger, shape, context).map(Some)
         };
-        Ok(Sequence { caches: self.blueprint.layers.iter().map(cache).collect::<Result<_>>()? })
+        Ok(Sequence {
+            caches: self.blueprint.layers.iter().zip(&mut self.stages).map(cache).collect::<Result<_>>()?,
+        })
+    }
+
+    fn head_device(&self) -> Device {
+        self.stages[self.stages.len() - 1].device
     }
 
     /// Runs `tokens` at the pass's position. Only the last `wanted` of them can be asked for logits after.
@@ -120,28 +159,39 @@ impl Model {
         wanted: usize,
     ) -> Result<()> {
         let Blueprint { embedding, rotary, layers, residual_scale, .. } = &self.blueprint;
-        let mut rows = 0..tokens.len();
-        embedding.look_up(pass.backend, files, tokens, self.residual)?;
-        rotary.prepare(pass.backend, pass.position, tokens.len())?;
+        let (mut rows, mut device) = (0..tokens.len(), Device::Cpu);
+        embedding.look_up(&mut pass.devices.cpu, files, tokens, self.residual)?;
+        rotary.prepare(&mut pass.devices.cpu, pass.position, tokens.len())?;
+        for other in pass.devices.all().filter(|&other| self.stages.iter().any(|stage| stage.device == other))
+        {
+            pass.devices.copy(rotary.angles.take(tokens.len()), Device::Cpu, other)?;
+        }
         // Past the last layer that looks at other tokens, the unwanted ones have no effect on anything.
         let last_mixer = sequence.caches.iter().rposition(Option::is_some);
         for (index, ((norm, layer), &cache)) in layers.iter().zip(&sequence.caches).enumerate() {
-            let input = self.normed.take(rows.len());
-            norm.apply(pass.backend, self.residual.slice(rows.clone()), input);
+            let before = std::mem::replace(&mut device, self.stages[index].device);
+            let (residual, input) = (self.residual.slice(rows.clone()), self.normed.take(rows.len()));
+            pass.devices.copy(residual, before, device)?;
+            pass.devices.backend(device).rms_norm(residual, *norm, input);
             if Some(index) == last_mixer {
                 rows.start = rows.end - wanted;
             }
             let (residual, output) = (self.residual.slice(rows.clone()), self.update.take(rows.len()));
-            layer.forward(pass, layers::Step { input, output, residual, cache, routers: &self.routers })?;
-            pass.backend.add_scaled(residual, output, *residual_scale);
+            layer.forward(
+                pass,
+                layers::Step { device, input, output, residual, cache, routers: &self.routers },
+            )?;
+            pass.devices.backend(device).add_scaled(residual, output, *residual_scale);
         }
-        Ok(())
+        pass.devices.copy(self.residual.slice(rows), device, self.head_device())?;
+        pass.devices.flush()
     }
 
     /// The logits after some of the tokens of the last pass, one row each.
-    pub fn logits<'a>(&self, backend: &'a mut dyn Backend, tokens: Range<usize>) -> Result<&'a [f32]> {
+    pub fn logits<'a>(&self, devices: &'a mut Devices, tokens: Range<usize>) -> Result<&'a [f32]> {
         let (normed, logits) = (self.normed.take(tokens.len()), self.logits.take(tokens.len()));
-        self.head_norm.apply(backend, self.residual.slice(tokens), normed);
+        let backend = devices.backend(self.head_device());
+        backend.rms_norm(self.residual.slice(tokens), self.head_norm, normed);
         backend.project(normed, &[self.head.onto(logits)]);
         backend.read(logits)
     }

@@ -2,12 +2,19 @@
 //!
 //! The sizes are not estimated. Each candidate layout is priced by the real set-up, run against a dry ledger.
 
+mod cards;
+mod gpus;
 mod resources;
+mod rules;
 
+pub use cards::Cards;
+use gpus::{GpuLayout, GpuPlanner};
 pub use resources::Resources;
 
 use crate::error::{Error, Result, fail};
+use crate::gguf::Gguf;
 use crate::ledger::{Item, Ledger};
+use crate::model::Stage;
 use crate::residency::{ExpertTable, Slots};
 use crate::settings::{Settings, Tier, USUAL_BATCH};
 use crate::size::Size;
@@ -30,13 +37,27 @@ pub struct Layout {
     pub batch: usize,
     pub tier: Tier,
     pub slots: Slots,
+    pub gpus: GpuLayout,
+}
+
+impl Layout {
+    fn with_context(&self, context: usize) -> Self {
+        Self { context, batch: self.batch.min(context), ..self.clone() }
+    }
+}
+
+/// What a layout takes.
+pub struct Price {
+    pub host: Ledger,
+    /// By card.
+    pub gpus: Vec<Ledger>,
+    pub stages: Vec<Stage>,
 }
 
 pub struct Plan {
     pub layout: Layout,
     pub resources: Resources,
-    /// What the layout takes.
-    pub ledger: Ledger,
+    pub price: Price,
 }
 
 impl Plan {
@@ -57,13 +78,14 @@ impl Plan {
 
 /// What is known of a model before it is set up.
 pub struct Planner<'a> {
+    pub gguf: &'a Gguf,
     pub table: &'a ExpertTable,
     pub trained_context: usize,
     pub file_bytes: u64,
     pub settings: &'a Settings,
     pub resources: &'a Resources,
     /// Runs the set-up dry.
-    pub price: &'a dyn Fn(&Layout) -> Result<Ledger>,
+    pub price: &'a dyn Fn(&Layout) -> Result<Price>,
 }
 
 impl Planner<'_> {
@@ -95,7 +117,17 @@ impl Planner<'_> {
             batch: self.batch_up_to(USUAL_BATCH, context),
             tier: settings.tier.unwrap_or(if can_map { Tier::PageCache } else { Tier::Pinned }),
             slots: Slots::new(self.table, expert_cap),
+            gpus: GpuLayout::default(),
         };
+        let gpus = self
+            .resources
+            .cards
+            .budgets
+            .iter()
+            .any(|card| card.card.is_some() || card.budget_bytes > 0)
+            .then(|| GpuPlanner::new(self, &layout))
+            .transpose()?;
+        gpus.iter().try_for_each(|gpus| gpus.place(&mut layout))?;
 
         if settings.context.is_none() && !self.fits(&layout)? {
             self.shrink_context(&mut layout, |ledger| {
@@ -109,11 +141,12 @@ impl Planner<'_> {
             let with_experts = |bytes| Layout { slots: Slots::new(self.table, bytes), ..layout.clone() };
             layout = with_experts(largest(smallest, expert_cap, |bytes| self.fits(&with_experts(bytes)))?);
         }
-        Ok(Plan { ledger: (self.price)(&layout)?, layout, resources: self.resources.clone() })
+        gpus.iter().try_for_each(|gpus| gpus.finish(&mut layout))?;
+        Ok(Plan { price: (self.price)(&layout)?, layout, resources: self.resources.clone() })
     }
 
     fn fits(&self, layout: &Layout) -> Result<bool> {
-        Ok((self.price)(layout)?.total_bytes() <= self.resources.budget_bytes)
+        Ok((self.price)(layout)?.host.total_bytes() <= self.resources.budget_bytes)
     }
 
     /// The user's batch, or else `wish`, within the limits.
@@ -125,11 +158,15 @@ impl Planner<'_> {
             .min(context)
     }
 
-    /// Shrinks the context until its price is acceptable, but not below `--fit-ctx`.
+    /// How far a context that was not given may shrink.
+    fn smallest_context(&self, layout: &Layout) -> usize {
+        self.settings.smallest_context.unwrap_or(USUAL_SMALLEST_CONTEXT).min(layout.context)
+    }
+
+    /// Shrinks the context until its price on the host is acceptable, but not below `--fit-ctx`.
     fn shrink_context(&self, layout: &mut Layout, acceptable: impl Fn(&Ledger) -> bool) -> Result<()> {
-        let floor = self.settings.smallest_context.unwrap_or(USUAL_SMALLEST_CONTEXT).min(layout.context);
-        layout.context = self.largest_context(layout, floor, acceptable)?;
-        layout.batch = layout.batch.min(layout.context);
+        let test = |candidate: &Layout| Ok(acceptable(&(self.price)(candidate)?.host));
+        *layout = layout.with_context(self.largest_context(layout, self.smallest_context(layout), test)?);
         Ok(())
     }
 
@@ -137,18 +174,11 @@ impl Planner<'_> {
         &self,
         layout: &Layout,
         floor: usize,
-        acceptable: impl Fn(&Ledger) -> bool,
+        test: impl Fn(&Layout) -> Result<bool>,
     ) -> Result<usize> {
         let context_of = |steps: u64| (steps as usize * CONTEXT_STEP).clamp(floor, layout.context);
-        let test = |steps| {
-            let context = context_of(steps);
-            Ok(acceptable(&(self.price)(&Layout {
-                context,
-                batch: layout.batch.min(context),
-                ..layout.clone()
-            })?))
-        };
-        largest(0, layout.context.div_ceil(CONTEXT_STEP) as u64, test).map(context_of)
+        let steps = layout.context.div_ceil(CONTEXT_STEP) as u64;
+        largest(0, steps, |steps| test(&layout.with_context(context_of(steps)))).map(context_of)
     }
 
     /// Settles the batch and the context of a layout with the fewest slots, so that it fits, or refuses.
@@ -158,10 +188,14 @@ impl Planner<'_> {
             self.shrink_context(layout, |ledger| ledger.total_bytes() <= budget)?;
         }
         let usual = self.batch_up_to(USUAL_BATCH, layout.context);
-        layout.batch =
-            self.batch_up_to(if self.table.layers.is_empty() { usual } else { PAGING_BATCH }, layout.context);
+        // The GPUs have already taken the largest batch that they can afford.
+        if !(0..layout.gpus.roles.len()).any(|card| layout.gpus.has_work(card))
+            && !self.table.layers.is_empty()
+        {
+            layout.batch = self.batch_up_to(PAGING_BATCH, layout.context);
+        }
         loop {
-            let ledger = (self.price)(layout)?;
+            let ledger = (self.price)(layout)?.host;
             let modest = ledger.bytes(Item::Scratch) <= budget / SCRATCH_PARTS || layout.batch <= usual / 4;
             let is_final = self.settings.batch.is_some() || layout.batch == 1;
             match ledger.total_bytes() <= budget {
@@ -179,10 +213,9 @@ impl Planner<'_> {
         let batches = std::iter::successors(Some(layout.batch), |&batch| (batch > 1).then_some(batch / 2));
         for batch in batches {
             let mut smaller = Layout { batch, ..layout.clone() };
-            smaller.context = self.largest_context(&smaller, CONTEXT_STEP.min(layout.context), |ledger| {
-                ledger.total_bytes() <= budget
-            })?;
-            smaller.batch = batch.min(smaller.context);
+            let context =
+                self.largest_context(&smaller, CONTEXT_STEP.min(layout.context), |layout| self.fits(layout))?;
+            smaller = smaller.with_context(context);
             if self.fits(&smaller)? {
                 let batch = self.settings.batch.map_or(String::new(), |_| format!(" -ub {}", smaller.batch));
                 remedies.push(format!("-c {}{batch}", smaller.context));

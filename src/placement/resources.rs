@@ -1,5 +1,6 @@
-//! How much of the machine a run may use: memory, threads and NUMA nodes.
+//! How much of the machine a run may use: memory, threads, NUMA nodes and GPUs.
 
+use super::Cards;
 use crate::host::{self, Machine, Node};
 use crate::settings::{Numa, Settings};
 use crate::size::{GIB, MIB, Size};
@@ -19,12 +20,13 @@ pub struct Resources {
     pub threads: usize,
     /// The nodes that each hold and compute an equal share of every matrix. Empty if the kernel is to choose.
     pub nodes: Vec<Node>,
+    pub cards: Cards,
     address_bytes: Option<u64>,
 }
 
 impl Resources {
     /// With `what_if`, `--ram` may describe a larger machine than this.
-    pub fn new(machine: &Machine, settings: &Settings, what_if: bool) -> Self {
+    pub fn new(machine: &Machine, cards: Cards, settings: &Settings, what_if: bool) -> Self {
         let all_nodes = machine.cpus.nodes();
         let mut nodes: Vec<_> = all_nodes.iter().filter(|node| node.available_bytes > 0).cloned().collect();
         let mut threads = settings.threads.unwrap_or(machine.cpus.default_threads());
@@ -65,7 +67,7 @@ impl Resources {
                 (available_bytes - margin_bytes, format!("{reason}, less a margin of {}", Size(margin_bytes)))
             }
         };
-        Self { budget_bytes, budget_reason, threads, nodes, address_bytes }
+        Self { budget_bytes, budget_reason, threads, nodes, cards, address_bytes }
     }
 
     /// Whether there are addresses enough to map the files whole.

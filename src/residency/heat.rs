@@ -50,6 +50,11 @@ impl Heat {
         self.levels[expert.index()]
     }
 
+    /// The decayed count of its uses.
+    pub fn uses(&self, expert: ExpertId) -> f64 {
+        (self.level(expert) - self.now).exp2()
+    }
+
     /// The level that `expert` would have with `uses` more uses now.
     pub fn level_with(&self, expert: ExpertId, uses: f64) -> f64 {
         let (old, new) = (self.level(expert), self.now + uses.log2());

@@ -5,10 +5,14 @@ use std::sync::Arc;
 use super::governor::Governor;
 use super::heat::Counts;
 use super::policy::{Command, Found, Policy};
+use super::promoter::{Promotion, VramSlot};
 use super::slots::Slots;
 use super::store::Store;
 use super::table::{ExpertId, ExpertTable};
-use crate::backend::{ExpertWork, MAX_WAVE, Routing};
+use super::vram::{Host, Vram, VramTally};
+use super::vram_slots::VramSlots;
+use crate::backend::cuda::Gpu;
+use crate::backend::{ExpertWork, MAX_WAVE, Routing, Site};
 use crate::error::Result;
 use crate::size::MIB;
 use crate::storage::{self, Files, Finished, Outcome, Priority, Reader};
@@ -28,11 +32,13 @@ pub struct Tally {
     /// Those that found it in memory, and not thanks to a prefetch.
     pub hits: u64,
     pub disk_bytes: u64,
+    pub vram: VramTally,
 }
 
 pub struct Pager {
-    /// Before the store, so that reads have ended when its memory goes.
+    /// These two before the store, so that reads and copies have ended when its memory goes.
     reader: Reader,
+    vram: Option<Vram>,
     store: Store,
     files: Arc<Files>,
     table: Arc<ExpertTable>,
@@ -56,6 +62,7 @@ impl Pager {
     ) -> Self {
         Self {
             reader,
+            vram: None,
             store,
             files: Arc::clone(files),
             table: Arc::clone(table),
@@ -66,8 +73,35 @@ impl Pager {
         }
     }
 
+    /// Adds the cards' slots as a tier above the host's, and page-locks an arena for them.
+    pub fn add_cards(&mut self, host_slots: &Slots, slots: &VramSlots, gpus: &mut [Gpu]) -> Result<()> {
+        self.vram = Some(Vram::new(slots, &self.store, gpus, !host_slots.holds_all())?);
+        self.governor.take_if(|_| host_slots.count() + slots.count() >= slots.grid.count());
+        Ok(())
+    }
+
     pub fn tally(&self) -> Tally {
-        Tally { disk_bytes: self.reader.disk_bytes(), ..self.tally }
+        let vram = self.vram.as_ref().map(|vram| vram.tally).unwrap_or_default();
+        Tally { disk_bytes: self.reader.disk_bytes(), vram, ..self.tally }
+    }
+
+    fn vram_slot(&self, expert: ExpertId) -> Option<VramSlot> {
+        self.vram.as_ref()?.promoter.slot_of(expert)
+    }
+
+    /// Marks the experts of a layer's routing that are in VRAM.
+    pub fn locate(&self, layer: usize, routing: &mut Routing) {
+        let site = |VramSlot { card, offset }| Site::Resident { card, slot: offset };
+        routing
+            .place(|group| self.vram_slot(self.table.grid.id(layer, group.expert)).map_or(Site::Cpu, site));
+    }
+
+    /// Between batches: makes finished promotions known to the cards, and starts others.
+    pub fn promote(&mut self, gpus: &mut [Gpu]) -> Result<()> {
+        let Self { vram: Some(vram), policy, store, table, .. } = self else { return Ok(()) };
+        let result = vram.advance(Host { policy, store, table }, gpus);
+        self.obey();
+        result
     }
 
     /// How it reads, for people.
@@ -79,14 +113,15 @@ impl Pager {
         &self.policy.heat().counts
     }
 
-    /// Leases a layer's experts and starts reading the misses. `tokens` is the size of the batch, or `None` if
+    /// Leases those of a layer's experts that no card has, and starts reading the misses. `tokens` is the size of the batch, or `None` if
     /// the routing was forced and says nothing about heat.
     pub fn request(&mut self, layer: usize, routing: &Routing, tokens: Option<usize>) -> Result<()> {
         // What has landed in the meantime is no longer a read to wait for.
         self.advance(false)?;
         for group in routing.groups() {
             let (expert, uses) = (self.table.grid.id(layer, group.expert), group.rows.len());
-            let found = self.policy.lease(expert);
+            let found =
+                if group.site.needs_host_copy() { self.policy.lease(expert) } else { Found::Resident };
             if let (Found::Prefetched, Some(governor)) = (found, &mut self.governor) {
                 governor.gained(self.table.layer_of(expert).expert_bytes());
             }
@@ -97,6 +132,7 @@ impl Pager {
                 self.tally.uses += uses as u64;
                 self.tally.hits += if hit { uses as u64 } else { 0 };
                 self.policy.used(expert, uses, tokens);
+                self.vram.iter_mut().for_each(|vram| vram.used(expert, uses));
             }
         }
         self.policy.layer_routed();
@@ -112,12 +148,12 @@ impl Pager {
         let grid = self.table.grid;
         if routing.choices().len() == grid.top_k {
             for choice in routing.choices() {
-                self.policy.predicted(grid.id(layer, choice.expert), Priority::Guessed);
+                self.predict_one(grid.id(layer, choice.expert), Priority::Guessed);
             }
         } else {
             // An expert that several tokens are guessed to want is as good as certain.
             for group in routing.groups().iter().filter(|group| group.rows.len() > 1) {
-                self.policy.predicted(grid.id(layer, group.expert), Priority::Expected);
+                self.predict_one(grid.id(layer, group.expert), Priority::Expected);
             }
         }
         if let Some(governor) = &mut self.governor {
@@ -125,10 +161,20 @@ impl Pager {
         }
     }
 
-    /// Calls `compute` with the requested experts in waves, hits first, and releases them.
-    pub fn serve(&mut self, routing: &Routing, mut compute: impl FnMut(&[ExpertWork])) -> Result<()> {
+    fn predict_one(&mut self, expert: ExpertId, priority: Priority) {
+        if self.vram_slot(expert).is_none() {
+            self.policy.predicted(expert, priority);
+        }
+    }
+
+    /// Calls `compute` with the leased experts in waves, hits first, and releases them.
+    pub fn serve(
+        &mut self,
+        routing: &Routing,
+        mut compute: impl FnMut(&[ExpertWork]) -> Result<()>,
+    ) -> Result<()> {
         let (groups, grid) = (routing.groups(), self.table.grid);
-        let mut left = groups.len();
+        let mut left = groups.iter().filter(|group| group.site.needs_host_copy()).count();
         while left > 0 {
             self.advance(false)?;
             let (mut wave, mut experts) = ([ExpertWork::default(); MAX_WAVE], [ExpertId(0); MAX_WAVE]);
@@ -150,7 +196,7 @@ impl Pager {
                 self.advance(true)?;
                 continue;
             }
-            compute(&wave[..count]);
+            compute(&wave[..count])?;
             experts[..count].iter().for_each(|&expert| self.policy.release(expert));
             left -= count;
         }
@@ -177,16 +223,59 @@ impl Pager {
         self.policy.abandon();
     }
 
-    /// The experts that warmup should keep, best first: the hottest, and of equals some from every layer. An
-    /// arena first takes what is in the page cache, which is where an earlier warmup left its choice.
-    pub fn worth_keeping(&self) -> Vec<ExpertId> {
+    /// What warmup should put in VRAM, and what it should keep on the host. Each is the hottest that fit, and of
+    /// equals some from every layer. An arena first takes what is in the page cache, which is where an earlier
+    /// warmup left its choice.
+    pub fn worth_keeping(&mut self) -> (Vec<Promotion>, Vec<ExpertId>) {
         let (grid, counts) = (self.table.grid, self.counts());
         let mut experts: Vec<_> = grid.ids().collect();
-        experts.sort_by_cached_key(|&expert| {
-            let at_hand = matches!(self.store, Store::Pinned(_)) && self.is_cached(expert) == Some(true);
-            (!at_hand, std::cmp::Reverse(counts.uses[expert.index()]), grid.index_in_layer(expert))
+        experts.sort_by_key(|&expert| {
+            (std::cmp::Reverse(counts.uses[expert.index()]), grid.index_in_layer(expert))
         });
-        self.policy.those_that_fit(experts.into_iter())
+        let mut promotions = self.vram.as_mut().map_or(Vec::new(), |vram| vram.promoter.seat(&experts));
+        promotions.sort_by_key(|promotion| promotion.expert);
+        if self.vram.as_ref().is_some_and(Vram::is_exclusive) {
+            experts.retain(|expert| {
+                promotions.binary_search_by_key(expert, |promotion| promotion.expert).is_err()
+            });
+        }
+        if matches!(self.store, Store::Pinned(_)) {
+            experts.sort_by_cached_key(|&expert| self.is_cached(expert) != Some(true));
+        }
+        (promotions, self.policy.those_that_fit(experts.into_iter()))
+    }
+
+    /// Reads and uploads the experts of `promotions`, which are sorted, while no batch is under way.
+    pub fn fill_vram(&mut self, promotions: &[Promotion], gpus: &mut [Gpu]) -> Result<()> {
+        let (grid, mut routing) = (self.table.grid, Routing::default());
+        for promotions in promotions.chunk_by(|a, b| grid.layer_of(a.expert) == grid.layer_of(b.expert)) {
+            let (layer, matrices) =
+                (grid.layer_of(promotions[0].expert), self.table.layer_of(promotions[0].expert).matrices);
+            routing.force(
+                &promotions.iter().map(|promotion| grid.index_in_layer(promotion.expert)).collect::<Vec<_>>(),
+            );
+            self.request(layer, &routing, None)?;
+            self.serve(&routing, |wave| {
+                gpus.iter_mut().enumerate().filter(|(_, gpu)| gpu.takes_experts()).try_for_each(
+                    |(card, gpu)| {
+                        let work = wave.iter().map(|work| (promotions[work.group].slot, work.bytes));
+                        gpu.fill_slots(
+                            matrices,
+                            work.filter(|work| work.0.card == card).map(|(slot, bytes)| (slot.offset, bytes)),
+                        )
+                    },
+                )
+            })?;
+            let vram = self.vram.as_mut().expect("it chose them");
+            for &promotion @ Promotion { expert, slot, .. } in promotions {
+                gpus[slot.card].set_slot(expert.index(), Some(slot.offset))?;
+                vram.promoter.arrived(promotion);
+                if vram.is_exclusive() {
+                    self.policy.forget(expert);
+                }
+            }
+        }
+        self.advance(false)
     }
 
     /// Starts reading `experts` in this order, behind whatever compute needs.
@@ -195,9 +284,12 @@ impl Pager {
         self.advance(false)
     }
 
-    /// Asks the kernel whether `expert` is both ours and in memory. `None` if it will not say.
+    /// Asks the kernel whether `expert` is both ours and in memory, unless only a card has it. `None` if it will
+    /// not say.
     pub fn is_resident(&self, expert: ExpertId) -> Option<bool> {
-        let Some(slot) = self.policy.resident_slot(expert) else { return Some(false) };
+        let Some(slot) = self.policy.resident_slot(expert) else {
+            return Some(self.vram_slot(expert).is_some());
+        };
         // SAFETY: no read goes into the slot of a resident expert.
         unsafe { self.store.is_resident(self.table.extents(expert), slot) }
     }
@@ -243,7 +335,8 @@ impl Pager {
         Ok(())
     }
 
-    fn is_cached(&self, expert: ExpertId) -> Option<bool> {
+    /// Whether all of `expert` is in the page cache. `None` if the kernel will not say.
+    pub fn is_cached(&self, expert: ExpertId) -> Option<bool> {
         self.table.all_of(expert, |extent| self.files.is_cached(extent))
     }
 

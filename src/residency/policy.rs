@@ -65,9 +65,13 @@ pub struct Policy {
     heat: Heat,
     places: Vec<Place>,
     claims: Vec<Claim>,
+    /// Whether a copy to a card is reading it.
+    held: Vec<bool>,
     class_by_layer: Vec<usize>,
     /// By class.
     slot_counts: Vec<usize>,
+    /// Slots that copies to and from cards are using.
+    lent_counts: Vec<usize>,
     free: Vec<Vec<Slot>>,
     victims: Victims,
 
@@ -98,7 +102,9 @@ impl Policy {
             heat: Heat::new(grid, counts),
             places: vec![Place::Disk; grid.count()],
             claims: vec![Claim::None; grid.count()],
+            held: vec![false; grid.count()],
             class_by_layer: slots.class_by_layer(),
+            lent_counts: vec![0; slot_counts.len()],
             free: slot_counts.iter().map(|&count| numbers.by_ref().take(count).collect()).collect(),
             victims: Victims::new(grid.count(), slot_counts.iter().copied()),
             slot_counts,
@@ -109,7 +115,7 @@ impl Policy {
             batch_uses: Vec::with_capacity(grid.count()),
             streamed: 0,
             loading: 0,
-            commands: VecDeque::with_capacity(4 * grid.per_layer + 2 * PRELOAD_READS),
+            commands: VecDeque::with_capacity(4 * grid.per_layer + 8 * PRELOAD_READS),
         }
     }
 
@@ -229,6 +235,58 @@ impl Policy {
         self.start_reads();
     }
 
+    /// Event, between batches: a card wants to copy `expert`. Returns whether it is here, and will stay until it
+    /// is [let go](Self::let_go).
+    pub fn hold(&mut self, expert: ExpertId) -> bool {
+        let class = self.class_of(expert);
+        let can_hold = self.can_lend(class) && self.victims.remove(class, expert);
+        self.held[expert.index()] |= can_hold;
+        self.lent_counts[class] += usize::from(can_hold);
+        can_hold
+    }
+
+    /// Event, between batches: the card has `expert`. With `forget`, the host no longer needs it.
+    pub fn let_go(&mut self, expert: ExpertId, forget: bool) {
+        let class = self.class_of(expert);
+        self.held[expert.index()] = false;
+        self.lent_counts[class] -= 1;
+        self.drop_claim(expert);
+        if forget {
+            self.forget(expert);
+        }
+    }
+
+    /// Event: `expert`, unless something has a claim on it, is not worth its slot any more.
+    pub fn forget(&mut self, expert: ExpertId) {
+        let class = self.class_of(expert);
+        let slot = self.evict(class, expert);
+        self.free[class].extend(slot);
+    }
+
+    /// Event: a card is giving `expert` up. If it is worth a slot, this returns one for the card to copy it to,
+    /// after which it is [taken in](Self::taken_in). Until then it must be neither leased nor predicted.
+    pub fn take_in(&mut self, expert: ExpertId) -> Option<Slot> {
+        let class = self.class_of(expert);
+        if self.places[expert.index()] != Place::Disk || !self.can_lend(class) {
+            return None;
+        }
+        let slot = self.free[class].pop().or_else(|| self.evict_below(class, self.heat.level(expert)))?;
+        self.places[expert.index()] = Place::Loading(slot);
+        self.lent_counts[class] += 1;
+        Some(slot)
+    }
+
+    pub fn taken_in(&mut self, expert: ExpertId) {
+        let Place::Loading(slot) = self.places[expert.index()] else { unreachable!("it was given a slot") };
+        self.places[expert.index()] = Place::Resident(slot);
+        self.let_go(expert, false);
+    }
+
+    /// Half of a class stays with compute, which therefore never waits for a card's copy.
+    fn can_lend(&self, class: usize) -> bool {
+        self.lent_counts[class] < self.slot_counts[class] / 2
+    }
+
     /// Event: the batch failed, so all that it held is given up. Reads under way still finish.
     pub fn abandon(&mut self) {
         for expert in self.grid.ids() {
@@ -262,7 +320,7 @@ impl Policy {
     fn drop_claim(&mut self, expert: ExpertId) {
         let claim = std::mem::replace(&mut self.claims[expert.index()], Claim::None);
         self.streamed -= usize::from(claim == Claim::Streamed);
-        if self.resident_slot(expert).is_some() {
+        if self.resident_slot(expert).is_some() && !self.held[expert.index()] {
             self.victims.insert(self.class_of(expert), expert, self.heat.level(expert));
         }
     }
@@ -301,8 +359,11 @@ impl Policy {
 
     fn evict_below(&mut self, class: usize, level: f64) -> Option<Slot> {
         let (_, victim) = self.victims.coldest(class).filter(|coldest| coldest.0 < level)?;
-        let slot = self.resident_slot(victim);
-        self.victims.remove(class, victim);
+        self.evict(class, victim)
+    }
+
+    fn evict(&mut self, class: usize, victim: ExpertId) -> Option<Slot> {
+        let slot = self.victims.remove(class, victim).then(|| self.resident_slot(victim))?;
         self.places[victim.index()] = Place::Disk;
         self.commands.push_back(Command::Evict(victim));
         slot

@@ -2,7 +2,6 @@
 //!
 //! A profile is only a hint. Whatever is wrong with one ends in a notice, never in an error.
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Once;
 
@@ -11,10 +10,10 @@ use sha2::{Digest, Sha256};
 
 use super::heat::Counts;
 use super::table::{ExpertTable, Grid, RoutedLayer};
-use crate::error::{IoContext, Result};
+use crate::error::Result;
 use crate::settings::ProfilePath;
 use crate::size::MIB;
-use crate::storage::{Files, write_atomically};
+use crate::storage::{self, Files};
 
 const FORMAT: &str = "preheat-profile";
 const VERSION: u32 = 1;
@@ -55,7 +54,7 @@ impl Profile {
             ProfilePath::Nowhere => None,
             ProfilePath::At(path) => Some(path.clone()),
             ProfilePath::Automatic => {
-                cache_folder().map(|folder| folder.join(format!("profiles/{model}.json")))
+                profile_folder().map(|folder| folder.join(format!("profiles/{model}.json")))
             }
         };
         let mut profile = Self { path, model, grid, unsaved_notice: Once::new() };
@@ -107,11 +106,7 @@ impl Profile {
             tokens: counts.tokens >> halvings,
             uses: counts.uses.chunks(self.grid.per_layer).map(aged).collect(),
         };
-        let action = || format!("write {}", path.display());
-        let folder = path.parent().map_or(Ok(()), std::fs::create_dir_all).doing(action);
-        let write =
-            |out: &mut dyn Write| serde_json::to_writer(out, &stored).map_err(Into::into).doing(action);
-        if let Err(error) = folder.and_then(|()| write_atomically(path, write)) {
+        if let Err(error) = storage::save(path, |out| Ok(serde_json::to_writer(out, &stored)?)) {
             // A chat saves after each answer.
             self.unsaved_notice.call_once(|| {
                 tracing::warn!(
@@ -151,10 +146,8 @@ impl Flaw {
     }
 }
 
-fn cache_folder() -> Option<PathBuf> {
-    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let user_cache = || variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
-    let folder = variable("PREHEAT_CACHE").or_else(|| Some(user_cache()?.join("preheat")));
+fn profile_folder() -> Option<PathBuf> {
+    let folder = storage::cache_folder();
     if folder.is_none() {
         tracing::warn!(
             "there is no home folder to keep the profile in; set PREHEAT_CACHE, or use --no-profile"

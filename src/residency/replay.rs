@@ -3,11 +3,30 @@
 
 use std::collections::BTreeSet;
 
-use super::heat::Counts;
+use super::heat::{Counts, Heat};
 use super::policy::{Command, Found, Policy};
+use super::promoter::{Promoter, Promotion};
 use super::slots::Slots;
 use super::table::{ExpertId, Grid, MAX_EXPERTS};
+use super::vram_slots::{LayerCards, SlotSize, VramSlots};
+use crate::backend::cuda::MAX_ERRANDS;
 use crate::storage::Priority;
+
+/// How promotion did.
+#[derive(Clone, Debug)]
+pub struct VramOutcome {
+    /// By card: the share of all uses that it served.
+    pub hit_rates: Vec<f64>,
+    /// Promotions for each use.
+    pub moved_share: f64,
+}
+
+impl VramOutcome {
+    /// Over all cards.
+    pub fn hit_rate(&self) -> f64 {
+        self.hit_rates.iter().sum()
+    }
+}
 
 /// The experts that a run chose.
 pub struct Trace {
@@ -94,6 +113,46 @@ impl Trace {
             policy.batch_finished(1);
         }
         hits as f64 / self.choices.len() as f64
+    }
+
+    /// Promotes to cards with so many slots each, which own equal runs of the layers. An upload takes a token.
+    pub fn in_vram(&self, slots: &[usize]) -> VramOutcome {
+        let (grid, size) =
+            (self.grid, |&slots: &usize| SlotSize { expert_bytes: slots as u64, slot_bytes: slots as u64 });
+        let layers = (0..grid.layers)
+            .map(|layer| LayerCards { own: Some(layer * slots.len() / grid.layers), allowed: u32::MAX });
+        let budgets: Vec<_> = slots.iter().map(size).collect();
+        let mut promoter =
+            Promoter::new(&VramSlots::new(grid, &vec![size(&1); grid.layers], layers.collect(), &budgets));
+        let (mut heat, mut hits, mut moves) = (Heat::new(grid, Counts::new(grid)), vec![0; slots.len()], 0);
+        let (mut uses, mut under_way) = (self.uses(), Vec::<Promotion>::new());
+        for _ in 0..self.tokens() {
+            for expert in uses.by_ref().take(grid.layers * grid.top_k) {
+                promoter.slot_of(expert).into_iter().for_each(|slot| hits[slot.card] += 1);
+                promoter.used(expert, 1);
+                heat.record(expert, 1, 1);
+            }
+            heat.advance(1);
+            under_way.drain(..).for_each(|promotion| promoter.arrived(promotion));
+            promoter.batch_finished(
+                &mut heat,
+                |heat| heat,
+                |_, promotion| {
+                    let is_taken =
+                        under_way.iter().filter(|other| other.slot.card == promotion.slot.card).count()
+                            < MAX_ERRANDS;
+                    under_way.extend(is_taken.then_some(promotion));
+                    is_taken
+                },
+            );
+            under_way
+                .iter()
+                .filter_map(|promotion| promotion.demoted)
+                .for_each(|demoted| promoter.vacated(demoted));
+            moves += under_way.len();
+        }
+        let share = |count: usize| count as f64 / self.choices.len() as f64;
+        VramOutcome { hit_rates: hits.into_iter().map(share).collect(), moved_share: share(moves) }
     }
 
     /// The hit rate of one least-recently-used list over all layers.

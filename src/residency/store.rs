@@ -1,14 +1,20 @@
 //! The memory behind the slots: the mapped file, or an arena of our own.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::policy::Slot;
 use super::slots::Slots;
 use crate::backend::Gated;
+use crate::backend::cuda::{self, Card, PageLock};
 use crate::error::Result;
 use crate::gguf::Extent;
 use crate::ledger::{Block, Item, Ledger};
 use crate::storage::{self, Mapping, Target, Transfer, window_of};
+
+/// An arena is page-locked in parts, so that a refusal leaves the earlier ones locked.
+const FEWEST_LOCKS: usize = 8;
+const LARGEST_LOCK_BYTES: usize = 1 << 30;
 
 pub enum Store {
     /// A slot is only the right to keep an expert mapped.
@@ -64,17 +70,44 @@ impl Store {
         .into_array()
     }
 
+    /// Where the expert in `slot` lies. Only an arena's memory may be written to.
+    pub fn memory(&self, extents: Gated<Extent>, slot: Slot) -> Gated<*mut [u8]> {
+        match self {
+            Self::PageCache(mapping) => {
+                extents.map(|extent| std::ptr::from_ref(mapping.bytes(extent)).cast_mut())
+            }
+            Self::Pinned(arena) => arena.windows(extents, slot).map(|(extent, window)| {
+                let skip = (extent.offset - window_of(extent).offset) as usize;
+                std::ptr::slice_from_raw_parts_mut(window.wrapping_add(skip), extent.bytes as usize)
+            }),
+        }
+    }
+
     /// # Safety
     /// No read into `slot` may be under way while the result lives.
     pub unsafe fn bytes(&self, extents: Gated<Extent>, slot: Slot) -> Gated<&[u8]> {
-        match self {
-            Self::PageCache(mapping) => extents.map(|extent| mapping.bytes(extent)),
-            Self::Pinned(arena) => arena.windows(extents, slot).map(|(extent, window)| {
-                let skip = (extent.offset - window_of(extent).offset) as usize;
-                // SAFETY: the window lies in the slot, and the caller rules out writers.
-                unsafe { std::slice::from_raw_parts(window.add(skip), extent.bytes as usize) }
-            }),
+        // SAFETY: the memory is the store's, and the caller rules out writers.
+        self.memory(extents, slot).map(|memory| unsafe { &*memory })
+    }
+
+    /// Page-locks an arena for the cards, in chunks of whole slots and for as far as the driver allows. Returns
+    /// the locks and the addresses that they cover.
+    ///
+    /// # Safety
+    /// The store must outlive the locks.
+    pub unsafe fn page_lock(&self, card: &Card) -> (Vec<PageLock>, Range<usize>) {
+        let Self::Pinned(Arena { start, offsets, .. }) = self else { return (Vec::new(), 0..0) };
+        let (total, mut locks, mut done) = (offsets[offsets.len() - 1], Vec::new(), 0);
+        let chunk_bytes = total.div_ceil(FEWEST_LOCKS).min(LARGEST_LOCK_BYTES);
+        while done < total {
+            let end = offsets[offsets.partition_point(|&offset| offset < total.min(done + chunk_bytes))];
+            let chunk = std::ptr::slice_from_raw_parts_mut(start.wrapping_add(done), end - done);
+            // SAFETY: the caller keeps the memory, and a copy stays within a slot.
+            let Some(lock) = (unsafe { cuda::page_lock(card, chunk) }) else { break };
+            locks.push(lock);
+            done = end;
         }
+        (locks, start.addr()..start.addr() + done)
     }
 
     pub fn evict(&self, extents: Gated<Extent>) {

@@ -3,6 +3,7 @@
 
 mod paging;
 mod policy;
+mod promotion;
 mod rig;
 
 use rand::{Rng, SeedableRng};

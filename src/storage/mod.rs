@@ -3,6 +3,7 @@
 //! The calls that exist only on Linux are here and in `host`.
 
 mod atomic;
+mod cache;
 mod dense;
 mod files;
 mod mapping;
@@ -18,10 +19,12 @@ mod tests;
 mod uring;
 
 pub use atomic::write_atomically;
+pub use cache::{cache_folder, save};
 pub use dense::DenseWeights;
 pub use files::Files;
 pub use mapping::{Granularity, Mapping};
 pub use pages::{is_in_memory, lock_when_touched};
 pub use queue::open_queue;
 pub use reader::{Finished, Outcome, Priority, Reader, Target, Transfer, window_of};
-pub use speed::measure_disk_speed;
+pub use speed::{measure_disk_speed, sample_file};
+pub use uring::try_io_uring;

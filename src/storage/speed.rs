@@ -1,17 +1,38 @@
 //! Measures how fast a model's disk can be read, in the way that the pager reads it.
 
+use std::io::BufWriter;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use rand::{RngCore, SeedableRng};
+
 use super::{Files, Reader, Target, Transfer, open_queue};
-use crate::error::Result;
-use crate::gguf::Extent;
+use crate::error::{IoContext, Result};
+use crate::gguf::{Extent, Metadata, TensorSpec, Writer};
 use crate::ledger::{Item, Ledger};
+use crate::quant::TensorType;
 use crate::settings::Io;
 use crate::size::{MIB, Size};
 
 const READ_BYTES: u64 = 128 * MIB;
 const DURATION: Duration = Duration::from_millis(700);
+
+/// A file of noise in `folder`, for measuring a disk that has no model. It is gone once it is closed.
+pub fn sample_file(folder: &Path) -> Result<Files> {
+    let write = || {
+        std::fs::create_dir_all(folder)?;
+        let (file, bytes) = (tempfile::NamedTempFile::new_in(folder)?, 2 * READ_BYTES);
+        let tensor = TensorSpec { name: "noise".into(), kind: TensorType::I8, shape: vec![bytes] };
+        let mut writer = Writer::new(BufWriter::new(file.as_file()), &Metadata::default(), &[tensor])?;
+        let mut noise = vec![0; MIB as usize];
+        rand_chacha::ChaCha8Rng::seed_from_u64(0).fill_bytes(&mut noise);
+        (0..bytes / MIB).try_for_each(|_| writer.write(&noise))?;
+        writer.finish()?.into_inner()?.sync_all()?;
+        Ok(file)
+    };
+    Files::open(write().doing(|| format!("write in {}", folder.display()))?.path())
+}
 
 /// Bytes a second of direct reads, from the largest shard.
 pub fn measure_disk_speed(files: &Arc<Files>) -> Result<Size> {

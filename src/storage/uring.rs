@@ -13,16 +13,24 @@ pub struct Uring {
     files: Arc<Files>,
 }
 
+fn open_ring() -> io::Result<IoUring> {
+    let (ring, mut probe) = (IoUring::new(DEPTH as u32)?, Probe::new());
+    ring.submitter().register_probe(&mut probe)?;
+    if !probe.is_supported(opcode::Read::CODE) {
+        return Err(io::ErrorKind::Unsupported.into());
+    }
+    // A sandbox may allow the set-up and still refuse the call that submits.
+    ring.submit().map(|_| ring)
+}
+
+/// Whether this process may read through io_uring.
+pub fn try_io_uring() -> io::Result<()> {
+    open_ring().map(drop)
+}
+
 impl Uring {
     pub fn new(files: &Arc<Files>) -> io::Result<Self> {
-        let (ring, mut probe) = (IoUring::new(DEPTH as u32)?, Probe::new());
-        ring.submitter().register_probe(&mut probe)?;
-        if !probe.is_supported(opcode::Read::CODE) {
-            return Err(io::ErrorKind::Unsupported.into());
-        }
-        // A sandbox may allow the set-up and still refuse the call that submits.
-        ring.submit()?;
-        Ok(Self { ring, files: Arc::clone(files) })
+        Ok(Self { ring: open_ring()?, files: Arc::clone(files) })
     }
 }
 
@@ -35,12 +43,8 @@ impl Queue for Uring {
         let Action::Read { into, direct } = action else { unreachable!("a mapping is populated by threads") };
         let file = types::Fd(self.files.descriptor(extent.shard, direct));
         let read = opcode::Read::new(file, into.0, extent.bytes as u32).offset(extent.offset).build();
-        // A cached read would otherwise be copied right here, by the one thread that submits.
-        let read = read.user_data(tag as u64).flags(if direct {
-            squeue::Flags::empty()
-        } else {
-            squeue::Flags::ASYNC
-        });
+        // Otherwise the one thread that submits would fault in the destination's pages, and copy a cached read.
+        let read = read.user_data(tag as u64).flags(squeue::Flags::ASYNC);
         // SAFETY: the reader keeps the destination, and `self` the file, until the read has finished.
         unsafe { self.ring.submission().push(&read) }.expect("the ring has an entry for each tag");
     }

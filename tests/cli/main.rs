@@ -2,6 +2,7 @@
 
 mod commands;
 mod files;
+mod gpu;
 mod logits;
 mod machines;
 mod memory;

@@ -4,51 +4,24 @@ use std::ops::Range;
 
 use super::team::{Parts, nth};
 use crate::backend::Rows;
+use crate::backend::scratch::Scratch;
 use crate::error::Result;
 use crate::ledger::{Block, Item, Ledger};
 
-/// Buffers start on a cache line.
-const ALIGNMENT: usize = 16;
-
-struct Buffer {
-    name: &'static str,
-    start: usize,
-    length: usize,
-}
-
 #[derive(Default)]
 pub struct Buffers {
-    buffers: Vec<Buffer>,
+    pub scratch: Scratch,
     floats: Block<f32>,
 }
 
 impl Buffers {
-    pub fn declare(&mut self, name: &'static str, count: usize, width: usize) -> Rows {
-        let buffer = self.buffers.iter().position(|buffer| buffer.name == name).unwrap_or_else(|| {
-            self.buffers.push(Buffer { name, start: 0, length: 0 });
-            self.buffers.len() - 1
-        });
-        self.buffers[buffer].length = self.buffers[buffer].length.max(count * width);
-        Rows { buffer, first: 0, count, width }
-    }
-
     pub fn commit(&mut self, ledger: &mut Ledger) -> Result<()> {
-        let mut end = 0;
-        for buffer in &mut self.buffers {
-            buffer.start = end;
-            end += buffer.length.next_multiple_of(ALIGNMENT);
-        }
-        self.floats = ledger.allocate(Item::Scratch, end)?;
+        self.floats = ledger.allocate(Item::Scratch, self.scratch.settle())?;
         Ok(())
     }
 
-    fn range(&self, rows: Rows) -> Range<usize> {
-        let start = self.buffers[rows.buffer].start + rows.first * rows.width;
-        start..start + rows.count * rows.width
-    }
-
     pub fn get_mut(&mut self, rows: Rows) -> &mut [f32] {
-        let range = self.range(rows);
+        let range = self.scratch.range(rows);
         &mut self.floats[range]
     }
 
@@ -63,10 +36,10 @@ impl Buffers {
     ) -> ([&[f32]; READ], [Output<'_>; WRITE]) {
         for rows in write.iter().flatten() {
             let users = read.iter().chain(write.iter().flatten()).filter(|other| other.buffer == rows.buffer);
-            assert_eq!(users.count(), 1, "{} is written while in use", self.buffers[rows.buffer].name);
+            assert_eq!(users.count(), 1, "{} is written while in use", self.scratch.name(*rows));
         }
-        let read = read.map(|rows| self.range(rows));
-        let write = write.map(|rows| rows.map_or((0..0, 0), |rows| (self.range(rows), rows.width)));
+        let read = read.map(|rows| self.scratch.range(rows));
+        let write = write.map(|rows| rows.map_or((0..0, 0), |rows| (self.scratch.range(rows), rows.width)));
         let all = Parts::new(&mut self.floats);
         // SAFETY: the buffers were just checked to be different ones, and `self` stays borrowed.
         unsafe {

@@ -6,6 +6,7 @@ mod crew;
 mod kernels;
 mod multiply;
 mod simd;
+mod speed;
 mod team;
 #[cfg(test)]
 mod tests;
@@ -21,7 +22,7 @@ use team::{Team, nth};
 
 use super::{
     Attend, AttentionShape, Backend, ExpertBatch, ExpertWork, Gated, KvCache, Matrix, MatrixShape, Need,
-    Pairing, Projection, Routing, RoutingRule, Rows, Vector,
+    Norm, Pairing, Projection, Rows, Site, Turn, Vector,
 };
 use crate::error::Result;
 use crate::gguf::Extent;
@@ -87,6 +88,11 @@ impl Cpu {
     }
 }
 
+/// The names of those that this CPU has, the fastest last.
+pub fn instruction_sets() -> Vec<&'static str> {
+    kernels::AVAILABLE.iter().map(|set| set.name()).collect()
+}
+
 fn weights(shape: MatrixShape, bytes: &[u8]) -> Weights<'_> {
     Weights { kind: shape.kind, width: shape.width, bytes }
 }
@@ -109,11 +115,11 @@ impl Backend for Cpu {
         } else {
             self.files.read_floats(kind, length, extent)?
         });
-        Ok(Vector { id: self.vectors.len() - 1 })
+        Ok(Vector { id: self.vectors.len() - 1, length })
     }
 
     fn scratch(&mut self, name: &'static str, count: usize, width: usize) -> Rows {
-        self.buffers.declare(name, count, width)
+        self.buffers.scratch.declare(name, count, width)
     }
 
     fn kv_cache(&mut self, ledger: &mut Ledger, shape: AttentionShape, context: usize) -> Result<KvCache> {
@@ -128,6 +134,7 @@ impl Backend for Cpu {
                 let floats = self.attender.reserve(shape, tokens).next_multiple_of(16);
                 self.crew.workspace_floats = self.crew.workspace_floats.max(floats);
             }
+            Need::Transfer { .. } => {}
         }
     }
 
@@ -154,7 +161,7 @@ impl Backend for Cpu {
         Ok(self.buffers.get_mut(rows))
     }
 
-    fn rms_norm(&mut self, input: Rows, weights: Vector, epsilon: f32, output: Rows) {
+    fn rms_norm(&mut self, input: Rows, Norm { weights, epsilon }: Norm, output: Rows) {
         let (kernels, weights, Rows { count, width, .. }) =
             (self.crew.kernels, &self.vectors[weights.id], output);
         if input == output {
@@ -172,7 +179,9 @@ impl Backend for Cpu {
         let (kernels, Rows { count, width, .. }) = (self.crew.kernels, sums);
         let ([values], [rows]) = self.buffers.borrow([values], [Some(sums)]);
         self.crew.each_row(rows, count, width, |index, row| {
-            kernels.add_scaled(row, &values[nth(index, width)], scale)
+            values
+                .chunks(count * width)
+                .for_each(|run| kernels.add_scaled(row, &run[nth(index, width)], scale));
         });
     }
 
@@ -192,12 +201,17 @@ impl Backend for Cpu {
         });
     }
 
-    fn rotate(&mut self, heads: Rows, head_width: usize, angles: Rows, pairing: Pairing) {
-        let (kernels, angle_width) = (self.crew.kernels, angles.width);
-        let ([angles], [rows]) = self.buffers.borrow([angles], [Some(heads)]);
-        self.crew.each_row(rows, heads.count, heads.width, |token, row| {
-            kernels.rotate(row, head_width, &angles[nth(token, angle_width)], pairing);
-        });
+    fn rotate(&mut self, turns: [Turn; 2], head_width: usize, angles: Rows, pairing: Pairing) {
+        let (kernels, angle_width, tokens) = (self.crew.kernels, angles.width, angles.count);
+        for Turn { heads, norm } in turns {
+            let ([angles], [rows]) = self.buffers.borrow([angles], [Some(heads)]);
+            self.crew.each_row(rows, tokens, heads.width, |token, row| {
+                if let Some(Norm { weights, epsilon }) = norm {
+                    kernels.rms_norm(row, &self.vectors[weights.id], epsilon);
+                }
+                kernels.rotate(row, head_width, &angles[nth(token, angle_width)], pairing);
+            });
+        }
     }
 
     fn attend(&mut self, call: &Attend) {
@@ -214,18 +228,17 @@ impl Backend for Cpu {
         let job = NetworkJob { weights, tokens: None, first_output_row: 0 };
         self.multiplier.feed_forward(&mut self.crew, input, 1, |_| job, output);
     }
+}
 
-    fn route(&mut self, scores: Rows, rule: RoutingRule, routing: &mut Routing) -> Result<()> {
-        routing.choose(self.read(scores)?, scores.width, rule);
-        Ok(())
-    }
-
-    fn begin_experts(&mut self, batch: &ExpertBatch) {
+impl Cpu {
+    /// Prepares the input, once for all the waves of a layer.
+    pub fn begin_experts(&mut self, batch: &ExpertBatch) {
         let matrices = [batch.matrices.gate, batch.matrices.up];
         self.multiplier.prepare(&mut self.crew, self.buffers.get_mut(batch.input), matrices.into_iter());
     }
 
-    fn run_experts(
+    /// Runs the experts that are at hand. Their order and their split into waves do not change the result.
+    pub fn run_experts(
         &mut self,
         &ExpertBatch { matrices, routing, input, outputs }: &ExpertBatch,
         wave: &[ExpertWork],
@@ -243,12 +256,18 @@ impl Backend for Cpu {
         self.multiplier.feed_forward(&mut self.crew, input, wave.len(), job, outputs);
     }
 
-    fn combine_experts(&mut self, batch: &ExpertBatch, output: Rows) {
+    /// Adds up the weighted outputs of each token's experts that ran here, in the order of its choices.
+    pub fn combine_experts(&mut self, batch: &ExpertBatch, output: Rows) {
         let (kernels, Rows { count, width, .. }) = (self.crew.kernels, output);
         let ([outputs], [rows]) = self.buffers.borrow([batch.outputs], [Some(output)]);
         self.crew.each_row(rows, count, width * batch.routing.choices_of(0).len(), |token, row| {
             row.fill(0.0);
-            for choice in batch.routing.choices_of(token) {
+            for choice in batch
+                .routing
+                .choices_of(token)
+                .iter()
+                .filter(|choice| batch.routing.site_of(choice) == Site::Cpu)
+            {
                 kernels.add_scaled(row, &outputs[nth(choice.row as usize, width)], choice.weight);
             }
         });

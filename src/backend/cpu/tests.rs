@@ -7,8 +7,8 @@ use rand_chacha::ChaCha8Rng;
 
 use super::{Cpu, Threads};
 use crate::backend::{
-    Attend, AttentionShape, Backend, ExpertBatch, ExpertWork, Gated, MAX_WAVE, MatrixShape, Need, Pairing,
-    Projection, Routing, RoutingRule, Rows, Vector,
+    Attend, AttentionShape, Backend, ExpertBatch, ExpertWork, Gated, MAX_WAVE, MatrixShape, Need, Norm,
+    Pairing, Projection, Routing, RoutingRule, Rows, Turn, Vector,
 };
 use crate::gguf::{Extent, Metadata, TensorSpec};
 use crate::ledger::Ledger;
@@ -66,11 +66,7 @@ impl<'a> Bench<'a> {
         self.cpu.commit(&mut self.ledger).unwrap();
         for &rows in inputs {
             let floats = samples::floats(rows.count * rows.width, &mut self.random);
-            let mut fill = |cells: &mut [f32]| {
-                cells.copy_from_slice(&floats);
-                Ok(())
-            };
-            self.cpu.write(rows, &mut fill).unwrap();
+            self.cpu.set(rows, &floats).unwrap();
         }
     }
 
@@ -161,7 +157,7 @@ fn experts_depend_neither_on_the_threads_nor_on_their_order_and_waves() {
             bench.cpu.reserve(Need::FeedForward { matrices, tokens });
             bench.commit(&[input, scores]);
             let mut routing = Routing::default();
-            bench.cpu.route(scores, RULE, &mut routing).unwrap();
+            routing.choose(&bench.read(scores), EXPERTS, RULE);
 
             let work_of = |group: usize| {
                 let expert = routing.groups()[group].expert as usize;
@@ -189,10 +185,13 @@ fn passes_over_rows_do_not_depend_on_the_threads() {
         let angles = bench.cpu.scratch("angles", ROWS, 48);
         let (row_weights, head_weights) = (bench.vector(WIDTH), bench.vector(64));
         bench.commit(&[input, angles]);
-        bench.cpu.rms_norm(input, row_weights, 1e-5, output);
-        bench.cpu.rms_norm(output, head_weights, 1e-5, output);
-        bench.cpu.rotate(output, 64, angles, Pairing::Halves);
-        bench.cpu.rotate(input, 64, angles, Pairing::Adjacent);
+        let [row_norm, head_norm] =
+            [row_weights, head_weights].map(|weights| Norm { weights, epsilon: 1e-5 });
+        bench.cpu.rms_norm(input, row_norm, output);
+        bench.cpu.rms_norm(output, head_norm, output);
+        let turns = [Turn { heads: output, norm: Some(head_norm) }, Turn { heads: input, norm: None }];
+        bench.cpu.rotate(turns, 64, angles, Pairing::Halves);
+        bench.cpu.rotate(turns, 64, angles, Pairing::Adjacent);
         bench.cpu.add_scaled(input, output, 0.3);
         [bench.read(input), bench.read(output)].concat()
     });

@@ -13,12 +13,13 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
 
     let mut blueprint = Blueprint::new(loader, width, rotary)?;
     for block in 0..loader.size("block_count", None)? {
-        let norm = loader.norm(&format!("blk.{block}.attn_norm"), width)?;
-        blueprint.push(norm, Attention::load(loader, block, attention)?);
-        let norm = loader.norm(&format!("blk.{block}.ffn_norm"), width)?;
+        blueprint.push(loader, block, "attn_norm", |loader, _| Attention::load(loader, block, attention))?;
         match routed {
-            true => blueprint.push(norm, RoutedFfn::load(loader, block, width, norm)?),
-            false => blueprint.push(norm, DenseFfn::load(loader, block, "", width)?),
+            true => blueprint.push(loader, block, "ffn_norm", |loader, norm| {
+                RoutedFfn::load(loader, block, width, norm)
+            })?,
+            false => blueprint
+                .push(loader, block, "ffn_norm", |loader, _| DenseFfn::load(loader, block, "", width))?,
         }
     }
     Ok(blueprint)

@@ -12,10 +12,9 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
 
     let mut blueprint = Blueprint::new(loader, width, rotary)?;
     for block in 0..loader.size("block_count", None)? {
-        let norm = loader.norm(&format!("blk.{block}.attn_norm"), width)?;
-        blueprint.push(norm, Attention::load(loader, block, attention)?);
-        let norm = loader.norm(&format!("blk.{block}.ffn_norm"), width)?;
-        blueprint.push(norm, RoutedFfn::load(loader, block, width, norm)?);
+        blueprint.push(loader, block, "attn_norm", |loader, _| Attention::load(loader, block, attention))?;
+        blueprint
+            .push(loader, block, "ffn_norm", |loader, norm| RoutedFfn::load(loader, block, width, norm))?;
     }
     Ok(blueprint)
 }

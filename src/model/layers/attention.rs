@@ -1,7 +1,7 @@
 //! Grouped-query attention with a rotary embedding.
 
-use super::{Layer, Linear, Norm, Pass, Rotary, Step};
-use crate::backend::{Attend, AttentionShape, Need, Pairing, Rows};
+use super::{Layer, Linear, Pass, Rotary, Step};
+use crate::backend::{Attend, AttentionShape, Need, Norm, Pairing, Rows, Turn};
 use crate::error::{Result, fail};
 use crate::model::Loader;
 
@@ -78,7 +78,7 @@ impl Attention {
             if config.head_norms { Some([head_norm("q_norm")?, head_norm("k_norm")?]) } else { None };
         let mixed = loader.scratch("mixed", shape.heads * shape.value_width);
         let output = loader.linear(&name("output"), mixed.width, width, tokens)?;
-        loader.backend.reserve(Need::Attention { shape, tokens });
+        loader.backend().reserve(Need::Attention { shape, tokens });
         Ok(Self { config, inputs, head_norms, mixed, output })
     }
 }
@@ -88,21 +88,18 @@ impl Layer for Attention {
         Some(self.config.shape)
     }
 
-    fn forward(&self, pass: &mut Pass, Step { input, output, cache, .. }: Step) -> Result<()> {
+    fn forward(&self, pass: &mut Pass, Step { device, input, output, cache, .. }: Step) -> Result<()> {
         let (AttentionConfig { shape, scale, pairing, angles, .. }, tokens) = (self.config, input.count);
         let projections = self.inputs.map(|(linear, rows)| linear.onto(rows.take(tokens)));
-        pass.backend.project(input, &projections);
+        let backend = pass.devices.backend(device);
+        backend.project(input, &projections);
         let [queries, keys, values] = projections.map(|projection| projection.output);
-        for (index, heads) in [queries, keys].into_iter().enumerate() {
-            if let Some(norms) = self.head_norms {
-                norms[index].apply(pass.backend, heads, heads);
-            }
-            pass.backend.rotate(heads, shape.key_width, angles.take(tokens), pairing);
-        }
+        let turn = |index: usize, heads| Turn { heads, norm: self.head_norms.map(|norms| norms[index]) };
+        backend.rotate([turn(0, queries), turn(1, keys)], shape.key_width, angles.take(tokens), pairing);
         let (queries, mixed) = (queries.slice(tokens - output.count..tokens), self.mixed.take(output.count));
         let (cache, position) = (cache.expect("the layer asked for a cache"), pass.position);
-        pass.backend.attend(&Attend { shape, scale, cache, position, keys, values, queries, output: mixed });
-        pass.backend.project(mixed, &[self.output.onto(output)]);
+        backend.attend(&Attend { shape, scale, cache, position, keys, values, queries, output: mixed });
+        backend.project(mixed, &[self.output.onto(output)]);
         Ok(())
     }
 }

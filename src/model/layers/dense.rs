@@ -25,10 +25,8 @@ impl DenseFfn {
             (loader.matrix(&gate, width, inner, 0..inner)?, loader.matrix(&up, width, inner, 0..inner)?)
         };
         let matrices = Gated { gate, up, down: loader.matrix(&down, gate.shape.rows, width, 0..width)? };
-        loader.backend.reserve(Need::FeedForward {
-            matrices: matrices.map(|matrix| matrix.shape),
-            tokens: loader.batch,
-        });
+        let tokens = loader.batch;
+        loader.backend().reserve(Need::FeedForward { matrices: matrices.map(|matrix| matrix.shape), tokens });
         Ok(Self { matrices })
     }
 
@@ -39,7 +37,7 @@ impl DenseFfn {
 
 impl Layer for DenseFfn {
     fn forward(&self, pass: &mut Pass, step: Step) -> Result<()> {
-        self.apply(pass.backend, step.input, step.output);
+        self.apply(pass.devices.backend(step.device), step.input, step.output);
         Ok(())
     }
 }

@@ -3,6 +3,7 @@
 mod attention;
 mod dense;
 mod embedding;
+mod experts;
 mod rotary;
 mod routed;
 
@@ -12,13 +13,13 @@ pub use embedding::Embedding;
 pub use rotary::Rotary;
 pub use routed::{RoutedFfn, Router, Steering};
 
-use crate::backend::{AttentionShape, Backend, KvCache, Matrix, Projection, Routing, Rows, Vector};
+use crate::backend::{AttentionShape, Device, Devices, KvCache, Matrix, Projection, Routing, Rows, Vector};
 use crate::error::Result;
 use crate::residency::Pager;
 
 /// One batch on its way through the model.
 pub struct Pass<'a> {
-    pub backend: &'a mut dyn Backend,
+    pub devices: &'a mut Devices,
     pub pager: &'a mut Pager,
     /// Room for a layer's routing, and for the guess at the next one's.
     pub routings: &'a mut [Routing; 2],
@@ -30,6 +31,8 @@ pub struct Pass<'a> {
 
 /// What one layer reads and writes in a pass.
 pub struct Step<'a> {
+    /// Where the layer's weights and these rows are.
+    pub device: Device,
     /// The residual stream, normalized.
     pub input: Rows,
     /// For the last tokens of `input`: all of them, unless this is the last layer with a cache.
@@ -47,18 +50,6 @@ pub trait Layer: Send {
     }
 
     fn forward(&self, pass: &mut Pass, step: Step) -> Result<()>;
-}
-
-#[derive(Clone, Copy)]
-pub struct Norm {
-    pub weights: Vector,
-    pub epsilon: f32,
-}
-
-impl Norm {
-    pub fn apply(self, backend: &mut dyn Backend, input: Rows, output: Rows) {
-        backend.rms_norm(input, self.weights, self.epsilon, output);
-    }
 }
 
 #[derive(Clone, Copy)]

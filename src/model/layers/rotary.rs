@@ -74,7 +74,7 @@ impl Rotary {
                     .for_each(|(frequency, factor)| *frequency /= f64::from(factor));
             }
         }
-        Ok(Self { frequencies, magnitude, angles: loader.scratch("angles", width) })
+        Ok(Self { frequencies, magnitude, angles: loader.scratch_everywhere("angles", width) })
     }
 
     /// Writes the angles of `tokens` tokens from `position` on.

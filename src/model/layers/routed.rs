@@ -1,12 +1,16 @@
-//! The mixture of experts: route, lease, compute each expert as it is at hand, and add in a fixed order.
+//! The mixture of experts: route, ask the pager for the chosen experts, and run them.
+//!
+//! On a card, the routing is the one thing in a layer that the host waits for.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::{DenseFfn, Layer, Linear, Norm, Pass, Step};
-use crate::backend::{Backend, ExpertBatch, Gated, MatrixShape, Need, Routing, RoutingRule, Rows};
+use super::experts::{Experts, Headstart};
+use super::{Layer, Linear, Pass, Step};
+use crate::backend::cuda::{ExpertCall, FEW_TOKENS};
+use crate::backend::{Backend, Device, Devices, Norm, Routing, RoutingRule, Rows};
 use crate::error::{Result, fail};
 use crate::model::Loader;
-use crate::residency::{ExpertId, Grid};
+use crate::residency::{ExpertId, Grid, Pager};
 
 /// Who chooses the experts in a pass.
 pub enum Steering<'a> {
@@ -24,6 +28,7 @@ pub enum Steering<'a> {
 
 #[derive(Clone, Copy)]
 pub struct Router {
+    device: Device,
     /// The norm of the layer's input.
     norm: Norm,
     linear: Linear,
@@ -32,10 +37,16 @@ pub struct Router {
 }
 
 impl Router {
-    fn route(&self, backend: &mut dyn Backend, input: Rows, routing: &mut Routing) -> Result<()> {
+    fn score(&self, backend: &mut dyn Backend, input: Rows) -> Rows {
         let scores = self.scores.take(input.count);
         backend.project(input, &[self.linear.onto(scores)]);
-        backend.route(scores, self.rule, routing)
+        scores
+    }
+
+    /// The scores on the stream as it is a layer early, which find most of what it will choose.
+    fn score_early(&self, backend: &mut dyn Backend, residual: Rows, spare: Rows) -> Rows {
+        backend.rms_norm(residual, self.norm, spare);
+        self.score(backend, spare)
     }
 }
 
@@ -43,18 +54,17 @@ pub struct RoutedFfn {
     grid: Grid,
     /// Among the routed layers.
     layer: usize,
-    matrices: Gated<MatrixShape>,
-    shared: Option<DenseFfn>,
-    /// A row for each choice.
-    outputs: Rows,
+    experts: Experts,
+    /// On a card: the choices that the next router is guessed to make.
+    guesses: Rows,
 }
 
 impl RoutedFfn {
     pub fn load(loader: &mut Loader, block: usize, width: usize, norm: Norm) -> Result<Self> {
         let (grid, layer, tokens) = (loader.table.grid, loader.routers.len(), loader.batch);
-        let matrices = loader.experts(block, width)?.matrices;
-        loader.backend.reserve(Need::FeedForward { matrices, tokens });
+        let experts = Experts::load(loader, block, width)?;
         let router = Router {
+            device: experts.home,
             norm,
             linear: loader.linear(&format!("blk.{block}.ffn_gate_inp"), width, grid.per_layer, tokens)?,
             rule: RoutingRule {
@@ -64,90 +74,145 @@ impl RoutedFfn {
             scores: loader.scratch("scores", grid.per_layer),
         };
         loader.routers.push(router);
-        let shared = loader.has(&format!("blk.{block}.ffn_down_shexp.weight"));
-        let shared = shared.then(|| DenseFfn::load(loader, block, "_shexp", width)).transpose()?;
-        let outputs = loader.backend.scratch("expert outputs", tokens * grid.top_k, width);
-        Ok(Self { grid, layer, matrices, shared, outputs })
+        let guesses = loader.scratch("guesses", if experts.home == Device::Cpu { 0 } else { 2 * grid.top_k });
+        Ok(Self { grid, layer, experts, guesses })
     }
 
-    /// Notes the experts of a forced pass that gave NaN, and blanks them so that later layers are not blamed.
-    fn check_outputs(
+    /// Routes on the home card, and waits once for all that the host needs. With a few tokens, the card goes
+    /// straight on to the experts that it holds.
+    fn route_on_card(
         &self,
-        backend: &mut dyn Backend,
-        batch: &ExpertBatch,
-        faults: &mut Vec<ExpertId>,
-    ) -> Result<()> {
-        let is_finite = |backend: &mut dyn Backend, rows| {
-            backend.read(rows).map(|values| values.iter().all(|value| value.is_finite()))
-        };
-        if !is_finite(backend, batch.input)? {
-            fail!(
-                Model,
-                "the dense weights before routed layer {} give NaN; download the model again",
-                self.layer
-            );
+        Pass { devices, routings: [routing, guess], .. }: &mut Pass,
+        card: usize,
+        call: &ExpertCall,
+        (router, next): (&Router, Option<&Router>),
+        residual: Rows,
+    ) -> Result<Headstart> {
+        let (gpu, tokens, top_k) = (&mut devices.gpus[card], call.input.count, self.grid.top_k);
+        let (few, guesses) =
+            (tokens <= FEW_TOKENS, self.guesses.take(if next.is_some() { tokens } else { 0 }));
+        let scores = router.score(gpu, call.input);
+        gpu.route(scores, router.rule, call.choices);
+        if let Some(next) = next {
+            let scores = next.score_early(gpu, residual, call.output);
+            gpu.route(scores, next.rule, guesses);
         }
-        for group in batch.routing.groups() {
-            let output = batch.outputs.slice(group.rows.clone());
-            if !is_finite(backend, output)? {
-                faults.push(self.grid.id(self.layer, group.expert));
-                backend.write(output, &mut |values| {
-                    values.fill(0.0);
-                    Ok(())
-                })?;
+        let input = call.input.take(if few { tokens } else { 0 });
+        gpu.send([call.choices, guesses, input])?;
+        if few {
+            gpu.run_chosen(call, top_k);
+            self.experts.run_shared(devices, input);
+        }
+
+        let Devices { cpu, gpus, .. } = devices;
+        let (choices, rest) = gpus[card].receive()?.split_at(tokens * 2 * top_k);
+        let (guessed, values) = rest.split_at(guesses.count * guesses.width);
+        routing.adopt(choices, top_k, self.grid.per_layer)?;
+        guess.adopt(guessed, top_k, self.grid.per_layer)?;
+        cpu.set(input, values).map(|()| Headstart { home_is_at_work: few, cpu_has_input: few })
+    }
+
+    fn run_routed(&self, pass: &mut Pass, Step { input, output, residual, routers, .. }: Step) -> Result<()> {
+        let (home, call, router) =
+            (self.experts.home, self.experts.call(input, output), &routers[self.layer]);
+        let next =
+            routers.get(self.layer + 1).filter(|next| next.device == home && pass.pager.wants_predictions());
+        let start = match home {
+            Device::Gpu(card) => self.route_on_card(pass, card, &call, (router, next), residual)?,
+            Device::Cpu => {
+                let scores = router.score(&mut pass.devices.cpu, input);
+                pass.routings[0].choose(pass.devices.cpu.read(scores)?, scores.width, router.rule);
+                Headstart::default()
+            }
+        };
+
+        let Pass { devices, pager, routings: [routing, guess], steering, tokens, .. } = pass;
+        if let Steering::Routers { trace: Some(trace) } = steering {
+            for (token, cells) in
+                trace.chunks_mut(self.grid.top_k).skip(self.layer).step_by(self.grid.layers).enumerate()
+            {
+                cells
+                    .iter_mut()
+                    .zip(routing.choices_of(token))
+                    .for_each(|(cell, choice)| *cell = choice.expert as u16);
             }
         }
-        Ok(())
+        pager.locate(self.layer, routing);
+        self.experts.choose_uploads(devices, routing, input.count);
+        pager.request(self.layer, routing, Some(*tokens))?;
+        if let Some(next) = next {
+            // The CPU guesses only now, while the misses are being read.
+            if home == Device::Cpu {
+                let scores = next.score_early(&mut devices.cpu, residual, output);
+                guess.choose(devices.cpu.read(scores)?, scores.width, next.rule);
+            }
+            pager.predict(
+                self.layer + 1,
+                guess,
+                if home == Device::Cpu { next.linear.matrix.shape.bytes() } else { 0 },
+            );
+        }
+        self.experts.run(devices, pager, routing, &call, start)
+    }
+
+    /// Runs these experts, and says whether the output is finite.
+    fn run_forced(
+        &self,
+        devices: &mut Devices,
+        pager: &mut Pager,
+        routing: &mut Routing,
+        experts: &[u32],
+        call: &ExpertCall,
+    ) -> Result<bool> {
+        routing.force(experts);
+        pager.locate(self.layer, routing);
+        pager.request(self.layer, routing, None)?;
+        self.experts.run(devices, pager, routing, call, Headstart::default())?;
+        is_finite(devices.backend(self.experts.home), call.output)
     }
 }
 
+fn is_finite(backend: &mut dyn Backend, rows: Rows) -> Result<bool> {
+    Ok(backend.read(rows)?.iter().all(|value| value.is_finite()))
+}
+
 impl Layer for RoutedFfn {
-    fn forward(&self, pass: &mut Pass, Step { input, output, residual, routers, .. }: Step) -> Result<()> {
-        let Pass { backend, pager, routings: [routing, guess], steering, tokens, .. } = pass;
-        let (backend, Grid { layers, top_k, .. }) = (&mut **backend, self.grid);
-        routers[self.layer].route(backend, input, routing)?;
-        match steering {
-            Steering::Forced { experts, .. } => routing.force(experts[self.layer]),
-            Steering::Routers { trace: Some(trace) } => {
-                for (token, cells) in trace.chunks_mut(top_k).skip(self.layer).step_by(layers).enumerate() {
-                    cells
-                        .iter_mut()
-                        .zip(routing.choices_of(token))
-                        .for_each(|(cell, choice)| *cell = choice.expert as u16);
-                }
-            }
-            Steering::Routers { trace: None } => {}
-        }
-        let natural = matches!(steering, Steering::Routers { .. });
-        pager.request(self.layer, routing, natural.then_some(*tokens))?;
-
-        // The next router, on the stream as it is now, finds most of what it will choose. `output` is free.
-        if let Some(next) = routers.get(self.layer + 1).filter(|_| natural && pager.wants_predictions()) {
-            next.norm.apply(backend, residual, output);
-            next.route(backend, output, guess)?;
-            let MatrixShape { kind, width, rows } = next.linear.matrix.shape;
-            pager.predict(self.layer + 1, guess, kind.bytes_for(width * rows) as u64);
-        }
-
-        let batch = ExpertBatch {
-            matrices: self.matrices,
-            routing,
-            input,
-            outputs: self.outputs.take(routing.choices().len()),
+    fn forward(&self, pass: &mut Pass, step: Step) -> Result<()> {
+        let Pass {
+            devices,
+            pager,
+            routings: [routing, _],
+            steering: Steering::Forced { experts, meter, faults },
+            ..
+        } = pass
+        else {
+            return self.run_routed(pass, step);
         };
-        backend.begin_experts(&batch);
-        pager.serve(routing, |wave| backend.run_experts(&batch, wave))?;
-        if let Steering::Forced { meter, faults, .. } = steering {
-            self.check_outputs(backend, &batch, faults)?;
-            meter.fetch_add(routing.groups().len() as u64, Ordering::Relaxed);
+        let (home, experts, call) =
+            (self.experts.home, experts[self.layer], self.experts.call(step.input, step.output));
+        let router = &step.routers[self.layer];
+        let scores = router.score(devices.backend(home), step.input);
+        home.card().into_iter().for_each(|card| devices.gpus[card].route(scores, router.rule, call.choices));
+        meter.fetch_add(experts.len() as u64, Ordering::Relaxed);
+        if self.run_forced(devices, pager, routing, experts, &call)? {
+            return Ok(());
         }
-        backend.combine_experts(&batch, output);
 
-        if let Some(shared) = &self.shared {
-            let extra = self.outputs.take(input.count);
-            shared.apply(backend, input, extra);
-            backend.add_scaled(output, extra, 1.0);
+        if !(is_finite(devices.backend(home), step.input)?
+            && self.run_forced(devices, pager, routing, &[], &call)?)
+        {
+            fail!(
+                Model,
+                "the dense weights up to routed layer {} give NaN; download the model again",
+                self.layer
+            );
         }
-        Ok(())
+        for &expert in experts {
+            if !self.run_forced(devices, pager, routing, &[expert], &call)? {
+                faults.push(self.grid.id(self.layer, expert));
+            }
+        }
+        // Without any of them, so that later layers are not blamed.
+        self.run_forced(devices, pager, routing, &[], &call).map(drop)
     }
 }

@@ -31,7 +31,8 @@ fn compute_gets_the_files_bytes_at_any_budget_from_any_disk() {
         class_counts.insert(rig.slots.classes.len());
         // Warmup's reads are still under way when the first batches come.
         if random.random() {
-            rig.pager.preload(&rig.pager.worth_keeping()).unwrap();
+            let wanted = rig.pager.worth_keeping().1;
+            rig.pager.preload(&wanted).unwrap();
         }
         for _ in 0..12 {
             rig.run(&Batch::any(random)).unwrap();
@@ -60,7 +61,7 @@ fn a_preload_fills_every_slot_with_one_read_each() {
     let model = Model::new(THREE_SIZES);
     for_seeds(20, |random| {
         let mut rig = Rig::new(&model, Tier::Pinned, any_budget(&model, random), slow_disk(random), random);
-        let wanted = rig.pager.worth_keeping();
+        let wanted = rig.pager.worth_keeping().1;
         rig.pager.preload(&wanted).unwrap();
         rig.pager.settle().unwrap();
         assert_eq!((wanted.len(), &rig.take_reads()), (rig.slots.count(), &wanted));

@@ -156,6 +156,7 @@ impl<'a> Rig<'a> {
                 assert!(is_right, "{} is not the file's", table.describe(expert));
                 servings[group] += 1;
             }
+            Ok(())
         })?;
         assert!(servings.iter().all(|&count| count == 1), "experts were served {servings:?} times");
         Ok(())

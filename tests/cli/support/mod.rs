@@ -1,6 +1,8 @@
 //! What the tests share: model files, a folder to run the program in, and references to compare with.
 
+pub mod cards;
 mod fill;
+pub mod generated;
 pub mod machine;
 pub mod model;
 pub mod page_cache;
@@ -9,6 +11,8 @@ pub mod reference;
 pub mod sandbox;
 
 use std::io::Write;
+
+pub use model::{bundle, project_path};
 
 pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;

@@ -17,8 +17,17 @@ pub struct Model {
     pub tensors: Vec<(TensorSpec, Vec<u8>)>,
 }
 
+/// Under `scripts/gpu-check`, the folder that has the program and the data, in place of the project's.
+pub fn bundle() -> Option<PathBuf> {
+    std::env::var_os("PREHEAT_TEST_BUNDLE").map(PathBuf::from)
+}
+
+pub fn project_path(path: &str) -> PathBuf {
+    bundle().unwrap_or(env!("CARGO_MANIFEST_DIR").into()).join(path)
+}
+
 pub fn recorded_folder() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/models")
+    project_path("tests/data/models")
 }
 
 impl Model {

@@ -19,7 +19,10 @@ const PATIENCE: Duration = Duration::from_secs(300);
 const NOBODY: u32 = 65534;
 
 /// The program is started through its descriptor, since another user may not be able to reach its path.
-static PROGRAM: LazyLock<File> = LazyLock::new(|| File::open(env!("CARGO_BIN_EXE_preheat")).unwrap());
+static PROGRAM: LazyLock<File> = LazyLock::new(|| {
+    File::open(super::bundle().map_or(env!("CARGO_BIN_EXE_preheat").into(), |bundle| bundle.join("preheat")))
+        .unwrap()
+});
 
 pub fn is_root() -> bool {
     // SAFETY: the call has no preconditions.
@@ -70,9 +73,10 @@ impl Output {
 }
 
 impl Preheat {
-    pub(super) fn new(folder: &Path, line: &str) -> Self {
+    pub(super) fn new(folder: &Path, variables: &[(String, String)], line: &str) -> Self {
         let mut command = Command::new(format!("/proc/self/fd/{}", PROGRAM.as_raw_fd()));
         command.arg0("preheat").current_dir(folder).env_clear().env("PREHEAT_CACHE", "cache");
+        command.envs(variables.iter().cloned());
         for word in line.split_whitespace() {
             match word.split_once('=').filter(|_| word.starts_with(char::is_uppercase)) {
                 Some((name, value)) => command.env(name, value),

@@ -10,16 +10,21 @@ use super::model::Model;
 use super::process::Preheat;
 
 /// Commands name its files by relative paths, which work even for a user who cannot reach the folder.
-pub struct Sandbox(TempDir);
+pub struct Sandbox {
+    folder: TempDir,
+    pub(super) variables: Vec<(String, String)>,
+}
 
 impl Sandbox {
     /// With `model` as `model.gguf`. It lies in the build folder, since `/tmp` is often not on a disk.
     pub fn new(model: &Model) -> Self {
-        Self::under(Path::new(env!("CARGO_TARGET_TMPDIR")), model)
+        Self::under(&super::bundle().unwrap_or(env!("CARGO_TARGET_TMPDIR").into()), model)
     }
 
     pub fn under(parent: &Path, model: &Model) -> Self {
-        let sandbox = Self(TempDir::new_in(parent).unwrap());
+        // The machine's own GPUs are hidden, unless a test asks for them.
+        let variables = vec![("CUDA_VISIBLE_DEVICES".into(), String::new())];
+        let sandbox = Self { folder: TempDir::new_in(parent).unwrap(), variables };
         model.write(&sandbox.model());
         fs::set_permissions(sandbox.folder(), PermissionsExt::from_mode(0o755)).unwrap();
         fs::set_permissions(sandbox.model(), PermissionsExt::from_mode(0o644)).unwrap();
@@ -28,7 +33,7 @@ impl Sandbox {
     }
 
     pub fn folder(&self) -> &Path {
-        self.0.path()
+        self.folder.path()
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -56,7 +61,7 @@ impl Sandbox {
 
     /// A command line of words between spaces. One like `NAME=value`, wherever it stands, sets a variable.
     pub fn preheat(&self, line: &str) -> Preheat {
-        Preheat::new(self.folder(), line)
+        Preheat::new(self.folder(), &self.variables, line)
     }
 
     /// A subcommand on `model.gguf`, unless the line gives another `-m`.

@@ -1,0 +1,233 @@
+// Causal attention over an f16 cache, in tiles, so that its scratch does not grow with the context.
+//
+// A block takes one KV head, some *rows* (a token's query head each) that share it, and a segment of the
+// context, and so reads each key and value once for all those rows. For each tile of 128 positions, a thread
+// scores one position, a warp updates a row's softmax, and a thread adds up four columns of the values. With
+// few tokens, the context is cut into segments to fill the card, and `merge` joins them.
+//
+// Widths are padded with zeros to a multiple of 8. A head's values are [position][width]. Its keys are
+// [position / 32][width / 8][position % 32][8], so that neighbouring threads load neighbouring 16 bytes.
+#pragma once
+#include "common.cuh"
+
+constexpr int ATTEND_THREADS = 128;
+// Stands for minus infinity, from which nothing could be subtracted.
+constexpr float NO_SCORE = -3e38f;
+
+struct AttendArguments {
+    const float *queries, *keys, *values;
+    float* output;
+    u16 *key_cache, *value_cache;
+    // For each row and segment: the largest score, the sum of the weights, and the undivided output.
+    float* partials;
+    int heads, kv_heads, key_width, value_width;
+    // The positions that the cache has room for, and that it holds with the new ones.
+    int capacity, length;
+    // The last `new_tokens` positions are in `keys` and `values`, and the last `tokens` have queries.
+    int new_tokens, tokens;
+    int segments, segment_positions;
+    float scale;
+    // Whether `attend` stores the one new position itself, to save a launch.
+    int appends;
+
+    INLINE int padded_key_width() const { return divide_up(key_width, 8) * 8; }
+    INLINE int padded_value_width() const { return divide_up(value_width, 8) * 8; }
+
+    INLINE u16* key_at(int kv_head, int position) const {
+        return key_cache + ((u64)kv_head * capacity + position / WARP * WARP) * padded_key_width() + position % WARP * 8;
+    }
+
+    INLINE u16* value_at(int kv_head, int position) const {
+        return value_cache + ((u64)kv_head * capacity + position) * padded_value_width();
+    }
+};
+
+INLINE void store_token(const AttendArguments& call, int kv_head, int token) {
+    const int position = call.length - call.new_tokens + token;
+    const u64 head = (u64)token * call.kv_heads + kv_head;
+    for (int i = threadIdx.x; i < call.padded_key_width(); i += ATTEND_THREADS) {
+        const float key = i < call.key_width ? call.keys[head * call.key_width + i] : 0.0f;
+        call.key_at(kv_head, position)[i / 8 * WARP * 8 + i % 8] = float_to_half(key);
+    }
+    for (int i = threadIdx.x; i < call.padded_value_width(); i += ATTEND_THREADS) {
+        const float value = i < call.value_width ? call.values[head * call.value_width + i] : 0.0f;
+        call.value_at(kv_head, position)[i] = float_to_half(value);
+    }
+}
+
+// The grid is new tokens by KV heads.
+KERNEL(append, AttendArguments, ATTEND_THREADS) { store_token(arguments, blockIdx.y, blockIdx.x); }
+
+template <int ROWS> struct Attention {
+    struct Shared {
+        // Scores, and then weights. The padding spreads a row over the banks.
+        __align__(16) float weights[ATTEND_THREADS][ROWS + 4];
+        float largest[ROWS], sums[ROWS], rescales[ROWS];
+    };
+
+    const AttendArguments& call;
+    Shared& shared;
+    // The rows' scaled queries, and at the end their outputs.
+    float* lines;
+    int kv_head, sharing, first_row, rows;
+
+    INLINE int token_of(int row) const { return (first_row + row) / sharing; }
+    INLINE int end_of(int row) const { return call.length - call.tokens + token_of(row) + 1; }
+
+    // Among the query heads of all tokens.
+    INLINE u64 head_of(int row) const {
+        return (u64)token_of(row) * call.heads + kv_head * sharing + (first_row + row) % sharing;
+    }
+
+    INLINE void load_queries() const {
+        const int width = call.padded_key_width();
+        for (int row = warp_index(); row < ROWS; row += ATTEND_THREADS / WARP) {
+            for (int i = lane_index(); i < width; i += WARP) {
+                const bool is_real = row < rows && i < call.key_width;
+                lines[row * width + i] = is_real ? call.queries[head_of(row) * call.key_width + i] * call.scale : 0.0f;
+            }
+            if (lane_index() == 0) shared.largest[row] = NO_SCORE, shared.sums[row] = 0;
+        }
+    }
+
+    INLINE void score(int position) const {
+        const int width = call.padded_key_width();
+        const uint4* key = (const uint4*)call.key_at(kv_head, position);
+        float scores[ROWS] = {};
+#pragma unroll 4
+        for (int i = 0; i < width / 8; i++) {
+            const uint4 bits = key[i * WARP];
+            const u32 pairs[4] = {bits.x, bits.y, bits.z, bits.w};
+            float k[8];
+#pragma unroll
+            for (int j = 0; j < 8; j++) k[j] = half_to_float(pairs[j / 2] >> j % 2 * 16);
+#pragma unroll
+            for (int row = 0; row < ROWS; row++) {
+                const float4* query = (const float4*)(lines + row * width) + 2 * i;
+                const float4 a = query[0], b = query[1];
+                const float q[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+#pragma unroll
+                for (int j = 0; j < 8; j++) scores[row] += q[j] * k[j];
+            }
+        }
+#pragma unroll
+        for (int row = 0; row < ROWS; row++) shared.weights[threadIdx.x][row] = scores[row];
+    }
+
+    // Turns a row's scores for `count` positions from `start` into weights.
+    INLINE void weigh(int row, int start, int count) const {
+        const int visible = row < rows ? min(count, end_of(row) - start) : 0;
+        const float before = shared.largest[row];
+        float largest = before, sum = 0;
+        for (int i = lane_index(); i < visible; i += WARP) largest = fmaxf(largest, shared.weights[i][row]);
+        largest = reduce_lanes(largest, [](float a, float b) { return fmaxf(a, b); });
+        for (int i = lane_index(); i < count; i += WARP) {
+            sum += shared.weights[i][row] = i < visible ? __expf(shared.weights[i][row] - largest) : 0.0f;
+        }
+        sum = warp_sum(sum);
+        if (lane_index() != 0) return;
+        shared.rescales[row] = __expf(before - largest);
+        shared.sums[row] = shared.sums[row] * shared.rescales[row] + sum;
+        shared.largest[row] = largest;
+    }
+
+    INLINE void add_value(float (&outputs)[ROWS][4], int start, int i, int column) const {
+        const uint2 bits = *(const uint2*)(call.value_at(kv_head, start + i) + column);
+        const float value[4] = {
+            half_to_float(bits.x), half_to_float(bits.x >> 16), half_to_float(bits.y), half_to_float(bits.y >> 16)};
+#pragma unroll
+        for (int row = 0; row < ROWS; row += 4) {
+            const float4 four = *(const float4*)&shared.weights[i][row];
+            const float weights[4] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+            for (int j = 0; j < 16; j++) outputs[row + j / 4][j % 4] += weights[j / 4] * value[j % 4];
+        }
+    }
+
+    INLINE void store_outputs() const {
+        const int width = call.value_width;
+        for (int row = warp_index(); row < rows; row += ATTEND_THREADS / WARP) {
+            float *out = call.output + head_of(row) * width, factor = 1.0f / shared.sums[row];
+            if (call.segments > 1) {
+                float* partial = call.partials + (head_of(row) * call.segments + blockIdx.z) * (2 + width);
+                if (lane_index() == 0) partial[0] = shared.largest[row], partial[1] = shared.sums[row];
+                out = partial + 2, factor = 1;
+            }
+            for (int i = lane_index(); i < width; i += WARP) out[i] = lines[row * call.padded_value_width() + i] * factor;
+        }
+    }
+
+    INLINE void run() const {
+        const int first = blockIdx.z * call.segment_positions, width = call.padded_value_width();
+        const int end = min(first + call.segment_positions, end_of(rows - 1));
+        // Threads beyond one for each four columns take other positions, as further *slices*.
+        const int slices = min(ATTEND_THREADS / (width / 4), 8);
+        const int slice = threadIdx.x / (width / 4), column = threadIdx.x % (width / 4) * 4;
+        if (call.appends && end == call.length) store_token(call, kv_head, 0);
+        load_queries();
+        __syncthreads();
+
+        float outputs[ROWS][4] = {};
+        for (int start = first; start < end; start += ATTEND_THREADS) {
+            const int count = min(ATTEND_THREADS, end - start);
+            if ((int)threadIdx.x < count) score(start + threadIdx.x);
+            __syncthreads();
+            for (int row = warp_index(); row < ROWS; row += ATTEND_THREADS / WARP) weigh(row, start, count);
+            __syncthreads();
+#pragma unroll
+            for (int j = 0; j < ROWS * 4; j++) outputs[j / 4][j % 4] *= shared.rescales[j / 4];
+            if (slice < slices) {
+#pragma unroll 4
+                for (int i = slice; i < count; i += slices) add_value(outputs, start, i, column);
+            }
+            __syncthreads();
+        }
+        for (int turn = 0; turn < slices; turn++) {
+            if (turn == slice) {
+#pragma unroll
+                for (int j = 0; j < ROWS * 4; j++) {
+                    float& sum = lines[j / 4 * width + column + j % 4];
+                    sum = (turn == 0 ? 0.0f : sum) + outputs[j / 4][j % 4];
+                }
+            }
+            __syncthreads();
+        }
+        store_outputs();
+    }
+};
+
+// The grid is runs of rows by KV heads by segments. The last rows see the most positions, so they start first.
+template <int ROWS> INLINE void attend(const AttendArguments& call) {
+    __shared__ typename Attention<ROWS>::Shared shared;
+    const int sharing = call.heads / call.kv_heads, first_row = (gridDim.x - 1 - blockIdx.x) * ROWS;
+    const int rows = min(ROWS, call.tokens * sharing - first_row);
+    Attention<ROWS>{call, shared, (float*)dynamic_shared(), (int)blockIdx.y, sharing, first_row, rows}.run();
+}
+
+KERNEL(attend_8, AttendArguments, ATTEND_THREADS) { attend<8>(arguments); }
+KERNEL(attend_16, AttendArguments, ATTEND_THREADS) { attend<16>(arguments); }
+
+// Joins the segments of one row in each block.
+KERNEL(merge, AttendArguments, ATTEND_THREADS) {
+    __shared__ float shares[ATTEND_THREADS];
+    const int width = arguments.value_width, stride = 2 + width, segments = arguments.segments;
+    const float* partials = arguments.partials + (u64)blockIdx.x * segments * stride;
+    if (warp_index() == 0) {
+        float largest = NO_SCORE, sum = 0;
+        for (int i = lane_index(); i < segments; i += WARP) largest = fmaxf(largest, partials[i * stride]);
+        largest = reduce_lanes(largest, [](float a, float b) { return fmaxf(a, b); });
+        for (int i = lane_index(); i < segments; i += WARP) {
+            shares[i] = __expf(partials[i * stride] - largest);
+            sum += shares[i] * partials[i * stride + 1];
+        }
+        sum = warp_sum(sum);
+        for (int i = lane_index(); i < segments; i += WARP) shares[i] /= sum;
+    }
+    __syncthreads();
+    for (int column = threadIdx.x; column < width; column += ATTEND_THREADS) {
+        float sum = 0;
+#pragma unroll 8
+        for (int i = 0; i < segments; i++) sum += shares[i] * partials[i * stride + 2 + column];
+        arguments.output[(u64)blockIdx.x * width + column] = sum;
+    }
+}

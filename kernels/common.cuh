@@ -1,0 +1,156 @@
+// What the kernels share: reductions, loads at any alignment, and activations in 8 bits.
+#pragma once
+#include "ptx.cuh"
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+#define INLINE __device__ __forceinline__
+
+constexpr int WARP = 32;
+constexpr u32 ALL_LANES = 0xffffffff;
+// Weights and activations that are unpacked together.
+constexpr int GROUP = 32;
+
+INLINE int lane_index() { return threadIdx.x % WARP; }
+INLINE int warp_index() { return threadIdx.x / WARP; }
+INLINE int divide_up(int total, int part) { return (total + part - 1) / part; }
+
+// Every lane gets the result over its run of LANES lanes.
+template <int LANES = WARP, class Value, class Join> INLINE Value reduce_lanes(Value value, Join join) {
+#pragma unroll
+    for (int distance = LANES / 2; distance > 0; distance /= 2) {
+        value = join(value, __shfl_xor_sync(ALL_LANES, value, distance));
+    }
+    return value;
+}
+
+INLINE float warp_sum(float value) {
+    return reduce_lanes(value, [](float a, float b) { return a + b; });
+}
+
+struct Norm {
+    const float* weights;
+    float epsilon;
+    int length;
+};
+
+// What the RMS norm multiplies `values` by. The whole block calls it, once.
+INLINE float block_norm_factor(const float* values, const Norm& norm) {
+    __shared__ float sums[WARP];
+    float sum = 0;
+    for (int i = threadIdx.x; i < norm.length; i += blockDim.x) sum += values[i] * values[i];
+    sum = warp_sum(sum);
+    if (lane_index() == 0) sums[warp_index()] = sum;
+    __syncthreads();
+    sum = warp_sum(lane_index() < (int)blockDim.x / WARP ? sums[lane_index()] : 0.0f);
+    return rsqrtf(sum / norm.length + norm.epsilon);
+}
+
+// A residual addition that a kernel makes with its result, to save a launch. `sums` may be null.
+struct Onward {
+    float* sums;
+    float scale;
+    int unused;
+};
+
+INLINE void store_result(float* output, u64 index, float value, const Onward& onward) {
+    output[index] = value;
+    if (onward.sums) onward.sums[index] += value * onward.scale;
+}
+
+INLINE float silu_gate(float gate, float up) { return gate / (1.0f + __expf(-gate)) * up; }
+
+template <int COUNT> struct Words {
+    u32 at[COUNT];
+    INLINE u32 operator[](int index) const { return at[index]; }
+};
+
+// COUNT words from an address that is a multiple of ALIGNMENT. Where that is too little for a wide load, it
+// loads the aligned run around them and shifts, so it may read 16 bytes on; the slab has that much slack.
+template <int COUNT, int ALIGNMENT> INLINE Words<COUNT> load_words(const u8* address) {
+    Words<COUNT> words;
+    if constexpr (COUNT % 4 == 0) {
+        constexpr int LOADED = ALIGNMENT >= 16 ? COUNT : COUNT + 4;
+        const u32 skip = ALIGNMENT >= 16 ? 0 : (u32)(u64)address % 16;
+        u32 run[LOADED];
+#pragma unroll
+        for (int i = 0; i < LOADED; i += 4) {
+            const uint4 four = __ldg((const uint4*)(address - skip) + i / 4);
+            run[i] = four.x, run[i + 1] = four.y, run[i + 2] = four.z, run[i + 3] = four.w;
+        }
+        if constexpr (ALIGNMENT < 16) {
+#pragma unroll
+            for (int i = 0; i < COUNT + 2; i++) run[i] = skip & 8 ? run[i + 2] : run[i];
+#pragma unroll
+            for (int i = 0; i < COUNT + 1; i++) run[i] = ALIGNMENT < 8 && skip & 4 ? run[i + 1] : run[i];
+#pragma unroll
+            for (int i = 0; i < COUNT; i++) {
+                if (ALIGNMENT < 4) run[i] = __funnelshift_r(run[i], run[i + 1], skip % 4 * 8);
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) words.at[i] = run[i];
+    } else {
+        const u32 skip = ALIGNMENT >= 4 ? 0 : (u32)(u64)address % 4;
+        const u32* run = (const u32*)(address - skip);
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            words.at[i] = __ldg(run + i);
+            if (ALIGNMENT < 4) words.at[i] = __funnelshift_r(words.at[i], __ldg(run + i + 1), skip * 8);
+        }
+    }
+    return words;
+}
+
+// A group of activations in 8 bits. At 48 bytes, lanes that each load one meet no bank conflict.
+struct __align__(16) Quantized {
+    int codes[8];
+    float scale;
+    // Of the values in each half: what a minimum of 1 takes away.
+    float sums[2];
+    float unused;
+};
+
+// Each eight lanes quantize a group, from four values each. The whole warp calls it; `group` may be null.
+INLINE void quantize_four(float4 four, Quantized* group) {
+    const float values[4] = {four.x, four.y, four.z, four.w};
+    // As integers, so that a NaN wins, becomes the scale, and is not lost.
+    int largest = 0;
+#pragma unroll
+    for (int i = 0; i < 4; i++) largest = max(largest, __float_as_int(values[i]) & 0x7fffffff);
+    largest = reduce_lanes<8>(largest, [](int a, int b) { return max(a, b); });
+    const float scale = __int_as_float(largest) * (1.0f / 127.0f);
+    const float inverse = scale >= 1.1754944e-38f ? 1.0f / scale : 0.0f;
+    int sum = 0;
+    u32 codes = 0;
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        const int code = __float2int_rn(values[i] * inverse);
+        sum += code;
+        codes |= (u32)(code & 255) << 8 * i;
+    }
+    sum = reduce_lanes<4>(sum, [](int a, int b) { return a + b; });
+    const int part = lane_index() % 8;
+    if (!group) return;
+    group->codes[part] = codes;
+    if (part % 4 == 0) group->sums[part / 4] = sum * scale;
+    if (part == 0) group->scale = scale;
+}
+
+// The block quantizes a row, whose four values from `i` on are `four_at(i)`.
+template <class Source> INLINE void quantize_row(int width, Quantized* groups, Source four_at) {
+    for (int first = warp_index() * WARP * 4; first < width; first += blockDim.x * 4) {
+        const int i = first + lane_index() * 4;
+        const bool inside = i < width;
+        quantize_four(inside ? four_at(i) : make_float4(0, 0, 0, 0), inside ? groups + i / GROUP : nullptr);
+    }
+}
+
+// One of a token's experts with its weight. Where results are combined, `index` is the row of its output.
+struct __align__(8) Choice {
+    u32 index;
+    float weight;
+};

@@ -1,0 +1,106 @@
+// Passes over rows of activations: norms, sums and the rotary embedding.
+#pragma once
+#include "common.cuh"
+
+constexpr int ROW_THREADS = 256;
+// In a choice to combine: another device has that expert.
+constexpr u32 ELSEWHERE = 0xffffffff;
+
+struct NormArguments {
+    const float* input;
+    float* output;
+    Norm norm;
+};
+
+// A block takes one run of as many values as there are weights.
+KERNEL(rms_norm, NormArguments, ROW_THREADS) {
+    const u64 start = (u64)blockIdx.x * arguments.norm.length;
+    const float factor = block_norm_factor(arguments.input + start, arguments.norm);
+    for (int i = threadIdx.x; i < arguments.norm.length; i += ROW_THREADS) {
+        arguments.output[start + i] = arguments.input[start + i] * factor * arguments.norm.weights[i];
+    }
+}
+
+struct AddArguments {
+    float* sums;
+    // `parts` runs of `length` values.
+    const float* values;
+    Onward onward;
+    u64 length;
+    float scale;
+    int parts;
+};
+
+// A thread takes one value.
+KERNEL(add, AddArguments, ROW_THREADS) {
+    const u64 i = (u64)blockIdx.x * ROW_THREADS + threadIdx.x;
+    if (i >= arguments.length) return;
+    float sum = arguments.sums[i];
+    for (int part = 0; part < arguments.parts; part++) {
+        sum += arguments.values[part * arguments.length + i] * arguments.scale;
+    }
+    store_result(arguments.sums, i, sum, arguments.onward);
+}
+
+struct CombineArguments {
+    const Choice* choices;
+    const float* rows;
+    float* output;
+    int width, per_token;
+};
+
+// Adds up each token's weighted expert outputs. The grid is tokens by runs of columns.
+KERNEL(combine, CombineArguments, ROW_THREADS) {
+    const u64 width = arguments.width, column = blockIdx.y * ROW_THREADS + threadIdx.x;
+    if (column >= width) return;
+    float sum = 0;
+    for (int i = 0; i < arguments.per_token; i++) {
+        const Choice choice = arguments.choices[(u64)blockIdx.x * arguments.per_token + i];
+        if (choice.index != ELSEWHERE) sum += choice.weight * arguments.rows[choice.index * width + column];
+    }
+    arguments.output[blockIdx.x * width + column] = sum;
+}
+
+struct Heads {
+    float* values;
+    // Without weights, the heads are not normalized.
+    Norm norm;
+    int count, unused;
+};
+
+struct RotateArguments {
+    // The queries and the keys.
+    Heads heads[2];
+    // For each token: `pairs` cosines, then as many sines.
+    const float* angles;
+    int head_width, pairs;
+    // Whether values 2i and 2i + 1 turn together, and not i and i + pairs.
+    int adjacent, unused;
+};
+
+// Normalizes heads, and turns their starts. The grid is tokens by runs of heads, and a warp takes one head.
+KERNEL(rotate, RotateArguments, ROW_THREADS) {
+    int index = blockIdx.y * (ROW_THREADS / WARP) + warp_index();
+    const bool is_key = index >= arguments.heads[0].count;
+    if (is_key) index -= arguments.heads[0].count;
+    const Heads& heads = arguments.heads[is_key];
+    if (index >= heads.count) return;
+
+    const int width = arguments.head_width, pairs = arguments.pairs;
+    float* head = heads.values + ((u64)blockIdx.x * heads.count + index) * width;
+    const float *weights = heads.norm.weights, *angles = arguments.angles + (u64)blockIdx.x * 2 * pairs;
+    float factor = 1;
+    if (weights) {
+        float sum = 0;
+        for (int i = lane_index(); i < width; i += WARP) sum += head[i] * head[i];
+        factor = rsqrtf(warp_sum(sum) / width + heads.norm.epsilon);
+    }
+    const auto normed = [&](int i) { return weights ? head[i] * factor * weights[i] : head[i]; };
+    for (int pair = lane_index(); pair < pairs; pair += WARP) {
+        const int first = arguments.adjacent ? 2 * pair : pair, second = first + (arguments.adjacent ? 1 : pairs);
+        const float x = normed(first), y = normed(second), cosine = angles[pair], sine = angles[pairs + pair];
+        head[first] = x * cosine - y * sine;
+        head[second] = x * sine + y * cosine;
+    }
+    for (int i = 2 * pairs + lane_index(); i < width; i += WARP) head[i] = normed(i);
+}

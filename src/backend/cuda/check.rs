@@ -1,0 +1,182 @@
+//! The self-test that a card passes before it is given work. It multiplies random blocks of each of the model's
+//! types on every path and compares with the scalar decoders, and it runs every other kernel on a known case.
+
+use rand::{Rng, RngCore, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use super::Space;
+use super::attend::Attender;
+use super::driver::Address;
+use super::kernels::*;
+use super::multiply::{Input, Multiplier, Network};
+use super::queue::Queue;
+use super::uploader::Uploader;
+use crate::backend::scratch::Scratch;
+use crate::backend::{Attend, AttentionShape, Gated, MatrixShape};
+use crate::error::{Result, fail};
+use crate::ledger::Item;
+use crate::quant::TensorType;
+
+/// The start of the slab that the test uses.
+pub const SELF_TEST_BYTES: u64 = 48 * 1024;
+/// More than a fragment each way, and whole blocks of any type.
+const ROWS: usize = 21;
+const TOKENS: usize = 11;
+const WIDTH: usize = 256;
+/// Of a row's norm, for inputs below 1. Rounding them to 8 bits costs a tenth of this.
+const TOLERANCE: f32 = 0.03;
+
+/// Random blocks whose weights are of an ordinary size, and those weights.
+fn random_weights(kind: TensorType, random: &mut ChaCha8Rng) -> (Vec<u8>, Vec<f32>) {
+    let (mut bytes, mut weights) = (vec![0; kind.bytes_for(ROWS * WIDTH)], vec![0.0; ROWS * WIDTH]);
+    for (block, weights) in bytes.chunks_mut(kind.block().1).zip(weights.chunks_mut(kind.block().0)) {
+        while !(0.1..100.0).contains(&weights.iter().map(|weight: &f32| weight.abs()).sum::<f32>()) {
+            random.fill_bytes(block);
+            kind.dequantize(block, weights);
+        }
+    }
+    (bytes, weights)
+}
+
+/// Fails if the card computes wrongly. If only its tensor cores do, it turns them off with a warning.
+pub fn self_test(queue: &mut Queue, uploader: &mut Uploader) -> Result<()> {
+    test_multiplications(queue, uploader)?;
+    test_the_rest(queue, uploader)
+}
+
+fn failure<T>(queue: &Queue, subject: impl std::fmt::Display) -> Result<T> {
+    let ordinal = queue.card.ordinal();
+    fail!(
+        Gpu,
+        "CUDA{ordinal} fails the self-test for {subject}; update the driver and NVRTC, or do without it with -dev"
+    )
+}
+
+fn download(queue: &mut Queue, uploader: &mut Uploader, from: Address, count: usize) -> Result<Vec<f32>> {
+    let mut values = vec![0.0; count];
+    queue.stream()?.drain()?;
+    uploader.download(from, bytemuck::cast_slice_mut(&mut values)).map(|()| values)
+}
+
+fn test_multiplications(queue: &mut Queue, uploader: &mut Uploader) -> Result<()> {
+    let (mut random, ordinal) = (ChaCha8Rng::seed_from_u64(0), queue.card.ordinal());
+    let inputs: Vec<f32> = (0..TOKENS * WIDTH).map(|_| random.random_range(-1.0..1.0)).collect();
+    for kind in queue.card.types.clone() {
+        let (shape, (bytes, weights)) =
+            (MatrixShape { kind, width: WIDTH, rows: ROWS }, random_weights(kind, &mut random));
+        let (mut space, mut multiplier) = (Space::new(), Multiplier::default());
+        let matrix = Matrix::new(shape, space.take(Item::Scratch, shape.bytes()));
+        let [input, output] = [TOKENS * WIDTH, TOKENS * ROWS].map(|floats| queue.slab + space.floats(floats));
+        multiplier.reserve_input(shape, TOKENS);
+        multiplier.commit(&mut space);
+        assert!(space.end <= SELF_TEST_BYTES);
+        // SAFETY: the heap is not page-locked, so the bytes are copied at once.
+        unsafe {
+            uploader.upload(&bytes, queue.slab + matrix.offset)?;
+            uploader.upload(bytemuck::cast_slice(&inputs), input)?;
+        }
+        uploader.stream.drain()?;
+
+        let mut is_right = |queue: &mut Queue, tokens: usize| -> Result<bool> {
+            queue.stream()?.set_words(output, f32::NAN.to_bits(), tokens * ROWS)?;
+            let product = Product { matrix, output, scale: 1.0, ..Default::default() };
+            multiplier.project(queue, Input::new(input, tokens, [shape].into_iter()), &[product]);
+            let results = download(queue, uploader, output, tokens * ROWS)?;
+            let pairs =
+                inputs.chunks(WIDTH).flat_map(|input| weights.chunks(WIDTH).map(move |row| (input, row)));
+            let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
+            Ok(pairs.zip(results).all(|((input, row), result)| {
+                (result - dot(input, row)).abs() <= TOLERANCE * dot(row, row).sqrt()
+            }))
+        };
+        let tensor_cores = std::mem::take(&mut queue.tensor_cores);
+        if !(is_right(queue, 1)? && is_right(queue, TOKENS)?) {
+            return failure(queue, kind);
+        }
+        queue.tensor_cores = tensor_cores;
+        if tensor_cores && !is_right(queue, TOKENS)? {
+            tracing::warn!(
+                "the tensor cores of CUDA{ordinal} fail the self-test for {kind}; prefill takes the slower plain path"
+            );
+            queue.tensor_cores = false;
+        }
+    }
+    Ok(())
+}
+
+/// Every input is all ones, and each kernel's output is the next one's input where it can be.
+fn test_the_rest(queue: &mut Queue, uploader: &mut Uploader) -> Result<()> {
+    /// One more than a tile of attention, so that a further token is cut into segments.
+    const DEPTH: usize = 129;
+    const HEAD: AttentionShape = AttentionShape { heads: 1, kv_heads: 1, key_width: 8, value_width: 8 };
+    const FLOATS: usize = DEPTH * HEAD.key_width;
+    let square = MatrixShape { kind: TensorType::F32, width: GROUP, rows: GROUP };
+    let shapes = Gated::from_array([square; 3]);
+    let (mut space, mut multiplier, mut attender) =
+        (Space::new(), Multiplier::default(), Attender::default());
+    let [ones, output, choices] = [(); 3].map(|()| queue.slab + space.floats(FLOATS));
+    let cache = attender.add_cache(&mut space, HEAD, DEPTH + 1);
+    attender.reserve(HEAD, DEPTH);
+    attender.commit(&mut space);
+    multiplier.reserve_network(shapes, 1, 1);
+    multiplier.commit(&mut space);
+    assert!(space.end <= SELF_TEST_BYTES);
+    queue.stream()?.set_words(ones, 1f32.to_bits(), FLOATS)?;
+    let mut expect = |queue: &mut Queue, subject: &str, expected: [f32; 2]| {
+        let found = download(queue, uploader, output, expected.len())?;
+        let is_close = |(found, expected): (&f32, f32)| (found - expected).abs() <= 1e-3 * expected.max(1.0);
+        if found.iter().zip(expected).all(is_close) { Ok(()) } else { failure(queue, subject) }
+    };
+
+    queue.rms_norm(
+        NormArguments { input: ones, output, norm: Norm { weights: ones, epsilon: 3.0, length: 300 } },
+        1,
+    );
+    queue.add(AddArguments {
+        sums: output,
+        values: ones,
+        length: 2,
+        scale: 2.0,
+        parts: 1,
+        ..Default::default()
+    });
+    let heads = [Heads { values: output, count: 1, ..Default::default() }, Heads::default()];
+    queue.launch(
+        ROTATE,
+        [1; 3],
+        0,
+        &RotateArguments { heads, angles: ones, head_width: 2, pairs: 1, ..Default::default() },
+    );
+    expect(queue, "norms and rotation", [0.0, 5.0])?;
+
+    queue.route(RouteArguments { scores: ones, choices, experts: 40, top_k: 4, scale: 3.0, unused: 0 }, 1);
+    queue.launch(
+        COMBINE,
+        [1; 3],
+        0,
+        &CombineArguments { choices, rows: ones, output, width: 2, per_token: 4 },
+    );
+    expect(queue, "routing", [3.0; 2])?;
+
+    let network = Network::new(shapes, Gated::from_array([ones - queue.slab; 3]), ones, 1);
+    multiplier.feed_forward(queue, &network, output);
+    expect(queue, "gated networks", [GROUP.pow(3) as f32; 2])?;
+
+    for (position, tokens) in [(0, DEPTH), (DEPTH, 1)] {
+        let rows = Scratch::default().declare("heads", tokens, HEAD.key_width);
+        let call = Attend {
+            shape: HEAD,
+            scale: 1.0,
+            cache,
+            position,
+            keys: rows,
+            values: rows,
+            queries: rows,
+            output: rows,
+        };
+        queue.stream()?.set_words(output, 0, FLOATS)?;
+        attender.attend(queue, &call, [ones, ones, ones, output]);
+        expect(queue, "attention", [1.0; 2])?;
+    }
+    Ok(())
+}

@@ -1,0 +1,219 @@
+//! Turns projections and gated networks into launches: those of decode for a few tokens, and tiled ones for more.
+
+use super::driver::Address;
+use super::kernels::*;
+use super::queue::Queue;
+use super::{FEW_TOKENS, Space};
+use crate::backend::{Gated, MatrixShape};
+use crate::ledger::Item;
+
+/// The kernels of decode keep a token's quantized input in shared memory.
+const MAX_WIDTH: usize = MAX_SHARED_BYTES / GROUP_BYTES * GROUP;
+/// A grid's y.
+const MAX_ROWS: usize = u16::MAX as usize * TILE_ROWS;
+
+/// Rows of activations, and the forms in which their matrices need them.
+#[derive(Clone, Copy)]
+pub struct Input {
+    values: Address,
+    pub tokens: usize,
+    width: usize,
+    as_floats: bool,
+    as_groups: bool,
+}
+
+impl Input {
+    pub fn new(values: Address, tokens: usize, matrices: impl Iterator<Item = MatrixShape>) -> Self {
+        let mut input = Self { values, tokens, width: 0, as_floats: false, as_groups: false };
+        for MatrixShape { kind, width, .. } in matrices {
+            input.width = width;
+            input.as_groups |= kind.is_quantized();
+            input.as_floats |= !kind.is_quantized();
+        }
+        input
+    }
+
+    fn staging(self) -> Staging {
+        let groups = if self.as_groups { self.width / GROUP } else { 0 };
+        Staging {
+            input: self.values,
+            floats: self.as_floats.into(),
+            groups: groups as u32,
+            ..Default::default()
+        }
+    }
+
+    /// All of its rows as tasks, and their count.
+    fn tasks(self) -> (Tasks, usize) {
+        (Tasks { list: 0, tokens: self.tokens as u32, unused: 0 }, self.tokens.div_ceil(TILE_TOKENS))
+    }
+}
+
+/// A gated network and its input.
+pub struct Network {
+    pub input: Input,
+    matrices: Gated<Matrix>,
+    down_is_quantized: bool,
+}
+
+impl Network {
+    pub fn new(shapes: Gated<MatrixShape>, offsets: Gated<u64>, input: Address, tokens: usize) -> Self {
+        Self {
+            input: Input::new(input, tokens, [shapes.gate, shapes.up].into_iter()),
+            matrices: Gated {
+                gate: Matrix::new(shapes.gate, offsets.gate),
+                up: Matrix::new(shapes.up, offsets.up),
+                down: Matrix::new(shapes.down, offsets.down),
+            },
+            down_is_quantized: shapes.down.kind.is_quantized(),
+        }
+    }
+}
+
+/// The scratch of multiplications. Each field is a size in bytes until it is committed, and then an offset.
+#[derive(Clone, Copy, Default)]
+pub struct Multiplier {
+    input_groups: u64,
+    gates: u64,
+    ups: u64,
+    hidden_groups: u64,
+}
+
+fn group_bytes(matrix: MatrixShape, rows: usize) -> u64 {
+    if matrix.kind.is_quantized() { (rows * matrix.width / GROUP * GROUP_BYTES) as u64 } else { 0 }
+}
+
+impl Multiplier {
+    /// These two return the limit that the matrices exceed, if any.
+    pub fn reserve_input(&mut self, matrix: MatrixShape, tokens: usize) -> Option<String> {
+        self.input_groups = self.input_groups.max(group_bytes(matrix, tokens));
+        (matrix.width > MAX_WIDTH || matrix.rows > MAX_ROWS)
+            .then(|| format!("matrices of up to {MAX_WIDTH} by {MAX_ROWS}"))
+    }
+
+    pub fn reserve_network(
+        &mut self,
+        Gated { gate, up, down }: Gated<MatrixShape>,
+        tokens: usize,
+        per_token: usize,
+    ) -> Option<String> {
+        self.gates = self.gates.max((tokens * per_token * down.width * size_of::<f32>()) as u64);
+        self.ups = self.ups.max(if tokens > FEW_TOKENS { self.gates } else { 0 });
+        self.hidden_groups = self.hidden_groups.max(group_bytes(down, tokens * per_token));
+        self.reserve_input(gate, tokens).or(self.reserve_input(up, tokens))
+    }
+
+    pub fn commit(&mut self, space: &mut Space) {
+        for field in [&mut self.input_groups, &mut self.gates, &mut self.ups, &mut self.hidden_groups] {
+            *field = space.take(Item::Scratch, *field);
+        }
+    }
+
+    /// Makes `input` the one that tiled multiplications read.
+    pub fn prepare(&self, queue: &mut Queue, input: Input) {
+        let ((tasks, count), groups) = (input.tasks(), queue.slab + self.input_groups);
+        if input.as_groups {
+            queue.prepare(
+                &PrepareArguments {
+                    tasks,
+                    values: input.values,
+                    groups,
+                    width: input.width as u32,
+                    ..Default::default()
+                },
+                count,
+            );
+        }
+    }
+
+    pub fn project(&self, queue: &mut Queue, input: Input, products: &[Product]) {
+        if input.tokens <= FEW_TOKENS {
+            return queue.project(input.staging(), products, input.tokens);
+        }
+        self.prepare(queue, input);
+        let ((tasks, count), slab, values) = (input.tasks(), queue.slab, input.values);
+        for &Product { matrix, bias, output, scale, .. } in products {
+            let groups = slab + self.input_groups;
+            queue.multiply(
+                &MultiplyArguments {
+                    slab,
+                    matrix,
+                    tasks,
+                    values,
+                    groups,
+                    bias,
+                    output,
+                    scale,
+                    ..Default::default()
+                },
+                count,
+            );
+        }
+    }
+
+    pub fn feed_forward(&self, queue: &mut Queue, network: &Network, output: Address) {
+        if network.input.tokens <= FEW_TOKENS {
+            return queue.network(self.decode(queue, network, output), network.input.tokens);
+        }
+        self.prepare(queue, network.input);
+        self.run_tasks(queue, network, network.input.tasks(), 0, output);
+    }
+
+    /// The arguments for a dense network on a few tokens.
+    pub fn decode(&self, queue: &Queue, network: &Network, output: Address) -> NetworkArguments {
+        let (Gated { gate, up, down }, slab) = (network.matrices, queue.slab);
+        NetworkArguments {
+            slab,
+            staging: network.input.staging(),
+            gate,
+            up,
+            down,
+            hidden: slab + self.gates,
+            hidden_groups: if network.down_is_quantized { slab + self.hidden_groups } else { 0 },
+            output,
+            per_token: 1,
+            ..Default::default()
+        }
+    }
+
+    /// Runs tasks through a network whose input is prepared.
+    pub fn run_tasks(
+        &self,
+        queue: &mut Queue,
+        network: &Network,
+        (tasks, count): (Tasks, usize),
+        picks: Address,
+        output: Address,
+    ) {
+        let (Gated { gate, up, down }, slab) = (network.matrices, queue.slab);
+        let (gates, ups) = (slab + self.gates, slab + self.ups);
+        let hidden_groups = if network.down_is_quantized { slab + self.hidden_groups } else { 0 };
+        let (values, groups) = (network.input.values, slab + self.input_groups);
+        let first =
+            MultiplyArguments { slab, tasks, picks, values, groups, scale: 1.0, ..Default::default() };
+        queue.multiply(&MultiplyArguments { matrix: gate, output: gates, ..first }, count);
+        queue.multiply(&MultiplyArguments { matrix: up, output: ups, ..first }, count);
+        queue.prepare(
+            &PrepareArguments {
+                tasks,
+                values: gates,
+                ups,
+                groups: hidden_groups,
+                width: down.width,
+                unused: 0,
+            },
+            count,
+        );
+        queue.multiply(
+            &MultiplyArguments {
+                matrix: down,
+                picks: 0,
+                values: gates,
+                groups: hidden_groups,
+                output,
+                ..first
+            },
+            count,
+        );
+    }
+}

@@ -1,0 +1,247 @@
+//! `preheat doctor`: what the machine has and allows, how fast it is, and how to mend what is amiss.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use super::terminal;
+use crate::backend::cpu;
+use crate::backend::cuda::{Absence, Card, Driver, KernelSpeed, Nvrtc, Trial};
+use crate::error::{Result, fail};
+use crate::host::{self, Machine, Vendor};
+use crate::quant::TensorType;
+use crate::size::{GIB, MIB, Size};
+use crate::storage::{self, Files};
+
+/// Below these, in bytes a second, something is probably amiss.
+const SLOW_DISK: u64 = 500 * MIB;
+const SLOW_LINK: u64 = 5 * GIB;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A model whose disk to measure [default: a temporary file in the cache folder]
+    #[arg(short, long, value_name = "PATH")]
+    model: Option<PathBuf>,
+    /// Also measure each GPU kernel, beside the card's peak
+    #[arg(long)]
+    kernels: bool,
+    /// Print the checks as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Verdict {
+    Ok,
+    /// preheat runs, but not as well as it could.
+    Warning,
+    Failed,
+}
+
+#[derive(Serialize)]
+struct Check {
+    name: String,
+    verdict: Verdict,
+    /// Unless all is well, it ends with the remedy.
+    finding: String,
+}
+
+struct Doctor {
+    json: bool,
+    checks: Vec<Check>,
+}
+
+pub fn main(arguments: Arguments) -> Result<()> {
+    let model = arguments.model.as_deref().map(Files::open).transpose()?;
+    let mut doctor = Doctor { json: arguments.json, checks: Vec::new() };
+    doctor.examine_host()?;
+    doctor.examine_disk(model)?;
+    doctor.examine_gpus(arguments.kernels)?;
+    if arguments.json {
+        terminal::line(serde_json::json!({ "checks": doctor.checks }))?;
+    }
+    match doctor.checks.iter().find(|check| check.verdict == Verdict::Failed) {
+        Some(check) => fail!(Gpu, "{}", check.finding),
+        None => Ok(()),
+    }
+}
+
+impl Doctor {
+    fn say(&mut self, verdict: Verdict, name: &str, finding: String) -> Result<()> {
+        let mark = match verdict {
+            Verdict::Ok => "ok",
+            Verdict::Warning => "warning",
+            Verdict::Failed => "FAILED",
+        };
+        if !self.json {
+            terminal::line(format_args!("{mark:<8}{name:<17}{finding}"))?;
+        }
+        self.checks.push(Check { name: name.into(), verdict, finding });
+        Ok(())
+    }
+
+    fn check(&mut self, name: &str, finding: String, is_well: bool, remedy: &str) -> Result<()> {
+        if is_well {
+            self.say(Verdict::Ok, name, finding)
+        } else {
+            self.say(Verdict::Warning, name, format!("{finding}; {remedy}"))
+        }
+    }
+
+    fn examine_host(&mut self) -> Result<()> {
+        let (Machine { memory, cpus }, sets) = (Machine::detect(), cpu::instruction_sets());
+        let finding =
+            format!("{} threads by default; kernels for {}", cpus.default_threads(), sets.join(", "));
+        self.check(
+            "CPU",
+            finding,
+            sets.len() > 1,
+            "that is slow, so pass the CPU's vector features to the virtual machine, or use another CPU",
+        )?;
+        let nodes = cpus.nodes().len();
+        self.check("NUMA", format!("nodes: {nodes}"), nodes <= 1, "run with --numa distribute")?;
+        let finding = format!(
+            "{} of {} available ({})",
+            Size(memory.available_bytes),
+            Size(memory.total_bytes),
+            memory.limited_by
+        );
+        self.check(
+            "memory",
+            finding,
+            memory.available_bytes >= GIB,
+            "close other programs, or raise the limit",
+        )?;
+        self.say(Verdict::Ok, "memory speed", format!("{}/s", host::measure_memory_speed()))?;
+
+        let limit = |bytes: Option<u64>| bytes.map_or("unlimited".into(), |bytes| Size(bytes).to_string());
+        let is_ample = |bytes: Option<u64>| bytes.is_none_or(|bytes| bytes >= memory.available_bytes);
+        let (lockable, addresses) = (host::lockable_bytes(), host::address_space_left_bytes());
+        self.check(
+            "lockable memory",
+            limit(lockable),
+            is_ample(lockable),
+            "only --mlock needs more: raise it with `ulimit -l` or LimitMEMLOCK=",
+        )?;
+        self.check("address space", limit(addresses), is_ample(addresses), "raise it with `ulimit -v`")?;
+        let refusal = storage::try_io_uring().err();
+        let finding = refusal.as_ref().map_or("available".into(), |cause| format!("refused ({cause})"));
+        self.check("io_uring", finding, refusal.is_none(), "pread takes its place, unless the container's seccomp profile and kernel.io_uring_disabled allow it")
+    }
+
+    fn examine_disk(&mut self, model: Option<Files>) -> Result<()> {
+        let folder = storage::cache_folder();
+        let files = match (model, &folder) {
+            (Some(files), _) => Ok(files),
+            (None, Some(folder)) => storage::sample_file(folder),
+            (None, None) => {
+                return self.say(
+                    Verdict::Warning,
+                    "disk speed",
+                    "there is no home folder; set PREHEAT_CACHE, or give a model with -m".into(),
+                );
+            }
+        };
+        match files.map(Arc::new).and_then(|files| Ok((storage::measure_disk_speed(&files)?, files))) {
+            Ok((speed, files)) => {
+                let place = files.gguf.path().parent().unwrap_or(files.gguf.path()).display().to_string();
+                self.check(
+                    "disk speed",
+                    format!("{speed}/s in {place}"),
+                    speed.0 >= SLOW_DISK,
+                    "keep a model that is larger than RAM on an NVMe drive",
+                )
+            }
+            Err(error) => self.say(
+                Verdict::Warning,
+                "disk speed",
+                format!("{error}; choose another folder with PREHEAT_CACHE, or give a model with -m"),
+            ),
+        }
+    }
+
+    fn examine_gpus(&mut self, kernels: bool) -> Result<()> {
+        let vendors = host::gpu_vendors();
+        if vendors.contains(&Vendor::Amd) {
+            self.say(
+                Verdict::Warning,
+                "AMD card",
+                "it is not used; preheat runs on NVIDIA cards and on the CPU".into(),
+            )?;
+        }
+        let driver = match Driver::get() {
+            Ok(driver) => driver,
+            Err(absence) => {
+                let is_amiss = matches!(absence, Absence::Broken(_)) || vendors.contains(&Vendor::Nvidia);
+                return self.say(
+                    if is_amiss { Verdict::Warning } else { Verdict::Ok },
+                    "GPU driver",
+                    format!("CPU only. To use a GPU: {absence}"),
+                );
+            }
+        };
+        let (major, minor) = (driver.version / 1000, driver.version % 1000 / 10);
+        self.say(Verdict::Ok, "GPU driver", format!("for CUDA {major}.{minor}; cards: {}", driver.cards))?;
+        let nvrtc = match Nvrtc::find(major) {
+            Ok(nvrtc) => nvrtc,
+            Err(error) => return self.say(Verdict::Warning, "NVRTC", error.to_string()),
+        };
+        self.say(
+            Verdict::Ok,
+            "NVRTC",
+            format!("{}.{}, {}", nvrtc.version.0, nvrtc.version.1, nvrtc.path.display()),
+        )?;
+
+        let types = TensorType::ALL.iter().copied().filter(|kind| kind.is_supported()).collect();
+        for ordinal in 0..driver.cards {
+            let name = format!("CUDA{ordinal}");
+            match Card::open(driver, ordinal, &nvrtc, &types) {
+                Ok(card) => self
+                    .examine_card(&name, &Arc::new(card), kernels)
+                    .or_else(|error| self.say(Verdict::Failed, &name, error.to_string())),
+                Err(error) => self.say(Verdict::Warning, &name, error.to_string()),
+            }?;
+        }
+        Ok(())
+    }
+
+    fn examine_card(&mut self, name: &str, card: &Arc<Card>, kernels: bool) -> Result<()> {
+        let (facts, free, total) = (&card.facts, Size(card.free_bytes), Size(card.total_bytes));
+        let finding = format!("{}, sm_{}, {free} of {total} free", facts.name, facts.capability);
+        self.check(name, finding, free.0 >= total.0 / 2, "nvidia-smi shows what holds the rest")?;
+        let mut trial = Trial::new(card)?;
+        let finding =
+            format!("passed, {} tensor cores", if trial.uses_tensor_cores() { "with" } else { "without" });
+        self.check(
+            &format!("{name} self-test"),
+            finding,
+            trial.uses_tensor_cores() == card.has_tensor_cores(),
+            "they give wrong results, so update the driver and NVRTC",
+        )?;
+        let link = Size(trial.link_speed()? as u64);
+        self.check(
+            &format!("{name} link"),
+            format!("{link}/s from the host"),
+            link.0 >= SLOW_LINK,
+            "see that the card is in a slot with 8 or 16 lanes",
+        )?;
+
+        for KernelSpeed { name: kernel, bytes_per_second, products_per_second } in
+            if kernels { trial.kernel_speeds()? } else { Vec::new() }
+        {
+            let speed = match bytes_per_second {
+                Some(speed) => format!(
+                    "{:.1} GB/s, {} of the peak of {:.0}",
+                    speed / 1e9,
+                    terminal::percent(speed / facts.peak_speed),
+                    facts.peak_speed / 1e9
+                ),
+                None => format!("{:.1} GMAC/s", products_per_second.unwrap_or_default() / 1e9),
+            };
+            self.say(Verdict::Ok, &format!("{name} kernel"), format!("{kernel}: {speed}"))?;
+        }
+        Ok(())
+    }
+}

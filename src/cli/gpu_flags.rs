@@ -1,0 +1,156 @@
+//! The flags that place a model on GPUs, with llama.cpp's syntax.
+
+use clap::{Args, ValueEnum};
+use regex_automata::meta::Regex;
+
+use super::flags::from_one_to;
+use crate::settings::{GpuSettings, Override};
+use crate::size::{MIB, Size};
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum SplitMode {
+    /// Only the GPU that -mg names
+    None,
+    /// Whole layers go to each GPU
+    #[value(alias = "row", alias = "tensor")]
+    Layer,
+}
+
+/// A flag's whole value. Repeating the flag replaces it.
+#[derive(Clone)]
+struct List<T>(Vec<T>);
+
+fn list<T>(text: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<List<T>, String> {
+    text.split([',', '/']).map(|part| parse(part.trim())).collect::<Result<_, _>>().map(List)
+}
+
+fn ordinal(name: &str) -> Option<usize> {
+    name.to_ascii_uppercase().strip_prefix("CUDA")?.parse().ok()
+}
+
+pub fn devices(text: &str) -> Result<Vec<usize>, String> {
+    let one = |name: &str| {
+        ordinal(name)
+            .ok_or("preheat runs on NVIDIA cards; name them as in CUDA0,CUDA1, or use -dev none".into())
+    };
+    let ordinals = if text.eq_ignore_ascii_case("none") { Vec::new() } else { list(text, one)?.0 };
+    match (1..ordinals.len()).find(|&at| ordinals[..at].contains(&ordinals[at])) {
+        Some(at) => Err(format!("CUDA{} is named twice", ordinals[at])),
+        None => Ok(ordinals),
+    }
+}
+
+fn sizes(text: &str) -> Result<List<u64>, String> {
+    list(text, |size| size.parse::<Size>().map(|size| size.0))
+}
+
+/// A bare number is MiB.
+fn margins(text: &str) -> Result<List<u64>, String> {
+    list(text, |size| {
+        size.parse::<u32>()
+            .map(|count| u64::from(count) * MIB)
+            .or_else(|_| size.parse::<Size>().map(|size| size.0))
+    })
+}
+
+fn shares(text: &str) -> Result<List<f64>, String> {
+    let is_share = |share: &f64| (0.0..1e18).contains(share);
+    list(text, |share| {
+        share.parse().ok().filter(is_share).ok_or(format!("`{share}` is not a share; write them as in 3,1"))
+    })
+}
+
+fn layers(text: &str) -> Result<usize, String> {
+    match text.parse::<i64>() {
+        Ok(count) => Ok(count.try_into().unwrap_or(usize::MAX)),
+        Err(_) if ["all", "auto"].contains(&text) => Ok(usize::MAX),
+        Err(_) => Err("give a number of layers, or all".into()),
+    }
+}
+
+/// A comma ends a rule only after its device, so a pattern may hold one.
+fn overrides(mut text: &str) -> Result<List<Override>, String> {
+    let mut rules = Vec::new();
+    while !text.is_empty() {
+        let (pattern, rest) = text
+            .split_once('=')
+            .ok_or(format!("`{text}` names no device; write PATTERN=CPU or PATTERN=CUDA0"))?;
+        let (device, rest) = rest.split_once(',').unwrap_or((rest, ""));
+        if ordinal(device).is_none() && !["CPU", "CUDA_HOST"].contains(&&*device.to_ascii_uppercase()) {
+            return Err(format!("`{device}` is not a device; use CPU, or a card as in CUDA0"));
+        }
+        let compiled = Regex::new(pattern).map_err(|error| {
+            let cause = error.syntax_error().map_or(error.to_string(), ToString::to_string);
+            format!("`{pattern}` is not a pattern that preheat reads: {cause}")
+        })?;
+        rules.push(Override {
+            text: format!("{pattern}={device}"),
+            pattern: compiled,
+            ordinal: ordinal(device),
+        });
+        text = rest;
+    }
+    Ok(List(rules))
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "GPUs")]
+pub struct GpuFlags {
+    /// The GPUs to use, as in CUDA0,CUDA1, or none (also -dev) [default: all]
+    #[arg(long, value_name = "LIST", value_parser = |text: &str| devices(text).map(List))]
+    device: Option<List<usize>>,
+    /// A hard cap on what is allocated on each GPU [default: what is free, less a margin]
+    #[arg(long, value_name = "SIZE[,SIZE…]", value_parser = sizes)]
+    vram: Option<List<u64>>,
+    /// A cap on the routed experts alone
+    #[arg(long, value_name = "SIZE[,SIZE…]", value_parser = sizes)]
+    expert_vram: Option<List<u64>>,
+    /// The margin to leave free on each GPU (also -fitt) [default: a tenth, up to 1024]
+    #[arg(long, value_name = "MiB[,MiB…]", value_parser = margins)]
+    fit_target: Option<List<u64>>,
+    /// The most layers whose dense weights go on GPUs, the head included (also -ngl) [default: all that fit]
+    #[arg(long, alias = "n-gpu-layers", value_name = "N", value_parser = layers, allow_negative_numbers = true)]
+    gpu_layers: Option<usize>,
+    /// Each GPU's share of their bytes, as in 3,1 (also -ts) [default: by memory]
+    #[arg(long, value_name = "LIST", value_parser = shares)]
+    tensor_split: Option<List<f64>>,
+    /// The GPU that gets the head and the last layers (also -mg)
+    #[arg(long, value_name = "INDEX")]
+    main_gpu: Option<usize>,
+    /// Whether to use several GPUs (also -sm)
+    #[arg(long, value_name = "MODE", default_value = "layer")]
+    split_mode: SplitMode,
+    /// Put the experts or the layers with a matching tensor on a device; the earlier wins (also -ot)
+    #[arg(long, value_name = "PATTERN=DEVICE[,…]", value_parser = overrides)]
+    override_tensor: Vec<List<Override>>,
+    /// Keep all experts off the GPUs (also -cmoe)
+    #[arg(long)]
+    cpu_moe: bool,
+    /// Keep those of the first N layers off (also -ncmoe)
+    #[arg(long, value_name = "N", default_value_t = 0, hide_default_value = true)]
+    n_cpu_moe: usize,
+    /// In prefill, upload an expert that has so many tokens [default: from the measured speeds]
+    #[arg(long, value_name = "N", value_parser = from_one_to(u32::MAX.into()))]
+    upload_tokens: Option<usize>,
+}
+
+impl GpuFlags {
+    pub fn settings(&self) -> GpuSettings {
+        fn items<T: Clone>(list: &Option<List<T>>) -> Vec<T> {
+            list.clone().map_or(Vec::new(), |list| list.0)
+        }
+        GpuSettings {
+            ordinals: self.device.clone().map(|list| list.0),
+            vram_bytes: items(&self.vram),
+            expert_vram_bytes: items(&self.expert_vram),
+            margin_bytes: items(&self.fit_target),
+            layers: self.gpu_layers,
+            shares: items(&self.tensor_split),
+            main: self.main_gpu,
+            single: self.split_mode == SplitMode::None,
+            overrides: self.override_tensor.iter().flat_map(|rules| rules.0.clone()).collect(),
+            cpu_expert_layers: if self.cpu_moe { usize::MAX } else { self.n_cpu_moe },
+            upload_tokens: self.upload_tokens,
+        }
+    }
+}

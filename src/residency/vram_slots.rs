@@ -1,0 +1,106 @@
+//! How the cards' spare memory becomes slots. A class is the experts of one size.
+
+use super::table::{ExpertTable, Grid};
+use crate::backend::cuda;
+
+/// Where a routed layer's experts may live.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LayerCards {
+    /// The card with the layer's dense weights, on which its experts cost no transfer.
+    pub own: Option<usize>,
+    /// A bit for each card.
+    pub allowed: u32,
+}
+
+impl LayerCards {
+    pub fn allows(self, card: usize) -> bool {
+        self.allowed >> card & 1 == 1
+    }
+}
+
+/// An expert's size: in the file, and as a slot with its padding.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SlotSize {
+    pub expert_bytes: u64,
+    pub slot_bytes: u64,
+}
+
+impl SlotSize {
+    pub fn of_layers(table: &ExpertTable) -> Vec<Self> {
+        let size = |layer: &super::RoutedLayer| Self {
+            expert_bytes: layer.expert_bytes(),
+            slot_bytes: cuda::slot_bytes(layer.matrices),
+        };
+        table.layers.iter().map(size).collect()
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct VramSlots {
+    pub grid: Grid,
+    pub layers: Vec<LayerCards>,
+    pub classes: Vec<SlotSize>,
+    pub class_by_layer: Vec<usize>,
+    /// By card and class.
+    pub counts: Vec<Vec<usize>>,
+}
+
+impl VramSlots {
+    /// Each card first gets room for its own layers' experts, evenly, and then for any others that it may hold.
+    /// `budgets` caps both measures of size for each card.
+    pub fn new(grid: Grid, sizes: &[SlotSize], layers: Vec<LayerCards>, budgets: &[SlotSize]) -> Self {
+        let mut classes = sizes.to_vec();
+        classes.sort();
+        classes.dedup();
+        let class_by_layer: Vec<_> =
+            sizes.iter().map(|size| classes.partition_point(|class| class < size)).collect();
+        let (mut counts, mut budgets) = (vec![vec![0; classes.len()]; budgets.len()], budgets.to_vec());
+        let mut unplaced = vec![grid.per_layer; grid.layers];
+
+        for own_only in [true, false] {
+            for (card, budget) in budgets.iter_mut().enumerate() {
+                let wanted = |&layer: &usize| {
+                    layers[layer].allows(card) && (!own_only || layers[layer].own == Some(card))
+                };
+                let mut open: Vec<_> = (0..grid.layers).filter(wanted).collect();
+                while !open.is_empty() {
+                    // The layers that have the most left over get a slot in each round.
+                    let most = open.iter().map(|&layer| unplaced[layer]).max().unwrap_or(0);
+                    open.retain(|&layer| {
+                        let SlotSize { expert_bytes, slot_bytes } = sizes[layer];
+                        let fits = unplaced[layer] > 0
+                            && expert_bytes <= budget.expert_bytes
+                            && slot_bytes <= budget.slot_bytes;
+                        if fits && unplaced[layer] == most {
+                            *budget = SlotSize {
+                                expert_bytes: budget.expert_bytes - expert_bytes,
+                                slot_bytes: budget.slot_bytes - slot_bytes,
+                            };
+                            unplaced[layer] -= 1;
+                            counts[card][class_by_layer[layer]] += 1;
+                        }
+                        fits
+                    });
+                }
+            }
+        }
+        Self { grid, layers, classes, class_by_layer, counts }
+    }
+
+    pub fn count_on(&self, card: usize) -> usize {
+        self.counts.get(card).map_or(0, |counts| counts.iter().sum())
+    }
+
+    pub fn count(&self) -> usize {
+        self.counts.iter().flatten().sum()
+    }
+
+    /// Of all of a card's slots.
+    pub fn size_on(&self, card: usize) -> SlotSize {
+        let counts = self.counts.get(card).into_iter().flatten().zip(&self.classes);
+        counts.fold(SlotSize::default(), |sum, (&count, class)| SlotSize {
+            expert_bytes: sum.expert_bytes + count as u64 * class.expert_bytes,
+            slot_bytes: sum.slot_bytes + count as u64 * class.slot_bytes,
+        })
+    }
+}

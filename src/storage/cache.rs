@@ -1,0 +1,21 @@
+//! The folder for what preheat learns or builds, and can do without.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use super::write_atomically;
+use crate::error::{IoContext, Result};
+
+/// `None` for a user with no home.
+pub fn cache_folder() -> Option<PathBuf> {
+    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let user_cache = || variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
+    variable("PREHEAT_CACHE").or_else(|| Some(user_cache()?.join("preheat")))
+}
+
+/// Writes a file atomically, making its folder if need be.
+pub fn save(path: &Path, fill: impl FnOnce(&mut dyn Write) -> std::io::Result<()>) -> Result<()> {
+    let action = || format!("write {}", path.display());
+    path.parent().map_or(Ok(()), std::fs::create_dir_all).doing(action)?;
+    write_atomically(path, |out| fill(out).doing(action))
+}

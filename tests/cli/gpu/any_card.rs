@@ -1,0 +1,168 @@
+//! The cards give the reference's logits and the CPU's. `scripts/gpu-check` runs these on real ones.
+
+use preheat::unstable::TensorType;
+
+use super::{assert_agrees_with_the_cpu, differences, or_skip};
+use crate::support::cards::{self, SCHEDULES, column, numbers};
+use crate::support::generated::Shape;
+use crate::support::reference::Reference;
+use crate::support::sandbox::Sandbox;
+use crate::support::{assert_mentions, bundle};
+
+/// Fails unless the last command, with these flags, gave every card in the plan its work.
+#[track_caller]
+fn assert_the_cards_worked(sandbox: &Sandbox, flags: &str) {
+    let report = (!cards::are_real()).then(|| sandbox.report());
+    let plan = sandbox.on_model(&format!("plan --json -c 96 {flags}")).json();
+    assert!(
+        plan["host"]["layers"].as_array().unwrap().is_empty() && !plan["gpus"].as_array().unwrap().is_empty(),
+        "{plan}"
+    );
+    let Some(report) = report else { return };
+    // The self-test launches each of these once, and warmup a few times for each layer.
+    let (decode, prefill) = (report.launches_of(&["project_down"]), report.launches_of(&["combine"]));
+    for (card, gpu) in plan["gpus"].as_array().unwrap().iter().enumerate() {
+        let has_dense = gpu["head"] == true || !gpu["layers"].as_array().unwrap().is_empty();
+        assert!(
+            !has_dense || report.launches_of(&["project", "multiply_tensor"])[card] > 1,
+            "{flags}: {report:?}"
+        );
+        assert!(gpu["experts"] == 0 || decode[card] + prefill[card] > 2, "{flags}: {report:?}");
+    }
+    assert!(
+        report.launches_of(&["attend_8", "attend_16"]).iter().sum::<u64>() > 2 * decode.len() as u64,
+        "{flags}: {report:?}"
+    );
+}
+
+fn check_references(references: &[Reference], sizes: &str) {
+    // The machine's own cards are the same whatever sizes are asked for.
+    if bundle().is_some() && sizes.contains(',') {
+        return crate::support::skip("the cards are the machine's own");
+    }
+    for reference in references {
+        let sandbox = or_skip!(reference.sandbox().with_any_cards(sizes));
+        let some = reference.model.expert_bytes() / 3 / sizes.split(',').count() as u64;
+        let schedules = if cards::are_real() { &SCHEDULES[..1] } else { &SCHEDULES };
+        for (schedule, (turn, cap)) in schedules
+            .iter()
+            .flat_map(|each| [0, some, 1 << 30].into_iter().enumerate().map(move |cap| (each, cap)))
+        {
+            // Every batch size meets every count of cards, and every share of experts.
+            let batch = [1, 7, 96][(turn + sizes.split(',').count().ilog2() as usize) % 3];
+            let flags = format!("{schedule} --expert-vram {cap} -ub {batch} --upload-tokens 5");
+            reference.check(&sandbox, &flags);
+            assert_the_cards_worked(&sandbox, &flags);
+        }
+    }
+}
+
+macro_rules! on_cards {
+    ($($name:ident: $sizes:literal),+) => {$(
+        mod $name {
+            use super::*;
+
+            #[test]
+            fn recorded_models_match_with_none_some_and_all_experts_in_vram() {
+                check_references(&Reference::recorded(), $sizes);
+            }
+
+            #[test]
+            fn fixtures_match_with_none_some_and_all_experts_in_vram() {
+                check_references(&Reference::fixtures(), $sizes);
+            }
+        }
+    )+};
+}
+
+on_cards!(one_card: "64M", two_unequal_cards: "64M,32M", four_cards: "32M,32M,64M,64M");
+
+#[test]
+fn ragged_shapes_wide_heads_and_long_contexts_agree_with_the_cpu() {
+    let small = Shape { blocks: 2, extras: true, ..Shape::SMALL };
+    for (shape, tokens) in [
+        (Shape { width: 52, heads: 3, kv_heads: 3, head_width: 10, inner: 21, experts: 37, ..small }, 150),
+        (Shape { kind: TensorType::F16, width: 136, heads: 10, kv_heads: 1, head_width: 128, ..small }, 270),
+        (
+            Shape {
+                kind: TensorType::BF16,
+                heads: 2,
+                head_width: 264,
+                experts: 2,
+                top_k: 2,
+                inner: 160,
+                ..small
+            },
+            140,
+        ),
+    ] {
+        let sandbox = or_skip!(Sandbox::new(&shape.model()).with_any_cards("64M,32M"));
+        sandbox.write_tokens(&(0..tokens).map(|index| index * 37 % 320).collect::<Vec<_>>());
+        // The last batch of each has a few tokens, whose context is cut into segments.
+        for batch in [tokens - 1, tokens / 2 - 2] {
+            let flags =
+                format!("-ub {batch} --expert-vram {} --upload-tokens 9", shape.model().expert_bytes() / 4);
+            assert_agrees_with_the_cpu(&sandbox, &flags);
+            assert_the_cards_worked(&sandbox, &flags);
+        }
+    }
+}
+
+#[test]
+fn quantized_rows_of_any_length_agree_with_the_cpu() {
+    // Every token takes every expert, so that no rounding can change the routing.
+    let small = Shape { blocks: 1, experts: 2, top_k: 2, head_width: 64, ..Shape::SMALL };
+    let odd = [(32, 288), (96, 160), (1056, 32)].map(|(width, inner)| Shape {
+        kind: TensorType::Q8_0,
+        width,
+        inner,
+        ..small
+    });
+    let whole = [TensorType::Q4_K, TensorType::Q5_K, TensorType::Q6_K].map(|kind| Shape {
+        kind,
+        width: 768,
+        inner: 256,
+        ..small
+    });
+    for shape in odd.into_iter().chain(whole) {
+        let sandbox = or_skip!(Sandbox::new(&shape.model()).with_any_cards("64M"));
+        sandbox.write_tokens(&(0..70).map(|index| index * 37 % 320).collect::<Vec<_>>());
+        let (expected, flags) = (sandbox.logits("-dev none"), "-ub 67 --vram 32M");
+        let differences = differences(&sandbox.logits(flags), &expected);
+        assert!(differences.iter().all(|&difference| difference < 0.05), "{shape:?}: {differences:?}");
+        assert_the_cards_worked(&sandbox, flags);
+    }
+}
+
+#[test]
+fn decode_with_promotions_and_paging_gives_the_cpus_tokens() {
+    let model = Shape { extras: true, ..Shape::SMALL }.model();
+    let sandbox = or_skip!(Sandbox::new(&model).with_any_cards("64M,32M"));
+    let expected = sandbox.generate("-dev none --no-profile").json();
+    let third = model.expert_bytes() / 3;
+    for flags in [
+        "",
+        "--no-mmap",
+        &format!("--expert-ram {third}"),
+        &format!("--expert-ram {third} --load-mode mmap"),
+        "-ngl 0",
+        "-ngl 2",
+    ] {
+        let answer =
+            sandbox.generate(&format!("--no-profile --no-warmup --expert-vram {} {flags}", third / 2)).json();
+        assert_eq!(answer["tokens"], expected["tokens"], "{flags}");
+        assert!(numbers(&answer["experts"]["uses"]).iter().sum::<u64>() > 0, "{flags}: {answer}");
+    }
+}
+
+#[test]
+fn doctor_passes_each_card() {
+    let sandbox = or_skip!(Sandbox::new(&Shape::SMALL.model()).with_any_cards("64M,32M"));
+    let cards = column(&sandbox.on_model("plan --json").json()["gpus"], "budget_bytes").len();
+    let output = sandbox.on_model("doctor").succeeds().stdout;
+    assert_mentions(
+        &output,
+        &["CPU", "io_uring", "memory speed", "disk speed", "GPU driver", "NVRTC", "CUDA0 link"],
+    );
+    assert_eq!(output.matches("self-test  passed").count(), cards, "{output}");
+}

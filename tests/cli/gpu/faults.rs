@@ -1,0 +1,150 @@
+//! Faults that are planted must show, and faults of the driver must end in a message.
+
+use super::{EXPERT_BYTES, assert_agrees_with_the_cpu, differences, or_skip, small_on};
+use crate::support::cards::{SCHEDULES, column, numbers};
+use crate::support::generated::Shape;
+use crate::support::model::Model;
+use crate::support::sandbox::{Sandbox, npy_parts, words};
+use crate::support::{MIB, assert_mentions};
+
+#[test]
+fn a_missing_wait_an_early_reuse_and_a_missing_barrier_are_each_caught() {
+    let sandbox = or_skip!(small_on("8M,4M"));
+    let (expected, flags) = (sandbox.logits("-dev none"), "--expert-vram 100K --upload-tokens 5");
+    let is_right = |variables: String| {
+        let line = format!("logits --tokens tokens.json --out planted.npy {flags} {variables}");
+        let (status, _) = sandbox.on_model(&line).start().finish();
+        assert!(matches!(status.code(), Some(0 | 1)), "{variables}: {status}");
+        status.success()
+            && differences(&words(npy_parts(&sandbox.read("planted.npy")).1), &expected)
+                .iter()
+                .all(|&difference| difference < 0.005)
+    };
+    assert!(SCHEDULES.into_iter().all(|schedule| is_right(schedule.into())));
+    for fault in ["missing-wait", "early-reuse", "missing-barrier"] {
+        assert!(
+            !SCHEDULES.into_iter().all(|schedule| is_right(format!("{schedule} FAKE_CUDA_PLANT={fault}"))),
+            "{fault}"
+        );
+    }
+}
+
+#[test]
+fn wrong_tensor_cores_and_old_cards_take_the_plain_path() {
+    let reference = crate::support::reference::Reference::recorded()
+        .into_iter()
+        .find(|each| each.name == "qwen3moe-mixed")
+        .unwrap();
+    let sandbox = or_skip!(reference.sandbox().with_fake_cards("64M"));
+    sandbox.generate("FAKE_CUDA_PLANT=wrong-mma").succeeds().warning("tensor cores");
+    for variable in ["FAKE_CUDA_PLANT=wrong-mma", "FAKE_CUDA_CAPABILITY=61"] {
+        reference.check(&sandbox, variable);
+        let [plain, tensor] =
+            ["multiply_plain", "multiply_tensor"].map(|kernel| sandbox.report().launches_of(&[kernel])[0]);
+        assert!(plain > 20 && tensor <= 7, "{variable}: {plain} and {tensor}");
+    }
+}
+
+#[test]
+fn a_driver_error_in_decode_is_a_message() {
+    let sandbox = or_skip!(small_on("64M,32M"));
+    let flags = "--expert-vram 150K --no-warmup --no-profile --upload-tokens 50 --expert-ram 500K -n 200";
+    for schedule in SCHEDULES {
+        for failure in [
+            "cuLaunchKernel:900",
+            "cuEventQuery:700",
+            "cuMemcpyHtoDAsync:400",
+            "cuMemcpyDtoHAsync:300",
+            "cuStreamWaitEvent:100",
+        ] {
+            sandbox
+                .generate(&format!("{schedule} FAKE_CUDA_FAIL={failure} {flags}"))
+                .fails(&["CUDA_ERROR_LAUNCH_FAILED", "doctor"]);
+        }
+    }
+    sandbox.generate("FAKE_CUDA_FAIL=cuMemAlloc:2").fails(&["CUDA1", "OUT_OF_MEMORY", "--fit-target"]);
+}
+
+#[test]
+fn a_card_that_another_process_has_filled_is_left_out() {
+    let sandbox = or_skip!(small_on("64M,64M"));
+    for taken in ["64M", "61M"] {
+        let output = sandbox.generate(&format!("FAKE_CUDA_TAKEN={taken},0")).succeeds();
+        output.warning("leaving CUDA0 out");
+        assert!(matches!(numbers(&output.json()["experts"]["uses"])[..], [0, uses] if uses > 0));
+        assert_eq!(sandbox.report().by_card("allocations"), [0, 1]);
+    }
+    sandbox.generate("-dev CUDA1").succeeds();
+    assert_eq!(
+        (&sandbox.report().0["cards"][0]["opened"], &sandbox.report().0["cards"][1]["opened"]),
+        (&false.into(), &true.into())
+    );
+    // The driver is not even started, and so leaves no report.
+    std::fs::remove_file(sandbox.path("report.json")).unwrap();
+    sandbox.generate("-dev none").succeeds();
+    assert!(!sandbox.path("report.json").exists());
+}
+
+#[test]
+fn a_refusal_to_page_lock_is_one_warning_and_the_same_tokens() {
+    let model = Model::with_large_experts(16);
+    let sandbox = or_skip!(Sandbox::new(&model).with_fake_cards("64M,32M"));
+    let flags = "--no-mmap --expert-vram 1M --upload-tokens 1 --no-profile -c 64";
+    let expected = sandbox.generate(flags).json();
+    let (all, chunks) =
+        (sandbox.report().count("pinned_peak_bytes"), sandbox.report().count("pinned_chunks"));
+    assert!(all > model.expert_bytes() && chunks >= 2 * 4 + 8, "{all} in {chunks}");
+    for limit in [0, MIB, all - model.expert_bytes() / 2] {
+        for schedule in SCHEDULES {
+            let output =
+                sandbox.generate(&format!("{schedule} FAKE_CUDA_PIN_LIMIT={limit} {flags}")).succeeds();
+            output.warning("page-lock");
+            assert_eq!(output.json()["tokens"], expected["tokens"], "{limit}");
+        }
+    }
+}
+
+#[test]
+fn without_a_driver_or_a_compiler_it_runs_on_the_cpu() {
+    let sandbox = Sandbox::new(&Shape::SMALL.model());
+    let plain = sandbox.generate("").succeeds();
+    assert!(
+        !plain.stderr.contains("warning") && numbers(&plain.json()["experts"]["uses"]).is_empty(),
+        "{}",
+        plain.stderr
+    );
+    sandbox.generate("-ngl 99").succeeds().warning("running on the CPU");
+    sandbox.generate("-dev CUDA0").fails(&["-dev", "driver"]);
+    assert_mentions(&sandbox.preheat("doctor").succeeds().stdout, &["CPU only", "disk speed"]);
+
+    let sandbox = or_skip!(sandbox.with_fake_cards("64M"));
+    for (variable, subject) in [
+        ("PREHEAT_NVRTC=nowhere.so", "pip install"),
+        ("FAKE_CUDA_FAIL=cuModuleLoadData:1", "leaving CUDA0 out"),
+        ("FAKE_CUDA_CAPABILITY=52", "older"),
+    ] {
+        let output = sandbox.generate(variable).succeeds();
+        output.warning(subject);
+        assert_eq!(output.json()["tokens"], plain.json()["tokens"]);
+    }
+}
+
+#[test]
+fn a_shape_that_the_kernels_lack_is_refused_at_the_start() {
+    let sandbox = or_skip!(
+        Sandbox::new(&Shape { heads: 2, head_width: 640, blocks: 1, ..Shape::SMALL }.model())
+            .with_fake_cards("64M")
+    );
+    sandbox.generate("").fails(&["heads", "-dev none"]);
+    assert_agrees_with_the_cpu(&sandbox, "-ngl 1");
+}
+
+#[test]
+fn warmup_names_an_expert_in_vram_that_gives_nan() {
+    let mut model = Shape::SMALL.model();
+    model.tensor("blk.2.ffn_up_exps.weight").1[7 * EXPERT_BYTES as usize / 3..][..4]
+        .copy_from_slice(&f32::NAN.to_le_bytes());
+    let sandbox = or_skip!(Sandbox::new(&model).with_fake_cards("64M,32M"));
+    assert_eq!(column(&sandbox.on_model("plan --json").json()["gpus"], "experts").iter().sum::<u64>(), 48);
+    sandbox.generate("").fails(&["NaN: expert 7 of layer 2."]);
+}
