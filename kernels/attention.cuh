@@ -1,14 +1,11 @@
-// Causal attention over an f16 cache, in tiles, so that its scratch does not grow with the context.
+// Causal attention in tiles, so that its scratch does not grow with the context.
 //
 // A block takes one KV head, some *rows* (a token's query head each) that share it, and a segment of the
 // context, and so reads each key and value once for all those rows. For each tile of 128 positions, a thread
 // scores one position, a warp updates a row's softmax, and a thread adds up four columns of the values. With
 // few tokens, the context is cut into segments to fill the card, and `merge` joins them.
-//
-// Widths are padded with zeros to a multiple of 8. A head's values are [position][width]. Its keys are
-// [position / 32][width / 8][position % 32][8], so that neighbouring threads load neighbouring 16 bytes.
 #pragma once
-#include "common.cuh"
+#include "cache.cuh"
 
 constexpr int ATTEND_THREADS = 128;
 // Stands for minus infinity, from which nothing could be subtracted.
@@ -17,42 +14,25 @@ constexpr float NO_SCORE = -3e38f;
 struct AttendArguments {
     const float *queries, *keys, *values;
     float* output;
-    u16 *key_cache, *value_cache;
+    Cache key_cache, value_cache;
     // For each row and segment: the largest score, the sum of the weights, and the undivided output.
     float* partials;
-    int heads, kv_heads, key_width, value_width;
-    // The positions that the cache has room for, and that it holds with the new ones.
-    int capacity, length;
+    int heads, kv_heads;
+    // The positions in the cache, with the new ones.
+    int length, unused;
     // The last `new_tokens` positions are in `keys` and `values`, and the last `tokens` have queries.
     int new_tokens, tokens;
     int segments, segment_positions;
     float scale;
     // Whether `attend` stores the one new position itself, to save a launch.
     int appends;
-
-    INLINE int padded_key_width() const { return divide_up(key_width, 8) * 8; }
-    INLINE int padded_value_width() const { return divide_up(value_width, 8) * 8; }
-
-    INLINE u16* key_at(int kv_head, int position) const {
-        return key_cache + ((u64)kv_head * capacity + position / WARP * WARP) * padded_key_width() + position % WARP * 8;
-    }
-
-    INLINE u16* value_at(int kv_head, int position) const {
-        return value_cache + ((u64)kv_head * capacity + position) * padded_value_width();
-    }
 };
 
 INLINE void store_token(const AttendArguments& call, int kv_head, int token) {
     const int position = call.length - call.new_tokens + token;
     const u64 head = (u64)token * call.kv_heads + kv_head;
-    for (int i = threadIdx.x; i < call.padded_key_width(); i += ATTEND_THREADS) {
-        const float key = i < call.key_width ? call.keys[head * call.key_width + i] : 0.0f;
-        call.key_at(kv_head, position)[i / 8 * WARP * 8 + i % 8] = float_to_half(key);
-    }
-    for (int i = threadIdx.x; i < call.padded_value_width(); i += ATTEND_THREADS) {
-        const float value = i < call.value_width ? call.values[head * call.value_width + i] : 0.0f;
-        call.value_at(kv_head, position)[i] = float_to_half(value);
-    }
+    call.key_cache.store(kv_head, position, call.keys + head * call.key_cache.width);
+    call.value_cache.store(kv_head, position, call.values + head * call.value_cache.width);
 }
 
 // The grid is new tokens by KV heads.
@@ -80,27 +60,24 @@ template <int ROWS> struct Attention {
     }
 
     INLINE void load_queries() const {
-        const int width = call.padded_key_width();
+        const int width = call.key_cache.padded_width;
         for (int row = warp_index(); row < ROWS; row += ATTEND_THREADS / WARP) {
             for (int i = lane_index(); i < width; i += WARP) {
-                const bool is_real = row < rows && i < call.key_width;
-                lines[row * width + i] = is_real ? call.queries[head_of(row) * call.key_width + i] * call.scale : 0.0f;
+                const bool is_real = row < rows && i < call.key_cache.width;
+                lines[row * width + i] =
+                    is_real ? call.queries[head_of(row) * call.key_cache.width + i] * call.scale : 0.0f;
             }
             if (lane_index() == 0) shared.largest[row] = NO_SCORE, shared.sums[row] = 0;
         }
     }
 
-    INLINE void score(int position) const {
-        const int width = call.padded_key_width();
-        const uint4* key = (const uint4*)call.key_at(kv_head, position);
+    template <bool Q8> INLINE void score(int position) const {
+        const int width = call.key_cache.padded_width;
         float scores[ROWS] = {};
 #pragma unroll 4
         for (int i = 0; i < width / 8; i++) {
-            const uint4 bits = key[i * WARP];
-            const u32 pairs[4] = {bits.x, bits.y, bits.z, bits.w};
             float k[8];
-#pragma unroll
-            for (int j = 0; j < 8; j++) k[j] = half_to_float(pairs[j / 2] >> j % 2 * 16);
+            call.key_cache.load<Q8>(k, kv_head, position, 8 * i);
 #pragma unroll
             for (int row = 0; row < ROWS; row++) {
                 const float4* query = (const float4*)(lines + row * width) + 2 * i;
@@ -131,10 +108,9 @@ template <int ROWS> struct Attention {
         shared.largest[row] = largest;
     }
 
-    INLINE void add_value(float (&outputs)[ROWS][4], int start, int i, int column) const {
-        const uint2 bits = *(const uint2*)(call.value_at(kv_head, start + i) + column);
-        const float value[4] = {
-            half_to_float(bits.x), half_to_float(bits.x >> 16), half_to_float(bits.y), half_to_float(bits.y >> 16)};
+    template <bool Q8> INLINE void add_value(float (&outputs)[ROWS][4], int start, int i, int column) const {
+        float value[4];
+        call.value_cache.load<Q8>(value, kv_head, start + i, column);
 #pragma unroll
         for (int row = 0; row < ROWS; row += 4) {
             const float4 four = *(const float4*)&shared.weights[i][row];
@@ -145,7 +121,7 @@ template <int ROWS> struct Attention {
     }
 
     INLINE void store_outputs() const {
-        const int width = call.value_width;
+        const int width = call.value_cache.width;
         for (int row = warp_index(); row < rows; row += ATTEND_THREADS / WARP) {
             float *out = call.output + head_of(row) * width, factor = 1.0f / shared.sums[row];
             if (call.segments > 1) {
@@ -153,12 +129,13 @@ template <int ROWS> struct Attention {
                 if (lane_index() == 0) partial[0] = shared.largest[row], partial[1] = shared.sums[row];
                 out = partial + 2, factor = 1;
             }
-            for (int i = lane_index(); i < width; i += WARP) out[i] = lines[row * call.padded_value_width() + i] * factor;
+            for (int i = lane_index(); i < width; i += WARP)
+                out[i] = lines[row * call.value_cache.padded_width + i] * factor;
         }
     }
 
     INLINE void run() const {
-        const int first = blockIdx.z * call.segment_positions, width = call.padded_value_width();
+        const int first = blockIdx.z * call.segment_positions, width = call.value_cache.padded_width;
         const int end = min(first + call.segment_positions, end_of(rows - 1));
         // Threads beyond one for each four columns take other positions, as further *slices*.
         const int slices = min(ATTEND_THREADS / (width / 4), 8);
@@ -170,15 +147,20 @@ template <int ROWS> struct Attention {
         float outputs[ROWS][4] = {};
         for (int start = first; start < end; start += ATTEND_THREADS) {
             const int count = min(ATTEND_THREADS, end - start);
-            if ((int)threadIdx.x < count) score(start + threadIdx.x);
+            if ((int)threadIdx.x < count) {
+                call.key_cache.scales ? score<true>(start + threadIdx.x) : score<false>(start + threadIdx.x);
+            }
             __syncthreads();
             for (int row = warp_index(); row < ROWS; row += ATTEND_THREADS / WARP) weigh(row, start, count);
             __syncthreads();
 #pragma unroll
             for (int j = 0; j < ROWS * 4; j++) outputs[j / 4][j % 4] *= shared.rescales[j / 4];
-            if (slice < slices) {
+            if (slice < slices && call.value_cache.scales) {
+#pragma unroll 2
+                for (int i = slice; i < count; i += slices) add_value<true>(outputs, start, i, column);
+            } else if (slice < slices) {
 #pragma unroll 4
-                for (int i = slice; i < count; i += slices) add_value(outputs, start, i, column);
+                for (int i = slice; i < count; i += slices) add_value<false>(outputs, start, i, column);
             }
             __syncthreads();
         }
@@ -196,7 +178,8 @@ template <int ROWS> struct Attention {
     }
 };
 
-// The grid is runs of rows by KV heads by segments. The last rows see the most positions, so they start first.
+// The grid is runs of rows by KV heads by segments. The last rows see the most positions, so they start
+// first.
 template <int ROWS> INLINE void attend(const AttendArguments& call) {
     __shared__ typename Attention<ROWS>::Shared shared;
     const int sharing = call.heads / call.kv_heads, first_row = (gridDim.x - 1 - blockIdx.x) * ROWS;
@@ -210,7 +193,7 @@ KERNEL(attend_16, AttendArguments, ATTEND_THREADS) { attend<16>(arguments); }
 // Joins the segments of one row in each block.
 KERNEL(merge, AttendArguments, ATTEND_THREADS) {
     __shared__ float shares[ATTEND_THREADS];
-    const int width = arguments.value_width, stride = 2 + width, segments = arguments.segments;
+    const int width = arguments.value_cache.width, stride = 2 + width, segments = arguments.segments;
     const float* partials = arguments.partials + (u64)blockIdx.x * segments * stride;
     if (warp_index() == 0) {
         float largest = NO_SCORE, sum = 0;

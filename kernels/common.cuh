@@ -114,15 +114,20 @@ struct __align__(16) Quantized {
     float unused;
 };
 
+// Compared as integers, so that a NaN wins, becomes a scale, and is not lost.
+INLINE int magnitude_bits(float value) { return __float_as_int(value) & 0x7fffffff; }
+
+template <int LANES> INLINE float largest_magnitude(float value) {
+    return __int_as_float(reduce_lanes<LANES>(magnitude_bits(value), [](int a, int b) { return max(a, b); }));
+}
+
 // Each eight lanes quantize a group, from four values each. The whole warp calls it; `group` may be null.
 INLINE void quantize_four(float4 four, Quantized* group) {
     const float values[4] = {four.x, four.y, four.z, four.w};
-    // As integers, so that a NaN wins, becomes the scale, and is not lost.
     int largest = 0;
 #pragma unroll
-    for (int i = 0; i < 4; i++) largest = max(largest, __float_as_int(values[i]) & 0x7fffffff);
-    largest = reduce_lanes<8>(largest, [](int a, int b) { return max(a, b); });
-    const float scale = __int_as_float(largest) * (1.0f / 127.0f);
+    for (int i = 0; i < 4; i++) largest = max(largest, magnitude_bits(values[i]));
+    const float scale = largest_magnitude<8>(__int_as_float(largest)) * (1.0f / 127.0f);
     const float inverse = scale >= 1.1754944e-38f ? 1.0f / scale : 0.0f;
     int sum = 0;
     u32 codes = 0;

@@ -18,11 +18,14 @@ struct Input {
     const Quantized* groups;
 };
 
-template <class Format> INLINE int units_of(int width) { return divide_up(width, Format::FLOATS ? 8 : GROUP); }
+template <class Format> INLINE int units_of(int width) {
+    return divide_up(width, Format::FLOATS ? 8 : GROUP);
+}
 
 // Adds `factor` times the products of one unit of two rows with the input.
 template <class Format>
-INLINE void add_unit(float (&sums)[2], const u8* const (&rows)[2], int width, Input input, int unit, float factor) {
+INLINE void add_unit(float (&sums)[2], const u8* const (&rows)[2], int width, Input input, int unit,
+                     float factor) {
     if constexpr (!Format::FLOATS) {
         const Quantized x = input.groups[unit];
 #pragma unroll
@@ -39,14 +42,16 @@ INLINE void add_unit(float (&sums)[2], const u8* const (&rows)[2], int width, In
         }
     } else if (width % 8 == 0) {
         constexpr int BYTES = sizeof(typename Format::Bits);
-        const float4 low = ((const float4*)input.values)[2 * unit], high = ((const float4*)input.values)[2 * unit + 1];
+        const float4 low = ((const float4*)input.values)[2 * unit],
+                     high = ((const float4*)input.values)[2 * unit + 1];
         const float x[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 #pragma unroll
         for (int row = 0; row < 2; row++) {
             const auto words = load_words<2 * BYTES, 16>(rows[row] + unit * 8 * BYTES);
             float sum = 0;
 #pragma unroll
-            for (int i = 0; i < 8; i++) sum += Format::decode(words[i * BYTES / 4] >> i * BYTES % 4 * 8) * x[i];
+            for (int i = 0; i < 8; i++)
+                sum += Format::decode(words[i * BYTES / 4] >> i * BYTES % 4 * 8) * x[i];
             sums[row] += factor * sum;
         }
     } else {
@@ -61,7 +66,8 @@ INLINE void add_unit(float (&sums)[2], const u8* const (&rows)[2], int width, In
 INLINE float sum_two_rows(const float (&sums)[2]) {
     const bool second = lane_index() >= WARP / 2;
     const float given = __shfl_xor_sync(ALL_LANES, second ? sums[0] : sums[1], WARP / 2);
-    return reduce_lanes<WARP / 2>((second ? sums[1] : sums[0]) + given, [](float a, float b) { return a + b; });
+    return reduce_lanes<WARP / 2>((second ? sums[1] : sums[0]) + given,
+                                  [](float a, float b) { return a + b; });
 }
 
 // The row whose total this lane is to store after `sum_two_rows`, or one beyond any.
@@ -82,7 +88,8 @@ INLINE float multiply_two_rows(const Matrix& matrix, const u8* base, int first_r
     return sum_two_rows(sums);
 }
 
-// What a block does to its input before it multiplies. Every block repeats it, which is quicker than a launch.
+// What a block does to its input before it multiplies. Every block repeats it, which is quicker than a
+// launch.
 struct Staging {
     const float* input;
     // If it has weights, the input is normalized, and the first block also stores that in `normed`.
@@ -212,7 +219,8 @@ KERNEL(project_down, NetworkArguments, DOWN_THREADS) {
     if (warp_index() == 0) {
         const int choice = blockIdx.y * arguments.per_token + lane_index();
         const u8* base = lane_index() < arguments.per_token ? arguments.base_of(choice) : nullptr;
-        const u32 lanes = reduce_lanes((u32)(base != nullptr) << lane_index(), [](u32 a, u32 b) { return a | b; });
+        const u32 lanes =
+            reduce_lanes((u32)(base != nullptr) << lane_index(), [](u32 a, u32 b) { return a | b; });
         const int place = __popc(lanes & ((1u << lane_index()) - 1));
         if (base) {
             bases[place] = base;
@@ -231,12 +239,15 @@ KERNEL(project_down, NetworkArguments, DOWN_THREADS) {
         for (u32 item = lane_index(); item < total; item += WARP) {
             const u32 place = item / units;
             const u64 choice = present[place].index;
-            const u8* const rows[2] = {matrix.row(bases[place], first_row), matrix.row(bases[place], first_row + 1)};
-            const Input input = {arguments.hidden + choice * matrix.width, arguments.hidden_groups + choice * units};
+            const u8* const rows[2] = {matrix.row(bases[place], first_row),
+                                       matrix.row(bases[place], first_row + 1)};
+            const Input input = {arguments.hidden + choice * matrix.width,
+                                 arguments.hidden_groups + choice * units};
             add_unit<Format>(sums, rows, matrix.width, input, item - place * units, present[place].weight);
         }
     });
     const float sum = sum_two_rows(sums);
     const int row = row_to_store(first_row);
-    if (row < matrix.rows) store_result(arguments.output, (u64)blockIdx.y * matrix.rows + row, sum, arguments.onward);
+    if (row < matrix.rows)
+        store_result(arguments.output, (u64)blockIdx.y * matrix.rows + row, sum, arguments.onward);
 }

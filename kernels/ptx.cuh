@@ -11,7 +11,7 @@
 // A kernel takes one struct, named `arguments`. Asking for few blocks at once leaves it the registers that it
 // needs not to spill.
 #define KERNEL(name, Arguments, threads)                                                   \
-    extern "C" __global__ void __launch_bounds__(threads, threads > 128 ? 512 / threads : 3) \
+    extern "C" __global__ void __launch_bounds__(threads, threads > 128 ? 512 / threads : 2) \
         name(const UNCOPIED Arguments arguments)
 
 // The shared memory whose size the launch gives, aligned to 16 bytes.

@@ -33,7 +33,8 @@ INLINE void route_token(const RouteArguments& route, u64 token) {
         }
         const int best = reduce_lanes(key, [](int a, int b) { return max(a, b); });
         // Of equal scores the lower index wins.
-        expert = reduce_lanes(key == best ? expert : MAX_ROUTED_EXPERTS, [](int a, int b) { return min(a, b); });
+        expert =
+            reduce_lanes(key == best ? expert : MAX_ROUTED_EXPERTS, [](int a, int b) { return min(a, b); });
         if (expert % WARP == lane_index()) keys[expert] = TAKEN;
         const float score = __int_as_float(flip_negative(best));
         if (rank == 0) best_score = score;

@@ -97,7 +97,8 @@ KERNEL(rotate, RotateArguments, ROW_THREADS) {
     }
     const auto normed = [&](int i) { return weights ? head[i] * factor * weights[i] : head[i]; };
     for (int pair = lane_index(); pair < pairs; pair += WARP) {
-        const int first = arguments.adjacent ? 2 * pair : pair, second = first + (arguments.adjacent ? 1 : pairs);
+        const int first = arguments.adjacent ? 2 * pair : pair,
+                  second = first + (arguments.adjacent ? 1 : pairs);
         const float x = normed(first), y = normed(second), cosine = angles[pair], sine = angles[pairs + pair];
         head[first] = x * cosine - y * sine;
         head[second] = x * sine + y * cosine;

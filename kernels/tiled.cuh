@@ -45,11 +45,13 @@ KERNEL(prepare, PrepareArguments, PREPARE_THREADS) {
     float* values = arguments.values + row * width;
     if (arguments.ups) {
         const float* ups = arguments.ups + row * width;
-        for (int i = threadIdx.x; i < (int)width; i += PREPARE_THREADS) values[i] = silu_gate(values[i], ups[i]);
+        for (int i = threadIdx.x; i < (int)width; i += PREPARE_THREADS)
+            values[i] = silu_gate(values[i], ups[i]);
         __syncthreads();
     }
     if (!arguments.groups) return;
-    quantize_row(width, arguments.groups + row * (width / GROUP), [&](int i) { return *(const float4*)(values + i); });
+    quantize_row(width, arguments.groups + row * (width / GROUP),
+                 [&](int i) { return *(const float4*)(values + i); });
 }
 
 struct MultiplyArguments {
@@ -88,7 +90,9 @@ INLINE int cell_row(int fragment, int cell) {
 }
 
 INLINE int first_token(int fragment) { return warp_index() / 4 * 32 + fragment * 8; }
-INLINE int cell_token(int fragment, int cell) { return first_token(fragment) + lane_index() % 4 * 2 + cell % 2; }
+INLINE int cell_token(int fragment, int cell) {
+    return first_token(fragment) + lane_index() % 4 * 2 + cell % 2;
+}
 
 // Calls `work(row fragment, token fragment, cell)`.
 template <class Work> INLINE void each_cell(Work work) {
@@ -97,7 +101,8 @@ template <class Work> INLINE void each_cell(Work work) {
 }
 
 // The integer products over WORDS words of one group, from `first` on.
-template <bool TENSOR_CORES, int WORDS> INLINE void dot_cells(Cells<int>& dots, const Tile& tile, int group, int first) {
+template <bool TENSOR_CORES, int WORDS>
+INLINE void dot_cells(Cells<int>& dots, const Tile& tile, int group, int first) {
     each_cell([&](int m, int n, int cell) { dots[m][n][cell] = 0; });
     if constexpr (TENSOR_CORES) {
         const int word = first + lane_index() % 4;
@@ -147,7 +152,8 @@ INLINE void add_floats(Cells<float>& sums, const Tile& tile, int columns) {
 #pragma unroll 1
     for (int i = 0; i < columns; i++) {
         each_cell([&](int m, int n, int cell) {
-            sums[m][n][cell] += tile.rows[cell_row(m, cell)].values[i] * tile.tokens[cell_token(n, cell)].values[i];
+            sums[m][n][cell] +=
+                tile.rows[cell_row(m, cell)].values[i] * tile.tokens[cell_token(n, cell)].values[i];
         });
     }
 }
@@ -186,14 +192,17 @@ template <bool TENSOR_CORES> INLINE void multiply(const MultiplyArguments& argum
     const int kind = arguments.matrix.kind, rows = arguments.matrix.rows;
     // Only the unpacking is compiled once for each type.
     bool floats = false, halves = false, minimums = false;
-    with_format(kind, [&](auto format) { floats = format.FLOATS, halves = format.HALVES, minimums = format.MINIMUMS; });
+    with_format(kind, [&](auto format) {
+        floats = format.FLOATS, halves = format.HALVES, minimums = format.MINIMUMS;
+    });
     const int length = arguments.matrix.width / (floats ? 1 : GROUP), step = floats ? GROUP : TILE_GROUPS;
 
     Cells<float> sums = {};
 #pragma unroll 1
     for (int start = 0; start < length; start += step) {
         const int count = min(step, length - start);
-        with_format(kind, [&](auto format) { fill_tile<decltype(format)>(tile, arguments, task, start, count); });
+        with_format(kind,
+                    [&](auto format) { fill_tile<decltype(format)>(tile, arguments, task, start, count); });
         __syncthreads();
         if (first_token(0) < (int)task.count) {
             if (floats) add_floats(sums, tile, count);
@@ -208,7 +217,8 @@ template <bool TENSOR_CORES> INLINE void multiply(const MultiplyArguments& argum
         const int row = blockIdx.y * TILE_ROWS + cell_row(m, cell), token = cell_token(n, cell);
         if (row >= rows || token >= (int)task.count) return;
         const float bias = arguments.bias ? arguments.bias[row] : 0.0f;
-        arguments.output[(u64)(task.first_row + token) * rows + row] = sums[m][n][cell] * arguments.scale + bias;
+        arguments.output[(u64)(task.first_row + token) * rows + row] =
+            sums[m][n][cell] * arguments.scale + bias;
     });
 }
 

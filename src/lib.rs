@@ -33,6 +33,7 @@ pub use cli::main;
 /// What the project's own tests and benchmarks need. It may change in any release.
 #[doc(hidden)]
 pub mod unstable {
+    pub use crate::backend::cpu::{instruction_sets, kernel_speed};
     pub use crate::cli::feeder;
     pub use crate::gguf::{Extent, Gguf, Metadata, Tensor, TensorSpec, Value, Writer, shard_name};
     pub use crate::quant::TensorType;

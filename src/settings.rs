@@ -47,6 +47,32 @@ pub enum Numa {
     Numactl,
 }
 
+/// How the KV cache stores a value.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum CacheType {
+    #[default]
+    F16,
+    /// A byte, with an f16 scale for each 32
+    #[value(name = "q8_0")]
+    Q8_0,
+}
+
+impl CacheType {
+    pub fn name(self) -> &'static str {
+        if self == Self::F16 { "f16" } else { "q8_0" }
+    }
+
+    pub fn bytes_for(self, values: usize) -> usize {
+        if self == Self::F16 { 2 * values } else { 34 * values.div_ceil(32) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct CacheTypes {
+    pub keys: CacheType,
+    pub values: CacheType,
+}
+
 /// Where expert heat is kept between runs.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum ProfilePath {
@@ -120,6 +146,7 @@ pub struct Settings {
 
     /// Tokens of context. 0 is the length that the model was trained for.
     pub context: Option<usize>,
+    pub cache_types: CacheTypes,
     /// How far the plan may shrink a context that was not given.
     pub smallest_context: Option<usize>,
     /// Tokens in one forward pass.

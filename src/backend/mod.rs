@@ -18,6 +18,7 @@ use crate::error::Result;
 use crate::gguf::Extent;
 use crate::ledger::Ledger;
 use crate::quant::TensorType;
+use crate::settings::CacheTypes;
 
 /// The most experts in one call of [`cpu::Cpu::run_experts`].
 pub const MAX_WAVE: usize = 32;
@@ -209,7 +210,13 @@ pub trait Backend: Send {
     ) -> Result<Vector>;
     /// Scratch rows. Those with one name share their memory, which grows to the largest.
     fn scratch(&mut self, name: &'static str, count: usize, width: usize) -> Rows;
-    fn kv_cache(&mut self, ledger: &mut Ledger, shape: AttentionShape, context: usize) -> Result<KvCache>;
+    fn kv_cache(
+        &mut self,
+        ledger: &mut Ledger,
+        shape: AttentionShape,
+        types: CacheTypes,
+        context: usize,
+    ) -> Result<KvCache>;
     fn reserve(&mut self, need: Need);
     fn commit(&mut self, ledger: &mut Ledger) -> Result<()>;
 

@@ -8,9 +8,11 @@ use serde::Serialize;
 use super::terminal;
 use crate::backend::cpu;
 use crate::backend::cuda::{Absence, Card, Driver, KernelSpeed, Nvrtc, Trial};
+use crate::engine;
 use crate::error::{Result, fail};
 use crate::host::{self, Machine, Vendor};
 use crate::quant::TensorType;
+use crate::settings::Settings;
 use crate::size::{GIB, MIB, Size};
 use crate::storage::{self, Files};
 
@@ -114,7 +116,9 @@ impl Doctor {
             memory.available_bytes >= GIB,
             "close other programs, or raise the limit",
         )?;
-        self.say(Verdict::Ok, "memory speed", format!("{}/s", host::measure_memory_speed()))?;
+        let peaks = engine::measure_peaks(&Settings::default())?;
+        self.say(Verdict::Ok, "memory speed", format!("{}/s", Size(peaks.bytes_per_second as u64)))?;
+        self.say(Verdict::Ok, "int8 peak", format!("{:.0} GMAC/s", peaks.products_per_second / 1e9))?;
 
         let limit = |bytes: Option<u64>| bytes.map_or("unlimited".into(), |bytes| Size(bytes).to_string());
         let is_ample = |bytes: Option<u64>| bytes.is_none_or(|bytes| bytes >= memory.available_bytes);

@@ -8,7 +8,7 @@ use clap::{Args, ValueEnum};
 use super::gpu_flags::GpuFlags;
 use crate::engine::sampling::Sampling;
 use crate::hub::Reference;
-use crate::settings::{Io, Numa, ProfilePath, Settings, Tier};
+use crate::settings::{CacheType, CacheTypes, Io, Numa, ProfilePath, Settings, Tier};
 use crate::size::Size;
 
 pub const MAX_THREADS: u64 = 1024;
@@ -82,6 +82,12 @@ pub struct EngineFlags {
     /// Tokens of context; 0 is the trained length [default: up to 32768, less if memory is short]
     #[arg(short, long, value_name = "N", help_heading = "Memory")]
     ctx_size: Option<usize>,
+    /// How the KV cache stores keys (also -ctk)
+    #[arg(long, value_name = "TYPE", default_value = "f16", help_heading = "Memory")]
+    cache_type_k: CacheType,
+    /// And values (also -ctv)
+    #[arg(long, value_name = "TYPE", default_value = "f16", help_heading = "Memory")]
+    cache_type_v: CacheType,
     /// Whether the plan may shrink a context that -c does not give
     #[arg(long, value_name = "on|off", num_args = 0..=1, default_missing_value = "on", help_heading = "Memory")]
     #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
@@ -144,6 +150,7 @@ impl EngineFlags {
             profile: self.profile.path(),
             gpus: self.gpus.settings(),
             context: self.ctx_size,
+            cache_types: CacheTypes { keys: self.cache_type_k, values: self.cache_type_v },
             smallest_context: if self.fit == Some(false) { Some(usize::MAX) } else { self.fit_ctx },
             batch: self.ubatch_size,
             largest_batch: self.batch_size,

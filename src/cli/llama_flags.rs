@@ -4,7 +4,9 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
-use clap::Command;
+use clap::{Command, ValueEnum};
+
+use crate::settings::CacheType;
 
 /// llama.cpp's name, and ours.
 const ALIASES: &[(&str, &str)] = &[
@@ -15,6 +17,8 @@ const ALIASES: &[(&str, &str)] = &[
     ("-lm", "--load-mode"),
     ("-fit", "--fit"),
     ("-fitc", "--fit-ctx"),
+    ("-ctk", "--cache-type-k"),
+    ("-ctv", "--cache-type-v"),
     ("-fitt", "--fit-target"),
     ("-dev", "--device"),
     ("-ngl", "--gpu-layers"),
@@ -81,11 +85,6 @@ const FOREIGN: &[(&str, Value, Verdict)] = &[
     ("--log-disable --log-timestamps --no-log-timestamps --log-prefix", Value::None, NO_EFFECT),
     ("--spec-* --draft* -ctkd -ctvd -ngld -md --model-draft", Value::One, NO_DRAFTS),
     (
-        "-ctk --cache-type-k -ctv --cache-type-v",
-        Value::One,
-        Verdict::Refuse("the KV cache is f16; drop the flag", &["f16"]),
-    ),
-    (
         "--rope-* --yarn-*",
         Value::One,
         Verdict::Refuse("the model's own rope settings apply; drop the flag", &[]),
@@ -149,6 +148,7 @@ pub fn translate(root: &Command, arguments: impl Iterator<Item = OsString>) -> T
             continue;
         };
         let (name, attached) = text.split_once('=').map_or((text, None), |(name, value)| (name, Some(value)));
+        let typed = name;
         let name = if name.starts_with("--") { name.replace('_', "-") } else { name.to_owned() };
         let name = ALIASES.iter().find(|(theirs, _)| *theirs == name).map_or(&*name, |(_, ours)| ours);
         let mut next_value = |kind| match kind {
@@ -177,13 +177,9 @@ pub fn translate(root: &Command, arguments: impl Iterator<Item = OsString>) -> T
             (own, _) => {
                 let value = next_value(own.unwrap_or(Value::None));
                 // Checked here, so that it is in the one message with the other refusals.
-                let devices = attached
-                    .or(value.as_ref().and_then(|value| value.to_str()))
-                    .filter(|_| name == "--device");
-                if let Some((devices, Err(remedy))) =
-                    devices.map(|text| (text, super::gpu_flags::devices(text)))
-                {
-                    out.refused.push(format!("{name} {devices} ({remedy})"));
+                if let Some(text) = attached.or(value.as_ref().and_then(|value| value.to_str())) {
+                    out.refused
+                        .extend(foreign_value(name, text).map(|remedy| format!("{typed} {text} ({remedy})")));
                 }
                 out.arguments.push(attached.map_or(name.into(), |value| format!("{name}={value}").into()));
                 out.arguments.extend(value);
@@ -191,6 +187,17 @@ pub fn translate(root: &Command, arguments: impl Iterator<Item = OsString>) -> T
         }
     }
     out
+}
+
+/// The remedy, if llama.cpp takes this value for one of our own flags and we do not.
+fn foreign_value(name: &str, value: &str) -> Option<String> {
+    match name {
+        "--device" => super::gpu_flags::devices(value).err(),
+        "--cache-type-k" | "--cache-type-v" if CacheType::from_str(value, false).is_err() => {
+            Some("use f16 or q8_0".into())
+        }
+        _ => None,
+    }
 }
 
 /// Whether one of our own flags is followed by a value, which must then be left as it is.
@@ -251,7 +258,7 @@ mod tests {
     #[test]
     fn harmless_flags_are_dropped_with_a_notice() {
         let (line, out) =
-            translated("preheat run -np 1 -fa -m x -fa on --jinja -ctk f16 --spec-draft-n-max 2");
+            translated("preheat run -np 1 -fa -m x -fa on --jinja --mirostat 0 --spec-draft-n-max 2");
         assert_eq!(line, "preheat run -m x");
         assert!(
             out.notices().any(|notice| notice.contains("-np, -fa, -fa, --jinja")) && out.refusal().is_none()

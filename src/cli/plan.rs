@@ -9,7 +9,7 @@ use crate::engine::Source;
 use crate::error::Result;
 use crate::ledger::{Item, Ledger};
 use crate::placement::{Layout, Plan};
-use crate::settings::{Settings, Tier};
+use crate::settings::{CacheType, Settings, Tier};
 use crate::size::Size;
 
 #[derive(clap::Args)]
@@ -167,7 +167,11 @@ impl Report<'_> {
             (Item::Padding, Device::Gpu(_)) => "alignment for wide loads".into(),
             (Item::Padding, _) => "alignment for direct reads and pages".into(),
             (Item::KvCache, _) => {
-                format!("f16, for a context of {context} ({})", origin(settings.context.is_some(), "-c"))
+                let [keys, values] =
+                    [settings.cache_types.keys, settings.cache_types.values].map(CacheType::name);
+                let types =
+                    if keys == values { keys.into() } else { format!("{keys} keys and {values} values") };
+                format!("{types}, for a context of {context} ({})", origin(settings.context.is_some(), "-c"))
             }
             (Item::Scratch, _) => {
                 format!("for batches of {batch} ({})", origin(settings.batch.is_some(), "-ub"))

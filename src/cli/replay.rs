@@ -6,10 +6,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{load, npy, terminal};
-use crate::engine::{Engine, Source};
+use crate::engine::{self, Engine, Source, TokenCosts};
 use crate::error::{Error, IoContext, Result, fail};
-use crate::host;
 use crate::residency::{Grid, Trace};
+use crate::settings::Settings;
 use crate::size::Size;
 use crate::storage::{self, write_atomically};
 
@@ -90,36 +90,28 @@ fn noted_model(trace: &Path) -> Option<PathBuf> {
 /// What a token costs, taking it to be bound by memory for what is resident and by the disk for the rest.
 struct Costs {
     all_expert_bytes: f64,
-    token_expert_bytes: f64,
-    token_bytes: f64,
+    token: TokenCosts,
     disk_speed: Size,
     memory_speed: Size,
 }
 
 impl Costs {
-    fn new(Source { files, table }: &Source, arguments: &Arguments) -> Result<Self> {
-        let (gguf, all_expert_bytes) = (&files.gguf, table.total_bytes() as f64);
-        // The embedding is read by row, unless it is also the output matrix.
-        let by_row = gguf.tensor("output.weight").and(gguf.tensor("token_embd.weight"));
-        let bytes: u64 = gguf
-            .tensors()
-            .iter()
-            .filter(|&tensor| Some(tensor) != by_row)
-            .map(|tensor| tensor.extent.bytes)
-            .sum();
-        let token_expert_bytes = all_expert_bytes * table.grid.top_k as f64 / table.grid.per_layer as f64;
+    fn new(source: &Source, arguments: &Arguments) -> Result<Self> {
+        let memory_speed =
+            || engine::measure_peaks(&Settings::default()).map(|peaks| Size(peaks.bytes_per_second as u64));
         Ok(Self {
-            all_expert_bytes,
-            token_expert_bytes,
-            token_bytes: bytes as f64 - all_expert_bytes + token_expert_bytes,
-            disk_speed: arguments.disk_speed.map_or_else(|| storage::measure_disk_speed(files), Ok)?,
-            memory_speed: arguments.memory_speed.unwrap_or_else(host::measure_memory_speed),
+            all_expert_bytes: source.table.total_bytes() as f64,
+            token: source.token_costs(),
+            disk_speed: arguments
+                .disk_speed
+                .map_or_else(|| storage::measure_disk_speed(&source.files), Ok)?,
+            memory_speed: arguments.memory_speed.map_or_else(memory_speed, Ok)?,
         })
     }
 
     fn tokens_per_second(&self, hit_rate: f64) -> f64 {
-        let disk_seconds = (1.0 - hit_rate) * self.token_expert_bytes / self.disk_speed.0.max(1) as f64;
-        (self.token_bytes / self.memory_speed.0.max(1) as f64 + disk_seconds).recip()
+        let disk_seconds = (1.0 - hit_rate) * self.token.expert_bytes / self.disk_speed.0.max(1) as f64;
+        (self.token.bytes / self.memory_speed.0.max(1) as f64 + disk_seconds).recip()
     }
 }
 

@@ -1,6 +1,7 @@
 //! A loaded model and one sequence: loading, feeding tokens, warmup and generation.
 
 mod break_even;
+mod costs;
 mod generate;
 pub mod sampling;
 mod setup;
@@ -10,6 +11,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+pub use costs::{TokenCosts, measure_peaks};
 pub use generate::{Generation, Stop};
 pub use setup::Source;
 pub use warmup::{Reach, WarmupReport};

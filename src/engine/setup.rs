@@ -107,7 +107,7 @@ impl Source {
         let loader =
             Loader::new(&self.files, &self.table, &mut devices, &layout.gpus.stages, ledger, layout.batch)?;
         let mut model = Model::load(loader, logit_rows)?;
-        let sequence = model.new_sequence(&mut devices, ledger, layout.context)?;
+        let sequence = model.new_sequence(&mut devices, ledger, settings.cache_types, layout.context)?;
         devices.commit(ledger)?;
 
         let arena = match layout.tier {

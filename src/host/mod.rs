@@ -11,7 +11,6 @@ mod memory;
 mod nodes;
 mod pci;
 mod process;
-mod speed;
 
 use std::path::{Path, PathBuf};
 
@@ -22,7 +21,6 @@ pub use pci::{Vendor, gpu_vendors};
 pub use process::{
     address_space_left_bytes, lockable_bytes, pin_current_thread, resident_bytes, seconds_since_process_start,
 };
-pub use speed::measure_memory_speed;
 
 /// The memory and processors that this process may use, at the moment they were read.
 #[derive(Clone, Debug)]

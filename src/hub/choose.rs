@@ -63,7 +63,7 @@ pub struct Model {
 /// How well a model suits a reference. The least is the best, and the fields weigh in order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
-    is_unsupported: bool,
+    is_unknown: bool,
     is_unquantized: bool,
     preference: usize,
     is_unasked_variant: bool,
@@ -77,10 +77,18 @@ impl Model {
         let kind = TensorType::ALL.iter().find(|kind| type_name.starts_with(&kind.to_string()));
         let is_exact =
             |asked: &String| self.quant.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(asked));
+        // By the bytes of 256 weights, in the same order as the list.
+        let unlisted = match kind.map_or(0, |kind| kind.bytes_for(256)) {
+            bytes @ 128.. => bytes,
+            bytes => 4096 - bytes,
+        };
         Rank {
-            is_unsupported: !kind.is_some_and(|kind| kind.is_supported()),
+            is_unknown: !kind.is_some_and(|kind| kind.is_supported()),
             is_unquantized: kind.is_some_and(|kind| !kind.is_quantized()),
-            preference: PREFERRED.iter().position(|&name| name == type_name).unwrap_or(PREFERRED.len()),
+            preference: PREFERRED
+                .iter()
+                .position(|&name| name == type_name)
+                .unwrap_or(PREFERRED.len() + unlisted),
             is_unasked_variant: self.quant.as_ref().is_some_and(|own| own.starts_with(VARIANT_PREFIX))
                 && !reference.quant.as_ref().is_some_and(is_exact),
         }
@@ -228,7 +236,7 @@ mod tests {
 
     #[test]
     fn defaults_to_q4_k_m_and_then_to_what_can_run() {
-        let order = ["Q4_K_M", "UD-Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0", "Q6_K_L", "fp16", "TQ1_0"];
+        let order = ["Q4_K_M", "UD-Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0", "Q6_K_L", "TQ1_0", "fp16"];
         for (skipped, quant) in order.iter().enumerate() {
             let paths: Vec<_> = order[skipped..].iter().map(|quant| format!("m-{quant}.gguf")).collect();
             assert_eq!(pick("a/b", &paths.join(" ")), format!("m-{quant}.gguf"));

@@ -9,7 +9,6 @@ use crate::backend::{Backend, Device, Devices, Matrix, MatrixShape, Need, Norm, 
 use crate::error::{Result, fail};
 use crate::gguf::{FromValue, Tensor};
 use crate::ledger::Ledger;
-use crate::quant::TensorType;
 use crate::residency::{ExpertTable, RoutedLayer};
 use crate::storage::Files;
 
@@ -139,16 +138,10 @@ impl<'a> Loader<'a> {
             );
         }
         if !tensor.kind.is_supported() {
-            let types: Vec<_> = TensorType::ALL
-                .iter()
-                .filter(|kind| kind.is_supported())
-                .map(|kind| kind.to_string())
-                .collect();
             fail!(
                 Model,
-                "{name} has the type {}, which preheat cannot compute with yet; use a quant made of {}, such as Q4_K_M",
-                tensor.kind,
-                types.join(", ")
+                "{name} has the type {}, which preheat cannot compute with; use another quant, such as Q4_K_M",
+                tensor.kind
             );
         }
         self.used.insert(&tensor.name);

@@ -17,6 +17,7 @@ use crate::backend::{Device, Devices, KvCache, Need, Norm, Rows};
 use crate::error::Result;
 use crate::gguf::Extent;
 use crate::ledger::Ledger;
+use crate::settings::CacheTypes;
 use crate::storage::Files;
 
 /// What goes on one device as a whole: a layer with the norm of its input, or the head.
@@ -131,14 +132,17 @@ impl Model {
         &mut self,
         devices: &mut Devices,
         ledger: &mut Ledger,
+        types: CacheTypes,
         context: usize,
     ) -> Result<Sequence> {
         let cache = |((_, layer), stage): (&(Norm, Box<dyn Layer>), &mut Stage)| {
             let Some(shape) = layer.cache_shape() else { return Ok(None) };
             stage.bytes += (context as u64).saturating_mul(
-                (shape.kv_heads * (shape.key_width + shape.value_width) * size_of::<u16>()) as u64,
+                (shape.kv_heads
+                    * (types.keys.bytes_for(shape.key_width) + types.values.bytes_for(shape.value_width)))
+                    as u64,
             );
-            devices.backend(stage.device).kv_cache(ledger, shape, context).map(Some)
+            devices.backend(stage.device).kv_cache(ledger, shape, types, context).map(Some)
         };
         Ok(Sequence {
             caches: self.blueprint.layers.iter().zip(&mut self.stages).map(cache).collect::<Result<_>>()?,

@@ -4,6 +4,7 @@
 //! norm weights and embedding rows.
 
 mod blocks;
+pub mod codebooks;
 #[cfg(test)]
 pub mod samples;
 #[cfg(test)]
@@ -11,7 +12,10 @@ mod tests;
 
 use std::fmt;
 
-pub use blocks::{k_scales_and_minimums, quantize_q8_0};
+pub use blocks::{
+    MXFP4_SCALES, NVFP4_SCALES, iq1_m_unit, k_scales_and_minimums, q3_k_scales, q8_0_block, quantize_q8_0,
+    with_parity,
+};
 
 macro_rules! tensor_types {
     ($($name:ident = $id:literal, $weights:literal in $bytes:literal;)+) => {
@@ -108,8 +112,41 @@ impl TensorType {
             Self::Q4_K => blocks::q4_k,
             Self::Q5_K => blocks::q5_k,
             Self::Q6_K => blocks::q6_k,
+            Self::Q1_0 => blocks::q1_0,
+            Self::Q2_0 => blocks::q2_0,
+            Self::Q4_0 => blocks::q4_0,
+            Self::Q4_1 => blocks::q4_1,
+            Self::Q5_0 => blocks::q5_0,
+            Self::Q5_1 => blocks::q5_1,
+            Self::Q2_K => blocks::q2_k,
+            Self::Q3_K => blocks::q3_k,
+            Self::TQ1_0 => blocks::tq1_0,
+            Self::TQ2_0 => blocks::tq2_0,
+            Self::MXFP4 => blocks::mxfp4,
+            Self::NVFP4 => blocks::nvfp4,
+            Self::IQ1_S => blocks::iq1_s,
+            Self::IQ1_M => blocks::iq1_m,
+            Self::IQ2_XXS => blocks::iq2_xxs,
+            Self::IQ2_XS => blocks::iq2_xs,
+            Self::IQ2_S => blocks::iq2_s,
+            Self::IQ3_XXS => blocks::iq3_xxs,
+            Self::IQ3_S => blocks::iq3_s,
+            Self::IQ4_NL => blocks::iq4_nl,
+            Self::IQ4_XS => blocks::iq4_xs,
             _ => return None,
         })
+    }
+
+    /// Random blocks whose `count` weights are of an ordinary size, and those weights.
+    pub(crate) fn random_blocks(self, count: usize, random: &mut impl rand::Rng) -> (Vec<u8>, Vec<f32>) {
+        let (mut bytes, mut weights) = (vec![0; self.bytes_for(count)], vec![0.0; count]);
+        for (block, weights) in bytes.chunks_mut(self.block().1).zip(weights.chunks_mut(self.block().0)) {
+            while !(0.1..100.0).contains(&weights.iter().map(|weight: &f32| weight.abs()).sum::<f32>()) {
+                random.fill_bytes(block);
+                self.dequantize(block, weights);
+            }
+        }
+        (bytes, weights)
     }
 
     /// Decodes `bytes` into `out`.

@@ -15,6 +15,27 @@ const TYPES: &[(TensorType, &[usize])] = &[
     (TensorType::Q4_K, &[0, 2]),
     (TensorType::Q5_K, &[0, 2]),
     (TensorType::Q6_K, &[208]),
+    (TensorType::Q1_0, &[0]),
+    (TensorType::Q2_0, &[0]),
+    (TensorType::Q4_0, &[0]),
+    (TensorType::Q4_1, &[0, 2]),
+    (TensorType::Q5_0, &[0]),
+    (TensorType::Q5_1, &[0, 2]),
+    (TensorType::Q2_K, &[80, 82]),
+    (TensorType::Q3_K, &[108]),
+    (TensorType::TQ1_0, &[52]),
+    (TensorType::TQ2_0, &[64]),
+    (TensorType::MXFP4, &[]),
+    (TensorType::NVFP4, &[]),
+    (TensorType::IQ1_S, &[0]),
+    (TensorType::IQ1_M, &[]),
+    (TensorType::IQ2_XXS, &[0]),
+    (TensorType::IQ2_XS, &[0]),
+    (TensorType::IQ2_S, &[0]),
+    (TensorType::IQ3_XXS, &[0]),
+    (TensorType::IQ3_S, &[0]),
+    (TensorType::IQ4_NL, &[0]),
+    (TensorType::IQ4_XS, &[0]),
 ];
 
 pub fn types() -> impl Iterator<Item = TensorType> {
@@ -43,6 +64,17 @@ pub fn set_scales(kind: TensorType, bytes: &mut [u8], mut scale: impl FnMut() ->
             TensorType::F32 => block.copy_from_slice(&scale().to_le_bytes()),
             TensorType::F16 => block.copy_from_slice(&f16::from_f32(scale()).to_le_bytes()),
             TensorType::BF16 => block.copy_from_slice(&bf16::from_f32(scale()).to_le_bytes()),
+            // These two have no sign, and no NaN.
+            TensorType::MXFP4 => block[0] = ((scale().to_bits() >> 23) as u8).clamp(100, 150),
+            TensorType::NVFP4 => {
+                block[..4].iter_mut().for_each(|code| *code = (scale().abs() * 3e4).min(126.0) as u8)
+            }
+            TensorType::IQ1_M => {
+                let bits = f16::from_f32(scale()).to_bits();
+                (0..4).for_each(|at| {
+                    block[49 + 2 * at] = block[49 + 2 * at] & 15 | ((bits >> (4 * at)) as u8) << 4
+                });
+            }
             _ => {
                 for &offset in *offsets {
                     block[offset..][..2].copy_from_slice(&f16::from_f32(scale()).to_le_bytes());

@@ -78,6 +78,12 @@ impl Files {
         }
     }
 
+    pub fn release_all(&self) {
+        for (shard, facts) in self.gguf.shards().iter().enumerate() {
+            self.release(Extent { shard, offset: 0, bytes: facts.bytes });
+        }
+    }
+
     fn advise(&self, Extent { shard, offset, bytes }: Extent, advice: i32) {
         advise(self.descriptor(shard, false), offset, bytes, advice);
     }

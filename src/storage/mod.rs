@@ -23,7 +23,7 @@ pub use cache::{cache_folder, save};
 pub use dense::DenseWeights;
 pub use files::Files;
 pub use mapping::{Granularity, Mapping};
-pub use pages::{is_in_memory, lock_when_touched};
+pub use pages::{bytes_read_from_disk, is_in_memory, lock_when_touched};
 pub use queue::open_queue;
 pub use reader::{Finished, Outcome, Priority, Reader, Target, Transfer, window_of};
 pub use speed::{measure_disk_speed, sample_file};

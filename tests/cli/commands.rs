@@ -150,7 +150,7 @@ fn tokenize_needs_only_a_vocabulary_and_adds_no_bos() {
 #[test]
 fn a_wrong_flag_exits_with_2_and_is_named() {
     let sandbox = Sandbox::new(&Model::small());
-    for flags in ["--no-such-flag", "--ram lots", "--io magic", "-ctk q8_0", "--lora adapter.gguf"] {
+    for flags in ["--no-such-flag", "--ram lots", "--io magic", "-ctk q4_0", "--lora adapter.gguf"] {
         let output = sandbox.generate(flags).exits_with(2);
         assert_mentions(&output.stderr, &[flags.split(' ').next().unwrap()]);
         assert_eq!(output.stdout, "");
@@ -186,4 +186,23 @@ fn a_closed_pipe_is_a_clean_exit() {
             "{output:?}"
         );
     }
+}
+
+#[test]
+fn bench_times_a_cold_start_and_a_sweep_on_text_beside_their_limits() {
+    let model = Model::with_large_experts(16);
+    let sandbox = Sandbox::new(&model);
+    sandbox.write("text.txt", "Heat flows from the warm side to the cold side.");
+    let report = sandbox.on_model("bench -p 0 -n 20 -r 1 -f text.txt --cold --sweep 100,25 --json").json();
+    let rows = report.as_array().unwrap();
+    let tests: Vec<_> = rows.iter().map(|row| json!([row["test"], row["expert_bytes"]])).collect();
+    let at =
+        |parts: u64| ["warmup", "cold start", "tg20"].map(|test| json!([test, model.expert_bytes() / parts]));
+    assert_eq!(tests, [at(1), at(4)].concat());
+    assert!(number(&rows[0]["max_ms"]) <= number(&rows[1]["max_ms"]));
+    assert!(rows[2]["hit_rate"] == 1.0 && number(&rows[5]["hit_rate"]) < 1.0, "{report}");
+    assert_eq!([&rows[2]["limit"], &rows[5]["limit"]], ["memory", "disk"]);
+    assert!(number(&rows[2]["share_of_limit"]) > 0.0 && number(&rows[5]["limit_per_second"]) > 0.0);
+    sandbox.write("text.txt", "");
+    sandbox.on_model("bench -f text.txt").fails(&["text.txt", "empty"]);
 }

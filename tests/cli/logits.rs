@@ -1,9 +1,10 @@
 //! Logits agree with llama.cpp's, and neither a file's layout nor the placement of its weights changes a bit.
 
+use crate::support::generated::Shape;
 use crate::support::machine::{MADE_UP, Machine};
 use crate::support::model::Model;
 use crate::support::reference::Reference;
-use crate::support::sandbox::Sandbox;
+use crate::support::sandbox::{Sandbox, differences};
 use crate::support::{GIB, between};
 
 /// The program lists them when it is asked for one that it lacks.
@@ -117,4 +118,24 @@ fn placement_changes_no_bit_of_a_float_model() {
 #[test]
 fn placement_changes_no_bit_of_a_model_whose_experts_differ_in_size() {
     check_placements(&Model::recorded("qwen3moe-mixed"));
+}
+
+#[test]
+fn a_q8_0_cache_is_half_the_size_and_changes_the_logits_only_a_little() {
+    // Every token takes every expert, so that no rounding can change the routing.
+    let sandbox = Sandbox::new(&Shape { head_width: 64, experts: 2, top_k: 2, ..Shape::SMALL }.model());
+    sandbox.write_tokens(&(0..300).map(|index| index * 37 % 320).collect::<Vec<_>>());
+    let exact = sandbox.logits("-ub 99");
+    for (flags, bytes) in
+        [("-ctk q8_0 -ctv q8_0", 68 + 68), ("-ctk q8_0", 68 + 128), ("--cache-type-v q8_0", 128 + 68)]
+    {
+        let items = sandbox.on_model(&format!("plan --json -c 512 {flags}")).json()["host"]["items"].clone();
+        let cache = items.as_array().unwrap().iter().find(|item| item["name"] == "KV cache").unwrap();
+        assert_eq!(cache["bytes"], 4 * 512 * 2 * bytes);
+        let found = sandbox.logits(&format!("-ub 99 -t 1 {flags}"));
+        let errors = differences(&found, &exact);
+        let mean = errors.iter().sum::<f32>() / errors.len() as f32;
+        assert!(mean > 0.0 && mean < 0.1 && errors.iter().all(|&error| error < 0.4), "{flags}: {errors:?}");
+        assert!(found == sandbox.logits(&format!("-ub 99 -t 3 --expert-ram 100K {flags}")), "{flags}");
+    }
 }

@@ -9,6 +9,7 @@ use super::team::{Parts, nth};
 use crate::backend::{Attend, AttentionShape, KvCache};
 use crate::error::Result;
 use crate::ledger::{Block, Item, Ledger};
+use crate::settings::CacheTypes;
 
 /// So few tokens do not make enough tasks, so their context is cut into segments, which are merged after.
 const SPLIT_TOKENS: usize = 4;
@@ -19,7 +20,7 @@ const MIN_SEGMENT_POSITIONS: usize = 4 * BLOCK;
 pub struct Attender {
     /// Blocks of positions, one after another, so that memory is touched only as the context fills. Within
     /// one, the heads follow each other.
-    caches: Vec<Block<f16>>,
+    caches: Vec<(Block<f16>, Head)>,
     /// For each query row and segment: its softmax, then its undivided output.
     partials: Block<f32>,
     partial_floats: usize,
@@ -27,8 +28,8 @@ pub struct Attender {
 
 const SOFTMAX_FLOATS: usize = size_of::<Softmax>() / size_of::<f32>();
 
-fn head_of(shape: AttentionShape) -> Head {
-    Head { key_width: shape.key_width, value_width: shape.value_width }
+fn head_of(shape: AttentionShape, types: CacheTypes) -> Head {
+    Head { key_width: shape.key_width, value_width: shape.value_width, types }
 }
 
 impl Attender {
@@ -36,16 +37,18 @@ impl Attender {
         &mut self,
         ledger: &mut Ledger,
         shape: AttentionShape,
+        types: CacheTypes,
         context: usize,
     ) -> Result<KvCache> {
-        let length = context.div_ceil(BLOCK).saturating_mul(shape.kv_heads * head_of(shape).block_length());
-        self.caches.push(ledger.allocate(Item::KvCache, length)?);
+        let head = head_of(shape, types);
+        let length = context.div_ceil(BLOCK).saturating_mul(shape.kv_heads * head.block_length());
+        self.caches.push((ledger.allocate(Item::KvCache, length)?, head));
         Ok(KvCache { id: self.caches.len() - 1 })
     }
 
     /// Returns the floats that each thread's workspace must have.
     pub fn reserve(&mut self, shape: AttentionShape, tokens: usize) -> usize {
-        let value_width = head_of(shape).padded_value_width();
+        let value_width = head_of(shape, CacheTypes::default()).padded_value_width();
         let rows = tokens.min(SPLIT_TOKENS) * shape.heads;
         self.partial_floats = self.partial_floats.max(rows * MAX_SEGMENTS * (SOFTMAX_FLOATS + value_width));
         MAX_QUERIES * (shape.key_width + value_width)
@@ -57,8 +60,8 @@ impl Attender {
     }
 
     pub fn append(&mut self, crew: &mut Crew, call: &Attend, keys: &[f32], values: &[f32]) {
-        let (head, kv_heads, tokens) = (head_of(call.shape), call.shape.kv_heads, call.keys.count);
-        let cache = Parts::new(&mut self.caches[call.cache.id]);
+        let (head, kv_heads, tokens) = (self.caches[call.cache.id].1, call.shape.kv_heads, call.keys.count);
+        let cache = Parts::new(&mut self.caches[call.cache.id].0);
         crew.each_index(kv_heads, tokens * (head.key_width + head.value_width), |kv_head| {
             for token in 0..tokens {
                 let (position, row) = (call.position + token, token * kv_heads + kv_head);
@@ -77,7 +80,7 @@ impl Attender {
 
     pub fn attend(&mut self, crew: &mut Crew, call: &Attend, queries: &[f32], output: Output) {
         let AttentionShape { heads, kv_heads, key_width, value_width } = call.shape;
-        let (kernels, head, tokens) = (crew.kernels, head_of(call.shape), call.queries.count);
+        let (kernels, head, tokens) = (crew.kernels, self.caches[call.cache.id].1, call.queries.count);
         let (sharing, padded_width) = (heads / kv_heads, head.padded_value_width());
         let length = call.position + call.keys.count;
         let segment_positions = match tokens <= SPLIT_TOKENS {
@@ -86,7 +89,7 @@ impl Attender {
         };
         let (segments, chunks) =
             (length.div_ceil(segment_positions), (tokens * sharing).div_ceil(MAX_QUERIES));
-        let (cache, partials) = (&*self.caches[call.cache.id], Parts::new(&mut self.partials));
+        let (cache, partials) = (&*self.caches[call.cache.id].0, Parts::new(&mut self.partials));
         let partial_width = SOFTMAX_FLOATS + padded_width;
 
         crew.each_task(kv_heads * chunks * segments, |task, workspace| {

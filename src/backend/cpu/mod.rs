@@ -18,6 +18,7 @@ use buffers::Buffers;
 use crew::{Crew, TILE_WORKSPACE};
 use kernels::Weights;
 use multiply::{Multiplier, NetworkJob, ProjectionJob};
+pub use speed::{Peaks, kernel_speed};
 use team::{Team, nth};
 
 use super::{
@@ -28,6 +29,7 @@ use crate::error::Result;
 use crate::gguf::Extent;
 use crate::ledger::{Block, Item, Ledger};
 use crate::quant::TensorType;
+use crate::settings::CacheTypes;
 use crate::size::KIB;
 use crate::storage::{DenseWeights, Files};
 
@@ -122,8 +124,14 @@ impl Backend for Cpu {
         self.buffers.scratch.declare(name, count, width)
     }
 
-    fn kv_cache(&mut self, ledger: &mut Ledger, shape: AttentionShape, context: usize) -> Result<KvCache> {
-        self.attender.add_cache(ledger, shape, context)
+    fn kv_cache(
+        &mut self,
+        ledger: &mut Ledger,
+        shape: AttentionShape,
+        types: CacheTypes,
+        context: usize,
+    ) -> Result<KvCache> {
+        self.attender.add_cache(ledger, shape, types, context)
     }
 
     fn reserve(&mut self, need: Need) {

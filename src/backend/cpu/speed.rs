@@ -1,39 +1,124 @@
-//! Measures how fast the CPU multiplies in prefill.
+//! Measures the CPU: how fast it can read memory and multiply bytes, and how near each kernel comes to that.
 
 use std::time::{Duration, Instant};
 
-use bytemuck::Zeroable;
+use rand::SeedableRng;
 
-use super::Cpu;
 use super::kernels::inputs::{Inputs, SPAN, Span};
-use super::kernels::{TILE_ROWS, Weights};
+use super::kernels::{self, Kernels, TILE_ROWS, Weights};
+use super::team::{Parts, Team, nth};
+use super::{Cpu, Threads};
+use crate::error::Result;
+use crate::ledger::{Item, Ledger};
 use crate::quant::TensorType;
+use crate::size::MIB;
 
-const DURATION: Duration = Duration::from_millis(50);
-const KIND: TensorType = TensorType::Q4_K;
 const WIDTH: usize = 2048;
-/// About where an upload starts to pay.
-const TOKENS: usize = 32;
-const TILES_PER_THREAD: usize = 16;
+/// For each thread, and far beyond its share of any cache.
+const STREAM_BYTES: u64 = 256 * MIB;
+/// A speed is the best of so many rounds, since whatever else the machine does can only slow one down.
+const ROUNDS: usize = 5;
+const ROUND: Duration = Duration::from_millis(50);
+
+/// Units a second, where each call of `work` returns the units that it did.
+fn rate(mut work: impl FnMut() -> usize) -> f64 {
+    let (start, mut units) = (Instant::now(), 0);
+    while start.elapsed() < ROUND {
+        units += work();
+    }
+    units as f64 / start.elapsed().as_secs_f64()
+}
+
+fn best_rate(mut work: impl FnMut() -> usize) -> f64 {
+    (0..ROUNDS).map(|_| rate(&mut work)).fold(0.0, f64::max)
+}
+
+/// Over all threads.
+#[derive(Clone, Copy, Debug)]
+pub struct Peaks {
+    pub bytes_per_second: f64,
+    /// Of two bytes, in registers.
+    pub products_per_second: f64,
+}
+
+impl Peaks {
+    /// It takes half a second, and at most `most_bytes` of memory.
+    pub fn measure(threads: &Threads, most_bytes: u64) -> Result<Self> {
+        let kernels = kernels::choose(threads.instruction_set.as_deref())?;
+        let mut team = Team::new(threads.count, &[])?;
+        let share_bytes = STREAM_BYTES.min(most_bytes / threads.count as u64).max(MIB) as usize;
+        let mut memory = Ledger::real(true).allocate::<u8>(Item::Scratch, threads.count * share_bytes)?;
+        let parts = Parts::new(&mut memory);
+        // SAFETY: each share goes to one task. Its thread touches it first, and so has it on its own node.
+        let fill = |task, _| unsafe { parts.get_mut(nth(task, share_bytes)).fill(1) };
+        team.run(threads.count, fill);
+        let bytes_per_second = best_rate(|| {
+            team.run(threads.count, |task, _| kernels.read_all(&memory[task * share_bytes..][..share_bytes]));
+            memory.len()
+        });
+        let products_per_second = best_rate(|| {
+            team.run(threads.count, |_, _| kernels.multiply_in_registers());
+            threads.count * kernels::REGISTER_PRODUCTS
+        });
+        Ok(Self { bytes_per_second, products_per_second })
+    }
+}
+
+/// A tile of random weights, repeated, and tokens to multiply it with.
+struct Sample {
+    kind: TensorType,
+    bytes: Vec<u8>,
+    floats: Vec<f32>,
+    spans: Vec<Span>,
+    picks: Vec<u32>,
+}
+
+impl Sample {
+    fn new(kernels: &dyn Kernels, kind: TensorType, tokens: usize, least_bytes: usize) -> Self {
+        let tile = kind.random_blocks(TILE_ROWS * WIDTH, &mut rand_chacha::ChaCha8Rng::seed_from_u64(0)).0;
+        let floats: Vec<_> = (0..tokens * WIDTH).map(|index| (index as f32).sin()).collect();
+        let mut spans = vec![bytemuck::Zeroable::zeroed(); floats.len() / SPAN];
+        kernels.quantize(&floats, &mut spans);
+        Self {
+            kind,
+            bytes: tile.repeat(least_bytes.div_ceil(tile.len())),
+            floats,
+            spans,
+            picks: (0..tokens as u32).collect(),
+        }
+    }
+
+    /// Multiplies a tile, and returns the products.
+    fn multiply(&self, kernels: &dyn Kernels, tile: usize, out: &mut [f32]) -> usize {
+        let weights = Weights { kind: self.kind, width: WIDTH, bytes: &self.bytes };
+        let inputs = Inputs { floats: &self.floats, spans: &self.spans, width: WIDTH, picks: &self.picks };
+        kernels.multiply(
+            weights.tile(tile % (weights.rows() / TILE_ROWS)),
+            inputs,
+            &mut out.as_chunks_mut().0[..self.picks.len()],
+        );
+        TILE_ROWS * WIDTH * self.picks.len()
+    }
+}
+
+/// Products a second of one thread that multiplies `tokens` with weights from memory.
+pub fn kernel_speed(instruction_set: &str, kind: TensorType, tokens: usize) -> Result<f64> {
+    let kernels = kernels::choose(Some(instruction_set))?;
+    let (sample, mut out) =
+        (Sample::new(kernels, kind, tokens, STREAM_BYTES as usize / 2), vec![0.0; tokens * TILE_ROWS]);
+    let mut tiles = 0..;
+    Ok(best_rate(|| sample.multiply(kernels, tiles.next().unwrap_or(0), &mut out)))
+}
 
 impl Cpu {
-    /// Products of a weight and an activation in a second, over all threads.
+    /// Products a second in prefill, over all threads, at about the batch from which an upload pays.
     pub fn measure_speed(&mut self) -> f64 {
-        let (bytes, spans) =
-            (vec![0; KIND.bytes_for(TILE_ROWS * WIDTH)], vec![Span::zeroed(); TOKENS * WIDTH / SPAN]);
-        let picks: Vec<_> = (0..TOKENS as u32).collect();
-        let (weights, inputs) = (
-            Weights { kind: KIND, width: WIDTH, bytes: &bytes },
-            Inputs { floats: &[], spans: &spans, width: WIDTH, picks: &picks },
-        );
-        let (kernels, tiles) = (self.crew.kernels, TILES_PER_THREAD * self.threads.count);
-        let (start, mut done) = (Instant::now(), 0);
-        while start.elapsed() < DURATION {
-            self.crew.each_task(tiles, |_, workspace| {
-                kernels.multiply(weights, inputs, &mut workspace.as_chunks_mut().0[..TOKENS])
-            });
-            done += tiles;
-        }
-        (done * TILE_ROWS * WIDTH * TOKENS) as f64 / start.elapsed().as_secs_f64()
+        const TOKENS: usize = 32;
+        let (kernels, tiles) = (self.crew.kernels, 16 * self.threads.count);
+        let sample = Sample::new(kernels, TensorType::Q4_K, TOKENS, 1);
+        rate(|| {
+            self.crew.each_task(tiles, |tile, workspace| _ = sample.multiply(kernels, tile, workspace));
+            tiles * TILE_ROWS * WIDTH * TOKENS
+        })
     }
 }

@@ -208,7 +208,7 @@ fn attend_in(bench: &mut Bench, batches: &[usize]) -> Vec<f32> {
         ("output", shape.heads * shape.value_width),
     ]
     .map(|(name, width)| bench.cpu.scratch(name, tokens, width));
-    let cache = bench.cpu.kv_cache(&mut bench.ledger, shape, tokens).unwrap();
+    let cache = bench.cpu.kv_cache(&mut bench.ledger, shape, Default::default(), tokens).unwrap();
     bench.cpu.reserve(Need::Attention { shape, tokens });
     bench.commit(&[queries, keys, values]);
     let mut position = 0;

@@ -1,11 +1,12 @@
 //! The KV caches on a card, and the launches of attention.
 
 use super::driver::Address;
-use super::kernels::{APPEND, ATTEND_8, ATTEND_16, AttendArguments, MERGE, WARP};
+use super::kernels::{APPEND, ATTEND_8, ATTEND_16, AttendArguments, Cache, GROUP, MERGE, WARP};
 use super::queue::Queue;
 use super::{FEW_TOKENS, Space};
 use crate::backend::{Attend, AttentionShape, KvCache};
 use crate::ledger::Item;
+use crate::settings::{CacheType, CacheTypes};
 
 /// The queries of a block must fit in shared memory, and a value in four columns of each thread.
 const MAX_KEY_WIDTH: usize = 576;
@@ -14,33 +15,42 @@ const MAX_SEGMENTS: usize = 64;
 /// The context of a few tokens is cut until there are so many blocks for each multiprocessor.
 const BLOCKS_PER_MULTIPROCESSOR: usize = 4;
 
-struct Cache {
-    keys: u64,
-    values: u64,
-    capacity: usize,
-}
-
 #[derive(Default)]
 pub struct Attender {
-    caches: Vec<Cache>,
+    /// Keys and values, with offsets in the place of addresses.
+    caches: Vec<[Cache; 2]>,
     partial_floats: usize,
     partials: u64,
 }
 
-fn padded(width: usize) -> usize {
-    width.next_multiple_of(8)
-}
-
 impl Attender {
-    pub fn add_cache(&mut self, space: &mut Space, shape: AttentionShape, context: usize) -> KvCache {
+    pub fn add_cache(
+        &mut self,
+        space: &mut Space,
+        shape: AttentionShape,
+        types: CacheTypes,
+        context: usize,
+    ) -> KvCache {
         let capacity = context.next_multiple_of(WARP);
-        let [keys, values] = [shape.key_width, shape.value_width].map(|width| {
-            space.take(
-                Item::KvCache,
-                (capacity as u64).saturating_mul((shape.kv_heads * padded(width) * size_of::<u16>()) as u64),
-            )
-        });
-        self.caches.push(Cache { keys, values, capacity });
+        let mut place = |width: usize, kind: CacheType, interleaved: bool| {
+            let padded_width = width.next_multiple_of(if kind == CacheType::F16 { 8 } else { GROUP });
+            let values = (capacity as u64).saturating_mul((shape.kv_heads * padded_width) as u64);
+            let mut take = |bytes| space.take(Item::KvCache, bytes);
+            let (codes, scales) = match kind {
+                CacheType::F16 => (take(values.saturating_mul(2)), 0),
+                CacheType::Q8_0 => (take(values), take(values / GROUP as u64 * 2)),
+            };
+            Cache {
+                codes,
+                scales,
+                width: width as u32,
+                padded_width: padded_width as u32,
+                capacity: capacity as u32,
+                interleaved: interleaved.into(),
+            }
+        };
+        self.caches
+            .push([place(shape.key_width, types.keys, true), place(shape.value_width, types.values, false)]);
         KvCache { id: self.caches.len() - 1 }
     }
 
@@ -54,14 +64,18 @@ impl Attender {
     }
 
     pub fn commit(&mut self, space: &mut Space) {
-        let context = self.caches.iter().map(|cache| cache.capacity).max().unwrap_or(0);
+        let context = self.caches.iter().map(|[keys, _]| keys.capacity as usize).max().unwrap_or(0);
         self.partials =
             space.floats(self.partial_floats * context.div_ceil(ATTEND_8.threads).min(MAX_SEGMENTS));
     }
 
     pub fn attend(&self, queue: &mut Queue, call: &Attend, [queries, keys, values, output]: [Address; 4]) {
-        let (AttentionShape { heads, kv_heads, key_width, value_width }, cache) =
-            (call.shape, &self.caches[call.cache.id]);
+        let AttentionShape { heads, kv_heads, .. } = call.shape;
+        let [key_cache, value_cache] = self.caches[call.cache.id].map(|cache| Cache {
+            codes: queue.slab + cache.codes,
+            scales: if cache.scales == 0 { 0 } else { queue.slab + cache.scales },
+            ..cache
+        });
         let (tokens, new_tokens) = (call.queries.count, call.keys.count);
         let (length, rows) = (call.position + new_tokens, tokens * heads / kv_heads);
         let (kernel, block_rows) = if rows <= 8 { (ATTEND_8, 8) } else { (ATTEND_16, 16) };
@@ -77,14 +91,12 @@ impl Attender {
             keys,
             values,
             output,
-            key_cache: queue.slab + cache.keys,
-            value_cache: queue.slab + cache.values,
+            key_cache,
+            value_cache,
             partials: queue.slab + self.partials,
             heads: heads as u32,
             kv_heads: kv_heads as u32,
-            key_width: key_width as u32,
-            value_width: value_width as u32,
-            capacity: cache.capacity as u32,
+            unused: 0,
             length: length as u32,
             new_tokens: new_tokens as u32,
             tokens: tokens as u32,
@@ -96,7 +108,8 @@ impl Attender {
         if new_tokens > 1 {
             queue.launch(APPEND, [new_tokens, kv_heads, 1], 0, &arguments);
         }
-        let shared_bytes = block_rows * padded(key_width.max(value_width)) * size_of::<f32>();
+        let shared_bytes =
+            block_rows * key_cache.padded_width.max(value_cache.padded_width) as usize * size_of::<f32>();
         queue.launch(kernel, [chunks, kv_heads, segments], shared_bytes, &arguments);
         if segments > 1 {
             queue.launch(MERGE, [tokens * heads, 1, 1], 0, &arguments);

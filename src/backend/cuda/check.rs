@@ -1,7 +1,7 @@
 //! The self-test that a card passes before it is given work. It multiplies random blocks of each of the model's
 //! types on every path and compares with the scalar decoders, and it runs every other kernel on a known case.
 
-use rand::{Rng, RngCore, SeedableRng};
+use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::Space;
@@ -16,6 +16,7 @@ use crate::backend::{Attend, AttentionShape, Gated, MatrixShape};
 use crate::error::{Result, fail};
 use crate::ledger::Item;
 use crate::quant::TensorType;
+use crate::settings::{CacheType, CacheTypes};
 
 /// The start of the slab that the test uses.
 pub const SELF_TEST_BYTES: u64 = 48 * 1024;
@@ -25,18 +26,6 @@ const TOKENS: usize = 11;
 const WIDTH: usize = 256;
 /// Of a row's norm, for inputs below 1. Rounding them to 8 bits costs a tenth of this.
 const TOLERANCE: f32 = 0.03;
-
-/// Random blocks whose weights are of an ordinary size, and those weights.
-fn random_weights(kind: TensorType, random: &mut ChaCha8Rng) -> (Vec<u8>, Vec<f32>) {
-    let (mut bytes, mut weights) = (vec![0; kind.bytes_for(ROWS * WIDTH)], vec![0.0; ROWS * WIDTH]);
-    for (block, weights) in bytes.chunks_mut(kind.block().1).zip(weights.chunks_mut(kind.block().0)) {
-        while !(0.1..100.0).contains(&weights.iter().map(|weight: &f32| weight.abs()).sum::<f32>()) {
-            random.fill_bytes(block);
-            kind.dequantize(block, weights);
-        }
-    }
-    (bytes, weights)
-}
 
 /// Fails if the card computes wrongly. If only its tensor cores do, it turns them off with a warning.
 pub fn self_test(queue: &mut Queue, uploader: &mut Uploader) -> Result<()> {
@@ -63,7 +52,7 @@ fn test_multiplications(queue: &mut Queue, uploader: &mut Uploader) -> Result<()
     let inputs: Vec<f32> = (0..TOKENS * WIDTH).map(|_| random.random_range(-1.0..1.0)).collect();
     for kind in queue.card.types.clone() {
         let (shape, (bytes, weights)) =
-            (MatrixShape { kind, width: WIDTH, rows: ROWS }, random_weights(kind, &mut random));
+            (MatrixShape { kind, width: WIDTH, rows: ROWS }, kind.random_blocks(ROWS * WIDTH, &mut random));
         let (mut space, mut multiplier) = (Space::new(), Multiplier::default());
         let matrix = Matrix::new(shape, space.take(Item::Scratch, shape.bytes()));
         let [input, output] = [TOKENS * WIDTH, TOKENS * ROWS].map(|floats| queue.slab + space.floats(floats));
@@ -115,7 +104,12 @@ fn test_the_rest(queue: &mut Queue, uploader: &mut Uploader) -> Result<()> {
     let (mut space, mut multiplier, mut attender) =
         (Space::new(), Multiplier::default(), Attender::default());
     let [ones, output, choices] = [(); 3].map(|()| queue.slab + space.floats(FLOATS));
-    let cache = attender.add_cache(&mut space, HEAD, DEPTH + 1);
+    let cache = attender.add_cache(
+        &mut space,
+        HEAD,
+        CacheTypes { keys: CacheType::F16, values: CacheType::Q8_0 },
+        DEPTH + 1,
+    );
     attender.reserve(HEAD, DEPTH);
     attender.commit(&mut space);
     multiplier.reserve_network(shapes, 1, 1);

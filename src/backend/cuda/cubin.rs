@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 use super::kernels::ARGUMENT_SIZES;
 use super::nvrtc::Nvrtc;
 use crate::error::Result;
-use crate::quant::TensorType;
+use crate::quant::{TensorType, codebooks};
 use crate::storage::{cache_folder, save};
 
 const FORMAT: &[u8] = b"preheat-cubin 1\n";
@@ -23,7 +23,11 @@ macro_rules! sources {
 const SOURCES: &[(&str, &str)] = sources![
     "preheat.cu",
     "attention.cuh",
+    "blocks.cuh",
+    "cache.cuh",
     "common.cuh",
+    "linear_types.cuh",
+    "table_types.cuh",
     "formats.cuh",
     "matvec.cuh",
     "ptx.cuh",
@@ -42,6 +46,44 @@ fn main_source(types: &BTreeSet<TensorType>) -> String {
     source
 }
 
+/// The tables of `quant`, as a header.
+fn codebooks_source() -> String {
+    use codebooks::*;
+    let words = |bytes: &[u8]| {
+        bytes
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&word| format!("{}u", u32::from_le_bytes(word)))
+            .collect::<Vec<_>>()
+            .join(",")
+    };
+    let mut source = String::from("#pragma once\n");
+    for (name, values) in [("IQ4", IQ4_VALUES), ("FP4", FP4_VALUES)] {
+        _ = writeln!(source, "#define {name}_VALUES make_uint4({})", words(bytemuck::cast_slice(&values)));
+    }
+    for (name, levels, magnitudes, width) in [
+        ("IQ1", IQ1.as_flattened(), [0, 8, 16, 0, 0, 0, 0, 0], 8),
+        ("IQ2_XXS", IQ2_XXS.as_flattened(), IQ2_MAGNITUDES, 8),
+        ("IQ2_XS", IQ2_XS.as_flattened(), IQ2_MAGNITUDES, 8),
+        ("IQ2_S", IQ2_S.as_flattened(), IQ2_MAGNITUDES, 8),
+        ("IQ3_XXS", IQ3_XXS.as_flattened(), IQ3_XXS_MAGNITUDES, 4),
+        ("IQ3_S", IQ3_S.as_flattened(), IQ3_S_MAGNITUDES, 4),
+    ] {
+        let bytes: Vec<_> = levels.iter().map(|&level| magnitudes[usize::from(level)]).collect();
+        let (kind, entries) = match width {
+            8 => ("uint2", bytes.chunks(8).map(|entry| format!("{{{}}},", words(entry))).collect()),
+            _ => ("u32", words(&bytes)),
+        };
+        _ = writeln!(source, "__device__ const {kind} {name}_BOOK[] = {{{entries}}};");
+    }
+    source
+}
+
+fn compile(nvrtc: &Nvrtc, source: &str, options: &[String]) -> Result<Vec<u8>> {
+    nvrtc.compile(source, &[SOURCES, &[("codebooks.cuh", &codebooks_source())]].concat(), options)
+}
+
 fn options(capability: u32) -> Vec<String> {
     let fixed = ["--std=c++17", "--device-as-default-execution-space"].map(String::from);
     fixed.into_iter().chain([format!("--gpu-architecture=sm_{capability}")]).collect()
@@ -49,7 +91,10 @@ fn options(capability: u32) -> Vec<String> {
 
 pub fn build(nvrtc: &Nvrtc, capability: u32, types: &BTreeSet<TensorType>) -> Result<Vec<u8>> {
     let (source, options) = (main_source(types), options(capability));
-    let key = Sha256::digest(format!("{:?}", (FORMAT, &source, SOURCES, &options, nvrtc.version)));
+    let key = Sha256::digest(format!(
+        "{:?}",
+        (FORMAT, &source, SOURCES, codebooks_source(), &options, nvrtc.version)
+    ));
     let path = cache_folder().map(|folder| folder.join(format!("kernels/sm_{capability}-{key:.32x}.cubin")));
     let intact = |file: Vec<u8>| {
         let (hash, cubin) = file.strip_prefix(FORMAT)?.split_at_checked(Sha256::output_size())?;
@@ -60,7 +105,7 @@ pub fn build(nvrtc: &Nvrtc, capability: u32, types: &BTreeSet<TensorType>) -> Re
     }
 
     tracing::info!("compiling the GPU kernels for sm_{capability}; later starts find them in the cache");
-    let cubin = nvrtc.compile(&source, SOURCES, &options)?;
+    let cubin = compile(nvrtc, &source, &options)?;
     let file = [FORMAT, &Sha256::digest(&cubin), &cubin].concat();
     if let Some(Err(error)) = path.map(|path| save(&path, |out| out.write_all(&file))) {
         tracing::warn!("the GPU kernels are not cached: {error}. Choose another folder with PREHEAT_CACHE");
@@ -86,15 +131,20 @@ mod tests {
             nvrtc => nvrtc.unwrap(),
         };
         let types = TensorType::ALL.iter().copied().filter(|kind| kind.is_supported()).collect();
-        for capability in [75, 86, 90, 120] {
-            let mut options = options(capability);
-            options.push(
-                "--ptxas-options=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error".into(),
-            );
-            let cubin = nvrtc
-                .compile(&main_source(&types), SOURCES, &options)
-                .unwrap_or_else(|error| panic!("sm_{capability}: {error}"));
+        let source = main_source(&types);
+        let build = |capability| {
+            let strict = ["warn-on-spills", "warn-on-local-memory-usage", "warning-as-error"];
+            let options =
+                [options(capability), strict.map(|option| format!("--ptxas-options=--{option}")).into()]
+                    .concat();
+            let cubin =
+                compile(&nvrtc, &source, &options).unwrap_or_else(|error| panic!("sm_{capability}: {error}"));
             assert!(cubin.starts_with(b"\x7fELF"));
-        }
+        };
+        std::thread::scope(|scope| {
+            for capability in [75, 86, 90, 120] {
+                scope.spawn(move || build(capability));
+            }
+        });
     }
 }

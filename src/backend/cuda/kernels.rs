@@ -47,6 +47,7 @@ structs! {
     Product { matrix: Matrix, bias: Address, output: Address, scale: f32, unused: u32 }
     Task { offset: u64, first_row: u32, count: u32 }
     Tasks { list: Address, tokens: u32, unused: u32 }
+    Cache { codes: Address, scales: Address, width: u32, padded_width: u32, capacity: u32, interleaved: u32 }
     Heads { values: Address, norm: Norm, count: u32, unused: u32 }
 
     RouteArguments { scores: Address, choices: Address, experts: u32, top_k: u32, scale: f32, unused: u32 }
@@ -71,10 +72,9 @@ structs! {
         heads: [Heads; 2], angles: Address, head_width: u32, pairs: u32, adjacent: u32, unused: u32
     }
     AttendArguments {
-        queries: Address, keys: Address, values: Address, output: Address, key_cache: Address,
-        value_cache: Address, partials: Address, heads: u32, kv_heads: u32, key_width: u32, value_width: u32,
-        capacity: u32, length: u32, new_tokens: u32, tokens: u32, segments: u32, segment_positions: u32,
-        scale: f32, appends: u32
+        queries: Address, keys: Address, values: Address, output: Address, key_cache: Cache,
+        value_cache: Cache, partials: Address, heads: u32, kv_heads: u32, length: u32, unused: u32,
+        new_tokens: u32, tokens: u32, segments: u32, segment_positions: u32, scale: f32, appends: u32
     }
 }
 

@@ -46,6 +46,7 @@ use crate::error::{Result, fail};
 use crate::gguf::Extent;
 use crate::ledger::{Item, Ledger};
 use crate::quant::TensorType;
+use crate::settings::CacheTypes;
 use crate::size::{KIB, MIB};
 use crate::storage::Files;
 
@@ -276,8 +277,14 @@ impl Backend for Gpu {
         self.scratch.declare(name, count, width)
     }
 
-    fn kv_cache(&mut self, _: &mut Ledger, shape: AttentionShape, context: usize) -> Result<KvCache> {
-        Ok(self.attender.add_cache(&mut self.space, shape, context))
+    fn kv_cache(
+        &mut self,
+        _: &mut Ledger,
+        shape: AttentionShape,
+        types: CacheTypes,
+        context: usize,
+    ) -> Result<KvCache> {
+        Ok(self.attender.add_cache(&mut self.space, shape, types, context))
     }
 
     fn reserve(&mut self, need: Need) {

@@ -17,6 +17,7 @@ use crate::backend::{Attend, AttentionShape, Gated, MatrixShape};
 use crate::error::{Result, fail};
 use crate::ledger::{Item, Ledger};
 use crate::quant::TensorType;
+use crate::settings::CacheTypes;
 use crate::size::{MIB, Size};
 
 const DURATION: Duration = Duration::from_millis(100);
@@ -208,7 +209,7 @@ impl Trial {
         let cache_bytes =
             (depth * HEADS.kv_heads * (HEADS.key_width + HEADS.value_width) * size_of::<u16>()) as u64;
         let caches: Vec<_> = (0..(self.bytes / 2 / cache_bytes).max(1))
-            .map(|_| attender.add_cache(&mut space, HEADS, depth))
+            .map(|_| attender.add_cache(&mut space, HEADS, CacheTypes::default(), depth))
             .collect();
         attender.reserve(HEADS, 1);
         attender.commit(&mut space);

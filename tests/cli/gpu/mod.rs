@@ -8,7 +8,7 @@ mod promotion;
 mod speed;
 
 use crate::support::generated::Shape;
-use crate::support::sandbox::Sandbox;
+use crate::support::sandbox::{Sandbox, differences};
 
 /// Leaves a test that cannot have its cards, which has said so.
 macro_rules! or_skip {
@@ -28,14 +28,6 @@ fn small_on(sizes: &str) -> Option<Sandbox> {
 
 /// Of each of the small model's experts.
 const EXPERT_BYTES: u64 = 3 * 64 * 32 * 4;
-
-/// For each token, the largest difference between two sets of logits.
-fn differences(found: &[u32], expected: &[u32]) -> Vec<f32> {
-    assert_eq!(found.len(), expected.len());
-    let all: Vec<_> =
-        found.iter().zip(expected).map(|(&a, &b)| (f32::from_bits(a) - f32::from_bits(b)).abs()).collect();
-    all.chunks(320).map(|token| token.iter().copied().max_by(f32::total_cmp).unwrap()).collect()
-}
 
 /// For float weights, with which only the order of additions and the cache's rounding differ.
 #[track_caller]

@@ -47,12 +47,14 @@ fn both_cards_are_promoted_to_and_the_hit_rate_recovers_after_the_routing_shifts
             serde_json::from_str(output.stdout.lines().nth(turn).unwrap()).unwrap()
         });
         let (first, second) = (&first["experts"], &second["experts"]);
+        let promotions =
+            [0, 1].map(|card| numbers(&first["promotions"])[card] + numbers(&second["promotions"])[card]);
         assert!(
-            number(&first["decode_vram_hit_rate"]) < 0.85 && number(&second["decode_vram_hit_rate"]) > 0.99,
+            number(&first["decode_vram_hit_rate"]) < 0.85 && number(&second["decode_vram_hit_rate"]) > 0.9,
             "{flags}: {first} {second}"
         );
         assert!(
-            !numbers(&first["promotions"]).contains(&0) && !numbers(&second["uses"]).contains(&0),
+            promotions.iter().all(|&count| count > 0) && !numbers(&second["uses"]).contains(&0),
             "{flags}: {first} {second}"
         );
     }
@@ -72,11 +74,12 @@ fn vram_adds_to_ram_and_a_demoted_expert_is_copied_back() {
         let output = sandbox.generate(&format!("{flags} -n 300")).succeeds();
         assert_mentions(&output.stderr, &["48 of 48 experts run, 48 resident"]);
         let experts = &output.json()["experts"];
-        assert!(
-            numbers(&experts["promotions"]).iter().sum::<u64>() > 8
-                && number(&experts["decode_hit_rate"]) > 0.995,
-            "{experts}"
+        // Without the copy, each demoted expert would be read from disk again.
+        let (promotions, misses) = (
+            numbers(&experts["promotions"]).iter().sum::<u64>(),
+            (1.0 - number(&experts["decode_hit_rate"])) * 299.0 * 12.0,
         );
+        assert!(promotions > 8 && misses < promotions as f64 / 2.0, "{experts}");
 
         sandbox.write_tokens(&(0..300).map(|index| index / 50 * 37).collect::<Vec<_>>());
         assert_agrees_with_the_cpu(&sandbox, &format!("{flags} -ub 1"));

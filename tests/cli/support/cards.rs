@@ -41,6 +41,7 @@ impl Sandbox {
     pub fn with_any_cards(mut self, sizes: &str) -> Option<Self> {
         let Some(bundle) = bundle() else { return self.with_fake_cards(sizes) };
         self.variables = std::env::vars().filter(|(name, _)| name != "PREHEAT_CACHE").collect();
+        self.variables.push(("FAKE_CUDA_REPORT".into(), "report.json".into()));
         // So that the kernels are compiled once, and not for each sandbox.
         std::fs::create_dir_all(bundle.join("kernels")).unwrap();
         std::fs::create_dir_all(self.path("cache")).unwrap();

@@ -9,9 +9,14 @@ use super::model::{Model, recorded_folder};
 use super::sandbox::{Sandbox, npy_parts, words};
 use super::skip;
 
-/// The fixtures whose architectures and types the program has.
-const FIXTURES: &[&str] = &["granitemoe", "llama", "llama-moe", "qwen3moe"];
-const FIXTURE_TOLERANCE: f32 = 0.05;
+/// The fixtures whose architectures and types the program has, with their tolerances.
+const FIXTURES: &[(&str, f32)] = &[
+    ("granitemoe", 0.05),
+    ("llama", 0.05),
+    ("llama-moe", 0.05),
+    ("qwen3moe", 0.05),
+    ("qwen3moe-mixed", 0.25),
+];
 
 #[derive(Deserialize)]
 struct Note {
@@ -49,13 +54,13 @@ impl Reference {
             skip("PREHEAT_FIXTURES does not name a folder of fixtures");
             return Vec::new();
         };
-        let read = |&name: &&str| {
+        let read = |&(name, tolerance): &(&str, f32)| {
             let file = |file| fs::read(root.join(name).join(file)).unwrap();
             let tokens: Vec<u32> = serde_json::from_slice(&file("tokens.json")).unwrap();
             Self {
                 name: format!("the fixture {name}"),
                 model: Model::read(&root.join(name).join("model.gguf")),
-                note: Note { tolerance: FIXTURE_TOLERANCE, positions: (0..tokens.len()).collect(), tokens },
+                note: Note { tolerance, positions: (0..tokens.len()).collect(), tokens },
                 logits: words(npy_parts(&file("logits.npy")).1),
             }
         };

@@ -94,3 +94,11 @@ pub fn npy_parts(file: &[u8]) -> (&str, &[u8]) {
 pub fn words(bytes: &[u8]) -> Vec<u32> {
     bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).collect()
 }
+
+/// For each token, the largest difference between two sets of logits.
+pub fn differences(found: &[u32], expected: &[u32]) -> Vec<f32> {
+    assert_eq!(found.len(), expected.len());
+    let all: Vec<_> =
+        found.iter().zip(expected).map(|(&a, &b)| (f32::from_bits(a) - f32::from_bits(b)).abs()).collect();
+    all.chunks(320).map(|token| token.iter().copied().max_by(f32::total_cmp).unwrap()).collect()
+}

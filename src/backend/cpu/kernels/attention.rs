@@ -1,14 +1,19 @@
-//! Attention over an f16 cache, a block of positions at a time, with a running softmax.
+//! Attention over a KV cache, a block of positions at a time, with a running softmax.
 //!
 //! A block holds one head's keys and then its values, both as *strips* of 32 columns. Keys are transposed
 //! (a column is a position) and values are not, so scores and outputs are the same multiplication: broadcast
 //! floats times a strip, with no sum across lanes. Every query row that shares the head reads a block once.
+//!
+//! A strip is lines of 32 f16 values. For q8_0 it is lines of 32 bytes, and then f16 scales: of keys a line of
+//! them for each 32 lines, and of values one for each line.
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use super::super::simd::Simd;
 use super::elementwise::exp;
+use crate::quant::q8_0_block;
+use crate::settings::{CacheType, CacheTypes};
 
 /// Positions in a block.
 pub const BLOCK: usize = 64;
@@ -21,6 +26,7 @@ pub const MAX_QUERIES: usize = 48;
 pub struct Head {
     pub key_width: usize,
     pub value_width: usize,
+    pub types: CacheTypes,
 }
 
 impl Head {
@@ -29,23 +35,52 @@ impl Head {
         self.value_width.next_multiple_of(STRIP)
     }
 
-    /// The f16 values in one block.
+    /// These three are in units of an f16.
+    fn key_strip_length(self) -> usize {
+        match self.types.keys {
+            CacheType::F16 => STRIP * self.key_width,
+            CacheType::Q8_0 => STRIP / 2 * self.key_width + self.key_width.next_multiple_of(STRIP),
+        }
+    }
+
+    fn value_strip_length(self) -> usize {
+        BLOCK * self.types.values.bytes_for(STRIP) / size_of::<f16>()
+    }
+
     pub fn block_length(self) -> usize {
-        BLOCK * (self.key_width + self.padded_value_width())
+        BLOCK / STRIP * self.key_strip_length() + self.value_width.div_ceil(STRIP) * self.value_strip_length()
     }
 
     /// Writes the key and the value of one position into its block.
     pub fn store(self, block: &mut [f16], position: usize, key: &[f32], value: &[f32]) {
-        let (keys, values) = block.split_at_mut(BLOCK * self.key_width);
-        let at = position % BLOCK;
-        let mut column = keys[at / STRIP * STRIP * self.key_width + at % STRIP..].iter_mut().step_by(STRIP);
-        for floats in key.chunks(STRIP) {
-            let halves = &mut [f16::ZERO; STRIP][..floats.len()];
-            halves.convert_from_f32_slice(floats);
-            halves.iter().zip(&mut column).for_each(|(&half, cell)| *cell = half);
+        let (keys, values) = block.split_at_mut(BLOCK / STRIP * self.key_strip_length());
+        let (at, column) = (position % BLOCK, position % STRIP);
+        let keys = &mut keys[at / STRIP * self.key_strip_length()..][..self.key_strip_length()];
+        for (first, floats) in (0..).step_by(STRIP).zip(key.chunks(STRIP)) {
+            fn scatter<T: Copy>(cells: &mut [T], values: &[T]) {
+                values.iter().zip(cells.iter_mut().step_by(STRIP)).for_each(|(&value, cell)| *cell = value);
+            }
+            if self.types.keys == CacheType::F16 {
+                let halves = &mut [f16::ZERO; STRIP][..floats.len()];
+                halves.convert_from_f32_slice(floats);
+                scatter(&mut keys[first * STRIP + column..], halves);
+            } else {
+                let ((codes, scales), (scale, bytes)) =
+                    (keys.split_at_mut(STRIP / 2 * self.key_width), q8_0_block(floats));
+                scales[first + column] = scale;
+                scatter(
+                    &mut bytemuck::cast_slice_mut(codes)[first * STRIP + column..],
+                    &bytes[..floats.len()],
+                );
+            }
         }
-        for (strip, floats) in values.chunks_exact_mut(BLOCK * STRIP).zip(value.chunks(STRIP)) {
-            strip[at * STRIP..][..floats.len()].convert_from_f32_slice(floats);
+        for (strip, floats) in values.chunks_exact_mut(self.value_strip_length()).zip(value.chunks(STRIP)) {
+            if self.types.values == CacheType::F16 {
+                strip[at * STRIP..][..floats.len()].convert_from_f32_slice(floats);
+            } else {
+                let (codes, scales) = strip.split_at_mut(STRIP / 2 * BLOCK);
+                (scales[at], bytemuck::cast_slice_mut::<_, [i8; STRIP]>(codes)[at]) = q8_0_block(floats);
+            }
         }
     }
 }
@@ -93,26 +128,33 @@ pub fn attend<S: Simd>(simd: S, work: &Attention, outputs: &mut [f32], softmaxes
 
     for start in work.positions.clone().step_by(BLOCK) {
         let block = &work.cache[start / BLOCK * work.block_stride..][..head.block_length()];
-        let (keys, values) = block.split_at(BLOCK * head.key_width);
+        let (keys, values) = block.split_at(BLOCK / STRIP * head.key_strip_length());
         let length = BLOCK.min(work.positions.end - start);
         let ahead = work.block_stride;
 
         for (index, strip) in
-            keys.chunks_exact(STRIP * head.key_width).enumerate().take(length.div_ceil(STRIP))
+            keys.chunks_exact(head.key_strip_length()).enumerate().take(length.div_ceil(STRIP))
         {
             let sums = &mut scores.as_flattened_mut()[index * STRIP..];
-            let product = Product { rows, left: work.queries, left_width: head.key_width, strip, ahead };
-            product.add_to::<S, false>(simd, sums, BLOCK);
+            let (left, depth) = (work.queries, head.key_width);
+            let product = Product { rows, left, left_width: depth, strip, depth, ahead };
+            match head.types.keys {
+                CacheType::F16 => product.add_to::<S, false, false>(simd, sums, BLOCK),
+                CacheType::Q8_0 => product.add_to::<S, false, true>(simd, sums, BLOCK),
+            }
         }
         for (row, output) in outputs.chunks_exact_mut(value_width).enumerate().take(rows) {
             let seen = work.ends[row].saturating_sub(start).min(length);
             scores[row][seen..].fill(f32::NEG_INFINITY);
             weigh(simd, &mut scores[row], &mut softmaxes[row], output);
         }
-        for (index, strip) in values.chunks_exact(BLOCK * STRIP).enumerate() {
-            let (left, strip) = (scores.as_flattened(), &strip[..length * STRIP]);
-            let product = Product { rows, left, left_width: BLOCK, strip, ahead };
-            product.add_to::<S, true>(simd, &mut outputs[index * STRIP..], value_width);
+        for (index, strip) in values.chunks_exact(head.value_strip_length()).enumerate() {
+            let (left, sums) = (scores.as_flattened(), &mut outputs[index * STRIP..]);
+            let product = Product { rows, left, left_width: BLOCK, strip, depth: length, ahead };
+            match head.types.values {
+                CacheType::F16 => product.add_to::<S, true, false>(simd, sums, value_width),
+                CacheType::Q8_0 => product.add_to::<S, true, true>(simd, sums, value_width),
+            }
         }
     }
 }
@@ -147,52 +189,84 @@ fn weigh<S: Simd>(simd: S, scores: &mut [f32; BLOCK], softmax: &mut Softmax, out
 struct Product<'a> {
     rows: usize,
     left: &'a [f32],
+    /// Also the lines that the strip has room for.
     left_width: usize,
     strip: &'a [f16],
+    /// The lines to multiply.
+    depth: usize,
     /// How many values on the same strip of the next block lies.
     ahead: usize,
 }
 
 impl Product<'_> {
-    /// Adds the product to rows of `sums` that lie `stride` apart or, without `KEEP`, replaces them.
+    /// For `VALUES` it adds the product to rows of `sums` that lie `stride` apart, and for keys it replaces them.
     #[inline(always)]
-    fn add_to<S: Simd, const KEEP: bool>(&self, simd: S, sums: &mut [f32], stride: usize) {
+    fn add_to<S: Simd, const VALUES: bool, const Q8: bool>(&self, simd: S, sums: &mut [f32], stride: usize) {
         let mut row = 0;
         while row < self.rows {
             let sums = &mut sums[row * stride..];
             // As many sums as there are registers for, and at least enough to hide the latency of one.
             row += match (self.rows - row, S::LANES) {
-                (6 | 7 | 9.., _) => self.block::<S, KEEP, 6, 2>(simd, row, sums, stride),
-                (4.., _) => self.block::<S, KEEP, 4, 2>(simd, row, sums, stride),
-                (2.., 8) => self.block::<S, KEEP, 2, 4>(simd, row, sums, stride),
-                (2.., _) => self.block::<S, KEEP, 2, 2>(simd, row, sums, stride),
-                _ => self.block::<S, KEEP, 1, 2>(simd, row, sums, stride),
+                (6 | 7 | 9.., _) => self.block::<S, VALUES, Q8, 6, 2>(simd, row, sums, stride),
+                (4.., _) => self.block::<S, VALUES, Q8, 4, 2>(simd, row, sums, stride),
+                (2.., 8) => self.block::<S, VALUES, Q8, 2, 4>(simd, row, sums, stride),
+                (2.., _) => self.block::<S, VALUES, Q8, 2, 2>(simd, row, sums, stride),
+                _ => self.block::<S, VALUES, Q8, 1, 2>(simd, row, sums, stride),
             };
         }
     }
 
     /// Does `ROWS` rows, `VECTORS` vectors of columns at a time, and returns `ROWS`.
     #[inline(always)]
-    fn block<S: Simd, const KEEP: bool, const ROWS: usize, const VECTORS: usize>(
+    fn block<S: Simd, const VALUES: bool, const Q8: bool, const ROWS: usize, const VECTORS: usize>(
         &self,
         simd: S,
         first_row: usize,
         sums: &mut [f32],
         stride: usize,
     ) -> usize {
-        let (lines, width) = (self.strip.as_chunks::<STRIP>().0, self.left_width);
+        let (width, line_length) = (self.left_width, if Q8 { STRIP / 2 } else { STRIP });
+        let (lines, scales) = self.strip.split_at(width * line_length);
         let left = self.left[first_row * width..][..ROWS * width].as_ptr();
         let sums = sums[..(ROWS - 1) * stride + STRIP].as_mut_ptr();
-        assert!(lines.len() <= width && VECTORS * S::LANES <= STRIP);
+        let scale_count = if !Q8 {
+            0
+        } else if VALUES {
+            width
+        } else {
+            width.next_multiple_of(STRIP)
+        };
+        assert!(self.depth <= width && VECTORS * S::LANES <= STRIP && scales.len() == scale_count);
         for column in (0..STRIP).step_by(VECTORS * S::LANES) {
             let mut block = [[simd.splat(0.0); VECTORS]; ROWS];
             // SAFETY: the slices above cover `ROWS` rows, and the columns stay within a strip.
             unsafe {
-                for (depth, line) in lines.iter().enumerate() {
-                    simd.prefetch(line.as_ptr().wrapping_add(self.ahead).cast());
+                let mut factors = [0.0; STRIP];
+                for depth in 0..self.depth {
+                    let line = lines.as_ptr().add(depth * line_length);
+                    simd.prefetch(line.wrapping_add(self.ahead).cast());
+                    if Q8 && depth % STRIP == 0 {
+                        for at in (0..STRIP).step_by(S::LANES) {
+                            simd.store(
+                                factors.as_mut_ptr().add(at),
+                                simd.load_f16(scales.as_ptr().add(depth + at).cast()),
+                            );
+                        }
+                    }
                     let mut right = [simd.splat(0.0); VECTORS];
                     for (vector, right) in right.iter_mut().enumerate() {
-                        *right = simd.load_f16(line.as_ptr().add(column + vector * S::LANES).cast());
+                        let at = column + vector * S::LANES;
+                        *right = match (Q8, VALUES) {
+                            (false, _) => simd.load_f16(line.add(at).cast()),
+                            (true, false) => simd.mul(
+                                simd.load_signed_bytes(line.cast::<i8>().add(at)),
+                                simd.load(factors.as_ptr().add(at)),
+                            ),
+                            (true, true) => simd.mul(
+                                simd.load_signed_bytes(line.cast::<i8>().add(at)),
+                                simd.splat(factors[depth % STRIP]),
+                            ),
+                        };
                     }
                     for (row, block) in block.iter_mut().enumerate() {
                         let left = simd.splat(*left.add(row * width + depth));
@@ -204,7 +278,7 @@ impl Product<'_> {
                 for (row, block) in block.into_iter().enumerate() {
                     for (vector, sum) in block.into_iter().enumerate() {
                         let at = sums.add(row * stride + column + vector * S::LANES);
-                        simd.store(at, if KEEP { simd.add(sum, simd.load(at)) } else { sum });
+                        simd.store(at, if VALUES { simd.add(sum, simd.load(at)) } else { sum });
                     }
                 }
             }

@@ -13,6 +13,8 @@ const TOKENS: usize = 3;
 pub const F32: u32 = TensorType::F32 as u32;
 pub const F16: u32 = TensorType::F16 as u32;
 pub const BF16: u32 = TensorType::BF16 as u32;
+/// BF16 with the inputs rounded to it too, for an instruction set that has such products.
+pub const BF16_PAIRS: u32 = u32::MAX;
 
 #[inline(always)]
 pub fn multiply<S: Simd, const KIND: u32>(simd: S, weights: Weights, inputs: Inputs, out: &mut [Tile]) {
@@ -44,13 +46,19 @@ fn multiply_block<S: Simd, const KIND: u32, const COUNT: usize>(
     out: &mut [Tile],
 ) -> usize {
     let tokens: [&[f32]; COUNT] = std::array::from_fn(|token| inputs.floats_of(first_token + token));
-    let (value_bytes, whole) = (if KIND == F32 { 4 } else { 2 }, inputs.width / S::LANES * S::LANES);
+    let (value_bytes, step) =
+        (if KIND == F32 { 4 } else { 2 }, if KIND == BF16_PAIRS { 2 * S::LANES } else { S::LANES });
+    let whole = inputs.width / step * step;
+    assert!(KIND != BF16_PAIRS || simd.has_bf16_pairs());
     let mut sums = [[simd.splat(0.0); ROWS]; COUNT];
-    for column in (0..whole).step_by(S::LANES) {
+    for column in (0..whole).step_by(step) {
         let mut values = [simd.splat(0.0); COUNT];
         for (values, token) in values.iter_mut().zip(tokens) {
-            // SAFETY: a vector from `column` ends within `whole`.
-            *values = unsafe { simd.load(token.as_ptr().add(column)) };
+            let at = token.as_ptr().wrapping_add(column);
+            // SAFETY: a step from `column` ends within `whole`.
+            *values = unsafe {
+                if KIND == BF16_PAIRS { simd.as_floats(simd.load_as_bf16(at)) } else { simd.load(at) }
+            };
         }
         for (row, bytes) in rows.iter().enumerate() {
             let at = bytes.as_ptr().wrapping_add(column * value_bytes);
@@ -60,13 +68,20 @@ fn multiply_block<S: Simd, const KIND: u32, const COUNT: usize>(
             // SAFETY: rows are as wide as the inputs.
             let weights = unsafe {
                 match KIND {
-                    F32 => simd.load(at.cast()),
+                    F32 | BF16_PAIRS => simd.load(at.cast()),
                     F16 => simd.load_f16(at.cast()),
                     _ => simd.load_bf16(at.cast()),
                 }
             };
             for token in 0..COUNT {
-                sums[token][row] = simd.mul_add(weights, values[token], sums[token][row]);
+                let sum = &mut sums[token][row];
+                *sum = match KIND {
+                    // SAFETY: the instruction set was asked above.
+                    BF16_PAIRS => unsafe {
+                        simd.add_bf16_pairs(*sum, simd.bits(weights), simd.bits(values[token]))
+                    },
+                    _ => simd.mul_add(weights, values[token], *sum),
+                };
             }
         }
     }
@@ -87,7 +102,7 @@ fn multiply_block<S: Simd, const KIND: u32, const COUNT: usize>(
 
 #[cold]
 fn short_dot(kind: TensorType, bytes: &[u8], values: &[f32]) -> f32 {
-    let weights = &mut [0.0; super::super::simd::MAX_LANES][..values.len()];
+    let weights = &mut [0.0; 2 * super::super::simd::MAX_LANES][..values.len()];
     kind.dequantize(bytes, weights);
     weights.iter().zip(values).map(|(weight, value)| weight * value).sum()
 }

@@ -54,17 +54,20 @@ impl<S: Simd> Sums<S> {
         // SAFETY: the caller vouches for the span; every other pointer is to an array of a vector's size.
         unsafe {
             let own = F::scales(simd, span);
+            let (input_scales, has_offsets) =
+                (narrow.load(input.scales.as_ptr()), F::HAS_MINIMUMS || zero::<S, F>() != 0);
+            let offsets = if F::HAS_MINIMUMS { own.minimums } else { own.scales };
             for half in 0..1 + usize::from(F::HAS_HALVES) {
-                let joint = narrow.mul(own[half], narrow.load(input.scales.as_ptr()));
-                narrow.store(scales[half].as_mut_ptr(), joint);
-                if F::HAS_HALVES {
-                    let sums = narrow.load_ints(input.negated_half_sums[half].as_ptr().cast());
-                    self.offsets = narrow.mul_add(joint, narrow.to_floats(sums), self.offsets);
+                narrow.store(scales[half].as_mut_ptr(), narrow.mul(own.scales[half], input_scales));
+                if has_offsets && F::HAS_HALVES {
+                    let sums =
+                        narrow.to_floats(narrow.load_ints(input.negated_half_sums[half].as_ptr().cast()));
+                    self.offsets =
+                        narrow.mul_add(narrow.mul(offsets[half], input_scales), sums, self.offsets);
+                } else if has_offsets {
+                    self.offsets =
+                        narrow.mul_add(offsets[0], narrow.load(input.negated_totals.as_ptr()), self.offsets);
                 }
-            }
-            if !F::HAS_HALVES && (F::HAS_MINIMUMS || zero::<S, F>() != 0) {
-                let totals = narrow.load(input.negated_totals.as_ptr());
-                self.offsets = narrow.mul_add(own[usize::from(F::HAS_MINIMUMS)], totals, self.offsets);
             }
             eight_times!(|vector| {
                 let group = vector * S::LANES / 8;

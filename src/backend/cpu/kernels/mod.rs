@@ -6,6 +6,7 @@ mod floats;
 mod formats;
 pub mod inputs;
 mod matvec;
+mod peaks;
 #[cfg(test)]
 mod tests;
 mod tiled;
@@ -13,8 +14,9 @@ mod tiled;
 use std::sync::LazyLock;
 
 use attention::{Attention, Softmax};
-use formats::Format;
+use formats::{Format, with_format};
 use inputs::{GROUP, Inputs, Span};
+pub use peaks::REGISTER_PRODUCTS;
 
 use super::simd::{self, Simd};
 use crate::backend::Pairing;
@@ -69,6 +71,9 @@ pub trait Kernels: Send + Sync {
     /// Turns the start of each head by `angles`: the cosines, then the sines.
     fn rotate(&self, heads: &mut [f32], head_width: usize, angles: &[f32], pairing: Pairing);
     fn attend(&self, work: &Attention, outputs: &mut [f32], softmaxes: &mut [Softmax]);
+    /// These two only take time.
+    fn read_all(&self, bytes: &[u8]);
+    fn multiply_in_registers(&self);
 }
 
 /// Compiles an expression for the instruction set.
@@ -91,6 +96,11 @@ impl<S: Simd> Kernels for S {
         assert!(
             weights.width == inputs.width && out.len() == inputs.picks.len() && weights.rows() <= TILE_ROWS
         );
+        macro_rules! multiply {
+            ($format:ty) => {
+                multiply_quantized::<S, $format>(simd, weights, inputs, out)
+            };
+        }
         match weights.kind {
             TensorType::F32 => {
                 compiled!(simd, floats::multiply::<S, { floats::F32 }>(simd, weights, inputs, out))
@@ -98,14 +108,13 @@ impl<S: Simd> Kernels for S {
             TensorType::F16 => {
                 compiled!(simd, floats::multiply::<S, { floats::F16 }>(simd, weights, inputs, out))
             }
+            TensorType::BF16 if out.len() >= TILED_TOKENS && simd.has_bf16_pairs() => {
+                compiled!(simd, floats::multiply::<S, { floats::BF16_PAIRS }>(simd, weights, inputs, out))
+            }
             TensorType::BF16 => {
                 compiled!(simd, floats::multiply::<S, { floats::BF16 }>(simd, weights, inputs, out))
             }
-            TensorType::Q8_0 => multiply_quantized::<S, formats::Q8_0>(simd, weights, inputs, out),
-            TensorType::Q4_K => multiply_quantized::<S, formats::Q4_K>(simd, weights, inputs, out),
-            TensorType::Q5_K => multiply_quantized::<S, formats::Q5_K>(simd, weights, inputs, out),
-            TensorType::Q6_K => multiply_quantized::<S, formats::Q6_K>(simd, weights, inputs, out),
-            kind => unreachable!("{kind} is refused at load"),
+            kind => with_format!(kind, multiply),
         }
     }
 
@@ -147,6 +156,14 @@ impl<S: Simd> Kernels for S {
     fn attend(&self, work: &Attention, outputs: &mut [f32], softmaxes: &mut [Softmax]) {
         compiled!(self, attention::attend(*self, work, outputs, softmaxes));
     }
+
+    fn read_all(&self, bytes: &[u8]) {
+        compiled!(self, peaks::read_all(*self, bytes));
+    }
+
+    fn multiply_in_registers(&self) {
+        compiled!(self, peaks::multiply_in_registers(*self));
+    }
 }
 
 fn multiply_quantized<S: Simd, F: Format>(simd: S, weights: Weights, inputs: Inputs, out: &mut [Tile]) {
@@ -163,9 +180,12 @@ pub static AVAILABLE: LazyLock<Vec<Box<dyn Kernels>>> = LazyLock::new(|| {
     let mut sets: Vec<Box<dyn Kernels>> = vec![Box::new(simd::scalar::Scalar)];
     #[cfg(target_arch = "x86_64")]
     {
-        sets.extend(simd::avx2::Avx2::detect().map(|simd| Box::new(simd) as _));
+        sets.extend(simd::avx2::Avx2::<false>::detect().map(|simd| Box::new(simd) as _));
+        sets.extend(simd::avx2::Avx2::<true>::detect().map(|simd| Box::new(simd) as _));
         sets.extend(simd::avx512::Avx512::detect().map(|simd| Box::new(simd) as _));
     }
+    #[cfg(target_arch = "aarch64")]
+    sets.extend(simd::neon::Neon::detect().map(|simd| Box::new(simd) as _));
     sets
 });
 

@@ -16,7 +16,7 @@ use rand_chacha::ChaCha8Rng;
 
 use super::{AVAILABLE, Kernels, choose};
 
-const EVERY_SET: [&str; 3] = ["scalar", "avx2", "avx512"];
+const EVERY_SET: [&str; 5] = ["scalar", "avx2", "avxvnni", "avx512", "neon"];
 
 /// The instruction sets under test, the scalar one first.
 static SETS: LazyLock<Vec<&'static dyn Kernels>> = LazyLock::new(|| {

@@ -7,7 +7,7 @@
 use std::mem::MaybeUninit;
 
 use super::super::simd::{MAX_LANES, Simd, eight_times};
-use super::formats::{Format, PaddedSpan, add_products, multipliable_codes, zero};
+use super::formats::{Format, PaddedSpan, Scales, add_products, multipliable_codes, zero};
 use super::inputs::{Inputs, SPAN, SPAN_GROUPS, Span};
 use super::{Tile, Weights};
 
@@ -15,15 +15,15 @@ use super::{Tile, Weights};
 const VECTORS: usize = 2;
 /// A group's 32 codes take this many steps of four.
 const STEPS: usize = 8;
-/// The spans of a narrow panel, which then takes 20 KiB. A wide one has half as many.
+/// The spans of a narrow panel, which then touches 18 to 24 KiB. A wide one has half as many.
 const MAX_PANEL_SPANS: usize = 4;
 
 /// One group of columns of a panel.
 #[repr(C)]
 struct Columns<S: Simd> {
     codes: [[S::Ints; VECTORS]; STEPS],
-    /// As [`Format::scales`] gives them.
-    scales: [[S::Floats; VECTORS]; 2],
+    /// The scales and then the minimums, as many of each as the format has.
+    scales: [[S::Floats; VECTORS]; 4],
 }
 
 type PanelSpan<S> = [Columns<S>; SPAN_GROUPS];
@@ -91,7 +91,7 @@ fn unpack<S: Simd, F: Format>(
         let mut sources = [rows.as_ptr(); MAX_LANES];
         for (lane, (source, padded)) in sources.iter_mut().zip(&mut padded).enumerate().take(S::LANES) {
             let blocks = &rows[((vector * S::LANES + lane) * row_bytes).min(last_row)..][start..row_bytes];
-            *source = match blocks.len() < F::SPAN_BYTES {
+            *source = match F::KIND.block().0 < SPAN && blocks.len() < F::SPAN_BYTES {
                 true => padded.write(PaddedSpan::new(blocks)).as_ptr(),
                 false => blocks.as_ptr(),
             };
@@ -112,12 +112,18 @@ fn unpack<S: Simd, F: Format>(
                 }
             });
             for first_lane in (0..S::LANES).step_by(8) {
-                let mut squares = [[narrow.splat_int(0); MAX_LANES]; 2];
+                let (mut squares, halves) =
+                    ([[narrow.splat_int(0); MAX_LANES]; 4], 1 + usize::from(F::HAS_HALVES));
                 for lane in 0..8 {
-                    let [first, second] = F::scales(simd, sources[first_lane + lane]);
-                    (squares[0][lane], squares[1][lane]) = (narrow.bits(first), narrow.bits(second));
+                    let Scales { scales, minimums } = F::scales(simd, sources[first_lane + lane]);
+                    for half in 0..halves {
+                        (squares[half][lane], squares[halves + half][lane]) =
+                            (narrow.bits(scales[half]), narrow.bits(minimums[half]));
+                    }
                 }
-                for (set, square) in squares.iter_mut().enumerate() {
+                for (set, square) in
+                    squares.iter_mut().enumerate().take(halves << usize::from(F::HAS_MINIMUMS))
+                {
                     narrow.transpose(square);
                     for (group, &scales) in square.iter().enumerate().take(SPAN_GROUPS) {
                         let lanes = (&raw mut (*out.add(group)).scales[set][vector]).cast::<f32>();
@@ -171,8 +177,7 @@ fn multiply_tokens<S: Simd, F: Format, const TOKENS: usize>(
 
 /// How many steps a partial sum can take before it might overflow.
 const fn safe_steps<S: Simd, F: Format>() -> usize {
-    let largest_code = if F::BITS == 8 { 128 } else { (1 << F::BITS) - 1 };
-    if S::WIDE_SUMS { STEPS } else { 1 << (i16::MAX as usize / (2 * largest_code * 127)).ilog2() }
+    if S::WIDE_SUMS { STEPS } else { 1 << (i16::MAX as usize / (2 * F::LARGEST_CODE * 127)).ilog2() }
 }
 
 #[inline(always)]
@@ -215,6 +220,10 @@ unsafe fn multiply_group<S: Simd, F: Format, const TOKENS: usize>(
                         let sum = &mut scaled[token][vector];
                         *sum =
                             if half == 0 { simd.mul(dots, scale) } else { simd.mul_add(dots, scale, *sum) };
+                        if F::HAS_MINIMUMS && F::HAS_HALVES {
+                            let codes = simd.to_floats(simd.splat_int(span.negated_half_sums[half][group]));
+                            *sum = simd.mul_add(columns.scales[2 + half][vector], codes, *sum);
+                        }
                     }
                 }
             }
@@ -228,7 +237,7 @@ unsafe fn multiply_group<S: Simd, F: Format, const TOKENS: usize>(
             unsafe {
                 let at = sums[token].add(vector * S::LANES);
                 let mut sum = simd.mul_add(scaled, simd.splat(scale), simd.load(at));
-                if F::HAS_MINIMUMS {
+                if F::HAS_MINIMUMS && !F::HAS_HALVES {
                     sum = simd.mul_add(columns.scales[1][vector], simd.splat(total), sum);
                 }
                 simd.store(at, sum);

@@ -1,32 +1,37 @@
-//! AVX2 with FMA and F16C: every x86 CPU since 2015.
+//! AVX2 with FMA and F16C: every x86 CPU since 2015. With `VNNI`, also the dot product of Intel's since Alder
+//! Lake that have no AVX-512.
 
 use std::arch::x86_64::*;
 
 use super::{MAX_LANES, NarrowSimd, Simd, features, intrinsics};
 
 #[derive(Clone, Copy)]
-pub struct Avx2(());
+pub struct Avx2<const VNNI: bool = false>(());
 
-features!(Avx2 = Avx2(()), "avx2", "fma", "f16c", "bmi1", "bmi2");
+features!(Avx2<false> = Avx2(()), is_x86_feature_detected: "avx2", "fma", "f16c", "bmi1", "bmi2");
+features!(Avx2<true> = Avx2(()), is_x86_feature_detected: "avx2", "fma", "f16c", "bmi1", "bmi2", "avxvnni");
 
-impl Simd for Avx2 {
-    const NAME: &'static str = "avx2";
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
+    const NAME: &'static str = if VNNI { "avxvnni" } else { "avx2" };
     const LANES: usize = 8;
-    const WIDE_SUMS: bool = false;
+    const WIDE_SUMS: bool = VNNI;
+    const SIGNED_CODES: bool = !VNNI;
 
     type Floats = __m256;
     type Ints = __m256i;
-    type Narrow = Self;
+    type Narrow = Avx2;
 
     #[inline(always)]
-    fn narrow(self) -> Self {
-        self
+    fn narrow(self) -> Avx2 {
+        Avx2(())
     }
 
     #[inline(always)]
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
         // SAFETY: `self` proves that the CPU has the features.
-        unsafe { Self::with_features(kernel) }
+        unsafe {
+            if VNNI { Avx2::<true>::with_features(kernel) } else { Avx2::<false>::with_features(kernel) }
+        }
     }
 
     #[inline(always)]
@@ -39,6 +44,9 @@ impl Simd for Avx2 {
         unsafe fn load_f16(from: *const u16) -> __m256 { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }
         unsafe fn load_bf16(from: *const u16) -> __m256 {
             _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))))
+        }
+        unsafe fn load_signed_bytes(from: *const i8) -> __m256 {
+            _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast())))
         }
         unsafe fn store(to: *mut f32, values: __m256) -> () { _mm256_storeu_ps(to, values) }
         unsafe fn load_ints(from: *const u8) -> __m256i { _mm256_loadu_si256(from.cast()) }
@@ -80,6 +88,7 @@ impl Simd for Avx2 {
         fn as_floats(bits: __m256i) -> __m256 { _mm256_castsi256_ps(bits) }
 
         fn splat_int(value: i32) -> __m256i { _mm256_set1_epi32(value) }
+        fn join(groups: [__m256i; 2]) -> __m256i { groups[0] }
         fn add_ints(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
         fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
         fn xor(a: __m256i, b: __m256i) -> __m256i { _mm256_xor_si256(a, b) }
@@ -96,8 +105,11 @@ impl Simd for Avx2 {
             }
         }
 
-        fn open_sum(_total: __m256i) -> __m256i { _mm256_setzero_si256() }
+        fn open_sum(total: __m256i) -> __m256i { if VNNI { total } else { _mm256_setzero_si256() } }
         fn add_products<const SIGNED: bool>(partial: __m256i, codes: __m256i, inputs: __m256i) -> __m256i {
+            if VNNI {
+                return _mm256_dpbusd_avx_epi32(partial, codes, inputs);
+            }
             let products = if SIGNED {
                 _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(inputs, codes))
             } else {
@@ -106,7 +118,7 @@ impl Simd for Avx2 {
             _mm256_add_epi16(partial, products)
         }
         fn close_sum(total: __m256i, partial: __m256i) -> __m256i {
-            _mm256_add_epi32(total, _mm256_madd_epi16(partial, _mm256_set1_epi16(1)))
+            if VNNI { partial } else { _mm256_add_epi32(total, _mm256_madd_epi16(partial, _mm256_set1_epi16(1))) }
         }
     }
 }
@@ -159,6 +171,14 @@ impl NarrowSimd for Avx2 {
             [_mm256_cvtepi32_ps(even), _mm256_cvtepi32_ps(_mm256_srai_epi32::<8>(pairs))]
         }
         fn splat_f16(bits: u16) -> __m256 { _mm256_cvtph_ps(_mm_set1_epi16(bits as i16)) }
+
+        fn twice(bytes: [u8; 16]) -> __m256i { _mm256_broadcastsi128_si256(bytemuck::cast(bytes)) }
+        fn look_up(table: __m256i, indices: __m256i) -> __m256i { _mm256_shuffle_epi8(table, indices) }
+        fn equal_bytes(a: __m256i, b: __m256i) -> __m256i { _mm256_cmpeq_epi8(a, b) }
+        fn shift_by(ints: __m256i, bits: __m256i) -> __m256i { _mm256_srlv_epi32(ints, bits) }
+        fn multiply_words<const HIGH: bool>(a: __m256i, b: __m256i) -> __m256i {
+            if HIGH { _mm256_mulhi_epu16(a, b) } else { _mm256_mullo_epi16(a, b) }
+        }
     }
 }
 

@@ -1,4 +1,5 @@
-//! AVX-512 with VNNI: Intel's server CPUs since Cascade Lake, and AMD's since Zen 4.
+//! AVX-512 with VNNI: Intel's server CPUs since Cascade Lake, and AMD's since Zen 4. Its BF16 instructions are
+//! used where they are there too.
 
 use std::arch::x86_64::*;
 
@@ -9,7 +10,8 @@ use super::{MAX_LANES, Simd, features, intrinsics};
 pub struct Avx512(Avx2);
 
 features!(
-    Avx512 = Avx512(Avx2::detect()?),
+    Avx512 = Avx512(Avx2::<false>::detect()?),
+    is_x86_feature_detected:
     "avx512f",
     "avx512bw",
     "avx512dq",
@@ -23,6 +25,7 @@ impl Simd for Avx512 {
     const NAME: &'static str = "avx512";
     const LANES: usize = 16;
     const WIDE_SUMS: bool = true;
+    const SIGNED_CODES: bool = false;
 
     type Floats = __m512;
     type Ints = __m512i;
@@ -45,6 +48,11 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn has_bf16_pairs(self) -> bool {
+        is_x86_feature_detected!("avx512bf16")
+    }
+
+    #[inline(always)]
     fn open_sum(self, total: __m512i) -> __m512i {
         total
     }
@@ -60,6 +68,11 @@ impl Simd for Avx512 {
         unsafe fn load_bf16(from: *const u16) -> __m512 {
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))))
         }
+        unsafe fn load_signed_bytes(from: *const i8) -> __m512 {
+            _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast())))
+        }
+        unsafe fn load_as_bf16(from: *const f32) -> __m512i { round_to_bf16(_mm512_loadu_ps(from), _mm512_loadu_ps(from.add(16))) }
+        unsafe fn add_bf16_pairs(sums: __m512, a: __m512i, b: __m512i) -> __m512 { add_bf16_pairs(sums, a, b) }
         unsafe fn store(to: *mut f32, values: __m512) -> () { _mm512_storeu_ps(to, values) }
         unsafe fn load_ints(from: *const u8) -> __m512i { _mm512_loadu_si512(from.cast()) }
         unsafe fn load_groups(from: [*const u8; 2]) -> __m512i {
@@ -100,6 +113,7 @@ impl Simd for Avx512 {
         fn as_floats(bits: __m512i) -> __m512 { _mm512_castsi512_ps(bits) }
 
         fn splat_int(value: i32) -> __m512i { _mm512_set1_epi32(value) }
+        fn join(groups: [__m256i; 2]) -> __m512i { _mm512_inserti64x4::<1>(_mm512_castsi256_si512(groups[0]), groups[1]) }
         fn add_ints(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
         fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
@@ -132,4 +146,31 @@ fn pass_through_register(mut ints: __m512i) -> __m512i {
     // SAFETY: the assembly is only a comment.
     unsafe { std::arch::asm!("/* {0} */", inout(zmm_reg) ints, options(nomem, nostack, preserves_flags)) };
     ints
+}
+
+/// These two are assembly, so that they inline into kernels that are compiled without the feature.
+///
+/// # Safety
+/// The CPU must have AVX-512 BF16.
+#[inline]
+#[target_feature(enable = "avx512f")]
+unsafe fn round_to_bf16(low: __m512, high: __m512) -> __m512i {
+    let rounded;
+    // SAFETY: the caller vouches for the instruction, which touches only its registers.
+    unsafe {
+        std::arch::asm!("vcvtne2ps2bf16 {0}, {1}, {2}", lateout(zmm_reg) rounded, in(zmm_reg) high, in(zmm_reg) low, options(pure, nomem, nostack, preserves_flags));
+    }
+    rounded
+}
+
+/// # Safety
+/// As above.
+#[inline]
+#[target_feature(enable = "avx512f")]
+unsafe fn add_bf16_pairs(mut sums: __m512, a: __m512i, b: __m512i) -> __m512 {
+    // SAFETY: as above.
+    unsafe {
+        std::arch::asm!("vdpbf16ps {0}, {1}, {2}", inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b, options(pure, nomem, nostack, preserves_flags));
+    }
+    sums
 }

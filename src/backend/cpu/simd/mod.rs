@@ -7,7 +7,12 @@
 pub mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub mod avx512;
+#[cfg(target_arch = "aarch64")]
+pub mod neon;
 pub mod scalar;
+
+use half::bf16;
+use half::slice::HalfFloatSliceExt;
 
 /// The widest vector, in 32-bit lanes.
 pub const MAX_LANES: usize = 16;
@@ -23,6 +28,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const LANES: usize;
     /// Whether products of bytes are summed in 32 bits. If not, a partial sum must stay within 16.
     const WIDE_SUMS: bool;
+    /// Whether codes may be signed bytes. If not, they may be any unsigned ones.
+    const SIGNED_CODES: bool;
 
     type Floats: Copy;
     type Ints: Copy;
@@ -39,6 +46,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     unsafe fn load(self, from: *const f32) -> Self::Floats;
     unsafe fn load_f16(self, from: *const u16) -> Self::Floats;
     unsafe fn load_bf16(self, from: *const u16) -> Self::Floats;
+    unsafe fn load_signed_bytes(self, from: *const i8) -> Self::Floats;
     unsafe fn store(self, to: *mut f32, values: Self::Floats);
     fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
@@ -65,6 +73,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn as_floats(self, bits: Self::Ints) -> Self::Floats;
 
     fn splat_int(self, value: i32) -> Self::Ints;
+    /// One vector from groups. A narrow one is the first.
+    fn join(self, groups: [<Self::Narrow as Simd>::Ints; 2]) -> Self::Ints;
     unsafe fn load_ints(self, from: *const u8) -> Self::Ints;
     /// 32 bytes for each group of the vector. A narrow vector does not read `from[1]`.
     unsafe fn load_groups(self, from: [*const u8; 2]) -> Self::Ints;
@@ -80,8 +90,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
 
     /// Starts a partial sum that [`close_sum`](Self::close_sum) will add to `total`.
     fn open_sum(self, total: Self::Ints) -> Self::Ints;
-    /// Adds to each lane its four products of unsigned `codes` and signed `inputs`. Without `WIDE_SUMS`, each
-    /// half of a lane sums two of them in 16 bits, and `SIGNED` makes the codes signed.
+    /// Adds to each lane its four products of `codes` and signed `inputs`. Without `WIDE_SUMS`, each half of a
+    /// lane sums two of them in 16 bits. With `SIGNED_CODES`, a code is signed if `SIGNED`, and else below 128.
     fn add_products<const SIGNED: bool>(
         self,
         partial: Self::Ints,
@@ -89,6 +99,34 @@ pub trait Simd: Copy + Send + Sync + 'static {
         inputs: Self::Ints,
     ) -> Self::Ints;
     fn close_sum(self, total: Self::Ints, partial: Self::Ints) -> Self::Ints;
+
+    /// Whether the two methods below may be called. They multiply BF16 weights faster, but round the inputs.
+    #[inline(always)]
+    fn has_bf16_pairs(self) -> bool {
+        false
+    }
+
+    /// `2 * LANES` floats in order, each rounded to the nearest BF16.
+    #[inline(always)]
+    unsafe fn load_as_bf16(self, from: *const f32) -> Self::Ints {
+        let mut rounded = [bf16::ZERO; 2 * MAX_LANES];
+        // SAFETY: the caller vouches for two vectors, and the array is at least one.
+        unsafe {
+            rounded[..2 * Self::LANES]
+                .convert_from_f32_slice(std::slice::from_raw_parts(from, 2 * Self::LANES));
+            self.load_ints(rounded.as_ptr().cast())
+        }
+    }
+
+    /// Adds to each lane the products of its two BF16 values in `a` and in `b`.
+    #[inline(always)]
+    unsafe fn add_bf16_pairs(self, sums: Self::Floats, a: Self::Ints, b: Self::Ints) -> Self::Floats {
+        let (low, high) = (
+            |pairs| self.as_floats(self.shift_left(pairs, 16)),
+            |pairs| self.as_floats(self.and(pairs, self.splat_int(!0xffff))),
+        );
+        self.mul_add(low(a), low(b), self.mul_add(high(a), high(b), sums))
+    }
 
     /// `ints`, computed at this point of the code. Left free, the compiler turns sums that were interleaved to
     /// fit the registers into one long chain after another, and spills.
@@ -115,6 +153,23 @@ pub trait NarrowSimd: Simd {
     /// The bytes at even places and those at odd places, as signed numbers.
     fn widen_alternate_bytes(self, bytes: [u8; 16]) -> [Self::Floats; 2];
     fn splat_f16(self, bits: u16) -> Self::Floats;
+
+    /// These bytes in both halves.
+    fn twice(self, bytes: [u8; 16]) -> Self::Ints;
+    /// For each byte of `indices`, which is below 16, that byte of the same half of `table`.
+    fn look_up(self, table: Self::Ints, indices: Self::Ints) -> Self::Ints;
+    /// All ones in each byte that is the same in both, and zeros in the others.
+    fn equal_bytes(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// Moves each lane's bits down by its own count, which is below 32. Zeros move in.
+    fn shift_by(self, ints: Self::Ints, bits: Self::Ints) -> Self::Ints;
+    /// The low or the high 16 bits of the products of unsigned 16-bit words.
+    fn multiply_words<const HIGH: bool>(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+
+    #[inline(always)]
+    fn shift_lanes(self, ints: Self::Ints, bits: [u32; 8]) -> Self::Ints {
+        // SAFETY: the array is one vector.
+        self.shift_by(ints, unsafe { self.load_ints(bits.as_ptr().cast()) })
+    }
 }
 
 /// Repeats `$body` with `$index` as a constant from 0 to 7, so that offsets and shifts fold.
@@ -132,12 +187,13 @@ macro_rules! eight_times {
 pub(super) use eight_times;
 
 /// Defines trait methods whose bodies are intrinsics of the implementing token's instruction set.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($(fn $name:ident$(<const $flag:ident: bool>)?($($argument:ident: $kind:ty),*) -> $result:ty $body:block)+) => {$(
         #[inline(always)]
         fn $name$(<const $flag: bool>)?(self, $($argument: $kind),*) -> $result {
             // SAFETY: `self` proves that the CPU has these instructions.
+            #[allow(unused_unsafe, reason = "some bodies only move values")]
             unsafe { $body }
         }
     )+};
@@ -149,16 +205,16 @@ macro_rules! intrinsics {
         }
     )+};
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;
 
 /// Writes a token's `detect` and its `target_feature` wrapper from one list of features.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! features {
-    ($token:ident = $value:expr, $($feature:tt),+) => {
+    ($token:ty = $value:expr, $detected:ident: $($feature:tt),+) => {
         impl $token {
             pub fn detect() -> Option<Self> {
-                ($(std::arch::is_x86_feature_detected!($feature))&&+).then_some($value)
+                ($(std::arch::$detected!($feature))&&+).then_some($value)
             }
 
             #[inline(never)]
@@ -169,5 +225,5 @@ macro_rules! features {
         }
     };
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use features;

@@ -29,6 +29,7 @@ impl Simd for Scalar {
     const NAME: &'static str = "scalar";
     const LANES: usize = 8;
     const WIDE_SUMS: bool = true;
+    const SIGNED_CODES: bool = false;
 
     type Floats = Floats;
     type Ints = Ints;
@@ -62,6 +63,11 @@ impl Simd for Scalar {
         kernel()
     }
 
+    /// So that the kernel which needs them is tested on every CPU.
+    fn has_bf16_pairs(self) -> bool {
+        true
+    }
+
     fn prefetch(self, _address: *const u8) {}
 
     fn splat(self, value: f32) -> Floats {
@@ -83,6 +89,11 @@ impl Simd for Scalar {
         unsafe { from.cast::<[half::bf16; 8]>().read_unaligned() }.map(half::bf16::to_f32)
     }
 
+    unsafe fn load_signed_bytes(self, from: *const i8) -> Floats {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { from.cast::<[i8; 8]>().read_unaligned() }.map(f32::from)
+    }
+
     unsafe fn store(self, to: *mut f32, values: Floats) {
         // SAFETY: the caller vouches for the pointer.
         unsafe { to.cast::<Floats>().write_unaligned(values) }
@@ -98,6 +109,10 @@ impl Simd for Scalar {
 
     fn splat_int(self, value: i32) -> Ints {
         [value; 8]
+    }
+
+    fn join(self, groups: [Ints; 2]) -> Ints {
+        groups[0]
     }
 
     unsafe fn load_ints(self, from: *const u8) -> Ints {
@@ -162,5 +177,30 @@ impl NarrowSimd for Scalar {
 
     fn splat_f16(self, bits: u16) -> Floats {
         [half::f16::from_bits(bits).to_f32(); 8]
+    }
+
+    fn twice(self, bytes: [u8; 16]) -> Ints {
+        cast([bytes; 2])
+    }
+
+    fn look_up(self, table: Ints, indices: Ints) -> Ints {
+        let (table, indices): ([[u8; 16]; 2], [u8; 32]) = (cast(table), cast(indices));
+        cast::<[u8; 32], _>(from_fn(|at| table[at / 16][usize::from(indices[at])]))
+    }
+
+    fn equal_bytes(self, a: Ints, b: Ints) -> Ints {
+        let (a, b): ([u8; 32], [u8; 32]) = (cast(a), cast(b));
+        cast::<[u8; 32], _>(from_fn(|at| if a[at] == b[at] { 0xff } else { 0 }))
+    }
+
+    lanewise! {
+        shift_by(ints: Ints, bits: Ints) -> Ints = (ints as u32 >> bits) as i32;
+    }
+
+    fn multiply_words<const HIGH: bool>(self, a: Ints, b: Ints) -> Ints {
+        let (a, b): ([u16; 16], [u16; 16]) = (cast(a), cast(b));
+        cast::<[u16; 16], _>(from_fn(|at| {
+            ((u32::from(a[at]) * u32::from(b[at])) >> if HIGH { 16 } else { 0 }) as u16
+        }))
     }
 }

@@ -6,7 +6,9 @@ use half::f16;
 
 use super::super::attention::{Attention, BLOCK, Head, MAX_QUERIES, Softmax};
 use super::{Expected, check, dot, norm, random};
+use crate::quant::q8_0_block;
 use crate::quant::samples::floats;
+use crate::settings::{CacheType, CacheTypes};
 
 /// Values lie between -1 and 1, so an output errs by as much as a score does, and by a few roundings more.
 const TOLERANCE: f64 = 1e-6;
@@ -27,7 +29,7 @@ impl Case {
         let mut halves =
             |count| floats(count, random).into_iter().map(|value| f16::from_f32(value).to_f32()).collect();
         Self {
-            head: Head { key_width, value_width },
+            head: Head { key_width, value_width, types: CacheTypes::default() },
             ends: (0..rows).rev().map(|back| positions.end.saturating_sub(back).max(1)).collect(),
             keys: halves(positions.end * key_width),
             values: halves(positions.end * value_width),
@@ -141,6 +143,31 @@ fn a_nan_spoils_the_rows_that_see_it() {
         let mut case = Case::new((WIDTH, WIDTH), 4, 0..BLOCK + 9);
         spoil(&mut case);
         assert!(case.expected().iter().any(|expected| expected.value.is_nan()));
+        case.check();
+    }
+}
+
+#[test]
+fn a_q8_0_cache_attends_to_the_values_that_it_can_hold() {
+    // Rounding these again changes nothing, so the reference sees what the cache holds.
+    let round = |values: &mut [f32], width: usize| {
+        for run in values.chunks_mut(width).flat_map(|row| row.chunks_mut(32)) {
+            let (scale, codes) = q8_0_block(run);
+            run.iter_mut().zip(codes).for_each(|(value, code)| *value = scale.to_f32() * f32::from(code));
+        }
+    };
+    let [f16, q8] = [CacheType::F16, CacheType::Q8_0];
+    for (widths, rows, keys, values) in
+        [((64, 64), 2, q8, q8), ((72, 40), 7, q8, f16), ((9, 72), 5, f16, q8), ((33, 8), 1, q8, q8)]
+    {
+        let mut case = Case::new(widths, rows, 0..BLOCK + 37);
+        case.head.types = CacheTypes { keys, values };
+        if keys == q8 {
+            round(&mut case.keys, widths.0);
+        }
+        if values == q8 {
+            round(&mut case.values, widths.1);
+        }
         case.check();
     }
 }

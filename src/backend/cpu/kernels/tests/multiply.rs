@@ -62,6 +62,10 @@ fn values_of(spans: &[Span]) -> Vec<f32> {
 /// Multiplies with the rows of `floats` from the last to the first. `gap_bytes` moves the weights' address.
 #[track_caller]
 fn check_product(kind: TensorType, width: usize, bytes: &[u8], floats: &[f32], gap_bytes: usize) {
+    // Some instruction sets round the inputs of BF16 weights, which changes nothing once it has been done.
+    let round =
+        |&value: &f32| if kind == TensorType::BF16 { half::bf16::from_f32(value).to_f32() } else { value };
+    let floats = &floats.iter().map(round).collect::<Vec<_>>();
     let (decoded, fenced) = (samples::decoded(kind, bytes), Fenced::new(bytes, gap_bytes));
     let (rows, tokens) = (decoded.len() / width, floats.len() / width);
     let picks: Vec<_> = (0..tokens as u32).rev().collect();

@@ -1,0 +1,225 @@
+//! The types whose codes go through tables: the IQ and FP4 ones.
+//!
+//! A codebook gives levels. With a sign as its fourth bit, a level indexes a table of 16 in a register, which
+//! gives the value raised by the type's zero.
+
+use super::super::super::simd::{NarrowSimd, Simd};
+use super::pieces::*;
+use super::{Format, SIGNED, Scales, format};
+use crate::quant::{MXFP4_SCALES, NVFP4_SCALES, TensorType, codebooks as books, iq1_m_unit, with_parity};
+
+const IQ4: [u8; 16] = table!(|i| books::IQ4_VALUES[i]; u8, 16);
+const FP4: [u8; 16] = table!(|i| books::FP4_VALUES[i] + 16; u8, 16);
+
+format! {
+    IQ4_NL, codes up to SIGNED, zero 0, halves false, minimums false;
+    |simd, span, group|
+    group { simd.look_up(simd.twice(IQ4), nibbles(simd, span, group * 18 + 2)) }
+    scales { [block_halves::<Self, _>(simd, span, 0)] }
+}
+
+const EACH_NIBBLE: [u32; 8] = table!(|i| 4 * i; u32, 8);
+
+format! {
+    IQ4_XS, codes up to SIGNED, zero 0, halves false, minimums false;
+    |simd, span, group|
+    group { simd.look_up(simd.twice(IQ4), nibbles(simd, span, 8 + group * 16)) }
+    scales {
+        let low = lane_fields(simd, simd.splat_int(read(span, 4)), EACH_NIBBLE, 15);
+        let top = lane_fields(simd, simd.splat_int(read(span, 0)), table!(|i| 12 + 2 * i; u32, 8), 48);
+        [simd.mul(simd.to_floats(simd.add_ints(simd.xor(low, top), simd.splat_int(-32))), simd.splat_f16(read(span, 0)))]
+    }
+}
+
+/// The scale in `table` for each of eight bytes.
+#[inline(always)]
+fn scales_in<N: NarrowSimd>(simd: N, table: &[f32; 256], bytes: [u8; 8]) -> N::Floats {
+    simd.as_floats(vector(simd, eight!(|group| table[usize::from(bytes[group])])))
+}
+
+format! {
+    MXFP4, codes up to 28, zero 16, halves false, minimums false;
+    |simd, span, group|
+    group { simd.look_up(simd.twice(FP4), nibbles(simd, span, group * 17 + 1)) }
+    scales { [scales_in(simd, &MXFP4_SCALES, eight!(|group| read(span, group * 17)))] }
+}
+
+format! {
+    NVFP4, codes up to 28, zero 16, halves true, minimums false;
+    |simd, span, group|
+    group {
+        let bytes = simd.twice(read(span, group / 2 * 36 + 4 + group % 2 * 16));
+        let bytes = simd.look_up(bytes, vector(simd, table!(|i| i / 16 * 8 + i % 8; u8, 32)));
+        simd.look_up(simd.twice(FP4), masked(simd, simd.shift_lanes(bytes, [0, 0, 4, 4, 0, 0, 4, 4]), 15))
+    }
+    scales { four!(half, scales_in(simd, &NVFP4_SCALES, eight!(|g| read(span, g / 2 * 36 + g % 2 * 2 + half))), 0 1) }
+}
+
+const NEGATIVE: u8 = 8;
+
+/// For seven sign bits: [`NEGATIVE`] in each of eight bytes that is.
+static SIGNS: [u64; 128] = table!(|bits| {
+    let (mut bytes, mut at) = ([0; 8], 0);
+    while at < 8 {
+        bytes[at] = (with_parity(bits) >> at & 1) as u8 * NEGATIVE;
+        at += 1;
+    }
+    u64::from_ne_bytes(bytes)
+}; u64, 128);
+
+/// Four runs of seven sign bits, `step` apart.
+#[inline(always)]
+fn packed_signs<N: NarrowSimd>(simd: N, bits: u64, step: usize) -> N::Ints {
+    vector(simd, four!(|run| SIGNS[(bits >> (step * run)) as usize & 127]))
+}
+
+#[inline(always)]
+fn entries<N: NarrowSimd>(simd: N, entries: [[u8; 8]; 4]) -> N::Ints {
+    vector(simd, four!(|run| u64::from_ne_bytes(entries[run])))
+}
+
+/// Codes from levels and signs.
+macro_rules! signed {
+    ($simd:ident, $magnitudes:ident, $zero:literal, $levels:expr, $signs:expr) => {{
+        let codes = table!(|i| if i < 8 { $zero + books::$magnitudes[i] } else { $zero - books::$magnitudes[i - 8] }; u8, 16);
+        $simd.look_up($simd.twice(codes), $simd.xor($levels, $signs))
+    }};
+}
+
+#[inline(always)]
+unsafe fn byte_at(span: *const u8, offset: usize) -> usize {
+    // SAFETY: the caller vouches for the span.
+    usize::from(unsafe { read::<u8>(span, offset) })
+}
+
+/// The f16 that starts a block, times `factor`.
+#[inline(always)]
+unsafe fn unit<N: NarrowSimd>(simd: N, span: *const u8, factor: f32) -> N::Floats {
+    // SAFETY: the caller vouches for the span.
+    simd.mul(simd.splat_f16(unsafe { read(span, 0) }), simd.splat(factor))
+}
+
+/// From the top nibble of each group's word.
+#[inline(always)]
+fn word_scales<N: NarrowSimd>(simd: N, words: N::Ints, unit: N::Floats) -> [N::Floats; 1] {
+    [odd_times(simd, simd.to_floats(simd.shift_lanes(words, [28; 8])), unit)]
+}
+
+/// From the two nibbles of each group's byte.
+#[inline(always)]
+fn nibble_scales<N: NarrowSimd>(simd: N, bytes: u64, unit: N::Floats) -> [N::Floats; 2] {
+    four!(half, odd_times(simd, simd.widen_bytes(bytes >> (4 * half) & (u64::MAX / 17)), unit), 0 1)
+}
+
+format! {
+    IQ2_XXS, codes up to 107, zero 64, halves false, minimums false;
+    |simd, span, group|
+    group {
+        let levels = entries(simd, four!(|run| books::IQ2_XXS[byte_at(span, 2 + group * 8 + run)]));
+        signed!(simd, IQ2_MAGNITUDES, 64, levels, packed_signs(simd, read::<u32>(span, 6 + group * 8).into(), 7))
+    }
+    scales { word_scales(simd, vector(simd, eight!(|group| read::<u32>(span, 6 + group * 8))), unit(simd, span, 0.125)) }
+}
+
+format! {
+    IQ2_XS, codes up to 107, zero 64, halves true, minimums false;
+    |simd, span, group|
+    group {
+        let runs = four!(|run| usize::from(read::<u16>(span, 2 + group * 8 + run * 2)));
+        let signs = vector(simd, four!(|run| SIGNS[runs[run] >> 9]));
+        signed!(simd, IQ2_MAGNITUDES, 64, entries(simd, four!(|run| books::IQ2_XS[runs[run] & 511])), signs)
+    }
+    scales { nibble_scales(simd, read(span, 66), unit(simd, span, 0.125)) }
+}
+
+/// For a byte that has the top bits of several entries: what each adds to its entry's number.
+static TOP_PAIRS: [u64; 256] =
+    table!(|byte| ((byte & 3) | (byte & 12) << 14 | (byte & 48) << 28 | (byte & 192) << 42) << 8; u64, 256);
+
+format! {
+    IQ2_S, codes up to 107, zero 64, halves true, minimums false;
+    |simd, span, group|
+    group {
+        let tops: &[u16; 4] = bytemuck::cast_ref(&TOP_PAIRS[byte_at(span, 66 + group)]);
+        // The sum is below 1,024.
+        let levels = four!(|run| *books::IQ2_S.get_unchecked(usize::from(tops[run]) + byte_at(span, 2 + group * 4 + run)));
+        signed!(simd, IQ2_MAGNITUDES, 64, entries(simd, levels), where_bits(simd, read(span, 34 + group * 4), EACH_BIT, NEGATIVE))
+    }
+    scales { nibble_scales(simd, read(span, 74), unit(simd, span, 0.125)) }
+}
+
+format! {
+    IQ3_XXS, codes up to 126, zero 64, halves false, minimums false;
+    |simd, span, group|
+    group {
+        let levels = eight!(|run| u32::from_ne_bytes(books::IQ3_XXS[byte_at(span, 2 + group * 8 + run)]));
+        signed!(simd, IQ3_XXS_MAGNITUDES, 64, vector(simd, levels), packed_signs(simd, read::<u32>(span, 66 + group * 4).into(), 7))
+    }
+    scales { word_scales(simd, simd.load_ints(span.add(66)), unit(simd, span, 0.25)) }
+}
+
+/// For each low byte of an entry's number: its levels in the low nibbles, and in the high those of the entry
+/// with the ninth bit too. So that bit can choose after the look-up, for a whole group at once.
+static IQ3_S_PAIRS: [u32; 256] = table!(|low| u32::from_ne_bytes(books::IQ3_S[low]) | u32::from_ne_bytes(books::IQ3_S[256 + low]) << 4; u32, 256);
+
+format! {
+    IQ3_S, codes up to 31, zero 16, halves false, minimums false;
+    |simd, span, group|
+    group {
+        let pairs = vector(simd, eight!(|run| IQ3_S_PAIRS[byte_at(span, 2 + group * 8 + run)]));
+        // The word ends with the group's ninth bits.
+        let shifts = lane_fields(simd, simd.splat_int(read(span, 63 + group)), table!(|i| 22 + i; u32, 8), 4);
+        let levels = masked(simd, simd.shift_by(pairs, shifts), 7);
+        signed!(simd, IQ3_S_MAGNITUDES, 16, levels, where_bits(simd, read(span, 74 + group * 4), EACH_BIT, NEGATIVE))
+    }
+    scales {
+        let codes = lane_fields(simd, simd.splat_int(read(span, 106)), EACH_NIBBLE, 15);
+        [odd_times(simd, simd.to_floats(codes), unit(simd, span, 1.0))]
+    }
+}
+
+/// The levels of four entries from their low bytes, and their top three bits `step` apart.
+#[inline(always)]
+unsafe fn iq1_levels<N: NarrowSimd>(
+    simd: N,
+    span: *const u8,
+    offset: usize,
+    tops: u16,
+    step: usize,
+) -> N::Ints {
+    // SAFETY: the caller vouches for the span.
+    let lows = unsafe { four!(|run| byte_at(span, offset + run)) };
+    entries(simd, four!(|run| books::IQ1[lows[run] | (usize::from(tops) >> (step * run) & 7) << 8]))
+}
+
+format! {
+    IQ1_S, codes up to 2, zero 0, halves false, minimums true;
+    |simd, span, group|
+    group { iq1_levels(simd, span, 2 + group * 4, read(span, 34 + group * 2), 3) }
+    scales {
+        let words = simd.look_up(simd.twice(read(span, 34)), vector(simd, table!(|i| i / 4 * 2 + 1; u8, 32)));
+        let scales = odd_times(simd, simd.to_floats(lane_fields(simd, words, [4; 8], 7)), unit(simd, span, 1.0));
+        // A level is 1 too high, and the move is an eighth up or down.
+        let zeros = simd.mul_add(simd.to_floats(simd.shift_lanes(words, [31; 8])), simd.splat(0.25), simd.splat(0.875));
+        [scales, simd.mul(scales, zeros)]
+    }
+}
+
+format! {
+    IQ1_M, codes up to 25, zero 16, halves true, minimums false;
+    |simd, span, group|
+    group {
+        let tops: u16 = read(span, 32 + group * 2);
+        let is_down = where_bits(simd, tops.into(), bits!(|i| (i / 8 * 4 + 3)), NEGATIVE);
+        // In eighths.
+        let codes = table!(|i| 9 + i % 4 * 8 - i / 8 * 2; u8, 16);
+        simd.look_up(simd.twice(codes), simd.xor(iq1_levels(simd, span, group * 4, tops, 4), is_down))
+    }
+    scales {
+        let packed: u64 = read(span, 48);
+        let unit = simd.mul(simd.splat_f16(iq1_m_unit(packed)), simd.splat(0.125));
+        let words = vector(simd, eight!(|group| (packed >> (group / 4 * 32)) as u32));
+        let first = lane_fields(simd, words, table!(|i| i % 4 / 2 * 16 + i % 2 * 6; u32, 8), 63);
+        four!(half, odd_times(simd, simd.to_floats(lane_fields(simd, first, [3 * half as u32; 8], 7)), unit), 0 1)
+    }
+}

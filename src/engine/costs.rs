@@ -1,0 +1,44 @@
+//! What a token must read and multiply, which with the machine's speeds bounds how fast it can go.
+
+use super::Source;
+use crate::backend::cpu::{Peaks, Threads};
+use crate::error::Result;
+use crate::host::Machine;
+use crate::settings::Settings;
+
+#[derive(Clone, Copy, Debug)]
+pub struct TokenCosts {
+    /// All weights that it uses, and the routed experts among them.
+    pub bytes: f64,
+    pub expert_bytes: f64,
+    /// With the layers' weights. In prefill only the last token goes through the head.
+    pub products: f64,
+}
+
+impl Source {
+    pub fn token_costs(&self) -> TokenCosts {
+        let (gguf, grid) = (&self.files.gguf, self.table.grid);
+        let mut costs = TokenCosts { bytes: 0.0, expert_bytes: 0.0, products: 0.0 };
+        // The embedding is read by row, unless it is also the head.
+        let is_read = |name: &str| name != "token_embd.weight" || gguf.tensor("output.weight").is_none();
+        for tensor in gguf.tensors().iter().filter(|tensor| is_read(&tensor.name)) {
+            let is_routed = self.table.layers.iter().any(|layer| layer.tensors.contains(&tensor.name));
+            let share = if is_routed { grid.top_k as f64 / grid.per_layer as f64 } else { 1.0 };
+            let bytes = share * tensor.extent.bytes as f64;
+            costs.bytes += bytes;
+            costs.expert_bytes += if is_routed { bytes } else { 0.0 };
+            if tensor.name.starts_with("blk.") {
+                costs.products += share * tensor.shape.iter().product::<u64>() as f64;
+            }
+        }
+        costs
+    }
+}
+
+/// The CPU's limits, with the threads and within the memory that the settings allow.
+pub fn measure_peaks(settings: &Settings) -> Result<Peaks> {
+    let Machine { memory, cpus } = Machine::detect();
+    let count = settings.threads.unwrap_or(cpus.default_threads());
+    let threads = Threads { count, nodes: Vec::new(), instruction_set: settings.instruction_set.clone() };
+    Peaks::measure(&threads, memory.available_bytes.min(settings.ram_bytes.unwrap_or(u64::MAX)) / 4)
+}
