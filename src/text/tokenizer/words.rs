@@ -118,7 +118,7 @@ impl Family {
         let compile = |pass: &Pass| {
             let regex = match pass {
                 Pass::Only(pattern) => Regex::new(pattern),
-                Pass::OrSpaces(pattern) => Regex::new_many(&[pattern, SPACES]),
+                Pass::OrSpaces(pattern) => Regex::new_many(&[pattern.as_str(), SPACES]),
             };
             regex
                 .map(Cutter)
