@@ -5,8 +5,10 @@ use crate::host::{self, Machine, Node};
 use crate::settings::{Numa, Settings};
 use crate::size::{GIB, MIB, Size};
 
-/// One part in so many of the available memory is left to the kernel and to other programs, up to a limit.
-const MARGIN_PARTS: u64 = 16;
+/// One part in so many of the available memory is left to the kernel and to other programs, within limits. A
+/// machine too small for the least leaves twice that part.
+const MARGIN_PARTS: u64 = 32;
+const LEAST_MARGIN_BYTES: u64 = 512 * MIB;
 const LARGEST_MARGIN_BYTES: u64 = 8 * GIB;
 /// Addresses that are reserved and never touched: stacks, and the heaps of threads.
 const ADDRESS_SLACK_BYTES: u64 = 256 * MIB;
@@ -53,7 +55,8 @@ impl Resources {
         }
 
         let (available_bytes, reason) = available;
-        let margin_bytes = (available_bytes / MARGIN_PARTS).min(LARGEST_MARGIN_BYTES);
+        let margin_bytes = (available_bytes / MARGIN_PARTS).clamp(LEAST_MARGIN_BYTES, LARGEST_MARGIN_BYTES);
+        let margin_bytes = margin_bytes.min(available_bytes / (MARGIN_PARTS / 2));
         let (budget_bytes, budget_reason) = match settings.ram_bytes {
             Some(bytes) if what_if || bytes <= available_bytes => (bytes, "--ram".into()),
             given => {
