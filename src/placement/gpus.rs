@@ -105,6 +105,7 @@ impl<'a> GpuPlanner<'a> {
         let (gpus, price) = self.split(layout, false)?;
         // An upload pays only with enough tokens an expert.
         let streams = !holds_all(&self.with_slots(gpus, &price));
+        let batch_alone = layout.batch;
         layout.batch =
             self.planner.batch_up_to(if streams { PAGING_BATCH } else { USUAL_BATCH }, layout.context);
         loop {
@@ -116,6 +117,14 @@ impl<'a> GpuPlanner<'a> {
                 || layout.batch == 1;
             if is_good || is_smallest || settings.batch.is_some() {
                 layout.gpus = gpus;
+                // A card that could do no more than a trifle is not worth what a tiny batch costs the CPU.
+                let is_trifling = layout.batch < batch_alone.min(USUAL_BATCH / 4)
+                    && on_cpu(&layout.gpus) == layout.gpus.stages.len();
+                let gpus = self.with_slots(layout.gpus.clone(), &price);
+                if is_trifling || !(0..self.cards.len()).any(|card| gpus.has_work(card)) {
+                    layout.batch = batch_alone;
+                    layout.gpus.roles.fill(Role::default());
+                }
                 return Ok(());
             }
             layout.batch = layout.batch.next_power_of_two() / 2;
@@ -125,7 +134,6 @@ impl<'a> GpuPlanner<'a> {
     /// Gives the cards their slots, once the host has had its say on the context and the batch.
     pub fn finish(&self, layout: &mut Layout) -> Result<()> {
         let price = (self.planner.price)(layout)?;
-        let unrestricted = self.slots(&layout.gpus, &price, |_| u32::MAX, true).count();
         layout.gpus = self.with_slots(std::mem::take(&mut layout.gpus), &price);
 
         let (gpus, total) = (&layout.gpus, self.planner.table.grid.count());
@@ -151,6 +159,7 @@ impl<'a> GpuPlanner<'a> {
             );
         }
         if let count @ 1.. = self.rules.expert_cards.iter().filter(|&&cards| cards == 0).count() {
+            let unrestricted = self.slots(gpus, &price, |_| u32::MAX, true).count();
             tracing::info!(
                 "the flags keep the experts of {count} layers off the GPUs, so they are never promoted. Without those \
                  flags, VRAM would hold the hottest {unrestricted} of all {total} experts, and not {} of the other layers'",

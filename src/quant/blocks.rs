@@ -207,7 +207,7 @@ pub fn tq2_0(block: &[u8], out: &mut [f32]) {
 }
 
 /// Half of each E8M0 scale, since [`FP4_VALUES`] are doubled.
-pub static MXFP4_SCALES: [f32; 256] = {
+static MXFP4_SCALES: [f32; 256] = {
     let (mut scales, mut code) = ([0.0; 256], 0);
     while code < 256 {
         scales[code as usize] = f32::from_bits(if code < 2 { 1 << (21 + code) } else { (code - 1) << 23 });

@@ -13,7 +13,7 @@ mod tests;
 use std::fmt;
 
 pub use blocks::{
-    MXFP4_SCALES, NVFP4_SCALES, iq1_m_unit, k_scales_and_minimums, q3_k_scales, q8_0_block, quantize_q8_0,
+    NVFP4_SCALES, iq1_m_unit, k_scales_and_minimums, q3_k_scales, q8_0_block, quantize_q8_0,
     with_parity,
 };
 

@@ -30,7 +30,6 @@ pub struct Crew {
 /// One task of a multiplication.
 pub struct TileTask {
     pub job: usize,
-    pub tile: usize,
     /// The rows of the matrix, and so the columns of the output, that the tile covers.
     pub rows: Range<usize>,
     pub tokens: Range<usize>,
@@ -39,9 +38,13 @@ pub struct TileTask {
 impl Crew {
     /// Runs `task(index, workspace)` for each index.
     pub fn each_task(&mut self, count: usize, task: impl Fn(usize, &mut [f32]) + Sync) {
+        self.each_run(count, |indices, workspace| indices.for_each(|index| task(index, workspace)));
+    }
+
+    fn each_run(&mut self, count: usize, task: impl Fn(Range<usize>, &mut [f32]) + Sync) {
         let (workspaces, floats) = (Parts::new(&mut self.workspaces), self.workspace_floats);
-        // SAFETY: a member runs one task at a time.
-        self.team.run(count, |index, member| task(index, unsafe { workspaces.get_mut(nth(member, floats)) }));
+        // SAFETY: a member has one run at a time.
+        self.team.share_out(count, |run, member| task(run, unsafe { workspaces.get_mut(nth(member, floats)) }));
     }
 
     /// Runs `task(index)` for each of `count` rows that cost about `floats` each.
@@ -70,11 +73,12 @@ impl Crew {
     pub fn each_tile(
         &mut self,
         jobs: usize,
+        tile_rows: usize,
         size: impl Fn(usize) -> (usize, usize) + Sync,
         task: impl Fn(TileTask, [&mut [Tile]; 2]) + Sync,
     ) {
         let nodes = self.nodes;
-        let node_tiles = |rows: usize| rows.div_ceil(TILE_ROWS).div_ceil(nodes);
+        let node_tiles = |rows: usize| rows.div_ceil(tile_rows).div_ceil(nodes);
         let mut ends = [0; crate::backend::MAX_WAVE];
         let mut node_tasks = 0;
         for (job, end) in ends[..jobs].iter_mut().enumerate() {
@@ -82,21 +86,25 @@ impl Crew {
             node_tasks += node_tiles(rows) * tokens.div_ceil(TOKEN_BLOCK);
             *end = node_tasks;
         }
-        self.each_task(node_tasks * nodes, |index, workspace| {
-            let (node, index) = (index / node_tasks, index % node_tasks);
-            let job = ends[..jobs].partition_point(|&end| end <= index);
-            let index = index - job.checked_sub(1).map_or(0, |before| ends[before]);
-            let (rows, tokens) = size(job);
-            let (block, tile) =
-                (index / node_tiles(rows), node * node_tiles(rows) + index % node_tiles(rows));
-            // Even blocks, so that the last is not a sliver, in whole fours, as the kernel takes them.
-            let block_tokens = tokens.div_ceil(tokens.div_ceil(TOKEN_BLOCK)).next_multiple_of(4);
-            let tokens = block * block_tokens..tokens.min((block + 1) * block_tokens);
-            let rows = tile * TILE_ROWS..rows.min((tile + 1) * TILE_ROWS);
-            if !rows.is_empty() && !tokens.is_empty() {
-                let (first, second) = workspace.as_chunks_mut().0.split_at_mut(tokens.len());
-                let second = &mut second[..tokens.len()];
-                task(TileTask { job, tile, rows, tokens }, [first, second]);
+        self.each_run(node_tasks * nodes, |mut indices, workspace| {
+            while !indices.is_empty() {
+                let (node, index) = (indices.start / node_tasks, indices.start % node_tasks);
+                let job = ends[..jobs].partition_point(|&end| end <= index);
+                let index = index - job.checked_sub(1).map_or(0, |before| ends[before]);
+                let (rows, tokens) = size(job);
+                let (block, first) = (index / node_tiles(rows), index % node_tiles(rows));
+                let count = indices.len().min(node_tiles(rows) - first);
+                indices.start += count;
+                // Even blocks, so that the last is not a sliver, in whole fours, as the kernel takes them.
+                let block_tokens = tokens.div_ceil(tokens.div_ceil(TOKEN_BLOCK)).next_multiple_of(4);
+                let tokens = block * block_tokens..tokens.min((block + 1) * block_tokens);
+                let (gates, ups) = workspace.as_chunks_mut().0.split_at_mut(tokens.len());
+                for tile in (node * node_tiles(rows) + first..).take(count) {
+                    let rows = tile * tile_rows..rows.min((tile + 1) * tile_rows);
+                    if !rows.is_empty() && !tokens.is_empty() {
+                        task(TileTask { job, rows, tokens: tokens.clone() }, [gates, &mut ups[..tokens.len()]]);
+                    }
+                }
             }
         });
     }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::buffers::Output;
 use super::crew::Crew;
-use super::kernels::Weights;
+use super::kernels::{TILE_ROWS, Weights};
 use super::kernels::inputs::{GROUP, Inputs, SPAN, SPAN_GROUPS, Span};
 use super::team::{Parts, nth};
 use crate::backend::{Gated, MAX_WAVE, MatrixShape};
@@ -107,10 +107,12 @@ impl Multiplier {
         let (kernels, width) = (crew.kernels, job(0).weights.width);
         let (spans, counting) = (&*self.input_spans, &*self.counting);
         let size = |index| (job(index).weights.rows(), input.len() / width);
-        crew.each_tile(jobs, size, |task, [tiles, _]| {
+        // A router is too few tiles to share out.
+        let is_small = jobs == 1 && input.len() == width && size(0).0 <= 8 * TILE_ROWS;
+        crew.each_tile(jobs, if is_small { TILE_ROWS / 4 } else { TILE_ROWS }, size, |task, [tiles, _]| {
             let ProjectionJob { weights, scale, bias, output } = job(task.job);
             let inputs = Inputs { floats: input, spans, width, picks: &counting[task.tokens.clone()] };
-            kernels.multiply(weights.tile(task.tile), inputs, tiles);
+            kernels.multiply(weights.part(&task.rows), inputs, tiles);
             for (token, tile) in task.tokens.zip(tiles) {
                 // SAFETY: this task alone has these columns of these tokens.
                 let cells = unsafe { output.cells(token, task.rows.clone()) };
@@ -164,17 +166,17 @@ impl Multiplier {
             (Parts::new(&mut self.hidden_spans), Parts::new(&mut self.hidden_floats));
         let row_spans = down.width.div_ceil(SPAN);
         let size = |index| (down.width, job(index).1.len());
-        crew.each_tile(jobs, size, |task, [gates, ups]| {
+        crew.each_tile(jobs, TILE_ROWS, size, |task, [gates, ups]| {
             let (NetworkJob { weights, tokens, .. }, hidden_rows) = job(task.job);
             let picks = &tokens.unwrap_or(counting)[task.tokens.clone()];
             let inputs = Inputs { floats: input, spans, width: gate.width, picks };
-            kernels.multiply(weights.gate.tile(task.tile), inputs, gates);
-            kernels.multiply(weights.up.tile(task.tile), inputs, ups);
+            kernels.multiply(weights.gate.part(&task.rows), inputs, gates);
+            kernels.multiply(weights.up.part(&task.rows), inputs, ups);
             kernels.silu_gate(gates, ups);
             for (row, values) in (hidden_rows.start + task.tokens.start..).zip(&*gates) {
                 if down.kind.is_quantized() {
-                    let span = hidden_spans.address(&nth(row * row_spans + task.tile / SPAN_GROUPS, 1));
-                    let group = task.tile % SPAN_GROUPS;
+                    let span = hidden_spans.address(&nth(row * row_spans + task.rows.start / SPAN, 1));
+                    let group = task.rows.start % SPAN / GROUP;
                     let padding = if task.rows.end == down.width { group + 1..SPAN_GROUPS } else { 0..0 };
                     // SAFETY: a tile is one group, which this task alone has, as the last has the padding.
                     unsafe {
@@ -201,11 +203,11 @@ impl Multiplier {
         let (floats, spans, counting) = (&*self.hidden_floats, &*self.hidden_spans, &*self.counting);
         let rows = down.rows();
         let size = |index| (rows, job(index).1.len());
-        crew.each_tile(jobs, size, |task, [tiles, _]| {
+        crew.each_tile(jobs, TILE_ROWS, size, |task, [tiles, _]| {
             let (NetworkJob { weights, first_output_row, .. }, hidden_rows) = job(task.job);
             let picks = &counting[hidden_rows][task.tokens.clone()];
             kernels.multiply(
-                weights.down.tile(task.tile),
+                weights.down.part(&task.rows),
                 Inputs { floats, spans, width: down.width, picks },
                 tiles,
             );

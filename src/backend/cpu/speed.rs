@@ -93,7 +93,7 @@ impl Sample {
         let weights = Weights { kind: self.kind, width: WIDTH, bytes: &self.bytes };
         let inputs = Inputs { floats: &self.floats, spans: &self.spans, width: WIDTH, picks: &self.picks };
         kernels.multiply(
-            weights.tile(tile % (weights.rows() / TILE_ROWS)),
+            weights.part(&nth(tile % (weights.rows() / TILE_ROWS), TILE_ROWS)),
             inputs,
             &mut out.as_chunks_mut().0[..self.picks.len()],
         );

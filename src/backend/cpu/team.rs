@@ -22,13 +22,15 @@ use crate::host;
 /// Longer than sampling takes between two tokens, and shorter than a read from disk.
 const SPIN_TIME: Duration = Duration::from_micros(300);
 const SPINS_BETWEEN_YIELDS: usize = 256;
+/// A thread claims one part in so many of what is left of a share: a claim stalls it, and the last should be small.
+const CLAIM_PARTS: usize = 8;
 
 const IDLE: u8 = 0;
 const POSTED: u8 = 1;
 const WORKING: u8 = 2;
 const DISMISSED: u8 = 3;
 
-type Job<'a> = &'a (dyn Fn(usize, usize) + Sync);
+type Job<'a> = &'a (dyn Fn(Range<usize>, usize) + Sync);
 
 #[derive(Default)]
 struct Seat {
@@ -88,10 +90,15 @@ impl Team {
     /// Calls `job(task, member)` once for each task, and returns when all are done. No two calls at one time
     /// have the same `member`, which is below the number of threads.
     pub fn run(&mut self, tasks: usize, job: impl Fn(usize, usize) + Sync) {
+        self.share_out(tasks, |run, member| run.for_each(|task| job(task, member)));
+    }
+
+    /// The same for runs of tasks, each of which may be empty.
+    pub fn share_out(&mut self, tasks: usize, job: impl Fn(Range<usize>, usize) + Sync) {
         let shared = &*self.shared;
         let threads = shared.seats.len().min(tasks);
         if threads <= 1 {
-            return (0..tasks).for_each(|task| job(task, 0));
+            return job(0..tasks, 0);
         }
         for (member, share) in shared.shares.iter().enumerate() {
             share.next.store(tasks * member.min(threads) / threads, Relaxed);
@@ -172,7 +179,7 @@ impl Shared {
             seat.wait_for_news();
             match seat.state.compare_exchange(POSTED, WORKING, Acquire, Relaxed) {
                 Ok(_) => {
-                    // SAFETY: the leader stays in `run`, which owns the job, until this seat is idle again.
+                    // SAFETY: the leader stays in `share_out`, which owns the job, until this seat is idle again.
                     let job = unsafe { *self.job.load(Relaxed).cast::<Job>() };
                     if catch_unwind(AssertUnwindSafe(|| self.work(job, member))).is_err() {
                         self.panicked.store(true, Relaxed);
@@ -189,11 +196,10 @@ impl Shared {
         let (before, from_own) = self.shares.split_at(member);
         for share in from_own.iter().chain(before.iter().rev()) {
             let end = share.end.load(Relaxed);
-            while share.next.load(Relaxed) < end {
-                let task = share.next.fetch_add(1, Relaxed);
-                if task < end {
-                    job(task, member);
-                }
+            while let left @ 1.. = end.saturating_sub(share.next.load(Relaxed)) {
+                let count = left.div_ceil(CLAIM_PARTS);
+                let first = share.next.fetch_add(count, Relaxed);
+                job(first..end.min(first + count), member);
             }
         }
     }

@@ -45,11 +45,10 @@ impl Weights<'_> {
         self.bytes.len() / self.kind.bytes_for(self.width)
     }
 
-    /// The rows of the tile with this index.
-    pub fn tile(self, index: usize) -> Self {
-        let tile_bytes = TILE_ROWS * self.kind.bytes_for(self.width);
-        let rest = &self.bytes[index * tile_bytes..];
-        Self { bytes: &rest[..tile_bytes.min(rest.len())], ..self }
+    #[inline]
+    pub fn part(self, rows: &std::ops::Range<usize>) -> Self {
+        let row_bytes = self.kind.bytes_for(self.width);
+        Self { bytes: &self.bytes[rows.start * row_bytes..rows.end * row_bytes], ..self }
     }
 }
 
@@ -93,9 +92,8 @@ impl<S: Simd> Kernels for S {
 
     fn multiply(&self, weights: Weights, inputs: Inputs, out: &mut [Tile]) {
         let simd = *self;
-        assert!(
-            weights.width == inputs.width && out.len() == inputs.picks.len() && weights.rows() <= TILE_ROWS
-        );
+        assert!(weights.width == inputs.width && out.len() == inputs.picks.len());
+        debug_assert!(weights.rows() <= TILE_ROWS);
         macro_rules! multiply {
             ($format:ty) => {
                 multiply_quantized::<S, $format>(simd, weights, inputs, out)

@@ -7,7 +7,7 @@
 use std::mem::MaybeUninit;
 
 use super::super::simd::{MAX_LANES, Simd, eight_times};
-use super::formats::{Format, PaddedSpan, Scales, add_products, multipliable_codes, zero};
+use super::formats::{Format, PaddedSpan, Scales, add_products, multipliable_codes, safe_steps, zero};
 use super::inputs::{Inputs, SPAN, SPAN_GROUPS, Span};
 use super::{Tile, Weights};
 
@@ -173,11 +173,6 @@ fn multiply_tokens<S: Simd, F: Format, const TOKENS: usize>(
             ahead.next = next;
         },
     );
-}
-
-/// How many steps a partial sum can take before it might overflow.
-const fn safe_steps<S: Simd, F: Format>() -> usize {
-    if S::WIDE_SUMS { STEPS } else { 1 << (i16::MAX as usize / (2 * F::LARGEST_CODE * 127)).ilog2() }
 }
 
 #[inline(always)]

@@ -39,6 +39,32 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         values
     }
 
+    /// Sums are merged in pairs, and stay in 16 bits for as long as there is room.
+    #[inline(always)]
+    fn group_totals<const HALVES: bool>(self, partials: [__m256i; 8], room: usize) -> Option<[__m256; 2]> {
+        if VNNI || room < 2 {
+            return None;
+        }
+        // SAFETY: `self` proves that the CPU has these instructions.
+        unsafe {
+            let mut sums = partials;
+            for pair in 0..4 {
+                let (a, b) = (sums[2 * pair], sums[2 * pair + 1]);
+                sums[pair] = widened(add(_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b), true), room == 2);
+            }
+            for quad in 0..2 {
+                let (a, b) = (sums[2 * quad], sums[2 * quad + 1]);
+                sums[quad] = widened(add(_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b), room >= 4), room == 4);
+            }
+            let [a, b, ..] = sums;
+            let halves = match HALVES {
+                true => [_mm256_permute2x128_si256::<0x20>(a, b), _mm256_permute2x128_si256::<0x31>(a, b)],
+                false => [add(_mm256_blend_epi32::<0xf0>(a, b), _mm256_permute2x128_si256::<0x21>(a, b), room >= 8); 2],
+            };
+            Some([_mm256_cvtepi32_ps(widened(halves[0], room >= 8)), _mm256_cvtepi32_ps(widened(halves[1], room >= 8))])
+        }
+    }
+
     intrinsics! {
         unsafe fn load(from: *const f32) -> __m256 { _mm256_loadu_ps(from) }
         unsafe fn load_f16(from: *const u16) -> __m256 { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }
@@ -121,6 +147,20 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             if VNNI { partial } else { _mm256_add_epi32(total, _mm256_madd_epi16(partial, _mm256_set1_epi16(1))) }
         }
     }
+}
+
+/// Adds sums of 16 bits if they are `short`, and else of 32.
+#[inline(always)]
+unsafe fn add(a: __m256i, b: __m256i, short: bool) -> __m256i {
+    // SAFETY: the caller holds an `Avx2`.
+    unsafe { if short { _mm256_add_epi16(a, b) } else { _mm256_add_epi32(a, b) } }
+}
+
+/// If that is `due`, each two sums of 16 bits as one of 32.
+#[inline(always)]
+unsafe fn widened(sums: __m256i, due: bool) -> __m256i {
+    // SAFETY: the caller holds an `Avx2`.
+    unsafe { if due { _mm256_madd_epi16(sums, _mm256_set1_epi16(1)) } else { sums } }
 }
 
 /// Transposes the 4 x 4 square in each 128-bit half of four vectors.

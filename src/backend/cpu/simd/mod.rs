@@ -100,6 +100,14 @@ pub trait Simd: Copy + Send + Sync + 'static {
     ) -> Self::Ints;
     fn close_sum(self, total: Self::Ints, partial: Self::Ints) -> Self::Ints;
 
+    /// From a partial sum for each of eight groups, the total of each group in its own lane: of the first halves
+    /// and of the second if `HALVES`, and of the whole groups in both if not. `room` partial sums can be added
+    /// without overflow. It is `None` where scaling each partial sum is quicker.
+    #[inline(always)]
+    fn group_totals<const HALVES: bool>(self, _partials: [Self::Ints; 8], _room: usize) -> Option<[Eight<Self>; 2]> {
+        None
+    }
+
     /// Whether the two methods below may be called. They multiply BF16 weights faster, but round the inputs.
     #[inline(always)]
     fn has_bf16_pairs(self) -> bool {

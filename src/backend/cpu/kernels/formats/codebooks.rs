@@ -6,7 +6,7 @@
 use super::super::super::simd::{NarrowSimd, Simd};
 use super::pieces::*;
 use super::{Format, SIGNED, Scales, format};
-use crate::quant::{MXFP4_SCALES, NVFP4_SCALES, TensorType, codebooks as books, iq1_m_unit, with_parity};
+use crate::quant::{NVFP4_SCALES, TensorType, codebooks as books, iq1_m_unit, with_parity};
 
 const IQ4: [u8; 16] = table!(|i| books::IQ4_VALUES[i]; u8, 16);
 const FP4: [u8; 16] = table!(|i| books::FP4_VALUES[i] + 16; u8, 16);
@@ -41,7 +41,11 @@ format! {
     MXFP4, codes up to 28, zero 16, halves false, minimums false;
     |simd, span, group|
     group { simd.look_up(simd.twice(FP4), nibbles(simd, span, group * 17 + 1)) }
-    scales { [scales_in(simd, &MXFP4_SCALES, eight!(|group| read(span, group * 17)))] }
+    scales {
+        // The byte is a float's exponent. The smallest, which stands for 2^-127, becomes 0.
+        let exponents = vector(simd, eight!(|group| u32::from(read::<u8>(span, group * 17))));
+        [simd.mul(simd.as_floats(simd.shift_left(exponents, 23)), simd.splat(0.5))]
+    }
 }
 
 format! {

@@ -68,6 +68,12 @@ pub fn add_products<S: Simd, F: Format>(
     }
 }
 
+/// How many steps of [`add_products`] a partial sum can take before it might overflow, up to a group's eight.
+pub const fn safe_steps<S: Simd, F: Format>() -> usize {
+    let steps = i16::MAX as usize / (2 * F::LARGEST_CODE * 127);
+    if S::WIDE_SUMS || steps >= 8 { 8 } else { 1 << steps.ilog2() }
+}
+
 /// Room for the last blocks of a row that ends within a span. The rest meets activations of zero.
 pub struct PaddedSpan([u8; Q8_0::SPAN_BYTES]);
 
