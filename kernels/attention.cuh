@@ -1,25 +1,29 @@
 // Causal attention in tiles, so that its scratch does not grow with the context.
 //
 // A block takes one KV head, some *rows* (a token's query head each) that share it, and a segment of the
-// context, and so reads each key and value once for all those rows. For each tile of 128 positions, a thread
+// context, and so reads each key and value once for all those rows. For each page of 128 positions, a thread
 // scores one position, a warp updates a row's softmax, and a thread adds up four columns of the values. With
 // few tokens, the context is cut into segments to fill the card, and `merge` joins them.
 #pragma once
 #include "cache.cuh"
 
-constexpr int ATTEND_THREADS = 128;
+constexpr int ATTEND_THREADS = PAGE;
 // Stands for minus infinity, from which nothing could be subtracted.
 constexpr float NO_SCORE = -3e38f;
 
 struct AttendArguments {
-    const float *queries, *keys, *values;
+    // `values` is null where they are the start of the keys, and `sinks` if there are none.
+    const float *queries, *keys, *values, *sinks;
     float* output;
+    Pages pages;
     Cache key_cache, value_cache;
     // For each row and segment: the largest score, the sum of the weights, and the undivided output.
     float* partials;
     int heads, kv_heads;
     // The positions in the cache, with the new ones.
-    int length, unused;
+    int length;
+    // The positions that a token sees, and the start of the first page that any does.
+    int window, start, unused;
     // The last `new_tokens` positions are in `keys` and `values`, and the last `tokens` have queries.
     int new_tokens, tokens;
     int segments, segment_positions;
@@ -31,8 +35,15 @@ struct AttendArguments {
 INLINE void store_token(const AttendArguments& call, int kv_head, int token) {
     const int position = call.length - call.new_tokens + token;
     const u64 head = (u64)token * call.kv_heads + kv_head;
-    call.key_cache.store(kv_head, position, call.keys + head * call.key_cache.width);
-    call.value_cache.store(kv_head, position, call.values + head * call.value_cache.width);
+    u8* page = call.pages.at(position);
+    call.key_cache.store(page, kv_head, position % PAGE, call.keys + head * call.key_cache.width);
+    if (!call.values) return;
+    call.value_cache.store(page, kv_head, position % PAGE, call.values + head * call.value_cache.width);
+}
+
+// What its head's sink adds to the sum of a row's weights.
+INLINE float sunk(const AttendArguments& call, u32 row, float largest) {
+    return call.sinks ? __expf(call.sinks[row % call.heads] - largest) : 0.0f;
 }
 
 // The grid is new tokens by KV heads.
@@ -71,13 +82,13 @@ template <int ROWS> struct Attention {
         }
     }
 
-    template <bool Q8> INLINE void score(int position) const {
+    template <bool Q8> INLINE void score(u8* page) const {
         const int width = call.key_cache.padded_width;
         float scores[ROWS] = {};
 #pragma unroll 4
         for (int i = 0; i < width / 8; i++) {
             float k[8];
-            call.key_cache.load<Q8>(k, kv_head, position, 8 * i);
+            call.key_cache.load<Q8>(k, page, kv_head, threadIdx.x, 8 * i);
 #pragma unroll
             for (int row = 0; row < ROWS; row++) {
                 const float4* query = (const float4*)(lines + row * width) + 2 * i;
@@ -94,12 +105,15 @@ template <int ROWS> struct Attention {
     // Turns a row's scores for `count` positions from `start` into weights.
     INLINE void weigh(int row, int start, int count) const {
         const int visible = row < rows ? min(count, end_of(row) - start) : 0;
+        const int passed = end_of(row) - start - call.window;
         const float before = shared.largest[row];
         float largest = before, sum = 0;
-        for (int i = lane_index(); i < visible; i += WARP) largest = fmaxf(largest, shared.weights[i][row]);
+        for (int i = lane_index(); i < visible; i += WARP) {
+            if (i >= passed) largest = fmaxf(largest, shared.weights[i][row]);
+        }
         largest = reduce_lanes(largest, [](float a, float b) { return fmaxf(a, b); });
         for (int i = lane_index(); i < count; i += WARP) {
-            sum += shared.weights[i][row] = i < visible ? __expf(shared.weights[i][row] - largest) : 0.0f;
+            sum += shared.weights[i][row] = i >= passed && i < visible ? __expf(shared.weights[i][row] - largest) : 0.0f;
         }
         sum = warp_sum(sum);
         if (lane_index() != 0) return;
@@ -108,9 +122,9 @@ template <int ROWS> struct Attention {
         shared.largest[row] = largest;
     }
 
-    template <bool Q8> INLINE void add_value(float (&outputs)[ROWS][4], int start, int i, int column) const {
+    template <bool Q8> INLINE void add_value(float (&outputs)[ROWS][4], u8* page, int i, int column) const {
         float value[4];
-        call.value_cache.load<Q8>(value, kv_head, start + i, column);
+        call.value_cache.load<Q8>(value, page, kv_head, i, column);
 #pragma unroll
         for (int row = 0; row < ROWS; row += 4) {
             const float4 four = *(const float4*)&shared.weights[i][row];
@@ -123,7 +137,8 @@ template <int ROWS> struct Attention {
     INLINE void store_outputs() const {
         const int width = call.value_cache.width;
         for (int row = warp_index(); row < rows; row += ATTEND_THREADS / WARP) {
-            float *out = call.output + head_of(row) * width, factor = 1.0f / shared.sums[row];
+            float* out = call.output + head_of(row) * width;
+            float factor = 1.0f / (shared.sums[row] + sunk(call, head_of(row), shared.largest[row]));
             if (call.segments > 1) {
                 float* partial = call.partials + (head_of(row) * call.segments + blockIdx.z) * (2 + width);
                 if (lane_index() == 0) partial[0] = shared.largest[row], partial[1] = shared.sums[row];
@@ -135,7 +150,7 @@ template <int ROWS> struct Attention {
     }
 
     INLINE void run() const {
-        const int first = blockIdx.z * call.segment_positions, width = call.value_cache.padded_width;
+        const int first = call.start + blockIdx.z * call.segment_positions, width = call.value_cache.padded_width;
         const int end = min(first + call.segment_positions, end_of(rows - 1));
         // Threads beyond one for each four columns take other positions, as further *slices*.
         const int slices = min(ATTEND_THREADS / (width / 4), 8);
@@ -147,9 +162,8 @@ template <int ROWS> struct Attention {
         float outputs[ROWS][4] = {};
         for (int start = first; start < end; start += ATTEND_THREADS) {
             const int count = min(ATTEND_THREADS, end - start);
-            if ((int)threadIdx.x < count) {
-                call.key_cache.scales ? score<true>(start + threadIdx.x) : score<false>(start + threadIdx.x);
-            }
+            u8* page = call.pages.at(start);
+            if ((int)threadIdx.x < count) call.key_cache.scales ? score<true>(page) : score<false>(page);
             __syncthreads();
             for (int row = warp_index(); row < ROWS; row += ATTEND_THREADS / WARP) weigh(row, start, count);
             __syncthreads();
@@ -157,10 +171,10 @@ template <int ROWS> struct Attention {
             for (int j = 0; j < ROWS * 4; j++) outputs[j / 4][j % 4] *= shared.rescales[j / 4];
             if (slice < slices && call.value_cache.scales) {
 #pragma unroll 2
-                for (int i = slice; i < count; i += slices) add_value<true>(outputs, start, i, column);
+                for (int i = slice; i < count; i += slices) add_value<true>(outputs, page, i, column);
             } else if (slice < slices) {
 #pragma unroll 4
-                for (int i = slice; i < count; i += slices) add_value<false>(outputs, start, i, column);
+                for (int i = slice; i < count; i += slices) add_value<false>(outputs, page, i, column);
             }
             __syncthreads();
         }
@@ -203,7 +217,7 @@ KERNEL(merge, AttendArguments, ATTEND_THREADS) {
             shares[i] = __expf(partials[i * stride] - largest);
             sum += shares[i] * partials[i * stride + 1];
         }
-        sum = warp_sum(sum);
+        sum = warp_sum(sum) + sunk(arguments, blockIdx.x, largest);
         for (int i = lane_index(); i < segments; i += WARP) shares[i] /= sum;
     }
     __syncthreads();

@@ -1,60 +1,73 @@
-// The keys or the values of a layer, as f16 or as q8_0.
+// The keys or the values of a layer, as f16 or as q8_0, in pages of 128 positions.
 //
-// Widths are padded with zeros: to a multiple of 8 for f16, and for q8_0 of 32, which share an f16 scale. A
-// head's values are [position][width]. Its keys are [position / 32][width / 8][position % 32][8], so that
-// threads with neighbouring positions load neighbouring bytes. Scales are laid out alike, with one in the
+// Widths are padded with zeros: to a multiple of 8 for f16, and for q8_0 of 32, which share an f16 scale. In a
+// page, a head's values are [position][width]. Its keys are [position / 32][width / 8][position % 32][8], so
+// that threads with neighbouring positions load neighbouring bytes. Scales are laid out alike, with one in the
 // place of eight.
 #pragma once
 #include "common.cuh"
 
+constexpr int PAGE = 128;
+
+// A sequence's pages: those in `list`, or if that is null, the first `count` in turn.
+struct Pages {
+    u8* start;
+    const u32* list;
+    u32 page_bytes, count;
+
+    INLINE u8* at(int position) const {
+        return start + (u64)(list ? list[position / PAGE] : position / PAGE % count) * page_bytes;
+    }
+};
+
+// Its methods take positions within a page.
 struct Cache {
-    u8* codes;
-    // Null for f16.
-    u16* scales;
+    // Offsets in a page. That of the scales is 0 for f16.
+    u64 codes, scales;
     int width, padded_width;
-    // The positions that each head has room for: a multiple of 32.
-    int capacity;
+    // More than that where values are read from the start of the keys.
+    int stored_width;
     // Whether it is laid out for keys.
     int interleaved;
 
     // Of item `index` of the `count` that a position has.
-    INLINE u64 place(int kv_head, int position, int index, int count) const {
-        const u64 row = (u64)kv_head * capacity + position;
+    INLINE u32 place(int kv_head, int position, int index, int count) const {
+        const u32 row = kv_head * PAGE + position;
         return interleaved ? (row / WARP * count + index) * WARP + row % WARP : row * count + index;
     }
 
-    INLINE u64 code_at(int kv_head, int position, int column) const {
-        return place(kv_head, position, column / 8, padded_width / 8) * 8 + column % 8;
+    INLINE u32 code_at(int kv_head, int position, int column) const {
+        return place(kv_head, position, column / 8, stored_width / 8) * 8 + column % 8;
     }
 
-    INLINE u16& scale_at(int kv_head, int position, int column) const {
-        return scales[place(kv_head, position, column / GROUP, padded_width / GROUP)];
+    INLINE u16& scale_at(u8* page, int kv_head, int position, int column) const {
+        return ((u16*)(page + scales))[place(kv_head, position, column / GROUP, stored_width / GROUP)];
     }
 
     // The whole block calls it.
-    INLINE void store(int kv_head, int position, const float* values) const {
+    INLINE void store(u8* page, int kv_head, int position, const float* values) const {
         for (int column = threadIdx.x; column < padded_width; column += blockDim.x) {
             const float value = column < width ? values[column] : 0.0f;
-            const u64 at = code_at(kv_head, position, column);
+            const u32 at = code_at(kv_head, position, column);
             if (!scales) {
-                ((u16*)codes)[at] = float_to_half(value);
+                ((u16*)(page + codes))[at] = float_to_half(value);
                 continue;
             }
             const float scale = largest_magnitude<WARP>(value) / 127;
-            codes[at] = __float2int_rn(scale > 0 ? value / scale : 0.0f);
-            if (lane_index() == 0) scale_at(kv_head, position, column) = float_to_half(scale);
+            page[codes + at] = __float2int_rn(scale > 0 ? value / scale : 0.0f);
+            if (lane_index() == 0) scale_at(page, kv_head, position, column) = float_to_half(scale);
         }
     }
 
     // COUNT values, which is 4 or 8, from a column that is a multiple of it.
     template <bool Q8, int COUNT>
-    INLINE void load(float (&values)[COUNT], int kv_head, int position, int column) const {
+    INLINE void load(float (&values)[COUNT], u8* page, int kv_head, int position, int column) const {
         constexpr int BYTES = Q8 ? 1 : 2;
         struct __align__(COUNT * BYTES) Run {
             u32 words[COUNT * BYTES / 4];
         };
-        const Run run = *(const Run*)(codes + code_at(kv_head, position, column) * BYTES);
-        const float scale = Q8 ? half_to_float(scale_at(kv_head, position, column)) : 1.0f;
+        const Run run = *(const Run*)(page + codes + code_at(kv_head, position, column) * BYTES);
+        const float scale = Q8 ? half_to_float(scale_at(page, kv_head, position, column)) : 1.0f;
 #pragma unroll
         for (int i = 0; i < COUNT; i++) {
             const u32 bits = run.words[i * BYTES / 4] >> i * BYTES % 4 * 8;

@@ -61,7 +61,17 @@ INLINE void store_result(float* output, u64 index, float value, const Onward& on
     if (onward.sums) onward.sums[index] += value * onward.scale;
 }
 
-INLINE float silu_gate(float gate, float up) { return gate / (1.0f + __expf(-gate)) * up; }
+INLINE float sigmoid(float value) { return 1.0f / (1.0f + __expf(-value)); }
+
+// As in src/backend/operations.rs. The comparisons let a NaN through.
+struct Activation {
+    float slope, cubic, limit, up_offset;
+
+    INLINE float operator()(float gate, float up) const {
+        gate = gate > limit ? limit : gate, up = up > limit ? limit : up < -limit ? -limit : up;
+        return gate * sigmoid(gate * (slope + cubic * gate * gate)) * (up + up_offset);
+    }
+};
 
 template <int COUNT> struct Words {
     u32 at[COUNT];

@@ -126,7 +126,8 @@ struct Product {
     const float* bias;
     float* output;
     float scale;
-    int unused;
+    // The floats from one row of the output to the next.
+    u32 stride;
 };
 
 struct ProjectArguments {
@@ -137,7 +138,8 @@ struct ProjectArguments {
     // If it has choices, the block that finishes last routes the one token. `finished` counts, from and to 0.
     RouteArguments route;
     u32* finished;
-    int count, unused;
+    // Rows of the input go in turn to `heads` matrices, which follow each other.
+    int count, heads;
 };
 
 // Several matrices times one input. The grid fills the card once, and each warp strides over all the rows.
@@ -148,12 +150,13 @@ KERNEL(project, ProjectArguments, PROJECT_THREADS) {
     for (int index = 0; index < arguments.count; index++) {
         const Product& product = arguments.products[index];
         const int rows = product.matrix.rows;
+        const u8* base = arguments.slab + (u64)(blockIdx.y % arguments.heads) * rows * product.matrix.row_bytes;
         for (; first_row < rows; first_row += stride) {
-            const float sum = multiply_two_rows(product.matrix, arguments.slab, first_row, input);
+            const float sum = multiply_two_rows(product.matrix, base, first_row, input);
             const int row = row_to_store(first_row);
             if (row >= rows) continue;
             const float value = sum * product.scale + (product.bias ? product.bias[row] : 0.0f);
-            store_result(product.output, (u64)blockIdx.y * rows + row, value, arguments.onward);
+            store_result(product.output, (u64)blockIdx.y * product.stride + row, value, arguments.onward);
         }
         first_row -= rows + rows % 2;
     }
@@ -174,6 +177,9 @@ struct NetworkArguments {
     const u8* slab;
     Staging staging;
     Matrix gate, up, down;
+    Activation activation;
+    // Null, or for gate, up and down: those of each expert in turn.
+    const float* biases[3];
     // Null for a dense network.
     const Choice* choices;
     // For each expert of the layer, its slot's offset in the slab over 256, or 0 if it is not here.
@@ -190,9 +196,13 @@ struct NetworkArguments {
         const u64 slot = slots[choices[choice].index];
         return slot ? slab + slot * 256 : nullptr;
     }
+
+    INLINE float bias_at(int matrix, int choice, int rows, int row) const {
+        return biases[matrix] ? biases[matrix][(u64)choices[choice].index * rows + row] : 0.0f;
+    }
 };
 
-// hidden = silu(gate * input) * (up * input). A block takes one group of rows for one choice.
+// hidden = activation(gate * input, up * input). A block takes one group of rows for one choice.
 KERNEL(activate, NetworkArguments, ACTIVATE_THREADS) {
     __shared__ __align__(16) float values[GROUP];
     const int choice = blockIdx.y, inner = arguments.gate.rows;
@@ -202,7 +212,10 @@ KERNEL(activate, NetworkArguments, ACTIVATE_THREADS) {
     const int first_row = blockIdx.x * GROUP + 2 * warp_index(), row = row_to_store(first_row);
     const float gate = multiply_two_rows(arguments.gate, base, first_row, input);
     const float up = multiply_two_rows(arguments.up, base, first_row, input);
-    if (row < inner) values[row % GROUP] = arguments.hidden[(u64)choice * inner + row] = silu_gate(gate, up);
+    if (row < inner) {
+        values[row % GROUP] = arguments.hidden[(u64)choice * inner + row] = arguments.activation(
+            gate + arguments.bias_at(0, choice, inner, row), up + arguments.bias_at(1, choice, inner, row));
+    }
     if (!arguments.hidden_groups) return;
     __syncthreads();
     Quantized* group = arguments.hidden_groups + (u64)choice * gridDim.x + blockIdx.x;
@@ -246,8 +259,11 @@ KERNEL(project_down, NetworkArguments, DOWN_THREADS) {
             add_unit<Format>(sums, rows, matrix.width, input, item - place * units, present[place].weight);
         }
     });
-    const float sum = sum_two_rows(sums);
+    float sum = sum_two_rows(sums);
     const int row = row_to_store(first_row);
-    if (row < matrix.rows)
-        store_result(arguments.output, (u64)blockIdx.y * matrix.rows + row, sum, arguments.onward);
+    if (row >= matrix.rows) return;
+    for (int i = 0; arguments.biases[2] && i < present_count; i++) {
+        sum += present[i].weight * arguments.bias_at(2, present[i].index, matrix.rows, row);
+    }
+    store_result(arguments.output, (u64)blockIdx.y * matrix.rows + row, sum, arguments.onward);
 }

@@ -4,6 +4,7 @@
 // Each struct of arguments has a twin in src/backend/cuda/kernels.rs, and the host asserts that their sizes
 // agree. Activations are rows of f32. Weights are the file's bytes, at a multiple of 256 in the card's slab.
 #include "attention.cuh"
+#include "delta.cuh"
 #include "matvec.cuh"
 #include "rows.cuh"
 #include "tiled.cuh"

@@ -1,4 +1,4 @@
-// Chooses experts from a router's scores: the best `top_k`, weighted by a softmax over them. One warp takes a
+// Chooses experts from a router's scores, by the rule that src/backend/routing.rs describes. One warp takes a
 // token. Each lane looks after every 32nd score, and lane i ends with the i-th best choice.
 #pragma once
 #include "common.cuh"
@@ -8,40 +8,83 @@ constexpr int MAX_ROUTED_EXPERTS = 1024;
 struct RouteArguments {
     const float* scores;
     Choice* choices;
-    int experts, top_k;
+    // A value for each expert, or null.
+    const float *bias, *factors;
+    int experts, top_k, groups, groups_used;
     float scale;
-    int unused;
+    int is_sigmoid, normalizes, unused;
 };
 
-// Maps floats to integers of the same order, and back.
+// An expert's merit is kept as an integer of the same order. A NaN must be chosen, to spoil the result.
+constexpr int TAKEN = -0x7fffffff - 1, RULED_OUT = TAKEN + 1, SPOILED = 0x7fffffff;
+
+// Maps floats to such integers, and back.
 INLINE int flip_negative(int bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; }
 
-INLINE void route_token(const RouteArguments& route, u64 token) {
-    constexpr int TAKEN = -0x7fffffff - 1;
-    __shared__ int keys[MAX_ROUTED_EXPERTS];
-    for (int expert = lane_index(); expert < route.experts; expert += WARP) {
-        // Past the L1 cache, since other blocks of this launch may have written it. A NaN must be chosen.
-        const float score = __ldcg(route.scores + token * route.experts + expert);
-        keys[expert] = score != score ? 0x7fffffff : flip_negative(__float_as_int(score + 0.0f));
+// Lane g looks after group g.
+INLINE void keep_best_groups(const RouteArguments& route, int* keys) {
+    const int size = route.experts / route.groups, own = lane_index() < route.groups ? size : 0;
+    int* members = keys + lane_index() * own;
+    float best = -3e38f, second = best;
+    __syncwarp();
+    for (int i = 0; i < own; i++) {
+        const float merit = __int_as_float(flip_negative(members[i]));
+        second = fmaxf(second, fminf(best, merit)), best = fmaxf(best, merit);
     }
-    Choice mine = {0, 0};
-    float best_score = 0;
+    const float total = route.is_sigmoid && size > 1 ? best + second : best;
+    int better = 0;
+    for (int group = 0; group < route.groups; group++) {
+        const float other = __shfl_sync(ALL_LANES, total, group);
+        better += other > total || (other == total && group < lane_index());
+    }
+    for (int i = 0; i < own; i++) {
+        if (better >= route.groups_used && members[i] != SPOILED) members[i] = RULED_OUT;
+    }
+    __syncwarp();
+}
+
+INLINE void route_token(const RouteArguments& route, u64 token) {
+    __shared__ int keys[MAX_ROUTED_EXPERTS];
+    // Past the L1 cache, since other blocks of this launch may have written it.
+    const auto score_of = [&](int expert) { return __ldcg(route.scores + token * route.experts + expert); };
+    float best = -3e38f, total = 1;
+    if (!route.is_sigmoid) {
+        for (int i = lane_index(); i < route.experts; i += WARP) best = fmaxf(best, score_of(i));
+        best = reduce_lanes(best, [](float a, float b) { return fmaxf(a, b); });
+    }
+    if (!route.is_sigmoid && (!route.normalizes || route.bias)) {
+        total = 0;
+        for (int i = lane_index(); i < route.experts; i += WARP) total += __expf(score_of(i) - best);
+        total = warp_sum(total);
+    }
+    const auto weight_of = [&](float score) {
+        return route.is_sigmoid ? sigmoid(score) : __expf(score - best) / total;
+    };
+    for (int i = lane_index(); i < route.experts; i += WARP) {
+        const float score = score_of(i), bias = route.bias ? route.bias[i] : 0.0f;
+        const float merit = (route.bias || route.is_sigmoid ? weight_of(score) : score) + bias;
+        keys[i] = merit != merit ? SPOILED : flip_negative(__float_as_int(merit));
+    }
+    if (route.groups_used < route.groups) keep_best_groups(route, keys);
+
+    int mine = -1;
     for (int rank = 0; rank < route.top_k; rank++) {
         int key = TAKEN, expert = 0;
         for (int i = lane_index(); i < route.experts; i += WARP) {
             if (keys[i] > key) key = keys[i], expert = i;
         }
-        const int best = reduce_lanes(key, [](int a, int b) { return max(a, b); });
-        // Of equal scores the lower index wins.
+        const int winner = reduce_lanes(key, [](int a, int b) { return max(a, b); });
+        // Of equal merits the lower index wins.
         expert =
-            reduce_lanes(key == best ? expert : MAX_ROUTED_EXPERTS, [](int a, int b) { return min(a, b); });
+            reduce_lanes(key == winner ? expert : MAX_ROUTED_EXPERTS, [](int a, int b) { return min(a, b); });
         if (expert % WARP == lane_index()) keys[expert] = TAKEN;
-        const float score = __int_as_float(flip_negative(best));
-        if (rank == 0) best_score = score;
-        if (rank == lane_index()) mine = {(u32)expert, __expf(score - best_score)};
+        if (rank == lane_index()) mine = expert;
     }
-    mine.weight *= route.scale / warp_sum(mine.weight);
-    if (lane_index() < route.top_k) route.choices[token * route.top_k + lane_index()] = mine;
+    float weight = mine < 0 ? 0.0f : weight_of(score_of(mine));
+    weight *= route.normalizes ? route.scale / fmaxf(warp_sum(weight), 1.1754944e-38f) : route.scale;
+    if (mine < 0) return;
+    if (route.factors) weight *= route.factors[mine];
+    route.choices[token * route.top_k + lane_index()] = {(u32)mine, weight};
 }
 
 KERNEL(route, RouteArguments, WARP) { route_token(arguments, blockIdx.x); }

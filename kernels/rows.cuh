@@ -1,4 +1,4 @@
-// Passes over rows of activations: norms, sums and the rotary embedding.
+// Passes over rows of activations: norms, sums, gates and the rotary embedding.
 #pragma once
 #include "common.cuh"
 
@@ -42,6 +42,33 @@ KERNEL(add, AddArguments, ROW_THREADS) {
     store_result(arguments.sums, i, sum, arguments.onward);
 }
 
+enum How { COPY, MULTIPLY, SIGMOID, SILU, SOFT_CAP };
+
+struct BlendArguments {
+    // Null where each value changes by itself, with `constant`.
+    const float* from;
+    float* to;
+    // The floats from one row to the next, and for `from` also from one column to the next.
+    u32 from_stride, from_step, to_stride, rows, width;
+    int how;
+    float constant;
+    int unused;
+};
+
+// A thread takes one value.
+KERNEL(blend, BlendArguments, ROW_THREADS) {
+    const BlendArguments& call = arguments;
+    const u64 i = (u64)blockIdx.x * ROW_THREADS + threadIdx.x, row = i / call.width, column = i % call.width;
+    if (row >= call.rows) return;
+    const float from = call.from ? call.from[row * call.from_stride + column * call.from_step] : call.constant;
+    float& to = call.to[row * call.to_stride + column];
+    if (call.how == COPY) to = from;
+    else if (call.how == SIGMOID) to *= sigmoid(from);
+    else if (call.how == SILU) to *= from * sigmoid(from);
+    else if (call.how == SOFT_CAP) to = from * (2 * sigmoid(2 * to / from) - 1);
+    else to *= from;
+}
+
 struct CombineArguments {
     const Choice* choices;
     const float* rows;
@@ -63,9 +90,10 @@ KERNEL(combine, CombineArguments, ROW_THREADS) {
 
 struct Heads {
     float* values;
-    // Without weights, the heads are not normalized.
+    // Of each head's start. Without weights, there is none.
     Norm norm;
-    int count, unused;
+    // For each token. `offset` is the first value that turns: 0, or one that the norm does not reach.
+    int count, width, offset, unused;
 };
 
 struct RotateArguments {
@@ -73,12 +101,12 @@ struct RotateArguments {
     Heads heads[2];
     // For each token: `pairs` cosines, then as many sines.
     const float* angles;
-    int head_width, pairs;
+    int pairs;
     // Whether values 2i and 2i + 1 turn together, and not i and i + pairs.
-    int adjacent, unused;
+    int adjacent;
 };
 
-// Normalizes heads, and turns their starts. The grid is tokens by runs of heads, and a warp takes one head.
+// Normalizes heads, and turns them. The grid is tokens by runs of heads, and a warp takes one head.
 KERNEL(rotate, RotateArguments, ROW_THREADS) {
     int index = blockIdx.y * (ROW_THREADS / WARP) + warp_index();
     const bool is_key = index >= arguments.heads[0].count;
@@ -86,22 +114,22 @@ KERNEL(rotate, RotateArguments, ROW_THREADS) {
     const Heads& heads = arguments.heads[is_key];
     if (index >= heads.count) return;
 
-    const int width = arguments.head_width, pairs = arguments.pairs;
-    float* head = heads.values + ((u64)blockIdx.x * heads.count + index) * width;
+    const int length = heads.norm.length, pairs = arguments.pairs;
+    float* head = heads.values + ((u64)blockIdx.x * heads.count + index) * heads.width;
     const float *weights = heads.norm.weights, *angles = arguments.angles + (u64)blockIdx.x * 2 * pairs;
     float factor = 1;
     if (weights) {
         float sum = 0;
-        for (int i = lane_index(); i < width; i += WARP) sum += head[i] * head[i];
-        factor = rsqrtf(warp_sum(sum) / width + heads.norm.epsilon);
+        for (int i = lane_index(); i < length; i += WARP) sum += head[i] * head[i];
+        factor = rsqrtf(warp_sum(sum) / length + heads.norm.epsilon);
     }
-    const auto normed = [&](int i) { return weights ? head[i] * factor * weights[i] : head[i]; };
+    const auto normed = [&](int i) { return i < length ? head[i] * factor * weights[i] : head[i]; };
     for (int pair = lane_index(); pair < pairs; pair += WARP) {
-        const int first = arguments.adjacent ? 2 * pair : pair,
+        const int first = heads.offset + (arguments.adjacent ? 2 * pair : pair),
                   second = first + (arguments.adjacent ? 1 : pairs);
         const float x = normed(first), y = normed(second), cosine = angles[pair], sine = angles[pairs + pair];
         head[first] = x * cosine - y * sine;
         head[second] = x * sine + y * cosine;
     }
-    for (int i = 2 * pairs + lane_index(); i < width; i += WARP) head[i] = normed(i);
+    for (int i = (heads.offset ? 0 : 2 * pairs) + lane_index(); i < length; i += WARP) head[i] = normed(i);
 }

@@ -13,7 +13,8 @@ struct __align__(16) Task {
     // Of the expert's slot in the slab.
     u64 offset;
     // Its rows of the output.
-    u32 first_row, count;
+    u32 first_row;
+    u16 count, expert;
 };
 
 struct Tasks {
@@ -23,15 +24,16 @@ struct Tasks {
 
     INLINE Task operator[](int index) const {
         if (list) return list[index];
-        return {0, (u32)index * TILE_TOKENS, (u32)min(TILE_TOKENS, tokens - index * TILE_TOKENS)};
+        return {0, (u32)index * TILE_TOKENS, (u16)min(TILE_TOKENS, tokens - index * TILE_TOKENS), 0};
     }
 };
 
 struct PrepareArguments {
     Tasks tasks;
     float* values;
-    // If it is not null, `values` are gates, and become silu(gate) * up.
+    // If it is not null, `values` are gates, and are joined with these.
     const float* ups;
+    Activation activation;
     // If it is not null, it gets them in 8 bits.
     Quantized* groups;
     int width, unused;
@@ -46,7 +48,7 @@ KERNEL(prepare, PrepareArguments, PREPARE_THREADS) {
     if (arguments.ups) {
         const float* ups = arguments.ups + row * width;
         for (int i = threadIdx.x; i < (int)width; i += PREPARE_THREADS)
-            values[i] = silu_gate(values[i], ups[i]);
+            values[i] = arguments.activation(values[i], ups[i]);
         __syncthreads();
     }
     if (!arguments.groups) return;
@@ -54,6 +56,7 @@ KERNEL(prepare, PrepareArguments, PREPARE_THREADS) {
                  [&](int i) { return *(const float4*)(values + i); });
 }
 
+// The grid's z is heads: each has a matrix, after that of the one before, and a row of each token.
 struct MultiplyArguments {
     const u8* slab;
     Matrix matrix;
@@ -62,10 +65,12 @@ struct MultiplyArguments {
     const u32* picks;
     const float* values;
     const Quantized* groups;
+    // Null, or that of each expert in turn.
     const float* bias;
     float* output;
     float scale;
-    int unused;
+    // The floats from one row of the output to the next.
+    u32 stride;
 };
 
 // One row's or one token's part of a tile. The padding puts the eight rows of a fragment in different banks.
@@ -165,9 +170,10 @@ INLINE void fill_tile(Tile& tile, const MultiplyArguments& arguments, Task task,
     const Matrix& matrix = arguments.matrix;
     const int column = threadIdx.x % STEP, at = start + column;
     if (column >= count) return;
+    const u8* base = arguments.slab + task.offset + (u64)blockIdx.z * matrix.rows * matrix.row_bytes;
 #pragma unroll 2
     for (int index = threadIdx.x / STEP; index < TILE_ROWS; index += TILE_THREADS / STEP) {
-        const u8* row = matrix.row(arguments.slab + task.offset, blockIdx.y * TILE_ROWS + index);
+        const u8* row = matrix.row(base, blockIdx.y * TILE_ROWS + index);
         if constexpr (Format::FLOATS) {
             tile.rows[index].values[column] = weight_at<Format>(row, at);
         } else {
@@ -177,7 +183,8 @@ INLINE void fill_tile(Tile& tile, const MultiplyArguments& arguments, Task task,
     // Lines beyond the task's tokens keep what they had, and their cells are never stored.
 #pragma unroll 1
     for (u32 index = threadIdx.x / STEP; index < task.count; index += TILE_THREADS / STEP) {
-        const u64 row = arguments.picks ? arguments.picks[task.first_row + index] : task.first_row + index;
+        const u64 token = arguments.picks ? arguments.picks[task.first_row + index] : task.first_row + index;
+        const u64 row = token * gridDim.z + blockIdx.z;
         if constexpr (Format::FLOATS) {
             tile.tokens[index].values[column] = arguments.values[row * matrix.width + at];
         } else {
@@ -216,8 +223,8 @@ template <bool TENSOR_CORES> INLINE void multiply(const MultiplyArguments& argum
     each_cell([&](int m, int n, int cell) {
         const int row = blockIdx.y * TILE_ROWS + cell_row(m, cell), token = cell_token(n, cell);
         if (row >= rows || token >= (int)task.count) return;
-        const float bias = arguments.bias ? arguments.bias[row] : 0.0f;
-        arguments.output[(u64)(task.first_row + token) * rows + row] =
+        const float bias = arguments.bias ? arguments.bias[(u64)task.expert * rows + row] : 0.0f;
+        arguments.output[((u64)(task.first_row + token) * gridDim.z + blockIdx.z) * arguments.stride + row] =
             sums[m][n][cell] * arguments.scale + bias;
     });
 }

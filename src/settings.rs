@@ -130,6 +130,17 @@ impl GpuSettings {
     }
 }
 
+/// For several sequences at once, which share the context.
+#[derive(Clone, Copy, Debug)]
+pub struct Serving {
+    pub sequences: usize,
+    /// For saved pages and states.
+    pub cache_bytes: Option<u64>,
+    /// What the server itself may take: so much, and so much for each token of the vocabulary.
+    pub own_bytes: u64,
+    pub own_bytes_per_word: u64,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
     /// A cap on the process's resident memory.
@@ -155,6 +166,9 @@ pub struct Settings {
     pub largest_batch: Option<usize>,
     /// Whether logits are wanted for many tokens of a batch, and not only its last.
     pub all_logits: bool,
+    /// Whether a model with a recurrent or sliding-window state gets room to save it once.
+    pub keeps_checkpoint: bool,
+    pub serving: Option<Serving>,
     /// Whether to record the routing of every token.
     pub trace: bool,
 

@@ -6,19 +6,20 @@
 pub mod cpu;
 pub mod cuda;
 mod devices;
+mod operations;
 mod routing;
 mod scratch;
 
 use std::ops::Range;
 
 pub use devices::{BreakEven, Device, Devices};
-pub use routing::{Routing, RoutingRule, Site};
+pub use operations::*;
+pub use routing::{Group, Routing, RoutingRule, Scoring, Site};
 
 use crate::error::Result;
 use crate::gguf::Extent;
 use crate::ledger::Ledger;
 use crate::quant::TensorType;
-use crate::settings::CacheTypes;
 
 /// The most experts in one call of [`cpu::Cpu::run_experts`].
 pub const MAX_WAVE: usize = 32;
@@ -43,6 +44,30 @@ impl Rows {
     pub fn take(self, count: usize) -> Self {
         self.slice(0..count)
     }
+
+    /// The same values as narrower rows, such as one for each head.
+    pub fn split(self, width: usize) -> Self {
+        let parts = self.width / width;
+        assert_eq!(parts * width, self.width);
+        Self { first: self.first * parts, count: self.count * parts, width, ..self }
+    }
+
+    pub fn columns(self, columns: Range<usize>) -> Columns {
+        assert!(columns.end <= self.width);
+        Columns { rows: self, start: columns.start, width: columns.len() }
+    }
+
+    pub fn whole(self) -> Columns {
+        self.columns(0..self.width)
+    }
+}
+
+/// The same part of each of some rows.
+#[derive(Clone, Copy, Debug)]
+pub struct Columns {
+    rows: Rows,
+    start: usize,
+    width: usize,
 }
 
 /// A matrix that turns `width` inputs into `rows` outputs.
@@ -73,20 +98,14 @@ pub struct Vector {
     length: usize,
 }
 
-/// An RMS norm, of each run of as many values as there are weights.
+/// What one layer remembers of all sequences: units of one size.
 #[derive(Clone, Copy, Debug)]
-pub struct Norm {
-    pub weights: Vector,
-    pub epsilon: f32,
-}
-
-/// One layer's keys and values for one sequence.
-#[derive(Clone, Copy, Debug)]
-pub struct KvCache {
+pub struct Cache {
     id: usize,
+    pub unit_bytes: usize,
 }
 
-/// The three matrices of a gated feed-forward network: `down(silu(gate(x)) * up(x))`.
+/// The three matrices of a gated feed-forward network: `down(activation(gate(x), up(x)))`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Gated<T> {
     pub gate: T,
@@ -106,117 +125,22 @@ impl<T> Gated<T> {
     pub fn map<U>(self, change: impl FnMut(T) -> U) -> Gated<U> {
         Gated::from_array(self.into_array().map(change))
     }
-}
 
-#[derive(Clone, Copy, Debug)]
-pub struct AttentionShape {
-    pub heads: usize,
-    /// Divides `heads`.
-    pub kv_heads: usize,
-    pub key_width: usize,
-    pub value_width: usize,
-}
-
-/// Which two values of a head turn together under the rotary embedding.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pairing {
-    /// `2i` and `2i + 1`.
-    Adjacent,
-    /// `i` and `i + n/2`.
-    Halves,
-}
-
-/// Heads for the rotary embedding, with the norm that each goes through first.
-#[derive(Clone, Copy, Debug)]
-pub struct Turn {
-    pub heads: Rows,
-    pub norm: Option<Norm>,
-}
-
-/// An operation that will be run, so that the device can size its own scratch.
-#[derive(Clone, Copy, Debug)]
-pub enum Need {
-    Projection {
-        matrix: MatrixShape,
-        tokens: usize,
-    },
-    /// A dense network, or the experts of a layer.
-    FeedForward {
-        matrices: Gated<MatrixShape>,
-        tokens: usize,
-    },
-    Attention {
-        shape: AttentionShape,
-        tokens: usize,
-    },
-    /// So much at once, to or from the host. A card without this need has no work.
-    Transfer {
-        floats: usize,
-    },
-}
-
-/// `output = matrix * input * scale + bias`.
-#[derive(Clone, Copy, Debug)]
-pub struct Projection {
-    pub matrix: Matrix,
-    pub scale: f32,
-    pub bias: Option<Vector>,
-    pub output: Rows,
-}
-
-/// Causal attention for consecutive tokens of one sequence.
-#[derive(Clone, Copy, Debug)]
-pub struct Attend {
-    pub shape: AttentionShape,
-    pub scale: f32,
-    pub cache: KvCache,
-    /// The position of the first key.
-    pub position: usize,
-    pub keys: Rows,
-    pub values: Rows,
-    /// For the last tokens of `keys`: as many as are wanted.
-    pub queries: Rows,
-    pub output: Rows,
-}
-
-/// One routed layer's experts at work on the CPU.
-#[derive(Clone, Copy)]
-pub struct ExpertBatch<'a> {
-    pub matrices: Gated<MatrixShape>,
-    pub routing: &'a Routing,
-    pub input: Rows,
-    /// A row for each choice, in the order of the routing's groups.
-    pub outputs: Rows,
-}
-
-/// An expert that is leased in host memory.
-#[derive(Clone, Copy, Default)]
-pub struct ExpertWork<'a> {
-    /// An index into the routing's groups.
-    pub group: usize,
-    pub bytes: Gated<&'a [u8]>,
+    pub fn zip<U>(self, other: Gated<U>) -> Gated<(T, U)> {
+        Gated { gate: (self.gate, other.gate), up: (self.up, other.up), down: (self.down, other.down) }
+    }
 }
 
 /// A device. It is told what it will hold and do, then [committed](Self::commit), and after that it never
 /// allocates.
 pub trait Backend: Send {
     fn matrix(&mut self, shape: MatrixShape, extent: Extent) -> Matrix;
-    fn vector(
-        &mut self,
-        ledger: &mut Ledger,
-        kind: TensorType,
-        length: usize,
-        extent: Extent,
-    ) -> Result<Vector>;
+    /// A matrix that is not in the file as it is. Here and below, a dry set-up gives no values.
+    fn made_matrix(&mut self, ledger: &mut Ledger, shape: MatrixShape, bytes: Vec<u8>) -> Matrix;
+    fn vector(&mut self, ledger: &mut Ledger, length: usize, values: Vec<f32>) -> Vector;
     /// Scratch rows. Those with one name share their memory, which grows to the largest.
     fn scratch(&mut self, name: &'static str, count: usize, width: usize) -> Rows;
-    fn kv_cache(
-        &mut self,
-        ledger: &mut Ledger,
-        shape: AttentionShape,
-        types: CacheTypes,
-        context: usize,
-    ) -> Result<KvCache>;
+    fn cache(&mut self, ledger: &mut Ledger, unit: Unit, units: usize) -> Result<Cache>;
     fn reserve(&mut self, need: Need);
     fn commit(&mut self, ledger: &mut Ledger) -> Result<()>;
 
@@ -237,9 +161,17 @@ pub trait Backend: Send {
     fn add_scaled(&mut self, sums: Rows, values: Rows, scale: f32);
     /// Several matrices times one input.
     fn project(&mut self, input: Rows, projections: &[Projection]);
-    /// Turns the start of each query and key by its token's row of `angles`: the cosines, then the sines.
-    fn rotate(&mut self, turns: [Turn; 2], head_width: usize, angles: Rows, pairing: Pairing);
+    /// `matrix` is a matrix for each of `heads`, one after another, and the rows of `input` go to them in turn.
+    /// Each product fills the start of its row of `output`.
+    fn project_heads(&mut self, input: Rows, matrix: Matrix, heads: usize, output: Rows);
+    fn blend(&mut self, how: Blend, from: Columns, to: Columns);
+    fn map(&mut self, how: Map, rows: Rows);
+    /// Turns each query and key by its token's row of `angles`: the cosines, then the sines.
+    fn rotate(&mut self, turns: [Turn; 2], angles: Rows, pairing: Pairing);
     /// Appends the keys and values to the cache, and attends.
     fn attend(&mut self, attend: &Attend);
-    fn feed_forward(&mut self, input: Rows, matrices: Gated<Matrix>, output: Rows);
+    fn delta_net(&mut self, call: &DeltaNet);
+    fn feed_forward(&mut self, input: Rows, matrices: Gated<Matrix>, activation: Activation, output: Rows);
+    /// Copies whole units of a cache from `first` on, after all earlier operations.
+    fn exchange(&mut self, cache: Cache, first: usize, bytes: Exchange) -> Result<()>;
 }

@@ -4,12 +4,73 @@ use std::ops::Range;
 
 use crate::error::{Result, fail};
 
-/// How scores become choices: the best `top_k`, weighted by a softmax over them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scoring {
+    Softmax,
+    Sigmoid,
+}
+
+/// How a router's scores become choices. `V` is a value for each expert.
 #[derive(Clone, Copy, Debug)]
-pub struct RoutingRule {
+pub struct RoutingRule<V = super::Vector> {
     pub top_k: usize,
-    /// What a token's weights add up to.
+    /// What turns scores into weights.
+    pub scoring: Scoring,
+    /// Added to the weights for the choice alone.
+    pub bias: Option<V>,
+    /// The experts lie in so many equal groups, up to 32, and only those of the best are chosen from. A group is as
+    /// good as its best expert under a softmax, and as its best two together under a sigmoid.
+    pub groups: usize,
+    pub groups_used: usize,
+    /// Whether the chosen weights are made to add up to 1.
+    pub normalize: bool,
+    /// What they are then multiplied by.
     pub scale: f32,
+    pub factors: Option<V>,
+}
+
+impl<V> RoutingRule<V> {
+    pub const MAX_GROUPS: usize = 32;
+
+    /// The best `top_k`, weighted by a softmax over them.
+    pub const fn plain(top_k: usize) -> Self {
+        let scoring = Scoring::Softmax;
+        Self {
+            top_k,
+            scoring,
+            bias: None,
+            groups: 1,
+            groups_used: 1,
+            normalize: true,
+            scale: 1.0,
+            factors: None,
+        }
+    }
+
+    pub fn map<U>(self, change: impl Fn(V) -> U) -> RoutingRule<U> {
+        let Self { top_k, scoring, bias, groups, groups_used, normalize, scale, factors } = self;
+        let (bias, factors) = (bias.map(&change), factors.map(&change));
+        RoutingRule { top_k, scoring, bias, groups, groups_used, normalize, scale, factors }
+    }
+
+    /// Rules out the experts of all but the best groups.
+    fn keep_best_groups(&self, merits: &mut [f32]) {
+        let (size, mut totals) = (merits.len() / self.groups, [0.0; RoutingRule::<()>::MAX_GROUPS]);
+        for (total, merits) in totals.iter_mut().zip(merits.chunks(size)) {
+            let keep_two =
+                |(best, second): (f32, f32), &merit: &f32| (best.max(merit), second.max(best.min(merit)));
+            let (best, second) = merits.iter().fold((f32::MIN, f32::MIN), keep_two);
+            *total = if self.scoring == Scoring::Sigmoid && size > 1 { best + second } else { best };
+        }
+        for (group, merits) in merits.chunks_mut(size).enumerate() {
+            let beats = |&other: &usize| {
+                totals[other] > totals[group] || totals[other] == totals[group] && other < group
+            };
+            if (0..self.groups).filter(beats).count() >= self.groups_used {
+                merits.fill(f32::NEG_INFINITY);
+            }
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -71,28 +132,50 @@ pub struct Routing {
     groups: Vec<Group>,
     /// The token of each row.
     tokens: Vec<u32>,
+    /// What one token's experts are ranked by.
+    merits: Vec<f32>,
 }
 
 impl Routing {
     /// What each choice costs.
     pub const CHOICE_BYTES: usize = size_of::<Choice>() + size_of::<Group>() + size_of::<u32>();
 
-    /// Room for so many choices, so that routing never allocates.
-    pub fn with_capacity(choices: usize) -> Self {
+    /// Room for so many choices among `experts`, so that routing never allocates.
+    pub fn with_capacity(choices: usize, experts: usize) -> Self {
         Self {
             per_token: 0,
             choices: Vec::with_capacity(choices),
             groups: Vec::with_capacity(choices),
             tokens: Vec::with_capacity(choices),
+            merits: Vec::with_capacity(experts),
         }
     }
 
     /// Routes by rows of `experts` scores. Of equal scores the lower index wins.
-    pub fn choose(&mut self, scores: &[f32], experts: usize, rule: RoutingRule) {
+    pub fn choose(&mut self, scores: &[f32], experts: usize, rule: RoutingRule<&[f32]>) {
         self.choices.clear();
         for scores in scores.chunks_exact(experts) {
+            // A NaN may lose its place to a number; it must still spoil the result.
+            let spoiler = if scores.iter().any(|score| score.is_nan()) { f32::NAN } else { 1.0 };
+            let best = scores.iter().copied().fold(f32::MIN, f32::max);
+            let needs_total = rule.scoring == Scoring::Softmax && (!rule.normalize || rule.bias.is_some());
+            let total = if needs_total { scores.iter().map(|score| (score - best).exp()).sum() } else { 1.0 };
+            let weight_of = |score: f32| match rule.scoring {
+                Scoring::Softmax => (score - best).exp() / total,
+                Scoring::Sigmoid => (1.0 + (-score).exp()).recip(),
+            };
+            self.merits.clear();
+            self.merits.extend(scores.iter().enumerate().map(|(expert, &score)| match rule.bias {
+                Some(bias) => weight_of(score) + bias[expert],
+                None if rule.scoring == Scoring::Sigmoid => weight_of(score),
+                None => score,
+            }));
+            if rule.groups_used < rule.groups {
+                rule.keep_best_groups(&mut self.merits);
+            }
+
             let start = self.choices.len();
-            for (expert, &weight) in (0..).zip(scores) {
+            for (expert, &weight) in (0..).zip(&self.merits) {
                 if self.choices.len() == start + rule.top_k {
                     if self.choices.last().is_some_and(|worst| weight <= worst.weight) {
                         continue;
@@ -103,11 +186,12 @@ impl Routing {
                 self.choices.insert(start + rank, Choice::new(expert, weight));
             }
             let chosen = &mut self.choices[start..];
-            // A NaN may have lost its place to a number; it must still spoil the result.
-            let best = if scores.iter().any(|score| score.is_nan()) { f32::NAN } else { chosen[0].weight };
-            chosen.iter_mut().for_each(|choice| choice.weight = (choice.weight - best).exp());
-            let factor = rule.scale / chosen.iter().map(|choice| choice.weight).sum::<f32>();
-            chosen.iter_mut().for_each(|choice| choice.weight *= factor);
+            chosen.iter_mut().for_each(|choice| choice.weight = weight_of(scores[choice.expert as usize]));
+            let sum = chosen.iter().map(|choice| choice.weight).sum::<f32>().max(f32::MIN_POSITIVE);
+            let factor = spoiler * if rule.normalize { rule.scale / sum } else { rule.scale };
+            for choice in chosen {
+                choice.weight *= factor * rule.factors.map_or(1.0, |factors| factors[choice.expert as usize]);
+            }
         }
         self.group(rule.top_k);
     }
@@ -189,7 +273,31 @@ impl Routing {
 mod tests {
     use super::*;
 
-    const RULE: RoutingRule = RoutingRule { top_k: 2, scale: 1.0 };
+    const RULE: RoutingRule<&[f32]> = RoutingRule::plain(2);
+
+    #[test]
+    fn a_bias_and_groups_change_the_choice_and_not_the_weights() {
+        // The weights are 0.75, 0.1, 0.5, 0.5, 0.25 and 0.25, and the groups' totals 0.85, 1 and 0.5.
+        let scores = [3.0, 1.0 / 9.0, 1.0, 1.0, 1.0 / 3.0, 1.0 / 3.0].map(f32::ln);
+        let grouped =
+            RoutingRule { scoring: Scoring::Sigmoid, groups: 3, normalize: false, scale: 2.0, ..RULE };
+        let biased = RoutingRule { bias: Some(&[0.0, 0.0, 0.0, 0.0, 0.2, 0.4][..]), ..grouped };
+        for (rule, expected) in [
+            (grouped, [(2, 1.0), (3, 1.0)]),
+            (RoutingRule { groups_used: 2, ..grouped }, [(0, 1.5), (2, 1.0)]),
+            (biased, [(5, 0.5), (4, 0.5)]),
+            (RoutingRule { scoring: Scoring::Softmax, ..grouped }, [(0, 54.0 / 52.0), (1, 2.0 / 52.0)]),
+        ] {
+            let mut routing = Routing::default();
+            routing.choose(&scores, 6, rule);
+            for (choice, (expert, weight)) in routing.choices().iter().zip(expected) {
+                assert!(
+                    choice.expert == expert && (choice.weight - weight).abs() < 1e-6,
+                    "{rule:?}: {choice:?}"
+                );
+            }
+        }
+    }
 
     #[test]
     fn chooses_the_best_and_groups_them_by_expert() {

@@ -64,7 +64,9 @@ pub fn main(arguments: Arguments) -> Result<()> {
     }
     let source = Source::open(&arguments.load.engine.model.path()?)?;
     arguments.trace.iter().try_for_each(|path| replay::check_trace_path(path, &source))?;
-    let settings = Settings { trace: arguments.trace.is_some(), ..arguments.load.settings() };
+    let keeps_checkpoint = prompt.is_none() || arguments.interactive;
+    let settings =
+        Settings { trace: arguments.trace.is_some(), keeps_checkpoint, ..arguments.load.settings() };
     let plan = source.plan(&settings, false)?;
 
     let tokenizer = Tokenizer::from_metadata(&source.files.gguf.metadata)?;

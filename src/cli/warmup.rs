@@ -112,7 +112,7 @@ fn learn(engine: &mut Engine, tokenizer: &Tokenizer, prompts: &[Vec<u32>], token
         let mut sampler = Sampler::new(sampling, engine.vocabulary(), &[])?;
         engine.generate(prompt, &mut sampler, tokenizer.end_tokens(), tokens, |_| Ok(()))?;
     }
-    engine.rewind(0);
+    engine.rewind(0)?;
     Ok(())
 }
 

@@ -21,7 +21,10 @@ impl Source {
         let mut costs = TokenCosts { bytes: 0.0, expert_bytes: 0.0, products: 0.0 };
         // The embedding is read by row, unless it is also the head.
         let is_read = |name: &str| name != "token_embd.weight" || gguf.tensor("output.weight").is_none();
-        for tensor in gguf.tensors().iter().filter(|tensor| is_read(&tensor.name)) {
+        let blocks = gguf.first_draft_block().ok().flatten().unwrap_or(usize::MAX);
+        for tensor in
+            gguf.tensors().iter().filter(|tensor| is_read(&tensor.name) && tensor.block() < Some(blocks))
+        {
             let is_routed = self.table.layers.iter().any(|layer| layer.tensors.contains(&tensor.name));
             let share = if is_routed { grid.top_k as f64 / grid.per_layer as f64 } else { 1.0 };
             let bytes = share * tensor.extent.bytes as f64;

@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use super::Engine;
+use super::batching::{REWRITTEN_TOKENS, shared_length};
 use super::sampling::Sampler;
 use crate::error::Result;
 
@@ -48,13 +49,15 @@ impl Engine {
         mut emit: impl FnMut(u32) -> Result<()>,
     ) -> Result<Generation> {
         // The last token is always computed, for its logits.
-        let shared = self.history.iter().zip(prompt).take_while(|(seen, token)| seen == token).count();
-        let reused = shared.min(prompt.len().saturating_sub(1));
-        self.rewind(reused);
+        let reused = self.rewind(shared_length(&self.history, prompt).min(prompt.len().saturating_sub(1)))?;
         prompt.iter().for_each(|&token| sampler.accept(token));
 
-        let (start, before) = (Instant::now(), self.tally());
-        let mut token = sampler.sample(self.feed(&prompt[reused..])?)?;
+        let (start, before, mut rest) = (Instant::now(), self.tally(), &prompt[reused..]);
+        if !self.checkpoint.1.is_empty() && rest.len() > REWRITTEN_TOKENS {
+            self.feed(rest.split_off(..rest.len() - REWRITTEN_TOKENS).unwrap_or_default())?;
+            self.save_checkpoint()?;
+        }
+        let mut token = sampler.sample(self.feed(rest)?)?;
         let (prefilled, between) = (Instant::now(), self.tally());
         let mut tokens = Vec::with_capacity(limit.min(self.plan.layout.context));
         let stop = loop {

@@ -1,5 +1,6 @@
-//! A loaded model and one sequence: loading, feeding tokens, warmup and generation.
+//! A loaded model: loading, warmup, feeding one sequence, and batching several.
 
+pub mod batching;
 mod break_even;
 mod costs;
 mod generate;
@@ -7,21 +8,23 @@ pub mod sampling;
 mod setup;
 mod warmup;
 
+use std::iter::once;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use batching::{Limits, Runner};
 pub use costs::{TokenCosts, measure_peaks};
 pub use generate::{Generation, Stop};
 pub use setup::Source;
 pub use warmup::{Reach, WarmupReport};
 
 use crate::backend::cuda::Gpu;
-use crate::backend::{Devices, Routing};
+use crate::backend::{Devices, Exchange, Routing};
 use crate::error::{Result, fail};
 use crate::host;
-use crate::ledger::Ledger;
-use crate::model::{Model, Pass, Sequence, Steering};
+use crate::ledger::{Block, Ledger};
+use crate::model::{Caches, Model, Part, Pass, Run, Steering};
 use crate::placement::Plan;
 use crate::residency::{Pager, Profile, Store, Tally};
 use crate::settings::{Settings, Tier};
@@ -53,9 +56,12 @@ pub struct Engine {
     pager: Pager,
     profile: Profile,
     routings: [Routing; 2],
-    sequence: Sequence,
-    /// The tokens that the sequence has seen.
+    caches: Caches,
+    prompt_cache_bytes: u64,
+    /// The tokens that were fed to the first sequence. A scheduler keeps its own account.
     history: Vec<u32>,
+    /// Its state after so many of them, or after none.
+    checkpoint: (usize, Block<u8>),
     /// Their routing, if it is being recorded: `[tokens, routed layers, top_k]`.
     trace: Option<Vec<u16>>,
 }
@@ -78,9 +84,15 @@ impl Engine {
             }
         };
         let mut ledger = Ledger::real(nodes.len() <= 1);
-        let setup::Parts { mut devices, model, sequence, routings, arena } =
+        let setup::Parts { mut devices, model, caches, checkpoint, routings, arena } =
             source.set_up(settings, resources, layout, mapping.clone(), &mut ledger)?;
         debug_assert!(ledger.lines().eq(plan.price.host.lines()));
+        if !model.unknown_keys.is_empty() {
+            tracing::warn!(
+                "running without these keys, which preheat does not know: {:?}",
+                model.unknown_keys
+            );
+        }
 
         let queue = storage::open_queue(files, mapping.as_ref(), settings.io, !nodes.is_empty())?;
         let reader = Reader::new(queue, files, nodes, Arc::clone(&meter.bytes));
@@ -111,7 +123,22 @@ impl Engine {
         let history = Vec::with_capacity(layout.context);
         let trace =
             settings.trace.then(|| Vec::with_capacity(layout.context * table.grid.layers * table.grid.top_k));
-        Ok(Self { source, plan, devices, model, pager, profile, routings, sequence, history, trace })
+        let (prompt_cache_bytes, checkpoint) =
+            (setup::prompt_cache_bytes(settings, resources), (0, checkpoint));
+        Ok(Self {
+            source,
+            plan,
+            devices,
+            model,
+            pager,
+            profile,
+            routings,
+            caches,
+            prompt_cache_bytes,
+            history,
+            checkpoint,
+            trace,
+        })
     }
 
     pub fn source(&self) -> &Source {
@@ -147,11 +174,32 @@ impl Engine {
         self.profile.save(self.pager.counts());
     }
 
-    /// Forgets all but the first `length` tokens.
-    pub fn rewind(&mut self, length: usize) {
+    /// Saves the sequence's state, if it has one and the settings made room, so that it can be rewound to here.
+    pub fn save_checkpoint(&mut self) -> Result<()> {
+        let (length, state) = &mut self.checkpoint;
+        if !state.is_empty() {
+            *length = 0;
+            self.caches.exchange(&mut self.devices, Part::State(0), Exchange::Save(state))?;
+            *length = self.history.len();
+        }
+        Ok(())
+    }
+
+    /// Forgets all but the first `length` tokens, and returns how many are left. A model with a state goes back
+    /// further: to the checkpoint, or to the start.
+    pub fn rewind(&mut self, mut length: usize) -> Result<usize> {
+        if length < self.history.len() && self.caches.bytes(Part::State(0)) > 0 {
+            let (saved, state) = &mut self.checkpoint;
+            *saved = if *saved > length { 0 } else { *saved };
+            length = *saved;
+            if length > 0 {
+                self.caches.exchange(&mut self.devices, Part::State(0), Exchange::Restore(state))?;
+            }
+        }
         self.history.truncate(length);
         let grid = self.source.table.grid;
         self.trace.iter_mut().for_each(|trace| trace.truncate(self.history.len() * grid.layers * grid.top_k));
+        Ok(self.history.len())
     }
 
     /// Appends `tokens`, which must be some, and returns the logits after the last.
@@ -162,7 +210,7 @@ impl Engine {
             self.forward(batch, 1)?;
             last = batch.len() - 1;
         }
-        self.logits(last..last + 1)
+        self.logits(once(last..last + 1))
     }
 
     /// Appends `tokens`, and shows `visit` the index and the logits of each from `first_wanted` on.
@@ -179,7 +227,7 @@ impl Engine {
             let skipped = first_wanted.saturating_sub(start).min(batch.len());
             self.forward(batch, (batch.len() - skipped).max(1))?;
             for first in (skipped..batch.len()).step_by(step) {
-                let logits = self.logits(first..batch.len().min(first + step))?;
+                let logits = self.logits(once(first..batch.len().min(first + step)))?;
                 (start + first..)
                     .zip(logits.chunks(vocabulary))
                     .try_for_each(|(index, row)| visit(index, row))?;
@@ -207,18 +255,19 @@ impl Engine {
             &mut trace[start..]
         });
         let wanted = if cells.is_some() { tokens.len() } else { wanted };
-        let result = self.pass(tokens, wanted, Steering::Routers { trace: cells });
+        let run = Run { sequence: 0, position, tokens: tokens.len(), pages: &[] };
+        let result = self.pass(&[run], tokens, wanted, Steering::Routers { trace: cells });
         self.trace = trace;
         self.history.extend(tokens);
-        result.inspect_err(|_| self.rewind(position))
+        result.inspect_err(|_| _ = self.rewind(position))
     }
 
-    fn pass(&mut self, tokens: &[u32], wanted: usize, steering: Steering) -> Result<()> {
+    fn pass(&mut self, runs: &[Run], tokens: &[u32], wanted: usize, steering: Steering) -> Result<()> {
         let natural = matches!(steering, Steering::Routers { .. });
         let Self { devices, pager, routings, .. } = self;
-        let (position, count) = (self.history.len(), tokens.len());
-        let mut pass = Pass { devices, pager, routings, steering, position, tokens: count };
-        let result = self.model.forward(&mut pass, &self.source.files, &self.sequence, tokens, wanted);
+        let count = tokens.len();
+        let mut pass = Pass { devices, pager, routings, steering, runs, tokens: count };
+        let result = self.model.forward(&mut pass, &self.source.files, &self.caches, tokens, wanted);
         if result.is_err() {
             self.pager.abandon_batch();
         }
@@ -227,8 +276,34 @@ impl Engine {
         self.pager.promote(&mut self.devices.gpus)
     }
 
-    fn logits(&mut self, tokens: Range<usize>) -> Result<&[f32]> {
+    fn logits(&mut self, tokens: impl IntoIterator<Item = Range<usize>>) -> Result<&[f32]> {
         let logits = self.model.logits(&mut self.devices, tokens)?;
         self.pager.check().map(|()| logits)
+    }
+}
+
+impl Runner for Engine {
+    fn limits(&self) -> Limits {
+        let capacity = self.caches.capacity;
+        Limits {
+            context: capacity.context,
+            batch: self.plan.layout.batch,
+            sequences: capacity.sequences,
+            pages: capacity.pages(),
+            page_bytes: self.caches.bytes(Part::Page(0)),
+            state_bytes: self.caches.bytes(Part::State(0)),
+            cache_bytes: self.prompt_cache_bytes,
+        }
+    }
+
+    fn run(&mut self, runs: &[Run], tokens: &[u32], wanted: &[usize]) -> Result<&[f32]> {
+        let from_first_wanted = wanted.first().map_or(1, |first| tokens.len() - first);
+        self.pass(runs, tokens, from_first_wanted, Steering::Routers { trace: None })?;
+        let stretches = wanted.chunk_by(|a, b| a + 1 == *b).map(|rows| rows[0]..rows[0] + rows.len());
+        if wanted.is_empty() { Ok(&[]) } else { self.logits(stretches) }
+    }
+
+    fn exchange(&mut self, part: Part, bytes: Exchange) -> Result<()> {
+        self.caches.exchange(&mut self.devices, part, bytes)
     }
 }

@@ -7,13 +7,13 @@ use crate::backend::cuda::Gpu;
 use crate::backend::{Devices, Routing};
 use crate::error::Result;
 use crate::host::Machine;
-use crate::ledger::{Item, Ledger};
-use crate::model::{Loader, Model, Sequence};
+use crate::ledger::{Block, Item, Ledger};
+use crate::model::{Caches, Capacity, Loader, Model, Part};
 use crate::placement::{Cards, Layout, Plan, Planner, Price, Resources};
 use crate::quant::TensorType;
 use crate::residency::{Arena, ExpertTable, Policy, Promoter};
 use crate::settings::{Settings, Tier};
-use crate::size::MIB;
+use crate::size::{GIB, MIB};
 use crate::storage::{DenseWeights, Files, Mapping};
 use crate::text;
 
@@ -30,6 +30,15 @@ const BYTES_PER_POSITION: u64 = 128;
 /// A huge page of a mapped file may reach this far beyond the tensors on either side of a gap.
 const HUGE_PAGE_BYTES: u64 = 2 * MIB;
 
+/// Unless it is given, the prompt cache takes one part in so many of the memory, up to llama.cpp's default.
+const PROMPT_CACHE_PARTS: u64 = 32;
+const USUAL_PROMPT_CACHE_BYTES: u64 = 8 * GIB;
+
+pub(super) fn prompt_cache_bytes(settings: &Settings, resources: &Resources) -> u64 {
+    let usual = USUAL_PROMPT_CACHE_BYTES.min(resources.budget_bytes / PROMPT_CACHE_PARTS);
+    settings.serving.map_or(0, |serving| serving.cache_bytes.unwrap_or(usual))
+}
+
 /// A model's files, and what their headers say of its experts.
 pub struct Source {
     pub files: Arc<Files>,
@@ -39,7 +48,9 @@ pub struct Source {
 pub(super) struct Parts {
     pub devices: Devices,
     pub model: Model,
-    pub sequence: Sequence,
+    pub caches: Caches,
+    /// Room for one state, if the settings ask for that.
+    pub checkpoint: Block<u8>,
     pub routings: [Routing; 2],
     pub arena: Option<Arena>,
 }
@@ -96,19 +107,33 @@ impl Source {
             nodes: resources.nodes.iter().map(|node| node.cpus.clone()).collect(),
             instruction_set: settings.instruction_set.clone(),
         };
-        let cpu = Cpu::new(&self.files, DenseWeights::new(layout.tier, mapping), threads)?;
+        let cpu = Cpu::new(DenseWeights::new(layout.tier, mapping), threads)?;
         let gpus = resources.cards.budgets.iter().enumerate().map(|(index, budget)| {
             let mut gpu = Gpu::new(&self.files, budget.card.clone());
             gpu.make_room(layout.gpus.room(index, &self.table));
             gpu
         });
         let mut devices = Devices::new(cpu, gpus.collect());
-        let logit_rows = if settings.all_logits { LOGIT_ROWS.min(layout.batch) } else { 1 };
+        let sequences = settings.serving.map_or(1, |serving| serving.sequences);
+        let logit_rows = if settings.all_logits { LOGIT_ROWS } else { sequences }.min(layout.batch);
         let loader =
             Loader::new(&self.files, &self.table, &mut devices, &layout.gpus.stages, ledger, layout.batch)?;
         let mut model = Model::load(loader, logit_rows)?;
-        let sequence = model.new_sequence(&mut devices, ledger, settings.cache_types, layout.context)?;
+        let (context, lists_pages) = (layout.context, settings.serving.is_some());
+        let capacity = Capacity { context, sequences, lists_pages, types: settings.cache_types };
+        let caches = model.new_caches(capacity, &mut devices, ledger)?;
         devices.commit(ledger)?;
+        let state_bytes = if settings.keeps_checkpoint { caches.bytes(Part::State(0)) } else { 0 };
+        let checkpoint = ledger.allocate(Item::PromptCache, state_bytes)?;
+        if let Some(serving) = settings.serving {
+            ledger.count(Item::PromptCache, prompt_cache_bytes(settings, resources));
+            // A page passes through the host when it is copied.
+            ledger.count(Item::Staging, caches.bytes(Part::Page(0)) as u64);
+            ledger.count(
+                Item::Program,
+                serving.own_bytes + serving.own_bytes_per_word * model.vocabulary() as u64,
+            );
+        }
 
         let arena = match layout.tier {
             Tier::Pinned => Some(Arena::new(&layout.slots, ledger)?),
@@ -121,7 +146,8 @@ impl Source {
         };
 
         let choices = layout.batch * grid.top_k;
-        let routings = [(); 2].map(|()| Routing::with_capacity(if ledger.is_dry() { 0 } else { choices }));
+        let routings = [(); 2]
+            .map(|()| Routing::with_capacity(if ledger.is_dry() { 0 } else { choices }, grid.per_layer));
         ledger.count(Item::Scratch, (routings.len() * choices * Routing::CHOICE_BYTES) as u64);
         ledger.count(Item::Bookkeeping, grid.count() as u64 * Policy::BYTES_PER_EXPERT);
         if !devices.gpus.is_empty() {
@@ -138,6 +164,6 @@ impl Source {
         }
         ledger.count(Item::Program, PROGRAM_BYTES + text::memory_bytes(&gguf.metadata));
         ledger.count(Item::Program, model.vocabulary() as u64 * BYTES_PER_WORD);
-        Ok(Parts { devices, model, sequence, routings, arena })
+        Ok(Parts { devices, model, caches, checkpoint, routings, arena })
     }
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Engine, Meter};
 use crate::error::{Result, fail};
-use crate::model::Steering;
+use crate::model::{Run, Steering};
 use crate::residency::ExpertId;
 use crate::settings::Tier;
 
@@ -37,7 +37,9 @@ pub struct WarmupReport {
 }
 
 impl Engine {
+    /// It overwrites what the sequences have seen.
     pub fn warm(&mut self, reach: Reach, meter: &Meter) -> Result<WarmupReport> {
+        self.rewind(0)?;
         let (table, grid) = (&self.source.table, self.source.table.grid);
         let (promotions, mut kept) = self.pager.worth_keeping();
         if reach == Reach::AtHand && promotions.len() + kept.len() < grid.count() {
@@ -102,9 +104,14 @@ impl Engine {
             in_layers.flat_map(|(layer, experts)| experts.iter().map(move |&index| grid.id(layer, index)));
         self.pager.preload(&order.filter(|expert| kept.binary_search(expert).is_ok()).collect::<Vec<_>>())?;
         for experts in &passes {
-            self.pass(&[0], 1, Steering::Forced { experts, meter: &meter.experts, faults })?;
+            self.pass(
+                &[Run { sequence: 0, position: 0, tokens: 1, pages: &[] }],
+                &[0],
+                1,
+                Steering::Forced { experts, meter: &meter.experts, faults },
+            )?;
         }
-        if self.logits(0..1)?.iter().any(|logit| !logit.is_finite()) {
+        if self.logits(std::iter::once(0..1))?.iter().any(|logit| !logit.is_finite()) {
             fail!(Model, "the model's dense weights give NaN; download it again");
         }
         Ok(())

@@ -37,6 +37,13 @@ pub struct Tensor {
     pub extent: Extent,
 }
 
+impl Tensor {
+    /// The `N` of `blk.N`.
+    pub(crate) fn block(&self) -> Option<usize> {
+        self.name.strip_prefix("blk.")?.split_once('.')?.0.parse().ok()
+    }
+}
+
 /// A run of bytes in one shard.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Extent {
@@ -137,6 +144,22 @@ impl Gguf {
     /// The tensor with this name.
     pub fn tensor(&self, name: &str) -> Option<&Tensor> {
         self.by_name.get(name).map(|&index| &self.tensors[index])
+    }
+
+    /// The first of the blocks that only draft further tokens (the *nextn* ones), if there are any.
+    pub(crate) fn first_draft_block(&self) -> Result<Option<usize>> {
+        let Some(architecture) = self.metadata.get::<&str>("general.architecture")? else { return Ok(None) };
+        let [blocks, drafts] =
+            ["block_count", "nextn_predict_layers"].map(|key| format!("{architecture}.{key}"));
+        match self.metadata.get::<usize>(&drafts)? {
+            None | Some(0) => Ok(None),
+            Some(count) => match self.metadata.require::<usize>(&blocks)?.checked_sub(count) {
+                None | Some(0) => {
+                    fail!(Model, "the model's {drafts} leaves none of its blocks; convert it again")
+                }
+                first => Ok(first),
+            },
+        }
     }
 
     /// The files, in order.

@@ -223,8 +223,17 @@ impl Planner<'_> {
             }
         }
         remedies.push(format!("--ram {} on a machine that has it", Size(needed).as_flag()));
-        let parts = [Item::DenseWeights, Item::KvCache, Item::Scratch, Item::Experts];
-        let parts = parts.map(|item| format!("{} {}", item.name(), Size(ledger.bytes(item))));
+        let parts = [
+            Item::DenseWeights,
+            Item::KvCache,
+            Item::RecurrentState,
+            Item::PromptCache,
+            Item::Scratch,
+            Item::Experts,
+        ];
+        let parts = parts.into_iter().filter(|&item| ledger.bytes(item) > 0);
+        let parts: Vec<_> =
+            parts.map(|item| format!("{} {}", item.name(), Size(ledger.bytes(item)))).collect();
         Ok(Error::Memory(format!(
             "the model does not fit: with a context of {} it needs at least {} ({}), and the budget is {} ({}), \
              which is {} short. It would fit with {}",

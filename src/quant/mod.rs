@@ -13,8 +13,7 @@ mod tests;
 use std::fmt;
 
 pub use blocks::{
-    NVFP4_SCALES, iq1_m_unit, k_scales_and_minimums, q3_k_scales, q8_0_block, quantize_q8_0,
-    with_parity,
+    NVFP4_SCALES, iq1_m_unit, k_scales_and_minimums, q3_k_scales, q8_0_block, quantize_q8_0, with_parity,
 };
 
 macro_rules! tensor_types {

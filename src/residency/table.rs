@@ -77,8 +77,11 @@ pub struct ExpertTable {
 
 impl ExpertTable {
     pub fn read(gguf: &Gguf) -> Result<Self> {
+        let blocks = gguf.first_draft_block()?.unwrap_or(usize::MAX);
         let block_of = |tensor: &Tensor| {
-            tensor.name.strip_prefix("blk.")?.strip_suffix(".ffn_down_exps.weight")?.parse().ok()
+            tensor
+                .block()
+                .filter(|&block| block < blocks && tensor.name == format!("blk.{block}.ffn_down_exps.weight"))
         };
         let mut downs: Vec<(usize, _)> =
             gguf.tensors().iter().filter_map(|tensor| Some((block_of(tensor)?, tensor))).collect();

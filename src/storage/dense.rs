@@ -8,6 +8,8 @@ use crate::gguf::Extent;
 use crate::ledger::{Block, Item, Ledger};
 use crate::settings::Tier;
 
+const FIRST_MADE: usize = usize::MAX / 2;
+
 pub struct DenseWeights {
     tier: Tier,
     /// In the page-cache tier, unless the set-up is dry.
@@ -17,11 +19,20 @@ pub struct DenseWeights {
     /// Each matrix, with the start of its window in `copy`.
     matrices: Vec<(Extent, usize)>,
     window_bytes: u64,
+    /// Matrices that were rearranged at load.
+    made: Vec<Vec<u8>>,
 }
 
 impl DenseWeights {
     pub fn new(tier: Tier, mapping: Option<Arc<Mapping>>) -> Self {
-        Self { tier, mapping, copy: Block::default(), matrices: Vec::new(), window_bytes: 0 }
+        Self {
+            tier,
+            mapping,
+            copy: Block::default(),
+            matrices: Vec::new(),
+            window_bytes: 0,
+            made: Vec::new(),
+        }
     }
 
     /// Returns the index by which to ask for the matrix.
@@ -29,6 +40,12 @@ impl DenseWeights {
         self.matrices.push((extent, self.window_bytes as usize));
         self.window_bytes += window_of(extent).bytes;
         self.matrices.len() - 1
+    }
+
+    /// The same for a matrix that is not in the file.
+    pub fn add_made(&mut self, bytes: Vec<u8>) -> usize {
+        self.made.push(bytes);
+        FIRST_MADE + self.made.len() - 1
     }
 
     pub fn total_bytes(&self) -> u64 {
@@ -65,7 +82,7 @@ impl DenseWeights {
     }
 
     pub fn bytes(&self, index: usize) -> &[u8] {
-        let (extent, start) = self.matrices[index];
+        let Some(&(extent, start)) = self.matrices.get(index) else { return &self.made[index - FIRST_MADE] };
         match &self.mapping {
             Some(mapping) => mapping.bytes(extent),
             None => {

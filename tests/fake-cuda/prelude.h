@@ -202,6 +202,7 @@ FAKE_INLINE float fabsf(float value) { return __builtin_fabsf(value); }
 FAKE_INLINE float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 FAKE_INLINE float expf(float value) { return __builtin_expf(value); }
 FAKE_INLINE float __expf(float value) { return __builtin_expf(value); }
+FAKE_INLINE float log1pf(float value) { return __builtin_log1pf(value); }
 FAKE_INLINE float sqrtf(float value) { return __builtin_sqrtf(value); }
 FAKE_INLINE float rsqrtf(float value) { return 1.0f / sqrtf(value); }
 

@@ -1,4 +1,4 @@
-//! The KV caches, and attention over all threads. Its scratch does not grow with the context.
+//! Attention over all threads. Its scratch does not grow with the context.
 
 use half::f16;
 
@@ -6,7 +6,7 @@ use super::buffers::Output;
 use super::crew::Crew;
 use super::kernels::attention::{Attention, BLOCK, Head, MAX_QUERIES, Softmax};
 use super::team::{Parts, nth};
-use crate::backend::{Attend, AttentionShape, KvCache};
+use crate::backend::{Attend, AttentionShape, PAGE, Pages};
 use crate::error::Result;
 use crate::ledger::{Block, Item, Ledger};
 use crate::settings::CacheTypes;
@@ -14,13 +14,11 @@ use crate::settings::CacheTypes;
 /// So few tokens do not make enough tasks, so their context is cut into segments, which are merged after.
 const SPLIT_TOKENS: usize = 4;
 const MAX_SEGMENTS: usize = 16;
-const MIN_SEGMENT_POSITIONS: usize = 4 * BLOCK;
+/// A segment is at least so many products of queries and keys, or four blocks.
+const MIN_SEGMENT_PRODUCTS: usize = 1 << 17;
 
 #[derive(Default)]
 pub struct Attender {
-    /// Blocks of positions, one after another, so that memory is touched only as the context fills. Within
-    /// one, the heads follow each other.
-    caches: Vec<(Block<f16>, Head)>,
     /// For each query row and segment: its softmax, then its undivided output.
     partials: Block<f32>,
     partial_floats: usize,
@@ -28,24 +26,67 @@ pub struct Attender {
 
 const SOFTMAX_FLOATS: usize = size_of::<Softmax>() / size_of::<f32>();
 
-fn head_of(shape: AttentionShape, types: CacheTypes) -> Head {
-    Head { key_width: shape.key_width, value_width: shape.value_width, types }
+/// Where the blocks of one sequence lie in a cache. A page is its blocks of positions, one after another, and
+/// within each the heads follow each other.
+#[derive(Clone, Copy)]
+pub struct Blocks<'a> {
+    head: Head,
+    kv_heads: usize,
+    pages: Pages,
+    listed: &'a [u32],
+}
+
+impl<'a> Blocks<'a> {
+    pub fn new(shape: AttentionShape, types: CacheTypes, pages: Pages, listed: &'a [f32]) -> Self {
+        Self {
+            head: head_of(shape, types),
+            kv_heads: shape.kv_heads,
+            pages,
+            listed: bytemuck::cast_slice(listed),
+        }
+    }
+
+    fn start(&self, position: usize, kv_head: usize) -> usize {
+        let page = match self.pages {
+            Pages::Ring { first, count } => first + position / PAGE % count,
+            Pages::Listed(_) => self.listed[position / PAGE] as usize,
+        };
+        ((page * PAGE + position % PAGE) / BLOCK * self.kv_heads + kv_head) * self.head.block_length()
+    }
+}
+
+fn head_of(
+    AttentionShape { key_width, value_width, values_in_keys, .. }: AttentionShape,
+    types: CacheTypes,
+) -> Head {
+    Head { key_width, value_width, values_in_keys, types }
+}
+
+pub fn page_bytes(shape: AttentionShape, types: CacheTypes) -> usize {
+    PAGE / BLOCK * shape.kv_heads * head_of(shape, types).block_length() * size_of::<f16>()
+}
+
+pub fn append(
+    crew: &mut Crew,
+    call: &Attend,
+    cache: &mut [f16],
+    blocks: Blocks,
+    keys: &[f32],
+    values: &[f32],
+) {
+    let (Blocks { head, kv_heads, .. }, tokens, cache) = (blocks, call.keys.count, Parts::new(cache));
+    crew.each_index(kv_heads, tokens * (head.key_width + head.value_width), |kv_head| {
+        for token in 0..tokens {
+            let (position, row) = (call.position + token, token * kv_heads + kv_head);
+            let start = blocks.start(position, kv_head);
+            // SAFETY: each head goes to one task.
+            let block = unsafe { cache.get_mut(start..start + head.block_length()) };
+            head.store(block, position, &keys[nth(row, head.key_width)], &values[nth(row, head.value_width)]);
+        }
+    });
 }
 
 impl Attender {
-    pub fn add_cache(
-        &mut self,
-        ledger: &mut Ledger,
-        shape: AttentionShape,
-        types: CacheTypes,
-        context: usize,
-    ) -> Result<KvCache> {
-        let head = head_of(shape, types);
-        let length = context.div_ceil(BLOCK).saturating_mul(shape.kv_heads * head.block_length());
-        self.caches.push((ledger.allocate(Item::KvCache, length)?, head));
-        Ok(KvCache { id: self.caches.len() - 1 })
-    }
-
     /// Returns the floats that each thread's workspace must have.
     pub fn reserve(&mut self, shape: AttentionShape, tokens: usize) -> usize {
         let value_width = head_of(shape, CacheTypes::default()).padded_value_width();
@@ -59,37 +100,30 @@ impl Attender {
         Ok(())
     }
 
-    pub fn append(&mut self, crew: &mut Crew, call: &Attend, keys: &[f32], values: &[f32]) {
-        let (head, kv_heads, tokens) = (self.caches[call.cache.id].1, call.shape.kv_heads, call.keys.count);
-        let cache = Parts::new(&mut self.caches[call.cache.id].0);
-        crew.each_index(kv_heads, tokens * (head.key_width + head.value_width), |kv_head| {
-            for token in 0..tokens {
-                let (position, row) = (call.position + token, token * kv_heads + kv_head);
-                // SAFETY: each head goes to one task.
-                let block =
-                    unsafe { cache.get_mut(nth(position / BLOCK * kv_heads + kv_head, head.block_length())) };
-                head.store(
-                    block,
-                    position,
-                    &keys[nth(row, head.key_width)],
-                    &values[nth(row, head.value_width)],
-                );
-            }
-        });
-    }
-
-    pub fn attend(&mut self, crew: &mut Crew, call: &Attend, queries: &[f32], output: Output) {
-        let AttentionShape { heads, kv_heads, key_width, value_width } = call.shape;
-        let (kernels, head, tokens) = (crew.kernels, self.caches[call.cache.id].1, call.queries.count);
+    pub fn attend(
+        &mut self,
+        crew: &mut Crew,
+        call: &Attend,
+        (cache, blocks): (&[f16], Blocks),
+        (queries, sinks): (&[f32], Option<&[f32]>),
+        output: Output,
+    ) {
+        let AttentionShape { heads, kv_heads, key_width, value_width, .. } = call.shape;
+        let (kernels, head, tokens) = (crew.kernels, blocks.head, call.queries.count);
         let (sharing, padded_width) = (heads / kv_heads, head.padded_value_width());
         let length = call.position + call.keys.count;
+        // The start of the block in which the window begins of a token that ends here.
+        let first_seen = |end: usize| end.saturating_sub(call.window) / BLOCK * BLOCK;
+        let start = first_seen(length - tokens + 1);
+        let shortest = (MIN_SEGMENT_PRODUCTS / (sharing * key_width)).min(4 * BLOCK);
         let segment_positions = match tokens <= SPLIT_TOKENS {
-            true => length.div_ceil(MAX_SEGMENTS).next_multiple_of(BLOCK).max(MIN_SEGMENT_POSITIONS),
+            true => (length - start).div_ceil(MAX_SEGMENTS).max(shortest).next_multiple_of(BLOCK),
             false => length,
         };
         let (segments, chunks) =
-            (length.div_ceil(segment_positions), (tokens * sharing).div_ceil(MAX_QUERIES));
-        let (cache, partials) = (&*self.caches[call.cache.id].0, Parts::new(&mut self.partials));
+            ((length - start).div_ceil(segment_positions), (tokens * sharing).div_ceil(MAX_QUERIES));
+        let sunk = |head: usize, largest: f32| sinks.map_or(0.0, |sinks| (sinks[head] - largest).exp());
+        let partials = Parts::new(&mut self.partials);
         let partial_width = SOFTMAX_FLOATS + padded_width;
 
         crew.each_task(kv_heads * chunks * segments, |task, workspace| {
@@ -109,14 +143,16 @@ impl Attender {
                 ends[row] = length - tokens + token + 1;
             }
             let ends = &ends[..rows.len()];
+            let first = start + segment * segment_positions;
             let work = Attention {
                 head,
-                cache: &cache[kv_head * head.block_length()..],
-                block_stride: kv_heads * head.block_length(),
-                positions: segment * segment_positions
-                    ..ends[ends.len() - 1].min((segment + 1) * segment_positions),
+                cache,
+                block_at: &|position| blocks.start(position, kv_head),
+                positions: first.max(first_seen(ends[0]))
+                    ..ends[ends.len() - 1].min(first + segment_positions),
                 queries: scaled,
                 ends,
+                window: call.window,
             };
             kernels.attend(&work, outputs, &mut softmaxes);
 
@@ -126,7 +162,7 @@ impl Attender {
                 if segments == 1 {
                     // SAFETY: each head of each token is in one task.
                     let cells = unsafe { output.cells(token, nth(query_head, value_width)) };
-                    let factor = softmax.sum.recip();
+                    let factor = (softmax.sum + sunk(query_head, softmax.largest)).recip();
                     cells.iter_mut().zip(sums).for_each(|(cell, sum)| *cell = sum * factor);
                 } else {
                     let index = (token * heads + query_head) * segments + segment;
@@ -145,6 +181,7 @@ impl Attender {
                 let largest = partials.clone().fold(f32::MIN, |largest, partial| largest.max(partial[0]));
                 let share = |partial: &[f32]| (partial[0] - largest).exp();
                 let sum: f32 = partials.clone().map(|partial| share(partial) * partial[1]).sum();
+                let sum = sum + sunk(row % heads, largest);
                 // SAFETY: each head of each token is in one task.
                 let cells = unsafe { output.cells(row / heads, nth(row % heads, value_width)) };
                 cells.fill(0.0);

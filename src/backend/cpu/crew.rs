@@ -36,6 +36,11 @@ pub struct TileTask {
 }
 
 impl Crew {
+    /// Makes each thread's workspace at least so large, in whole cache lines.
+    pub fn reserve(&mut self, floats: usize) {
+        self.workspace_floats = self.workspace_floats.max(floats.next_multiple_of(16));
+    }
+
     /// Runs `task(index, workspace)` for each index.
     pub fn each_task(&mut self, count: usize, task: impl Fn(usize, &mut [f32]) + Sync) {
         self.each_run(count, |indices, workspace| indices.for_each(|index| task(index, workspace)));
@@ -44,7 +49,8 @@ impl Crew {
     fn each_run(&mut self, count: usize, task: impl Fn(Range<usize>, &mut [f32]) + Sync) {
         let (workspaces, floats) = (Parts::new(&mut self.workspaces), self.workspace_floats);
         // SAFETY: a member has one run at a time.
-        self.team.share_out(count, |run, member| task(run, unsafe { workspaces.get_mut(nth(member, floats)) }));
+        self.team
+            .share_out(count, |run, member| task(run, unsafe { workspaces.get_mut(nth(member, floats)) }));
     }
 
     /// Runs `task(index)` for each of `count` rows that cost about `floats` each.
@@ -102,7 +108,10 @@ impl Crew {
                 for tile in (node * node_tiles(rows) + first..).take(count) {
                     let rows = tile * tile_rows..rows.min((tile + 1) * tile_rows);
                     if !rows.is_empty() && !tokens.is_empty() {
-                        task(TileTask { job, rows, tokens: tokens.clone() }, [gates, &mut ups[..tokens.len()]]);
+                        task(
+                            TileTask { job, rows, tokens: tokens.clone() },
+                            [gates, &mut ups[..tokens.len()]],
+                        );
                     }
                 }
             }

@@ -5,15 +5,14 @@ mod buffers;
 mod crew;
 mod kernels;
 mod multiply;
+mod recur;
 mod simd;
 mod speed;
 mod team;
 #[cfg(test)]
 mod tests;
 
-use std::sync::Arc;
-
-use attend::Attender;
+use attend::{Attender, Blocks};
 use buffers::Buffers;
 use crew::{Crew, TILE_WORKSPACE};
 use kernels::Weights;
@@ -22,16 +21,15 @@ pub use speed::{Peaks, kernel_speed};
 use team::{Team, nth};
 
 use super::{
-    Attend, AttentionShape, Backend, ExpertBatch, ExpertWork, Gated, KvCache, Matrix, MatrixShape, Need,
-    Norm, Pairing, Projection, Rows, Site, Turn, Vector,
+    Activation, Attend, Backend, Blend, Cache, Columns, DeltaNet, Exchange, ExpertBatch, ExpertForm,
+    ExpertWork, Gated, Map, Matrix, MatrixShape, Need, Norm, Pages, Pairing, Projection, Routing,
+    RoutingRule, Rows, Site, Turn, Unit, Vector,
 };
 use crate::error::Result;
 use crate::gguf::Extent;
 use crate::ledger::{Block, Item, Ledger};
-use crate::quant::TensorType;
-use crate::settings::CacheTypes;
 use crate::size::KIB;
-use crate::storage::{DenseWeights, Files};
+use crate::storage::DenseWeights;
 
 /// Matrices that may share an input in one call: queries, keys, values and a gate.
 const MAX_PROJECTIONS: usize = 4;
@@ -52,15 +50,16 @@ pub struct Cpu {
     threads: Threads,
     crew: Crew,
     dense: DenseWeights,
-    files: Arc<Files>,
     vectors: Vec<Vec<f32>>,
+    /// Each is touched only as it fills.
+    caches: Vec<(Block<u8>, Unit)>,
     buffers: Buffers,
     multiplier: Multiplier,
     attender: Attender,
 }
 
 impl Cpu {
-    pub fn new(files: &Arc<Files>, dense: DenseWeights, threads: Threads) -> Result<Self> {
+    pub fn new(dense: DenseWeights, threads: Threads) -> Result<Self> {
         let crew = Crew {
             kernels: kernels::choose(threads.instruction_set.as_deref())?,
             team: Team::new(1, &[])?,
@@ -72,7 +71,7 @@ impl Cpu {
             threads,
             crew,
             dense,
-            files: Arc::clone(files),
+            caches: Vec::new(),
             vectors: Vec::new(),
             buffers: Buffers::default(),
             multiplier: Multiplier::default(),
@@ -104,44 +103,36 @@ impl Backend for Cpu {
         Matrix { id: self.dense.add(extent), shape }
     }
 
-    fn vector(
-        &mut self,
-        ledger: &mut Ledger,
-        kind: TensorType,
-        length: usize,
-        extent: Extent,
-    ) -> Result<Vector> {
+    fn made_matrix(&mut self, ledger: &mut Ledger, shape: MatrixShape, bytes: Vec<u8>) -> Matrix {
+        ledger.count(Item::DenseWeights, shape.bytes());
+        Matrix { id: self.dense.add_made(bytes), shape }
+    }
+
+    fn vector(&mut self, ledger: &mut Ledger, length: usize, values: Vec<f32>) -> Vector {
         ledger.count(Item::DenseWeights, (length * size_of::<f32>()) as u64);
-        self.vectors.push(if ledger.is_dry() {
-            Vec::new()
-        } else {
-            self.files.read_floats(kind, length, extent)?
-        });
-        Ok(Vector { id: self.vectors.len() - 1, length })
+        self.vectors.push(values);
+        Vector { id: self.vectors.len() - 1, length }
     }
 
     fn scratch(&mut self, name: &'static str, count: usize, width: usize) -> Rows {
         self.buffers.scratch.declare(name, count, width)
     }
 
-    fn kv_cache(
-        &mut self,
-        ledger: &mut Ledger,
-        shape: AttentionShape,
-        types: CacheTypes,
-        context: usize,
-    ) -> Result<KvCache> {
-        self.attender.add_cache(ledger, shape, types, context)
+    fn cache(&mut self, ledger: &mut Ledger, unit: Unit, units: usize) -> Result<Cache> {
+        let (item, unit_bytes) = match unit {
+            Unit::Page(shape, types) => (Item::KvCache, attend::page_bytes(shape, types)),
+            Unit::State(shape) => (Item::RecurrentState, recur::state_floats(shape) * size_of::<f32>()),
+        };
+        self.caches.push((ledger.allocate(item, units.saturating_mul(unit_bytes))?, unit));
+        Ok(Cache { id: self.caches.len() - 1, unit_bytes })
     }
 
     fn reserve(&mut self, need: Need) {
         match need {
             Need::Projection { matrix, tokens } => self.multiplier.reserve_input(matrix, tokens),
             Need::FeedForward { matrices, tokens } => self.multiplier.reserve_network(matrices, tokens),
-            Need::Attention { shape, tokens } => {
-                let floats = self.attender.reserve(shape, tokens).next_multiple_of(16);
-                self.crew.workspace_floats = self.crew.workspace_floats.max(floats);
-            }
+            Need::Attention { shape, tokens } => self.crew.reserve(self.attender.reserve(shape, tokens)),
+            Need::DeltaNet(shape) => self.crew.reserve(recur::workspace_floats(shape)),
             Need::Transfer { .. } => {}
         }
     }
@@ -209,57 +200,127 @@ impl Backend for Cpu {
         });
     }
 
-    fn rotate(&mut self, turns: [Turn; 2], head_width: usize, angles: Rows, pairing: Pairing) {
+    fn project_heads(&mut self, input: Rows, matrix: Matrix, heads: usize, output: Rows) {
+        let ([input], [output]) = self.buffers.borrow([input], [Some(output)]);
+        self.multiplier.prepare(&mut self.crew, input, [matrix.shape].into_iter());
+        let weights = weights(matrix.shape, self.dense.bytes(matrix.id));
+        self.multiplier.project_heads(&mut self.crew, input, weights, heads, output);
+    }
+
+    fn blend(&mut self, how: Blend, from: Columns, to: Columns) {
+        assert!(from.fit(to));
+        let (kernels, ([source], [target])) =
+            (self.crew.kernels, self.buffers.borrow([from.rows], [Some(to.rows)]));
+        self.crew.each_row(target, to.rows.count, to.width, |index, row| {
+            let source = &source[index * from.rows.width + from.start..][..from.width];
+            kernels.blend(how, source, &mut row[to.start..][..to.width]);
+        });
+    }
+
+    fn map(&mut self, how: Map, rows: Rows) {
+        let (kernels, ([], [target])) = (self.crew.kernels, self.buffers.borrow([], [Some(rows)]));
+        self.crew.each_row(target, rows.count, rows.width, |_, row| kernels.map(how, row));
+    }
+
+    fn rotate(&mut self, turns: [Turn; 2], angles: Rows, pairing: Pairing) {
         let (kernels, angle_width, tokens) = (self.crew.kernels, angles.width, angles.count);
-        for Turn { heads, norm } in turns {
+        for Turn { heads, norm, offset } in turns {
             let ([angles], [rows]) = self.buffers.borrow([angles], [Some(heads)]);
-            self.crew.each_row(rows, tokens, heads.width, |token, row| {
+            let per_token = heads.count / tokens;
+            self.crew.each_row(rows, heads.count, heads.width, |index, head| {
                 if let Some(Norm { weights, epsilon }) = norm {
-                    kernels.rms_norm(row, &self.vectors[weights.id], epsilon);
+                    kernels.rms_norm(&mut head[..weights.length], &self.vectors[weights.id], epsilon);
                 }
-                kernels.rotate(row, head_width, &angles[nth(token, angle_width)], pairing);
+                kernels.rotate(&mut head[offset..], &angles[nth(index / per_token, angle_width)], pairing);
             });
         }
     }
 
     fn attend(&mut self, call: &Attend) {
-        let ([queries, keys, values], [output]) =
-            self.buffers.borrow([call.queries, call.keys, call.values], [Some(call.output)]);
-        self.attender.append(&mut self.crew, call, keys, values);
-        self.attender.attend(&mut self.crew, call, queries, output);
+        let (cache, Unit::Page(shape, types)) = &mut self.caches[call.cache.id] else {
+            unreachable!("attention has a cache of pages");
+        };
+        let listed = if let Pages::Listed(rows) = call.pages { rows } else { call.keys.take(0) };
+        let ([queries, keys, values, listed], [output]) =
+            self.buffers.borrow([call.queries, call.keys, call.values, listed], [Some(call.output)]);
+        let (cache, blocks) =
+            (bytemuck::cast_slice_mut(cache), Blocks::new(*shape, *types, call.pages, listed));
+        attend::append(&mut self.crew, call, cache, blocks, keys, values);
+        if !queries.is_empty() {
+            let sinks = call.sinks.map(|sinks| &*self.vectors[sinks.id]);
+            self.attender.attend(&mut self.crew, call, (cache, blocks), (queries, sinks), output);
+        }
     }
 
-    fn feed_forward(&mut self, input: Rows, matrices: Gated<Matrix>, output: Rows) {
+    fn delta_net(&mut self, call: &DeltaNet) {
+        let state: &mut [f32] = bytemuck::cast_slice_mut(
+            &mut self.caches[call.cache.id].0[nth(call.sequence, call.cache.unit_bytes)],
+        );
+        if call.is_start {
+            state.fill(0.0);
+        }
+        let (history, matrices) = state.split_at_mut(recur::history_floats(call.shape));
+        let ([inputs], [convolved]) = self.buffers.borrow([call.inputs], [Some(call.convolved)]);
+        recur::convolve(&mut self.crew, call, &self.vectors[call.taps.id], history, inputs, convolved);
+        let (inputs, [output]) =
+            self.buffers.borrow([call.convolved, call.steps, call.strengths], [Some(call.output)]);
+        let weights = [call.rates, call.step_biases].map(|vector| &*self.vectors[vector.id]);
+        recur::recur(&mut self.crew, call.shape, matrices, weights, inputs, output);
+    }
+
+    fn feed_forward(&mut self, input: Rows, matrices: Gated<Matrix>, activation: Activation, output: Rows) {
         let ([input], [output]) = self.buffers.borrow([input], [Some(output)]);
         self.multiplier.prepare(&mut self.crew, input, [matrices.gate.shape, matrices.up.shape].into_iter());
         let weights = matrices.map(|matrix| weights(matrix.shape, self.dense.bytes(matrix.id)));
-        let job = NetworkJob { weights, tokens: None, first_output_row: 0 };
+        let job = NetworkJob { weights, biases: None, activation, tokens: None, first_output_row: 0 };
         self.multiplier.feed_forward(&mut self.crew, input, 1, |_| job, output);
+    }
+
+    fn exchange(&mut self, cache: Cache, first: usize, bytes: Exchange) -> Result<()> {
+        let units = &mut self.caches[cache.id].0[first * cache.unit_bytes..];
+        match bytes {
+            Exchange::Save(bytes) => bytes.copy_from_slice(&units[..bytes.len()]),
+            Exchange::Restore(bytes) => units[..bytes.len()].copy_from_slice(bytes),
+        }
+        Ok(())
     }
 }
 
 impl Cpu {
+    pub fn route(&mut self, scores: Rows, rule: RoutingRule, routing: &mut Routing) {
+        routing.choose(
+            self.buffers.get_mut(scores),
+            scores.width,
+            rule.map(|vector| &*self.vectors[vector.id]),
+        );
+    }
+
     /// Prepares the input, once for all the waves of a layer.
     pub fn begin_experts(&mut self, batch: &ExpertBatch) {
-        let matrices = [batch.matrices.gate, batch.matrices.up];
+        let matrices = [batch.form.matrices.gate, batch.form.matrices.up];
         self.multiplier.prepare(&mut self.crew, self.buffers.get_mut(batch.input), matrices.into_iter());
     }
 
     /// Runs the experts that are at hand. Their order and their split into waves do not change the result.
     pub fn run_experts(
         &mut self,
-        &ExpertBatch { matrices, routing, input, outputs }: &ExpertBatch,
+        &ExpertBatch { form, routing, input, outputs }: &ExpertBatch,
         wave: &[ExpertWork],
     ) {
+        let ExpertForm { matrices, activation, biases } = form;
         let ([input], [outputs]) = self.buffers.borrow([input], [Some(outputs)]);
         let job = |index: usize| {
-            let (group, Gated { gate, up, down }) = (&routing.groups()[wave[index].group], wave[index].bytes);
-            let weights = Gated {
-                gate: weights(matrices.gate, gate),
-                up: weights(matrices.up, up),
-                down: weights(matrices.down, down),
+            let group = &routing.groups()[wave[index].group];
+            let own_part = |(bias, matrix): (Vector, MatrixShape)| {
+                &self.vectors[bias.id][nth(group.expert as usize, matrix.rows)]
             };
-            NetworkJob { weights, tokens: Some(routing.tokens_of(group)), first_output_row: group.rows.start }
+            NetworkJob {
+                weights: matrices.zip(wave[index].bytes).map(|(shape, bytes)| weights(shape, bytes)),
+                biases: biases.map(|biases| biases.zip(matrices).map(own_part)),
+                activation,
+                tokens: Some(routing.tokens_of(group)),
+                first_output_row: group.rows.start,
+            }
         };
         self.multiplier.feed_forward(&mut self.crew, input, wave.len(), job, outputs);
     }

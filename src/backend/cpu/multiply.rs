@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use super::buffers::Output;
-use super::crew::Crew;
-use super::kernels::{TILE_ROWS, Weights};
+use super::crew::{Crew, TOKEN_BLOCK};
 use super::kernels::inputs::{GROUP, Inputs, SPAN, SPAN_GROUPS, Span};
+use super::kernels::{Kernels, TILE_ROWS, Tile, Weights};
 use super::team::{Parts, nth};
-use crate::backend::{Gated, MAX_WAVE, MatrixShape};
+use crate::backend::{Activation, Gated, MAX_WAVE, MatrixShape};
 use crate::error::Result;
 use crate::ledger::{Block, Item, Ledger};
 
@@ -22,6 +22,8 @@ pub struct ProjectionJob<'a> {
 #[derive(Clone, Copy)]
 pub struct NetworkJob<'a> {
     pub weights: Gated<Weights<'a>>,
+    pub biases: Option<Gated<&'a [f32]>>,
+    pub activation: Activation,
     /// Rows of the input, or `None` for all of them.
     pub tokens: Option<&'a [u32]>,
     pub first_output_row: usize,
@@ -124,6 +126,40 @@ impl Multiplier {
         });
     }
 
+    /// `weights` are those of all the heads, which take the rows of `input` in turn.
+    pub fn project_heads(
+        &self,
+        crew: &mut Crew,
+        input: &[f32],
+        weights: Weights,
+        heads: usize,
+        output: Output,
+    ) {
+        let (kernels, spans, width) = (crew.kernels, &*self.input_spans, weights.width);
+        let size = (weights.rows() / heads, input.len() / width / heads);
+        for first in (0..heads).step_by(MAX_WAVE) {
+            crew.each_tile(
+                MAX_WAVE.min(heads - first),
+                TILE_ROWS,
+                |_| size,
+                |task, [tiles, _]| {
+                    let (head, picks) = (first + task.job, &mut [0; TOKEN_BLOCK][..task.tokens.len()]);
+                    picks
+                        .iter_mut()
+                        .zip(task.tokens)
+                        .for_each(|(pick, token)| *pick = (token * heads + head) as u32);
+                    let weights = weights.part(&nth(head, size.0)).part(&task.rows);
+                    kernels.multiply(weights, Inputs { floats: input, spans, width, picks }, tiles);
+                    for (&row, tile) in picks.iter().zip(tiles) {
+                        // SAFETY: this task alone has these columns of these rows.
+                        let cells = unsafe { output.cells(row as usize, task.rows.clone()) };
+                        cells.copy_from_slice(&tile[..task.rows.len()]);
+                    }
+                },
+            );
+        }
+    }
+
     /// Runs networks of one shape, as many at once as their hidden rows have room for.
     pub fn feed_forward<'a>(
         &mut self,
@@ -152,7 +188,7 @@ impl Multiplier {
         }
     }
 
-    /// Computes `silu(gate) * up` into each job's hidden rows, in the form that its down matrix takes.
+    /// Joins gate and up into each job's hidden rows, in the form that its down matrix takes.
     fn activate<'a>(
         &mut self,
         crew: &mut Crew,
@@ -167,12 +203,16 @@ impl Multiplier {
         let row_spans = down.width.div_ceil(SPAN);
         let size = |index| (down.width, job(index).1.len());
         crew.each_tile(jobs, TILE_ROWS, size, |task, [gates, ups]| {
-            let (NetworkJob { weights, tokens, .. }, hidden_rows) = job(task.job);
+            let (NetworkJob { weights, biases, activation, tokens, .. }, hidden_rows) = job(task.job);
             let picks = &tokens.unwrap_or(counting)[task.tokens.clone()];
             let inputs = Inputs { floats: input, spans, width: gate.width, picks };
             kernels.multiply(weights.gate.part(&task.rows), inputs, gates);
             kernels.multiply(weights.up.part(&task.rows), inputs, ups);
-            kernels.silu_gate(gates, ups);
+            if let Some(biases) = biases {
+                add_bias(kernels, gates, &biases.gate[task.rows.clone()]);
+                add_bias(kernels, ups, &biases.up[task.rows.clone()]);
+            }
+            kernels.activate(activation, gates, ups);
             for (row, values) in (hidden_rows.start + task.tokens.start..).zip(&*gates) {
                 if down.kind.is_quantized() {
                     let span = hidden_spans.address(&nth(row * row_spans + task.rows.start / SPAN, 1));
@@ -204,13 +244,16 @@ impl Multiplier {
         let rows = down.rows();
         let size = |index| (rows, job(index).1.len());
         crew.each_tile(jobs, TILE_ROWS, size, |task, [tiles, _]| {
-            let (NetworkJob { weights, first_output_row, .. }, hidden_rows) = job(task.job);
+            let (NetworkJob { weights, biases, first_output_row, .. }, hidden_rows) = job(task.job);
             let picks = &counting[hidden_rows][task.tokens.clone()];
             kernels.multiply(
                 weights.down.part(&task.rows),
                 Inputs { floats, spans, width: down.width, picks },
                 tiles,
             );
+            if let Some(biases) = biases {
+                add_bias(kernels, tiles, &biases.down[task.rows.clone()]);
+            }
             for (token, tile) in task.tokens.zip(tiles) {
                 // SAFETY: this task alone has these columns of these rows.
                 let cells = unsafe { output.cells(first_output_row + token, task.rows.clone()) };
@@ -218,4 +261,8 @@ impl Multiplier {
             }
         });
     }
+}
+
+fn add_bias(kernels: &dyn Kernels, tiles: &mut [Tile], bias: &[f32]) {
+    tiles.iter_mut().for_each(|tile| kernels.add_scaled(tile, bias, 1.0));
 }

@@ -7,8 +7,9 @@ use rand_chacha::ChaCha8Rng;
 
 use super::{Cpu, Threads};
 use crate::backend::{
-    Attend, AttentionShape, Backend, ExpertBatch, ExpertWork, Gated, MAX_WAVE, MatrixShape, Need, Norm,
-    Pairing, Projection, Routing, RoutingRule, Rows, Turn, Vector,
+    Activation, Attend, AttentionShape, Backend, DeltaNet, DeltaShape, ExpertBatch, ExpertForm, ExpertWork,
+    Gated, MAX_WAVE, MatrixShape, Need, Norm, PAGE, Pages, Pairing, Projection, Routing, RoutingRule, Rows,
+    Turn, Unit, Vector,
 };
 use crate::gguf::{Extent, Metadata, TensorSpec};
 use crate::ledger::Ledger;
@@ -45,7 +46,7 @@ impl<'a> Bench<'a> {
     fn new(file: &'a TestFile, threads: usize, nodes: usize) -> Self {
         let mapping = Arc::new(Mapping::new(&file.files, Granularity::Exact).unwrap());
         let team = Threads { count: threads, nodes: vec![Vec::new(); nodes], instruction_set: None };
-        let cpu = Cpu::new(&file.files, DenseWeights::new(Tier::PageCache, Some(mapping)), team).unwrap();
+        let cpu = Cpu::new(DenseWeights::new(Tier::PageCache, Some(mapping)), team).unwrap();
         Self { file, cpu, ledger: Ledger::real(false), threads, random: ChaCha8Rng::seed_from_u64(1) }
     }
 
@@ -57,8 +58,7 @@ impl<'a> Bench<'a> {
     }
 
     fn vector(&mut self, length: usize) -> Vector {
-        let extent = self.extent(MatrixShape { kind: TensorType::F32, width: length, rows: 1 }, 0);
-        self.cpu.vector(&mut self.ledger, TensorType::F32, length, extent).unwrap()
+        self.cpu.vector(&mut self.ledger, length, samples::floats(length, &mut self.random))
     }
 
     /// Commits, and fills `inputs` with the same numbers every time.
@@ -138,7 +138,7 @@ fn dense_networks_do_not_depend_on_the_threads() {
             });
             bench.cpu.reserve(Need::FeedForward { matrices: shapes, tokens });
             bench.commit(&[input]);
-            bench.cpu.feed_forward(input, matrices, output);
+            bench.cpu.feed_forward(input, matrices, Activation::GELU, output);
             bench.read(output)
         });
     }
@@ -147,7 +147,7 @@ fn dense_networks_do_not_depend_on_the_threads() {
 #[test]
 fn experts_depend_neither_on_the_threads_nor_on_their_order_and_waves() {
     const EXPERTS: usize = 40;
-    const RULE: RoutingRule = RoutingRule { top_k: 3, scale: 1.0 };
+    const RULE: RoutingRule<&[f32]> = RoutingRule::plain(3);
     let file = &make_file();
     for (matrices, tokens) in network_shapes().into_iter().flat_map(|shapes| [(shapes, 1), (shapes, 45)]) {
         assert_identical(file, &format!("{matrices:?}, {tokens} tokens"), |bench| {
@@ -155,6 +155,8 @@ fn experts_depend_neither_on_the_threads_nor_on_their_order_and_waves() {
             let scores = bench.cpu.scratch("scores", tokens, EXPERTS);
             let outputs = bench.cpu.scratch("expert outputs", tokens * RULE.top_k, WIDTH);
             bench.cpu.reserve(Need::FeedForward { matrices, tokens });
+            let biases = Some(matrices.map(|matrix| bench.vector(EXPERTS * matrix.rows)));
+            let form = ExpertForm { matrices, activation: Activation::SILU, biases };
             bench.commit(&[input, scores]);
             let mut routing = Routing::default();
             routing.choose(&bench.read(scores), EXPERTS, RULE);
@@ -165,7 +167,7 @@ fn experts_depend_neither_on_the_threads_nor_on_their_order_and_waves() {
             };
             let mut work: Vec<_> = (0..routing.groups().len()).map(work_of).collect();
             work.rotate_left((bench.threads - 1) % RULE.top_k);
-            let batch = ExpertBatch { matrices, routing: &routing, input, outputs };
+            let batch = ExpertBatch { form, routing: &routing, input, outputs };
             bench.cpu.begin_experts(&batch);
             for wave in work.chunks((MAX_WAVE >> (bench.threads - 1)).max(1)) {
                 bench.cpu.run_experts(&batch, wave);
@@ -189,18 +191,24 @@ fn passes_over_rows_do_not_depend_on_the_threads() {
             [row_weights, head_weights].map(|weights| Norm { weights, epsilon: 1e-5 });
         bench.cpu.rms_norm(input, row_norm, output);
         bench.cpu.rms_norm(output, head_norm, output);
-        let turns = [Turn { heads: output, norm: Some(head_norm) }, Turn { heads: input, norm: None }];
-        bench.cpu.rotate(turns, 64, angles, Pairing::Halves);
-        bench.cpu.rotate(turns, 64, angles, Pairing::Adjacent);
+        let turns = [(output, Some(head_norm), 0), (input, None, 16)].map(|(rows, norm, offset)| Turn {
+            heads: rows.split(64),
+            norm,
+            offset,
+        });
+        bench.cpu.rotate(turns, angles, Pairing::Halves);
+        bench.cpu.rotate(turns, angles, Pairing::Adjacent);
         bench.cpu.add_scaled(input, output, 0.3);
         [bench.read(input), bench.read(output)].concat()
     });
 }
 
 /// Attends over the same 600 tokens in batches of these sizes. The last small ones are cut into segments.
-fn attend_in(bench: &mut Bench, batches: &[usize]) -> Vec<f32> {
-    let shape = AttentionShape { heads: 6, kv_heads: 2, key_width: 40, value_width: 24 };
-    let tokens = batches.iter().sum();
+fn attend_in(bench: &mut Bench, batches: &[usize], window: usize, count: usize) -> Vec<f32> {
+    let shape =
+        AttentionShape { heads: 6, kv_heads: 2, key_width: 40, value_width: 24, values_in_keys: false };
+    let (tokens, sinks, pages) =
+        (batches.iter().sum(), Some(bench.vector(shape.heads)), Pages::Ring { first: 1, count });
     let [queries, keys, values, output] = [
         ("queries", shape.heads * shape.key_width),
         ("keys", shape.kv_heads * shape.key_width),
@@ -208,14 +216,26 @@ fn attend_in(bench: &mut Bench, batches: &[usize]) -> Vec<f32> {
         ("output", shape.heads * shape.value_width),
     ]
     .map(|(name, width)| bench.cpu.scratch(name, tokens, width));
-    let cache = bench.cpu.kv_cache(&mut bench.ledger, shape, Default::default(), tokens).unwrap();
+    let cache = bench.cpu.cache(&mut bench.ledger, Unit::Page(shape, Default::default()), 1 + count).unwrap();
     bench.cpu.reserve(Need::Attention { shape, tokens });
     bench.commit(&[queries, keys, values]);
     let mut position = 0;
     for batch in batches {
         let [queries, keys, values, output] =
             [queries, keys, values, output].map(|rows| rows.slice(position..position + batch));
-        bench.cpu.attend(&Attend { shape, scale: 0.7, cache, position, keys, values, queries, output });
+        bench.cpu.attend(&Attend {
+            shape,
+            scale: 0.7,
+            cache,
+            pages,
+            window,
+            sinks,
+            position,
+            keys,
+            values,
+            queries,
+            output,
+        });
         position += batch;
     }
     bench.read(output)
@@ -226,15 +246,80 @@ const BATCHES: [usize; 8] = [1, 253, 4, 300, 37, 1, 3, 1];
 
 #[test]
 fn attention_does_not_depend_on_the_threads() {
-    assert_identical(&make_file(), "attention", |bench| attend_in(bench, &BATCHES));
+    assert_identical(&make_file(), "attention", |bench| attend_in(bench, &BATCHES, usize::MAX, 5));
 }
 
 #[test]
 fn attention_in_segments_agrees_with_attention_in_one_batch() {
     let file = &make_file();
-    let whole = attend_in(&mut Bench::new(file, 1, 0), &[BATCHES.iter().sum()]);
-    let pieces = attend_in(&mut Bench::new(file, 1, 0), &BATCHES);
-    for (index, (whole, piece)) in whole.iter().zip(pieces).enumerate() {
-        assert!((whole - piece).abs() < 2e-6, "output {index}: {whole} and {piece}");
+    let whole = |window| attend_in(&mut Bench::new(file, 1, 0), &[BATCHES.iter().sum()], window, 5);
+    assert_close(&attend_in(&mut Bench::new(file, 1, 0), &BATCHES, usize::MAX, 5), &whole(usize::MAX));
+    // A window needs only a ring with a page to spare.
+    for window in [1, 70, 3 * PAGE] {
+        let batches = [PAGE, 1, PAGE, PAGE, 83, PAGE, 3, 1];
+        assert_close(
+            &attend_in(&mut Bench::new(file, 1, 0), &batches, window, window.div_ceil(PAGE) + 1),
+            &whole(window),
+        );
     }
+}
+
+#[track_caller]
+fn assert_close(found: &[f32], expected: &[f32]) {
+    assert_eq!(found.len(), expected.len());
+    for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
+        assert!((found - expected).abs() < 2e-6, "output {index} is {found}, not {expected}");
+    }
+}
+
+/// Runs the same 53 tokens through a delta net in batches of these sizes.
+fn recur_in(bench: &mut Bench, batches: &[usize]) -> Vec<f32> {
+    let shape = DeltaShape { key_heads: 2, value_heads: 6, key_width: 21, value_width: 37, taps: 4 };
+    let (tokens, heads, channels) = (batches.iter().sum(), shape.value_heads, shape.channels());
+    let rows = [
+        ("inputs", channels),
+        ("steps", heads),
+        ("strengths", heads),
+        ("convolved", channels),
+        ("output", 6 * 37),
+    ]
+    .map(|(name, width)| bench.cpu.scratch(name, tokens, width));
+    let (taps, step_biases) = (bench.vector(shape.taps * channels), bench.vector(heads));
+    let rates = bench.cpu.vector(&mut bench.ledger, heads, vec![-0.001, -0.03, -0.3, -1.0, -9.0, -200.0]);
+    let cache = bench.cpu.cache(&mut bench.ledger, Unit::State(shape), 2).unwrap();
+    bench.cpu.reserve(Need::DeltaNet(shape));
+    bench.commit(&rows[..3]);
+    let mut position = 0;
+    for batch in batches {
+        let [inputs, steps, strengths, convolved, output] =
+            rows.map(|rows| rows.slice(position..position + batch));
+        let (sequence, is_start, epsilon) = (1, position == 0, 1e-6);
+        bench.cpu.delta_net(&DeltaNet {
+            shape,
+            cache,
+            sequence,
+            is_start,
+            taps,
+            rates,
+            step_biases,
+            epsilon,
+            inputs,
+            steps,
+            strengths,
+            convolved,
+            output,
+        });
+        position += batch;
+    }
+    bench.read(rows[4])
+}
+
+#[test]
+fn a_delta_net_in_chunks_agrees_with_one_token_at_a_time_on_any_threads() {
+    let (file, batches) = (&make_file(), [2, 33, 1, 17]);
+    assert_identical(file, "a delta net", |bench| recur_in(bench, &batches));
+    assert_close(
+        &recur_in(&mut Bench::new(file, 1, 0), &batches),
+        &recur_in(&mut Bench::new(file, 1, 0), &[1; 53]),
+    );
 }

@@ -4,15 +4,14 @@
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::Space;
-use super::attend::Attender;
+use super::attend::{Attender, PageLayout};
 use super::driver::Address;
 use super::kernels::*;
 use super::multiply::{Input, Multiplier, Network};
 use super::queue::Queue;
 use super::uploader::Uploader;
-use crate::backend::scratch::Scratch;
-use crate::backend::{Attend, AttentionShape, Gated, MatrixShape};
+use super::{Space, recur};
+use crate::backend::{AttentionShape, Blend, DeltaShape, Gated, MatrixShape, PAGE, RoutingRule};
 use crate::error::{Result, fail};
 use crate::ledger::Item;
 use crate::quant::TensorType;
@@ -59,17 +58,18 @@ fn test_multiplications(queue: &mut Queue, uploader: &mut Uploader) -> Result<()
         multiplier.reserve_input(shape, TOKENS);
         multiplier.commit(&mut space);
         assert!(space.end <= SELF_TEST_BYTES);
-        // SAFETY: the heap is not page-locked, so the bytes are copied at once.
-        unsafe {
-            uploader.upload(&bytes, queue.slab + matrix.offset)?;
-            uploader.upload(bytemuck::cast_slice(&inputs), input)?;
-        }
+        uploader.upload_copy(&bytes, queue.slab + matrix.offset)?;
+        uploader.upload_copy(bytemuck::cast_slice(&inputs), input)?;
         uploader.stream.drain()?;
 
         let mut is_right = |queue: &mut Queue, tokens: usize| -> Result<bool> {
             queue.stream()?.set_words(output, f32::NAN.to_bits(), tokens * ROWS)?;
-            let product = Product { matrix, output, scale: 1.0, ..Default::default() };
-            multiplier.project(queue, Input::new(input, tokens, [shape].into_iter()), &[product]);
+            multiplier.project(
+                queue,
+                Input::new(input, tokens, [shape].into_iter()),
+                &[Product::new(matrix, output)],
+                1,
+            );
             let results = download(queue, uploader, output, tokens * ROWS)?;
             let pairs =
                 inputs.chunks(WIDTH).flat_map(|input| weights.chunks(WIDTH).map(move |row| (input, row)));
@@ -95,21 +95,21 @@ fn test_multiplications(queue: &mut Queue, uploader: &mut Uploader) -> Result<()
 
 /// Every input is all ones, and each kernel's output is the next one's input where it can be.
 fn test_the_rest(queue: &mut Queue, uploader: &mut Uploader) -> Result<()> {
-    /// One more than a tile of attention, so that a further token is cut into segments.
-    const DEPTH: usize = 129;
-    const HEAD: AttentionShape = AttentionShape { heads: 1, kv_heads: 1, key_width: 8, value_width: 8 };
+    /// A further token is then cut into segments.
+    const DEPTH: usize = PAGE + 1;
+    const DELTA: DeltaShape =
+        DeltaShape { key_heads: 1, value_heads: 1, key_width: 4, value_width: 2, taps: 2 };
+    const HEAD: AttentionShape =
+        AttentionShape { heads: 1, kv_heads: 1, key_width: 8, value_width: 8, values_in_keys: false };
     const FLOATS: usize = DEPTH * HEAD.key_width;
     let square = MatrixShape { kind: TensorType::F32, width: GROUP, rows: GROUP };
     let shapes = Gated::from_array([square; 3]);
     let (mut space, mut multiplier, mut attender) =
         (Space::new(), Multiplier::default(), Attender::default());
     let [ones, output, choices] = [(); 3].map(|()| queue.slab + space.floats(FLOATS));
-    let cache = attender.add_cache(
-        &mut space,
-        HEAD,
-        CacheTypes { keys: CacheType::F16, values: CacheType::Q8_0 },
-        DEPTH + 1,
-    );
+    let layout = PageLayout::new(HEAD, CacheTypes { keys: CacheType::F16, values: CacheType::Q8_0 });
+    let cache = queue.slab + space.take(Item::KvCache, 2 * layout.bytes as u64);
+    attender.add_cache(2);
     attender.reserve(HEAD, DEPTH);
     attender.commit(&mut space);
     multiplier.reserve_network(shapes, 1, 1);
@@ -134,16 +134,35 @@ fn test_the_rest(queue: &mut Queue, uploader: &mut Uploader) -> Result<()> {
         parts: 1,
         ..Default::default()
     });
-    let heads = [Heads { values: output, count: 1, ..Default::default() }, Heads::default()];
-    queue.launch(
-        ROTATE,
-        [1; 3],
-        0,
-        &RotateArguments { heads, angles: ones, head_width: 2, pairs: 1, ..Default::default() },
-    );
+    let heads = [Heads { values: output, count: 1, width: 2, ..Default::default() }, Heads::default()];
+    queue.launch(ROTATE, [1; 3], 0, &RotateArguments { heads, angles: ones, pairs: 1, adjacent: 0 });
     expect(queue, "norms and rotation", [0.0, 5.0])?;
 
-    queue.route(RouteArguments { scores: ones, choices, experts: 40, top_k: 4, scale: 3.0, unused: 0 }, 1);
+    let how = Blend::Sigmoid as u32;
+    queue.blend(&BlendArguments { from: ones, to: output, rows: 1, width: 2, how, ..Default::default() });
+    let sigmoid = 1.0 / (1.0 + (-1f32).exp());
+    expect(queue, "gates", [0.0, 5.0 * sigmoid])?;
+
+    let call = DeltaArguments {
+        inputs: ones,
+        steps: ones,
+        strengths: ones,
+        weights: ones,
+        rates: ones,
+        step_biases: ones,
+        convolved: choices,
+        output,
+        tokens: 1,
+        is_start: 1,
+        ..Default::default()
+    };
+    recur::launch(queue, DELTA, cache, call);
+    expect(queue, "delta nets", [sigmoid * sigmoid / 2.0; 2])?;
+
+    queue.route(
+        RouteArguments::new(ones, 40, RoutingRule { scale: 3.0, ..RoutingRule::plain(4) }, choices),
+        1,
+    );
     queue.launch(
         COMBINE,
         [1; 3],
@@ -157,19 +176,21 @@ fn test_the_rest(queue: &mut Queue, uploader: &mut Uploader) -> Result<()> {
     expect(queue, "gated networks", [GROUP.pow(3) as f32; 2])?;
 
     for (position, tokens) in [(0, DEPTH), (DEPTH, 1)] {
-        let rows = Scratch::default().declare("heads", tokens, HEAD.key_width);
-        let call = Attend {
-            shape: HEAD,
+        let call = AttendArguments {
+            queries: ones,
+            keys: ones,
+            values: ones,
+            output,
+            pages: layout.ring(cache, 2),
+            length: (position + tokens) as u32,
+            window: NO_WINDOW,
+            new_tokens: tokens as u32,
+            tokens: tokens as u32,
             scale: 1.0,
-            cache,
-            position,
-            keys: rows,
-            values: rows,
-            queries: rows,
-            output: rows,
+            ..Default::default()
         };
         queue.stream()?.set_words(output, 0, FLOATS)?;
-        attender.attend(queue, &call, [ones, ones, ones, output]);
+        attender.attend(queue, &layout, call);
         expect(queue, "attention", [1.0; 2])?;
     }
     Ok(())

@@ -26,6 +26,7 @@ const SOURCES: &[(&str, &str)] = sources![
     "blocks.cuh",
     "cache.cuh",
     "common.cuh",
+    "delta.cuh",
     "linear_types.cuh",
     "table_types.cuh",
     "formats.cuh",

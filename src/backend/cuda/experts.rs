@@ -14,7 +14,7 @@ use super::multiply::Network;
 use super::queue::Queue;
 use super::uploader::Uploader;
 use super::{FEW_TOKENS, Gpu, Live, Space};
-use crate::backend::{ExpertWork, Gated, MatrixShape, Routing, Rows, Site};
+use crate::backend::{ExpertForm, ExpertWork, Gated, Group, MatrixShape, Routing, Rows, Site};
 use crate::error::Result;
 use crate::ledger::{Block, Item};
 
@@ -36,7 +36,7 @@ pub struct ExpertRoom {
 /// One routed layer's work on a card.
 #[derive(Clone, Copy)]
 pub struct ExpertCall {
-    pub matrices: Gated<MatrixShape>,
+    pub form: ExpertForm,
     /// The layer's first expert, among all of the model's.
     pub first_expert: usize,
     pub input: Rows,
@@ -222,7 +222,13 @@ impl Gpu {
     }
 
     fn network(&self, call: &ExpertCall) -> Network {
-        Network::new(call.matrices, slot_layout(call.matrices).0, self.rows(call.input), call.input.count)
+        let ExpertForm { matrices, activation, biases } = call.form;
+        let mut network =
+            Network::new(matrices, slot_layout(matrices).0, self.rows(call.input), call.input.count);
+        network.activation = activation;
+        network.biases =
+            biases.map(|biases| biases.map(|bias| self.vector_address(bias))).unwrap_or_default();
+        network
     }
 
     /// For a few tokens, whose `per_token` choices each are on the card: runs the experts that it holds.
@@ -263,25 +269,25 @@ impl Gpu {
         multiplier.prepare(queue, network.input);
         let slots = self.experts.offsets.slots;
         let held = routing.groups().iter().filter_map(|group| match group.site {
-            Site::Resident { card: holder, slot } if holder == card => {
-                Some((slots + slot, group.rows.clone()))
-            }
+            Site::Resident { card: holder, slot } if holder == card => Some((slots + slot, group)),
             _ => None,
         });
         self.run_groups(call, held)
     }
 
     /// Multiplies experts, each given by its offset in the slab, with their rows of the routing.
-    fn run_groups(
+    fn run_groups<'a>(
         &mut self,
         call: &ExpertCall,
-        groups: impl Iterator<Item = (u64, Range<usize>)> + Clone,
+        groups: impl Iterator<Item = (u64, &'a Group)> + Clone,
     ) -> Result<()> {
-        let tasks = groups.flat_map(|(offset, Range { start, end })| {
+        let tasks = groups.flat_map(|(offset, group)| {
+            let Range { start, end } = group.rows;
             let task = move |first: usize| Task {
                 offset,
                 first_row: first as u32,
-                count: TILE_TOKENS.min(end - first) as u32,
+                count: TILE_TOKENS.min(end - first) as u16,
+                expert: group.expert as u16,
             };
             (start..end).step_by(TILE_TOKENS).map(task)
         });
@@ -324,16 +330,14 @@ impl Gpu {
 
             live.uploader.stream.follow(&moves.computed[buffer])?;
             for (expert, slot) in experts.iter().zip(slots.clone()) {
-                let addresses = slot_layout(call.matrices).0.map(|offset| live.queue.slab + slot + offset);
+                let addresses =
+                    slot_layout(call.form.matrices).0.map(|offset| live.queue.slab + slot + offset);
                 // SAFETY: the sources are released below, whatever fails.
                 unsafe { upload(&mut live.uploader, expert.bytes, addresses) }?;
             }
             live.uploader.stream.record(&moves.landed)?;
             live.queue.stream()?.follow(&moves.landed)?;
-            self.run_groups(
-                call,
-                slots.zip(experts.iter().map(|expert| routing.groups()[expert.group].rows.clone())),
-            )?;
+            self.run_groups(call, slots.zip(experts.iter().map(|expert| &routing.groups()[expert.group])))?;
             let stream = self.live.as_mut().expect("only a loaded card streams").queue.stream()?;
             stream.record(&self.experts.moves().computed[buffer])
         });

@@ -6,7 +6,7 @@ use std::ffi::CStr;
 use bytemuck::{Pod, Zeroable};
 
 use super::driver::Address;
-use crate::backend::MatrixShape;
+use crate::backend::{self, MatrixShape};
 
 pub const WARP: usize = 32;
 /// Activations that share a scale, and the bytes that they take in 8 bits.
@@ -41,40 +41,99 @@ macro_rules! structs {
 structs! {
     Norm { weights: Address, epsilon: f32, length: u32 }
     Onward { sums: Address, scale: f32, unused: u32 }
+    Activation { slope: f32, cubic: f32, limit: f32, up_offset: f32 }
     Choice { index: u32, weight: f32 }
     Matrix { offset: u64, kind: u32, width: u32, rows: u32, row_bytes: u32 }
     Staging { input: Address, norm: Norm, normed: Address, floats: u32, groups: u32 }
-    Product { matrix: Matrix, bias: Address, output: Address, scale: f32, unused: u32 }
-    Task { offset: u64, first_row: u32, count: u32 }
+    Product { matrix: Matrix, bias: Address, output: Address, scale: f32, stride: u32 }
+    Task { offset: u64, first_row: u32, count: u16, expert: u16 }
     Tasks { list: Address, tokens: u32, unused: u32 }
-    Cache { codes: Address, scales: Address, width: u32, padded_width: u32, capacity: u32, interleaved: u32 }
-    Heads { values: Address, norm: Norm, count: u32, unused: u32 }
+    Pages { start: Address, list: Address, page_bytes: u32, count: u32 }
+    Cache { codes: u64, scales: u64, width: u32, padded_width: u32, stored_width: u32, interleaved: u32 }
+    Heads { values: Address, norm: Norm, count: u32, width: u32, offset: u32, unused: u32 }
 
-    RouteArguments { scores: Address, choices: Address, experts: u32, top_k: u32, scale: f32, unused: u32 }
+    RouteArguments {
+        scores: Address, choices: Address, bias: Address, factors: Address, experts: u32, top_k: u32,
+        groups: u32, groups_used: u32, scale: f32, is_sigmoid: u32, normalizes: u32, unused: u32
+    }
     ProjectArguments {
         slab: Address, staging: Staging, products: [Product; MAX_PRODUCTS], onward: Onward,
-        route: RouteArguments, finished: Address, count: u32, unused: u32
+        route: RouteArguments, finished: Address, count: u32, heads: u32
     }
     NetworkArguments {
-        slab: Address, staging: Staging, gate: Matrix, up: Matrix, down: Matrix, choices: Address,
-        slots: Address, hidden: Address, hidden_groups: Address, output: Address, onward: Onward,
-        per_token: u32, unused: u32
+        slab: Address, staging: Staging, gate: Matrix, up: Matrix, down: Matrix, activation: Activation,
+        biases: [Address; 3], choices: Address, slots: Address, hidden: Address, hidden_groups: Address,
+        output: Address, onward: Onward, per_token: u32, unused: u32
     }
-    PrepareArguments { tasks: Tasks, values: Address, ups: Address, groups: Address, width: u32, unused: u32 }
+    PrepareArguments {
+        tasks: Tasks, values: Address, ups: Address, activation: Activation, groups: Address, width: u32,
+        unused: u32
+    }
     MultiplyArguments {
         slab: Address, matrix: Matrix, tasks: Tasks, picks: Address, values: Address, groups: Address,
-        bias: Address, output: Address, scale: f32, unused: u32
+        bias: Address, output: Address, scale: f32, stride: u32
     }
     NormArguments { input: Address, output: Address, norm: Norm }
     AddArguments { sums: Address, values: Address, onward: Onward, length: u64, scale: f32, parts: u32 }
     CombineArguments { choices: Address, rows: Address, output: Address, width: u32, per_token: u32 }
-    RotateArguments {
-        heads: [Heads; 2], angles: Address, head_width: u32, pairs: u32, adjacent: u32, unused: u32
+    BlendArguments {
+        from: Address, to: Address, from_stride: u32, from_step: u32, to_stride: u32, rows: u32, width: u32,
+        how: u32, constant: f32, unused: u32
     }
+    RotateArguments { heads: [Heads; 2], angles: Address, pairs: u32, adjacent: u32 }
     AttendArguments {
-        queries: Address, keys: Address, values: Address, output: Address, key_cache: Cache,
-        value_cache: Cache, partials: Address, heads: u32, kv_heads: u32, length: u32, unused: u32,
-        new_tokens: u32, tokens: u32, segments: u32, segment_positions: u32, scale: f32, appends: u32
+        queries: Address, keys: Address, values: Address, sinks: Address, output: Address, pages: Pages,
+        key_cache: Cache, value_cache: Cache, partials: Address, heads: u32, kv_heads: u32, length: u32,
+        window: u32, start: u32, unused: u32, new_tokens: u32, tokens: u32, segments: u32,
+        segment_positions: u32, scale: f32, appends: u32
+    }
+    DeltaArguments {
+        inputs: Address, steps: Address, strengths: Address, convolved: Address, output: Address,
+        weights: Address, rates: Address, step_biases: Address, history: Address, matrices: Address,
+        key_heads: u32, value_heads: u32, key_width: u32, value_width: u32, taps: u32, tokens: u32,
+        is_start: u32, epsilon: f32
+    }
+}
+
+/// The `how` of [`BlendArguments`] that follows those of [`backend::Blend`].
+pub const SOFT_CAP: u32 = 4;
+/// A window that no context fills.
+pub const NO_WINDOW: u32 = 1 << 30;
+
+impl From<backend::Activation> for Activation {
+    fn from(backend::Activation { slope, cubic, limit, up_offset }: backend::Activation) -> Self {
+        Self { slope, cubic, limit, up_offset }
+    }
+}
+
+impl RouteArguments {
+    pub fn new(
+        scores: Address,
+        experts: usize,
+        rule: backend::RoutingRule<Address>,
+        choices: Address,
+    ) -> Self {
+        Self {
+            scores,
+            choices,
+            bias: rule.bias.unwrap_or(0),
+            factors: rule.factors.unwrap_or(0),
+            experts: experts as u32,
+            top_k: rule.top_k as u32,
+            groups: rule.groups as u32,
+            groups_used: rule.groups_used as u32,
+            scale: rule.scale,
+            is_sigmoid: (rule.scoring == backend::Scoring::Sigmoid).into(),
+            normalizes: rule.normalize.into(),
+            unused: 0,
+        }
+    }
+}
+
+impl Product {
+    /// With no scale and no bias, into rows of its own width.
+    pub fn new(matrix: Matrix, output: Address) -> Self {
+        Self { matrix, bias: 0, output, scale: 1.0, stride: matrix.rows }
     }
 }
 
@@ -135,4 +194,7 @@ kernels! {
     ATTEND_8 = c"attend_8", 128 threads, AttendArguments;
     ATTEND_16 = c"attend_16", 128 threads, AttendArguments;
     MERGE = c"merge", 128 threads, AttendArguments;
+    BLEND = c"blend", 256 threads, BlendArguments;
+    CONVOLVE = c"convolve", 128 threads, DeltaArguments;
+    RECUR = c"recur", 128 threads, DeltaArguments;
 }

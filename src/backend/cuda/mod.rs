@@ -13,7 +13,9 @@ mod experts;
 mod kernels;
 mod multiply;
 mod nvrtc;
+mod operations;
 mod queue;
+mod recur;
 mod staging;
 mod trial;
 mod uploader;
@@ -21,14 +23,14 @@ mod uploader;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use attend::Attender;
+use attend::{Attender, PageLayout};
 pub use card::Card;
 pub use courier::{Courier, Errand, MAX_ERRANDS};
 pub use driver::{Absence, Driver, PageLock};
 use driver::{Address, Event, Slab};
 use experts::Experts;
 pub use experts::{ExpertCall, ExpertRoom, slot_bytes};
-use kernels::{ALIGNMENT, AddArguments, Heads, NormArguments, ROTATE, RotateArguments, RouteArguments, WARP};
+use kernels::{ALIGNMENT, RouteArguments};
 use multiply::Multiplier;
 pub use nvrtc::Nvrtc;
 use queue::Queue;
@@ -38,24 +40,17 @@ pub use trial::{KernelSpeed, Trial};
 use uploader::Uploader;
 
 use super::scratch::Scratch;
-use super::{
-    Attend, AttentionShape, Backend, Gated, KvCache, Matrix, MatrixShape, Need, Norm, Pairing, Projection,
-    RoutingRule, Rows, Turn, Vector,
-};
-use crate::error::{Result, fail};
+use super::{RoutingRule, Rows, Vector};
+use crate::error::Result;
 use crate::gguf::Extent;
 use crate::ledger::{Item, Ledger};
-use crate::quant::TensorType;
-use crate::settings::CacheTypes;
-use crate::size::{KIB, MIB};
+use crate::size::MIB;
 use crate::storage::Files;
 
 /// Up to this many tokens go through the kernels of decode, and find their experts through the slot table.
 pub const FEW_TOKENS: usize = 4;
 /// The two pieces of an uploader's ring: long enough to reach the link's speed.
 const RING_BYTES: u64 = 8 * MIB;
-/// Room in the inbox for the small things that a layer sends.
-const SMALL_POSTS_BYTES: usize = 64 * KIB as usize;
 /// How far ahead of the upload the dense weights are read from disk.
 const READ_AHEAD_BYTES: u64 = 64 * MIB;
 
@@ -100,9 +95,13 @@ pub struct Gpu {
     card: Option<Arc<Card>>,
     files: Arc<Files>,
     space: Space,
-    /// What [`Gpu::load`] has to upload, each with its offset.
+    /// The offset of each matrix and vector.
+    weights: Vec<u64>,
+    /// What [`Gpu::load`] has to upload, each with its offset: from the file, and from the host's memory.
     matrices: Vec<(Extent, u64)>,
-    vectors: Vec<(Vec<f32>, u64)>,
+    made: Vec<(Vec<u8>, u64)>,
+    /// The offset of each cache, and its layout if it has pages.
+    caches: Vec<(u64, Option<PageLayout>)>,
     scratch: Scratch,
     scratch_offset: u64,
     transfer_floats: usize,
@@ -121,7 +120,9 @@ impl Gpu {
             files: Arc::clone(files),
             space: Space::new(),
             matrices: Vec::new(),
-            vectors: Vec::new(),
+            weights: Vec::new(),
+            made: Vec::new(),
+            caches: Vec::new(),
             scratch: Scratch::default(),
             scratch_offset: 0,
             transfer_floats: 0,
@@ -155,17 +156,8 @@ impl Gpu {
         self.address(self.scratch_offset + (self.scratch.range(rows).start * size_of::<f32>()) as u64)
     }
 
-    fn vector_address(&self, vector: Option<Vector>) -> Address {
-        vector.map_or(0, |vector| self.address(self.vectors[vector.id].1))
-    }
-
-    fn norm(&self, norm: Option<Norm>) -> kernels::Norm {
-        let convert = |Norm { weights, epsilon }| kernels::Norm {
-            weights: self.vector_address(Some(weights)),
-            epsilon,
-            length: weights.length as u32,
-        };
-        norm.map(convert).unwrap_or_default()
+    fn vector_address(&self, vector: Vector) -> Address {
+        self.address(self.weights[vector.id])
     }
 
     pub fn dense_bytes(&self) -> u64 {
@@ -176,9 +168,8 @@ impl Gpu {
     pub fn load(&mut self, release: bool, meter: &AtomicU64) -> Result<()> {
         let Some(Live { queue, uploader, .. }) = &mut self.live else { return Ok(()) };
         let files = &self.files;
-        for (values, offset) in &mut self.vectors {
-            // SAFETY: the heap is not page-locked, so the bytes are copied at once.
-            unsafe { uploader.upload(bytemuck::cast_slice(&std::mem::take(values)), queue.slab + *offset) }?;
+        for (bytes, offset) in self.made.drain(..) {
+            uploader.upload_copy(&bytes, queue.slab + offset)?;
         }
         let pieces = self.matrices.iter().flat_map(|&(extent, offset)| {
             let piece = move |skip| (extent.part(skip, RING_BYTES.min(extent.bytes - skip)), offset + skip);
@@ -216,14 +207,8 @@ impl Gpu {
 
     /// Chooses each token's experts. `choices` gets each one's index, as the bits of a float, and its weight.
     pub fn route(&mut self, scores: Rows, rule: RoutingRule, choices: Rows) {
-        let arguments = RouteArguments {
-            scores: self.rows(scores),
-            choices: self.rows(choices),
-            experts: scores.width as u32,
-            top_k: rule.top_k as u32,
-            scale: rule.scale,
-            unused: 0,
-        };
+        let rule = rule.map(|vector| self.vector_address(vector));
+        let arguments = RouteArguments::new(self.rows(scores), scores.width, rule, self.rows(choices));
         self.live().queue.route(arguments, scores.count);
     }
 
@@ -249,175 +234,5 @@ impl Gpu {
     /// Holds later work back until what `other` last sent has arrived, so that one wait covers both cards.
     pub fn follow(&mut self, other: &mut Self) -> Result<()> {
         self.live().queue.stream()?.follow(&other.live().outbox.sent)
-    }
-}
-
-impl Backend for Gpu {
-    fn matrix(&mut self, shape: MatrixShape, extent: Extent) -> Matrix {
-        self.matrices.push((extent, self.space.take(Item::DenseWeights, extent.bytes)));
-        Matrix { id: self.matrices.len() - 1, shape }
-    }
-
-    fn vector(
-        &mut self,
-        ledger: &mut Ledger,
-        kind: TensorType,
-        length: usize,
-        extent: Extent,
-    ) -> Result<Vector> {
-        let bytes = (length * size_of::<f32>()) as u64;
-        ledger.count(Item::Staging, bytes);
-        let values =
-            if ledger.is_dry() { Vec::new() } else { self.files.read_floats(kind, length, extent)? };
-        self.vectors.push((values, self.space.take(Item::DenseWeights, bytes)));
-        Ok(Vector { id: self.vectors.len() - 1, length })
-    }
-
-    fn scratch(&mut self, name: &'static str, count: usize, width: usize) -> Rows {
-        self.scratch.declare(name, count, width)
-    }
-
-    fn kv_cache(
-        &mut self,
-        _: &mut Ledger,
-        shape: AttentionShape,
-        types: CacheTypes,
-        context: usize,
-    ) -> Result<KvCache> {
-        Ok(self.attender.add_cache(&mut self.space, shape, types, context))
-    }
-
-    fn reserve(&mut self, need: Need) {
-        let limit = match need {
-            Need::Projection { matrix, tokens } => self.multiplier.reserve_input(matrix, tokens),
-            Need::FeedForward { matrices, tokens } => self.multiplier.reserve_network(matrices, tokens, 1),
-            Need::Attention { shape, tokens } => self.attender.reserve(shape, tokens),
-            Need::Transfer { floats } => {
-                self.transfer_floats = self.transfer_floats.max(floats);
-                None
-            }
-        };
-        self.limit = self.limit.take().or(limit);
-    }
-
-    fn commit(&mut self, ledger: &mut Ledger) -> Result<()> {
-        if self.transfer_floats == 0 {
-            return Ok(());
-        } else if let Some(limit) = &self.limit {
-            fail!(Model, "the GPU kernels take {limit}; run this model with -dev none");
-        }
-        let space = &mut self.space;
-        self.scratch_offset = space.floats(self.scratch.settle());
-        self.multiplier.commit(space);
-        self.attender.commit(space);
-        self.experts.commit(space);
-        // The first word, the kernels' reads past a matrix's end, and room for the self-test on a tiny model.
-        space.ledger.count(Item::Padding, ALIGNMENT);
-        space.take(Item::Padding, check::SELF_TEST_BYTES.saturating_sub(space.end).max(ALIGNMENT));
-
-        let transfer_bytes = self.transfer_floats * size_of::<f32>();
-        let inbox = ledger
-            .allocate(Item::Staging, 2 * transfer_bytes + self.experts.posted_bytes() + SMALL_POSTS_BYTES)?;
-        let outbox = ledger.allocate(Item::Staging, transfer_bytes)?;
-        let ring_bytes = RING_BYTES.min(self.files.total_bytes().next_multiple_of(8 * KIB)) as usize;
-        let ring = ledger.allocate(Item::Staging, ring_bytes)?;
-        let courier_ring =
-            ledger.allocate(Item::Staging, if self.experts.has_slots() { ring_bytes } else { 0 })?;
-        let Some(card) = self.card.as_ref().filter(|_| !ledger.is_dry()) else { return Ok(()) };
-
-        let slab = Slab::new(&card.context, space.end)?;
-        let (mut queue, mut uploader) = (Queue::new(card, slab.address())?, Uploader::new(card, ring)?);
-        check::self_test(&mut queue, &mut uploader)?;
-        self.experts.start(&mut queue, courier_ring)?;
-        let (inbox, outbox, fetched) =
-            (Inbox::new(card, inbox)?, Outbox::new(card, outbox)?, Event::new(&card.context)?);
-        self.live = Some(Live { queue, uploader, inbox, outbox, fetched, slab: Arc::new(slab) });
-        Ok(())
-    }
-
-    fn write(&mut self, rows: Rows, fill: &mut dyn FnMut(&mut [f32]) -> Result<()>) -> Result<()> {
-        let (to, Live { queue, inbox, .. }) = (self.rows(rows), self.live());
-        inbox.post(queue.stream()?, to, rows.count * rows.width, fill)
-    }
-
-    fn read(&mut self, rows: Rows) -> Result<&[f32]> {
-        self.send([rows])?;
-        self.receive()
-    }
-
-    fn rms_norm(&mut self, input: Rows, norm: Norm, output: Rows) {
-        let arguments =
-            NormArguments { input: self.rows(input), output: self.rows(output), norm: self.norm(Some(norm)) };
-        self.live().queue.rms_norm(arguments, output.count * output.width / norm.weights.length);
-    }
-
-    fn add_scaled(&mut self, sums: Rows, values: Rows, scale: f32) {
-        let arguments = AddArguments {
-            sums: self.rows(sums),
-            values: self.rows(values),
-            length: (sums.count * sums.width) as u64,
-            scale,
-            parts: (values.count / sums.count) as u32,
-            ..Default::default()
-        };
-        self.live().queue.add(arguments);
-    }
-
-    fn project(&mut self, input: Rows, projections: &[Projection]) {
-        let mut products = [kernels::Product::default(); kernels::MAX_PRODUCTS];
-        for (product, &Projection { matrix, scale, bias, output }) in products.iter_mut().zip(projections) {
-            let matrix = kernels::Matrix::new(matrix.shape, self.matrices[matrix.id].1);
-            *product = kernels::Product {
-                matrix,
-                bias: self.vector_address(bias),
-                output: self.rows(output),
-                scale,
-                unused: 0,
-            };
-        }
-        let input = multiply::Input::new(
-            self.rows(input),
-            input.count,
-            projections.iter().map(|each| each.matrix.shape),
-        );
-        let multiplier = self.multiplier;
-        multiplier.project(&mut self.live().queue, input, &products[..projections.len()]);
-    }
-
-    fn rotate(&mut self, turns: [Turn; 2], head_width: usize, angles: Rows, pairing: Pairing) {
-        let heads = turns.map(|Turn { heads, norm }| Heads {
-            values: self.rows(heads),
-            norm: self.norm(norm),
-            count: (heads.width / head_width) as u32,
-            unused: 0,
-        });
-        let arguments = RotateArguments {
-            heads,
-            angles: self.rows(angles),
-            head_width: head_width as u32,
-            pairs: angles.width as u32 / 2,
-            adjacent: (pairing == Pairing::Adjacent).into(),
-            unused: 0,
-        };
-        let blocks = ((heads[0].count + heads[1].count) as usize).div_ceil(ROTATE.threads / WARP);
-        self.live().queue.launch(ROTATE, [angles.count, blocks, 1], 0, &arguments);
-    }
-
-    fn attend(&mut self, call: &Attend) {
-        let rows = [call.queries, call.keys, call.values, call.output].map(|rows| self.rows(rows));
-        let live = self.live.as_mut().expect("only a loaded card is given work");
-        self.attender.attend(&mut live.queue, call, rows);
-    }
-
-    fn feed_forward(&mut self, input: Rows, matrices: Gated<Matrix>, output: Rows) {
-        let offsets = matrices.map(|matrix| self.matrices[matrix.id].1);
-        let network = multiply::Network::new(
-            matrices.map(|matrix| matrix.shape),
-            offsets,
-            self.rows(input),
-            input.count,
-        );
-        let (multiplier, output) = (self.multiplier, self.rows(output));
-        multiplier.feed_forward(&mut self.live().queue, &network, output);
     }
 }

@@ -4,7 +4,7 @@ use super::driver::Address;
 use super::kernels::*;
 use super::queue::Queue;
 use super::{FEW_TOKENS, Space};
-use crate::backend::{Gated, MatrixShape};
+use crate::backend::{Activation, Gated, MatrixShape};
 use crate::ledger::Item;
 
 /// The kernels of decode keep a token's quantized input in shared memory.
@@ -54,17 +54,19 @@ pub struct Network {
     pub input: Input,
     matrices: Gated<Matrix>,
     down_is_quantized: bool,
+    pub activation: Activation,
+    /// 0, or those of each expert in turn.
+    pub biases: Gated<Address>,
 }
 
 impl Network {
+    /// With SiLU, and no biases.
     pub fn new(shapes: Gated<MatrixShape>, offsets: Gated<u64>, input: Address, tokens: usize) -> Self {
         Self {
             input: Input::new(input, tokens, [shapes.gate, shapes.up].into_iter()),
-            matrices: Gated {
-                gate: Matrix::new(shapes.gate, offsets.gate),
-                up: Matrix::new(shapes.up, offsets.up),
-                down: Matrix::new(shapes.down, offsets.down),
-            },
+            matrices: shapes.zip(offsets).map(|(shape, offset)| Matrix::new(shape, offset)),
+            activation: Activation::SILU,
+            biases: Gated::default(),
             down_is_quantized: shapes.down.kind.is_quantized(),
         }
     }
@@ -126,28 +128,29 @@ impl Multiplier {
         }
     }
 
-    pub fn project(&self, queue: &mut Queue, input: Input, products: &[Product]) {
-        if input.tokens <= FEW_TOKENS {
-            return queue.project(input.staging(), products, input.tokens);
+    /// The rows of `input` go in turn to `heads` matrices of each product.
+    pub fn project(&self, queue: &mut Queue, input: Input, products: &[Product], heads: usize) {
+        let tokens = input.tokens / heads;
+        if tokens <= FEW_TOKENS {
+            return queue.project(input.staging(), products, tokens, heads);
         }
         self.prepare(queue, input);
-        let ((tasks, count), slab, values) = (input.tasks(), queue.slab, input.values);
-        for &Product { matrix, bias, output, scale, .. } in products {
+        let ((tasks, count), slab, values) = (Input { tokens, ..input }.tasks(), queue.slab, input.values);
+        for &Product { matrix, bias, output, scale, stride } in products {
             let groups = slab + self.input_groups;
-            queue.multiply(
-                &MultiplyArguments {
-                    slab,
-                    matrix,
-                    tasks,
-                    values,
-                    groups,
-                    bias,
-                    output,
-                    scale,
-                    ..Default::default()
-                },
-                count,
-            );
+            let arguments = MultiplyArguments {
+                slab,
+                matrix,
+                tasks,
+                picks: 0,
+                values,
+                groups,
+                bias,
+                output,
+                scale,
+                stride,
+            };
+            queue.multiply(&arguments, count, heads);
         }
     }
 
@@ -168,6 +171,8 @@ impl Multiplier {
             gate,
             up,
             down,
+            activation: network.activation.into(),
+            biases: network.biases.into_array(),
             hidden: slab + self.gates,
             hidden_groups: if network.down_is_quantized { slab + self.hidden_groups } else { 0 },
             output,
@@ -191,29 +196,24 @@ impl Multiplier {
         let (values, groups) = (network.input.values, slab + self.input_groups);
         let first =
             MultiplyArguments { slab, tasks, picks, values, groups, scale: 1.0, ..Default::default() };
-        queue.multiply(&MultiplyArguments { matrix: gate, output: gates, ..first }, count);
-        queue.multiply(&MultiplyArguments { matrix: up, output: ups, ..first }, count);
+        let of = |matrix: Matrix, bias, output| MultiplyArguments {
+            matrix,
+            bias,
+            output,
+            stride: matrix.rows,
+            ..first
+        };
+        queue.multiply(&of(gate, network.biases.gate, gates), count, 1);
+        queue.multiply(&of(up, network.biases.up, ups), count, 1);
+        let (activation, groups) = (network.activation.into(), hidden_groups);
         queue.prepare(
-            &PrepareArguments {
-                tasks,
-                values: gates,
-                ups,
-                groups: hidden_groups,
-                width: down.width,
-                unused: 0,
-            },
+            &PrepareArguments { tasks, values: gates, ups, activation, groups, width: down.width, unused: 0 },
             count,
         );
         queue.multiply(
-            &MultiplyArguments {
-                matrix: down,
-                picks: 0,
-                values: gates,
-                groups: hidden_groups,
-                output,
-                ..first
-            },
+            &MultiplyArguments { picks: 0, values: gates, groups, ..of(down, network.biases.down, output) },
             count,
+            1,
         );
     }
 }

@@ -113,7 +113,8 @@ impl Queue {
     }
 
     /// Matrices times a few tokens. `staging` says what they need, without a norm.
-    pub fn project(&mut self, mut staging: Staging, products: &[Product], tokens: usize) {
+    pub fn project(&mut self, mut staging: Staging, products: &[Product], tokens: usize, heads: usize) {
+        let tokens = tokens * heads;
         if let Some(Held::Norm(NormArguments { input, output, norm }, runs)) = self.held {
             let fused = Staging { input, norm, normed: output, ..staging };
             let is_its_input =
@@ -128,6 +129,7 @@ impl Queue {
             finished: self.slab,
             staging,
             count: products.len() as u32,
+            heads: heads as u32,
             ..Default::default()
         };
         arguments.products[..products.len()].copy_from_slice(products);
@@ -147,7 +149,7 @@ impl Queue {
         let before = match &mut self.held {
             // Other blocks may still be reading a projection's input while one stores its result.
             Some(Held::Project(
-                ProjectArguments { count: 1, products: [product, ..], staging, onward, .. },
+                ProjectArguments { count: 1, heads: 1, products: [product, ..], staging, onward, .. },
                 tokens,
             )) if staging.input != add.sums => {
                 Some((product.output, u64::from(product.matrix.rows) * *tokens as u64, onward))
@@ -186,8 +188,18 @@ impl Queue {
         self.launch(PREPARE, [rows, 1, 1], 0, arguments);
     }
 
-    pub fn multiply(&mut self, arguments: &MultiplyArguments, tasks: usize) {
+    pub fn multiply(&mut self, arguments: &MultiplyArguments, tasks: usize, heads: usize) {
         let kernel = if self.tensor_cores { MULTIPLY_TENSOR } else { MULTIPLY_PLAIN };
-        self.launch(kernel, [tasks, (arguments.matrix.rows as usize).div_ceil(TILE_ROWS), 1], 0, arguments);
+        self.launch(
+            kernel,
+            [tasks, (arguments.matrix.rows as usize).div_ceil(TILE_ROWS), heads],
+            0,
+            arguments,
+        );
+    }
+
+    pub fn blend(&mut self, arguments: &BlendArguments) {
+        let blocks = (arguments.rows as usize * arguments.width as usize).div_ceil(BLEND.threads);
+        self.launch(BLEND, [blocks, 1, 1], 0, arguments);
     }
 }

@@ -3,17 +3,16 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::attend::Attender;
+use super::attend::{Attender, PageLayout};
 use super::card::Card;
 use super::driver::{Address, Slab};
 use super::experts::slot_layout;
-use super::kernels::{ALIGNMENT, Choice, Matrix, NetworkArguments, Product};
+use super::kernels::{ALIGNMENT, AttendArguments, Choice, Matrix, NO_WINDOW, NetworkArguments, Product};
 use super::multiply::{Input, Multiplier, Network};
 use super::queue::Queue;
 use super::uploader::Uploader;
 use super::{RING_BYTES, Space, check};
-use crate::backend::scratch::Scratch;
-use crate::backend::{Attend, AttentionShape, Gated, MatrixShape};
+use crate::backend::{AttentionShape, Gated, MatrixShape, PAGE};
 use crate::error::{Result, fail};
 use crate::ledger::{Item, Ledger};
 use crate::quant::TensorType;
@@ -27,7 +26,8 @@ const BYTES_PER_MULTIPROCESSOR: u64 = 12 * MIB;
 const WIDTH: usize = 2048;
 const INNER: usize = 768;
 const TOP_K: usize = 8;
-const HEADS: AttentionShape = AttentionShape { heads: 32, kv_heads: 4, key_width: 128, value_width: 128 };
+const HEADS: AttentionShape =
+    AttentionShape { heads: 32, kv_heads: 4, key_width: 128, value_width: 128, values_in_keys: false };
 
 /// Seconds for each call of `work`, which is given its number. The card is waited for after each doubling.
 fn seconds_each<S>(
@@ -146,13 +146,8 @@ impl Trial {
         let stride = shape.bytes().next_multiple_of(ALIGNMENT);
         let copies = self.copies(&space, stride)?;
         let seconds = self.time(|queue, call| {
-            let product = Product {
-                matrix: Matrix::new(shape, space.end + call % copies * stride),
-                output,
-                scale: 1.0,
-                ..Default::default()
-            };
-            multiplier.project(queue, Input::new(input, tokens, [shape].into_iter()), &[product]);
+            let product = Product::new(Matrix::new(shape, space.end + call % copies * stride), output);
+            multiplier.project(queue, Input::new(input, tokens, [shape].into_iter()), &[product], 1);
         })?;
         Ok(KernelSpeed {
             name: format!("{kind} {} x {WIDTH}, batch {tokens}", shape.rows),
@@ -175,11 +170,8 @@ impl Trial {
             .map(|slot| ((space.end + slot * slot_bytes) / ALIGNMENT) as u32)
             .collect();
         let chosen: Vec<_> = (0..TOP_K as u32).map(|index| Choice { index, weight: 1.0 }).collect();
-        // SAFETY: the heap is not page-locked, so the bytes are copied at once.
-        unsafe {
-            self.uploader.upload(bytemuck::cast_slice(&slots), table)?;
-            self.uploader.upload(bytemuck::cast_slice(&chosen), choices)?;
-        }
+        self.uploader.upload_copy(bytemuck::cast_slice(&slots), table)?;
+        self.uploader.upload_copy(bytemuck::cast_slice(&chosen), choices)?;
         self.uploader.stream.drain()?;
         let network = Network::new(shapes, offsets, input, 1);
         let seconds = self.time(|queue, call| {
@@ -204,29 +196,30 @@ impl Trial {
     fn attention(&mut self) -> Result<KernelSpeed> {
         let depth = (256 * self.queue.card.facts.multiprocessors).min(32_768);
         let (mut space, mut attender) = (Space::new(), Attender::default());
-        let rows = Scratch::default().declare("heads", 1, HEADS.heads * HEADS.key_width);
-        let addresses = [(); 4].map(|()| self.queue.slab + space.floats(rows.width));
-        let cache_bytes =
-            (depth * HEADS.kv_heads * (HEADS.key_width + HEADS.value_width) * size_of::<u16>()) as u64;
-        let caches: Vec<_> = (0..(self.bytes / 2 / cache_bytes).max(1))
-            .map(|_| attender.add_cache(&mut space, HEADS, CacheTypes::default(), depth))
-            .collect();
+        let [queries, output] =
+            [(); 2].map(|()| self.queue.slab + space.floats(HEADS.heads * HEADS.key_width));
+        let layout = PageLayout::new(HEADS, CacheTypes::default());
+        let cache_bytes = (depth / PAGE * layout.bytes) as u64;
+        attender.add_cache(depth / PAGE);
         attender.reserve(HEADS, 1);
         attender.commit(&mut space);
-        self.copies(&space, 1)?;
+        let copies = self.copies(&space, cache_bytes)?;
         let seconds = self.time(|queue, call| {
-            let (cache, position) = (caches[call as usize % caches.len()], depth - 1);
-            let call = Attend {
-                shape: HEADS,
+            let pages = layout.ring(queue.slab + space.end + call % copies * cache_bytes, depth / PAGE);
+            let call = AttendArguments {
+                queries,
+                keys: queries,
+                values: queries,
+                output,
+                pages,
+                length: depth as u32,
+                window: NO_WINDOW,
+                new_tokens: 1,
+                tokens: 1,
                 scale: 1.0,
-                cache,
-                position,
-                keys: rows,
-                values: rows,
-                queries: rows,
-                output: rows,
+                ..Default::default()
             };
-            attender.attend(queue, &call, addresses);
+            attender.attend(queue, &layout, call);
         })?;
         Ok(KernelSpeed {
             name: format!("attention at a depth of {depth}, batch 1"),

@@ -67,6 +67,11 @@ impl Uploader {
             // SAFETY: the caller's promise is the same.
             return unsafe { self.stream.upload(from, to) };
         }
+        self.upload_copy(from, to)
+    }
+
+    /// Uploads through the ring, so that `from` is free on return.
+    pub fn upload_copy(&mut self, from: &[u8], to: Address) -> Result<()> {
         self.upload_with(to, from.len(), |done, piece| {
             piece.copy_from_slice(&from[done..][..piece.len()]);
             Ok(())

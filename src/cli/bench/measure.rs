@@ -98,19 +98,19 @@ impl<'a> Bench<'a> {
     }
 
     pub fn measure(&mut self, test: Test, repetitions: usize) -> Result<Measurement> {
-        if test.n_depth > self.depth {
-            self.engine.rewind(self.depth);
-            self.feed(test.n_depth - self.depth)?;
+        let kept = self.engine.rewind(self.depth.min(test.n_depth))?;
+        if test.n_depth > kept {
+            self.feed(test.n_depth - kept)?;
+            self.engine.save_checkpoint()?;
         }
         self.depth = test.n_depth;
         let (steps, step_tokens) = if test.n_gen == 0 { (1, test.n_prompt) } else { (test.n_gen, 1) };
         // One step goes untimed, as in llama-bench.
-        self.engine.rewind(self.depth);
         self.feed(step_tokens)?;
 
         let (mut seconds, before) = (Vec::new(), self.engine.tally());
         for _ in 0..repetitions {
-            self.engine.rewind(self.depth);
+            self.engine.rewind(self.depth)?;
             seconds.push((0..steps).map(|_| self.feed(step_tokens)).collect::<Result<Vec<_>>>()?);
         }
 

@@ -98,7 +98,8 @@ pub fn main(arguments: Arguments) -> Result<()> {
     let (mut measurements, mut disk_bytes_per_second) = (Vec::new(), None);
     for threads in thread_counts {
         let settings = arguments.engine.settings(threads);
-        let settings = Settings { context: settings.context.or(Some(context)), ..settings };
+        let settings =
+            Settings { context: settings.context.or(Some(context)), keeps_checkpoint: true, ..settings };
         let peaks = engine::measure_peaks(&settings)?;
         for budget in &budgets {
             let settings =

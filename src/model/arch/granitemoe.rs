@@ -5,8 +5,8 @@ use crate::model::{Blueprint, Loader};
 
 pub fn build(loader: &mut Loader) -> Result<Blueprint> {
     let mut blueprint = super::llama::build(loader)?;
-    blueprint.embedding.scale = loader.factor("embedding_scale")?.unwrap_or(1.0);
-    blueprint.residual_scale = loader.factor("residual_scale")?.unwrap_or(1.0);
-    blueprint.logit_scale = loader.factor("logit_scale")?.map_or(1.0, f32::recip);
+    blueprint.embedding.scale = loader.keys.factor("embedding_scale")?.unwrap_or(1.0);
+    blueprint.residual_scale = loader.keys.factor("residual_scale")?.unwrap_or(1.0);
+    blueprint.logit_scale = loader.keys.factor("logit_scale")?.map_or(1.0, f32::recip);
     Ok(blueprint)
 }

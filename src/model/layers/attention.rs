@@ -1,66 +1,84 @@
 //! Grouped-query attention with a rotary embedding.
 
-use super::{Layer, Linear, Pass, Rotary, Step};
-use crate::backend::{Attend, AttentionShape, Need, Norm, Pairing, Rows, Turn};
+use super::{Layer, Linear, Pass, Piece, Projector, Step, Turning};
+use crate::backend::{Attend, AttentionShape, Blend, Need, Norm, Rows, Turn, Vector};
 use crate::error::{Result, fail};
 use crate::model::Loader;
+use crate::model::memory::Memory;
 
-/// What all of a model's attention layers share.
+/// How queries and keys are normalized before they turn.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum HeadNorms {
+    None,
+    /// Each head by itself.
+    Each,
+    /// All of a token's heads together.
+    Together,
+}
+
 #[derive(Clone, Copy)]
 pub struct AttentionConfig {
-    pub width: usize,
-    pub shape: AttentionShape,
-    pub scale: f32,
-    pub pairing: Pairing,
-    pub angles: Rows,
-    /// Whether each head of the queries and keys is normalized.
-    pub head_norms: bool,
+    pub turning: Turning,
+    /// In place of one over the root of a key's width, unless the metadata gives one.
+    pub scale: Option<f32>,
+    pub norms: HeadNorms,
+    /// Whether each head of the values is normalized, without weights. A layer with no matrix of values then takes
+    /// them from its keys, before their norm.
+    pub normalizes_values: bool,
+    /// Whether each head of the queries is followed by a gate for its output.
+    pub gated: bool,
+    pub sinks: bool,
+    /// The positions that a token sees, with its own.
+    pub window: Option<usize>,
 }
 
 impl AttentionConfig {
-    pub fn read(loader: &mut Loader, width: usize, pairing: Pairing) -> Result<(Self, Rotary)> {
-        let heads = loader.size("attention.head_count", None)?;
-        let kv_heads = loader.size("attention.head_count_kv", Some(heads))?;
-        if heads % kv_heads != 0 {
-            fail!(Model, "the model's {heads} heads cannot share {kv_heads} keys evenly; convert it again");
+    pub fn new(turning: Turning) -> Self {
+        Self {
+            turning,
+            scale: None,
+            norms: HeadNorms::None,
+            normalizes_values: false,
+            gated: false,
+            sinks: false,
+            window: None,
         }
-        if loader.optional("attention.causal")? == Some(false) {
-            fail!(
-                Model,
-                "the model's attention.causal is false, so it embeds text and cannot generate; use another model"
-            );
-        }
-        let key_width = loader.size("attention.key_length", Some(width / heads))?;
-        let value_width = loader.size("attention.value_length", Some(width / heads))?;
-        let shape = AttentionShape { heads, kv_heads, key_width, value_width };
-        let scale = loader.factor("attention.scale")?.unwrap_or((key_width as f32).sqrt().recip());
-        let rotary = Rotary::load(loader, key_width)?;
-        Ok((Self { width, shape, scale, pairing, angles: rotary.angles, head_norms: false }, rotary))
     }
 }
 
 pub struct Attention {
     config: AttentionConfig,
-    /// Queries, keys and values, each with the scratch that it fills.
-    inputs: [(Linear, Rows); 3],
+    shape: AttentionShape,
+    scale: f32,
+    /// Queries and keys, and values unless they come from the keys.
+    inputs: Vec<Projector>,
+    /// Where gates lie between the queries: room for those alone.
+    ungated: Option<Rows>,
+    values: Rows,
     /// For the queries and the keys.
-    head_norms: Option<[Norm; 2]>,
+    norms: Option<[Norm; 2]>,
+    value_norm: Option<Norm>,
+    sinks: Option<Vector>,
     mixed: Rows,
     output: Linear,
 }
 
 impl Attention {
     pub fn load(loader: &mut Loader, block: usize, config: AttentionConfig) -> Result<Self> {
-        let (AttentionConfig { width, shape, .. }, tokens) = (config, loader.batch);
+        let (shape, width, tokens) =
+            (read_shape(loader, block, config.turning.style.suffix())?, loader.width, loader.batch);
+        let scale = loader.keys.factor("attention.scale")?.or(config.scale);
         let name = |part: &str| format!("blk.{block}.attn_{part}");
-        let sizes = [
-            shape.heads * shape.key_width,
-            shape.kv_heads * shape.key_width,
-            shape.kv_heads * shape.value_width,
-        ];
-        let mut input = |index: usize, part: &'static str| -> Result<(Linear, Rows)> {
+        let (query_rows, key_rows) = (shape.heads * shape.key_width, shape.kv_heads * shape.key_width);
+        let sizes = [query_rows << u8::from(config.gated), key_rows, shape.kv_heads * shape.value_width];
+        let is_fused = loader.has(&name("qkv.weight"));
+        let values_from_keys =
+            config.normalizes_values && !is_fused && sizes[1] == sizes[2] && !loader.has(&name("v.weight"));
+
+        let mut inputs = Vec::new();
+        for (index, part) in ["q", "k", "v"].into_iter().enumerate().take(3 - usize::from(values_from_keys)) {
             let (start, rows) = (sizes[..index].iter().sum(), sizes[index]);
-            let linear = match loader.has(&name("qkv.weight")) {
+            let linear = match is_fused {
                 true => loader.part_of_linear(
                     &name("qkv"),
                     width,
@@ -70,35 +88,111 @@ impl Attention {
                 )?,
                 false => loader.linear(&name(part), width, rows, tokens)?,
             };
-            Ok((linear, loader.scratch(part, rows)))
+            inputs.push(Projector { linear, rows: loader.scratch(part, rows) });
+        }
+        let norms = match config.norms {
+            HeadNorms::None => None,
+            HeadNorms::Each => Some([shape.key_width; 2]),
+            HeadNorms::Together => Some([query_rows, key_rows]),
         };
-        let inputs = [input(0, "q")?, input(1, "k")?, input(2, "v")?];
-        let mut head_norm = |part| loader.norm(&name(part), shape.key_width);
-        let head_norms =
-            if config.head_norms { Some([head_norm("q_norm")?, head_norm("k_norm")?]) } else { None };
+        let mut load_norms = |[queries, keys]: [usize; 2]| -> Result<_> {
+            Ok([loader.norm(&name("q_norm"), queries)?, loader.norm(&name("k_norm"), keys)?])
+        };
+        let norms = norms.map(&mut load_norms).transpose()?;
+        if config.gated && shape.value_width != shape.key_width {
+            return loader
+                .keys
+                .refuse("attention.value_length", "must equal that of the keys, as its gates do");
+        }
         let mixed = loader.scratch("mixed", shape.heads * shape.value_width);
-        let output = loader.linear(&name("output"), mixed.width, width, tokens)?;
         loader.backend().reserve(Need::Attention { shape, tokens });
-        Ok(Self { config, inputs, head_norms, mixed, output })
+        Ok(Self {
+            config,
+            shape,
+            scale: scale.unwrap_or((shape.key_width as f32).sqrt().recip()),
+            inputs,
+            ungated: config.gated.then(|| loader.scratch("ungated", query_rows)),
+            values: loader.scratch("v", sizes[2]),
+            norms,
+            value_norm: config
+                .normalizes_values
+                .then(|| loader.norm_with(shape.value_width, vec![1.0; shape.value_width]))
+                .transpose()?,
+            sinks: config.sinks.then(|| loader.vector(&name("sinks.weight"), &[shape.heads])).transpose()?,
+            mixed,
+            output: loader.linear(&name("output"), mixed.width, width, tokens)?,
+        })
     }
 }
 
+fn read_shape(loader: &Loader, block: usize, suffix: &str) -> Result<AttentionShape> {
+    let heads = loader.keys.size_in(block, "attention.head_count", None)?;
+    let kv_heads = loader.keys.size_in(block, "attention.head_count_kv", Some(heads))?;
+    if heads % kv_heads != 0 {
+        fail!(Model, "the model's {heads} heads cannot share {kv_heads} keys evenly; convert it again");
+    }
+    let key_width = loader.head_width(&format!("key_length{suffix}"))?;
+    let value_width = loader.head_width(&format!("value_length{suffix}"))?;
+    Ok(AttentionShape { heads, kv_heads, key_width, value_width, values_in_keys: false })
+}
+
 impl Layer for Attention {
-    fn cache_shape(&self) -> Option<AttentionShape> {
-        Some(self.config.shape)
+    fn memory(&self) -> Option<Memory> {
+        Some(Memory::Attention { shape: self.shape, window: self.config.window })
     }
 
-    fn forward(&self, pass: &mut Pass, Step { device, input, output, cache, .. }: Step) -> Result<()> {
-        let (AttentionConfig { shape, scale, pairing, angles, .. }, tokens) = (self.config, input.count);
-        let projections = self.inputs.map(|(linear, rows)| linear.onto(rows.take(tokens)));
-        let backend = pass.devices.backend(device);
-        backend.project(input, &projections);
-        let [queries, keys, values] = projections.map(|projection| projection.output);
-        let turn = |index: usize, heads| Turn { heads, norm: self.head_norms.map(|norms| norms[index]) };
-        backend.rotate([turn(0, queries), turn(1, keys)], shape.key_width, angles.take(tokens), pairing);
-        let (queries, mixed) = (queries.slice(tokens - output.count..tokens), self.mixed.take(output.count));
-        let (cache, position) = (cache.expect("the layer asked for a cache"), pass.position);
-        backend.attend(&Attend { shape, scale, cache, position, keys, values, queries, output: mixed });
+    fn forward(&self, pass: &mut Pass, step: Step) -> Result<()> {
+        let (&Self { shape, scale, sinks, .. }, Step { input, output, .. }) = (self, step);
+        let (backend, tokens, head) = (pass.devices.backend(step.device), input.count, shape.key_width);
+        let projections = [0, 1, self.inputs.len() - 1].map(|index| self.inputs[index].of(tokens));
+        backend.project(input, &projections[..self.inputs.len()]);
+        let ([projected, keys, source], values) =
+            (projections.map(|each| each.output), self.values.take(tokens));
+        if let Some(norm) = self.value_norm {
+            backend.rms_norm(source, norm, values);
+        }
+        let queries = self.ungated.map_or(projected, |rows| rows.take(tokens));
+        if self.config.gated {
+            backend.blend(
+                Blend::Copy,
+                projected.split(2 * head).columns(0..head),
+                queries.split(head).whole(),
+            );
+        }
+        let turns = [(queries, 0), (keys, 1)].map(|(rows, index)| {
+            let mut norm = self.norms.map(|norms| norms[index]);
+            if let Some(norm) = norm.take_if(|_| self.config.norms == HeadNorms::Together) {
+                backend.rms_norm(rows, norm, rows);
+            }
+            Turn { heads: rows.split(head), norm, offset: 0 }
+        });
+        self.config.turning.apply(backend, turns, queries);
+
+        let (cache, window, mixed) =
+            (step.cache(), self.config.window.unwrap_or(usize::MAX), self.mixed.take(output.count));
+        for Piece { run, position, rows, wanted, outputs } in step.pieces(pass.runs, cache.most_tokens()) {
+            let (keys, values) = (keys.slice(rows.clone()), values.slice(rows));
+            let (queries, output, pages, cache) =
+                (queries.slice(wanted), mixed.slice(outputs), cache.pages_of(run), cache.cache);
+            backend.attend(&Attend {
+                shape,
+                scale,
+                cache,
+                pages,
+                window,
+                sinks,
+                position,
+                keys,
+                values,
+                queries,
+                output,
+            });
+        }
+        if self.config.gated {
+            let gates =
+                projected.slice(tokens - output.count..tokens).split(2 * head).columns(head..2 * head);
+            backend.blend(Blend::Sigmoid, gates, mixed.split(shape.value_width).whole());
+        }
         backend.project(mixed, &[self.output.onto(output)]);
         Ok(())
     }

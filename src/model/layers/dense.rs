@@ -1,17 +1,19 @@
 //! A gated feed-forward network that every token goes through.
 
 use super::{Layer, Pass, Step};
-use crate::backend::{Backend, Gated, Matrix, Need, Rows};
+use crate::backend::{Activation, Backend, Gated, Matrix, Need, Rows};
 use crate::error::Result;
 use crate::model::Loader;
 
 pub struct DenseFfn {
     matrices: Gated<Matrix>,
+    activation: Activation,
 }
 
 impl DenseFfn {
     /// Loads `blk.N.ffn_gate` and its fellows, with `suffix` after each name. Gate and up may be fused.
-    pub fn load(loader: &mut Loader, block: usize, suffix: &str, width: usize) -> Result<Self> {
+    pub fn load(loader: &mut Loader, block: usize, suffix: &str, activation: Activation) -> Result<Self> {
+        let width = loader.width;
         let [gate, up, fused, down] =
             ["gate", "up", "gate_up", "down"].map(|part| format!("blk.{block}.ffn_{part}{suffix}"));
         let (gate, up) = if loader.has(&format!("{fused}.weight")) {
@@ -27,11 +29,11 @@ impl DenseFfn {
         let matrices = Gated { gate, up, down: loader.matrix(&down, gate.shape.rows, width, 0..width)? };
         let tokens = loader.batch;
         loader.backend().reserve(Need::FeedForward { matrices: matrices.map(|matrix| matrix.shape), tokens });
-        Ok(Self { matrices })
+        Ok(Self { matrices, activation })
     }
 
     pub fn apply(&self, backend: &mut dyn Backend, input: Rows, output: Rows) {
-        backend.feed_forward(input, self.matrices, output);
+        backend.feed_forward(input, self.matrices, self.activation, output);
     }
 }
 

@@ -19,7 +19,8 @@ pub struct Embedding {
 }
 
 impl Embedding {
-    pub fn load(loader: &mut Loader, width: usize) -> Result<Self> {
+    pub fn load(loader: &mut Loader) -> Result<Self> {
+        let width = loader.width;
         let vocabulary = loader.rows_of("token_embd", width)?;
         let Tensor { kind, extent, .. } = *loader.tensor("token_embd.weight", &[Some(width), None])?;
         Ok(Self { kind, extent, width, vocabulary, scale: 1.0 })

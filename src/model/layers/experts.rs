@@ -3,11 +3,11 @@
 //! The cards start first, and the CPU works on the rest meanwhile. Each device adds up its own experts' weighted
 //! outputs, and the layer's *home*, which has its dense weights, adds up those sums.
 
-use super::DenseFfn;
+use super::{DenseFfn, Projector};
 use crate::backend::cuda::{ExpertCall, FEW_TOKENS};
 use crate::backend::{
-    Backend, Device, Devices, ExpertBatch, ExpertWork, Gated, MAX_WAVE, MatrixShape, Need, Routing, Rows,
-    Site,
+    Activation, Backend, Blend, Device, Devices, ExpertBatch, ExpertForm, ExpertWork, Gated, MAX_WAVE, Need,
+    Routing, Rows, Site, Vector,
 };
 use crate::error::Result;
 use crate::model::Loader;
@@ -15,9 +15,14 @@ use crate::residency::{Grid, Pager};
 
 pub struct Experts {
     pub home: Device,
-    matrices: Gated<MatrixShape>,
+    /// With the CPU's biases.
+    form: ExpertForm,
+    /// Biases are dense, and each card that may run these experts has all of them.
+    card_biases: Vec<(usize, Gated<Vector>)>,
     first_expert: usize,
     shared: Option<DenseFfn>,
+    /// The shared expert is weighted by the sigmoid of this.
+    shared_gate: Option<Projector>,
     /// The card that prefill uploads busy experts to.
     streamer: Option<usize>,
     /// On the cards: each token's choices.
@@ -26,14 +31,6 @@ pub struct Experts {
     outputs: Rows,
     /// At home: the shared expert's output and the other devices' sums.
     parts: Rows,
-}
-
-/// What has been done for a batch by the time that the host knows its routing.
-#[derive(Clone, Copy, Default)]
-pub struct Headstart {
-    /// The home card has been given its own experts and the shared one.
-    pub home_is_at_work: bool,
-    pub cpu_has_input: bool,
 }
 
 /// The rows of `parts` that wait to be added to `output`.
@@ -65,13 +62,16 @@ impl Sum {
 }
 
 impl Experts {
-    pub fn load(loader: &mut Loader, block: usize, width: usize) -> Result<Self> {
+    pub fn load(loader: &mut Loader, block: usize, activation: Activation) -> Result<Self> {
+        let width = loader.width;
         let (Grid { per_layer, top_k, .. }, tokens, home) =
             (loader.table.grid, loader.batch, loader.device());
-        let (first_expert, matrices) =
-            (loader.routers.len() * per_layer, loader.experts(block, width)?.matrices);
+        let (first_expert, matrices) = (loader.routers.len() * per_layer, loader.experts(block)?.matrices);
         let shared = loader.has(&format!("blk.{block}.ffn_down_shexp.weight"));
-        let shared = shared.then(|| DenseFfn::load(loader, block, "_shexp", width)).transpose()?;
+        let shared = shared.then(|| DenseFfn::load(loader, block, "_shexp", activation)).transpose()?;
+        let gate = format!("blk.{block}.ffn_gate_inp_shexp");
+        let is_gated = shared.is_some() && loader.has(&format!("{gate}.weight"));
+        let shared_gate = is_gated.then(|| loader.projector(&gate, width, 1, "shared gate")).transpose()?;
 
         let devices = &mut *loader.devices;
         devices.cpu.reserve(Need::FeedForward { matrices, tokens });
@@ -90,10 +90,33 @@ impl Experts {
         // For a few tokens there is room for all parts at once, so that one launch adds them.
         let parts = cards.len() + usize::from(shared.is_some());
         let part_rows = if parts == 0 { 0 } else { tokens.max(parts * tokens.min(FEW_TOKENS)) };
-        let cards: Vec<_> = cards.into_iter().map(Device::Gpu).collect();
+        let (mut form, mut card_biases) = (ExpertForm { matrices, activation, biases: None }, Vec::new());
+        if loader.has(&format!("blk.{block}.ffn_down_exps.bias")) {
+            let parts = Gated::from_array(["gate", "up", "down"]).zip(matrices).into_array();
+            let [gate, up, down] = parts.map(|(part, matrix)| {
+                loader.floats(&format!("blk.{block}.ffn_{part}_exps.bias"), &[matrix.rows, per_layer])
+            });
+            let values = [gate?, up?, down?];
+            let values = Gated::from_array(values.each_ref()).zip(matrices);
+            let mut place = |device| {
+                values.map(|(values, matrix)| {
+                    loader.devices.backend(device).vector(
+                        loader.ledger,
+                        matrix.rows * per_layer,
+                        values.clone(),
+                    )
+                })
+            };
+            form.biases = Some(place(Device::Cpu));
+            card_biases.extend(cards.iter().map(|&card| (card, place(Device::Gpu(card)))));
+        }
+        let (devices, cards): (_, Vec<_>) =
+            (&mut *loader.devices, cards.into_iter().map(Device::Gpu).collect());
         Ok(Self {
             home,
-            matrices,
+            form,
+            card_biases,
+            shared_gate,
             first_expert,
             shared,
             streamer,
@@ -105,7 +128,7 @@ impl Experts {
 
     pub fn call(&self, input: Rows, output: Rows) -> ExpertCall {
         ExpertCall {
-            matrices: self.matrices,
+            form: self.form,
             first_expert: self.first_expert,
             input,
             choices: self.choices.take(input.count),
@@ -113,17 +136,27 @@ impl Experts {
         }
     }
 
+    /// The call as one card needs it.
+    pub fn on(&self, card: usize, call: &ExpertCall) -> ExpertCall {
+        let biases = self.card_biases.iter().find(|(holder, _)| *holder == card).map(|&(_, biases)| biases);
+        ExpertCall { form: ExpertForm { biases, ..self.form }, ..*call }
+    }
+
     /// Runs the shared expert, if there is one, into the first part.
     pub fn run_shared(&self, devices: &mut Devices, input: Rows) {
-        if let Some(shared) = &self.shared {
-            shared.apply(devices.backend(self.home), input, self.parts.take(input.count));
+        let Some(shared) = &self.shared else { return };
+        let (backend, output) = (devices.backend(self.home), self.parts.take(input.count));
+        shared.apply(backend, input, output);
+        if let Some(gate) = self.shared_gate.map(|gate| gate.of(input.count)) {
+            backend.project(input, &[gate]);
+            backend.blend(Blend::Sigmoid, gate.output.whole(), output.whole());
         }
     }
 
     /// Sends to a card those of the host's experts that have tokens enough to pay for the upload.
     pub fn choose_uploads(&self, devices: &Devices, routing: &mut Routing, tokens: usize) {
         if let Some(card) = self.streamer.filter(|_| tokens > FEW_TOKENS) {
-            let least = devices.break_even.tokens(card, self.matrices);
+            let least = devices.break_even.tokens(card, self.form.matrices);
             routing.place(|group| {
                 if group.site == Site::Cpu && group.rows.len() >= least {
                     Site::Streamed { card }
@@ -134,14 +167,15 @@ impl Experts {
         }
     }
 
-    /// The pager must have been asked for the routing's experts.
+    /// The pager must have been asked for the routing's experts. With a headstart, the home card has been given its own
+    /// and the shared one, and the CPU has the input.
     pub fn run(
         &self,
         devices: &mut Devices,
         pager: &mut Pager,
         routing: &Routing,
         call: &ExpertCall,
-        start: Headstart,
+        has_headstart: bool,
     ) -> Result<()> {
         let (home, ExpertCall { input, output, .. }) = (self.home, *call);
         let cards_used = routing
@@ -153,16 +187,18 @@ impl Experts {
             .filter(move |&card| cards_used >> card & 1 == 1 && home != Device::Gpu(card));
         let cpu_works = home == Device::Cpu || routing.groups().iter().any(|group| group.site == Site::Cpu);
 
-        if !start.cpu_has_input && (cpu_works || guests.clone().next().is_some()) {
+        if !has_headstart && (cpu_works || guests.clone().next().is_some()) {
             devices.copy(input, home, Device::Cpu)?;
         }
         for card in guests.clone() {
             devices.copy(input, Device::Cpu, Device::Gpu(card))?;
-            devices.gpus[card].begin_experts(call, routing, card)?;
+            devices.gpus[card].begin_experts(&self.on(card, call), routing, card)?;
         }
-        if !start.home_is_at_work {
+        if !has_headstart {
             self.run_shared(devices, input);
-            home.card().map_or(Ok(()), |card| devices.gpus[card].begin_experts(call, routing, card))?;
+            home.card().map_or(Ok(()), |card| {
+                devices.gpus[card].begin_experts(&self.on(card, call), routing, card)
+            })?;
         }
         let streamer = self
             .streamer
@@ -174,7 +210,7 @@ impl Experts {
         }
 
         let batch = ExpertBatch {
-            matrices: self.matrices,
+            form: self.form,
             routing,
             input,
             outputs: self.outputs.take(routing.choices().len()),
@@ -195,7 +231,8 @@ impl Experts {
             sorted.copy_from_slice(wave);
             sorted.sort_unstable_by_key(|work| (is_local(work), work.group));
             let (streamed, local) = sorted.split_at(sorted.partition_point(|work| !is_local(work)));
-            gpus[card].stream_experts(call, routing, streamed, || cpu.run_experts(&batch, local))
+            gpus[card]
+                .stream_experts(&self.on(card, call), routing, streamed, || cpu.run_experts(&batch, local))
         })?;
 
         if let Some(card) = streamer.filter(|&card| home != Device::Gpu(card)) {

@@ -2,85 +2,167 @@
 
 use std::f64::consts::TAU;
 
-use crate::backend::{Backend, Rows};
+use super::Run;
+use crate::backend::{Backend, Blend, Pairing, Rows, Turn};
 use crate::error::{Result, fail};
-use crate::gguf::Tensor;
 use crate::model::Loader;
 
 /// Under YaRN, a pair that makes more turns than the first over the original context is left as it is, and
 /// one that makes fewer than the second is slowed fully.
-const YARN_TURNS: [f64; 2] = [32.0, 1.0];
-/// Keys that change the angles in ways that are not implemented.
-const UNSUPPORTED_KEYS: [&str; 2] = ["rope.scaling.yarn_log_multiplier", "rope.scaling.alpha"];
+const YARN_TURNS: [(&str, f32); 2] =
+    [("rope.scaling.yarn_beta_fast", 32.0), ("rope.scaling.yarn_beta_slow", 1.0)];
+
+/// What the metadata does not say.
+#[derive(Clone, Copy)]
+pub struct RotaryStyle {
+    pub pairing: Pairing,
+    /// Whether it is that of the sliding-window layers, which have keys of their own and no scaling.
+    pub for_windows: bool,
+    /// Whether the ends of YaRN's ramp are rounded outwards, to whole pairs.
+    pub rounds_ramp: bool,
+}
+
+impl RotaryStyle {
+    pub const HALVES: Self = Self { pairing: Pairing::Halves, for_windows: false, rounds_ramp: true };
+    pub const ADJACENT: Self = Self { pairing: Pairing::Adjacent, ..Self::HALVES };
+
+    /// What follows the name of a key.
+    pub fn suffix(self) -> &'static str {
+        if self.for_windows { "_swa" } else { "" }
+    }
+}
+
+/// What a layer needs of a [`Rotary`].
+#[derive(Clone, Copy)]
+pub struct Turning {
+    pub style: RotaryStyle,
+    /// For each token of the batch: the cosines, then the sines.
+    pub angles: Rows,
+    /// And what its queries are multiplied by.
+    pub temperatures: Option<Rows>,
+}
+
+impl Turning {
+    /// Turns the heads of `queries`, which has a row for each token, and of their keys.
+    pub fn apply(self, backend: &mut dyn Backend, turns: [Turn; 2], queries: Rows) {
+        backend.rotate(turns, self.angles.take(queries.count), self.style.pairing);
+        if let Some(temperatures) = self.temperatures {
+            backend.blend(Blend::Multiply, temperatures.take(queries.count).whole(), queries.whole());
+        }
+    }
+}
 
 pub struct Rotary {
     /// Radians per position, for each pair of values.
     frequencies: Vec<f64>,
     /// What turned values are multiplied by.
-    magnitude: f64,
-    /// For each token of the batch: the cosines, then the sines.
-    pub angles: Rows,
+    pub magnitude: f64,
+    /// How far YaRN stretches the context, or 1.
+    stretch: f64,
+    /// How much the temperature rises with the logarithm of the position, and the positions in each of its steps.
+    warming: (f64, usize),
+    pub turning: Turning,
 }
 
 impl Rotary {
-    pub fn load(loader: &mut Loader, head_width: usize) -> Result<Self> {
-        let width = loader.size("rope.dimension_count", Some(head_width))?;
-        let base = f64::from(loader.optional::<f32>("rope.freq_base")?.unwrap_or(10_000.0));
+    pub fn load(loader: &mut Loader, style: RotaryStyle) -> Result<Self> {
+        let (keys, suffix) = (&loader.keys, style.suffix());
+        let head_width = loader.head_width(&format!("key_length{suffix}"))?;
+        let width = keys.size(&format!("rope.dimension_count{suffix}"), Some(head_width))?;
+        let base = f64::from(keys.optional::<f32>(&format!("rope.freq_base{suffix}"))?.unwrap_or(10_000.0));
         if width % 2 == 1 || width > head_width || base <= 1.0 {
             fail!(
                 Model,
                 "the model turns {width} of {head_width} values from a base of {base}; convert it again"
             );
         }
-        for key in UNSUPPORTED_KEYS {
-            if loader.factor(key)?.is_some() {
-                fail!(Model, "the model sets {key}, which preheat does not implement; use another model");
-            }
+        let angles =
+            loader.scratch_everywhere(if style.for_windows { "window angles" } else { "angles" }, width);
+        let mut rotary = Self {
+            frequencies: (0..width / 2).map(|pair| base.powf(-2.0 * pair as f64 / width as f64)).collect(),
+            magnitude: 1.0,
+            stretch: 1.0,
+            warming: (0.0, 1),
+            turning: Turning { style, angles, temperatures: None },
+        };
+        if !style.for_windows {
+            rotary.scale(loader, base)?;
         }
-        let mut frequencies: Vec<_> =
-            (0..width / 2).map(|pair| base.powf(-2.0 * pair as f64 / width as f64)).collect();
-        let mut magnitude = f64::from(loader.factor("rope.scaling.attn_factor")?.unwrap_or(1.0));
+        Ok(rotary)
+    }
 
-        let factor = loader.factor("rope.scaling.factor")?.or(loader.factor("rope.scale_linear")?);
-        let factor = f64::from(factor.unwrap_or(1.0));
-        match loader.optional("rope.scaling.type")?.unwrap_or("linear") {
+    fn scale(&mut self, loader: &mut Loader, base: f64) -> Result<()> {
+        let (keys, pairs) = (&loader.keys, self.frequencies.len());
+        let factor = keys.factor("rope.scaling.factor")?.or(keys.factor("rope.scale_linear")?);
+        let (factor, trained) = (f64::from(factor.unwrap_or(1.0)), original_context(loader)? as f64);
+        let [fast, slow] = YARN_TURNS.map(|(key, usual)| {
+            keys.factor(key)
+                .map(|turns| (trained / (f64::from(turns.unwrap_or(usual)) * TAU)).log(base) * pairs as f64)
+        });
+        let (fast, slow, stated) = (fast?, slow?, keys.factor("rope.scaling.yarn_attn_factor")?);
+        if let Some(mix) =
+            keys.optional::<f32>("rope.scaling.yarn_ext_factor")?.filter(|&mix| mix >= 0.0 && mix != 1.0)
+        {
+            fail!(Model, "the model's rope.scaling.yarn_ext_factor is {mix}; preheat implements only 1");
+        }
+        match keys.optional("rope.scaling.type")?.unwrap_or("linear") {
             "none" => {}
-            "linear" => frequencies.iter_mut().for_each(|frequency| *frequency /= factor),
+            "linear" => self.frequencies.iter_mut().for_each(|frequency| *frequency /= factor),
             "yarn" => {
-                let trained = loader.optional::<usize>("rope.scaling.original_context_length")?;
-                let trained = trained.map_or_else(|| loader.required("context_length"), Ok)? as f64;
-                let [fast, slow] =
-                    YARN_TURNS.map(|turns| (trained / (turns * TAU)).log(base) * width as f64 / 2.0);
-                let (start, end) = (fast.floor().max(0.0), slow.ceil().min(width as f64 - 1.0));
-                for (pair, frequency) in frequencies.iter_mut().enumerate() {
+                let (start, end) =
+                    if self.turning.style.rounds_ramp { (fast.floor(), slow.ceil()) } else { (fast, slow) };
+                let (start, end) = (start.max(0.0), end.min(2.0 * pairs as f64 - 1.0));
+                for (pair, frequency) in self.frequencies.iter_mut().enumerate() {
                     let slowed = ((pair as f64 - start) / (end - start).max(0.001)).clamp(0.0, 1.0);
                     *frequency *= 1.0 - slowed + slowed / factor;
                 }
-                magnitude *= 1.0 + 0.1 * factor.max(1.0).ln();
+                self.stretch = factor.max(1.0);
+                self.magnitude = stated.map_or(self.yarn_scale(1.0), f64::from);
             }
             other => {
                 fail!(Model, "the model's rope.scaling.type is {other:?}; preheat implements linear and yarn")
             }
         }
+        self.magnitude *= f64::from(keys.factor("rope.scaling.attn_factor")?.unwrap_or(1.0));
 
-        // Llama 3 slows each pair by its own factor.
+        // Llama 3 slows each pair by its own factor, and Gemma 4 so stops most of them.
         if loader.has("rope_freqs.weight") {
-            let Tensor { kind, extent, .. } = *loader.tensor("rope_freqs.weight", &[Some(width / 2)])?;
-            if !loader.ledger.is_dry() {
-                let factors = loader.files.read_floats(kind, width / 2, extent)?;
-                frequencies
-                    .iter_mut()
-                    .zip(factors)
-                    .for_each(|(frequency, factor)| *frequency /= f64::from(factor));
-            }
+            let factors = loader.floats("rope_freqs.weight", &[pairs])?;
+            self.frequencies
+                .iter_mut()
+                .zip(factors)
+                .for_each(|(frequency, factor)| *frequency /= f64::from(factor));
         }
-        Ok(Self { frequencies, magnitude, angles: loader.scratch_everywhere("angles", width) })
+        Ok(())
     }
 
-    /// Writes the angles of `tokens` tokens from `position` on.
-    pub fn prepare(&self, backend: &mut dyn Backend, position: usize, tokens: usize) -> Result<()> {
-        backend.write(self.angles.take(tokens), &mut |rows| {
-            for (position, row) in (position..).zip(rows.chunks_exact_mut(self.angles.width)) {
+    /// YaRN's correction for the stretch, at some multiple of its usual strength.
+    pub fn yarn_scale(&self, strength: f32) -> f64 {
+        1.0 + 0.1 * f64::from(strength) * self.stretch.ln()
+    }
+
+    /// Sharpens attention at far positions, if the metadata asks for that.
+    pub fn add_temperature(&mut self, loader: &mut Loader) -> Result<()> {
+        let step = loader.keys.optional::<usize>("attention.temperature_length")?.filter(|&step| step > 0);
+        if let Some(rise) = loader.keys.factor("attention.temperature_scale")? {
+            self.warming = (rise.into(), step.unwrap_or(original_context(loader)?).max(1));
+            self.turning.temperatures = Some(loader.scratch_everywhere("temperatures", 1));
+        }
+        Ok(())
+    }
+
+    /// Writes the rows of the runs' `tokens` tokens, and returns them.
+    pub fn prepare(
+        &self,
+        backend: &mut dyn Backend,
+        runs: &[Run],
+        tokens: usize,
+    ) -> Result<[Option<Rows>; 2]> {
+        let positions = || runs.iter().flat_map(|run| run.position..run.position + run.tokens);
+        let (angles, temperatures) =
+            (self.turning.angles.take(tokens), self.turning.temperatures.map(|rows| rows.take(tokens)));
+        backend.write(angles, &mut |rows| {
+            for (position, row) in positions().zip(rows.chunks_exact_mut(angles.width)) {
                 let (cosines, sines) = row.split_at_mut(self.frequencies.len());
                 for ((frequency, cosine), sine) in self.frequencies.iter().zip(cosines).zip(sines) {
                     let (sin, cos) = (position as f64 * frequency).sin_cos();
@@ -88,6 +170,22 @@ impl Rotary {
                 }
             }
             Ok(())
-        })
+        })?;
+        if let (Some(rows), (rise, step)) = (temperatures, self.warming) {
+            backend.write(rows, &mut |cells| {
+                let temperature = |position: usize| 1.0 + rise * ((position / step) as f64).ln_1p();
+                cells
+                    .iter_mut()
+                    .zip(positions())
+                    .for_each(|(cell, position)| *cell = temperature(position) as f32);
+                Ok(())
+            })?;
+        }
+        Ok([Some(angles), temperatures])
     }
+}
+
+fn original_context(loader: &Loader) -> Result<usize> {
+    let stated = loader.keys.optional("rope.scaling.original_context_length")?.filter(|&tokens| tokens > 0);
+    stated.map_or_else(|| loader.keys.required("context_length"), Ok)
 }

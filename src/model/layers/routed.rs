@@ -4,10 +4,10 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::experts::{Experts, Headstart};
-use super::{Layer, Linear, Pass, Step};
+use super::experts::Experts;
+use super::{FfnConfig, Layer, Pass, Router, Step};
 use crate::backend::cuda::{ExpertCall, FEW_TOKENS};
-use crate::backend::{Backend, Device, Devices, Norm, Routing, RoutingRule, Rows};
+use crate::backend::{Backend, Device, Devices, Norm, Routing, Rows};
 use crate::error::{Result, fail};
 use crate::model::Loader;
 use crate::residency::{ExpertId, Grid, Pager};
@@ -26,30 +26,6 @@ pub enum Steering<'a> {
     },
 }
 
-#[derive(Clone, Copy)]
-pub struct Router {
-    device: Device,
-    /// The norm of the layer's input.
-    norm: Norm,
-    linear: Linear,
-    rule: RoutingRule,
-    scores: Rows,
-}
-
-impl Router {
-    fn score(&self, backend: &mut dyn Backend, input: Rows) -> Rows {
-        let scores = self.scores.take(input.count);
-        backend.project(input, &[self.linear.onto(scores)]);
-        scores
-    }
-
-    /// The scores on the stream as it is a layer early, which find most of what it will choose.
-    fn score_early(&self, backend: &mut dyn Backend, residual: Rows, spare: Rows) -> Rows {
-        backend.rms_norm(residual, self.norm, spare);
-        self.score(backend, spare)
-    }
-}
-
 pub struct RoutedFfn {
     grid: Grid,
     /// Among the routed layers.
@@ -60,47 +36,38 @@ pub struct RoutedFfn {
 }
 
 impl RoutedFfn {
-    pub fn load(loader: &mut Loader, block: usize, width: usize, norm: Norm) -> Result<Self> {
-        let (grid, layer, tokens) = (loader.table.grid, loader.routers.len(), loader.batch);
-        let experts = Experts::load(loader, block, width)?;
-        let router = Router {
-            device: experts.home,
-            norm,
-            linear: loader.linear(&format!("blk.{block}.ffn_gate_inp"), width, grid.per_layer, tokens)?,
-            rule: RoutingRule {
-                top_k: grid.top_k,
-                scale: loader.factor("expert_weights_scale")?.unwrap_or(1.0),
-            },
-            scores: loader.scratch("scores", grid.per_layer),
-        };
+    pub fn load(loader: &mut Loader, block: usize, norm: Norm, config: FfnConfig) -> Result<Self> {
+        let (grid, layer) = (loader.table.grid, loader.routers.len());
+        let experts = Experts::load(loader, block, config.activation)?;
+        let router = Router::load(loader, block, norm, config)?;
         loader.routers.push(router);
         let guesses = loader.scratch("guesses", if experts.home == Device::Cpu { 0 } else { 2 * grid.top_k });
         Ok(Self { grid, layer, experts, guesses })
     }
 
     /// Routes on the home card, and waits once for all that the host needs. With a few tokens, the card goes
-    /// straight on to the experts that it holds.
+    /// straight on to the experts that it holds, and this returns true.
     fn route_on_card(
         &self,
         Pass { devices, routings: [routing, guess], .. }: &mut Pass,
         card: usize,
         call: &ExpertCall,
         (router, next): (&Router, Option<&Router>),
-        residual: Rows,
-    ) -> Result<Headstart> {
+        step: Step,
+    ) -> Result<bool> {
         let (gpu, tokens, top_k) = (&mut devices.gpus[card], call.input.count, self.grid.top_k);
         let (few, guesses) =
             (tokens <= FEW_TOKENS, self.guesses.take(if next.is_some() { tokens } else { 0 }));
-        let scores = router.score(gpu, call.input);
+        let scores = router.score(gpu, step);
         gpu.route(scores, router.rule, call.choices);
         if let Some(next) = next {
-            let scores = next.score_early(gpu, residual, call.output);
+            let scores = next.score_stream(gpu, step);
             gpu.route(scores, next.rule, guesses);
         }
         let input = call.input.take(if few { tokens } else { 0 });
         gpu.send([call.choices, guesses, input])?;
         if few {
-            gpu.run_chosen(call, top_k);
+            gpu.run_chosen(&self.experts.on(card, call), top_k);
             self.experts.run_shared(devices, input);
         }
 
@@ -109,20 +76,21 @@ impl RoutedFfn {
         let (guessed, values) = rest.split_at(guesses.count * guesses.width);
         routing.adopt(choices, top_k, self.grid.per_layer)?;
         guess.adopt(guessed, top_k, self.grid.per_layer)?;
-        cpu.set(input, values).map(|()| Headstart { home_is_at_work: few, cpu_has_input: few })
+        cpu.set(input, values).map(|()| few)
     }
 
-    fn run_routed(&self, pass: &mut Pass, Step { input, output, residual, routers, .. }: Step) -> Result<()> {
+    fn run_routed(&self, pass: &mut Pass, step: Step) -> Result<()> {
+        let Step { input, output, routers, .. } = step;
         let (home, call, router) =
             (self.experts.home, self.experts.call(input, output), &routers[self.layer]);
         let next =
             routers.get(self.layer + 1).filter(|next| next.device == home && pass.pager.wants_predictions());
-        let start = match home {
-            Device::Gpu(card) => self.route_on_card(pass, card, &call, (router, next), residual)?,
+        let has_headstart = match home {
+            Device::Gpu(card) => self.route_on_card(pass, card, &call, (router, next), step)?,
             Device::Cpu => {
-                let scores = router.score(&mut pass.devices.cpu, input);
-                pass.routings[0].choose(pass.devices.cpu.read(scores)?, scores.width, router.rule);
-                Headstart::default()
+                let scores = router.score(&mut pass.devices.cpu, step);
+                pass.devices.cpu.route(scores, router.rule, &mut pass.routings[0]);
+                false
             }
         };
 
@@ -143,8 +111,8 @@ impl RoutedFfn {
         if let Some(next) = next {
             // The CPU guesses only now, while the misses are being read.
             if home == Device::Cpu {
-                let scores = next.score_early(&mut devices.cpu, residual, output);
-                guess.choose(devices.cpu.read(scores)?, scores.width, next.rule);
+                let scores = next.score_stream(&mut devices.cpu, step);
+                devices.cpu.route(scores, next.rule, guess);
             }
             pager.predict(
                 self.layer + 1,
@@ -152,7 +120,7 @@ impl RoutedFfn {
                 if home == Device::Cpu { next.linear.matrix.shape.bytes() } else { 0 },
             );
         }
-        self.experts.run(devices, pager, routing, &call, start)
+        self.experts.run(devices, pager, routing, &call, has_headstart)
     }
 
     /// Runs these experts, and says whether the output is finite.
@@ -167,7 +135,7 @@ impl RoutedFfn {
         routing.force(experts);
         pager.locate(self.layer, routing);
         pager.request(self.layer, routing, None)?;
-        self.experts.run(devices, pager, routing, call, Headstart::default())?;
+        self.experts.run(devices, pager, routing, call, false)?;
         is_finite(devices.backend(self.experts.home), call.output)
     }
 }
@@ -191,7 +159,7 @@ impl Layer for RoutedFfn {
         let (home, experts, call) =
             (self.experts.home, experts[self.layer], self.experts.call(step.input, step.output));
         let router = &step.routers[self.layer];
-        let scores = router.score(devices.backend(home), step.input);
+        let scores = router.score(devices.backend(home), step);
         home.card().into_iter().for_each(|card| devices.gpus[card].route(scores, router.rule, call.choices));
         meter.fetch_add(experts.len() as u64, Ordering::Relaxed);
         if self.run_forced(devices, pager, routing, experts, &call)? {

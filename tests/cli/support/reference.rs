@@ -11,6 +11,19 @@ use super::skip;
 
 /// The fixtures whose architectures and types the program has, with their tolerances.
 const FIXTURES: &[(&str, f32)] = &[
+    ("deepseek2-lite", 0.05),
+    ("deepseek2-v3", 0.05),
+    ("gemma4", 0.05),
+    ("gemma4-moe", 0.05),
+    ("glm4moe", 0.05),
+    ("gpt-oss", 0.1),
+    ("minimax-m2", 0.05),
+    ("mistral3", 0.05),
+    ("mistral4", 0.05),
+    ("mistral4-separate", 0.05),
+    ("qwen35", 0.05),
+    ("qwen35moe", 0.05),
+    ("qwen35moe-mtp", 0.05),
     ("granitemoe", 0.05),
     ("llama", 0.05),
     ("llama-moe", 0.05),

@@ -4,20 +4,19 @@
 //! (a column is a position) and values are not, so scores and outputs are the same multiplication: broadcast
 //! floats times a strip, with no sum across lanes. Every query row that shares the head reads a block once.
 //!
-//! A strip is lines of 32 f16 values. For q8_0 it is lines of 32 bytes, and then f16 scales: of keys a line of
-//! them for each 32 lines, and of values one for each line.
+//! Where the values are the start of the keys, a block has only the keys, and is transposed again as it is read.
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::super::simd::Simd;
+use super::super::simd::{MAX_LANES, Simd, eight_times};
 use super::elementwise::exp;
+use super::strips::{FLOATS, HALVES, KEY_BYTES, Product, STRIP, VALUE_BYTES};
 use crate::quant::q8_0_block;
 use crate::settings::{CacheType, CacheTypes};
 
 /// Positions in a block.
 pub const BLOCK: usize = 64;
-const STRIP: usize = 32;
 /// The most query rows in one call.
 pub const MAX_QUERIES: usize = 48;
 
@@ -26,6 +25,7 @@ pub const MAX_QUERIES: usize = 48;
 pub struct Head {
     pub key_width: usize,
     pub value_width: usize,
+    pub values_in_keys: bool,
     pub types: CacheTypes,
 }
 
@@ -48,7 +48,8 @@ impl Head {
     }
 
     pub fn block_length(self) -> usize {
-        BLOCK / STRIP * self.key_strip_length() + self.value_width.div_ceil(STRIP) * self.value_strip_length()
+        let value_strips = if self.values_in_keys { 0 } else { self.value_width.div_ceil(STRIP) };
+        BLOCK / STRIP * self.key_strip_length() + value_strips * self.value_strip_length()
     }
 
     /// Writes the key and the value of one position into its block.
@@ -101,15 +102,17 @@ impl Softmax {
 /// Query rows that share a head, and the part of the cache that they read.
 pub struct Attention<'a> {
     pub head: Head,
-    /// The head's block for positions from `n * BLOCK` starts at `n * block_stride`.
     pub cache: &'a [f16],
-    pub block_stride: usize,
+    /// Where in that the head's block for a position starts.
+    pub block_at: &'a dyn Fn(usize) -> usize,
     /// Positions to read. It starts at a block.
     pub positions: std::ops::Range<usize>,
     /// Rows of `key_width`, already scaled.
     pub queries: &'a [f32],
     /// Each row sees only the positions below its end.
     pub ends: &'a [usize],
+    /// And only so many of those.
+    pub window: usize,
 }
 
 /// Writes each row's undivided output, `padded_value_width` wide, and its softmax.
@@ -126,34 +129,48 @@ pub fn attend<S: Simd>(simd: S, work: &Attention, outputs: &mut [f32], softmaxes
     // SAFETY: these rows were just written.
     let scores = unsafe { storage[..rows].assume_init_mut() };
 
+    let mut transposed = None;
+
     for start in work.positions.clone().step_by(BLOCK) {
-        let block = &work.cache[start / BLOCK * work.block_stride..][..head.block_length()];
+        let [at, next] = [start, (start + BLOCK).min(work.positions.end - 1)].map(work.block_at);
+        let block = &work.cache[at..][..head.block_length()];
         let (keys, values) = block.split_at(BLOCK / STRIP * head.key_strip_length());
         let length = BLOCK.min(work.positions.end - start);
-        let ahead = work.block_stride;
+        let ahead = next as isize - at as isize;
 
         for (index, strip) in
             keys.chunks_exact(head.key_strip_length()).enumerate().take(length.div_ceil(STRIP))
         {
             let sums = &mut scores.as_flattened_mut()[index * STRIP..];
             let (left, depth) = (work.queries, head.key_width);
-            let product = Product { rows, left, left_width: depth, strip, depth, ahead };
+            let product = Product { rows, left, left_width: depth, strip, depth, ahead, keep: None };
             match head.types.keys {
-                CacheType::F16 => product.add_to::<S, false, false>(simd, sums, BLOCK),
-                CacheType::Q8_0 => product.add_to::<S, false, true>(simd, sums, BLOCK),
+                CacheType::F16 => product.add_to::<S, HALVES>(simd, sums, BLOCK),
+                CacheType::Q8_0 => product.add_to::<S, KEY_BYTES>(simd, sums, BLOCK),
             }
         }
         for (row, output) in outputs.chunks_exact_mut(value_width).enumerate().take(rows) {
             let seen = work.ends[row].saturating_sub(start).min(length);
+            let passed = work.ends[row].saturating_sub(work.window).saturating_sub(start).min(BLOCK);
             scores[row][seen..].fill(f32::NEG_INFINITY);
+            scores[row][..passed].fill(f32::NEG_INFINITY);
             weigh(simd, &mut scores[row], &mut softmaxes[row], output);
+        }
+        for first in (0..head.value_width).step_by(STRIP).filter(|_| head.values_in_keys) {
+            let lines = transposed.get_or_insert_with(|| [[0.0; STRIP]; BLOCK]);
+            values_from_keys(simd, head, keys, first, lines);
+            let (left, strip) = (scores.as_flattened(), bytemuck::cast_slice(lines));
+            let product =
+                Product { rows, left, left_width: BLOCK, strip, depth: length, ahead, keep: Some(1.0) };
+            product.add_to::<S, FLOATS>(simd, &mut outputs[first..], value_width);
         }
         for (index, strip) in values.chunks_exact(head.value_strip_length()).enumerate() {
             let (left, sums) = (scores.as_flattened(), &mut outputs[index * STRIP..]);
-            let product = Product { rows, left, left_width: BLOCK, strip, depth: length, ahead };
+            let product =
+                Product { rows, left, left_width: BLOCK, strip, depth: length, ahead, keep: Some(1.0) };
             match head.types.values {
-                CacheType::F16 => product.add_to::<S, true, false>(simd, sums, value_width),
-                CacheType::Q8_0 => product.add_to::<S, true, true>(simd, sums, value_width),
+                CacheType::F16 => product.add_to::<S, HALVES>(simd, sums, value_width),
+                CacheType::Q8_0 => product.add_to::<S, VALUE_BYTES>(simd, sums, value_width),
             }
         }
     }
@@ -185,104 +202,40 @@ fn weigh<S: Simd>(simd: S, scores: &mut [f32; BLOCK], softmax: &mut Softmax, out
     softmax.sum += simd.sum(sum);
 }
 
-/// `rows` rows of floats times a strip.
-struct Product<'a> {
-    rows: usize,
-    left: &'a [f32],
-    /// Also the lines that the strip has room for.
-    left_width: usize,
-    strip: &'a [f16],
-    /// The lines to multiply.
-    depth: usize,
-    /// How many values on the same strip of the next block lies.
-    ahead: usize,
-}
-
-impl Product<'_> {
-    /// For `VALUES` it adds the product to rows of `sums` that lie `stride` apart, and for keys it replaces them.
-    #[inline(always)]
-    fn add_to<S: Simd, const VALUES: bool, const Q8: bool>(&self, simd: S, sums: &mut [f32], stride: usize) {
-        let mut row = 0;
-        while row < self.rows {
-            let sums = &mut sums[row * stride..];
-            // As many sums as there are registers for, and at least enough to hide the latency of one.
-            row += match (self.rows - row, S::LANES) {
-                (6 | 7 | 9.., _) => self.block::<S, VALUES, Q8, 6, 2>(simd, row, sums, stride),
-                (4.., _) => self.block::<S, VALUES, Q8, 4, 2>(simd, row, sums, stride),
-                (2.., 8) => self.block::<S, VALUES, Q8, 2, 4>(simd, row, sums, stride),
-                (2.., _) => self.block::<S, VALUES, Q8, 2, 2>(simd, row, sums, stride),
-                _ => self.block::<S, VALUES, Q8, 1, 2>(simd, row, sums, stride),
-            };
-        }
-    }
-
-    /// Does `ROWS` rows, `VECTORS` vectors of columns at a time, and returns `ROWS`.
-    #[inline(always)]
-    fn block<S: Simd, const VALUES: bool, const Q8: bool, const ROWS: usize, const VECTORS: usize>(
-        &self,
-        simd: S,
-        first_row: usize,
-        sums: &mut [f32],
-        stride: usize,
-    ) -> usize {
-        let (width, line_length) = (self.left_width, if Q8 { STRIP / 2 } else { STRIP });
-        let (lines, scales) = self.strip.split_at(width * line_length);
-        let left = self.left[first_row * width..][..ROWS * width].as_ptr();
-        let sums = sums[..(ROWS - 1) * stride + STRIP].as_mut_ptr();
-        let scale_count = if !Q8 {
-            0
-        } else if VALUES {
-            width
-        } else {
-            width.next_multiple_of(STRIP)
-        };
-        assert!(self.depth <= width && VECTORS * S::LANES <= STRIP && scales.len() == scale_count);
-        for column in (0..STRIP).step_by(VECTORS * S::LANES) {
-            let mut block = [[simd.splat(0.0); VECTORS]; ROWS];
-            // SAFETY: the slices above cover `ROWS` rows, and the columns stay within a strip.
+/// Turns 32 lines of a block's keys from `first` on into a strip of values.
+#[inline(always)]
+fn values_from_keys<S: Simd>(
+    simd: S,
+    head: Head,
+    keys: &[f16],
+    first: usize,
+    out: &mut [[f32; STRIP]; BLOCK],
+) {
+    let (narrow, is_q8) = (simd.narrow(), head.types.keys == CacheType::Q8_0);
+    for (strip, out) in keys.chunks_exact(head.key_strip_length()).zip(out.chunks_exact_mut(STRIP)) {
+        for (position, column) in
+            (0..STRIP).step_by(8).flat_map(|at| [0, 8, 16, 24].map(|column| (at, column)))
+        {
+            let mut square = [narrow.splat_int(0); MAX_LANES];
+            // SAFETY: a strip has `key_width` lines and then their scales, and `out` has 32 rows.
             unsafe {
-                let mut factors = [0.0; STRIP];
-                for depth in 0..self.depth {
-                    let line = lines.as_ptr().add(depth * line_length);
-                    simd.prefetch(line.wrapping_add(self.ahead).cast());
-                    if Q8 && depth % STRIP == 0 {
-                        for at in (0..STRIP).step_by(S::LANES) {
-                            simd.store(
-                                factors.as_mut_ptr().add(at),
-                                simd.load_f16(scales.as_ptr().add(depth + at).cast()),
-                            );
-                        }
-                    }
-                    let mut right = [simd.splat(0.0); VECTORS];
-                    for (vector, right) in right.iter_mut().enumerate() {
-                        let at = column + vector * S::LANES;
-                        *right = match (Q8, VALUES) {
-                            (false, _) => simd.load_f16(line.add(at).cast()),
-                            (true, false) => simd.mul(
-                                simd.load_signed_bytes(line.cast::<i8>().add(at)),
-                                simd.load(factors.as_ptr().add(at)),
+                eight_times!(|index| {
+                    let at = (first + column + index).min(head.key_width - 1) * STRIP + position;
+                    square[index] = narrow.bits(match is_q8 {
+                        false => narrow.load_f16(strip.as_ptr().add(at).cast()),
+                        true => narrow.mul(
+                            narrow.load_signed_bytes(strip.as_ptr().cast::<i8>().add(at)),
+                            narrow.load_f16(
+                                strip.as_ptr().add(STRIP / 2 * head.key_width + first + position).cast(),
                             ),
-                            (true, true) => simd.mul(
-                                simd.load_signed_bytes(line.cast::<i8>().add(at)),
-                                simd.splat(factors[depth % STRIP]),
-                            ),
-                        };
-                    }
-                    for (row, block) in block.iter_mut().enumerate() {
-                        let left = simd.splat(*left.add(row * width + depth));
-                        for (sum, right) in block.iter_mut().zip(right) {
-                            *sum = simd.mul_add(left, right, *sum);
-                        }
-                    }
-                }
-                for (row, block) in block.into_iter().enumerate() {
-                    for (vector, sum) in block.into_iter().enumerate() {
-                        let at = sums.add(row * stride + column + vector * S::LANES);
-                        simd.store(at, if VALUES { simd.add(sum, simd.load(at)) } else { sum });
-                    }
-                }
+                        ),
+                    });
+                });
+                narrow.transpose(&mut square);
+                eight_times!(|index| {
+                    narrow.store_ints(out[position + index].as_mut_ptr().add(column).cast(), square[index]);
+                });
             }
         }
-        ROWS
     }
 }

@@ -1,8 +1,8 @@
 //! Kernels that pass over a row once. The plain loops among them are vectorized by the compiler.
 
-use super::super::simd::Simd;
+use super::super::simd::{MAX_LANES, Simd};
 use super::Tile;
-use crate::backend::Pairing;
+use crate::backend::{Activation, Blend, Map, Pairing};
 
 /// `e` to the power of `x`, to about one part in four million. It is 0 below -88, and NaN stays NaN.
 #[inline(always)]
@@ -22,38 +22,116 @@ pub fn exp<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
     simd.mul(series, simd.as_floats(simd.shift_left(simd.add_ints(exponent, simd.splat_int(127)), 23)))
 }
 
-/// `gate = silu(gate) * up`.
+/// `numerator * sigmoid(x)`.
 #[inline(always)]
-pub fn silu_gate<S: Simd>(simd: S, gate: &mut Tile, up: &Tile) {
+fn times_sigmoid<S: Simd>(simd: S, numerator: S::Floats, x: S::Floats) -> S::Floats {
+    simd.div(numerator, simd.add(simd.splat(1.0), exp(simd, simd.sub(simd.splat(0.0), x))))
+}
+
+/// Joins each gate with its up, in the gate's place.
+#[inline(always)]
+pub fn activate<S: Simd>(simd: S, how: Activation, gate: &mut Tile, up: &Tile) {
     for (gate, up) in gate.chunks_exact_mut(S::LANES).zip(up.chunks_exact(S::LANES)) {
         // SAFETY: each chunk is one vector.
         unsafe {
-            let x = simd.load(gate.as_ptr());
-            let denominator = simd.add(simd.splat(1.0), exp(simd, simd.sub(simd.splat(0.0), x)));
-            simd.store(gate.as_mut_ptr(), simd.div(simd.mul(x, simd.load(up.as_ptr())), denominator));
+            let x = simd.min(simd.splat(how.limit), simd.load(gate.as_ptr()));
+            let up =
+                simd.max(simd.splat(-how.limit), simd.min(simd.splat(how.limit), simd.load(up.as_ptr())));
+            let slope = simd.mul_add(simd.mul(x, simd.splat(how.cubic)), x, simd.splat(how.slope));
+            let product = simd.mul(x, simd.add(up, simd.splat(how.up_offset)));
+            simd.store(gate.as_mut_ptr(), times_sigmoid(simd, product, simd.mul(x, slope)));
         }
     }
 }
 
-/// The factor that brings the root mean square of `values` to 1.
+/// A vector of up to so many values. What is lacking is 0.
 #[inline(always)]
-pub fn rms_factor<S: Simd>(simd: S, values: &[f32], epsilon: f32) -> f32 {
-    let vectors = values.chunks_exact(S::LANES);
-    let rest: f32 = vectors.remainder().iter().map(|value| value * value).sum();
-    let mut squares = simd.splat(0.0);
-    for vector in vectors {
-        // SAFETY: the chunk is one vector.
-        let vector = unsafe { simd.load(vector.as_ptr()) };
-        squares = simd.mul_add(vector, vector, squares);
+fn load_up_to<S: Simd>(simd: S, values: &[f32]) -> S::Floats {
+    if values.len() >= S::LANES {
+        // SAFETY: there is a whole vector.
+        return unsafe { simd.load(values.as_ptr()) };
     }
-    ((simd.sum(squares) + rest) / values.len() as f32 + epsilon).sqrt().recip()
+    let mut padded = [0.0; MAX_LANES];
+    padded[..values.len()].copy_from_slice(values);
+    // SAFETY: the array is at least a vector.
+    unsafe { simd.load(padded.as_ptr()) }
+}
+
+#[inline(always)]
+fn store_up_to<S: Simd>(simd: S, cells: &mut [f32], values: S::Floats) {
+    if cells.len() >= S::LANES {
+        // SAFETY: there is room for a whole vector.
+        return unsafe { simd.store(cells.as_mut_ptr(), values) };
+    }
+    let mut padded = [0.0; MAX_LANES];
+    // SAFETY: the array is at least a vector.
+    unsafe { simd.store(padded.as_mut_ptr(), values) };
+    cells.copy_from_slice(&padded[..cells.len()]);
+}
+
+/// `from` is as long as `to`, or is one value for all.
+#[inline(always)]
+pub fn blend<S: Simd>(simd: S, how: Blend, from: &[f32], to: &mut [f32]) {
+    for (at, cells) in (0..).step_by(S::LANES).zip(to.chunks_mut(S::LANES)) {
+        let partner = if let [one] = *from { simd.splat(one) } else { load_up_to(simd, &from[at..]) };
+        let values = match how {
+            Blend::Copy => partner,
+            Blend::Multiply => simd.mul(load_up_to(simd, cells), partner),
+            Blend::Sigmoid => times_sigmoid(simd, load_up_to(simd, cells), partner),
+            Blend::Silu => times_sigmoid(simd, simd.mul(load_up_to(simd, cells), partner), partner),
+        };
+        store_up_to(simd, cells, values);
+    }
+}
+
+#[inline(always)]
+pub fn map<S: Simd>(simd: S, how: Map, values: &mut [f32]) {
+    for cells in values.chunks_mut(S::LANES) {
+        let x = load_up_to(simd, cells);
+        let mapped = match how {
+            Map::Scale(scale) => simd.mul(x, simd.splat(scale)),
+            Map::SoftCap(cap) => {
+                let raised = times_sigmoid(simd, simd.splat(2.0 * cap), simd.mul(x, simd.splat(2.0 / cap)));
+                simd.sub(raised, simd.splat(cap))
+            }
+        };
+        store_up_to(simd, cells, mapped);
+    }
+}
+
+/// The SiLU of the sum of each tap's inputs times its weights. With a length and an epsilon, it is brought to that
+/// length.
+#[inline(always)]
+pub fn convolve<S: Simd>(simd: S, out: &mut [f32], taps: &[(&[f32], &[f32])], length: Option<(f32, f32)>) {
+    for (at, cells) in (0..).step_by(S::LANES).zip(out.chunks_mut(S::LANES)) {
+        let mut sum = simd.splat(0.0);
+        for (inputs, weights) in taps {
+            sum = simd.mul_add(load_up_to(simd, &inputs[at..]), load_up_to(simd, &weights[at..]), sum);
+        }
+        store_up_to(simd, cells, times_sigmoid(simd, sum, sum));
+    }
+    if let Some((length, epsilon)) = length {
+        map(simd, Map::Scale(length / (dot(simd, out, out) + epsilon).sqrt()), out);
+    }
+}
+
+#[inline(always)]
+pub fn dot<S: Simd>(simd: S, a: &[f32], b: &[f32]) -> f32 {
+    let (a, b) = (a.chunks_exact(S::LANES), b[..a.len()].chunks_exact(S::LANES));
+    let rest: f32 = a.remainder().iter().zip(b.remainder()).map(|(a, b)| a * b).sum();
+    let mut sums = simd.splat(0.0);
+    for (a, b) in a.zip(b) {
+        // SAFETY: each chunk is one vector.
+        sums = unsafe { simd.mul_add(simd.load(a.as_ptr()), simd.load(b.as_ptr()), sums) };
+    }
+    simd.sum(sums) + rest
 }
 
 /// Normalizes each run of `weights.len()` values.
 #[inline(always)]
 pub fn rms_norm<S: Simd>(simd: S, values: &mut [f32], weights: &[f32], epsilon: f32) {
     for run in values.chunks_exact_mut(weights.len()) {
-        let factor = rms_factor(simd, run, epsilon);
+        let factor = (dot(simd, run, run) / run.len() as f32 + epsilon).sqrt().recip();
         for (value, weight) in run.iter_mut().zip(weights) {
             *value = *value * factor * weight;
         }

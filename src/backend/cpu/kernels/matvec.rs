@@ -2,6 +2,8 @@
 //!
 //! It walks each row as it lies in the file, so the weights are one sequential stream.
 
+use std::mem::MaybeUninit;
+
 use super::super::simd::{Eight, MAX_LANES, Simd, eight_times};
 use super::formats::{Format, PaddedSpan, add_products, multipliable_codes, safe_steps, zero};
 use super::inputs::{SPAN, Span};
@@ -17,6 +19,7 @@ pub fn multiply<S: Simd, F: Format>(simd: S, weights: Weights, input: &[Span], o
     let (whole, partial) = input.split_at(whole_spans);
     let (mut rows, mut rest) = ([narrow.splat(0.0); TILE_ROWS], weights.bytes);
     for lanes in &mut rows {
+        let from_row = rest;
         let Some(row) = rest.split_off(..row_bytes) else { break };
         let mut sums = Sums::<S> {
             products: [simd.splat(0.0); 2],
@@ -34,10 +37,9 @@ pub fn multiply<S: Simd, F: Format>(simd: S, weights: Weights, input: &[Span], o
         if F::KIND.block().0 < SPAN
             && let [input] = partial
         {
-            // SAFETY: a padded span is a whole one.
-            unsafe {
-                sums.add::<F>(simd, PaddedSpan::new(&row[whole_spans * F::SPAN_BYTES..]).as_ptr(), input)
-            };
+            let (blocks, padded) = (&from_row[whole_spans * F::SPAN_BYTES..], &mut MaybeUninit::uninit());
+            // SAFETY: that is a whole span.
+            unsafe { sums.add::<F>(simd, PaddedSpan::whole::<F>(blocks, padded), input) };
         }
         let products = match Sums::<S>::has_totals::<F>(simd) {
             true => sums.totals,
@@ -78,7 +80,7 @@ impl<S: Simd> Sums<S> {
         let (mut scales, mut partials) = ([[0.0; 8]; 2], [none; 8]);
         // SAFETY: the caller vouches for the span; every other pointer is to an array of a vector's size.
         unsafe {
-            let own = F::scales(simd, span);
+            let (notes, own) = (F::notes(simd, span), F::scales(simd, span));
             let (input_scales, has_offsets) =
                 (narrow.load(input.scales.as_ptr()), F::HAS_MINIMUMS || zero::<S, F>() != 0);
             let offsets = if F::HAS_MINIMUMS { own.minimums } else { own.scales };
@@ -99,7 +101,7 @@ impl<S: Simd> Sums<S> {
             eight_times!(|vector| {
                 let group = vector * S::LANES / 8;
                 if group < 8 {
-                    let codes = simd.in_order(multipliable_codes::<S, F>(simd, span, group));
+                    let codes = simd.in_order(multipliable_codes::<S, F>(simd, span, &notes, group));
                     let inputs = simd.load_ints(input.codes[group..].as_ptr().cast());
                     partials[vector] = add_products::<S, F>(simd, simd.open_sum(none), codes, inputs);
                     if !Self::has_totals::<F>(simd) {
@@ -108,7 +110,8 @@ impl<S: Simd> Sums<S> {
                             false => simd.spread::<false>(&scales, group),
                         };
                         let sum = &mut self.products[vector % 2];
-                        *sum = simd.mul_add(simd.to_floats(simd.close_sum(none, partials[vector])), scale, *sum);
+                        *sum =
+                            simd.mul_add(simd.to_floats(simd.close_sum(none, partials[vector])), scale, *sum);
                     }
                 }
             });
@@ -118,7 +121,8 @@ impl<S: Simd> Sums<S> {
             };
             if let Some(totals) = totals {
                 for half in 0..1 + usize::from(F::HAS_HALVES) {
-                    self.totals = narrow.mul_add(totals[half], narrow.load(scales[half].as_ptr()), self.totals);
+                    self.totals =
+                        narrow.mul_add(totals[half], narrow.load(scales[half].as_ptr()), self.totals);
                 }
             }
         }

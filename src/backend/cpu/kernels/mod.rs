@@ -1,12 +1,14 @@
 //! Single-threaded kernels, each written once over [`Simd`], and the choice of instruction set.
 
 pub mod attention;
+pub mod delta;
 mod elementwise;
 mod floats;
 mod formats;
 pub mod inputs;
 mod matvec;
 mod peaks;
+pub mod strips;
 #[cfg(test)]
 mod tests;
 mod tiled;
@@ -19,7 +21,7 @@ use inputs::{GROUP, Inputs, Span};
 pub use peaks::REGISTER_PRODUCTS;
 
 use super::simd::{self, Simd};
-use crate::backend::Pairing;
+use crate::backend::{Activation, Blend, Map, Pairing};
 use crate::error::{Result, fail};
 use crate::quant::TensorType;
 
@@ -62,13 +64,23 @@ pub trait Kernels: Send + Sync {
     /// # Safety
     /// `span` must be valid, and nothing else may use that group of it.
     unsafe fn quantize_group(&self, values: &Tile, span: *mut Span, group: usize);
-    /// `gate = silu(gate) * up`.
-    fn silu_gate(&self, gate: &mut [Tile], up: &[Tile]);
+    /// Joins each gate with its up, in the gate's place.
+    fn activate(&self, how: Activation, gate: &mut [Tile], up: &[Tile]);
+    fn blend(&self, how: Blend, from: &[f32], to: &mut [f32]);
+    fn map(&self, how: Map, values: &mut [f32]);
+    fn convolve(&self, out: &mut [f32], taps: &[(&[f32], &[f32])], length: Option<(f32, f32)>);
+    fn advance_delta(
+        &self,
+        chunk: &delta::Chunk,
+        state: &mut [f32],
+        outputs: &mut [f32],
+        workspace: &mut [f32],
+    );
     /// Normalizes each run of `weights.len()` values.
     fn rms_norm(&self, values: &mut [f32], weights: &[f32], epsilon: f32);
     fn add_scaled(&self, sums: &mut [f32], values: &[f32], scale: f32);
-    /// Turns the start of each head by `angles`: the cosines, then the sines.
-    fn rotate(&self, heads: &mut [f32], head_width: usize, angles: &[f32], pairing: Pairing);
+    /// Turns the start of `values` by `angles`: the cosines, then the sines.
+    fn rotate(&self, values: &mut [f32], angles: &[f32], pairing: Pairing);
     fn attend(&self, work: &Attention, outputs: &mut [f32], softmaxes: &mut [Softmax]);
     /// These two only take time.
     fn read_all(&self, bytes: &[u8]);
@@ -125,11 +137,33 @@ impl<S: Simd> Kernels for S {
         compiled!(self, unsafe { inputs::quantize_group(*self, values, span, group) });
     }
 
-    fn silu_gate(&self, gate: &mut [Tile], up: &[Tile]) {
+    fn blend(&self, how: Blend, from: &[f32], to: &mut [f32]) {
+        compiled!(self, elementwise::blend(*self, how, from, to));
+    }
+
+    fn map(&self, how: Map, values: &mut [f32]) {
+        compiled!(self, elementwise::map(*self, how, values));
+    }
+
+    fn convolve(&self, out: &mut [f32], taps: &[(&[f32], &[f32])], length: Option<(f32, f32)>) {
+        compiled!(self, elementwise::convolve(*self, out, taps, length));
+    }
+
+    fn advance_delta(
+        &self,
+        chunk: &delta::Chunk,
+        state: &mut [f32],
+        outputs: &mut [f32],
+        workspace: &mut [f32],
+    ) {
+        compiled!(self, delta::advance(*self, chunk, state, outputs, workspace));
+    }
+
+    fn activate(&self, how: Activation, gate: &mut [Tile], up: &[Tile]) {
         compiled!(
             self,
             for (gate, up) in gate.iter_mut().zip(up) {
-                elementwise::silu_gate(*self, gate, up);
+                elementwise::activate(*self, how, gate, up);
             }
         );
     }
@@ -142,13 +176,8 @@ impl<S: Simd> Kernels for S {
         compiled!(self, elementwise::add_scaled(sums, values, scale));
     }
 
-    fn rotate(&self, heads: &mut [f32], head_width: usize, angles: &[f32], pairing: Pairing) {
-        compiled!(
-            self,
-            for head in heads.chunks_exact_mut(head_width) {
-                elementwise::rotate(head, angles, pairing);
-            }
-        );
+    fn rotate(&self, values: &mut [f32], angles: &[f32], pairing: Pairing) {
+        compiled!(self, elementwise::rotate(values, angles, pairing));
     }
 
     fn attend(&self, work: &Attention, outputs: &mut [f32], softmaxes: &mut [Softmax]) {

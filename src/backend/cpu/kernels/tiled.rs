@@ -8,7 +8,7 @@ use std::mem::MaybeUninit;
 
 use super::super::simd::{MAX_LANES, Simd, eight_times};
 use super::formats::{Format, PaddedSpan, Scales, add_products, multipliable_codes, safe_steps, zero};
-use super::inputs::{Inputs, SPAN, SPAN_GROUPS, Span};
+use super::inputs::{GROUP, Inputs, SPAN, SPAN_GROUPS, Span};
 use super::{Tile, Weights};
 
 /// A panel is this many vectors of rows.
@@ -90,20 +90,26 @@ fn unpack<S: Simd, F: Format>(
     for vector in 0..VECTORS {
         let mut sources = [rows.as_ptr(); MAX_LANES];
         for (lane, (source, padded)) in sources.iter_mut().zip(&mut padded).enumerate().take(S::LANES) {
-            let blocks = &rows[((vector * S::LANES + lane) * row_bytes).min(last_row)..][start..row_bytes];
-            *source = match F::KIND.block().0 < SPAN && blocks.len() < F::SPAN_BYTES {
-                true => padded.write(PaddedSpan::new(blocks)).as_ptr(),
-                false => blocks.as_ptr(),
-            };
+            let row = ((vector * S::LANES + lane) * row_bytes).min(last_row);
+            *source = PaddedSpan::whole::<F>(&rows[row + start..], padded);
         }
         // SAFETY: each source is a whole span, and `out` is a span's worth of columns.
         unsafe {
+            let mut notes = [const { MaybeUninit::uninit() }; MAX_LANES];
+            for lane in 0..S::LANES {
+                notes[lane].write(F::notes(simd, sources[lane]));
+            }
             eight_times!(|index| {
                 let group = index * S::LANES / 8;
                 if group < SPAN_GROUPS {
                     let mut square = [simd.splat_int(0); MAX_LANES];
                     for lane in 0..S::LANES {
-                        square[lane] = multipliable_codes::<S, F>(simd, sources[lane], group);
+                        square[lane] = multipliable_codes::<S, F>(
+                            simd,
+                            sources[lane],
+                            notes[lane].assume_init_ref(),
+                            group,
+                        );
                     }
                     simd.transpose(&mut square);
                     for (step, codes) in square.into_iter().enumerate().take(S::LANES) {
@@ -161,7 +167,9 @@ fn multiply_tokens<S: Simd, F: Format, const TOKENS: usize>(
             let Ahead { mut next, step } = *ahead;
             for (index, groups) in panel.iter().enumerate() {
                 let spans = std::array::from_fn(|token| &inputs[token][index]);
-                for (group, columns) in groups.iter().enumerate() {
+                let groups_left = (place.inputs.width - (place.first_span + index) * SPAN).div_ceil(GROUP);
+                let count = if F::KIND.block().0 < SPAN { groups_left.min(SPAN_GROUPS) } else { SPAN_GROUPS };
+                for (group, columns) in groups[..count].iter().enumerate() {
                     for _ in 0..2 {
                         simd.prefetch(next);
                         next = next.wrapping_add(step);

@@ -50,18 +50,31 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             let mut sums = partials;
             for pair in 0..4 {
                 let (a, b) = (sums[2 * pair], sums[2 * pair + 1]);
-                sums[pair] = widened(add(_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b), true), room == 2);
+                sums[pair] =
+                    widened(add(_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b), true), room == 2);
             }
             for quad in 0..2 {
                 let (a, b) = (sums[2 * quad], sums[2 * quad + 1]);
-                sums[quad] = widened(add(_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b), room >= 4), room == 4);
+                sums[quad] = widened(
+                    add(_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b), room >= 4),
+                    room == 4,
+                );
             }
             let [a, b, ..] = sums;
             let halves = match HALVES {
                 true => [_mm256_permute2x128_si256::<0x20>(a, b), _mm256_permute2x128_si256::<0x31>(a, b)],
-                false => [add(_mm256_blend_epi32::<0xf0>(a, b), _mm256_permute2x128_si256::<0x21>(a, b), room >= 8); 2],
+                false => {
+                    [add(
+                        _mm256_blend_epi32::<0xf0>(a, b),
+                        _mm256_permute2x128_si256::<0x21>(a, b),
+                        room >= 8,
+                    ); 2]
+                }
             };
-            Some([_mm256_cvtepi32_ps(widened(halves[0], room >= 8)), _mm256_cvtepi32_ps(widened(halves[1], room >= 8))])
+            Some([
+                _mm256_cvtepi32_ps(widened(halves[0], room >= 8)),
+                _mm256_cvtepi32_ps(widened(halves[1], room >= 8)),
+            ])
         }
     }
 

@@ -104,7 +104,11 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// and of the second if `HALVES`, and of the whole groups in both if not. `room` partial sums can be added
     /// without overflow. It is `None` where scaling each partial sum is quicker.
     #[inline(always)]
-    fn group_totals<const HALVES: bool>(self, _partials: [Self::Ints; 8], _room: usize) -> Option<[Eight<Self>; 2]> {
+    fn group_totals<const HALVES: bool>(
+        self,
+        _partials: [Self::Ints; 8],
+        _room: usize,
+    ) -> Option<[Eight<Self>; 2]> {
         None
     }
 

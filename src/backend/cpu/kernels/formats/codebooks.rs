@@ -5,7 +5,7 @@
 
 use super::super::super::simd::{NarrowSimd, Simd};
 use super::pieces::*;
-use super::{Format, SIGNED, Scales, format};
+use super::{Format, Notes, SIGNED, Scales, format};
 use crate::quant::{NVFP4_SCALES, TensorType, codebooks as books, iq1_m_unit, with_parity};
 
 const IQ4: [u8; 16] = table!(|i| books::IQ4_VALUES[i]; u8, 16);
@@ -61,20 +61,65 @@ format! {
 
 const NEGATIVE: u8 = 8;
 
-/// For seven sign bits: [`NEGATIVE`] in each of eight bytes that is.
-static SIGNS: [u64; 128] = table!(|bits| {
-    let (mut bytes, mut at) = ([0; 8], 0);
-    while at < 8 {
-        bytes[at] = (with_parity(bits) >> at & 1) as u8 * NEGATIVE;
-        at += 1;
-    }
-    u64::from_ne_bytes(bytes)
-}; u64, 128);
-
-/// Four runs of seven sign bits, `step` apart.
+/// The `index`th value of a vector of the notes. Volatile, so that it stays a load: the compiler would take it from a
+/// register, which is slower.
 #[inline(always)]
-fn packed_signs<N: NarrowSimd>(simd: N, bits: u64, step: usize) -> N::Ints {
-    vector(simd, four!(|run| SIGNS[(bits >> (step * run)) as usize & 127]))
+unsafe fn noted<T>(notes: *const u8, vector: usize, index: usize) -> T {
+    // SAFETY: the caller keeps within the notes, which are aligned for any number.
+    unsafe { notes.add(32 * vector).cast::<T>().add(index).read_volatile() }
+}
+
+/// The levels of a group's four entries, whose numbers have been noted.
+#[inline(always)]
+unsafe fn noted_levels<N: NarrowSimd>(simd: N, book: &[[u8; 8]], notes: *const u8, group: usize) -> N::Ints {
+    // SAFETY: a type's notes have no more bits than its book has entries for.
+    entries(
+        simd,
+        four!(|run| unsafe { *book.get_unchecked(usize::from(noted::<u16>(notes, 0, group * 4 + run))) }),
+    )
+}
+
+/// The numbers of 32 entries, from their low bytes at `offset` and from `tops`. For each entry of each half of the
+/// span, that has a word, which the `factors` shift up until the entry's `BITS` further bits are its highest.
+#[inline(always)]
+unsafe fn numbers<const BITS: u32, N: NarrowSimd>(
+    simd: N,
+    span: *const u8,
+    offset: usize,
+    tops: [N::Ints; 2],
+    factors: [u16; 4],
+) -> [N::Ints; 3] {
+    let word = |value: u32| simd.splat_int((value * 0x1_0001) as i32);
+    let [first, second] = four!(half, {
+        // SAFETY: the caller vouches for the span.
+        let lows = simd.look_up(simd.twice(unsafe { read(span, offset + 16 * half) }), vector(simd, table!(|i| i / 2; u8, 32)));
+        let highest = simd.multiply_words::<false>(tops[half], vector(simd, [factors; 4]));
+        let highs = simd.and(simd.multiply_words::<true>(highest, word(256 << BITS)), word((256 << BITS) - 256));
+        simd.xor(simd.and(lows, word(255)), highs)
+    }, 0 1);
+    [first, second, simd.splat_int(0)]
+}
+
+/// Each of eight words four times over, as [`numbers`] takes them.
+#[inline(always)]
+fn each_word<N: NarrowSimd>(simd: N, words: [u8; 16]) -> [N::Ints; 2] {
+    let orders = [table!(|i| i / 8 * 2 + i % 2; u8, 32), table!(|i| 8 + i / 8 * 2 + i % 2; u8, 32)];
+    four!(half, simd.look_up(simd.twice(words), vector(simd, orders[half])), 0 1)
+}
+
+/// Adds to each byte of seven sign bits the eighth, which makes their count even.
+#[inline(always)]
+fn with_parities<N: NarrowSimd>(simd: N, bytes: N::Ints) -> N::Ints {
+    let folded = masked(simd, simd.xor(bytes, simd.shift_lanes(bytes, [4; 8])), 15);
+    simd.xor(bytes, simd.look_up(simd.twice(table!(|i| with_parity(i) & 128; u8, 16)), folded))
+}
+
+/// Notes of the signs alone, from a word for each group that starts with four runs of seven.
+#[inline(always)]
+fn packed_signs<N: NarrowSimd>(simd: N, words: N::Ints) -> [N::Ints; 3] {
+    let [a, b, c, d] =
+        four!(|run| simd.and(simd.shift_left(words, run as u32), simd.splat_int(127 << (8 * run))));
+    [simd.splat_int(0), simd.splat_int(0), with_parities(simd, simd.xor(simd.xor(a, b), simd.xor(c, d)))]
 }
 
 #[inline(always)]
@@ -115,51 +160,64 @@ fn nibble_scales<N: NarrowSimd>(simd: N, bytes: u64, unit: N::Floats) -> [N::Flo
     four!(half, odd_times(simd, simd.widen_bytes(bytes >> (4 * half) & (u64::MAX / 17)), unit), 0 1)
 }
 
+#[inline(always)]
+unsafe fn odd_words<N: NarrowSimd>(simd: N, span: *const u8) -> N::Ints {
+    // SAFETY: the caller vouches for the span.
+    vector(simd, eight!(|group| unsafe { read::<u32>(span, 6 + group * 8) }))
+}
+
 format! {
     IQ2_XXS, codes up to 107, zero 64, halves false, minimums false;
-    |simd, span, group|
+    |simd, span, group, notes|
     group {
         let levels = entries(simd, four!(|run| books::IQ2_XXS[byte_at(span, 2 + group * 8 + run)]));
-        signed!(simd, IQ2_MAGNITUDES, 64, levels, packed_signs(simd, read::<u32>(span, 6 + group * 8).into(), 7))
+        signed!(simd, IQ2_MAGNITUDES, 64, levels, where_bits(simd, noted(notes, 2, group), EACH_BIT, NEGATIVE))
     }
-    scales { word_scales(simd, vector(simd, eight!(|group| read::<u32>(span, 6 + group * 8))), unit(simd, span, 0.125)) }
+    scales { word_scales(simd, odd_words(simd, span), unit(simd, span, 0.125)) }
+    notes { packed_signs(simd, odd_words(simd, span)) }
 }
 
 format! {
     IQ2_XS, codes up to 107, zero 64, halves true, minimums false;
-    |simd, span, group|
+    |simd, span, group, notes|
     group {
-        let runs = four!(|run| usize::from(read::<u16>(span, 2 + group * 8 + run * 2)));
-        let signs = vector(simd, four!(|run| SIGNS[runs[run] >> 9]));
-        signed!(simd, IQ2_MAGNITUDES, 64, entries(simd, four!(|run| books::IQ2_XS[runs[run] & 511])), signs)
+        let bits = if group < 4 { bits!(|i| (i / 8 * 16 + i % 8)) } else { bits!(|i| (i / 8 * 16 + 8 + i % 8)) };
+        let signs = where_set(simd, vector(simd, [noted::<u64>(notes, 2, group % 4); 4]), bits, NEGATIVE);
+        signed!(simd, IQ2_MAGNITUDES, 64, noted_levels(simd, &books::IQ2_XS, notes, group), signs)
     }
     scales { nibble_scales(simd, read(span, 66), unit(simd, span, 0.125)) }
+    notes {
+        // The signs of the span's first half go in the even bytes, and those of its second in the odd.
+        let (first, second, nine) = (simd.load_ints(span.add(2)), simd.load_ints(span.add(34)), simd.splat_int(0x1ff_01ff));
+        let signs = simd.xor(lane_fields(simd, first, [9; 8], 0x7f_007f), lane_fields(simd, second, [1; 8], 0x7f00_7f00));
+        [simd.and(first, nine), simd.and(second, nine), with_parities(simd, signs)]
+    }
 }
-
-/// For a byte that has the top bits of several entries: what each adds to its entry's number.
-static TOP_PAIRS: [u64; 256] =
-    table!(|byte| ((byte & 3) | (byte & 12) << 14 | (byte & 48) << 28 | (byte & 192) << 42) << 8; u64, 256);
 
 format! {
     IQ2_S, codes up to 107, zero 64, halves true, minimums false;
-    |simd, span, group|
+    |simd, span, group, notes|
     group {
-        let tops: &[u16; 4] = bytemuck::cast_ref(&TOP_PAIRS[byte_at(span, 66 + group)]);
-        // The sum is below 1,024.
-        let levels = four!(|run| *books::IQ2_S.get_unchecked(usize::from(tops[run]) + byte_at(span, 2 + group * 4 + run)));
-        signed!(simd, IQ2_MAGNITUDES, 64, entries(simd, levels), where_bits(simd, read(span, 34 + group * 4), EACH_BIT, NEGATIVE))
+        let signs = where_bits(simd, read(span, 34 + group * 4), EACH_BIT, NEGATIVE);
+        signed!(simd, IQ2_MAGNITUDES, 64, noted_levels(simd, &books::IQ2_S, notes, group), signs)
     }
     scales { nibble_scales(simd, read(span, 74), unit(simd, span, 0.125)) }
+    notes {
+        let (bytes, orders) = (simd.twice(read(span, 66)), [table!(|i| i / 8; u8, 32), table!(|i| 4 + i / 8; u8, 32)]);
+        numbers::<2, _>(simd, span, 2, four!(half, simd.look_up(bytes, vector(simd, orders[half])), 0 1), [1 << 14, 1 << 12, 1 << 10, 1 << 8])
+    }
 }
 
 format! {
     IQ3_XXS, codes up to 126, zero 64, halves false, minimums false;
-    |simd, span, group|
+    |simd, span, group, notes|
     group {
         let levels = eight!(|run| u32::from_ne_bytes(books::IQ3_XXS[byte_at(span, 2 + group * 8 + run)]));
-        signed!(simd, IQ3_XXS_MAGNITUDES, 64, vector(simd, levels), packed_signs(simd, read::<u32>(span, 66 + group * 4).into(), 7))
+        let signs = where_bits(simd, noted(notes, 2, group), EACH_BIT, NEGATIVE);
+        signed!(simd, IQ3_XXS_MAGNITUDES, 64, vector(simd, levels), signs)
     }
     scales { word_scales(simd, simd.load_ints(span.add(66)), unit(simd, span, 0.25)) }
+    notes { packed_signs(simd, simd.load_ints(span.add(66))) }
 }
 
 /// For each low byte of an entry's number: its levels in the low nibbles, and in the high those of the entry
@@ -182,24 +240,10 @@ format! {
     }
 }
 
-/// The levels of four entries from their low bytes, and their top three bits `step` apart.
-#[inline(always)]
-unsafe fn iq1_levels<N: NarrowSimd>(
-    simd: N,
-    span: *const u8,
-    offset: usize,
-    tops: u16,
-    step: usize,
-) -> N::Ints {
-    // SAFETY: the caller vouches for the span.
-    let lows = unsafe { four!(|run| byte_at(span, offset + run)) };
-    entries(simd, four!(|run| books::IQ1[lows[run] | (usize::from(tops) >> (step * run) & 7) << 8]))
-}
-
 format! {
     IQ1_S, codes up to 2, zero 0, halves false, minimums true;
-    |simd, span, group|
-    group { iq1_levels(simd, span, 2 + group * 4, read(span, 34 + group * 2), 3) }
+    |simd, span, group, notes|
+    group { noted_levels(simd, &books::IQ1, notes, group) }
     scales {
         let words = simd.look_up(simd.twice(read(span, 34)), vector(simd, table!(|i| i / 4 * 2 + 1; u8, 32)));
         let scales = odd_times(simd, simd.to_floats(lane_fields(simd, words, [4; 8], 7)), unit(simd, span, 1.0));
@@ -207,17 +251,17 @@ format! {
         let zeros = simd.mul_add(simd.to_floats(simd.shift_lanes(words, [31; 8])), simd.splat(0.25), simd.splat(0.875));
         [scales, simd.mul(scales, zeros)]
     }
+    notes { numbers::<3, _>(simd, span, 2, each_word(simd, read(span, 34)), [1 << 13, 1 << 10, 1 << 7, 1 << 4]) }
 }
 
 format! {
     IQ1_M, codes up to 25, zero 16, halves true, minimums false;
-    |simd, span, group|
+    |simd, span, group, notes|
     group {
-        let tops: u16 = read(span, 32 + group * 2);
-        let is_down = where_bits(simd, tops.into(), bits!(|i| (i / 8 * 4 + 3)), NEGATIVE);
+        let is_down = where_bits(simd, read(span, 32 + group * 2), bits!(|i| (i / 8 * 4 + 3)), NEGATIVE);
         // In eighths.
         let codes = table!(|i| 9 + i % 4 * 8 - i / 8 * 2; u8, 16);
-        simd.look_up(simd.twice(codes), simd.xor(iq1_levels(simd, span, group * 4, tops, 4), is_down))
+        simd.look_up(simd.twice(codes), simd.xor(noted_levels(simd, &books::IQ1, notes, group), is_down))
     }
     scales {
         let packed: u64 = read(span, 48);
@@ -226,4 +270,5 @@ format! {
         let first = lane_fields(simd, words, table!(|i| i % 4 / 2 * 16 + i % 2 * 6; u32, 8), 63);
         four!(half, odd_times(simd, simd.to_floats(lane_fields(simd, first, [3 * half as u32; 8], 7)), unit), 0 1)
     }
+    notes { numbers::<3, _>(simd, span, 0, each_word(simd, read(span, 32)), [1 << 13, 1 << 9, 1 << 5, 1 << 1]) }
 }

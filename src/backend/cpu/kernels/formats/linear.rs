@@ -2,7 +2,7 @@
 
 use super::super::super::simd::{NarrowSimd, Simd};
 use super::pieces::*;
-use super::{Format, SIGNED, Scales, format};
+use super::{Format, Notes, SIGNED, Scales, format};
 use crate::quant::{TensorType, k_scales_and_minimums, q3_k_scales};
 
 format! {

@@ -7,6 +7,8 @@ mod codebooks;
 mod linear;
 mod pieces;
 
+use std::mem::MaybeUninit;
+
 pub use codebooks::*;
 pub use linear::*;
 
@@ -23,6 +25,10 @@ pub struct Scales<S: Simd> {
     pub minimums: [Eight<S>; 2],
 }
 
+/// What a type works out for a whole span at once, for its groups to read: the numbers of its codebook's entries in
+/// the first two vectors, and their signs in the third.
+pub type Notes<S> = [<<S as Simd>::Narrow as Simd>::Ints; 3];
+
 /// The methods read one whole span at `span`, and are safe if it is there.
 pub trait Format {
     const KIND: TensorType;
@@ -37,7 +43,8 @@ pub trait Format {
     const IS_SIGNED: bool = Self::LARGEST_CODE == SIGNED;
 
     /// The codes of `group` and, in a wide vector, of the next.
-    unsafe fn codes<S: Simd>(simd: S, span: *const u8, group: usize) -> S::Ints;
+    unsafe fn codes<S: Simd>(simd: S, span: *const u8, notes: &Notes<S>, group: usize) -> S::Ints;
+    unsafe fn notes<S: Simd>(simd: S, span: *const u8) -> Notes<S>;
     unsafe fn scales<S: Simd>(simd: S, span: *const u8) -> Scales<S>;
 }
 
@@ -48,9 +55,14 @@ pub const fn zero<S: Simd, F: Format>() -> u32 {
 
 /// Codes as [`add_products`] takes them: where it needs unsigned ones, signed codes are moved up by 128.
 #[inline(always)]
-pub unsafe fn multipliable_codes<S: Simd, F: Format>(simd: S, span: *const u8, group: usize) -> S::Ints {
+pub unsafe fn multipliable_codes<S: Simd, F: Format>(
+    simd: S,
+    span: *const u8,
+    notes: &Notes<S>,
+    group: usize,
+) -> S::Ints {
     // SAFETY: the caller vouches for the span.
-    let codes = unsafe { F::codes(simd, span, group) };
+    let codes = unsafe { F::codes(simd, span, notes, group) };
     if F::IS_SIGNED && !S::SIGNED_CODES { simd.xor(codes, pieces::splat_byte(simd, 128)) } else { codes }
 }
 
@@ -74,19 +86,20 @@ pub const fn safe_steps<S: Simd, F: Format>() -> usize {
     if S::WIDE_SUMS || steps >= 8 { 8 } else { 1 << steps.ilog2() }
 }
 
-/// Room for the last blocks of a row that ends within a span. The rest meets activations of zero.
+/// Room for the last blocks of a tile that ends within a span.
 pub struct PaddedSpan([u8; Q8_0::SPAN_BYTES]);
 
 impl PaddedSpan {
+    /// A whole span that starts with `blocks`. Where a row ends within it, the rest meets activations of zero, and so
+    /// may as well be the next row's.
     #[inline(always)]
-    pub fn new(blocks: &[u8]) -> Self {
-        let mut bytes = [0; _];
+    pub fn whole<F: Format>(blocks: &[u8], room: &mut MaybeUninit<Self>) -> *const u8 {
+        if F::KIND.block().0 == SPAN || blocks.len() >= F::SPAN_BYTES {
+            return blocks.as_ptr();
+        }
+        let bytes = &mut room.write(Self([0; _])).0;
         bytes[..blocks.len()].copy_from_slice(blocks);
-        Self(bytes)
-    }
-
-    pub fn as_ptr(&self) -> *const u8 {
-        self.0.as_ptr()
+        bytes.as_ptr()
     }
 }
 
@@ -97,7 +110,8 @@ impl PaddedSpan {
 macro_rules! format {
     (
         $name:ident, codes up to $largest:expr, zero $zero:literal, halves $halves:literal, minimums $minimums:literal;
-        |$simd:ident, $span:ident, $group:ident| $how:ident $codes:block scales $scales:block
+        |$simd:ident, $span:ident, $group:ident $(, $notes:ident)?| $how:ident $codes:block
+        scales $scales:block $(notes $noting:block)?
     ) => {
         #[allow(non_camel_case_types, clippy::upper_case_acronyms)]
         pub struct $name;
@@ -110,7 +124,20 @@ macro_rules! format {
             const HAS_MINIMUMS: bool = $minimums;
 
             #[inline(always)]
-            unsafe fn codes<S: Simd>($simd: S, $span: *const u8, $group: usize) -> S::Ints {
+            unsafe fn notes<S: Simd>(simd: S, _span: *const u8) -> Notes<S> {
+                let ($simd, mut _notes) = (simd.narrow(), [simd.narrow().splat_int(0); 3]);
+                let _ = $simd;
+                $(
+                    let $span = _span;
+                    // SAFETY: the caller vouches for the span.
+                    _notes = unsafe { $noting };
+                )?
+                _notes
+            }
+
+            #[inline(always)]
+            unsafe fn codes<S: Simd>($simd: S, $span: *const u8, _notes: &Notes<S>, $group: usize) -> S::Ints {
+                $(let ($notes, _) = (_notes.as_ptr().cast::<u8>(), $span);)?
                 // SAFETY: the caller vouches for the span.
                 unsafe { format!($how, $simd, $group, $codes) }
             }

@@ -76,14 +76,19 @@ pub unsafe fn nibbles<N: NarrowSimd>(simd: N, span: *const u8, offset: usize) ->
 
 /// For each byte, `value` if `word` has the bit with the number in `bits`, and otherwise 0.
 #[inline(always)]
-pub fn where_bits<N: NarrowSimd>(
+pub fn where_bits<N: NarrowSimd>(simd: N, word: u32, bits: ([u8; 32], [u8; 32]), value: u8) -> N::Ints {
+    where_set(simd, simd.splat_int(word as i32), bits, value)
+}
+
+/// The same for the bits of each half of a vector.
+#[inline(always)]
+pub fn where_set<N: NarrowSimd>(
     simd: N,
-    word: u32,
+    words: N::Ints,
     (bytes, masks): ([u8; 32], [u8; 32]),
     value: u8,
 ) -> N::Ints {
-    let (bytes, masks) =
-        (simd.look_up(simd.splat_int(word as i32), vector(simd, bytes)), vector(simd, masks));
+    let (bytes, masks) = (simd.look_up(words, vector(simd, bytes)), vector(simd, masks));
     masked(simd, simd.equal_bytes(simd.and(bytes, masks), masks), value)
 }
 

@@ -17,6 +17,7 @@ struct Case {
     head: Head,
     positions: Range<usize>,
     ends: Vec<usize>,
+    window: usize,
     queries: Vec<f32>,
     keys: Vec<f32>,
     values: Vec<f32>,
@@ -29,7 +30,8 @@ impl Case {
         let mut halves =
             |count| floats(count, random).into_iter().map(|value| f16::from_f32(value).to_f32()).collect();
         Self {
-            head: Head { key_width, value_width, types: CacheTypes::default() },
+            head: Head { key_width, value_width, values_in_keys: false, types: CacheTypes::default() },
+            window: usize::MAX,
             ends: (0..rows).rev().map(|back| positions.end.saturating_sub(back).max(1)).collect(),
             keys: halves(positions.end * key_width),
             values: halves(positions.end * value_width),
@@ -43,7 +45,12 @@ impl Case {
     }
 
     fn value(&self, position: usize) -> &[f32] {
-        &self.values[position * self.head.value_width..][..self.head.value_width]
+        let values = if self.head.values_in_keys {
+            self.key(position)
+        } else {
+            &self.values[position * self.head.value_width..]
+        };
+        &values[..self.head.value_width]
     }
 
     /// For each row, its output and then the logarithm of its sum, by which segments are merged.
@@ -51,7 +58,7 @@ impl Case {
         let mut expected = Vec::new();
         let key_norm = self.keys.chunks(self.head.key_width).map(norm).fold(0.0, f64::max);
         for (query, &end) in self.queries.chunks(self.head.key_width).zip(&self.ends) {
-            let seen = self.positions.start..end;
+            let seen = self.positions.start.max(end.saturating_sub(self.window))..end;
             let scores: Vec<_> = seen.clone().map(|position| dot(query, self.key(position))).collect();
             let largest = scores.iter().copied().fold(f64::MIN, f64::max);
             let weights: Vec<_> = scores.iter().map(|score| (score - largest).exp()).collect();
@@ -71,7 +78,7 @@ impl Case {
 
     #[track_caller]
     fn check(&self) {
-        let Self { head, ref positions, ref ends, ref queries, .. } = *self;
+        let Self { head, ref positions, ref ends, ref queries, window, .. } = *self;
         // Another head's blocks lie between ours. Neither they nor positions yet to come may reach an output.
         let block_stride = 2 * head.block_length();
         let mut cache = vec![f16::NAN; positions.end.div_ceil(BLOCK) * block_stride];
@@ -79,8 +86,15 @@ impl Case {
             let block = &mut cache[position / BLOCK * block_stride..][..head.block_length()];
             head.store(block, position, self.key(position), self.value(position));
         }
-        let work =
-            Attention { head, cache: &cache, block_stride, positions: positions.clone(), queries, ends };
+        let work = Attention {
+            head,
+            cache: &cache,
+            block_at: &|position| position / BLOCK * block_stride,
+            positions: positions.clone(),
+            queries,
+            ends,
+            window,
+        };
         check(format_args!("{head:?}, {} rows, {positions:?}", ends.len()), &self.expected(), |set| {
             let mut outputs = vec![f32::NAN; ends.len() * head.padded_value_width()];
             let mut softmaxes = vec![Softmax { largest: f32::NAN, sum: f32::NAN }; ends.len()];
@@ -117,6 +131,22 @@ fn a_segment_reads_only_its_own_positions() {
     Case::new((32, 32), 4, 2 * BLOCK..3 * BLOCK + 9).check();
     // The first rows end before this segment starts, and so have a sum of 0.
     Case::new((32, 32), 4, BLOCK..BLOCK + 2).check();
+}
+
+#[test]
+fn a_window_hides_what_came_before_it() {
+    for window in [1, 20, BLOCK, BLOCK + 3] {
+        Case { window, ..Case::new((32, 32), 13, 0..2 * BLOCK + 6) }.check();
+    }
+}
+
+#[test]
+fn values_can_be_the_start_of_the_keys() {
+    for (widths, rows) in [((48, 32), 2), ((45, 37), 7), ((576, 512), 16)] {
+        let mut case = Case::new(widths, rows, 0..BLOCK + 37);
+        case.head.values_in_keys = true;
+        case.check();
+    }
 }
 
 #[test]
@@ -168,6 +198,8 @@ fn a_q8_0_cache_attends_to_the_values_that_it_can_hold() {
         if values == q8 {
             round(&mut case.values, widths.1);
         }
+        case.check();
+        case.head.values_in_keys = widths.1 <= widths.0;
         case.check();
     }
 }

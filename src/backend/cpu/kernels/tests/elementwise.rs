@@ -2,7 +2,7 @@
 
 use super::super::TILE_ROWS;
 use super::{Expected, check, norm, random};
-use crate::backend::Pairing;
+use crate::backend::{Activation, Blend, Map, Pairing};
 use crate::quant::samples::floats;
 
 /// A few roundings.
@@ -25,9 +25,58 @@ fn silu_is_right_over_the_whole_range() {
     };
     check(format_args!("silu"), &gates.iter().zip(&ups).map(expect).collect::<Vec<_>>(), |set| {
         let mut gates = gates.clone();
-        set.silu_gate(gates.as_chunks_mut().0, ups.as_chunks().0);
+        set.activate(Activation::SILU, gates.as_chunks_mut().0, ups.as_chunks().0);
         gates
     });
+}
+
+#[test]
+fn gelu_and_clamps_are_right() {
+    let (gates, ups): (Vec<_>, Vec<_>) =
+        (-160..160).map(|step| (step as f32 * 0.07, (step as f32).sin() * 9.0)).unzip();
+    type Formula = fn(f64, f64) -> f64;
+    let gelu: Formula = |x, up| {
+        x / 2.0 * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh()) * up
+    };
+    let clamped: Formula =
+        |x, up| x.min(7.0) / (1.0 + (-1.702 * x.min(7.0)).exp()) * (up.clamp(-7.0, 7.0) + 1.0);
+    for (how, formula) in [
+        (Activation::GELU, gelu),
+        (Activation { slope: 1.702, cubic: 0.0, limit: 7.0, up_offset: 1.0 }, clamped),
+    ] {
+        let expect = |(&gate, &up): (&f32, &f32)| Expected {
+            value: formula(gate.into(), up.into()),
+            tolerance: 100.0 * TOLERANCE,
+        };
+        check(format_args!("{how:?}"), &gates.iter().zip(&ups).map(expect).collect::<Vec<_>>(), |set| {
+            let mut gates = gates.clone();
+            set.activate(how, gates.as_chunks_mut().0, ups.as_chunks().0);
+            gates
+        });
+    }
+}
+
+#[test]
+fn rows_of_any_length_are_gated_and_capped() {
+    let random = &mut random();
+    for (length, partners) in LENGTHS.into_iter().flat_map(|length| [(length, length), (length, 1)]) {
+        let (mut values, gates) = (floats(length, random), floats(partners, random));
+        values[length / 2] = f32::NAN;
+        let expect = |(&value, &gate): (&f32, &f32)| {
+            let gated = f64::from(value) * f64::from(gate) / (1.0 + f64::from(-gate).exp());
+            Expected { value: 0.5 * (gated / 0.5).tanh(), tolerance: TOLERANCE }
+        };
+        check(
+            format_args!("{length} values"),
+            &values.iter().zip(gates.iter().cycle()).map(expect).collect::<Vec<_>>(),
+            |set| {
+                let mut values = values.clone();
+                set.blend(Blend::Silu, &gates, &mut values);
+                set.map(Map::SoftCap(0.5), &mut values);
+                values
+            },
+        );
+    }
 }
 
 #[test]
@@ -106,7 +155,7 @@ fn pairs_turn_and_the_rest_of_a_head_stays() {
             }
             check(format_args!("{pairs} pairs of {head_width}, {pairing:?}"), &expected, |set| {
                 let mut heads = heads.clone();
-                set.rotate(&mut heads, head_width, &angles, pairing);
+                heads.chunks_mut(head_width).for_each(|head| set.rotate(head, &angles, pairing));
                 heads
             });
         }

@@ -1,19 +1,20 @@
 //! Hands an architecture its metadata and its tensors, checked, and puts them on their devices.
 
+mod keys;
+
 use std::collections::HashSet;
 use std::ops::Range;
 
-use super::Stage;
-use super::layers::{Linear, Router};
+use keys::{Keys, MAX_SIZE};
+
+use super::layers::{Linear, Projector, Router};
+use super::{Stage, arch};
 use crate::backend::{Backend, Device, Devices, Matrix, MatrixShape, Need, Norm, Rows, Vector};
 use crate::error::{Result, fail};
-use crate::gguf::{FromValue, Tensor};
+use crate::gguf::Tensor;
 use crate::ledger::Ledger;
 use crate::residency::{ExpertTable, RoutedLayer};
 use crate::storage::Files;
-
-/// Above any real width, count of heads or count of layers, and low enough that products cannot overflow.
-const MAX_SIZE: usize = 1 << 20;
 
 pub struct Loader<'a> {
     pub files: &'a Files,
@@ -28,7 +29,9 @@ pub struct Loader<'a> {
     pub batch: usize,
     /// Of each routed layer so far.
     pub routers: Vec<Router>,
-    architecture: &'a str,
+    pub keys: Keys<'a>,
+    /// Of the residual stream.
+    pub width: usize,
     used: HashSet<&'a str>,
 }
 
@@ -41,7 +44,14 @@ impl<'a> Loader<'a> {
         ledger: &'a mut Ledger,
         batch: usize,
     ) -> Result<Self> {
-        let architecture = files.gguf.metadata.require("general.architecture")?;
+        let keys = Keys::new(&files.gguf.metadata)?;
+        arch::find(keys.architecture)?;
+        if keys.optional("attention.causal")? == Some(false) {
+            fail!(
+                Model,
+                "the model's attention.causal is false, so it embeds text and cannot generate; use another model"
+            );
+        }
         Ok(Self {
             files,
             table,
@@ -51,13 +61,10 @@ impl<'a> Loader<'a> {
             ledger,
             batch,
             routers: Vec::new(),
-            architecture,
+            width: keys.size("embedding_length", None)?,
+            keys,
             used: HashSet::new(),
         })
-    }
-
-    pub fn architecture(&self) -> &'a str {
-        self.architecture
     }
 
     /// Starts a stage: a layer of `block` with the norm before it, or with `None` the head.
@@ -79,38 +86,32 @@ impl<'a> Loader<'a> {
         self.stages.last_mut().expect("weights are loaded within a stage")
     }
 
-    fn key(&self, name: &str) -> String {
-        format!("{}.{name}", self.architecture)
+    /// The blocks that the model runs.
+    pub fn blocks(&self) -> Result<Range<usize>> {
+        let count = self.keys.size("block_count", None)?;
+        Ok(0..self.files.gguf.first_draft_block()?.unwrap_or(count))
     }
 
-    /// The value of `ARCHITECTURE.name`.
-    pub fn optional<T: FromValue<'a>>(&self, name: &str) -> Result<Option<T>> {
-        self.files.gguf.metadata.get(&self.key(name))
+    /// `attention.NAME`, which by default is the model's width shared out among its heads.
+    pub fn head_width(&self, name: &str) -> Result<usize> {
+        let heads = self.keys.size_in(0, "attention.head_count", None)?;
+        self.keys.size(&format!("attention.{name}"), Some(self.width / heads))
     }
 
-    pub fn required<T: FromValue<'a>>(&self, name: &str) -> Result<T> {
-        self.files.gguf.metadata.require(&self.key(name))
-    }
-
-    /// A factor for which 0 means none, as it does in llama.cpp.
-    pub fn factor(&self, name: &str) -> Result<Option<f32>> {
-        Ok(self.optional(name)?.filter(|&factor| factor != 0.0))
-    }
-
-    /// A width or a count. Without a `default` the key must be there.
-    pub fn size(&self, name: &str, default: Option<usize>) -> Result<usize> {
-        let size = match default {
-            Some(default) => self.optional(name)?.unwrap_or(default),
-            None => self.required(name)?,
+    /// A block's sliding window, if it has one. The pattern is a flag for each block, or a `period` whose last block
+    /// is global.
+    pub fn window(&self, block: usize, period: Option<usize>) -> Result<Option<usize>> {
+        const PATTERN: &str = "attention.sliding_window_pattern";
+        let window = self.keys.size("attention.sliding_window", None)?;
+        let slides = match self.keys.entry(block, PATTERN)? {
+            Some(slides) => slides,
+            None => !(block + 1).is_multiple_of(self.keys.size(PATTERN, period)?),
         };
-        if !(1..=MAX_SIZE).contains(&size) {
-            fail!(
-                Model,
-                "the model's {} is {size} but must be from 1 to {MAX_SIZE}; convert it again",
-                self.key(name)
-            );
-        }
-        Ok(size)
+        Ok(slides.then_some(window))
+    }
+
+    pub fn is_routed(&self, block: usize) -> bool {
+        ["gate_inp", "down_exps"].iter().any(|part| self.has(&format!("blk.{block}.ffn_{part}.weight")))
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -165,11 +166,8 @@ impl<'a> Loader<'a> {
         let Tensor { kind, extent, .. } = *self.tensor(&name, &[Some(width), Some(rows)])?;
         let (shape, row_bytes) =
             (MatrixShape { kind, width, rows: part.len() }, kind.bytes_for(width) as u64);
-        self.stage().bytes += shape.bytes();
-        self.stage().matrices.push(name);
-        Ok(self
-            .backend()
-            .matrix(shape, extent.part(part.start as u64 * row_bytes, part.len() as u64 * row_bytes)))
+        let extent = extent.part(part.start as u64 * row_bytes, part.len() as u64 * row_bytes);
+        Ok(self.note_matrix(name, shape).matrix(shape, extent))
     }
 
     /// Some of the outputs of a linear layer that has `rows` in all.
@@ -184,26 +182,83 @@ impl<'a> Loader<'a> {
         let matrix = self.matrix(name, width, rows, part.clone())?;
         self.backend().reserve(Need::Projection { matrix: matrix.shape, tokens });
         let bias = format!("{name}.bias");
-        let bias = self.has(&bias).then(|| self.vector(&bias, rows, part)).transpose()?;
+        let bias = self.has(&bias).then(|| self.floats(&bias, &[rows])).transpose()?;
+        let bias = bias.map(|all| self.vector_of(part.len(), all.get(part).unwrap_or_default().to_vec()));
         Ok(Linear { matrix, bias, scale: 1.0 })
     }
 
-    pub fn norm(&mut self, name: &str, width: usize) -> Result<Norm> {
-        let weights = self.vector(&format!("{name}.weight"), width, 0..width)?;
-        Ok(Norm { weights, epsilon: self.required("attention.layer_norm_rms_epsilon")? })
+    /// A linear layer with the scratch that it fills.
+    pub fn projector(
+        &mut self,
+        name: &str,
+        width: usize,
+        rows: usize,
+        scratch: &'static str,
+    ) -> Result<Projector> {
+        Ok(Projector {
+            linear: self.linear(name, width, rows, self.batch)?,
+            rows: self.scratch(scratch, rows),
+        })
     }
 
-    fn vector(&mut self, name: &str, length: usize, part: Range<usize>) -> Result<Vector> {
-        let Tensor { kind, extent, .. } = *self.tensor(name, &[Some(length)])?;
-        if part.len() < length && kind.is_quantized() {
-            fail!(
-                Model,
-                "{name} is a fused bias of the type {kind}; convert the model again, with biases in F32"
-            );
+    /// `name.weight`, which is a matrix for each of some heads, as one.
+    pub fn matrices(&mut self, name: &str, sizes @ [width, rows, heads]: [usize; 3]) -> Result<Matrix> {
+        let name = format!("{name}.weight");
+        let Tensor { kind, extent, .. } = *self.tensor(&name, &sizes.map(Some))?;
+        let shape = MatrixShape { kind, width, rows: rows * heads };
+        Ok(self.note_matrix(name, shape).matrix(shape, extent))
+    }
+
+    /// A matrix that was made from the tensor `name`.
+    pub fn made_matrix(&mut self, name: &str, shape: MatrixShape, bytes: Vec<u8>) -> Matrix {
+        self.note_matrix(name.into(), shape);
+        self.devices.backend(self.device()).made_matrix(self.ledger, shape, bytes)
+    }
+
+    fn note_matrix(&mut self, name: String, shape: MatrixShape) -> &mut dyn Backend {
+        self.stage().bytes += shape.bytes();
+        self.stage().matrices.push(name);
+        self.backend()
+    }
+
+    pub fn norm(&mut self, name: &str, width: usize) -> Result<Norm> {
+        let weights = self.floats(&format!("{name}.weight"), &[width])?;
+        self.norm_with(width, weights)
+    }
+
+    /// The norm `blk.BLOCK.NAME` of the stream's width.
+    pub fn block_norm(&mut self, block: usize, name: &str) -> Result<Norm> {
+        self.norm(&format!("blk.{block}.{name}"), self.width)
+    }
+
+    pub fn norm_with(&mut self, width: usize, weights: Vec<f32>) -> Result<Norm> {
+        let epsilon = self.keys.required("attention.layer_norm_rms_epsilon")?;
+        Ok(Norm { weights: self.vector_of(width, weights), epsilon })
+    }
+
+    /// A small tensor's values. A dry set-up reads none.
+    pub fn floats(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        let Tensor { kind, extent, .. } =
+            *self.tensor(name, &shape.iter().copied().map(Some).collect::<Vec<_>>())?;
+        if self.ledger.is_dry() {
+            Ok(Vec::new())
+        } else {
+            self.files.read_floats(kind, shape.iter().product(), extent)
         }
-        let extent = extent.part(kind.bytes_for(part.start) as u64, kind.bytes_for(part.len()) as u64);
-        self.stage().bytes += extent.bytes;
-        self.devices.backend(self.device()).vector(self.ledger, kind, part.len(), extent)
+    }
+
+    pub fn vector(&mut self, name: &str, shape: &[usize]) -> Result<Vector> {
+        let values = self.floats(name, shape)?;
+        Ok(self.vector_of(shape.iter().product(), values))
+    }
+
+    pub fn optional_vector(&mut self, name: &str, shape: &[usize]) -> Result<Option<Vector>> {
+        self.has(name).then(|| self.vector(name, shape)).transpose()
+    }
+
+    pub fn vector_of(&mut self, length: usize, values: Vec<f32>) -> Vector {
+        self.stage().bytes += (length * size_of::<f32>()) as u64;
+        self.devices.backend(self.device()).vector(self.ledger, length, values)
     }
 
     /// Scratch with a row for each token of a batch, on the present stage's device.
@@ -226,7 +281,8 @@ impl<'a> Loader<'a> {
     }
 
     /// The experts of `block`, which must be the next routed layer.
-    pub fn experts(&mut self, block: usize, width: usize) -> Result<&'a RoutedLayer> {
+    pub fn experts(&mut self, block: usize) -> Result<&'a RoutedLayer> {
+        let width = self.width;
         let Some(layer) = self.table.layers.get(self.routers.len()).filter(|layer| layer.block == block)
         else {
             fail!(
@@ -244,11 +300,20 @@ impl<'a> Loader<'a> {
 
     /// Fails if a tensor was left unused, since running without it would give wrong results.
     pub fn check_all_used(&self) -> Result<()> {
-        match self.files.gguf.tensors().iter().find(|tensor| !self.used.contains(&*tensor.name)) {
+        let drafts = self.blocks()?.end..self.keys.size("block_count", None)?;
+        let is_needed = |tensor: &&Tensor| !tensor.block().is_some_and(|block| drafts.contains(&block));
+        match self
+            .files
+            .gguf
+            .tensors()
+            .iter()
+            .filter(is_needed)
+            .find(|tensor| !self.used.contains(&*tensor.name))
+        {
             Some(Tensor { name, .. }) => fail!(
                 Model,
                 "the model has the tensor {name:?}, which preheat does not implement for {}; use another model",
-                self.architecture
+                self.keys.architecture
             ),
             None => Ok(()),
         }

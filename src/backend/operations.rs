@@ -1,0 +1,235 @@
+//! What each operation is told.
+
+use super::{Cache, Columns, Gated, Matrix, MatrixShape, Routing, Rows, Vector};
+use crate::settings::CacheTypes;
+
+/// The positions in a page, which is the unit of a KV cache.
+pub const PAGE: usize = 128;
+
+/// An RMS norm, of each run of as many values as there are weights.
+#[derive(Clone, Copy, Debug)]
+pub struct Norm {
+    pub weights: Vector,
+    pub epsilon: f32,
+}
+
+/// How a gated network joins gate and up. With `g` the gate held below `limit`, and `u` the up held within it, that
+/// is `g * sigmoid(slope * g + cubic * g³) * (u + up_offset)`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Activation {
+    pub slope: f32,
+    pub cubic: f32,
+    pub limit: f32,
+    pub up_offset: f32,
+}
+
+impl Activation {
+    pub const SILU: Self = Self { slope: 1.0, cubic: 0.0, limit: f32::INFINITY, up_offset: 0.0 };
+    /// In its approximation by a tanh, whose argument is half of ours. The slope is twice the root of 2 / π.
+    pub const GELU: Self = Self { slope: 1.595_769, cubic: 1.595_769 * 0.044_715, ..Self::SILU };
+}
+
+/// What becomes of a value `to`, given its partner `from`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Blend {
+    Copy,
+    Multiply,
+    /// `to * sigmoid(from)`.
+    Sigmoid,
+    /// `to * silu(from)`.
+    Silu,
+}
+
+/// What becomes of each value.
+#[derive(Clone, Copy, Debug)]
+pub enum Map {
+    Scale(f32),
+    /// `cap * tanh(value / cap)`.
+    SoftCap(f32),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct AttentionShape {
+    pub heads: usize,
+    /// Divides `heads`.
+    pub kv_heads: usize,
+    pub key_width: usize,
+    pub value_width: usize,
+    /// Whether each value is the start of its key, and so is not stored.
+    pub values_in_keys: bool,
+}
+
+/// A gated delta net. Value head `h` uses the queries and keys of head `h % key_heads`.
+#[derive(Clone, Copy, Debug)]
+pub struct DeltaShape {
+    pub key_heads: usize,
+    pub value_heads: usize,
+    pub key_width: usize,
+    pub value_width: usize,
+    /// The tokens that the convolution sees, up to [`Self::MAX_TAPS`].
+    pub taps: usize,
+}
+
+impl DeltaShape {
+    pub const MAX_TAPS: usize = 8;
+
+    /// A token's queries, keys and values.
+    pub fn channels(self) -> usize {
+        2 * self.key_heads * self.key_width + self.value_heads * self.value_width
+    }
+}
+
+/// One unit of a [`Cache`].
+#[derive(Clone, Copy, Debug)]
+pub enum Unit {
+    /// The keys and values of [`PAGE`] positions.
+    Page(AttentionShape, CacheTypes),
+    /// All that a delta net remembers of one sequence.
+    State(DeltaShape),
+}
+
+/// Which two values of a head turn together under the rotary embedding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pairing {
+    /// `2i` and `2i + 1`.
+    Adjacent,
+    /// `i` and `i + n/2`.
+    Halves,
+}
+
+/// Heads for the rotary embedding.
+#[derive(Clone, Copy, Debug)]
+pub struct Turn {
+    /// A row for each head of each token.
+    pub heads: Rows,
+    /// What the start of each head goes through first.
+    pub norm: Option<Norm>,
+    /// The first value that turns: 0, or one that the norm does not reach.
+    pub offset: usize,
+}
+
+/// An operation that will be run, so that the device can size its own scratch.
+#[derive(Clone, Copy, Debug)]
+pub enum Need {
+    Projection {
+        matrix: MatrixShape,
+        tokens: usize,
+    },
+    /// A dense network, or the experts of a layer.
+    FeedForward {
+        matrices: Gated<MatrixShape>,
+        tokens: usize,
+    },
+    Attention {
+        shape: AttentionShape,
+        tokens: usize,
+    },
+    DeltaNet(DeltaShape),
+    /// So much at once, to or from the host. A card without this need has no work.
+    Transfer {
+        floats: usize,
+    },
+}
+
+/// `output = matrix * input * scale + bias`.
+#[derive(Clone, Copy, Debug)]
+pub struct Projection {
+    pub matrix: Matrix,
+    pub scale: f32,
+    pub bias: Option<Vector>,
+    pub output: Rows,
+}
+
+/// Which pages of a cache hold a sequence's positions.
+#[derive(Clone, Copy, Debug)]
+pub enum Pages {
+    /// These in turn, and then the first again.
+    Ring { first: usize, count: usize },
+    /// One row of their numbers, each as the bits of a float.
+    Listed(Rows),
+}
+
+/// Causal attention for consecutive tokens of one sequence.
+#[derive(Clone, Copy, Debug)]
+pub struct Attend {
+    pub shape: AttentionShape,
+    pub scale: f32,
+    pub cache: Cache,
+    pub pages: Pages,
+    /// The positions that a token sees, with its own.
+    pub window: usize,
+    /// For each head: a score that takes its share of the softmax and has no value.
+    pub sinks: Option<Vector>,
+    /// The position of the first key.
+    pub position: usize,
+    pub keys: Rows,
+    pub values: Rows,
+    /// For the last tokens of `keys`: as many as are wanted, which may be none.
+    pub queries: Rows,
+    pub output: Rows,
+}
+
+/// A gated delta net on consecutive tokens of one sequence.
+///
+/// The inputs go through a causal convolution and SiLU, and queries and keys are brought to a length of 1. Then,
+/// for each token, a head's matrix decays by `exp(rate * softplus(step + bias))`, moves by `sigmoid(strength)`
+/// towards giving the value for the key, and is read with the query over the root of its width.
+#[derive(Clone, Copy, Debug)]
+pub struct DeltaNet {
+    pub shape: DeltaShape,
+    pub cache: Cache,
+    pub sequence: usize,
+    /// Whether these are the sequence's first tokens, so that the state starts from zero.
+    pub is_start: bool,
+    /// A row of channels for each tap, the oldest first.
+    pub taps: Vector,
+    pub rates: Vector,
+    pub step_biases: Vector,
+    pub epsilon: f32,
+    pub inputs: Rows,
+    pub steps: Rows,
+    pub strengths: Rows,
+    /// Room for as much as `inputs`.
+    pub convolved: Rows,
+    pub output: Rows,
+}
+
+/// What a layer's experts have in common.
+#[derive(Clone, Copy)]
+pub struct ExpertForm {
+    pub matrices: Gated<MatrixShape>,
+    pub activation: Activation,
+    /// Those of all the experts, one after another, on the device at work.
+    pub biases: Option<Gated<Vector>>,
+}
+
+/// One routed layer's experts at work on the CPU.
+#[derive(Clone, Copy)]
+pub struct ExpertBatch<'a> {
+    pub form: ExpertForm,
+    pub routing: &'a Routing,
+    pub input: Rows,
+    /// A row for each choice, in the order of the routing's groups.
+    pub outputs: Rows,
+}
+
+/// An expert that is leased in host memory.
+#[derive(Clone, Copy, Default)]
+pub struct ExpertWork<'a> {
+    /// An index into the routing's groups.
+    pub group: usize,
+    pub bytes: Gated<&'a [u8]>,
+}
+
+/// The way in which units of a cache are copied, with the host's bytes.
+pub enum Exchange<'a> {
+    Save(&'a mut [u8]),
+    Restore(&'a [u8]),
+}
+
+impl Columns {
+    /// Whether these can be blended into `to`: they have as many rows, and as many columns or one for all.
+    pub(super) fn fit(self, to: Self) -> bool {
+        self.rows.count == to.rows.count && (self.width == to.width || self.width == 1)
+    }
+}

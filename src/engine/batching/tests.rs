@@ -1,0 +1,261 @@
+//! The scheduler over a model whose one logit is a hash of all that it can see, so that any wrong page or state shows.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use super::*;
+
+fn hash(state: u32, token: u32) -> u32 {
+    (state.wrapping_mul(1_000_003) ^ token).wrapping_add(7) % (1 << 23)
+}
+
+struct Hasher {
+    limits: Limits,
+    pool: Vec<[u32; PAGE]>,
+    states: Vec<u32>,
+    logits: Vec<f32>,
+    batches: Vec<Vec<usize>>,
+    fails: bool,
+}
+
+impl Runner for Hasher {
+    fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    fn run(&mut self, runs: &[Run], tokens: &[u32], wanted: &[usize]) -> Result<&[f32]> {
+        assert!(tokens.len() <= self.limits.batch);
+        self.batches.push(runs.iter().map(|run| run.tokens).collect());
+        self.logits.clear();
+        let steps =
+            runs.iter().flat_map(|run| (run.position..run.position + run.tokens).map(move |at| (run, at)));
+        for (row, ((run, at), &token)) in steps.zip(tokens).enumerate() {
+            self.pool[run.pages[at / PAGE] as usize][at % PAGE] = token;
+            self.states[run.sequence] = hash(if at == 0 { 0 } else { self.states[run.sequence] }, token);
+            if wanted.contains(&row) {
+                let seen =
+                    run.pages.iter().flat_map(|&page| self.pool[page as usize]).take(at + 1).fold(0, hash);
+                assert!(self.limits.state_bytes == 0 || self.states[run.sequence] == seen);
+                self.logits.push(seen as f32);
+            }
+        }
+        if self.fails { Err(Error::Gpu("it fell off the bus".into())) } else { Ok(&self.logits) }
+    }
+
+    fn exchange(&mut self, part: Part, bytes: Exchange) -> Result<()> {
+        let own: &mut [u8] = match part {
+            Part::Page(page) => bytemuck::cast_slice_mut(&mut self.pool[page as usize]),
+            Part::State(sequence) => bytemuck::bytes_of_mut(&mut self.states[sequence]),
+        };
+        match bytes {
+            Exchange::Save(bytes) => bytes.copy_from_slice(own),
+            Exchange::Restore(bytes) => own.copy_from_slice(bytes),
+        }
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+struct Record {
+    tokens: Vec<u32>,
+    reused: Option<usize>,
+    ending: Option<&'static str>,
+}
+
+#[derive(Clone, Default)]
+struct Checker {
+    record: Arc<Mutex<Record>>,
+    has_left: Arc<AtomicBool>,
+    length: usize,
+}
+
+impl Checker {
+    fn outcome(&self) -> (Option<usize>, Option<&'static str>) {
+        let record = self.record.lock().unwrap();
+        (record.reused, record.ending)
+    }
+
+    fn tokens(&self) -> Vec<u32> {
+        self.record.lock().unwrap().tokens.clone()
+    }
+}
+
+impl Client for Checker {
+    fn is_present(&self) -> bool {
+        !self.has_left.load(Relaxed)
+    }
+
+    fn start(&mut self, reused_tokens: usize) {
+        assert!(self.record.lock().unwrap().reused.replace(reused_tokens).is_none());
+    }
+
+    fn next_token(&mut self, logits: &[f32]) -> Option<u32> {
+        let tokens = &mut self.record.lock().unwrap().tokens;
+        assert_eq!(logits, [tokens.iter().copied().fold(0, hash) as f32]);
+        tokens.push(logits[0] as u32 % 50);
+        tokens.last().copied().filter(|_| tokens.len() < self.length)
+    }
+
+    fn end(self: Box<Self>, ending: Ending) {
+        self.record.lock().unwrap().ending = Some(match ending {
+            Ending::Done => "done",
+            Ending::Left => "left",
+            Ending::ContextFull => "full",
+            Ending::Failed(_) => "failed",
+        });
+    }
+}
+
+struct Rig {
+    scheduler: Scheduler,
+    model: Hasher,
+}
+
+/// What saving a page or a state costs.
+const UNIT: u64 = 8192;
+
+impl Rig {
+    fn new(sequences: usize, has_state: bool, cache_bytes: u64) -> Self {
+        let (context, pages, state_bytes) = (8 * PAGE, 8 + sequences - 1, if has_state { 4 } else { 0 });
+        let limits =
+            Limits { context, batch: 300, sequences, pages, page_bytes: 4 * PAGE, state_bytes, cache_bytes };
+        let (pool, states) = (vec![[u32::MAX; PAGE]; pages], vec![1; sequences]);
+        let model = Hasher { limits, pool, states, logits: Vec::new(), batches: Vec::new(), fails: false };
+        Self { scheduler: Scheduler::new(limits), model }
+    }
+
+    fn submit(&mut self, prompt: &[u32], answer_tokens: usize) -> Checker {
+        let checker = Checker { length: prompt.len() + answer_tokens, ..Checker::default() };
+        checker.record.lock().unwrap().tokens = prompt.to_vec();
+        self.scheduler.submit(Request {
+            prompt: prompt.to_vec(),
+            marks: Vec::new(),
+            client: Box::new(checker.clone()),
+        });
+        checker
+    }
+
+    fn step(&mut self) {
+        self.scheduler.step(&mut self.model).unwrap();
+        assert!(self.scheduler.load().saved_bytes <= self.model.limits.cache_bytes);
+    }
+
+    fn drain(&mut self) {
+        for _ in 0..100_000 {
+            if self.scheduler.is_idle() {
+                return assert_eq!(self.scheduler.load().pages_in_use, 0);
+            }
+            self.step();
+        }
+        panic!("the requests do not end");
+    }
+
+    /// Answers one request, and returns the tokens that it reused.
+    fn reused(&mut self, prompt: &[u32]) -> usize {
+        let checker = self.submit(prompt, 3);
+        self.drain();
+        checker.outcome().0.unwrap()
+    }
+}
+
+fn text(seed: u32, length: usize) -> Vec<u32> {
+    (0..length as u32).map(|index| hash(seed, index * 31) + 50).collect()
+}
+
+#[test]
+fn any_traffic_gets_the_right_logits_and_ends() {
+    for seed in 0..48 {
+        let random = &mut ChaCha8Rng::seed_from_u64(seed);
+        let mut rig = Rig::new(
+            1 + seed as usize % 4,
+            seed / 4 % 2 == 1,
+            [0, 3 * UNIT, 40 * UNIT][seed as usize / 8 % 3],
+        );
+        let mut checkers: Vec<Checker> = Vec::new();
+        for _ in 0..60 {
+            let earlier = checkers.get(random.random_range(0..=checkers.len())).cloned();
+            let mut prompt = earlier.as_ref().map(Checker::tokens).unwrap_or_default();
+            prompt.truncate(
+                [usize::MAX, PAGE * random.random_range(0..5), random.random_range(0..600)]
+                    [random.random_range(0..3)],
+            );
+            prompt.extend(text(random.random(), random.random_range(0..3) * random.random_range(0..200)));
+            prompt.resize(prompt.len().clamp(1, 8 * PAGE), 9);
+            checkers.push(rig.submit(&prompt, random.random_range(1..300)));
+            earlier.iter().for_each(|earlier| earlier.has_left.store(random.random_ratio(1, 5), Relaxed));
+            (0..random.random_range(0..3) * random.random_range(0..120)).for_each(|_| rig.step());
+        }
+        rig.drain();
+        assert!(checkers.iter().all(|checker| checker.outcome().1.is_some_and(|ending| ending != "failed")));
+        assert!(rig.scheduler.load().reused_tokens > 0, "seed {seed}");
+    }
+}
+
+#[test]
+fn a_prefix_is_reused_to_the_token_and_comes_back_from_host_memory() {
+    for (cache_bytes, after_eviction) in [(0, 0), (20 * UNIT, 699)] {
+        let (mut rig, prompt) = (Rig::new(1, false, cache_bytes), text(1, 700));
+        assert_eq!(rig.reused(&prompt), 0);
+        assert_eq!(rig.reused(&[&prompt[..333], &text(2, 9)].concat()), 333);
+        assert_eq!(rig.reused(&prompt), 699);
+        assert_eq!(rig.reused(&text(3, 1000)), 0);
+        assert_eq!(rig.reused(&prompt), after_eviction);
+    }
+}
+
+#[test]
+fn a_state_resumes_at_its_checkpoints() {
+    let (mut rig, prompt) = (Rig::new(2, true, 20 * UNIT), text(1, 400));
+    let fork = |seed| [&prompt[..200], &text(seed, 30)].concat();
+    assert_eq!(
+        [&prompt, &prompt, &fork(2), &fork(3)].map(|prompt| rig.reused(prompt)),
+        [0, 400 - REWRITTEN_TOKENS, 0, 200]
+    );
+
+    // One that is larger than the cache is not saved, but an idle sequence still has it.
+    let mut rig = Rig::new(2, true, UNIT - 1);
+    let first = rig.submit(&prompt, 20);
+    rig.drain();
+    assert_eq!([text(4, 50), first.tokens(), prompt].map(|prompt| rig.reused(&prompt)), [0, 419, 0]);
+}
+
+#[test]
+fn requests_that_fit_only_alone_take_turns() {
+    let mut rig = Rig::new(2, false, 0);
+    let checkers = [(1, 900, 50), (2, 900, 50), (3, 10, 800), (4, 10, 5000)]
+        .map(|(seed, prompt, answer)| rig.submit(&text(seed, prompt), answer));
+    rig.drain();
+    assert_eq!(checkers.map(|checker| checker.outcome().1.unwrap()), ["done", "done", "done", "full"]);
+    assert!(rig.scheduler.load().preemptions > 0);
+}
+
+#[test]
+fn decode_goes_on_through_a_long_prefill_which_a_twin_waits_for() {
+    let mut rig = Rig::new(3, false, 0);
+    rig.submit(&text(1, 5), 100);
+    rig.step();
+    let [_, twin] = [(); 2].map(|()| rig.submit(&text(2, 600), 9));
+    rig.drain();
+    assert!(rig.model.batches[1..7].iter().all(|batch| batch == &[1, 75]), "{:?}", rig.model.batches);
+    assert!(twin.outcome().0 > Some(600 - PAGE) && rig.model.batches.contains(&vec![1, 1, 1]));
+}
+
+#[test]
+fn work_stops_at_once_when_a_client_leaves_or_the_model_fails() {
+    let mut rig = Rig::new(1, true, 0);
+    let checkers = [1, 2, 3, 4].map(|seed| rig.submit(&text(seed, 900), 9));
+    rig.step();
+    checkers[..2].iter().for_each(|checker| checker.has_left.store(true, Relaxed));
+    rig.model.fails = true;
+    assert!(
+        rig.scheduler.step(&mut rig.model).is_err()
+            && rig.scheduler.is_idle()
+            && rig.model.batches.len() == 2
+    );
+    assert_eq!(checkers.map(|checker| checker.outcome().1.unwrap()), ["left", "left", "failed", "failed"]);
+    rig.model.fails = false;
+    assert_eq!(rig.reused(&text(3, 900)), 0);
+}

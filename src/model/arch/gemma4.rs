@@ -1,0 +1,63 @@
+//! Gemma 4, dense or routed: a norm on both sides of each layer, and windowed and global attention of different shapes.
+
+use crate::backend::{Activation, Norm};
+use crate::error::Result;
+use crate::model::layers::{
+    AttentionConfig, Branches, DenseFfn, FfnConfig, HeadNorms, Rotary, RotaryStyle, RoutedFfn,
+};
+use crate::model::{Blueprint, Loader};
+
+const FFN: FfnConfig = FfnConfig { activation: Activation::GELU, ..FfnConfig::USUAL };
+
+pub fn build(loader: &mut Loader) -> Result<Blueprint> {
+    let mut blueprint = Blueprint::new(loader)?;
+    blueprint.embedding.scale = (loader.width as f32).sqrt();
+    blueprint.logit_cap = loader.keys.factor("final_logit_softcapping")?;
+    let global = blueprint.add_rotary(Rotary::load(loader, RotaryStyle::HALVES)?);
+    let local =
+        blueprint.add_rotary(Rotary::load(loader, RotaryStyle { for_windows: true, ..RotaryStyle::HALVES })?);
+    for block in loader.blocks()? {
+        let window = loader.window(block, None)?;
+        let plain = AttentionConfig::new(if window.is_some() { local } else { global });
+        let attention = AttentionConfig {
+            scale: Some(1.0),
+            norms: HeadNorms::Each,
+            normalizes_values: true,
+            window,
+            ..plain
+        };
+        let entry = blueprint.push_attention(loader, block, attention)?;
+        entry.output_norm = Some(loader.block_norm(block, "post_attention_norm")?);
+
+        let entry = match loader.is_routed(block) {
+            true => {
+                blueprint.push(loader, block, "ffn_norm", |loader, norm| branches(loader, block, norm))?
+            }
+            false => blueprint.push_ffn(loader, block, "ffn_norm", FFN)?,
+        };
+        entry.output_norm = Some(loader.block_norm(block, "post_ffw_norm")?);
+        let scale = format!("blk.{block}.layer_output_scale.weight");
+        if loader.has(&scale) {
+            entry.stream_scale = loader.floats(&scale, &[1])?.pop().unwrap_or(1.0);
+        }
+    }
+    Ok(blueprint)
+}
+
+/// The dense network beside the experts.
+fn branches(loader: &mut Loader, block: usize, norm: Norm) -> Result<Branches<DenseFfn, RoutedFfn>> {
+    let width = loader.width;
+    let mut weights = loader.floats(&format!("blk.{block}.ffn_gate_inp.scale"), &[width])?;
+    weights.iter_mut().for_each(|weight| *weight /= (width as f32).sqrt());
+    let config = FfnConfig { router_norm: Some(loader.norm_with(width, weights)?), ..FFN };
+    Ok(Branches {
+        first: DenseFfn::load(loader, block, "", FFN.activation)?,
+        second: RoutedFfn::load(loader, block, norm, config)?,
+        second_input_norm: loader.block_norm(block, "pre_ffw_norm_2")?,
+        output_norms: [
+            loader.block_norm(block, "post_ffw_norm_1")?,
+            loader.block_norm(block, "post_ffw_norm_2")?,
+        ],
+        first_output: loader.scratch("mixed", width),
+    })
+}

@@ -1,0 +1,22 @@
+//! MiniMax-M2: Q and K are normalized over all their heads at once, and experts are chosen by a biased sigmoid.
+
+use crate::backend::Scoring;
+use crate::error::Result;
+use crate::model::layers::{AttentionConfig, FfnConfig, HeadNorms, Rotary, RotaryStyle};
+use crate::model::{Blueprint, Loader};
+
+pub fn build(loader: &mut Loader) -> Result<Blueprint> {
+    let mut blueprint = Blueprint::new(loader)?;
+    let turning = blueprint.add_rotary(Rotary::load(loader, RotaryStyle::HALVES)?);
+    let attention = AttentionConfig { norms: HeadNorms::Together, ..AttentionConfig::new(turning) };
+    for block in loader.blocks()? {
+        blueprint.push_attention(loader, block, attention)?;
+        blueprint.push_ffn(
+            loader,
+            block,
+            "ffn_norm",
+            FfnConfig { scoring: Scoring::Sigmoid, ..FfnConfig::USUAL },
+        )?;
+    }
+    Ok(blueprint)
+}
