@@ -16,6 +16,7 @@ mod pull;
 mod replay;
 mod run;
 mod status;
+mod template_flags;
 mod terminal;
 mod tokenize;
 mod warmup;

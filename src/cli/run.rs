@@ -3,9 +3,10 @@
 use std::io::{BufRead, IsTerminal, Read};
 use std::path::PathBuf;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::flags::{LoadFlags, SamplingFlags};
+use super::template_flags::TemplateFlags;
 use super::{load, replay, terminal};
 use crate::engine::sampling::{Sampler, Sampling};
 use crate::engine::{Engine, Generation, Reach, Source, Stop};
@@ -13,7 +14,7 @@ use crate::error::{Error, IoContext, Result, fail};
 use crate::host;
 use crate::settings::Settings;
 use crate::size::{MIB, Size};
-use crate::text::{ChatTemplate, Message, Tokenizer, Utf8Stream};
+use crate::text::{ChatTemplate, Tokenizer, Utf8Stream};
 
 const MAX_LINE_BYTES: u64 = 64 * MIB;
 
@@ -34,12 +35,8 @@ pub struct Arguments {
     /// Continue the prompt as it is, without the chat template
     #[arg(long, conflicts_with_all = ["system_prompt", "interactive", "chat_template", "chat_template_file"])]
     raw: bool,
-    /// A Jinja chat template, in place of the model's
-    #[arg(long, value_name = "JINJA", conflicts_with = "chat_template_file")]
-    chat_template: Option<String>,
-    /// A file that holds one
-    #[arg(long, value_name = "PATH")]
-    chat_template_file: Option<PathBuf>,
+    #[command(flatten)]
+    template: TemplateFlags,
     /// The most tokens in an answer; -1 is until the model or the context ends
     #[arg(short = 'n', long, alias = "n-predict", value_name = "N", default_value_t = -1, allow_negative_numbers = true)]
     predict: i64,
@@ -70,8 +67,11 @@ pub fn main(arguments: Arguments) -> Result<()> {
     let plan = source.plan(&settings, false)?;
 
     let tokenizer = Tokenizer::from_metadata(&source.files.gguf.metadata)?;
-    let template = (!arguments.raw).then(|| template(&arguments, &source, &tokenizer)).transpose()?;
-    let messages = arguments.system_prompt.iter().map(|text| Message::new("system", text)).collect();
+    let choice = arguments.template.choice()?;
+    let choose = || ChatTemplate::choose(choice.as_deref(), &source.files.gguf.metadata, &tokenizer);
+    let template = (!arguments.raw).then(choose).transpose()?;
+    let messages =
+        arguments.system_prompt.iter().map(|text| json!({"role": "system", "content": text})).collect();
     let mut chat = Chat { arguments: &arguments, sampling, tokenizer, template, messages };
     // A prompt that cannot be answered is refused before the weights are read.
     let first = prompt.map(|prompt| chat.ask(prompt)).transpose()?;
@@ -87,35 +87,21 @@ pub fn main(arguments: Arguments) -> Result<()> {
     Ok(())
 }
 
-fn template(arguments: &Arguments, source: &Source, tokenizer: &Tokenizer) -> Result<ChatTemplate> {
-    let from_file = arguments.chat_template_file.as_deref().map(load::read_text).transpose()?;
-    match from_file.as_ref().or(arguments.chat_template.as_ref()) {
-        Some(name) if !name.contains('{') => {
-            fail!(
-                Input,
-                "the chat template {name:?} is not Jinja; drop the flag to use the model's own template"
-            )
-        }
-        Some(jinja) => ChatTemplate::from_source(jinja, tokenizer),
-        None => ChatTemplate::from_metadata(&source.files.gguf.metadata, tokenizer),
-    }
-}
-
 struct Chat<'a> {
     arguments: &'a Arguments,
     sampling: Sampling,
     tokenizer: Tokenizer,
     /// `None` under `--raw`.
     template: Option<ChatTemplate>,
-    messages: Vec<Message>,
+    messages: Vec<Value>,
 }
 
 impl Chat<'_> {
     /// Adds the user's turn, and returns the tokens of the whole conversation.
     fn ask(&mut self, text: String) -> Result<Vec<u32>> {
         let Some(template) = &self.template else { return self.tokenizer.encode_prompt(&text) };
-        self.messages.push(Message::new("user", text));
-        template.encode_chat(&self.tokenizer, &self.messages)
+        self.messages.push(json!({"role": "user", "content": text}));
+        self.tokenizer.encode_prompt(&template.prompt(&self.messages)?)
     }
 
     fn converse(&mut self, engine: &mut Engine) -> Result<()> {
@@ -137,7 +123,7 @@ impl Chat<'_> {
             match line.trim_end_matches(['\r', '\n']) {
                 "" => {}
                 "/exit" => return Ok(()),
-                "/clear" => self.messages.retain(|message| message.role == "system"),
+                "/clear" => self.messages.retain(|message| message["role"] == "system"),
                 text => match self.ask(text.into()).and_then(|tokens| self.answer(engine, &tokens)) {
                     // At a keyboard the conversation is worth more than the one turn that failed.
                     Err(Error::Input(why)) if at_keyboard => {
@@ -154,7 +140,11 @@ impl Chat<'_> {
         let (arguments, tokenizer) = (self.arguments, &self.tokenizer);
         let ends = tokenizer.end_tokens();
         let (banned, ends) = if arguments.sampling.ignore_eos { (ends, &[][..]) } else { (&[][..], ends) };
-        let mut sampler = Sampler::new(self.sampling, engine.vocabulary(), banned)?;
+        let mut sampler = Sampler::new(
+            self.sampling,
+            engine.vocabulary(),
+            &[banned, tokenizer.suppressed_tokens()].concat(),
+        )?;
         let limit = usize::try_from(arguments.predict).unwrap_or(usize::MAX);
 
         let (mut text, mut stream, mut first_token_seconds) = (String::new(), Utf8Stream::default(), None);
@@ -207,7 +197,7 @@ impl Chat<'_> {
         ));
 
         // After each answer, since a chat usually ends with Ctrl-C.
-        self.messages.push(Message::new("assistant", text));
+        self.messages.push(json!({"role": "assistant", "content": text}));
         engine.save_profile();
         arguments.trace.iter().try_for_each(|path| replay::save_trace(path, engine))
     }

@@ -12,7 +12,7 @@ use crate::engine::{Engine, Meter, Reach, Source};
 use crate::error::{Result, fail};
 use crate::settings::{GpuSettings, Settings, Tier};
 use crate::size::Size;
-use crate::text::{ChatTemplate, Message, Tokenizer};
+use crate::text::{ChatTemplate, Tokenizer};
 
 const HOLD_INTERVAL: Duration = Duration::from_millis(250);
 const SAMPLE_SEED: u64 = 0;
@@ -94,9 +94,10 @@ pub fn main(arguments: Arguments) -> Result<()> {
 fn read_samples(path: &Path, source: &Source) -> Result<(Tokenizer, Vec<Vec<u32>>)> {
     let (text, metadata) = (load::read_text(path)?, &source.files.gguf.metadata);
     let tokenizer = Tokenizer::from_metadata(metadata)?;
-    let template = ChatTemplate::from_metadata(metadata, &tokenizer)?;
+    let template = ChatTemplate::choose(None, metadata, &tokenizer)?;
     let lines = text.split(['\r', '\n']).filter(|line| !line.trim().is_empty());
-    let prompts = lines.map(|line| template.encode_chat(&tokenizer, &[Message::new("user", line)]));
+    let prompts = lines
+        .map(|line| tokenizer.encode_prompt(&template.prompt(&[json!({"role": "user", "content": line})])?));
     let prompts = prompts.collect::<Result<Vec<_>>>()?;
     if prompts.is_empty() {
         fail!(Input, "{} has no prompts; write one on each line", path.display());

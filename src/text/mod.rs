@@ -7,7 +7,7 @@ mod tokenizer;
 
 pub use file::decode_file;
 pub use stream::Utf8Stream;
-pub use template::{ChatTemplate, Message};
+pub use template::{Chat, ChatTemplate};
 pub use tokenizer::{Special, Tokenizer, memory_bytes};
 
 /// What `scripts/record_text.py` recorded from llama.cpp and transformers.

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use minijinja::Error;
-use minijinja::value::{Kwargs, Value, ValueKind};
+use minijinja::value::{Kwargs, Serde, Value, ValueKind};
 
 use super::LimitedOutput;
 use super::dialect::invalid;
@@ -31,6 +31,11 @@ pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     let mut out = LimitedOutput(Vec::new());
     style.write(value, 0, &mut out).map_err(|error| invalid(format!("tojson cannot write {error}")))?;
     Ok(out.into_string())
+}
+
+/// What `tojson` makes of a value, with no options.
+pub fn to_text(value: &serde_json::Value) -> Option<String> {
+    tojson(&Value::from(Serde(value)), Kwargs::from_iter::<[(&str, Value); 0]>([])).ok()
 }
 
 struct Style {
@@ -109,7 +114,7 @@ fn scalar(value: &Value) -> io::Result<String> {
 }
 
 /// Rust and Python choose the same digits and the same notation, but Python signs and pads the exponent.
-fn float(number: f64) -> String {
+pub fn float(number: f64) -> String {
     let text = format!("{number:?}").replace("inf", "Infinity");
     let Some((digits, exponent)) = text.split_once('e') else { return text };
     let (sign, size) = exponent.strip_prefix('-').map_or(('+', exponent), |size| ('-', size));

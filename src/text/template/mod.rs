@@ -1,17 +1,23 @@
 //! Chat templates: from a list of messages to the prompt that the model was trained on.
 
 mod dialect;
+mod habits;
 mod json;
+mod list;
+mod named;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
 use std::error::Error as _;
 use std::io;
+use std::sync::Once;
 
 use minijinja::value::{Serde, Value};
-use minijinja::{Environment, ErrorKind, context};
-use serde::{Deserialize, Serialize};
+use minijinja::{Environment, ErrorKind};
+use serde_json::{Map, Value as Json};
 
+use self::habits::Habits;
 use super::Tokenizer;
 use crate::error::{Error, Result, fail};
 use crate::gguf::Metadata;
@@ -21,50 +27,57 @@ use crate::size::{MIB, Size};
 const MAX_SOURCE: Size = Size(MIB);
 const MAX_STEPS: u64 = 50_000_000;
 const MAX_OUTPUT: Size = Size(64 * MIB);
+/// For each of the tiny chats that show its habits.
+const MAX_PROBE_STEPS: u64 = 200_000;
 
 /// The name by which the engine's messages call the template.
 const NAME: &str = "template";
 
-const REMEDY: &str = "--raw sends a prompt without it";
+const REMEDY: &str = "--chat-template gives another template";
 
-const CHATML: &str = "\
-    {% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}\
-    {% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
-
-/// One turn of a chat.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Message {
-    /// Usually `system`, `user` or `assistant`.
-    pub role: String,
-    /// What was said.
-    pub content: String,
-}
-
-impl Message {
-    /// A turn in which `role` says `content`.
-    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into() }
-    }
+/// A conversation, in the shapes of OpenAI's chat completions.
+#[derive(Clone, Copy)]
+pub struct Chat<'a> {
+    pub messages: &'a [Json],
+    pub tools: &'a [Json],
+    /// More for the template to see, such as `enable_thinking`.
+    pub variables: &'a Map<String, Json>,
 }
 
 /// A compiled Jinja template that renders as it does in Python's `transformers`.
 #[derive(Debug)]
 pub struct ChatTemplate {
     environment: Environment<'static>,
+    source: String,
+    habits: Habits,
+    tools_warning: Once,
 }
 
 impl ChatTemplate {
-    /// The model's own template, or ChatML with a warning if it has none.
-    pub fn from_metadata(metadata: &Metadata, tokenizer: &Tokenizer) -> Result<Self> {
-        let source =
-            metadata.get::<&str>("tokenizer.chat_template")?.filter(|source| !source.trim().is_empty());
-        let source = source.unwrap_or_else(|| {
-            tracing::warn!(
-                "the model has no chat template, so ChatML is used; --raw sends a prompt as it is"
-            );
-            CHATML
-        });
-        Self::from_source(source, tokenizer)
+    /// The user's choice, which is a name or Jinja. Without one, the model's own template, or else ChatML with a
+    /// warning.
+    pub fn choose(choice: Option<&str>, metadata: &Metadata, tokenizer: &Tokenizer) -> Result<Self> {
+        let own = || metadata.get::<&str>("tokenizer.chat_template");
+        let choice = match choice {
+            Some(choice) => choice,
+            None => own()?.filter(|source| !source.trim().is_empty()).unwrap_or_else(|| {
+                tracing::warn!(
+                    "the model has no chat template, so ChatML is used; --chat-template gives another"
+                );
+                "chatml"
+            }),
+        };
+        // Some files, too, hold only a name.
+        match named::source(choice.trim()) {
+            Some(jinja) => Self::from_source(&jinja, tokenizer),
+            None if choice.contains('{') => Self::from_source(choice, tokenizer),
+            None => fail!(
+                Input,
+                "the chat template {:?} is not Jinja, nor one of the names that --chat-template knows: {}",
+                &choice[..choice.floor_char_boundary(80)],
+                Vec::from_iter(named::names()).join(", ")
+            ),
+        }
     }
 
     /// Compiles a template. The tokenizer gives it `bos_token` and `eos_token`.
@@ -72,51 +85,79 @@ impl ChatTemplate {
         if jinja.len() as u64 > MAX_SOURCE.0 {
             fail!(Model, "the chat template is larger than the limit of {MAX_SOURCE}; {REMEDY}");
         }
-        let mut environment = dialect::environment().map_err(explain)?;
-        environment.set_fuel(Some(MAX_STEPS));
+        let broken = |error| Error::Model(format!("the chat template is not valid: {error}; {REMEDY}"));
+        let mut environment = dialect::environment().map_err(broken)?;
         let [bos, eos] = tokenizer.bos_and_eos_text();
         environment.add_global("bos_token", bos);
         environment.add_global("eos_token", eos);
-        environment.add_template_owned(NAME, dialect::translate(jinja)).map_err(explain)?;
-        Ok(Self { environment })
+        environment.add_template_owned(NAME, dialect::translate(jinja)).map_err(broken)?;
+
+        environment.set_fuel(Some(MAX_PROBE_STEPS));
+        let habits = Habits::find(jinja, |messages, tools| {
+            render(&environment, &Chat { messages, tools, variables: &Map::new() }, true).ok()
+        });
+        environment.set_fuel(Some(MAX_STEPS));
+        Ok(Self { environment, source: jinja.to_owned(), habits, tools_warning: Once::new() })
+    }
+
+    /// The Jinja text.
+    pub fn source(&self) -> &str {
+        &self.source
     }
 
     /// The text of a chat. With `add_generation_prompt`, it ends where the assistant's next turn begins.
-    pub fn render(&self, messages: &[Message], add_generation_prompt: bool) -> Result<String> {
-        // `transformers` always passes tools and documents, and templates tell none from undefined.
-        let variables = context! {
-            messages => Value::from(Serde(messages)),
-            add_generation_prompt,
-            tools => (),
-            documents => (),
-        };
-        let template = self.environment.get_template(NAME).map_err(explain)?;
-        let mut output = LimitedOutput(Vec::new());
-        template.render_captured_to(variables, &mut output).map_err(explain)?;
-        Ok(output.into_string())
+    pub fn render_chat(&self, chat: &Chat, add_generation_prompt: bool) -> Result<String> {
+        if !chat.tools.is_empty() && !self.source.contains("tools") {
+            self.tools_warning.call_once(|| {
+                tracing::warn!("the chat template does not show tools to the model; {REMEDY}");
+            });
+        }
+        let (messages, tools) = (&self.habits.messages(chat.messages)?, &self.habits.tools(chat.tools));
+        render(&self.environment, &Chat { messages, tools, ..*chat }, add_generation_prompt).map_err(explain)
     }
 
-    /// The ids of the prompt that asks for the assistant's next turn. See [`Tokenizer::encode_prompt`].
-    pub fn encode_chat(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<Vec<u32>> {
-        tokenizer.encode_prompt(&self.render(messages, true)?)
+    /// The text that asks for the assistant's next turn, in a chat without tools.
+    pub fn prompt(&self, messages: &[Json]) -> Result<String> {
+        self.render_chat(&Chat { messages, tools: &[], variables: &Map::new() }, true)
     }
 }
 
-/// Tells the faults of a chat from those of the template.
+fn render(
+    environment: &Environment,
+    chat: &Chat,
+    add_generation_prompt: bool,
+) -> Result<String, minijinja::Error> {
+    // `transformers` always passes tools and documents, and templates tell none from undefined.
+    let mut variables = BTreeMap::from([("documents", Value::from(()))]);
+    variables.extend(chat.variables.iter().map(|(name, value)| (name.as_str(), Value::from(Serde(value)))));
+    variables.extend([
+        ("messages", Value::from(Serde(chat.messages))),
+        ("tools", Value::from(Serde(Some(chat.tools).filter(|tools| !tools.is_empty())))),
+        ("add_generation_prompt", Value::from(add_generation_prompt)),
+    ]);
+    let mut output = LimitedOutput(Vec::new());
+    environment.get_template(NAME)?.render_captured_to(Value::from(variables), &mut output)?;
+    Ok(output.into_string())
+}
+
+/// A template that compiled fails for what it was given, as a rule.
 fn explain(error: minijinja::Error) -> Error {
     let mut causes = std::iter::successors(error.source(), |&cause| cause.source());
-    if let Some(refusal) = causes.find_map(|cause| cause.downcast_ref::<dialect::Refusal>()) {
-        return Error::Input(format!("the chat template refuses these messages: {refusal}"));
-    }
-    match error.kind() {
-        ErrorKind::OutOfFuel => Error::Input(format!(
-            "the chat template did not finish within {MAX_STEPS} steps; shorten the chat ({REMEDY})"
-        )),
-        ErrorKind::WriteFailure => Error::Input(format!(
-            "the chat template wrote more than the limit of {MAX_OUTPUT}; shorten the chat ({REMEDY})"
-        )),
-        _ => Error::Model(format!("the chat template failed: {error}; {REMEDY}")),
-    }
+    let refusal = causes.find_map(|cause| cause.downcast_ref::<dialect::Refusal>());
+    Error::Input(match (refusal, error.kind()) {
+        (Some(refusal), _) => format!("the chat template refuses these messages: {refusal}"),
+        (_, ErrorKind::OutOfFuel) => {
+            format!("the chat template did not finish within {MAX_STEPS} steps; shorten the chat ({REMEDY})")
+        }
+        (_, ErrorKind::WriteFailure) => {
+            format!(
+                "the chat template wrote more than the limit of {MAX_OUTPUT}; shorten the chat ({REMEDY})"
+            )
+        }
+        _ => format!(
+            "the chat template failed on these messages: {error}; check them and the tools ({REMEDY})"
+        ),
+    })
 }
 
 /// Refuses to grow beyond [`MAX_OUTPUT`].

@@ -1,5 +1,7 @@
 //! Templates against what `transformers` rendered, and their limits.
 
+use serde_json::json;
+
 use super::*;
 use crate::text::recorded;
 
@@ -7,13 +9,13 @@ fn tokenizer() -> Tokenizer {
     Tokenizer::from_metadata(&recorded::vocabulary("characters.gguf")).unwrap()
 }
 
-fn render(source: &str, messages: &[Message]) -> Result<String> {
-    ChatTemplate::from_source(source, &tokenizer())?.render(messages, true)
+fn render(source: &str, messages: &[Json]) -> Result<String> {
+    ChatTemplate::from_source(source, &tokenizer())?.prompt(messages)
 }
 
 #[test]
 fn renders_as_transformers_does() {
-    let (messages, cases): (Vec<Message>, Vec<(String, String)>) = recorded::json("templates.json");
+    let (messages, cases): (Vec<Json>, Vec<(String, String)>) = recorded::json("templates.json");
     assert!(cases.len() > 10);
     for (source, expected) in cases {
         assert_eq!(render(&source, &messages).unwrap(), expected, "{source}");
@@ -22,11 +24,9 @@ fn renders_as_transformers_does() {
 
 #[test]
 fn a_file_without_a_template_gets_chatml() {
-    let template = ChatTemplate::from_metadata(&Metadata::default(), &tokenizer()).unwrap();
-    let messages = [Message::new("user", "Hi")];
-    let turn = "<|im_start|>user\nHi<|im_end|>\n";
-    assert_eq!(template.render(&messages, false).unwrap(), turn);
-    assert_eq!(template.render(&messages, true).unwrap(), format!("{turn}<|im_start|>assistant\n"));
+    let template = ChatTemplate::choose(None, &Metadata::default(), &tokenizer()).unwrap();
+    let text = template.prompt(&[json!({"role": "user", "content": "Hi"})]).unwrap();
+    assert_eq!(text, "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n");
 }
 
 #[test]
@@ -34,8 +34,8 @@ fn a_chat_has_one_bos_whether_or_not_the_template_writes_it() {
     let (tokenizer, mut metadata) = (tokenizer(), Metadata::default());
     for source in ["{{ bos_token + eos_token }}", "{{ eos_token if add_generation_prompt }}"] {
         metadata.set("tokenizer.chat_template", source);
-        let template = ChatTemplate::from_metadata(&metadata, &tokenizer).unwrap();
-        assert_eq!(template.encode_chat(&tokenizer, &[]).unwrap(), [1, 2]);
+        let template = ChatTemplate::choose(None, &metadata, &tokenizer).unwrap();
+        assert_eq!(tokenizer.encode_prompt(&template.prompt(&[]).unwrap()).unwrap(), [1, 2]);
     }
 }
 

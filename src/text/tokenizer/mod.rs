@@ -17,7 +17,7 @@ use index::Index;
 use merge::Merger;
 pub use special::Special;
 use special::{Fragment, SpecialFinder};
-use vocabulary::{TOKENS_KEY, Vocabulary, read_list, read_per_token};
+use vocabulary::{Kind, TOKENS_KEY, Vocabulary, read_list, read_per_token};
 use words::{Cutter, Family};
 
 use crate::error::{Result, fail};
@@ -129,10 +129,30 @@ impl Tokenizer {
         &self.vocabulary.ends
     }
 
+    /// The tokens that the file says must never be generated, such as Gemma 4's marks for images and sound.
+    pub fn suppressed_tokens(&self) -> &[u32] {
+        &self.vocabulary.suppressed
+    }
+
     /// The bytes to show for a token, which may be part of a character. Empty for a control token, and for
     /// an id beyond the vocabulary.
     pub fn piece(&self, id: u32) -> &[u8] {
         self.vocabulary.pieces.get(id as usize).unwrap_or_default()
+    }
+
+    /// As [`Self::piece`], but a control token gives its text, such as `<|im_end|>`.
+    pub fn spelling(&self, id: u32) -> &[u8] {
+        if self.is_control(id) { self.vocabulary.spellings.get(id) } else { self.piece(id) }
+    }
+
+    /// Whether a token is a mark that is never shown.
+    pub fn is_control(&self, id: u32) -> bool {
+        self.vocabulary.kinds.get(id as usize) == Some(&Kind::Control)
+    }
+
+    /// How many tokens there are. A model may have more logits than this.
+    pub fn len(&self) -> usize {
+        self.vocabulary.kinds.len()
     }
 
     /// The text of BOS and of EOS, for a template to write; empty where there is no such token.

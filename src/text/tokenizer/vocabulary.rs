@@ -72,6 +72,7 @@ pub struct Vocabulary {
     pub eos: Option<u32>,
     /// In ascending order.
     pub ends: Vec<u32>,
+    pub suppressed: Vec<u32>,
 }
 
 impl Vocabulary {
@@ -79,6 +80,9 @@ impl Vocabulary {
     pub fn read(metadata: &Metadata, alphabet: Alphabet, usual_ids: Option<(u32, u32)>) -> Result<Self> {
         let tokens = read_list(metadata, TOKENS_KEY)?;
         let types = read_per_token(metadata, "tokenizer.ggml.token_type", tokens.len(), 1)?;
+        let suppressed = metadata.get::<Vec<i64>>("tokenizer.ggml.suppress_tokens")?.unwrap_or_default();
+        let suppressed =
+            suppressed.into_iter().filter(|id| (0..tokens.len() as i64).contains(id)).map(|id| id as u32);
         let mut vocabulary = Self {
             spellings: Index::new(tokens),
             kinds: types.into_iter().map(Kind::from_file).collect(),
@@ -86,6 +90,7 @@ impl Vocabulary {
             bos: None,
             eos: None,
             ends: Vec::new(),
+            suppressed: suppressed.collect(),
         };
         let (bos, eos) = usual_ids.filter(|&(bos, eos)| (bos.max(eos) as usize) < tokens.len()).unzip();
         vocabulary.bos = vocabulary.named_id(metadata, "bos")?.or(bos);
@@ -134,6 +139,11 @@ impl Vocabulary {
         ends.extend(
             [self.eos, self.named_id(metadata, "eot")?, self.named_id(metadata, "eom")?].iter().flatten(),
         );
+        // GLM ends its turn by opening the next, and older files name only one of these. In other families
+        // `<|user|>` is no end.
+        if self.id("[gMASK]").is_some() {
+            ends.extend(["<|user|>", "<|observation|>"].iter().filter_map(|text| self.find_control(&[text])));
+        }
         for &(role, ends_text, spellings) in FILL_MARKERS {
             let id = self.named_id(metadata, role)?.or_else(|| self.find_control(spellings));
             ends.extend(id.filter(|_| ends_text));

@@ -75,11 +75,13 @@ impl Family {
         };
         let passes = match name {
             "default" => vec![only(r"[\pP$+<=>^~|]+"), gpt2(), only(r"\pN+"), only("[0-9]{3}")],
-            "gpt-2" | "granite-docling" => vec![gpt2()],
+            "gpt-2" | "granite-docling" | "phi-2" | "olmo" | "mpt" | "gigachat" => vec![gpt2()],
             "refact" | "starcoder" | "smollm" | "command-r" => vec![only(r"\pN"), gpt2()],
             "llama-bpe" | "llama3" | "llama-v3" | "pixtral" | "dbrx" | "smaug-bpe" | "chatglm-bpe"
             | "glm4" | "glm5" => gpt4(&words, 3, ""),
-            "qwen2" | "deepseek-r1-qwen" => gpt4(&words, 1, ""),
+            "qwen2" | "deepseek-r1-qwen" | "stablelm2" | "hunyuan" | "solar-open" | "grok-2" | "megrez" => {
+                gpt4(&words, 1, "")
+            }
             "qwen35" => vec![Pass::OrSpaces(format!(
                 r"{CONTRACTION}|{LEAD}[\pL\pM]+|\pN| ?[^\s\pL\pM\pN]+[\r\n]*|{LINE_ENDS}"
             ))],
@@ -92,7 +94,7 @@ impl Family {
                     r"\s?[!-/:-~\u{FF01}-\u{FF0F}\u{FF1A}-\u{FF5E}\u{2018}-\u{201F}\u{3001}\u{3002}]+";
                 [r"[\r\n]", DEEPSEEK_CASED, signs, r"\s+$", DEEPSEEK_CJK, r"\pN+"].map(only).into()
             }
-            "deepseek-v3" | "joyai-llm" => vec![
+            "deepseek-v3" | "joyai-llm" | "hunyuan-dense" => vec![
                 only(r"\pN{1,3}"),
                 only(r"[\u{4E00}-\u{9FA5}\u{3040}-\u{30FF}]+"),
                 Pass::OrSpaces(format!(
