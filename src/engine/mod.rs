@@ -4,6 +4,8 @@ pub mod batching;
 mod break_even;
 mod costs;
 mod generate;
+#[allow(dead_code)]
+pub mod reply;
 pub mod sampling;
 mod setup;
 mod warmup;

@@ -158,11 +158,16 @@ impl Sampler {
         }
     }
 
-    /// Chooses a token. A logit of minus infinity rules its token out; NaN or plus infinity is an error.
-    pub fn sample(&mut self, logits: &[f32]) -> Result<u32> {
+    pub fn check_length(&self, logits: &[f32]) -> Result<()> {
         if logits.len() != self.vocabulary {
             fail!(Model, "the model gave {} logits for a vocabulary of {}", logits.len(), self.vocabulary);
         }
+        Ok(())
+    }
+
+    /// Chooses a token. A logit of minus infinity rules its token out; NaN or plus infinity is an error.
+    pub fn sample(&mut self, logits: &[f32]) -> Result<u32> {
+        self.check_length(logits)?;
         let logits = if self.recent.is_some() || !self.banned.is_empty() {
             logits.clone_into(&mut self.adjusted);
             for &(token, count) in self.recent.iter().flat_map(|recent| &recent.counts) {
@@ -217,6 +222,35 @@ impl Sampler {
             remaining < 0.0
         });
         drawn.unwrap_or(&best).token
+    }
+}
+
+/// The logarithms of the probabilities that the model itself gives, before any setting changes them.
+pub struct Logprobs<'a> {
+    logits: &'a [f32],
+    log_total: f64,
+}
+
+impl<'a> Logprobs<'a> {
+    /// What OpenAI reports for an impossible token, since JSON has no infinity.
+    const LEAST: f32 = -9999.0;
+
+    pub fn new(logits: &'a [f32]) -> Self {
+        let top = logits.iter().copied().fold(f32::MIN, f32::max);
+        let total: f64 = logits.iter().map(|logit| f64::from((logit - top).exp())).sum();
+        Self { logits, log_total: f64::from(top) + total.ln() }
+    }
+
+    pub fn of(&self, token: u32) -> f32 {
+        ((f64::from(self.logits[token as usize]) - self.log_total) as f32).max(Self::LEAST)
+    }
+
+    /// The most likely tokens, ranked.
+    pub fn best(&self, count: usize) -> Result<Vec<(u32, f32)>> {
+        let mut candidates = Vec::new();
+        gather_best(self.logits, count.min(self.logits.len()).max(1), &mut candidates)?;
+        candidates.sort_unstable_by(Candidate::order);
+        Ok(candidates.iter().take(count).map(|best| (best.token, self.of(best.token))).collect())
     }
 }
 

@@ -1,6 +1,8 @@
 //! From text to tokens and back: the tokenizer, chat templates, prompt files and streamed UTF-8.
 
 mod file;
+#[allow(dead_code)]
+pub mod reply;
 mod stream;
 mod template;
 mod tokenizer;
