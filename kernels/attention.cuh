@@ -113,7 +113,8 @@ template <int ROWS> struct Attention {
         }
         largest = reduce_lanes(largest, [](float a, float b) { return fmaxf(a, b); });
         for (int i = lane_index(); i < count; i += WARP) {
-            sum += shared.weights[i][row] = i >= passed && i < visible ? __expf(shared.weights[i][row] - largest) : 0.0f;
+            sum += shared.weights[i][row] =
+                i >= passed && i < visible ? __expf(shared.weights[i][row] - largest) : 0.0f;
         }
         sum = warp_sum(sum);
         if (lane_index() != 0) return;
@@ -150,7 +151,8 @@ template <int ROWS> struct Attention {
     }
 
     INLINE void run() const {
-        const int first = call.start + blockIdx.z * call.segment_positions, width = call.value_cache.padded_width;
+        const int first = call.start + blockIdx.z * call.segment_positions,
+                  width = call.value_cache.padded_width;
         const int end = min(first + call.segment_positions, end_of(rows - 1));
         // Threads beyond one for each four columns take other positions, as further *slices*.
         const int slices = min(ATTEND_THREADS / (width / 4), 8);

@@ -1,9 +1,9 @@
 // The keys or the values of a layer, as f16 or as q8_0, in pages of 128 positions.
 //
-// Widths are padded with zeros: to a multiple of 8 for f16, and for q8_0 of 32, which share an f16 scale. In a
-// page, a head's values are [position][width]. Its keys are [position / 32][width / 8][position % 32][8], so
-// that threads with neighbouring positions load neighbouring bytes. Scales are laid out alike, with one in the
-// place of eight.
+// Widths are padded with zeros: to a multiple of 8 for f16, and for q8_0 of 32, which share an f16 scale. In
+// a page, a head's values are [position][width]. Its keys are [position / 32][width / 8][position % 32][8],
+// so that threads with neighbouring positions load neighbouring bytes. Scales are laid out alike, with one in
+// the place of eight.
 #pragma once
 #include "common.cuh"
 

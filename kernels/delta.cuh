@@ -1,7 +1,7 @@
 // The gated delta net, as src/backend/operations.rs describes it.
 //
-// `convolve` prepares every token at once. `recur` then walks the tokens in order with the state in registers,
-// so that a batch of any length reads and writes the state once.
+// `convolve` prepares every token at once. `recur` then walks the tokens in order with the state in
+// registers, so that a batch of any length reads and writes the state once.
 #pragma once
 #include "common.cuh"
 
@@ -32,10 +32,12 @@ struct DeltaArguments {
 // The grid is tokens by runs of heads, and a warp takes one head of queries, keys or values.
 KERNEL(convolve, DeltaArguments, DELTA_THREADS) {
     const DeltaArguments& call = arguments;
-    const int head = blockIdx.y * (DELTA_THREADS / WARP) + warp_index(), value_head = head - 2 * call.key_heads;
+    const int head = blockIdx.y * (DELTA_THREADS / WARP) + warp_index(),
+              value_head = head - 2 * call.key_heads;
     if (value_head >= call.value_heads) return;
     const int width = value_head < 0 ? call.key_width : call.value_width;
-    const int start = value_head < 0 ? head * width : 2 * call.key_heads * call.key_width + value_head * width;
+    const int start =
+        value_head < 0 ? head * width : 2 * call.key_heads * call.key_width + value_head * width;
     float *out = call.convolved + (u64)blockIdx.x * call.channels(), squares = 0;
     for (int channel = start + lane_index(); channel < start + width; channel += WARP) {
         float sum = 0;
@@ -51,15 +53,16 @@ KERNEL(convolve, DeltaArguments, DELTA_THREADS) {
     for (int channel = start + lane_index(); channel < start + width; channel += WARP) out[channel] *= factor;
 }
 
-// The grid is value heads by runs of columns. Its threads also move the history on, which `convolve` could not
-// while other blocks were reading it.
+// The grid is value heads by runs of columns. Its threads also move the history on, which `convolve` could
+// not while other blocks were reading it.
 KERNEL(recur, DeltaArguments, DELTA_THREADS) {
     const DeltaArguments& call = arguments;
     const int head = blockIdx.x, channels = call.channels(), part = threadIdx.x % COLUMN_LANES;
     for (int channel = (blockIdx.y * gridDim.x + head) * DELTA_THREADS + threadIdx.x; channel < channels;
          channel += gridDim.x * gridDim.y * DELTA_THREADS) {
         for (int back = call.taps - 1; back > 0; back--) {
-            call.history[(call.taps - 1 - back) * channels + channel] = call.input_at(call.tokens - back, channel);
+            call.history[(call.taps - 1 - back) * channels + channel] =
+                call.input_at(call.tokens - back, channel);
         }
     }
 

@@ -150,7 +150,8 @@ KERNEL(project, ProjectArguments, PROJECT_THREADS) {
     for (int index = 0; index < arguments.count; index++) {
         const Product& product = arguments.products[index];
         const int rows = product.matrix.rows;
-        const u8* base = arguments.slab + (u64)(blockIdx.y % arguments.heads) * rows * product.matrix.row_bytes;
+        const u8* base =
+            arguments.slab + (u64)(blockIdx.y % arguments.heads) * rows * product.matrix.row_bytes;
         for (; first_row < rows; first_row += stride) {
             const float sum = multiply_two_rows(product.matrix, base, first_row, input);
             const int row = row_to_store(first_row);

@@ -60,7 +60,8 @@ KERNEL(blend, BlendArguments, ROW_THREADS) {
     const BlendArguments& call = arguments;
     const u64 i = (u64)blockIdx.x * ROW_THREADS + threadIdx.x, row = i / call.width, column = i % call.width;
     if (row >= call.rows) return;
-    const float from = call.from ? call.from[row * call.from_stride + column * call.from_step] : call.constant;
+    const float from =
+        call.from ? call.from[row * call.from_stride + column * call.from_step] : call.constant;
     float& to = call.to[row * call.to_stride + column];
     if (call.how == COPY) to = from;
     else if (call.how == SIGMOID) to *= sigmoid(from);

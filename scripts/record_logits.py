@@ -33,6 +33,8 @@ TOKENS = 96
 # The start, either side of a batch of 7 and of tiles of 32 and 64, and the end.
 POSITIONS = [0, 1, 6, 7, 32, 63, 64, 95]
 ROUTER = "ffn_gate_inp.weight"
+# By the last part of a name. A delta net's rates are negative.
+VECTOR_MEANS = {"weight": 1.0, "scale": 1.0, "ssm_a": -0.5}
 SHAKES = 4
 LOOK_AHEAD = 12
 MAX_DRAWS = 500
@@ -60,7 +62,7 @@ class Tensor:
         if prod(self.shape[1:]) > 1:
             mean, deviation = 0.0, 1 / sqrt(self.shape[0])
         else:
-            mean, deviation = (1.0 if self.name.endswith(".weight") else 0.0), 0.25
+            mean, deviation = VECTOR_MEANS.get(self.name.rsplit(".", 1)[-1], 0.0), 0.25
 
         data: NDArray[Any]
         if self.kind in BLOCK_SCALES:

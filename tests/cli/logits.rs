@@ -25,6 +25,16 @@ fn check_kernels(references: &[Reference]) {
                 reference.check(&sandbox, &format!("PREHEAT_ISA={set} -ub {batch}"));
             }
         }
+        let half = reference.model.expert_bytes() / 2;
+        for batch in [1, 7, 96].into_iter().filter(|_| half > 0) {
+            let [whole, paged] = ["-t 1".into(), format!("-t 3 --expert-ram {half}")]
+                .map(|flags| format!("-ub {batch} {flags}"));
+            assert!(
+                reference.check(&sandbox, &paged) == sandbox.logits(&whole),
+                "{} with {paged}",
+                reference.name
+            );
+        }
     }
 }
 
@@ -51,7 +61,7 @@ fn check_layouts(references: &[Reference]) {
 }
 
 #[test]
-fn recorded_models_match_at_every_batch_size_and_instruction_set() {
+fn recorded_models_match_paged_or_not_at_every_batch_size_and_instruction_set() {
     check_kernels(&Reference::recorded());
 }
 
@@ -61,7 +71,7 @@ fn recorded_models_match_when_split_or_fused() {
 }
 
 #[test]
-fn fixtures_match_at_every_batch_size_and_instruction_set() {
+fn fixtures_match_paged_or_not_at_every_batch_size_and_instruction_set() {
     check_kernels(&Reference::fixtures());
 }
 

@@ -1,5 +1,6 @@
 //! The built program, driven as its users drive it.
 
+mod architectures;
 mod commands;
 mod files;
 mod gpu;

@@ -190,7 +190,8 @@ fn any_traffic_gets_the_right_logits_and_ends() {
         }
         rig.drain();
         assert!(checkers.iter().all(|checker| checker.outcome().1.is_some_and(|ending| ending != "failed")));
-        assert!(rig.scheduler.load().reused_tokens > 0, "seed {seed}");
+        let Limits { state_bytes, cache_bytes, .. } = rig.model.limits;
+        assert!(rig.scheduler.load().reused_tokens > 0 || state_bytes as u64 > cache_bytes, "seed {seed}");
     }
 }
 

@@ -40,7 +40,13 @@ fn check_references(references: &[Reference], sizes: &str) {
     if bundle().is_some() && sizes.contains(',') {
         return crate::support::skip("the cards are the machine's own");
     }
-    for reference in references {
+    // Two cards run every family. The other counts are about placement, for which a few do.
+    let is_chosen = |reference: &&Reference| {
+        bundle().is_some()
+            || sizes.split(',').count() == 2
+            || ["granitemoe", "llama", "qwen3moe-mixed"].iter().any(|name| reference.name.ends_with(name))
+    };
+    for reference in references.iter().filter(is_chosen) {
         let sandbox = or_skip!(reference.sandbox().with_any_cards(sizes));
         let some = reference.model.expert_bytes() / 3 / sizes.split(',').count() as u64;
         let schedules = if cards::are_real() { &SCHEDULES[..1] } else { &SCHEDULES };

@@ -179,3 +179,11 @@ fn wrong_gpu_flags_name_the_cause() {
         assert_mentions(&sandbox.generate(flags).exits_with(2).stderr, &[part]);
     }
 }
+
+#[test]
+fn a_card_that_can_do_next_to_nothing_leaves_the_batch_alone() {
+    let sandbox = Sandbox::new(&Shape { width: 256, inner: 128, ..Shape::SMALL }.model());
+    for size in ["1K", "60K", "100K"] {
+        assert_eq!(plan(&sandbox, &format!("--vram {size}"))["batch"], 512, "{size}");
+    }
+}

@@ -18,7 +18,8 @@ pub fn fill(TensorSpec { name, kind, shape }: &TensorSpec) -> Vec<u8> {
     let weights = shape.iter().product::<u64>();
     let (mean, deviation) = match weights > shape[0] {
         true => (0.0, 1.0 / (shape[0] as f64).sqrt()),
-        false => (if name.ends_with(".weight") { 1.0 } else { 0.0 }, 0.25),
+        false if name.ends_with(".weight") || name.ends_with(".scale") => (1.0, 0.25),
+        false => (if name.ends_with(".ssm_a") { -0.5 } else { 0.0 }, 0.25),
     };
     let (seed, block_bytes) = (adler32(name), kind.block().1);
     let mut bytes = vec![0; kind.bytes_for(weights as usize)];

@@ -94,6 +94,19 @@ impl Model {
         *bytes = vec![0; kind.bytes_for(spec.shape.iter().product::<u64>() as usize)];
     }
 
+    /// Rounds the F32 tensors with these names to Q8_0.
+    pub fn quantize(&mut self, is_chosen: impl Fn(&str) -> bool) {
+        for (spec, bytes) in self.tensors.iter_mut().filter(|(spec, _)| is_chosen(&spec.name)) {
+            let values: Vec<_> = bytes.as_chunks().0.iter().map(|&word| f32::from_le_bytes(word)).collect();
+            let block = |values: &[f32]| {
+                let scale = values.iter().fold(0f32, |largest, value| largest.max(value.abs())) / 127.0;
+                let codes = values.iter().map(|value| (value / scale).round() as i8 as u8);
+                half::f16::from_f32(scale).to_le_bytes().into_iter().chain(codes).collect::<Vec<_>>()
+            };
+            (spec.kind, *bytes) = (TensorType::Q8_0, values.chunks(32).flat_map(block).collect());
+        }
+    }
+
     fn expert_tensors(&self) -> impl Iterator<Item = &(TensorSpec, Vec<u8>)> {
         self.tensors.iter().filter(|(spec, _)| spec.name.ends_with("_exps.weight"))
     }

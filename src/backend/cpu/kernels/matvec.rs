@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 
 use super::super::simd::{Eight, MAX_LANES, Simd, eight_times};
 use super::formats::{Format, PaddedSpan, add_products, multipliable_codes, safe_steps, zero};
-use super::inputs::{SPAN, Span};
+use super::inputs::{GROUP, SPAN, Span};
 use super::{TILE_ROWS, Tile, Weights};
 
 /// Far enough ahead to hide the memory's latency, and across page boundaries, where the CPU stops guessing.
@@ -17,6 +17,9 @@ pub fn multiply<S: Simd, F: Format>(simd: S, weights: Weights, input: &[Span], o
     let narrow = simd.narrow();
     let (whole_spans, row_bytes) = (weights.width / SPAN, F::KIND.bytes_for(weights.width));
     let (whole, partial) = input.split_at(whole_spans);
+    let present: [i32; 8] = std::array::from_fn(|group| -i32::from(group * GROUP < weights.width % SPAN));
+    // SAFETY: the array is one narrow vector.
+    let present = unsafe { narrow.load_ints(present.as_ptr().cast()) };
     let (mut rows, mut rest) = ([narrow.splat(0.0); TILE_ROWS], weights.bytes);
     for lanes in &mut rows {
         let from_row = rest;
@@ -32,14 +35,14 @@ pub fn multiply<S: Simd, F: Format>(simd: S, weights: Weights, input: &[Span], o
                 simd.prefetch(span.wrapping_add(PREFETCH_BYTES + line * 64));
             }
             // SAFETY: the row has `whole_spans` spans.
-            unsafe { sums.add::<F>(simd, span, input) };
+            unsafe { sums.add::<F>(simd, span, input, None) };
         }
         if F::KIND.block().0 < SPAN
             && let [input] = partial
         {
             let (blocks, padded) = (&from_row[whole_spans * F::SPAN_BYTES..], &mut MaybeUninit::uninit());
             // SAFETY: that is a whole span.
-            unsafe { sums.add::<F>(simd, PaddedSpan::whole::<F>(blocks, padded), input) };
+            unsafe { sums.add::<F>(simd, PaddedSpan::whole::<F>(blocks, padded), input, Some(present)) };
         }
         let products = match Sums::<S>::has_totals::<F>(simd) {
             true => sums.totals,
@@ -74,13 +77,25 @@ impl<S: Simd> Sums<S> {
         simd.group_totals::<false>([simd.splat_int(0); 8], const { safe_steps::<S, F>() }).is_some()
     }
 
+    /// If the row ends within the span, `present` has all ones for each group before that.
     #[inline(always)]
-    unsafe fn add<F: Format>(&mut self, simd: S, span: *const u8, input: &Span) {
+    unsafe fn add<F: Format>(
+        &mut self,
+        simd: S,
+        span: *const u8,
+        input: &Span,
+        present: Option<<S::Narrow as Simd>::Ints>,
+    ) {
         let (narrow, none) = (simd.narrow(), simd.splat_int(0));
         let (mut scales, mut partials) = ([[0.0; 8]; 2], [none; 8]);
         // SAFETY: the caller vouches for the span; every other pointer is to an array of a vector's size.
         unsafe {
-            let (notes, own) = (F::notes(simd, span), F::scales(simd, span));
+            let (notes, mut own) = (F::notes(simd, span), F::scales(simd, span));
+            if let Some(present) = present {
+                for factors in own.scales.iter_mut().chain(&mut own.minimums) {
+                    *factors = narrow.as_floats(narrow.and(narrow.bits(*factors), present));
+                }
+            }
             let (input_scales, has_offsets) =
                 (narrow.load(input.scales.as_ptr()), F::HAS_MINIMUMS || zero::<S, F>() != 0);
             let offsets = if F::HAS_MINIMUMS { own.minimums } else { own.scales };
