@@ -19,8 +19,7 @@ fn chosen<T: ToString + Copy>(all: &[T], usual: &[T], names: &[String]) -> Vec<T
 
 fn main() {
     let names: Vec<_> = std::env::args().skip(1).collect();
-    let (sets, types): (_, Vec<_>) =
-        (instruction_sets(), TensorType::ALL.iter().copied().filter(|kind| kind.is_supported()).collect());
+    let (sets, types): (_, Vec<_>) = (instruction_sets(), TensorType::supported().collect());
     println!("| Type | Kernels | Decode GB/s | Decode GMAC/s | Prefill GMAC/s |\n|---|---|--:|--:|--:|");
     for kind in chosen(&types, &types, &names) {
         for set in chosen(&sets, &sets[usize::from(sets.len() > 1)..], &names) {

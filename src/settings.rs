@@ -118,6 +118,11 @@ pub struct GpuSettings {
 }
 
 impl GpuSettings {
+    /// Whether the card with this index, among those in use, may have work.
+    pub fn uses(&self, index: usize) -> bool {
+        !self.single || index == self.main.unwrap_or(0)
+    }
+
     /// Whether the flags show that the user expects a GPU.
     pub fn expect_one(&self) -> bool {
         let has_list =

@@ -198,7 +198,7 @@ impl Doctor {
             format!("{}.{}, {}", nvrtc.version.0, nvrtc.version.1, nvrtc.path.display()),
         )?;
 
-        let types = TensorType::ALL.iter().copied().filter(|kind| kind.is_supported()).collect();
+        let types = TensorType::supported().collect();
         for ordinal in 0..driver.cards {
             let name = format!("CUDA{ordinal}");
             match Card::open(driver, ordinal, &nvrtc, &types) {

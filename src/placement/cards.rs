@@ -92,7 +92,7 @@ impl Cards {
             }
         };
         let open = |(index, &ordinal): (usize, &usize)| {
-            let is_wanted = !settings.single || index == settings.main.unwrap_or(0);
+            let is_wanted = settings.uses(index);
             let card = is_wanted.then(|| Card::open(driver, ordinal, &nvrtc, types)).and_then(|card| {
                 card.inspect_err(|error| tracing::warn!("leaving CUDA{ordinal} out: {error}")).ok()
             });
@@ -146,7 +146,7 @@ fn budget(
     what_if: bool,
 ) -> CardBudget {
     let entry = |list: &[u64]| list.get(index).or(list.first()).copied();
-    let is_wanted = !settings.single || index == settings.main.unwrap_or(0);
+    let is_wanted = settings.uses(index);
     let (budget_bytes, budget_reason) = match (&card, entry(&settings.vram_bytes)) {
         _ if !is_wanted => (0, "--split-mode none".into()),
         (_, Some(cap)) if what_if => (cap, "--vram".into()),

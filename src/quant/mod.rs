@@ -102,6 +102,11 @@ impl TensorType {
         self.decoder().is_some()
     }
 
+    /// Every such type.
+    pub fn supported() -> impl Iterator<Item = Self> {
+        Self::ALL.iter().copied().filter(|kind| kind.is_supported())
+    }
+
     fn decoder(self) -> Option<Decoder> {
         Some(match self {
             Self::F32 => blocks::f32,

@@ -19,7 +19,7 @@ mod tests;
 mod uring;
 
 pub use atomic::write_atomically;
-pub use cache::{cache_folder, save};
+pub use cache::{cache_folder, path_variable, save};
 pub use dense::DenseWeights;
 pub use files::Files;
 pub use mapping::{Granularity, Mapping};

@@ -131,7 +131,7 @@ mod tests {
             }
             nvrtc => nvrtc.unwrap(),
         };
-        let types = TensorType::ALL.iter().copied().filter(|kind| kind.is_supported()).collect();
+        let types = TensorType::supported().collect();
         let source = main_source(&types);
         let build = |capability| {
             let strict = ["warn-on-spills", "warn-on-local-memory-usage", "warning-as-error"];

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use libloading::Library;
 
 use crate::error::{Error, Result, fail};
+use crate::storage::path_variable;
 
 const REMEDY: &str = "install it with `pip install nvidia-cuda-nvrtc-cu12` or with the CUDA toolkit, and if it \
     is still not found, set PREHEAT_NVRTC to the path of libnvrtc.so";
@@ -39,10 +40,11 @@ fn entries(folder: &Path, start: &str) -> Vec<PathBuf> {
 
 /// Where toolkits, conda and pip put it.
 fn usual_folders() -> Vec<PathBuf> {
-    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let mut prefixes: Vec<_> =
-        ["CUDA_HOME", "CUDA_PATH", "VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(variable).collect();
-    prefixes.extend(variable("HOME").map(|home| home.join(".local")));
+    let mut prefixes: Vec<_> = ["CUDA_HOME", "CUDA_PATH", "VIRTUAL_ENV", "CONDA_PREFIX"]
+        .into_iter()
+        .filter_map(path_variable)
+        .collect();
+    prefixes.extend(path_variable("HOME").map(|home| home.join(".local")));
     prefixes.extend(["/usr/local/cuda", "/opt/cuda", "/usr/local"].map(PathBuf::from));
     let mut folders = Vec::new();
     for prefix in prefixes {
@@ -62,9 +64,7 @@ fn usual_folders() -> Vec<PathBuf> {
 impl Nvrtc {
     /// The one that `PREHEAT_NVRTC` names, or else the first whose output a driver for CUDA `newest_major` loads.
     pub fn find(newest_major: i32) -> Result<Self> {
-        if let Some(path) =
-            std::env::var_os("PREHEAT_NVRTC").filter(|path| !path.is_empty()).map(PathBuf::from)
-        {
+        if let Some(path) = path_variable("PREHEAT_NVRTC") {
             let file = entries(&path, LIBRARY).into_iter().next().unwrap_or(path);
             return Self::open(&file).map_err(|error| Error::Gpu(format!("PREHEAT_NVRTC: {error}")));
         }

@@ -197,8 +197,19 @@ fn multiply_quantized<S: Simd, F: Format>(simd: S, weights: Weights, inputs: Inp
     if out.len() >= TILED_TOKENS {
         return tiled::multiply::<S, F>(simd, weights, inputs, out);
     }
-    for (pick, out) in out.iter_mut().enumerate() {
-        compiled!(simd, matvec::multiply::<S, F>(simd, weights, inputs.spans_of(pick), out));
+    for (pick, out) in (0..).step_by(2).zip(out.chunks_mut(2)) {
+        match out.len() {
+            1 => compiled!(simd, matvec::multiply::<S, F, 1>(simd, weights, [inputs.spans_of(pick)], out)),
+            _ => compiled!(
+                simd,
+                matvec::multiply::<S, F, 2>(
+                    simd,
+                    weights,
+                    [inputs.spans_of(pick), inputs.spans_of(pick + 1)],
+                    out
+                )
+            ),
+        }
     }
 }
 

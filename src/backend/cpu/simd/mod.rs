@@ -185,6 +185,7 @@ pub trait NarrowSimd: Simd {
 }
 
 /// Repeats `$body` with `$index` as a constant from 0 to 7, so that offsets and shifts fold.
+#[cfg(not(debug_assertions))]
 macro_rules! eight_times {
     (|$index:ident| $body:block) => {
         eight_times!($index, $body, 0 1 2 3 4 5 6 7)
@@ -195,6 +196,14 @@ macro_rules! eight_times {
             $body
         })+
     }};
+}
+/// A debug build has the same as a loop, which compiles several times sooner.
+#[cfg(debug_assertions)]
+macro_rules! eight_times {
+    (|$index:ident| $body:block) => {
+        #[allow(clippy::needless_range_loop)]
+        for $index in 0..8usize $body
+    };
 }
 pub(super) use eight_times;
 
