@@ -7,6 +7,7 @@ The two small vocabularies are trained on the sample without cutting it into wor
 therefore cross word boundaries, so that a wrong cut shows in the ids.
 """
 
+import ctypes
 import json
 import subprocess
 import sys
@@ -29,7 +30,8 @@ SAMPLE = (
 PRE_TOKENIZERS = (
     "default gpt-2 granite-docling refact starcoder smollm command-r llama-bpe llama3 llama-v3 "
     "pixtral dbrx smaug-bpe chatglm-bpe glm4 glm5 qwen2 deepseek-r1-qwen qwen35 tekken gpt-4o "
-    "llama4 minimax-m2 kimi-k2 deepseek-coder deepseek-llm deepseek-v3 joyai-llm"
+    "llama4 minimax-m2 kimi-k2 deepseek-coder deepseek-llm deepseek-v3 joyai-llm phi-2 olmo mpt "
+    "gigachat stablelm2 hunyuan solar-open grok-2 megrez hunyuan-dense"
 )
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, BYTE = 1, 2, 3, 4, 6
 SPECIAL = {
@@ -66,6 +68,17 @@ TEMPLATES = [
         "{% break %}{% endif %}{% set ns.n = ns.n + 1 %}{% endfor %}{{ ns.n }} {{ ['a', 1, none] }}"
     ),
     "{{ strftime_now('%Y-%m-%d') | length }}",
+    "{{ 0.00001 }} {{ 1e16 | string }} {{ 2.0 }} {{ true is number }} {{ '1' is number }}",
+]
+NAMES = (
+    "chatml chatglm4 deepseek deepseek2 deepseek3 gemma glmedge gpt-oss granite granite-4.0 granite-4.1 "
+    "kimi-k2 llama3 mistral-v1 mistral-v3 mistral-v3-tekken mistral-v7 mistral-v7-tekken"
+)
+NAMED_CHAT = [
+    {"role": role, "content": f" \v{index}\u00a0\n"}
+    for index, role in enumerate(
+        ["system", "user", "assistant", "system", "user", "assistant", "tool", "user"]
+    )
 ]
 
 
@@ -138,6 +151,16 @@ def render(template: str) -> str:
     return str(texts[0])
 
 
+def render_named(library: Path, name: str, opens: bool) -> str:
+    """Calls llama.cpp's built-in format. A message there is two pointers to text."""
+    texts = [text.encode() for message in NAMED_CHAT for text in message.values()]
+    messages, out = (ctypes.c_char_p * len(texts))(*texts), ctypes.create_string_buffer(4096)
+    length = ctypes.CDLL(str(library)).llama_chat_apply_template(
+        name.encode(), messages, ctypes.c_size_t(len(NAMED_CHAT)), opens, out, len(out)
+    )
+    return out.raw[:length].decode()
+
+
 def save(name: str, inputs: object, cases: list[Any]) -> None:
     lines = ",\n".join(json.dumps(case, separators=(",", ":")) for case in cases)
     (DATA / name).write_text(f"[{json.dumps(inputs)}, [\n{lines}\n]]\n")
@@ -150,6 +173,11 @@ def main() -> None:
     write_vocabulary(DATA / "characters.gguf", "llama")
     save("ids.json", SAMPLE, record_ids(sys.argv[1]))
     save("templates.json", CHAT, [(template, render(template)) for template in TEMPLATES])
+    library = Path(sys.argv[1]).with_name("libllama.so")
+    named = [
+        (name, [render_named(library, name, opens) for opens in (False, True)]) for name in NAMES.split()
+    ]
+    save("named.json", NAMED_CHAT, named)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,8 @@ use crate::error::{Error, IoContext, Result, fail};
 use crate::host;
 use crate::settings::Settings;
 use crate::size::{MIB, Size};
-use crate::text::{ChatTemplate, Tokenizer, Utf8Stream};
+use crate::text::reply::{Format, Parser, Part};
+use crate::text::{ChatTemplate, Special, Tokenizer, Utf8Stream};
 
 const MAX_LINE_BYTES: u64 = 64 * MIB;
 
@@ -75,16 +76,76 @@ pub fn main(arguments: Arguments) -> Result<()> {
     let mut chat = Chat { arguments: &arguments, sampling, tokenizer, template, messages };
     // A prompt that cannot be answered is refused before the weights are read.
     let first = prompt.map(|prompt| chat.ask(prompt)).transpose()?;
-    first.iter().try_for_each(|tokens| plan.check_length(tokens.len()))?;
+    first.iter().try_for_each(|prompt| plan.check_length(prompt.tokens.len()))?;
 
     let reach = if first.is_some() { Reach::AtHand } else { Reach::Budget };
     let mut engine =
         load::planned_engine(source, &settings, plan, (!arguments.load.engine.no_warmup).then_some(reach))?;
-    first.iter().try_for_each(|tokens| chat.answer(&mut engine, tokens))?;
-    if first.is_none() || arguments.interactive {
+    first.into_iter().try_for_each(|prompt| chat.answer(&mut engine, prompt))?;
+    if keeps_checkpoint {
         chat.converse(&mut engine)?;
     }
     Ok(())
+}
+
+struct Prompt {
+    tokens: Vec<u32>,
+    /// Ready for the answer to these tokens. `None` under `--raw`.
+    parser: Option<Parser>,
+}
+
+/// An answer as it is written. Its reasoning goes to standard error, so that a pipe gets only the result.
+#[derive(Default)]
+struct Answer {
+    parser: Option<Parser>,
+    is_shown: bool,
+    characters: Utf8Stream,
+    reasoning: String,
+    content: String,
+}
+
+impl Answer {
+    fn push(&mut self, bytes: &[u8], is_ended: bool) -> Result<()> {
+        let mut text = self.characters.push(bytes);
+        if is_ended {
+            text += &std::mem::take(&mut self.characters).finish();
+        }
+        let mut parts = Vec::new();
+        match &mut self.parser {
+            Some(parser) => parser.push(&text, is_ended, &mut parts),
+            None => parts.push(Part::Content(text)),
+        }
+        let aside = |text: &str| {
+            _ = console::Term::stderr().write_str(&console::style(text).for_stderr().dim().to_string())
+        };
+        for part in parts {
+            match part {
+                Part::Reasoning(text) => {
+                    if self.is_shown {
+                        aside(&text);
+                    }
+                    self.reasoning += &text;
+                }
+                Part::Content(text) => {
+                    if self.is_shown {
+                        if self.content.is_empty() && !self.reasoning.is_empty() {
+                            aside("\n\n");
+                        }
+                        terminal::write(&text)?;
+                    }
+                    self.content += &text;
+                }
+                Part::Call(_) => unreachable!("no tools were offered"),
+            }
+        }
+        Ok(())
+    }
+
+    /// The turn for the history. The template decides how much of the reasoning later prompts have.
+    fn message(&self) -> Value {
+        let reasoning = Some(&self.reasoning).filter(|reasoning| !reasoning.is_empty());
+        json!({"role": "assistant", "content": self.content, "reasoning_content": reasoning})
+    }
 }
 
 struct Chat<'a> {
@@ -97,11 +158,19 @@ struct Chat<'a> {
 }
 
 impl Chat<'_> {
-    /// Adds the user's turn, and returns the tokens of the whole conversation.
-    fn ask(&mut self, text: String) -> Result<Vec<u32>> {
-        let Some(template) = &self.template else { return self.tokenizer.encode_prompt(&text) };
-        self.messages.push(json!({"role": "user", "content": text}));
-        self.tokenizer.encode_prompt(&template.prompt(&self.messages)?)
+    /// Adds the user's turn, and returns the prompt for the whole conversation.
+    fn ask(&mut self, mut text: String) -> Result<Prompt> {
+        if let Some(template) = &self.template {
+            self.messages.push(json!({"role": "user", "content": text}));
+            text = template.prompt(&self.messages)?;
+        }
+        let parser =
+            self.format().map(|format| Parser::new(format, format.thinking_after(&text), Vec::new(), false));
+        Ok(Prompt { tokens: self.tokenizer.encode_prompt(&text)?, parser })
+    }
+
+    fn format(&self) -> Option<&'static Format> {
+        self.template.as_ref().map(|template| Format::detect(template.source()))
     }
 
     fn converse(&mut self, engine: &mut Engine) -> Result<()> {
@@ -124,7 +193,7 @@ impl Chat<'_> {
                 "" => {}
                 "/exit" => return Ok(()),
                 "/clear" => self.messages.retain(|message| message["role"] == "system"),
-                text => match self.ask(text.into()).and_then(|tokens| self.answer(engine, &tokens)) {
+                text => match self.ask(text.into()).and_then(|prompt| self.answer(engine, prompt)) {
                     // At a keyboard the conversation is worth more than the one turn that failed.
                     Err(Error::Input(why)) if at_keyboard => {
                         self.messages.pop();
@@ -136,7 +205,7 @@ impl Chat<'_> {
         }
     }
 
-    fn answer(&mut self, engine: &mut Engine, prompt: &[u32]) -> Result<()> {
+    fn answer(&mut self, engine: &mut Engine, Prompt { tokens: prompt, parser }: Prompt) -> Result<()> {
         let (arguments, tokenizer) = (self.arguments, &self.tokenizer);
         let ends = tokenizer.end_tokens();
         let (banned, ends) = if arguments.sampling.ignore_eos { (ends, &[][..]) } else { (&[][..], ends) };
@@ -147,22 +216,29 @@ impl Chat<'_> {
         )?;
         let limit = usize::try_from(arguments.predict).unwrap_or(usize::MAX);
 
-        let (mut text, mut stream, mut first_token_seconds) = (String::new(), Utf8Stream::default(), None);
-        let mut show = |piece: String| {
-            text += &piece;
-            if arguments.json { Ok(()) } else { terminal::write(piece) }
-        };
-        let generation = engine.generate(prompt, &mut sampler, ends, limit, |token| {
+        let mut answer = Answer { parser, is_shown: !arguments.json, ..Answer::default() };
+        let markers = self.format().map(Format::prose_markers).unwrap_or_default().join(" ");
+        let markers = tokenizer.encode(&markers, Special::Parse)?;
+        let mut first_token_seconds = None;
+        let generation = engine.generate(&prompt, &mut sampler, ends, limit, |token| {
             first_token_seconds.get_or_insert_with(host::seconds_since_process_start);
-            show(stream.push(tokenizer.piece(token)))
+            // Some families mark their reasoning with control tokens.
+            answer.push(
+                if markers.contains(&token) { tokenizer.spelling(token) } else { tokenizer.piece(token) },
+                false,
+            )
         })?;
-        show(stream.finish())?;
+        answer.push(&[], true)?;
+        let text: Vec<u8> =
+            generation.tokens.iter().flat_map(|&token| tokenizer.piece(token)).copied().collect();
 
         let Generation { prefill_tokens, decode_tokens, decode_hit_rate, disk_bytes, .. } = generation;
         let prefill_per_second = prefill_tokens as f64 / generation.prefill_seconds;
         let decode_per_second = decode_tokens as f64 / generation.decode_seconds.max(f64::MIN_POSITIVE);
         let result = json!({
-            "text": text,
+            "text": String::from_utf8_lossy(&text),
+            "reasoning": answer.reasoning,
+            "content": answer.content,
             "tokens": generation.tokens,
             "prompt_tokens": prompt.len(),
             "first_token_seconds": first_token_seconds.unwrap_or_else(host::seconds_since_process_start),
@@ -197,8 +273,38 @@ impl Chat<'_> {
         ));
 
         // After each answer, since a chat usually ends with Ctrl-C.
-        self.messages.push(json!({"role": "assistant", "content": text}));
+        self.messages.push(answer.message());
         engine.save_profile();
         arguments.trace.iter().try_for_each(|path| replay::save_trace(path, engine))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_history_keeps_reasoning_apart_from_the_answer() {
+        let cases = [
+            ("", "", "<think>\nHm\n</think>\n\nGrün"),
+            ("", "<think>\n", "Hm</think>Grün"),
+            ("[TOOL_CALLS]", "", "[THINK]Hm[/THINK]Grün"),
+            (
+                "<|channel|><|message|>",
+                "<|start|>assistant",
+                "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>final<|message|>Grün",
+            ),
+        ];
+        for (source, prompt, reply) in cases {
+            let format = Format::detect(source);
+            let parser = Parser::new(format, format.thinking_after(prompt), Vec::new(), false);
+            let mut answer = Answer { parser: Some(parser), ..Answer::default() };
+            reply.bytes().for_each(|byte| answer.push(&[byte], false).unwrap());
+            answer.push(&[], true).unwrap();
+            assert_eq!(
+                answer.message(),
+                json!({"role": "assistant", "content": "Grün", "reasoning_content": "Hm"})
+            );
+        }
     }
 }

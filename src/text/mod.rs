@@ -19,7 +19,7 @@ mod recorded {
 
     use crate::gguf::{Gguf, Metadata};
 
-    fn path(name: &str) -> PathBuf {
+    pub fn path(name: &str) -> PathBuf {
         Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/text").join(name)
     }
 

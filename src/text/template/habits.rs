@@ -28,7 +28,7 @@ enum Reasoning {
 pub struct Habits {
     /// A call's arguments are JSON text, not an object.
     text_arguments: bool,
-    /// Calls are written only if the content beside them is none.
+    /// The content beside calls must be none if there is no text.
     null_content: bool,
     short_ids: bool,
     /// Each tool must have a description and parameters.
@@ -44,12 +44,12 @@ impl Habits {
     pub fn find(source: &str, render: impl Fn(&[Value], &[Value]) -> Option<String>) -> Self {
         // What a template writes when it takes an object for text.
         let is_dumped = |text: &str| text.contains("'probe");
+        let length = |habits: &Self, messages: &[Value], tool: &Value, wanted: &str| {
+            let text = render(&habits.messages(messages).ok()?, std::slice::from_ref(tool))?;
+            (text.contains(wanted) && !is_dumped(&text)).then_some(text.len())
+        };
         let shows = |habits: &Self, messages: &[Value], tool: &Value, wanted: &str| {
-            let text = habits
-                .messages(messages)
-                .ok()
-                .and_then(|messages| render(&messages, std::slice::from_ref(tool)));
-            text.is_some_and(|text| text.contains(wanted) && !is_dumped(&text))
+            length(habits, messages, tool, wanted).is_some()
         };
         let bare_tool = json!({"type": "function", "function": {"name": "f"}});
         let tool = complete(&bare_tool);
@@ -70,13 +70,17 @@ impl Habits {
             reads_parts: shows(&Self { reads_parts: true, ..Self::default() }, &parts, &tool, "probe_part"),
             ..Self::default()
         };
-        let mut for_calls = (0..8).map(|bits| Self {
+        let for_calls = (0..8).map(|bits| Self {
             text_arguments: bits & 1 != 0,
             null_content: bits & 2 != 0,
             short_ids: bits & 4 != 0,
             ..usual
         });
-        let habits = for_calls.find(|habits| shows(habits, &chat, &tool, "probe_value")).unwrap_or(usual);
+        // The wrong one of none and empty text may only add something: the word None, or an empty turn.
+        let habits = for_calls
+            .filter_map(|habits| Some((habits, length(&habits, &chat, &tool, "probe_value")?)))
+            .min_by_key(|&(habits, length)| (habits.short_ids, habits.text_arguments, length))
+            .map_or(usual, |(habits, _)| habits);
         [Reasoning::Usual, Reasoning::Thinking, Reasoning::Part]
             .map(|reasoning| Self { reasoning, ..habits })
             .into_iter()

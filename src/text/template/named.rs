@@ -10,11 +10,13 @@ struct Format {
     turn: &'static str,
     /// Opens the assistant's next turn.
     opening: &'static str,
+    /// A marker that only the model writes. Replies are read by the markers that a template's source has.
+    marker: &'static str,
 }
 
 impl Format {
     const fn new(names: &'static [&'static str], turn: &'static str, opening: &'static str) -> Self {
-        Self { names, start: "", turn, opening }
+        Self { names, start: "", turn, opening, marker: "" }
     }
 }
 
@@ -51,11 +53,14 @@ const FORMATS: &[Format] = &[
         r"<start_of_turn>model\n",
     ),
     Format::new(&["glmedge"], r"'<|' ~ role ~ '|>\n' ~ text", "<|assistant|>"),
-    Format::new(
-        &["gpt-oss"],
-        "'<|start|>' ~ role ~ '<|message|>' ~ text ~ ('<|return|>' if role == 'assistant' else '<|end|>')",
-        "<|start|>assistant",
-    ),
+    Format {
+        marker: "<|channel|>",
+        ..Format::new(
+            &["gpt-oss"],
+            "'<|start|>' ~ role ~ '<|message|>' ~ text ~ ('<|return|>' if role == 'assistant' else '<|end|>')",
+            "<|start|>assistant",
+        )
+    },
     Format::new(
         &["granite", "granite-4.0", "granite-4.1"],
         r"'<|start_of_role|>' ~ role ~ '<|end_of_role|>' ~ text ~ '<|end_of_text|>\n'",
@@ -102,7 +107,7 @@ const FORMATS: &[Format] = &[
 
 /// Defines what the turns use. `opens` says that no question is waiting for its answer, and `held.system` is
 /// the system's text since the last question, for a format without that role.
-const FRAME: &str = r"{{ 'START' }}
+const FRAME: &str = r"{# MARKER #}{{ 'START' }}
 {%- set held = namespace(system='') %}
 {%- for message in messages %}
     {%- set role, text = message.role, message.content %}
@@ -118,6 +123,13 @@ pub fn names() -> impl Iterator<Item = &'static str> {
 }
 
 pub fn source(name: &str) -> Option<String> {
-    let Format { start, turn, opening, .. } = FORMATS.iter().find(|format| format.names.contains(&name))?;
-    Some(FRAME.replace("START", start).replace("OPENING", opening).replace("TURN", turn))
+    let Format { start, turn, opening, marker, .. } =
+        FORMATS.iter().find(|format| format.names.contains(&name))?;
+    Some(
+        FRAME
+            .replace("MARKER", marker)
+            .replace("START", start)
+            .replace("OPENING", opening)
+            .replace("TURN", turn),
+    )
 }

@@ -1,5 +1,9 @@
 //! Templates against what `transformers` rendered, and their limits.
 
+use std::path::Path;
+use std::process::Command;
+
+use serde::Deserialize;
 use serde_json::json;
 
 use super::*;
@@ -19,6 +23,133 @@ fn renders_as_transformers_does() {
     assert!(cases.len() > 10);
     for (source, expected) in cases {
         assert_eq!(render(&source, &messages).unwrap(), expected, "{source}");
+    }
+}
+
+#[derive(Deserialize)]
+struct RecordedChat {
+    messages: Vec<Json>,
+    tools: Vec<Json>,
+    variables: Map<String, Json>,
+    opens: bool,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Outcome {
+    Text(String),
+    Refusal(String),
+    /// Python fails, so there is nothing to compare with.
+    Failure(String),
+}
+
+/// What `scripts/render_chats.py` prints: the chats, and each file's outcomes.
+type Rendered = (Vec<RecordedChat>, Vec<(String, Vec<Outcome>)>);
+
+/// Returns how many outcomes could not be compared.
+fn compare(folder: &Path, (chats, files): Rendered) -> usize {
+    let (tokenizer, mut equal, mut different) = (tokenizer(), 0, 0);
+    for (file, outcomes) in &files {
+        let source = std::fs::read_to_string(folder.join(file)).unwrap();
+        let template = ChatTemplate::from_source(&source, &tokenizer).unwrap();
+        for (index, (chat, outcome)) in chats.iter().zip(outcomes).enumerate() {
+            let RecordedChat { messages, tools, variables, opens } = chat;
+            match (template.render_chat(&Chat { messages, tools, variables }, *opens), outcome) {
+                (Ok(text), Outcome::Text(wanted)) if text == *wanted => equal += 1,
+                (Err(error), Outcome::Refusal(why)) if error.to_string().ends_with(why) => equal += 1,
+                (result, Outcome::Failure(why)) => {
+                    println!("{file}, chat {index}: Python fails ({why}); here {:?}", result.map(|_| "text"));
+                }
+                (result, _) => {
+                    println!("{file}, chat {index}: DIFFERENT\n{result:?}\n{outcome:?}");
+                    different += 1;
+                }
+            }
+        }
+    }
+    println!("{} templates, {equal} equal outcomes", files.len());
+    assert!(different == 0 && equal > files.len());
+    files.len() * chats.len() - equal
+}
+
+#[test]
+fn each_template_gets_the_shapes_that_it_expects() {
+    assert_eq!(compare(&recorded::path("templates"), recorded::json("chats.json")), 0);
+}
+
+#[test]
+#[ignore = "needs LLAMA_CPP_MODELS, the models folder of llama.cpp's source, and a python3 with transformers"]
+fn real_templates_render_as_transformers_does() {
+    let folder =
+        Path::new(&std::env::var("LLAMA_CPP_MODELS").expect("LLAMA_CPP_MODELS is set")).join("templates");
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/render_chats.py");
+    let output = Command::new(script).arg(&folder).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    compare(&folder, serde_json::from_slice(&output.stdout).unwrap());
+}
+
+#[test]
+fn each_name_gives_llama_cpps_text() {
+    let (messages, cases): (Vec<Json>, Vec<(String, [String; 2])>) = recorded::json("named.json");
+    assert!(named::names().eq(cases.iter().map(|(name, _)| name)));
+    let chat = Chat { messages: &messages, tools: &[], variables: &Map::new() };
+    for (name, texts) in cases {
+        let template = ChatTemplate::choose(Some(&name), &Metadata::default(), &tokenizer()).unwrap();
+        assert_eq!([false, true].map(|opens| template.render_chat(&chat, opens).unwrap()), texts, "{name}");
+    }
+}
+
+#[test]
+fn replies_under_the_name_gpt_oss_are_read_by_channel() {
+    assert!(crate::text::reply::Format::detect(&named::source("gpt-oss").unwrap()).has_channels);
+}
+
+#[test]
+fn an_unknown_name_lists_the_known_ones() {
+    let error = ChatTemplate::choose(Some("deepseek9"), &Metadata::default(), &tokenizer()).unwrap_err();
+    assert!(
+        ["\"deepseek9\"", "deepseek3, gemma"].iter().all(|part| error.to_string().contains(part)),
+        "{error}"
+    );
+}
+
+#[test]
+fn variables_do_not_replace_the_chat() {
+    let template =
+        ChatTemplate::from_source("{{ messages }} {{ tools }} {{ documents }}", &tokenizer()).unwrap();
+    let variables = json!({"messages": 1, "tools": 2, "documents": 3});
+    let chat = Chat { messages: &[], tools: &[], variables: variables.as_object().unwrap() };
+    assert_eq!(template.render_chat(&chat, true).unwrap(), "[] None 3");
+}
+
+#[test]
+fn a_call_that_was_cut_short_is_shown_or_is_the_chats_fault() {
+    let chat =
+        [json!({"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{\"a"}}]})];
+    let each_call = |body| {
+        format!("{{% for m in messages %}}{{% for c in m.tool_calls %}}{body}{{% endfor %}}{{% endfor %}}")
+    };
+    assert_eq!(render(&each_call("{{ c.function.arguments | tojson }}"), &chat).unwrap(), r#""{\"a""#);
+    let error = render(&each_call("{{ c.function.arguments.items() | list | tojson }}"), &chat).unwrap_err();
+    assert!(matches!(error, Error::Input(_)), "{error}");
+}
+
+#[test]
+fn malformed_messages_are_refused_with_their_place() {
+    let cases = [
+        (json!("Hi"), "with a role"),
+        (json!({"role": "user", "content": 1}), "content must be text"),
+        (json!({"role": "user", "content": [{"type": "image_url"}]}), "\"image_url\""),
+        (json!({"role": "user", "content": ["Hi"]}), "the type \"text\""),
+        (json!({"role": "assistant", "tool_calls": [1]}), "function.name"),
+        (json!({"role": "assistant", "tool_calls": {}}), "function.name"),
+    ];
+    for (message, cause) in cases {
+        let error = render("{{ 1 }}", &[json!({"role": "user"}), message]).unwrap_err();
+        assert!(
+            matches!(&error, Error::Input(text) if text.contains(cause) && text.contains("[1]")),
+            "{error}"
+        );
     }
 }
 
@@ -54,6 +185,8 @@ fn broken_and_endless_templates_are_errors() {
         ("{{ strftime_now('%Q') }}", "%Q"),
         ("{{ 1 | tojson(colour=1) }}", "colour"),
         ("{% set ns = namespace() %}{% set ns.inner = ns %}{{ ns | tojson }}", "nested more than"),
+        ("{% set ns = namespace(list=[]) %}{{ ns.list.append(ns.list) }}", "append takes"),
+        ("{% set ns = namespace(list=[]) %}{{ ns.list.pop() }}", "no such item"),
         ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}", "recursion"),
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "steps"),
         ("{% set text = 'a' * 99999 %}{% for a in range(99999) %}{{ text }}{% endfor %}", "wrote more than"),

@@ -71,6 +71,8 @@ fn ids_equal_llama_cpps_on_its_own_vocabularies() {
         for (text, result) in texts.into_iter().zip(results.lines()) {
             let expected: Vec<u32> = result.split_whitespace().map(|id| id.parse().unwrap()).collect();
             assert_eq!(tokenizer.encode(text, Special::AsText).unwrap(), expected, "{name}: {text:?}");
+            let prefix = if ["llama-spm", "phi-3"].contains(&name) && !text.is_empty() { " " } else { "" };
+            assert_eq!(shown(&tokenizer, &expected), format!("{prefix}{text}"), "{name}");
         }
     }
 }
@@ -90,9 +92,11 @@ fn pieces_add_up_to_the_text() {
 
 #[test]
 fn long_runs_do_not_take_quadratic_time() {
-    for (model, pre) in [("gpt2", "gpt-4o"), ("gpt2", "deepseek-llm"), ("llama", "")] {
+    let byte_level = ["gpt-4o", "deepseek-llm", "deepseek-coder", "deepseek-v3", "kimi-k2", "qwen35"];
+    for (model, pre) in byte_level.map(|pre| ("gpt2", pre)).into_iter().chain([("llama", ""), ("gemma4", "")])
+    {
         let tokenizer = tokenizer(model, pre);
-        for unit in ["a", "A", " ", " \n", "1", "<think>"] {
+        for unit in ["a", "A", " ", "\n", " \n", "1", "中", "<", "<think>"] {
             let text = unit.repeat(200_000 / unit.len()) + "!";
             let start = Instant::now();
             let ids = tokenizer.encode(&text, Special::Parse).unwrap();
@@ -101,6 +105,24 @@ fn long_runs_do_not_take_quadratic_time() {
             assert!(shown(&tokenizer, &ids).ends_with('!'));
         }
     }
+}
+
+#[test]
+fn a_long_word_is_merged_as_if_each_pair_were_searched_for() {
+    // Ranks tie, and a new pair is as often better as worse than the one that made it.
+    proptest!(|(word in "[ab]{100,300}", seed in 1u32..1000)| {
+        let rank = |pair: &[u8]| {
+            let hash = pair.iter().fold(seed, |hash, &byte| (hash * 31 + u32::from(byte)) % 1009);
+            (hash % 5 != 0).then_some(hash % 17)
+        };
+        let mut symbols: Vec<Vec<u8>> = word.bytes().map(|byte| vec![byte]).collect();
+        while let Some((_, at)) = symbols.windows(2).zip(0..).filter_map(|(two, at)| Some((rank(&two.concat())?, at))).min() {
+            let right = symbols.remove(at + 1);
+            symbols[at].extend(right);
+        }
+        let mut merger = Merger::default();
+        prop_assert_eq!(Vec::from_iter(merger.merge(&word, |pair, _| rank(pair))), symbols);
+    });
 }
 
 #[test]
@@ -141,6 +163,46 @@ fn gpt_oss_goes_on_after_its_reasoning() {
     let tokenizer = Tokenizer::from_metadata(&metadata).unwrap();
     assert_eq!(tokenizer.end_tokens(), [2, 3]);
     assert_eq!(shown(&tokenizer, &[0, 1, 2, 3]), "<|end|><|channel|>");
+}
+
+#[test]
+fn each_family_ends_at_its_own_tokens() {
+    let families = [
+        ("<|user|> <|observation|> <|endoftext|>", "[gMASK] <sop> <|assistant|>"),
+        ("<|end|> <|endoftext|>", "<|user|> <|assistant|>"),
+        ("<eos> <turn|> <|tool_response>", "</s> <|turn> <tool_call|> <channel|>"),
+        ("[EOS] [EOT] <|im_end|>", "[BOS] <|im_middle|> <|tool_calls_section_end|>"),
+        ("<｜end▁of▁sentence｜>", "<｜User｜> <｜tool▁calls▁end｜>"),
+        ("[e~[", "]~b] ]~!b["),
+        ("</s>", "[INST] [TOOL_CALLS]"),
+    ];
+    for (ends, others) in families {
+        let tokens: Vec<&str> = ends.split(' ').chain(others.split(' ')).collect();
+        let mut metadata = metadata("gpt2", "qwen2");
+        metadata.set(TOKENS_KEY, Strings::from_iter(&tokens));
+        metadata.set("tokenizer.ggml.token_type", &vec![3i32; tokens.len()][..]);
+        metadata.remove("tokenizer.ggml.eos_token_id");
+        let tokenizer = Tokenizer::from_metadata(&metadata).unwrap();
+        assert_eq!(
+            Vec::from_iter(tokenizer.end_tokens().iter().map(|&id| tokens[id as usize])).join(" "),
+            ends
+        );
+    }
+}
+
+#[test]
+fn only_control_tokens_are_spelled_otherwise_than_shown() {
+    let tokenizer = tokenizer("llama", "");
+    assert_eq!([IM_END, THINK, u32::MAX].map(|id| tokenizer.is_control(id)), [true, false, false]);
+    assert_eq!(tokenizer.spelling(IM_END), b"<|im_end|>");
+    assert!((THINK..=tokenizer.len() as u32).all(|id| tokenizer.spelling(id) == tokenizer.piece(id)));
+}
+
+#[test]
+fn suppressed_tokens_are_those_of_the_file_that_exist() {
+    let mut metadata = metadata("gemma4", "");
+    metadata.set("tokenizer.ggml.suppress_tokens", &[7i32, -1, 1 << 20][..]);
+    assert_eq!(Tokenizer::from_metadata(&metadata).unwrap().suppressed_tokens(), [7]);
 }
 
 #[test]

@@ -1,0 +1,170 @@
+#!/usr/bin/env python3
+"""Print as JSON what transformers makes of some chats with each template in a folder.
+
+Usage: render_chats.py FOLDER    (needs the package transformers)
+
+The chats are written as OpenAI's clients send them. preheat finds by itself what shapes a template
+expects; here a table says so, by the file's name. tests/data/text/chats.json is the output for
+tests/data/text/templates.
+"""
+
+import hashlib
+import json
+import re
+import sys
+from copy import deepcopy
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+
+# Of llama.cpp's folder of templates, those of the supported families; and our own.
+WANTED = (
+    "(?i)deepseek|kimi-k2|mistral|qwen|gpt-oss|glm|minimax-m2|gemma-4|granite|meta-llama"
+    "|^(objects|text-arguments|thinking-field|thinking-part|queue)$"
+)
+HABITS = {
+    "text arguments": "Distill-Llama|^text-arguments",
+    "null content": "Distill|^text-arguments",
+    "short ids": "Mistral-Small|Nemo|^thinking-part",
+    "whole tools": "gpt-oss|^thinking-field",
+    "parts": "GLM|Kimi|MiniMax|Mistral-Small|Ministral|Devstral|Qwen3.5|gemma-4|granite-4"
+    "|^objects|^thinking-part",
+    "developer": "gpt-oss|gemma-4|DeepSeek-V3.2|DeepSeek-V4|^objects",
+    "thinking field": "gpt-oss|^thinking-field",
+    "thinking part": "Ministral|^thinking-part",
+}
+
+PROPERTIES = {
+    "city": {"type": "string", "description": 'Such as "Zürich" <b>'},
+    "unit": {"type": "string", "enum": ["C", "F"], "default": "C"},
+    "days": {"type": "array", "items": {"type": "integer"}},
+    "tags": {"type": "array"},
+    "note": {"type": ["string", "null"], "nullable": True},
+    "near": {
+        "type": "object",
+        "properties": {"Lat": {"type": "number", "default": 0.5}},
+        "required": ["Lat"],
+    },
+    "when": {"oneOf": [{"type": "string"}, {"type": "number", "description": "Seconds"}]},
+    "exact": {"type": "boolean", "default": False},
+}
+SCHEMA = {"type": "object", "properties": PROPERTIES, "required": ["city"], "additionalProperties": False}
+WEATHER = {
+    "type": "function",
+    "function": {"name": "weather", "description": "Rain & sun", "parameters": SCHEMA},
+}
+CLOCK = {"type": "function", "function": {"name": "clock"}}
+ARGUMENTS = (
+    '{"city":"Zürich <\\"&\'>\\n","days":[1,2.0,"it\'s"],"near":{"Lat":-0.5,"a":null},'
+    '"exact":true,"note":null,"When":1e-7,"big":1e20}'
+)
+
+
+def turn(role: str, content: object, **more: object) -> Json:
+    return {"role": role, "content": content, **more}
+
+
+def call(number: int, name: str, arguments: str) -> Json:
+    return {
+        "id": f"call_abcdef{number}",
+        "type": "function",
+        "function": {"name": name, "arguments": arguments},
+    }
+
+
+def result(number: int, text: str) -> Json:
+    return turn("tool", text, tool_call_id=f"call_abcdef{number}")
+
+
+def chat(messages: list[Json], tools: tuple[Json, ...] = (), opens: bool = True, **variables: object) -> Json:
+    return {"messages": messages, "tools": list(tools), "variables": variables, "opens": opens}
+
+
+SYSTEM, QUESTION = turn("system", " Be brief.\n"), turn("user", " Is it <wet> in 北京?\n")
+ANSWER = turn("assistant", "No. ", reasoning_content="\nLet me see.\n", tool_calls=[])
+FIRST, SECOND = call(1, "weather", ARGUMENTS), call(2, "clock", "")
+ROUND = [turn("assistant", None, tool_calls=[FIRST], reasoning_content="Ask."), result(1, '{"mm": 0}')]
+BOTH = [
+    turn("assistant", "Wait.", tool_calls=[FIRST, SECOND], reasoning_content="Two."),
+    result(1, "0"),
+    result(2, "é"),
+]
+PARTS = [{"type": "text", "text": "One"}, {"type": "text", "text": "two"}]
+CHATS = [
+    chat([QUESTION]),
+    chat([SYSTEM, QUESTION], enable_thinking=True, reasoning_effort="high"),
+    chat([SYSTEM, QUESTION, ANSWER, QUESTION], enable_thinking=False),
+    chat([QUESTION, turn("assistant", "<think>\nHm.\n</think>\n\nNo.", tool_calls=None), QUESTION]),
+    chat([QUESTION, ANSWER], opens=False),
+    chat([turn("developer", PARTS), turn("user", PARTS)]),
+    chat([QUESTION], (WEATHER, CLOCK)),
+    chat([SYSTEM, QUESTION, *ROUND], (WEATHER,), enable_thinking=True),
+    chat([QUESTION, *ROUND, *ROUND, ANSWER, QUESTION], (WEATHER,)),
+    chat([SYSTEM, QUESTION, *BOTH], (WEATHER, CLOCK)),
+]
+
+
+def short(name: str) -> str:
+    return "".join(chr(ord("a") + byte % 26) for byte in hashlib.sha256(name.encode()).digest()[:9])
+
+
+def adapt(given: Json, habits: set[str]) -> Json:
+    message = {name: value for name, value in deepcopy(given).items() if value}
+    role, content, calls = given["role"], given["content"] or "", message.get("tool_calls", [])
+    if isinstance(content, list) and not (role == "user" and "parts" in habits):
+        content = "\n".join(part["text"] for part in content)
+    if role == "developer" and "developer" not in habits:
+        message["role"] = "system"
+    for each in calls:
+        text = each["function"]["arguments"] or "{}"
+        each["function"]["arguments"] = text if "text arguments" in habits else json.loads(text)
+    for holder, key in [(message, "tool_call_id"), *((each, "id") for each in calls)]:
+        if "short ids" in habits and key in holder:
+            holder[key] = short(holder[key])
+    if reasoning := message.get("reasoning_content"):
+        if "thinking field" in habits:
+            del message["reasoning_content"]
+            message |= {} if calls and content else {"thinking": reasoning}
+        if "thinking part" in habits:
+            content = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": content}]
+    message["content"] = None if "null content" in habits and calls and not content else content
+    return message
+
+
+def render(path: Path, given: Json) -> Json:
+    """The text, or the template's refusal, or why Python fails."""
+    habits = {habit for habit, names in HABITS.items() if re.search(names, path.stem)}
+    tools = deepcopy(given["tools"])
+    for tool in tools if "whole tools" in habits else []:
+        tool["function"].setdefault("description", "")
+        tool["function"].setdefault("parameters", {"type": "object", "properties": {}})
+    jinja2 = import_module("jinja2")
+    try:
+        texts, _ = import_module("transformers.utils.chat_template_utils").render_jinja_template(
+            [[adapt(message, habits) for message in given["messages"]]],
+            tools=tools or None,
+            chat_template=path.read_text(),
+            add_generation_prompt=given["opens"],
+            bos_token="<s>",
+            eos_token="</s>",
+            **given["variables"],
+        )
+    except (jinja2.TemplateError, TypeError) as error:
+        return {"refusal" if type(error) is jinja2.TemplateError else "failure": str(error)}
+    return {"text": texts[0]}
+
+
+def main() -> None:
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    # The templates in Kimi's GGUF files change a list, which the sandbox forbids.
+    vars(import_module("jinja2.sandbox"))["modifies_known_mutable"] = lambda *_: False
+    paths = sorted(path for path in Path(sys.argv[1]).glob("*.jinja") if re.search(WANTED, path.stem))
+    cases = [json.dumps([path.name, [render(path, each) for each in CHATS]]) for path in paths]
+    print(f"[{json.dumps(CHATS)}, [", ",\n".join(cases), "]]", sep="\n")
+
+
+if __name__ == "__main__":
+    main()
