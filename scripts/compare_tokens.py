@@ -4,7 +4,7 @@
 Usage: compare_tokens.py PATH/TO/preheat PATH/TO/llama-tokenize PATH/TO/llama.cpp/models
 
 Each vocabulary that llama.cpp ships is tried as it is. The other pre-tokenizers are tried on
-DeepSeek Coder's vocabulary, renamed.
+Llama 3's vocabulary, renamed.
 """
 
 import json
@@ -57,7 +57,7 @@ def main() -> None:
         paths = {name: models / f"ggml-vocab-{name}.gguf" for name in SHIPPED.split()}
         for name in RENAMED.split():
             paths[name] = Path(folder) / f"{name}.gguf"
-            paths[name].write_bytes(rename(paths["deepseek-coder"].read_bytes(), name))
+            paths[name].write_bytes(rename(paths["llama-bpe"].read_bytes(), name))
         for name, path in paths.items():
             found, wanted = (
                 json.loads(
