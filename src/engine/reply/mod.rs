@@ -135,8 +135,8 @@ pub struct Replier {
 }
 
 impl Replier {
-    /// The peak memory of the trie, for each token of the vocabulary.
-    pub const BYTES_PER_WORD: u64 = 320;
+    /// The peak memory of the trie, for each token of the vocabulary. Four real ones took from 391 to 438.
+    pub const BYTES_PER_WORD: u64 = 480;
 
     /// `vocabulary` is the length of a row of logits.
     pub fn new(tokenizer: Arc<Tokenizer>, template_source: &str, vocabulary: usize) -> Result<Self> {

@@ -247,3 +247,19 @@ impl Format {
         markers
     }
 }
+
+#[cfg(test)]
+impl Format {
+    pub fn all() -> impl Iterator<Item = &'static Self> {
+        FORMATS.iter().chain([&HERMES])
+    }
+
+    pub fn named(name: &str) -> &'static Self {
+        Self::all().find(|format| format.name == name).unwrap()
+    }
+
+    /// The least that a template with this format and with reasoning holds.
+    pub fn template(&self) -> String {
+        [self.signs, &self.thinking].concat().join(" ")
+    }
+}

@@ -51,7 +51,9 @@ impl Demand<'_> {
                 let gap = if has_channels { literal(channel::START) } else { r"/[ \n]{1,2}/?".into() };
                 reasoning = format!("{} {gap}", grammar.raw_text(&Value::Null, close)?);
                 if thinking == Thinking::Possible {
-                    reasoning = format!("({}{reasoning})?", literal(open));
+                    // GLM 4.5 starts its turn with a new line.
+                    let lead = if has_channels { "" } else { r#""\n"? "# };
+                    reasoning = format!("{lead}({}{reasoning})?", literal(open));
                 }
             }
         }
@@ -63,6 +65,8 @@ impl Demand<'_> {
 struct Grammar {
     rules: String,
     count: usize,
+    /// Of all rules, with those that were written before, so that this bounds the time too.
+    bytes: u64,
     /// The rules by their bodies, so that none is written twice.
     names: HashMap<String, String>,
     /// The rules for Gemma's values, by the address of their schema, since one may refer to itself.
@@ -77,15 +81,20 @@ impl Grammar {
 
     fn define(&mut self, head: &str, body: &str) -> Result<()> {
         self.rules += &format!("{head}: {body}\n");
-        if self.rules.len() as u64 > MAX_GRAMMAR.0 {
+        self.charge(body)
+    }
+
+    fn charge(&mut self, body: &str) -> Result<()> {
+        self.bytes += body.len() as u64;
+        if self.bytes > MAX_GRAMMAR.0 {
             fail!(Input, "the schemas to enforce take more than {MAX_GRAMMAR}; send fewer or smaller ones");
         }
         Ok(())
     }
 
     fn rule(&mut self, options: &str, body: String) -> Result<String> {
-        if let Some(name) = self.names.get(&body) {
-            return Ok(name.clone());
+        if let Some(name) = self.names.get(&body).cloned() {
+            return self.charge(&body).map(|()| name);
         }
         let name = self.new_name();
         self.define(&format!("{name}{options}"), &body)?;
@@ -188,7 +197,7 @@ impl Grammar {
             }
             let start = literal(&[tags.before_key, key, tags.before_value].concat());
             let repeat = if is_required(root, key) { "" } else { "?" };
-            pairs += &format!("({start}({})){repeat} ", choice(tool, &values)?);
+            pairs += &format!("({start}{}){repeat} ", self.rule("", choice(tool, &values)?)?);
         }
         Ok(pairs + &end)
     }

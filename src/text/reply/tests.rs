@@ -1,1 +1,272 @@
+//! The parser against what real templates write, and on odd, cut and random text.
 
+use std::time::{Duration, Instant};
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::Index;
+use proptest::test_runner::RngSeed;
+use serde_json::{Value, json};
+
+use super::samples::recorded;
+use super::*;
+
+#[derive(Debug, Default, PartialEq)]
+struct Message {
+    reasoning: String,
+    content: String,
+    /// Names and arguments.
+    calls: Vec<(String, String)>,
+}
+
+impl Message {
+    fn arguments(&self) -> Vec<Value> {
+        self.calls.iter().map(|(_, arguments)| serde_json::from_str(arguments).unwrap()).collect()
+    }
+}
+
+fn parse_pieces<'a>(
+    format: &str,
+    prompt: &str,
+    tool: &Value,
+    pieces: impl Iterator<Item = &'a str>,
+) -> Message {
+    let format = Format::named(format);
+    let mut parser =
+        Parser::new(format, format.thinking_after(prompt), vec![Tool::new(tool).unwrap()], false);
+    let (mut parts, mut message) = (Vec::new(), Message::default());
+    pieces.for_each(|piece| parser.push(piece, false, &mut parts));
+    parser.push("", true, &mut parts);
+    for part in parts {
+        match part {
+            Part::Reasoning(text) => message.reasoning += &text,
+            Part::Content(text) => message.content += &text,
+            Part::Call(call) => message.calls.push((call.name, call.arguments)),
+        }
+    }
+    message
+}
+
+/// Parses a text whole and character by character, which must give the same.
+fn parse_with(format: &str, prompt: &str, tool: &Value, text: &str) -> Message {
+    let whole = parse_pieces(format, prompt, tool, [text].into_iter());
+    assert_eq!(parse_pieces(format, prompt, tool, text.split_inclusive(|_| true)), whole, "{format}: {text}");
+    whole
+}
+
+fn parse(format: &str, text: &str) -> Message {
+    parse_with(format, "", &json!({"function": {"name": "f"}}), text)
+}
+
+/// With a call of `f` for each of the arguments.
+fn message(reasoning: &str, content: &str, arguments: &[&str]) -> Message {
+    let calls = arguments.iter().map(|&arguments| ("f".into(), arguments.into())).collect();
+    Message { reasoning: reasoning.into(), content: content.into(), calls }
+}
+
+#[test]
+fn what_real_templates_write_gives_the_message_back() {
+    let recorded = recorded();
+    for sample in &recorded.samples {
+        let found = parse_with(&sample.format, &sample.prompt, &recorded.tool, &sample.text);
+        assert_eq!(
+            (&found.reasoning, &found.content, &found.arguments()),
+            (&sample.reasoning, &sample.content, &sample.arguments),
+            "{}",
+            sample.template
+        );
+        assert!(found.calls.iter().all(|(name, _)| name == "write"), "{}", sample.template);
+    }
+}
+
+#[test]
+#[ignore = "needs LLAMA_CPP_MODELS, the models folder of llama.cpp's source"]
+fn real_templates_show_their_format() {
+    let folder = std::env::var("LLAMA_CPP_MODELS").unwrap();
+    for sample in recorded().samples {
+        let source =
+            std::fs::read_to_string(format!("{folder}/templates/{}.jinja", sample.template)).unwrap();
+        assert_eq!(Format::detect(&source).name, sample.format, "{}", sample.template);
+    }
+}
+
+#[test]
+fn no_format_hides_another() {
+    Format::all().for_each(|format| assert_eq!(Format::detect(&format.template()).name, format.name));
+}
+
+#[test]
+fn a_call_cut_short_is_content() {
+    let recorded = recorded();
+    for sample in recorded.samples.iter().filter(|sample| !sample.arguments.is_empty()) {
+        for (cut, _) in sample.text.char_indices() {
+            let text = &sample.text[..cut];
+            let found = parse_pieces(&sample.format, &sample.prompt, &recorded.tool, [text].into_iter());
+            assert!(sample.arguments.starts_with(&found.arguments()), "{text}");
+            if text.ends_with("&amp;") {
+                assert!(found.calls.is_empty() && found.content.contains("write"), "{text}");
+                assert!(found.content.ends_with("&amp;"), "{text}");
+            }
+        }
+    }
+}
+
+#[test]
+fn calls_are_found_wherever_they_stand() {
+    let call = r#"<tool_call>{"name": "f", "arguments": {"n": 1.10}}</tool_call>"#;
+    let arguments = r#"{"n": 1.10}"#;
+    for (text, expected) in [
+        (format!("<think>Hm.\n{call}"), message("Hm.", "", &[arguments])),
+        (format!("<think>Hm.{call}</think>"), message("Hm.", "", &[arguments])),
+        (format!("So:\n{call}\n{call}\nDone."), message("", "So:\nDone.", &[arguments; 2])),
+        (call.replace("</tool_call>", "").repeat(2), message("", "", &[arguments; 2])),
+        (format!("<think>Use <tool_call>.</think>{call}"), message("Use <tool_call>.", "", &[arguments])),
+        (format!("<tool_call>{{no}} {call}"), message("", "<tool_call>{no}", &[arguments])),
+        (r#"<tool_call>{"arguments": "{\"n\": 1.10}", "name": "f"}"#.into(), message("", "", &[arguments])),
+        (r#"<tool_call>{"name": "f"}</tool_"#.into(), message("", "", &["{}"])),
+    ] {
+        assert_eq!(parse("Hermes", &text), expected, "{text}");
+    }
+}
+
+#[test]
+fn text_that_only_looks_like_markers_stays() {
+    for text in
+        ["  a <think>b</think> \n", "<thin", "x <tool_call>", r#"<tool_call>{"name": "f", "arguments": 1}"#]
+    {
+        assert_eq!(parse("Hermes", text), message("", text, &[]));
+    }
+    for text in [r#"{"name": "f"}"#, r#"{"name": "Ann", "parameters": {}}"#] {
+        assert_eq!(parse("Llama 3", text), message("", text, &[]));
+    }
+}
+
+#[test]
+fn the_prompt_may_open_or_close_the_reasoning() {
+    let tool = json!({"function": {"name": "f"}});
+    assert_eq!(parse_with("Hermes", "<think>\n", &tool, "a\n</think>\n\nb"), message("a", "b", &[]));
+    assert_eq!(parse_with("Hermes", "<think>\n", &tool, "<think>\na"), message("a", "", &[]));
+    assert_eq!(parse_with("Hermes", "<think>\n\n</think>\n\n", &tool, "b"), message("", "b", &[]));
+}
+
+#[test]
+fn forms_that_models_write_and_templates_do_not() {
+    let analysis = "<|channel|>analysis<|message|>a<|end|><|start|>assistant";
+    let preamble = "<|channel|>commentary<|message|>b<|end|><|start|>assistant";
+    let call = "<|channel|>commentary to=functions.f <|constrain|>json<|message|>{}";
+    let list = r#"[{"name": "f", "arguments": {}}, {"arguments": {}, "name": "f"}]"#;
+    for (format, text, expected) in [
+        ("gpt-oss", &*[analysis, preamble, analysis, call].concat(), message("aa", "b", &["{}"])),
+        ("gpt-oss", "<|channel|>final <|constrain|>JSON<|message|>{}", message("", "{}", &[])),
+        ("Granite 3", &format!("<|tool_call|>{list}"), message("", "", &["{}"; 2])),
+        ("Granite 3", &format!("<tool_call>{list}"), message("", "", &["{}"; 2])),
+        ("Granite 3", &format!("<|tool_call|>{}", &list[..38]), message("", r#", {"arg"#, &["{}"])),
+        ("Granite 3.3", "<think>a</think><response>b</response>", message("a", "b", &[])),
+        ("Qwen XML", "b\n<function=f>\n</function>\n</tool_call>", message("", "b", &["{}"])),
+        ("GLM 4.7", "<tool_call>f</tool_call>", message("", "", &["{}"])),
+        ("Llama 3", r#"{"type": "function", "name": "f", "parameters": {}}"#, message("", "", &["{}"])),
+    ] {
+        assert_eq!(parse(format, text), expected, "{text}");
+    }
+}
+
+#[test]
+fn arguments_in_tags_get_their_types_from_the_schema() {
+    for (schema, text, expected) in [
+        (json!({"type": "string"}), "12", json!("12")),
+        (json!({"type": "string"}), "\"a\"", json!("\"a\"")),
+        (json!({"type": "integer"}), " 12 ", json!(12)),
+        (json!({"type": "integer"}), "many", json!("many")),
+        (json!({"type": ["string", "null"]}), "None", json!(null)),
+        (json!({"anyOf": [{"type": "string"}, {"type": "null"}]}), "12", json!("12")),
+        (json!({"enum": ["1", "2"]}), "1", json!("1")),
+        (json!({"$ref": "#/$defs/word"}), "[1]", json!("[1]")),
+        (json!({"$ref": "#/$defs/loop"}), "1", json!("1")),
+        (json!(null), "[1]", json!([1])),
+    ] {
+        let definitions = json!({"word": {"type": "string"}, "loop": {"$ref": "#/$defs/loop"}});
+        let parameters = json!({"properties": {"k": schema}, "$defs": definitions});
+        let tool = json!({"function": {"name": "f", "parameters": parameters}});
+        let text = format!("<tool_call>f<arg_key>k</arg_key><arg_value>{text}</arg_value></tool_call>");
+        assert_eq!(parse_with("GLM 4.7", "", &tool, &text).arguments(), [json!({"k": expected})], "{schema}");
+    }
+}
+
+#[test]
+fn time_is_linear_and_nesting_is_limited() {
+    for (format, start, repeated) in [
+        ("Hermes", r#"<tool_call>{"name": "f", "arguments": {"a": ""#, "</tool_call>"),
+        ("Hermes", "", "<tool_call>"),
+        ("Hermes", "<tool_call>", "    "),
+        ("Hermes", r#"<tool_call>{"a":"#, "[[[["),
+        ("Gemma 4", "<|tool_call>call:f{a:", "[[[["),
+        ("Qwen XML", "", "<tool_call><function=f><parameter=a></parameter>x"),
+        ("Qwen XML", "", "<function="),
+        ("Hermes", "", " \n\n "),
+    ] {
+        let (text, began) = (start.to_owned() + &repeated.repeat(400_000 / repeated.len()), Instant::now());
+        assert!(parse(format, &text) == message("", &text, &[]), "{format}: {repeated}");
+        assert!(began.elapsed() < Duration::from_secs(20), "{format}: {repeated}");
+    }
+}
+
+fn stopped<'a>(stops: &[String], pieces: impl IntoIterator<Item = &'a str>) -> (String, Option<String>) {
+    let (mut stops, mut shown) = (Stops::new(stops.to_vec()).unwrap(), String::new());
+    for piece in pieces {
+        let (text, stop) = stops.push(piece);
+        shown += &text;
+        if stop.is_some() {
+            return (shown, stop);
+        }
+    }
+    (shown + &stops.flush(), None)
+}
+
+#[test]
+fn stop_strings_cut_exactly() {
+    let stops = ["STOP".to_owned(), String::new()];
+    assert_eq!(stopped(&stops, ["a bS", "TO", "Pc"]), ("a b".into(), Some("STOP".into())));
+    assert_eq!(stopped(&stops, ["ST", "ST", "OP"]), ("ST".into(), Some("STOP".into())));
+    assert_eq!(stopped(&stops, ["a S", "TO"]), ("a STO".into(), None));
+    assert!(Stops::new(vec!["a".repeat(1025)]).is_err());
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(7), ..ProptestConfig::default() })]
+
+    #[test]
+    fn a_damaged_reply_is_the_same_however_it_is_cut(
+        sample: Index,
+        edits in vec((any::<Index>(), 0..12usize, any::<Index>()), 0..5),
+        widths in vec(1..9usize, 1..9),
+    ) {
+        let recorded = recorded();
+        let sample = sample.get(&recorded.samples);
+        let format = Format::named(&sample.format);
+        let noise = vec!["", " ", "\n", "\"", "\\", "{", "}", "[", "]", ",", "é", "1e999", "\\ud83e", &sample.text];
+        let noise = [noise, format.prose_markers(), format.call_markers()].concat();
+        let mut text = sample.text.clone();
+        for (at, length, insert) in edits {
+            let at = text.floor_char_boundary(at.index(text.len() + 1));
+            text.replace_range(at..text.floor_char_boundary(at + length), insert.get::<&str>(&noise));
+        }
+        let (mut rest, mut widths) = (&text[..], widths.iter().cycle());
+        let pieces = std::iter::from_fn(|| {
+            let piece;
+            (piece, rest) = rest.split_at(rest.ceil_char_boundary(*widths.next()?));
+            (!piece.is_empty()).then_some(piece)
+        });
+        let whole = parse_with(&sample.format, &sample.prompt, &recorded.tool, &text);
+        prop_assert!(whole.arguments().iter().all(Value::is_object));
+        prop_assert_eq!(parse_pieces(&sample.format, &sample.prompt, &recorded.tool, pieces), whole);
+    }
+
+    #[test]
+    fn stops_are_the_same_however_the_text_is_cut(stops in vec("[abé]{1,4}", 1..4), pieces in vec("[abé]{0,3}", 0..9)) {
+        let whole = pieces.concat();
+        let (shown, stop) = stopped(&stops, pieces.iter().map(String::as_str));
+        prop_assert!(stops.iter().all(|stop| !shown.contains(stop)));
+        prop_assert!(stop.as_ref().map_or(whole == shown, |stop| whole.starts_with(&(shown.clone() + stop))));
+        prop_assert_eq!((shown, stop), stopped(&stops, [&whole[..]]));
+    }
+}

@@ -43,13 +43,14 @@ impl Tool {
 
     /// The plain schemas among which a part of the schema chooses, through references and unions.
     pub fn alternatives<'a>(&'a self, schema: &'a Value) -> Vec<&'a Value> {
-        let (mut open, mut plain) = (vec![schema], Vec::new());
+        let (mut open, mut plain) = (vec![schema], Vec::<&Value>::new());
         for _ in 0..MAX_ALTERNATIVES {
             let Some(schema) = open.pop() else { break };
             let only = schema["allOf"].as_array().filter(|parts| parts.len() == 1);
             match (self.target(schema), schema["anyOf"].as_array().or(schema["oneOf"].as_array()).or(only)) {
                 (Some(target), _) => open.push(target),
                 (None, Some(union)) if schema["type"].is_null() => open.extend(union.iter().rev()),
+                _ if plain.iter().any(|&seen| std::ptr::eq(seen, schema)) => {}
                 _ => plain.push(schema),
             }
         }
