@@ -5,6 +5,8 @@
 
 mod cli;
 
+mod server;
+
 mod engine;
 
 mod hub;

@@ -17,6 +17,11 @@ const UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
 pub struct Size(pub u64);
 
 impl Size {
+    /// For llama.cpp's flags in which a bare number is MiB.
+    pub fn parse_or_mib(text: &str) -> Result<Self, String> {
+        if text.parse::<f64>().is_ok() { format!("{text}M").parse() } else { text.parse() }
+    }
+
     /// The shortest convenient spelling for a flag that is at least this size.
     pub fn as_flag(self) -> String {
         match self.0 {

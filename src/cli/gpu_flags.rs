@@ -5,7 +5,7 @@ use regex_automata::meta::Regex;
 
 use super::flags::from_one_to;
 use crate::settings::{GpuSettings, Override};
-use crate::size::{MIB, Size};
+use crate::size::Size;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum SplitMode {
@@ -46,11 +46,7 @@ fn sizes(text: &str) -> Result<List<u64>, String> {
 
 /// A bare number is MiB.
 fn margins(text: &str) -> Result<List<u64>, String> {
-    list(text, |size| {
-        size.parse::<u32>()
-            .map(|count| u64::from(count) * MIB)
-            .or_else(|_| size.parse::<Size>().map(|size| size.0))
-    })
+    list(text, |size| Size::parse_or_mib(size).map(|size| size.0))
 }
 
 fn shares(text: &str) -> Result<List<f64>, String> {

@@ -28,6 +28,9 @@ const ALIASES: &[(&str, &str)] = &[
     ("-ot", "--override-tensor"),
     ("-cmoe", "--cpu-moe"),
     ("-ncmoe", "--n-cpu-moe"),
+    ("-np", "--parallel"),
+    ("-cram", "--cache-ram"),
+    ("-rea", "--reasoning"),
     ("-sys", "--system-prompt"),
     ("-no-cnv", "--raw"),
     ("--no-conversation", "--raw"),
@@ -68,7 +71,7 @@ const FOREIGN: &[(&str, Value, Verdict)] = &[
     ),
     ("-fa --flash-attn --log-colors --color", Value::Perhaps, NO_EFFECT),
     (
-        "-np --parallel -tb --threads-batch -lv --verbosity --log-verbosity --log-file --prio --poll",
+        "--parallel -tb --threads-batch -lv --verbosity --log-verbosity --log-file --prio --poll",
         Value::One,
         NO_EFFECT,
     ),
@@ -83,6 +86,34 @@ const FOREIGN: &[(&str, Value, Verdict)] = &[
         NO_EFFECT,
     ),
     ("--log-disable --log-timestamps --no-log-timestamps --log-prefix", Value::None, NO_EFFECT),
+    (
+        "--metrics --slots --no-slots --props -cb --cont-batching -nocb --no-cont-batching --cache-prompt \
+         --swa-full --webui --no-webui --no-ui --no-mmproj --prefill-assistant --no-kv-unified",
+        Value::None,
+        NO_EFFECT,
+    ),
+    (
+        "--threads-http -to --timeout --cache-reuse -sps --slot-prompt-similarity --slot-save-path --keep",
+        Value::One,
+        NO_EFFECT,
+    ),
+    (
+        "-ctxcp --ctx-checkpoints --swa-checkpoints",
+        Value::One,
+        Verdict::Ignore("there are as many checkpoints as --cache-ram holds"),
+    ),
+    (
+        "--reasoning-format",
+        Value::One,
+        Verdict::Refuse("thoughts always go to reasoning_content; drop the flag", &["auto", "deepseek"]),
+    ),
+    ("--ssl-* --api-prefix --path", Value::One, Verdict::Refuse("put a reverse proxy in front", &[])),
+    ("-mm --mmproj", Value::One, Verdict::Refuse("preheat reads only text; drop the flag", &[])),
+    (
+        "--embedding --embeddings --rerank --reranking",
+        Value::None,
+        Verdict::Refuse("preheat only generates text; drop the flag", &[]),
+    ),
     ("--spec-* --draft* -ctkd -ctvd -ngld -md --model-draft", Value::One, NO_DRAFTS),
     (
         "--rope-* --yarn-*",
@@ -107,7 +138,11 @@ const FOREIGN: &[(&str, Value, Verdict)] = &[
         Verdict::Refuse("ask for the format in the prompt", &[]),
     ),
     ("--override-kv", Value::One, Verdict::Refuse("change the key in a copy of the model", &[])),
-    ("--models-preset", Value::One, Verdict::Refuse("choose one model with -m", &[])),
+    (
+        "--models-preset --models-dir --models-max",
+        Value::One,
+        Verdict::Refuse("choose one model with -m", &[]),
+    ),
     ("--context-shift", Value::None, Verdict::Refuse("raise -c instead", &[])),
     (
         "-e --escape",
@@ -163,7 +198,7 @@ pub fn translate(root: &Command, arguments: impl Iterator<Item = OsString>) -> T
                 let value = next_value(kind).map(|value| value.to_string_lossy().into_owned());
                 let value = attached.or(value.as_deref()).unwrap_or_default();
                 match verdict {
-                    Verdict::Ignore(reason) => out.ignored.entry(reason).or_default().push(name.into()),
+                    Verdict::Ignore(reason) => out.ignored.entry(reason).or_default().push(typed.into()),
                     Verdict::Refuse(_, harmless) if harmless.contains(&value) => {}
                     Verdict::Refuse(remedy, _) => {
                         out.refused.push(format!("{} ({remedy})", [name, value].join(" ").trim()))

@@ -62,8 +62,18 @@ pub fn planned_engine(
     plan: Plan,
     warmup: Option<Reach>,
 ) -> Result<Engine> {
+    metered_engine(source, settings, plan, warmup, &Meter::default())
+}
+
+/// The same, for a caller that shows the progress elsewhere too.
+pub fn metered_engine(
+    source: Source,
+    settings: &Settings,
+    plan: Plan,
+    warmup: Option<Reach>,
+    meter: &Meter,
+) -> Result<Engine> {
     let start = Instant::now();
-    let meter = &Meter::default();
     let (engine, report) = with_progress(meter, || {
         let mut engine = load(source, settings, plan, meter)?;
         let report = warmup.map(|reach| engine.warm(reach, meter)).transpose()?;

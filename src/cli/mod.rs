@@ -15,6 +15,7 @@ mod plan;
 mod pull;
 mod replay;
 mod run;
+mod serve;
 mod status;
 mod template_flags;
 mod terminal;
@@ -44,6 +45,7 @@ struct Arguments {
 
 const EXAMPLES: &str = "Examples:
   preheat run -hf ibm-granite/granite-3.1-1b-a400m-instruct -p \"Explain how a heat pump works.\"
+  preheat serve -m model.gguf --port 8080
   preheat plan -m model.gguf --ram 16G
   preheat warmup -m model.gguf && preheat status -m model.gguf";
 
@@ -51,6 +53,8 @@ const EXAMPLES: &str = "Examples:
 enum Command {
     /// Answer a prompt, or chat
     Run(run::Arguments),
+    /// Serve the APIs of OpenAI and Anthropic, ready only when warm
+    Serve(Box<serve::Arguments>),
     /// Bring every expert into memory, run it, and check that it stayed
     Warmup(warmup::Arguments),
     /// Show which experts are in the page cache
@@ -88,6 +92,7 @@ pub fn main() -> ExitCode {
 
     let result = match command {
         Command::Run(arguments) => run::main(arguments),
+        Command::Serve(arguments) => serve::main(*arguments),
         Command::Warmup(arguments) => warmup::main(arguments),
         Command::Status(arguments) => status::main(arguments),
         Command::Plan(arguments) => plan::main(arguments),

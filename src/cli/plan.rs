@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::flags::LoadFlags;
+use super::serve::CapacityFlags;
 use super::terminal;
 use crate::backend::Device;
 use crate::engine::Source;
@@ -19,13 +20,22 @@ pub struct Arguments {
     json: bool,
     #[command(flatten)]
     load: LoadFlags,
+    // With any of these, the plan is that of `serve`.
+    #[command(flatten)]
+    capacity: CapacityFlags,
 }
 
 pub fn main(arguments: Arguments) -> Result<()> {
-    let (source, settings) = (Source::open(&arguments.load.engine.model.path()?)?, arguments.load.settings());
+    let source = Source::open(&arguments.load.engine.model.path()?)?;
+    let serving = arguments.capacity.are_given().then(|| arguments.capacity.capacity().serving());
+    let settings = Settings { serving, ..arguments.load.settings() };
     let plan = source.plan(&settings, true)?;
     let report = Report { plan: &plan, settings: &settings };
     if arguments.json { terminal::line(report.json()) } else { report.print(&source) }
+}
+
+pub fn json(plan: &Plan, settings: &Settings) -> Value {
+    Report { plan, settings }.json()
 }
 
 struct Report<'a> {
@@ -179,13 +189,17 @@ impl Report<'_> {
                 format!("for batches of {batch} ({})", origin(settings.batch.is_some(), "-ub"))
             }
             (Item::Staging, Device::Gpu(_)) => "two buffers that prefill streams experts through".into(),
+            (Item::Staging, _) if !has_gpus => "a page of the KV cache, while it is copied".into(),
             (Item::Staging, _) => "page-locked buffers to and from the GPUs".into(),
             (Item::Bookkeeping, Device::Gpu(_)) => "the slot table".into(),
             (Item::Bookkeeping, _) => "the tables of tensors, experts and tokens".into(),
-            (Item::Program, _) if has_gpus => {
-                "code, threads, the vocabulary, the sampler and the GPU driver".into()
+            (Item::Program, _) => {
+                let work =
+                    if settings.serving.is_some() { "the requests at their limits" } else { "the sampler" };
+                let last =
+                    if has_gpus { format!(", {work} and the GPU driver") } else { format!(" and {work}") };
+                format!("code, threads, the vocabulary{last}")
             }
-            (Item::Program, _) => "code, threads, the vocabulary and the sampler".into(),
             (Item::PageTables, _) => "8 bytes for each 4 KiB of the above".into(),
         }
     }

@@ -4,10 +4,10 @@ pub mod batching;
 mod break_even;
 mod costs;
 mod generate;
-#[allow(dead_code)]
 pub mod reply;
 pub mod sampling;
 mod setup;
+mod status;
 mod warmup;
 
 use std::iter::once;
@@ -19,6 +19,7 @@ use batching::{Limits, Runner};
 pub use costs::{TokenCosts, measure_peaks};
 pub use generate::{Generation, Stop};
 pub use setup::Source;
+pub use status::ExpertMap;
 pub use warmup::{Reach, WarmupReport};
 
 use crate::backend::cuda::Gpu;

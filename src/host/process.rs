@@ -60,6 +60,15 @@ pub fn resident_bytes() -> u64 {
     field_bytes(&read_text("/proc/self/status"), "VmRSS").unwrap_or(0)
 }
 
+/// Gives the heap's free pages back to the kernel. glibc otherwise keeps them, for each thread apart.
+pub fn return_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the call has no preconditions.
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}
+
 /// The time since the process was forked, up to 10 ms too long. Without `/proc`, since the first call.
 pub fn seconds_since_process_start() -> f64 {
     static FIRST_CALL: LazyLock<Instant> = LazyLock::new(Instant::now);

@@ -31,6 +31,8 @@ pub struct Tally {
     pub uses: u64,
     /// Those that found it in memory, and not thanks to a prefetch.
     pub hits: u64,
+    /// Of an expert into the host's memory.
+    pub reads: u64,
     pub disk_bytes: u64,
     pub vram: VramTally,
 }
@@ -87,6 +89,19 @@ impl Pager {
 
     fn vram_slot(&self, expert: ExpertId) -> Option<VramSlot> {
         self.vram.as_ref()?.promoter.slot_of(expert)
+    }
+
+    pub fn card_of(&self, expert: ExpertId) -> Option<usize> {
+        self.vram_slot(expert).map(|slot| slot.card)
+    }
+
+    /// Whether the host has `expert`, by our own account.
+    pub fn holds(&self, expert: ExpertId) -> bool {
+        self.policy.resident_slot(expert).is_some()
+    }
+
+    pub fn recent_uses(&self, expert: ExpertId) -> f64 {
+        self.policy.heat().uses(expert)
     }
 
     /// Marks the experts of a layer's routing that are in VRAM.
@@ -358,6 +373,7 @@ impl Pager {
         while let Some(command) = self.policy.next_command() {
             match command {
                 Command::Read(expert, slot, priority) => {
+                    self.tally.reads += 1;
                     let first_time = !std::mem::replace(&mut self.was_read[expert.index()], true);
                     // Where the kernel will not say, a first read goes through the page cache in case it is there.
                     let pinned = matches!(self.store, Store::Pinned(_));

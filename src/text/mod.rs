@@ -1,7 +1,6 @@
 //! From text to tokens and back: the tokenizer, chat templates, prompt files and streamed UTF-8.
 
 mod file;
-#[allow(dead_code)]
 pub mod reply;
 mod stream;
 mod template;

@@ -9,5 +9,6 @@ mod machines;
 mod memory;
 mod profiles;
 mod reading;
+mod serve;
 mod support;
 mod warmup;

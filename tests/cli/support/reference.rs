@@ -80,6 +80,10 @@ impl Reference {
         FIXTURES.iter().map(read).collect()
     }
 
+    pub fn tolerance(&self) -> f32 {
+        self.note.tolerance
+    }
+
     /// A sandbox with the model and its tokens.
     pub fn sandbox(&self) -> Sandbox {
         let sandbox = Sandbox::new(&self.model);

@@ -1,0 +1,125 @@
+//! An error as a client gets it, in the shape of the API that it called.
+
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value, json};
+
+use crate::error::Error;
+
+/// A message may quote a request, so its middle is left out beyond this.
+const MAX_MESSAGE_BYTES: usize = 2048;
+
+pub type Outcome<T = Response> = Result<T, Failure>;
+
+#[derive(Clone, Debug)]
+pub struct Failure {
+    pub status: StatusCode,
+    pub message: String,
+    /// If the prompt was too long: its tokens, and the context's.
+    counts: Option<(usize, usize)>,
+}
+
+/// Returns early with a 400.
+macro_rules! refuse {
+    ($($message:tt)+) => {
+        return Err($crate::server::failure::Failure::bad_request(format!($($message)+)))
+    };
+}
+pub(super) use refuse;
+
+impl Failure {
+    pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
+        let mut message = message.into();
+        if message.len() > MAX_MESSAGE_BYTES {
+            let edges = [MAX_MESSAGE_BYTES / 2, message.len() - MAX_MESSAGE_BYTES / 2];
+            let [start, end] = edges.map(|edge| message.floor_char_boundary(edge));
+            message = format!("{}…{}", &message[..start], &message[end..]);
+        }
+        Self { status, message, counts: None }
+    }
+
+    pub fn bad_request(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    pub fn busy(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::TOO_MANY_REQUESTS, message)
+    }
+
+    pub fn unavailable(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
+    }
+
+    pub fn internal(cause: impl ToString) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, cause.to_string())
+    }
+
+    pub fn stopping() -> Self {
+        Self::unavailable("the server is stopping; try again when it is back")
+    }
+
+    /// Agents look for the words "prompt is too long" or "context length" to know that they should compact a chat.
+    pub fn check_length(tokens: usize, context: usize) -> Outcome<()> {
+        if tokens > context {
+            let message = format!(
+                "the prompt is too long: {tokens} tokens, and the maximum context length is {context}; \
+                 shorten it, or raise -c"
+            );
+            return Err(Self { counts: Some((tokens, context)), ..Self::bad_request(message) });
+        }
+        Ok(())
+    }
+
+    fn kind(&self) -> &'static str {
+        match self.status.as_u16() {
+            401 => "authentication_error",
+            403 => "permission_error",
+            404 => "not_found_error",
+            413 => "request_too_large",
+            429 => "rate_limit_error",
+            503 => "overloaded_error",
+            500.. => "api_error",
+            _ => "invalid_request_error",
+        }
+    }
+
+    pub fn for_openai(&self) -> Value {
+        let mut error = json!({ "message": self.message, "type": self.kind(), "param": null, "code": null });
+        if let Some((tokens, context)) = self.counts {
+            error["code"] = "context_length_exceeded".into();
+            (error["n_prompt_tokens"], error["n_ctx"]) = (tokens.into(), context.into());
+        }
+        json!({ "error": error })
+    }
+
+    pub fn for_anthropic(&self) -> Value {
+        json!({ "type": "error", "error": { "type": self.kind(), "message": self.message } })
+    }
+}
+
+/// Before a request is run, whatever goes wrong comes of what it asked: also a template that fails on its messages.
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::bad_request(error.to_string())
+    }
+}
+
+/// In OpenAI's shape. It also rides along, so that the guard can give it another.
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        let mut response = (self.status, json_response(self.for_openai())).into_response();
+        if matches!(self.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
+            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+        }
+        response.extensions_mut().insert(self);
+        response
+    }
+}
+
+pub fn json_text(value: impl serde::Serialize) -> String {
+    serde_json::to_string(&value).expect("its keys are strings")
+}
+
+pub fn json_response(value: impl serde::Serialize) -> Response {
+    ([(header::CONTENT_TYPE, "application/json")], json_text(value)).into_response()
+}

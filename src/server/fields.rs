@@ -1,0 +1,130 @@
+//! A JSON object from a request, taken apart so that every complaint names its field.
+
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use super::failure::{Failure, Outcome, refuse};
+
+const OTHER_SAMPLER: &str = "use temperature, top_k, top_p, min_p and the penalties";
+
+/// Fields that would change the result, the values with which they would not, and the remedy. Any other that is
+/// not read is ignored.
+const UNSUPPORTED: &[(&str, &[&str], &str)] = &[
+    ("n n_cmpl best_of", &["1"], "send a request for each answer"),
+    ("echo", &["false"], "put the prompt before the answer yourself"),
+    ("suffix", &["\"\""], "write the model's own tokens for filling in into the prompt"),
+    ("functions function_call", &["[]"], "use tools and tool_choice"),
+    ("grammar", &["\"\""], "use response_format with a JSON schema"),
+    ("guided_json guided_regex guided_choice guided_grammar structured_outputs", &[], "use response_format"),
+    ("modalities", &["[\"text\"]"], "only text is generated"),
+    ("audio", &[], "only text is generated"),
+    ("web_search_options mcp_servers container", &["[]"], "offer a tool, and run it in the client"),
+    ("lora", &["[]"], "merge it into the model first"),
+    ("chat_template", &[], "start the server with --chat-template"),
+    ("min_tokens", &["0"], "use ignore_eos"),
+    ("n_probs", &["0"], "use logprobs"),
+    ("post_sampling_probs", &["false"], "logprobs are those before sampling"),
+    ("stop_token_ids", &["[]"], "use stop"),
+    ("mirostat dry_multiplier xtc_probability dynatemp_range top_a", &["0", "0.0"], OTHER_SAMPLER),
+    ("typical_p tfs_z", &["1", "1.0"], OTHER_SAMPLER),
+    ("top_n_sigma", &["-1", "-1.0", "0", "0.0"], OTHER_SAMPLER),
+    ("samplers", &[], OTHER_SAMPLER),
+];
+
+pub struct Fields {
+    /// Of the object in the request, as in `messages[2].`.
+    path: String,
+    map: Map<String, Value>,
+}
+
+impl Fields {
+    pub fn parse(body: &[u8]) -> Outcome<Self> {
+        match serde_json::from_slice(body) {
+            Ok(Value::Object(map)) => Ok(Self { path: String::new(), map }),
+            Ok(_) => refuse!("the body must be a JSON object"),
+            Err(cause) => refuse!("the body is not JSON: {cause}"),
+        }
+    }
+
+    /// The full name of a field.
+    pub fn name(&self, key: &str) -> String {
+        format!("`{}{key}`", self.path)
+    }
+
+    /// A null is as good as nothing.
+    pub fn peek(&self, key: &str) -> Option<&Value> {
+        self.map.get(key).filter(|value| !value.is_null())
+    }
+
+    pub fn take<T: DeserializeOwned>(&mut self, key: &str) -> Outcome<Option<T>> {
+        let value = self.map.get_mut(key).map(Value::take).unwrap_or_default();
+        serde_json::from_value(value)
+            .map_err(|cause| Failure::bad_request(format!("{} is wrong: {cause}", self.name(key))))
+    }
+
+    /// The first that is given of several names for one thing.
+    pub fn take_any<T: DeserializeOwned>(&mut self, keys: &[&str]) -> Outcome<Option<T>> {
+        keys.iter().find_map(|key| self.take(key).transpose()).transpose()
+    }
+
+    pub fn require<T: DeserializeOwned>(&mut self, key: &str) -> Outcome<T> {
+        self.take(key)?.ok_or_else(|| Failure::bad_request(format!("{} is missing", self.name(key))))
+    }
+
+    /// An inner object, which is empty if it is not given.
+    pub fn object(&mut self, key: &str) -> Outcome<Self> {
+        Ok(Self { map: self.take(key)?.unwrap_or_default(), path: format!("{}{key}.", self.path) })
+    }
+
+    /// The objects of a list.
+    pub fn objects(&mut self, key: &str) -> Outcome<Vec<Self>> {
+        let maps: Vec<Map<_, _>> = self.take(key)?.unwrap_or_default();
+        let at = |(index, map)| Self { path: format!("{}{key}[{index}].", self.path), map };
+        Ok(maps.into_iter().enumerate().map(at).collect())
+    }
+
+    /// A field that is a string or a list of typed parts, as the latter.
+    pub fn parts(&mut self, key: &str) -> Outcome<Vec<Self>> {
+        if let Some(text @ Value::String(_)) = self.map.get_mut(key) {
+            let mut part = serde_json::json!([{ "type": "text" }]);
+            part[0]["text"] = text.take();
+            *text = part;
+        }
+        self.objects(key)
+    }
+
+    /// The text of one such part.
+    pub fn part_text(mut self) -> Outcome<String> {
+        match &*self.require::<String>("type")? {
+            "text" => self.require("text"),
+            other => refuse!("{} is {other:?}, and only text is supported; leave it out", self.name("type")),
+        }
+    }
+
+    /// The text of all the parts, a line each.
+    pub fn text(&mut self, key: &str) -> Outcome<String> {
+        Ok(self.parts(key)?.into_iter().map(Self::part_text).collect::<Outcome<Vec<_>>>()?.join("\n"))
+    }
+
+    pub fn set(&mut self, key: &str, value: impl Into<Value>) {
+        self.map.insert(key.into(), value.into());
+    }
+
+    pub fn into_value(self) -> Value {
+        self.map.into()
+    }
+
+    /// Refuses, in one message, all that preheat lacks.
+    pub fn check_supported(&self) -> Outcome<()> {
+        let mut refused = Vec::new();
+        for (keys, harmless, remedy) in UNSUPPORTED {
+            let matters =
+                |key: &&str| self.peek(key).is_some_and(|value| !harmless.contains(&&*value.to_string()));
+            refused.extend(keys.split(' ').filter(matters).map(|key| format!("`{key}` ({remedy})")));
+        }
+        if !refused.is_empty() {
+            refuse!("these fields are not supported: {}", refused.join("; "));
+        }
+        Ok(())
+    }
+}

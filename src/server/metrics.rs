@@ -1,0 +1,136 @@
+//! What `/metrics` tells Prometheus.
+
+use axum::http::StatusCode;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::{Metric, Registry};
+
+use super::worker::{Phase, Status};
+use crate::engine::ExpertMap;
+use crate::engine::batching::Load;
+use crate::residency::Tally;
+
+/// By one label.
+type By<M> = Family<[(&'static str, String); 1], M>;
+
+/// A name, its help, and how to read it.
+type Reading<T> = (&'static str, &'static str, fn(&T) -> u64);
+
+const GAUGES: [Reading<Status>; 5] = [
+    ("ready", "1 if the model is loaded and warm", |status| (status.phase == Phase::Ready).into()),
+    ("requests_waiting", "Requests in the queue", |status| status.load.waiting as u64),
+    ("requests_running", "Requests being computed", |status| status.load.running as u64),
+    ("kv_pages_in_use", "Pages of the KV cache that requests hold", |status| status.load.pages_in_use as u64),
+    ("prompt_cache_bytes", "Saved pages and states", |status| status.load.saved_bytes),
+];
+
+const TOTALS: [Reading<(Load, Tally)>; 5] = [
+    ("batches", "Forward passes", |(load, _)| load.batches),
+    ("computed_tokens", "Tokens in those passes", |(load, _)| load.computed_tokens),
+    ("reused_tokens", "Tokens of prompts that were not computed again", |(load, _)| load.reused_tokens),
+    ("preemptions", "Requests sent back to the queue for want of context", |(load, _)| load.preemptions),
+    ("disk_read_bytes", "Weights read from disk", |(_, tally)| tally.disk_bytes),
+];
+
+pub struct Metrics {
+    pub generated_tokens: Counter,
+    pub abandoned_requests: Counter,
+    pub rewarmed_experts: Counter,
+    pub queue_seconds: Histogram,
+    pub first_token_seconds: Histogram,
+    pub token_seconds: Histogram,
+    pub request_seconds: Histogram,
+    responses: By<Counter>,
+    tier_bytes: By<Gauge>,
+    tier_experts: By<Gauge>,
+    tier_hits: By<Counter>,
+    tier_moves: By<Counter>,
+    gauges: [Gauge; GAUGES.len()],
+    totals: [Counter; TOTALS.len()],
+    registry: Registry,
+}
+
+fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
+    let metric = M::default();
+    registry.register(name, help, metric.clone());
+    metric
+}
+
+/// From a millisecond to over an hour.
+fn latency(registry: &mut Registry, name: &str, help: &str) -> Histogram {
+    let histogram = Histogram::new(exponential_buckets(0.001, 2.0, 23));
+    registry.register(name, help, histogram.clone());
+    histogram
+}
+
+/// The uses that a tier served, and the experts that moved to it.
+fn hits_and_moves(tally: &Tally, tier: u8) -> [u64; 2] {
+    match tier {
+        ExpertMap::DISK => [tally.uses - tally.hits, 0],
+        ExpertMap::RAM => [tally.hits.saturating_sub(tally.vram.uses.iter().sum()), tally.reads],
+        _ => [tally.vram.uses, tally.vram.promotions]
+            .map(|cards| cards[usize::from(tier - ExpertMap::FIRST_CARD)]),
+    }
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        let mut registry = Registry::with_prefix("preheat");
+        let all = &mut registry;
+        Self {
+            gauges: GAUGES.map(|(name, help, _)| add(all, name, help)),
+            totals: TOTALS.map(|(name, help, _)| add(all, name, help)),
+            generated_tokens: add(all, "generated_tokens", "Tokens of answers"),
+            abandoned_requests: add(all, "abandoned_requests", "Requests whose client left"),
+            rewarmed_experts: add(
+                all,
+                "rewarmed_experts",
+                "Experts read again after the kernel evicted them",
+            ),
+            responses: add(all, "responses", "HTTP responses"),
+            tier_bytes: add(all, "tier_bytes", "Bytes of the experts whose fastest tier this is"),
+            tier_experts: add(all, "tier_experts", "Experts whose fastest tier this is"),
+            tier_hits: add(all, "tier_hits", "Uses of an expert that this tier served"),
+            tier_moves: add(all, "tier_moves", "Experts read into RAM, or promoted to a GPU"),
+            queue_seconds: latency(all, "queue_seconds", "From a request's arrival to the start of its work"),
+            first_token_seconds: latency(all, "first_token_seconds", "From its arrival to its first token"),
+            token_seconds: latency(all, "token_seconds", "Between two of its tokens"),
+            request_seconds: latency(all, "request_seconds", "From its arrival to its end"),
+            registry,
+        }
+    }
+
+    pub fn count_response(&self, status: StatusCode) {
+        self.responses.get_or_create(&[("status", status.as_str().into())]).inc();
+    }
+
+    /// Adds what has happened since `before`, so that the counters outlast a sleep.
+    pub fn advance(&self, before: &Status, load: &Load, tally: &Tally) {
+        for (counter, (_, _, read)) in self.totals.iter().zip(TOTALS) {
+            counter.inc_by(read(&(*load, *tally)).saturating_sub(read(&(before.load, before.tally))));
+        }
+        for (tier, name) in (0..).zip(&before.experts.tier_names) {
+            let (now, then) = (hits_and_moves(tally, tier), hits_and_moves(&before.tally, tier));
+            for (index, family) in [&self.tier_hits, &self.tier_moves].into_iter().enumerate() {
+                family
+                    .get_or_create(&[("tier", name.clone())])
+                    .inc_by(now[index].saturating_sub(then[index]));
+            }
+        }
+    }
+
+    pub fn text(&self, status: &Status) -> String {
+        self.gauges.iter().zip(GAUGES).for_each(|(gauge, (_, _, read))| _ = gauge.set(read(status) as i64));
+        for (name, experts, bytes) in status.experts.totals() {
+            let label = [("tier", name.into())];
+            self.tier_experts.get_or_create(&label).set(experts as i64);
+            self.tier_bytes.get_or_create(&label).set(bytes as i64);
+        }
+        let mut text = String::new();
+        prometheus_client::encoding::text::encode(&mut text, &self.registry)
+            .expect("a string takes any text");
+        text
+    }
+}

@@ -1,0 +1,123 @@
+//! Loading, idling, sleeping and stopping.
+
+use std::net::TcpStream;
+
+use serde_json::{Value, json};
+
+use super::{CHAT, COMPLETIONS, Server, chat, completion, streamed};
+use crate::support::cards::column;
+use crate::support::machine::{MADE_UP, Machine};
+use crate::support::model::Model;
+use crate::support::page_cache::PageCache;
+use crate::support::process::wait_until;
+use crate::support::sandbox::Sandbox;
+use crate::support::{GIB, MIB, number};
+
+#[test]
+fn it_is_ready_only_when_warm_and_warms_again_what_is_evicted() {
+    let model = Model::with_large_experts(32);
+    let sandbox = Sandbox::new(&model);
+    let Some(cache) = PageCache::cold(&sandbox.model()) else { return };
+    let count = model.expert_count() as usize;
+    // The plan waits for the machine's memory, which is a pipe until the test has seen the server load.
+    let (machine, pipe) = (Machine::new(&sandbox, 1), sandbox.path("machine/proc/meminfo"));
+    let memory = std::fs::read(&pipe).unwrap();
+    std::fs::remove_file(&pipe).unwrap();
+    assert!(std::process::Command::new("mkfifo").arg(&pipe).status().unwrap().success());
+    let mut server = Server::listening(&sandbox, MADE_UP);
+    let body = server.get("/health").refusal(503, &["loading"]);
+    assert_eq!((&body["state"], &body["progress"]["experts"]), (&json!("loading"), &json!(0)));
+    server.post(CHAT, &chat(json!({}))).refusal(503, &["/health"]);
+    let mut writer = std::fs::File::create(&pipe).unwrap();
+    std::fs::remove_file(&pipe).unwrap();
+    machine.available(48 * GIB);
+    std::io::Write::write_all(&mut writer, &memory).unwrap();
+    drop(writer);
+
+    wait_until("it is ready", || server.get("/health").status == 200);
+    assert_eq!(cache.resident_experts().len(), count);
+    let (read, faults) = (server.metric("disk_read_bytes_total"), server.process.major_faults());
+    assert!(read >= model.expert_bytes() as f64);
+    server.post(COMPLETIONS, &completion(&[9], 50)).json();
+    server.wait_for_metric("requests_running", 0);
+    assert_eq!(server.metric("disk_read_bytes_total"), read);
+    assert!(server.process.major_faults() < faults + 20);
+    let residency = server.get("/residency").json();
+    assert_eq!(column(&residency["tiers"], "bytes"), [0, model.expert_bytes()]);
+    assert!(residency["layers"][2]["heat"].as_array().unwrap().iter().any(|heat| number(heat) > 1.0));
+
+    server.process.pause();
+    assert!(cache.evict() < count);
+    server.process.signal(libc::SIGCONT);
+    server.process.wait_for("evicted experts again");
+    wait_until("all are back", || cache.resident_experts().len() == count);
+}
+
+#[test]
+fn it_sleeps_and_wakes_with_a_new_plan_or_says_what_is_short() {
+    let model = Model::with_large_experts(64);
+    let sandbox = Sandbox::new(&model);
+    let machine = Machine::new(&sandbox, 1);
+    let mut server = Server::start(&sandbox, &format!("{MADE_UP} --no-mmap --sleep-idle-seconds 0.3"));
+    let answer = |server: &Server| server.post(COMPLETIONS, &completion(&[9], 20));
+    let text = answer(&server).json()["choices"][0]["text"].clone();
+    let is_asleep = |server: &Server| server.get("/health").json()["state"] == "sleeping";
+    wait_until("it sleeps", || is_asleep(&server));
+    let peak = server.process.memory_bytes("VmHWM");
+    wait_until("the arena is free", || {
+        server.process.memory_bytes("VmRSS") < peak - model.expert_bytes() * 3 / 4
+    });
+    assert_eq!(server.metric("tier_experts{tier=\"RAM\"}"), 0.0);
+    assert!(server.post("/tokenize", &json!({ "content": "a" })).status == 200 && is_asleep(&server));
+
+    machine.available(20 * MIB);
+    answer(&server).refusal(503, &["cannot wake", "short"]);
+    machine.available(GIB);
+    assert_eq!(answer(&server).json()["choices"][0]["text"], text);
+    assert!(number(&server.get("/props").json()["plan"]["host"]["budget_bytes"]) < GIB as f64);
+    server.wait_for_metric("generated_tokens_total", 40);
+    server.process.wait_for("cannot wake");
+}
+
+#[test]
+fn sleep_gives_the_cards_back() {
+    let Some(sandbox) = Sandbox::new(&Model::small()).with_fake_cards("16M") else { return };
+    let server = Server::start(&sandbox, "-c 128 --sleep-idle-seconds 0.3");
+    let plans = [(); 2].map(|()| {
+        wait_until("it sleeps", || server.get("/props").json()["is_sleeping"] == true);
+        server.post(COMPLETIONS, &completion(&[9], 2)).json();
+        server.get("/props").json()["plan"]["gpus"].clone()
+    });
+    assert!(plans[0] == plans[1] && number(&plans[0][0]["experts"]) > 0.0, "{plans:?}");
+    server.process.signal(libc::SIGTERM);
+    assert!(server.process.finish().0.success());
+    assert!(sandbox.report().by_card("peak_bytes")[0] < 2 * column(&plans[0], "total_bytes")[0]);
+}
+
+#[test]
+fn a_signal_drains_and_saves_the_profile() {
+    let sandbox = Sandbox::new(&Model::small());
+    let server = Server::start(&sandbox, "-c 4096 --profile heat.json");
+    let mut connection = server.begin(COMPLETIONS, &streamed(completion(&[9], 1500)));
+    connection.read_until("data:");
+    let _idle = TcpStream::connect(&server.address).unwrap();
+    server.process.signal(libc::SIGTERM);
+    let Server { mut process, client } = server;
+    process.wait_for("stopping");
+    assert!(TcpStream::connect(&client.address).is_err());
+    assert!(connection.read_until("[DONE]").contains("\"completion_tokens\":1500"));
+    assert!(process.finish().0.success());
+    assert_eq!(serde_json::from_slice::<Value>(&sandbox.read("heat.json")).unwrap()["tokens"], 1500);
+}
+
+#[test]
+fn a_model_that_cannot_load_or_go_on_ends_it_with_the_cause() {
+    let sandbox = Sandbox::new(&Model::small());
+    let output = sandbox.on_model("serve --port 0 --ram 1M").exits_with(1);
+    assert!(output.stderr.contains("error: the model does not fit"), "{}", output.stderr);
+
+    let server = Server::start(&sandbox, "");
+    std::fs::File::options().write(true).open(sandbox.model()).unwrap().set_len(4096).unwrap();
+    let (status, said) = server.process.finish();
+    assert!(status.code() == Some(1) && said.contains("error: ") && said.contains("model.gguf"), "{said}");
+}

@@ -1,0 +1,132 @@
+//! Reused prompts and shared batches give the probabilities of a cold run of one sequence.
+
+use serde_json::{Value, json};
+
+use super::{CHAT, COMPLETIONS, Client, Server, chat, completion, tokens, with};
+use crate::support::model::Model;
+use crate::support::number;
+use crate::support::reference::Reference;
+use crate::support::sandbox::Sandbox;
+
+const VOCABULARY: usize = 320;
+const ANSWER_TOKENS: usize = 4;
+
+struct Answer {
+    /// The prompt, and what was generated.
+    tokens: Vec<u32>,
+    cached: usize,
+    logprobs: Vec<Value>,
+}
+
+fn ask(client: &Client, prompt: &[u32]) -> Answer {
+    let answer = client
+        .post(COMPLETIONS, &with(completion(prompt, ANSWER_TOKENS as i64), json!({ "logprobs": 8 })))
+        .json();
+    let logprobs = answer["choices"][0]["logprobs"]["content"].as_array().unwrap().clone();
+    assert_eq!(logprobs.len(), ANSWER_TOKENS);
+    let tokens =
+        prompt.iter().copied().chain(logprobs.iter().map(|token| number(&token["id"]) as u32)).collect();
+    Answer {
+        tokens,
+        cached: number(&answer["usage"]["prompt_tokens_details"]["cached_tokens"]) as usize,
+        logprobs,
+    }
+}
+
+impl Answer {
+    /// The largest difference from what `preheat logits` gives on the CPU.
+    fn error(&self, sandbox: &Sandbox) -> f64 {
+        sandbox.write_tokens(&self.tokens[..self.tokens.len() - 1]);
+        let logits: Vec<_> =
+            sandbox.logits("-dev none -t 1").into_iter().map(|bits| f32::from_bits(bits) as f64).collect();
+        let rows = logits.chunks(VOCABULARY).rev().zip(self.logprobs.iter().rev());
+        let errors = rows.flat_map(|(row, token)| {
+            let total = row.iter().map(|logit| logit.exp()).sum::<f64>().ln();
+            let error = move |best: &Value| {
+                (row[number(&best["id"]) as usize] - total - number(&best["logprob"])).abs()
+            };
+            token["top_logprobs"].as_array().unwrap().iter().map(error)
+        });
+        errors.max_by(f64::total_cmp).unwrap()
+    }
+}
+
+fn check(reference: &Reference, sandbox: &Sandbox, cards: usize) {
+    let flags = if cards > 0 { "-ts 1,1" } else { "" };
+    let server = Server::start(sandbox, &format!("-c 512 -np 3 --cache-ram 64 {flags}"));
+    let (client, name) = (&server.client, &reference.name);
+    // It goes beyond the first page.
+    let first = ask(client, &tokens(0, 140));
+    let next_turn = ask(client, &[first.tokens.clone(), tokens(1, 5)].concat());
+    let other_end = ask(client, &[tokens(0, 135), tokens(2, 5)].concat());
+    assert!(first.cached == 0 && next_turn.cached >= 143 && other_end.cached >= 132, "{name}");
+
+    // Alone, each takes a batch for each token.
+    let together = (1..50).find_map(|round| {
+        let before = client.metric("batches_total");
+        let answers = std::thread::scope(|scope| {
+            let threads =
+                [3, 4, 5].map(|seed| scope.spawn(move || ask(client, &tokens(3 * round + seed, seed))));
+            threads.map(|thread| thread.join().unwrap())
+        });
+        client.wait_for_metric("requests_running", 0);
+        (client.metric("batches_total") - before < 3.0 * ANSWER_TOKENS as f64).then_some(answers)
+    });
+    let again = ask(client, &next_turn.tokens);
+    assert!(again.cached >= 140, "{name}: {}", again.cached);
+
+    let together = together.expect("some requests share a batch");
+    for (index, answer) in [first, next_turn, other_end, again].iter().chain(&together).enumerate() {
+        let error = answer.error(sandbox);
+        assert!(error <= reference.tolerance().into(), "{name}: answer {index} is off by {error}");
+    }
+    let plan = &client.get("/props").json()["plan"];
+    let busy_cards = plan["gpus"].as_array().unwrap().iter().filter(|gpu| gpu["layers"] != json!([]));
+    assert_eq!(busy_cards.count(), cards, "{name}: {plan}");
+}
+
+fn references() -> impl Iterator<Item = Reference> {
+    let is_chosen = |fixture: &Reference| {
+        ["qwen35moe", "gpt-oss", "gemma4", "deepseek2-v3"]
+            .iter()
+            .any(|name| fixture.name.ends_with(&format!(" {name}")))
+    };
+    Reference::recorded().into_iter().chain(Reference::fixtures().into_iter().filter(is_chosen))
+}
+
+#[test]
+fn on_the_cpu() {
+    references().for_each(|reference| check(&reference, &reference.sandbox(), 0));
+}
+
+#[test]
+fn on_two_cards() {
+    for reference in references() {
+        let Some(sandbox) = reference.sandbox().with_fake_cards("64M,64M") else { return };
+        check(&reference, &sandbox, 2);
+    }
+}
+
+#[test]
+fn a_recurrent_model_resumes_after_the_system_part_and_before_the_last_message() {
+    let sandbox = Sandbox::new(&Model::recorded("qwen35moe"));
+    sandbox
+        .write("template", "{% for message in messages %}<|user|>{{ message.content }}{% endfor %}<|user|>");
+    let cached = |server: &Server, texts: &[&str]| {
+        let roles = ["system", "user", "assistant", "user"].iter().zip(texts);
+        let messages: Vec<_> =
+            roles.map(|(role, text)| json!({ "role": role, "content": text.repeat(30) })).collect();
+        let answer = server.post(CHAT, &chat(json!({ "messages": messages, "max_tokens": 1 }))).json();
+        (number(&answer["timings"]["cache_n"]), answer["choices"].clone())
+    };
+    // Each message is a control token and 30 others.
+    let chats: [&[&str]; 3] = [&["1", "2", "3", "4"], &["1", "2", "3", "5"], &["1", "6"]];
+    let server = Server::start(&sandbox, "--chat-template-file template");
+    let reused = chats.map(|texts| cached(&server, texts));
+    assert_eq!(reused.each_ref().map(|answer| answer.0), [0.0, 94.0, 32.0]);
+
+    // A state that is larger than the cache is not saved, and the answers are the same.
+    let server = Server::start(&sandbox, "--chat-template-file template --cache-ram 8K");
+    assert_eq!(chats.map(|texts| cached(&server, texts)), reused.map(|answer| (0.0, answer.1)));
+    assert_eq!(server.metric("prompt_cache_bytes"), 0.0);
+}
