@@ -23,7 +23,7 @@ use crate::engine::reply::{Event, Finish};
 
 /// What a whole answer takes, while it is written, for a byte of text and for a token with its probability.
 const BYTES_PER_BYTE: usize = 4;
-const BYTES_PER_LOGPROB: usize = 256;
+const BYTES_PER_LOGPROB: usize = 384;
 
 /// A wire format. A value of it writes one answer.
 pub trait Api: Sized + Send + 'static {

@@ -63,12 +63,7 @@ pub fn start(
     loader: Loader,
 ) -> Result<oneshot::Receiver<Result<()>>> {
     let (sender, ended) = oneshot::channel();
-    let work = move || {
-        let result = Worker { server: &server, inbox: &inbox, loader }.run();
-        // The commands that are left hold the server, and so would never be dropped.
-        inbox.try_iter().for_each(drop);
-        _ = sender.send(result);
-    };
+    let work = move || _ = sender.send(Worker { server: &server, inbox: &inbox, loader }.run());
     Builder::new().name("worker".into()).spawn(work).doing(|| "start a thread".into()).map(|_| ended)
 }
 

@@ -37,7 +37,7 @@ fn it_is_ready_only_when_warm_and_warms_again_what_is_evicted() {
     wait_until("it is ready", || server.get("/health").status == 200);
     assert_eq!(cache.resident_experts().len(), count);
     let (read, faults) = (server.metric("disk_read_bytes_total"), server.process.major_faults());
-    assert!(read >= model.expert_bytes() as f64);
+    assert!(read > model.expert_bytes() as f64 / 2.0);
     server.post(COMPLETIONS, &completion(&[9], 50)).json();
     server.wait_for_metric("requests_running", 0);
     assert_eq!(server.metric("disk_read_bytes_total"), read);

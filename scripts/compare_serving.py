@@ -1,0 +1,165 @@
+#!/usr/bin/env python3
+"""Measure `preheat serve`, and llama-server beside it if one is given.
+
+first:   evicts the model, and times the first request after /health gives 200 against the tenth.
+streams: one stream against four at once, on different prompts. The servers take turns.
+turns:   the time to the first token of a long chat's second turn, against its first.
+"""
+
+import argparse
+import json
+import os
+import random
+import shlex
+import sys
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from serving import Server, started
+
+STREAMS = 4
+TOPICS = [
+    "Explain how a heat pump works.",
+    "Write a Python function that merges two sorted lists.",
+    "Tell a story about a lighthouse keeper.",
+    "Prove that there are infinitely many primes.",
+]
+
+
+@dataclass
+class Answer:
+    first_token_seconds: float
+    seconds: float
+    text: str
+    usage: dict[str, Any]
+
+
+def ask(server: Server, path: str, body: dict[str, Any], tokens: int) -> Answer:
+    body = body | {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    usage: dict[str, Any] = {}
+    start, first, text = time.perf_counter(), None, ""
+    with server.call(path, body) as response:
+        if response.status != 200:
+            sys.exit(f"{path} gave {response.status}: {response.read().decode()}")
+        for event in (json.loads(line[6:]) for line in response if line.startswith(b"data: {")):
+            usage = event.get("usage") or usage
+            for choice in event.get("choices", []):
+                delta = choice.get("delta", {})
+                piece = choice.get("text") or delta.get("content") or delta.get("reasoning_content") or ""
+                text += piece
+                first = first or (time.perf_counter() if piece else None)
+    end = time.perf_counter()
+    if usage.get("completion_tokens") != tokens:
+        sys.exit(f"{path} did not give {tokens} tokens: {usage}")
+    return Answer((first or end) - start, end - start, text, usage)
+
+
+def chat(server: Server, turns: list[str], tokens: int) -> Answer:
+    messages = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(turns)]
+    return ask(server, "/v1/chat/completions", {"messages": messages}, tokens)
+
+
+def disk_bytes(server: Server) -> int:
+    """By the kernel's count, so page faults are included."""
+    return int(Path(f"/proc/{server.pid}/io").read_text().split("read_bytes: ")[1].split()[0])
+
+
+def start(name: str, args: argparse.Namespace) -> AbstractContextManager[Server]:
+    shared = ["-m", args.model, "-t", args.threads, "-c", args.context, "-np", STREAMS]
+    if name == "preheat":
+        return started(
+            args.preheat, "serve", "-dev", "none", "--no-profile", *shared, *shlex.split(args.flags)
+        )
+    return started(args.llama_server, "-ngl", 0, "--kv-unified", *shared, *shlex.split(args.llama_flags))
+
+
+def first(names: list[str], args: argparse.Namespace) -> None:
+    for name in names:
+        with args.model.open("rb") as file:
+            os.fsync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        launch = time.perf_counter()
+        with start(name, args) as server:
+            ready, read, seconds = time.perf_counter() - launch, [disk_bytes(server)], []
+            for index in range(10):
+                # Ids, since a made-up model may have no real vocabulary. No two prompts share a start.
+                prompt = [20 + index, *random.Random(index).choices(range(20, 256), k=31)]
+                seconds.append(ask(server, "/v1/completions", {"prompt": prompt}, args.tokens).seconds)
+                read.append(disk_bytes(server))
+        print(
+            f"{name}: ready after {ready:.1f} s and {read[0] / 2**20:,.0f} MiB from disk\n"
+            f"  the first request: {seconds[0]:.3f} s ({seconds[0] / seconds[-1] - 1:+.1%} on the tenth), "
+            f"{read[1] - read[0]:,} bytes from disk\n"
+            f"  the tenth: {seconds[-1]:.3f} s, {read[-1] - read[-2]:,} bytes; "
+            f"the median: {median(seconds):.3f} s"
+        )
+
+
+def speed(server: Server, prompts: list[str], tokens: int) -> float:
+    """Of all the streams together, from the first request to the last token."""
+    begun = time.perf_counter()
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        list(pool.map(lambda prompt: chat(server, [prompt], tokens), prompts))
+    return len(prompts) * tokens / (time.perf_counter() - begun)
+
+
+def streams(names: list[str], args: argparse.Namespace) -> None:
+    speeds: dict[tuple[str, int], list[float]] = defaultdict(list)
+    for _ in range(args.rounds):
+        for name in names:
+            with start(name, args) as server:
+                # Every slot of either server has then seen the template's preamble.
+                speed(server, [f"Say {index}." for index in range(STREAMS)], 2)
+                speeds[name, 1].append(speed(server, ["Describe the water cycle in detail."], args.tokens))
+                speeds[name, STREAMS].append(speed(server, TOPICS, args.tokens))
+    for name in names:
+        one, many = (median(speeds[name, count]) for count in (1, STREAMS))
+        print(f"{name}: one stream {one:.1f} tokens/s, {STREAMS} at once {many:.1f} ({many / one:.2f}x)")
+
+
+def turns(names: list[str], args: argparse.Namespace) -> None:
+    sample = " ".join(random.Random(0).choices(" ".join(TOPICS).split(), k=args.chat_tokens))
+    for name in names:
+        with start(name, args) as server:
+            with server.call("/tokenize", {"content": sample}) as response:
+                count = len(json.load(response)["tokens"])
+            text = sample[: len(sample) * args.chat_tokens // count] + "\nWhat is this about?"
+            one = chat(server, [text], 16)
+            two = chat(server, [text, one.text, "Say that more briefly."], 16)
+        print(
+            f"{name}: the first turn ({one.usage['prompt_tokens']:,} tokens) starts after "
+            f"{one.first_token_seconds:.2f} s, the second ({two.usage['prompt_tokens']:,}) after "
+            f"{two.first_token_seconds:.3f} s "
+            f"({one.first_token_seconds / two.first_token_seconds:.0f}x sooner)"
+        )
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (first, streams, turns)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model", type=Path, help="a GGUF file that is not split")
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--preheat", type=Path, default=Path(__file__).parents[1] / "target/release/preheat")
+    parser.add_argument("--llama-server", type=Path)
+    parser.add_argument("--flags", default="", help="more for preheat, as in --flags='--ram 8G'")
+    parser.add_argument("--llama-flags", default="", help="more for llama-server")
+    parser.add_argument("-t", "--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("-c", "--context", type=int, default=8192)
+    parser.add_argument("-n", "--tokens", type=int, default=128, help="of each answer")
+    parser.add_argument("--chat-tokens", type=int, default=4000)
+    parser.add_argument("--rounds", type=int, default=3, help="of streams; the median counts")
+    args = parser.parse_args()
+    for part in args.parts:
+        print(f"== {part}", flush=True)
+        parts[part](["preheat", "llama-server"] if args.llama_server else ["preheat"], args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+#!/usr/bin/env python3
+"""OpenAI's and Anthropic's own clients against Granite. The arguments are the server's command line."""
+
+import json
+import sys
+from pathlib import Path
+
+import anthropic
+import openai
+from pydantic import BaseModel
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "scripts"))
+from serving import started
+
+KEY = "a-key"
+CAPITAL = [{"role": "user", "content": "What is the capital of France? Answer in one sentence."}]
+WEATHER = [{"role": "user", "content": "What is the weather in Paris?"}]
+PERSON = [{"role": "user", "content": "Ada is 36 years old. Give her name and her age as JSON."}]
+TOOL = {"name": "get_weather", "description": "Get the current weather in a city"}
+PARAMETERS = {
+    "type": "object",
+    "properties": {"city": {"type": "string"}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+RESULT = '{"temperature_celsius": 17, "sky": "cloudy"}'
+
+
+class Person(BaseModel):
+    name: str
+    age: int
+
+
+def expect_error(kind: type[Exception], call: object) -> None:
+    try:
+        call()
+    except kind:
+        return
+    raise AssertionError(f"no {kind.__name__}")
+
+
+def check_openai(client: openai.OpenAI) -> None:
+    model = client.models.list().data[0].id
+    chat, usual = client.chat.completions, {"model": model, "max_tokens": 60}
+    whole = chat.create(messages=CAPITAL, logprobs=True, top_logprobs=2, **usual).choices[0]
+    assert "Paris" in whole.message.content and whole.finish_reason == "stop", whole
+    assert "".join(token.token for token in whole.logprobs.content) == whole.message.content, whole
+
+    *chunks, last = chat.create(
+        messages=CAPITAL, stream=True, stream_options={"include_usage": True}, **usual
+    )
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole.message.content, chunks
+    assert last.usage.prompt_tokens_details.cached_tokens == last.usage.prompt_tokens - 1, last
+
+    tools = [{"type": "function", "function": TOOL | {"parameters": PARAMETERS}}]
+    with chat.stream(messages=WEATHER, tools=tools, **usual) as stream:
+        choice = stream.get_final_completion().choices[0]
+    assert choice.finish_reason == "tool_calls", choice
+    (call,) = choice.message.tool_calls
+    assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"city": "Paris"}), (
+        call
+    )
+    history = [*WEATHER, choice.message, {"role": "tool", "tool_call_id": call.id, "content": RESULT}]
+    answer = chat.create(messages=history, tools=tools, **usual).choices[0].message
+    assert "17" in answer.content, answer
+
+    person = chat.parse(messages=PERSON, response_format=Person, **usual).choices[0].message.parsed
+    assert person == Person(name="Ada", age=36), person
+    text = client.completions.create(prompt="1, 2, 3, 4,", stop=", 8", **usual).choices[0].text
+    assert text == " 5, 6, 7", text
+    expect_error(openai.BadRequestError, lambda: chat.create(messages=CAPITAL, n=2, **usual))
+    expect_error(openai.AuthenticationError, client.with_options(api_key="another").models.list)
+
+
+def check_anthropic(client: anthropic.Anthropic) -> None:
+    messages, usual = client.messages, {"model": "granite", "max_tokens": 60}
+    whole = messages.create(messages=CAPITAL, system="Be brief.", **usual)
+    assert "Paris" in whole.content[0].text and whole.stop_reason == "end_turn", whole
+    with messages.stream(messages=CAPITAL, system="Be brief.", **usual) as stream:
+        assert "".join(stream.text_stream) == whole.content[0].text
+        usage = stream.get_final_message().usage
+    count = messages.count_tokens(messages=CAPITAL, system="Be brief.", model="granite").input_tokens
+    assert (usage.input_tokens, usage.cache_read_input_tokens) == (1, count - 1), usage
+
+    tools = [TOOL | {"input_schema": PARAMETERS}]
+    with messages.stream(messages=WEATHER, tools=tools, tool_choice={"type": "any"}, **usual) as stream:
+        asked = stream.get_final_message()
+    (call,) = asked.content
+    assert (asked.stop_reason, call.name, call.input) == ("tool_use", "get_weather", {"city": "Paris"}), asked
+    result = {"type": "tool_result", "tool_use_id": call.id, "content": RESULT}
+    history = [
+        *WEATHER,
+        {"role": "assistant", "content": asked.content},
+        {"role": "user", "content": [result]},
+    ]
+    answer = messages.create(messages=history, tools=tools, **usual)
+    assert "17" in answer.content[0].text, answer
+
+    person = messages.parse(messages=PERSON, output_format=Person, **usual).parsed_output
+    assert person == Person(name="Ada", age=36), person
+    expect_error(anthropic.BadRequestError, lambda: messages.create(messages=[], **usual))
+
+
+def main() -> None:
+    with started(*sys.argv[1:], "--api-key", KEY, "--temp", 0, "-c", 2048, "--no-profile") as server:
+        check_openai(openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0))
+        print("openai passed")
+        check_anthropic(anthropic.Anthropic(base_url=server.url, api_key=KEY, max_retries=0))
+        print("anthropic passed")
+
+
+if __name__ == "__main__":
+    main()
