@@ -129,8 +129,16 @@ impl Caches {
                 };
                 let units = own.map_or(pages, |own| own * capacity.sequences);
                 let cache = devices.backend(stage.device).cache(ledger, unit, units)?;
-                stage.bytes =
-                    stage.bytes.saturating_add((units as u64).saturating_mul(cache.unit_bytes as u64));
+                // Without the padding of this device, since the plan may move the stage to another.
+                let unit_bytes = match unit {
+                    Unit::State(_) => cache.unit_bytes,
+                    Unit::Page(shape, types) => {
+                        let value_bytes =
+                            if shape.values_in_keys { 0 } else { types.values.bytes_for(shape.value_width) };
+                        PAGE * shape.kv_heads * (types.keys.bytes_for(shape.key_width) + value_bytes)
+                    }
+                };
+                stage.bytes = stage.bytes.saturating_add((units as u64).saturating_mul(unit_bytes as u64));
                 Ok(LayerCache {
                     cache,
                     device: stage.device,

@@ -17,6 +17,8 @@ use crate::size::{MIB, Size};
 const MOST_STREAM_SLOTS: u64 = 8;
 const STREAM_BUFFER_BYTES: u64 = 32 * MIB;
 const STREAM_BUFFER_PARTS: u64 = 64;
+/// Cards that hold less than one part in so many of a model make little difference.
+const TRIFLING_PARTS: u64 = 8;
 
 /// What a card does for experts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -117,18 +119,27 @@ impl<'a> GpuPlanner<'a> {
                 || layout.batch == 1;
             if is_good || is_smallest || settings.batch.is_some() {
                 layout.gpus = gpus;
-                // A card that could do no more than a trifle is not worth what a tiny batch costs the CPU.
-                let is_trifling = layout.batch < batch_alone.min(USUAL_BATCH / 4)
-                    && on_cpu(&layout.gpus) == layout.gpus.stages.len();
-                let gpus = self.with_slots(layout.gpus.clone(), &price);
-                if is_trifling || !(0..self.cards.len()).any(|card| gpus.has_work(card)) {
+                if self.is_pointless(layout, &price, batch_alone) {
                     layout.batch = batch_alone;
                     layout.gpus.roles.fill(Role::default());
+                    layout.gpus.stages.fill(Device::Cpu);
                 }
                 return Ok(());
             }
             layout.batch = layout.batch.next_power_of_two() / 2;
         }
+    }
+
+    /// Whether the cards have no work, or too little to be worth what their tiny batch would cost the CPU.
+    fn is_pointless(&self, layout: &Layout, price: &Price, batch_alone: usize) -> bool {
+        let (gpus, cards) = (self.with_slots(layout.gpus.clone(), price), 0..self.cards.len());
+        let dense_bytes: u64 = price.gpus.iter().map(|ledger| ledger.bytes(Item::DenseWeights)).sum();
+        let held_bytes =
+            dense_bytes + cards.clone().map(|card| gpus.slots.size_on(card).expert_bytes).sum::<u64>();
+        let is_asked_for = self.rules.stages.iter().flatten().any(|device| device.card().is_some());
+        let is_trifling = held_bytes < self.planner.file_bytes / TRIFLING_PARTS && !is_asked_for;
+        cards.into_iter().all(|card| !gpus.has_work(card))
+            || is_trifling && layout.batch < batch_alone.min(USUAL_BATCH / 4)
     }
 
     /// Gives the cards their slots, once the host has had its say on the context and the batch.
