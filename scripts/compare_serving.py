@@ -30,6 +30,7 @@ TOPICS = [
     "Tell a story about a lighthouse keeper.",
     "Prove that there are infinitely many primes.",
 ]
+WORDS = " ".join(TOPICS).split()
 
 
 @dataclass
@@ -89,8 +90,8 @@ def first(names: list[str], args: argparse.Namespace) -> None:
         with start(name, args) as server:
             ready, read, seconds = time.perf_counter() - launch, [disk_bytes(server)], []
             for index in range(10):
-                # Ids, since a made-up model may have no real vocabulary. No two prompts share a start.
-                prompt = [20 + index, *random.Random(index).choices(range(20, 256), k=31)]
+                # The same words in another order: as much work, and no start to reuse.
+                prompt = " ".join([str(index), *random.Random(index).sample(WORDS, len(WORDS))])
                 seconds.append(ask(server, "/v1/completions", {"prompt": prompt}, args.tokens).seconds)
                 read.append(disk_bytes(server))
         print(
@@ -125,7 +126,7 @@ def streams(names: list[str], args: argparse.Namespace) -> None:
 
 
 def turns(names: list[str], args: argparse.Namespace) -> None:
-    sample = " ".join(random.Random(0).choices(" ".join(TOPICS).split(), k=args.chat_tokens))
+    sample = " ".join(random.Random(0).choices(WORDS, k=args.chat_tokens))
     for name in names:
         with start(name, args) as server:
             with server.call("/tokenize", {"content": sample}) as response:

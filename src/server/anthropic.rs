@@ -13,6 +13,9 @@ use super::job::Usage;
 use super::question::{Prompt, Question};
 use crate::engine::reply::{Event, Finish, ToolChoice};
 
+/// Claude Code begins its system part with such a line. It may change with each request, which would defeat reuse.
+const BILLING_LINE: &str = "x-anthropic-billing-header:";
+
 pub struct Anthropic {
     model: String,
     /// The blocks that a stream has begun, and the last as it began, if it is still open.
@@ -133,6 +136,9 @@ impl Anthropic {
 impl Api for Anthropic {
     fn read(server: &Arc<Server>, mut fields: Fields) -> Outcome<(Self, Question)> {
         let (system, mut messages) = (fields.text("system")?, Vec::new());
+        let system = system
+            .strip_prefix(BILLING_LINE)
+            .map_or(&*system, |rest| rest.split_once('\n').unwrap_or_default().1);
         fields.objects("messages")?.into_iter().try_for_each(|turn| add_turn(turn, &mut messages))?;
         if !(system.is_empty() || messages.is_empty()) {
             messages.insert(0, json!({ "role": "system", "content": system }));

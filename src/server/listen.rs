@@ -111,7 +111,8 @@ async fn converse(stream: TcpStream, router: Router, mut closing: watch::Receive
     _ = socket.set_tcp_user_timeout(Some(PATIENCE));
 
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(BUFFER_BYTES);
+    http.timer(TokioTimer::new()).header_read_timeout(PATIENCE);
+    http.max_buf_size(BUFFER_BYTES).max_header_size(BUFFER_BYTES);
     let mut connection = pin!(http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)));
     let is_closing = matches!(select(connection.as_mut(), pin!(closing.changed())).await, Either::Right(_));
     if is_closing {

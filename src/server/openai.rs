@@ -64,13 +64,8 @@ struct Token<'a> {
     top_logprobs: Option<Vec<Token<'a>>>,
 }
 
-fn messages(server: &Server, fields: &mut Fields) -> Outcome<Vec<Value>> {
+fn messages(fields: &mut Fields) -> Outcome<Vec<Value>> {
     let read = |mut message: Fields| {
-        let role = match message.require::<String>("role")? {
-            role if role == "developer" && !server.template.source().contains("developer") => "system".into(),
-            role => role,
-        };
-        message.set("role", role);
         let content = message.text("content")?;
         message.set("content", content);
         Ok(message.into_value())
@@ -248,7 +243,7 @@ impl<const IS_CHAT: bool> OpenAi<IS_CHAT> {
 impl<const IS_CHAT: bool> Api for OpenAi<IS_CHAT> {
     fn read(server: &Arc<Server>, mut fields: Fields) -> Outcome<(Self, Question)> {
         let fields = &mut fields;
-        let prompt = if IS_CHAT { Prompt::Chat(messages(server, fields)?) } else { prompt(fields)? };
+        let prompt = if IS_CHAT { Prompt::Chat(messages(fields)?) } else { prompt(fields)? };
         let mut question = Question::new(server, fields, prompt)?;
         question.set_reasoning_effort(fields.take("reasoning_effort")?);
         let options = &mut question.options;

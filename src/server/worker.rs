@@ -18,8 +18,10 @@ use crate::error::{IoContext, Result};
 use crate::host::{self, Machine};
 use crate::residency::Tally;
 
-/// Between two looks for evicted experts, and between two maps of them.
-const TICK: Duration = Duration::from_millis(250);
+/// Between two looks for evicted experts.
+const IDLE_INTERVAL: Duration = Duration::from_secs(1);
+/// Between two maps of the experts, while batches run.
+const MAP_INTERVAL: Duration = Duration::from_millis(250);
 /// So that little heat is lost if the process is killed.
 const SAVE_INTERVAL: Duration = Duration::from_secs(60);
 /// As much as a main thread has.
@@ -168,7 +170,7 @@ impl Worker<'_> {
         mut next: Option<Command>,
     ) -> Result<Rest> {
         let [mut last_work, mut last_map, mut last_save] = [Instant::now(); 3];
-        let (mut round, mut has_new_heat) = (0, false);
+        let (mut round, mut has_new_heat, sleep_after) = (0, false, self.server.config.sleep_after);
         loop {
             for command in next.take().into_iter().chain(self.inbox.try_iter()) {
                 last_work = Instant::now();
@@ -187,16 +189,16 @@ impl Worker<'_> {
                 self.publish(engine, &scheduler, false);
                 scheduler.step(engine)?;
                 (last_work, has_new_heat) = (Instant::now(), true);
-                let wants_map = scheduler.is_idle() || last_map.elapsed() >= TICK;
+                let wants_map = scheduler.is_idle() || last_map.elapsed() >= MAP_INTERVAL;
                 last_map = if wants_map { last_work } else { last_map };
                 self.publish(engine, &scheduler, wants_map);
                 continue;
             }
 
-            next = self.inbox.recv_timeout(TICK).ok();
+            next = self.inbox.recv_timeout(IDLE_INTERVAL.min(sleep_after)).ok();
             if next.is_some() {
                 continue;
-            } else if last_work.elapsed() >= self.server.config.sleep_after {
+            } else if last_work.elapsed() >= sleep_after {
                 let Source { files, table } = engine.source();
                 return Ok(Rest::Sleep(Source { files: Arc::clone(files), table: Arc::clone(table) }));
             }

@@ -3,6 +3,7 @@
 
 import json
 import sys
+import warnings
 from pathlib import Path
 
 import anthropic
@@ -102,6 +103,8 @@ def check_anthropic(client: anthropic.Anthropic) -> None:
 
 
 def main() -> None:
+    # Of text completions, which local servers keep.
+    warnings.simplefilter("ignore", DeprecationWarning)
     with started(*sys.argv[1:], "--api-key", KEY, "--temp", 0, "-c", 2048, "--no-profile") as server:
         check_openai(openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0))
         print("openai passed")

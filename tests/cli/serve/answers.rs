@@ -212,7 +212,9 @@ fn both_apis_give_the_template_the_same_history() {
 
     // All but the last token is reused only if the two prompts are the same.
     let count = number(&server.post(CHAT, &off).json()["usage"]["prompt_tokens"]) as u64;
-    let body = json!({ "system": "S", "thinking": { "type": "disabled" }, "messages": [
+    let system =
+        ["x-anthropic-billing-header: cch=1;", "S"].map(|text| json!({ "type": "text", "text": text }));
+    let body = json!({ "system": system, "thinking": { "type": "disabled" }, "messages": [
         { "role": "user", "content": "U" },
         { "role": "assistant", "content": [{ "type": "tool_use", "id": "1", "name": "note", "input": { "a": 1 } }] },
         { "role": "user", "content": [{ "type": "tool_result", "tool_use_id": "1", "content": "R" }] },

@@ -57,7 +57,7 @@ fn it_is_ready_only_when_warm_and_warms_again_what_is_evicted() {
 fn it_sleeps_and_wakes_with_a_new_plan_or_says_what_is_short() {
     let model = Model::with_large_experts(64);
     let sandbox = Sandbox::new(&model);
-    let machine = Machine::new(&sandbox, 1);
+    let (machine, cache) = (Machine::new(&sandbox, 1), PageCache::cold(&sandbox.model()));
     let mut server = Server::start(&sandbox, &format!("{MADE_UP} --no-mmap --sleep-idle-seconds 0.3"));
     let answer = |server: &Server| server.post(COMPLETIONS, &completion(&[9], 20));
     let text = answer(&server).json()["choices"][0]["text"].clone();
@@ -67,6 +67,9 @@ fn it_sleeps_and_wakes_with_a_new_plan_or_says_what_is_short() {
     wait_until("the arena is free", || {
         server.process.memory_bytes("VmRSS") < peak - model.expert_bytes() * 3 / 4
     });
+    if let Some(cache) = cache {
+        wait_until("the page cache has it", || cache.resident_experts().len() as u64 == model.expert_count());
+    }
     assert_eq!(server.metric("tier_experts{tier=\"RAM\"}"), 0.0);
     assert!(server.post("/tokenize", &json!({ "content": "a" })).status == 200 && is_asleep(&server));
 

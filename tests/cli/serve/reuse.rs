@@ -72,6 +72,7 @@ fn check(reference: &Reference, sandbox: &Sandbox, cards: usize) {
         client.wait_for_metric("requests_running", 0);
         (client.metric("batches_total") - before < 3.0 * ANSWER_TOKENS as f64).then_some(answers)
     });
+    assert!(client.metric("prompt_cache_bytes") > 0.0, "{name}: nothing was pushed out of the pool");
     let again = ask(client, &next_turn.tokens);
     assert!(again.cached >= 140, "{name}: {}", again.cached);
 

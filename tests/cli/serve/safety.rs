@@ -78,7 +78,7 @@ fn a_bad_request_is_told_what_is_wrong() {
         (json!({ "top_p": 2 }), &["`top_p` is 2"]),
         (json!({ "temperature": "hot" }), &["`temperature`", "hot"]),
         (json!({ "messages": [] }), &["`messages`"]),
-        (json!({ "messages": [{ "content": "x" }] }), &["`messages[0].role` is missing"]),
+        (json!({ "messages": [{ "content": "x" }] }), &["messages[0]", "role"]),
         (json!({ "messages": image }), &["`messages[0].content[0].type`", "image_url"]),
         (json!({ "tools": [{ "type": "web_search" }] }), &["`tools[0].function.name`"]),
         (json!({ "tool_choice": "required" }), &["no tools"]),
@@ -94,6 +94,7 @@ fn a_bad_request_is_told_what_is_wrong() {
     server.post(COMPLETIONS, &completion(&[320], 1)).refusal(400, &["no token 320"]);
     server.post(COMPLETIONS, &completion(&[], 1)).refusal(400, &["empty"]);
     server.post("/detokenize", &json!({ "tokens": [320] })).refusal(400, &["no token 320"]);
+    assert_eq!(server.call("GET", "/health", &[("x-long", &"a".repeat(33 << 10))], b"").status, 431);
     server.get("/nothing").refusal(404, &["route"]);
     server.get(CHAT).refusal(405, &["method"]);
     server.call("POST", CHAT, &[], b"{\"a\": \"\xFF\"}").refusal(400, &["not JSON"]);
