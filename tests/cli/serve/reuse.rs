@@ -53,7 +53,7 @@ impl Answer {
 
 fn check(reference: &Reference, sandbox: &Sandbox, cards: usize) {
     let flags = if cards > 0 { "-ts 1,1" } else { "" };
-    let server = Server::start(sandbox, &format!("-c 512 -np 3 --cache-ram 64 {flags}"));
+    let server = Server::start(sandbox, &format!("-c 256 -np 3 --cache-ram 64 {flags}"));
     let (client, name) = (&server.client, &reference.name);
     // It goes beyond the first page.
     let first = ask(client, &tokens(0, 140));
@@ -72,6 +72,8 @@ fn check(reference: &Reference, sandbox: &Sandbox, cards: usize) {
         client.wait_for_metric("requests_running", 0);
         (client.metric("batches_total") - before < 3.0 * ANSWER_TOKENS as f64).then_some(answers)
     });
+    // Each takes a page, so that the first prompts have to come back from the cache.
+    (10..18).for_each(|token| _ = client.post(COMPLETIONS, &completion(&[token], 1)).json());
     assert!(client.metric("prompt_cache_bytes") > 0.0, "{name}: nothing was pushed out of the pool");
     let again = ask(client, &next_turn.tokens);
     assert!(again.cached >= 140, "{name}: {}", again.cached);
