@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Write a model with the layer shapes of a published one, for scripts/compare.py, or only its header.
 
-The matrices have the types that llama-quantize gives them, and are filled with blocks of random weights. The text
-is noise and the routing is untrained. There is no vocabulary, so only `bench`, `plan` and `logits` can run it.
+The matrices have the types that llama-quantize gives them, and are filled with blocks of random weights. The
+text is noise and the routing is untrained. It has no vocabulary, so it is for `bench`, `plan` and `logits`.
 """
 
 import argparse
@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
-from make_type_models import sample_blocks
 from numpy.typing import NDArray
+
+from make_type_models import sample_blocks
 
 Keys = dict[str, Any]
 # By name: the sizes, the length of a row first.
@@ -60,9 +61,13 @@ def routed(keys: Keys, count: int, used: int, inner: int, shared: int) -> Tensor
 
 
 def latent(
-    architecture: str, keys: Keys, ranks: tuple[int, int, int], dense: tuple[int, int], experts: tuple[int, int, int, int]
+    architecture: str,
+    keys: Keys,
+    ranks: tuple[int, int, int],
+    dense: tuple[int, int],
+    experts: tuple[int, int, int, int],
 ) -> Family:
-    """`ranks` are of the queries, the cache and a key's unturned part. `dense` is blocks and their inner width."""
+    """`ranks`: of the queries, the cache and a key's unturned part. `dense`: blocks, and their width."""
     width, heads, (query, cached, unturned) = keys["embedding_length"], keys["attention.head_count"], ranks
     keys |= {
         "attention.head_count_kv": 1,
@@ -92,7 +97,9 @@ def latent(
     else:
         attention |= weights(attn_q=(width, queries))
     sparse = routed(keys, *experts)
-    return Family(architecture, keys, lambda at: attention | (network(width, dense[1]) if at < dense[0] else sparse))
+    return Family(
+        architecture, keys, lambda at: attention | (network(width, dense[1]) if at < dense[0] else sparse)
+    )
 
 
 def attention(width: int, heads: int, shared_heads: int, head: int) -> Tensors:
@@ -133,8 +140,14 @@ def qwen(keys: Keys, shared_heads: int, value_heads: int, inner: int | None) -> 
         ssm_out=(values, width),
     )
     rest = weights(attn_norm=(width,), post_attention_norm=(width,))
-    rest |= network(width, inner) if inner else routed(keys, 256, 8, 512, 1) | weights(ffn_gate_inp_shexp=(width,))
-    return Family("qwen35" if inner else "qwen35moe", keys, lambda at: (gated if at % 4 == 3 else recurrent) | rest)
+    rest |= (
+        network(width, inner)
+        if inner
+        else routed(keys, 256, 8, 512, 1) | weights(ffn_gate_inp_shexp=(width,))
+    )
+    return Family(
+        "qwen35" if inner else "qwen35moe", keys, lambda at: (gated if at % 4 == 3 else recurrent) | rest
+    )
 
 
 def gemma() -> Family:
@@ -153,9 +166,15 @@ def gemma() -> Family:
 
 
 FAMILIES = {
-    "deepseek-v2-lite": latent("deepseek2", common(27, 2048, 16, 102400, 163840), (0, 512, 128), (1, 10944), (64, 6, 1408, 2)),
-    "deepseek-v3": latent("deepseek2", common(61, 7168, 128, 129280, 163840), (1536, 512, 128), (3, 18432), (256, 8, 2048, 1)),
-    "mistral-small-4": latent("mistral4", common(36, 4096, 32, 131072, 1 << 20), (1024, 256, 64), (0, 12288), (128, 4, 2048, 1)),
+    "deepseek-v2-lite": latent(
+        "deepseek2", common(27, 2048, 16, 102400, 163840), (0, 512, 128), (1, 10944), (64, 6, 1408, 2)
+    ),
+    "deepseek-v3": latent(
+        "deepseek2", common(61, 7168, 128, 129280, 163840), (1536, 512, 128), (3, 18432), (256, 8, 2048, 1)
+    ),
+    "mistral-small-4": latent(
+        "mistral4", common(36, 4096, 32, 131072, 1 << 20), (1024, 256, 64), (0, 12288), (128, 4, 2048, 1)
+    ),
     "qwen3.6-27b": qwen(common(64, 5120, 24, 248320, 262144), 4, 48, 17408),
     "qwen3.6-35b-a3b": qwen(common(40, 2048, 16, 248320, 262144), 2, 32, None),
     "gemma-4-31b": gemma(),
@@ -168,7 +187,10 @@ def tensors_of(family: Family, blocks: int, quant: str) -> Iterator[tuple[str, t
         kind = Type.Q8_0 if quant == "Q8_0" else kinds[has_more_bits]
         return name, shape, Type.F32 if len(shape) == 1 or name.endswith(IN_FLOATS) else kind
 
-    table, is_tied = (family.keys["embedding_length"], family.keys["vocab_size"]), family.architecture == "gemma4"
+    table, is_tied = (
+        (family.keys["embedding_length"], family.keys["vocab_size"]),
+        family.architecture == "gemma4",
+    )
     yield typed("token_embd.weight", table, is_tied)
     yield typed("output_norm.weight", table[:1], False)
     if not is_tied:
@@ -183,7 +205,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("family", choices=FAMILIES)
     parser.add_argument("target", type=Path)
-    parser.add_argument("--library", type=Path, help="libggml-base.so; without it, only the header is written")
+    parser.add_argument(
+        "--library", type=Path, help="libggml-base.so; without it, only the header is written"
+    )
     parser.add_argument("--layers", type=int, help="fewer than the published model has")
     parser.add_argument("--quant", choices=["Q4_K_M", "Q8_0"], default="Q4_K_M")
     args = parser.parse_args()

@@ -2,7 +2,7 @@
 """Write a short model of each quant type, for scripts/compare.py.
 
 Each is the first layers of a floating-point GGUF with all its matrices in one type. Some types take hours to
-quantize, so libggml quantizes only a sample of the weights, and its blocks fill the matrices in a seeded order.
+quantize, so libggml quantizes only a sample, whose blocks then fill the matrices in a seeded order.
 The text is noise, and the speed is that of a real model of the type.
 """
 
@@ -64,7 +64,13 @@ def main() -> None:
     matrix = next(tensor for tensor in source.tensors if tensor.name == "blk.0.attn_q.weight")
     weights = gguf.dequantize(matrix.data[:SAMPLE_ROWS], matrix.tensor_type)
     for kind in (Type[name] for name in args.types):
-        write(source, args.layers, kind, sample_blocks(library, kind, weights), args.folder / f"{kind.name}.gguf")
+        write(
+            source,
+            args.layers,
+            kind,
+            sample_blocks(library, kind, weights),
+            args.folder / f"{kind.name}.gguf",
+        )
 
 
 if __name__ == "__main__":

@@ -157,7 +157,7 @@ pub fn attend<S: Simd>(simd: S, work: &Attention, outputs: &mut [f32], softmaxes
             weigh(simd, &mut scores[row], &mut softmaxes[row], output);
         }
         for first in (0..head.value_width).step_by(STRIP).filter(|_| head.values_in_keys) {
-            let lines = transposed.get_or_insert_with(|| [[0.0; STRIP]; BLOCK]);
+            let lines = transposed.get_or_insert([[0.0; STRIP]; BLOCK]);
             values_from_keys(simd, head, keys, first, lines);
             let (left, strip) = (scores.as_flattened(), bytemuck::cast_slice(lines));
             let product =

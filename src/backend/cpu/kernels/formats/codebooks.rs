@@ -73,10 +73,9 @@ unsafe fn noted<T>(notes: *const u8, vector: usize, index: usize) -> T {
 #[inline(always)]
 unsafe fn noted_levels<N: NarrowSimd>(simd: N, book: &[[u8; 8]], notes: *const u8, group: usize) -> N::Ints {
     // SAFETY: a type's notes have no more bits than its book has entries for.
-    entries(
-        simd,
-        four!(|run| unsafe { *book.get_unchecked(usize::from(noted::<u16>(notes, 0, group * 4 + run))) }),
-    )
+    let levels =
+        unsafe { four!(|run| *book.get_unchecked(usize::from(noted::<u16>(notes, 0, group * 4 + run)))) };
+    entries(simd, levels)
 }
 
 /// The numbers of 32 entries, from their low bytes at `offset` and from `tops`. For each entry of each half of the
