@@ -217,8 +217,8 @@ def main() -> None:
     out = gguf.GGUFWriter(args.target, family.architecture)
     out.add_tokenizer_model("none")
     for key, value in keys.items():
-        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-        out.add_key_value(f"{family.architecture}.{key}", value, kind)
+        stored = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        out.add_key_value(f"{family.architecture}.{key}", value, stored)
     tensors = list(tensors_of(family, keys["block_count"], args.quant))
     for name, shape, kind in tensors:
         sizes = gguf.quant_shape_to_byte_shape(shape[::-1], kind)

@@ -50,6 +50,10 @@ fn a_cold_file_becomes_resident_and_is_not_read_twice() {
 #[test]
 fn every_expert_is_warmed_though_the_router_always_picks_the_same() {
     for Reference { name, mut model, .. } in Reference::recorded() {
+        // The experts of a block that only drafts are not the model's.
+        let draft =
+            model.tensors.iter().find_map(|(spec, _)| Some(spec.name.split_once("nextn.")?.0.to_owned()));
+        model.tensors.retain(|(spec, _)| !draft.as_ref().is_some_and(|draft| spec.name.starts_with(draft)));
         let routers = model.tensors.iter_mut().filter(|(spec, _)| spec.name.ends_with("ffn_gate_inp.weight"));
         routers.for_each(|(_, bytes)| bytes.fill(0));
         let (sandbox, total) = (Sandbox::new(&model), model.expert_count() as usize);
