@@ -5,7 +5,7 @@
 use std::mem::MaybeUninit;
 
 use super::super::simd::{Eight, MAX_LANES, Simd, eight_times};
-use super::formats::{Format, PaddedSpan, Scales, add_products, multipliable_codes, safe_steps, zero};
+use super::formats::{Format, Notes, PaddedSpan, Scales, add_products, multipliable_codes, safe_steps, zero};
 use super::inputs::{GROUP, SPAN, Span};
 use super::{TILE_ROWS, Tile, Weights};
 
@@ -21,11 +21,18 @@ pub fn multiply<S: Simd, F: Format, const TOKENS: usize>(
 ) {
     let narrow = simd.narrow();
     let (whole_spans, row_bytes) = (weights.width / SPAN, F::KIND.bytes_for(weights.width));
-    assert!(inputs.iter().all(|input| input.len() == weights.width.div_ceil(SPAN)));
+    assert!(
+        weights.bytes.len() >= row_bytes
+            && inputs.iter().all(|input| input.len() == weights.width.div_ceil(SPAN))
+    );
     let present: [i32; 8] = std::array::from_fn(|group| -i32::from(group * GROUP < weights.width % SPAN));
     // SAFETY: the array is one narrow vector.
     let present = unsafe { narrow.load_ints(present.as_ptr().cast()) };
     let (mut rows, mut rest) = ([[narrow.splat(0.0); TOKENS]; TILE_ROWS], weights.bytes);
+    // A span's notes are made while the one before is multiplied: its look-ups would otherwise all wait for them.
+    let last_span = weights.bytes[weights.bytes.len().saturating_sub(F::SPAN_BYTES)..].as_ptr();
+    // SAFETY: a tile has a row, and the rows of a type with notes are whole spans.
+    let (mut notes, mut turn) = ([unsafe { F::notes(simd, weights.bytes.as_ptr()) }; 2], 0);
     for lanes in &mut rows {
         let from_row = rest;
         let Some(row) = rest.split_off(..row_bytes) else { break };
@@ -37,13 +44,27 @@ pub fn multiply<S: Simd, F: Format, const TOKENS: usize>(
                 simd.prefetch(span.wrapping_add(PREFETCH_BYTES + line * 64));
             }
             // SAFETY: the row and the inputs have `whole_spans` spans.
-            unsafe { add_span::<S, F, TOKENS>(simd, &mut sums, span, inputs, index, None) };
+            unsafe {
+                notes[turn ^ 1] = F::notes(simd, span.wrapping_add(F::SPAN_BYTES).min(last_span));
+                add_span::<S, F, TOKENS>(simd, &mut sums, span, &notes[turn], inputs, index, None);
+            }
+            turn ^= 1;
         }
         if F::KIND.block().0 < SPAN && !weights.width.is_multiple_of(SPAN) {
             let (blocks, padded) = (&from_row[whole_spans * F::SPAN_BYTES..], &mut MaybeUninit::uninit());
             let span = PaddedSpan::whole::<F>(blocks, padded);
             // SAFETY: that is a whole span, and the inputs have one more.
-            unsafe { add_span::<S, F, TOKENS>(simd, &mut sums, span, inputs, whole_spans, Some(present)) };
+            unsafe {
+                add_span::<S, F, TOKENS>(
+                    simd,
+                    &mut sums,
+                    span,
+                    &notes[turn],
+                    inputs,
+                    whole_spans,
+                    Some(present),
+                )
+            };
         }
         for (lanes, sums) in lanes.iter_mut().zip(sums) {
             let products = match has_totals::<S, F>(simd) {
@@ -89,6 +110,7 @@ unsafe fn add_span<S: Simd, F: Format, const TOKENS: usize>(
     simd: S,
     sums: &mut [Sums<S>; TOKENS],
     span: *const u8,
+    notes: &Notes<S>,
     inputs: [&[Span]; TOKENS],
     index: usize,
     present: Option<<S::Narrow as Simd>::Ints>,
@@ -97,7 +119,7 @@ unsafe fn add_span<S: Simd, F: Format, const TOKENS: usize>(
     let (mut scales, mut partials) = ([[[0.0; 8]; 2]; TOKENS], [[none; 8]; TOKENS]);
     // SAFETY: the caller vouches for the span and the index; every other pointer is to an array of a vector's size.
     unsafe {
-        let (notes, mut own) = (F::notes(simd, span), F::scales(simd, span));
+        let mut own = F::scales(simd, span);
         if let Some(present) = present {
             for factors in own.scales.iter_mut().chain(&mut own.minimums) {
                 *factors = narrow.as_floats(narrow.and(narrow.bits(*factors), present));
@@ -109,7 +131,8 @@ unsafe fn add_span<S: Simd, F: Format, const TOKENS: usize>(
         eight_times!(|vector| {
             let group = vector * S::LANES / 8;
             if group < 8 {
-                let codes = simd.in_order(multipliable_codes::<S, F>(simd, span, &notes, group));
+                let codes = multipliable_codes::<S, F>(simd, span, notes, group);
+                let codes = if has_totals::<S, F>(simd) { simd.in_order(codes) } else { codes };
                 for token in 0..TOKENS {
                     let input =
                         simd.load_ints(inputs[token].get_unchecked(index).codes[group..].as_ptr().cast());
@@ -121,7 +144,8 @@ unsafe fn add_span<S: Simd, F: Format, const TOKENS: usize>(
                             false => simd.spread::<false>(&scales[token], group),
                         };
                         let sum = &mut sums[token].products[vector % 2];
-                        *sum = simd.mul_add(simd.to_floats(simd.close_sum(none, partial)), scale, *sum);
+                        let added = simd.mul_add(simd.to_floats(simd.close_sum(none, partial)), scale, *sum);
+                        *sum = simd.as_floats(simd.in_order(simd.bits(added)));
                     }
                 }
             }
