@@ -31,8 +31,8 @@ impl PageCache {
         let mut experts = Vec::new();
         for down in gguf.tensors().iter().filter(|tensor| tensor.name.ends_with("down_exps.weight")) {
             let count = down.shape[2];
-            let tensors = ["gate", "up", "down"]
-                .map(|part| gguf.tensor(&down.name.replace("down", part)).unwrap().extent);
+            let find = |part| gguf.tensor(&down.name.replace("down", part));
+            let tensors = ["gate", "up", "down"].map(|part| find(part).or(find("gate_up")).unwrap().extent);
             let expert = |index| tensors.map(|all| all.part(index * all.bytes / count, all.bytes / count));
             experts.extend((0..count).map(expert));
         }
