@@ -31,6 +31,8 @@ FORMATS = {
     "unsloth-mistral-Devstral-Small-2507": "Mistral",
     "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": "DeepSeek V3",
     "deepseek-ai-DeepSeek-V3.1": "DeepSeek V3.1",
+    "deepseek-ai-DeepSeek-V3.2": "DeepSeek V3.2",
+    "deepseek-ai-DeepSeek-V4": "DeepSeek V4",
     "moonshotai-Kimi-K2": "Kimi K2",
     "Kimi-K2-Thinking": "Kimi K2",
     "GLM-4.6": "GLM 4.5",

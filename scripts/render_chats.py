@@ -29,9 +29,9 @@ HABITS = {
     "null content": "Distill|^text-arguments",
     "short ids": "Mistral-Small|Nemo|^thinking-part",
     "whole tools": "gpt-oss|^thinking-field",
-    "parts": "GLM|Kimi|MiniMax|Mistral-Small|Ministral|Devstral|Qwen3.5|gemma-4|granite-4"
+    "parts": "GLM|Kimi|MiniMax|Mistral-Small|Ministral|Devstral|Qwen3.[5-9]|gemma-4|granite-4"
     "|^objects|^thinking-part",
-    "developer": "gpt-oss|gemma-4|DeepSeek-V3.2|DeepSeek-V4|^objects",
+    "developer": "gpt-oss|gemma-4|DeepSeek-V4|^objects",
     "thinking field": "gpt-oss|^thinking-field",
     "thinking part": "Ministral|^thinking-part",
 }

@@ -194,7 +194,10 @@ impl<'a> Cursor<'a> {
         while !self.eat(tags.end)? {
             self.expect(tags.before_key)?;
             let key = self.word(|next| next == '\n' || tags.before_value.starts_with(next))?;
-            self.expect(tags.before_value)?;
+            let is_json = tags.before_json.map(|marker| self.eat(marker)).transpose()?;
+            if is_json != Some(true) {
+                self.expect(tags.before_value)?;
+            }
             let (start, closer) = (self.at, tags.after_value.trim_start());
             // Nothing is escaped, so a value may hold its closing tag. The true one has another tag after it.
             loop {
@@ -210,8 +213,8 @@ impl<'a> Cursor<'a> {
                 text = text.strip_prefix('\n').unwrap_or(text);
                 text = text.strip_suffix('\n').unwrap_or(text);
             }
-            let typed = as_json(text)
-                .filter(|(_, value)| !value.is_string() && tool.is_none_or(|tool| tool.allows(key, value)));
+            let fits = |value: &Value| !value.is_string() && tool.is_none_or(|tool| tool.allows(key, value));
+            let typed = as_json(text).filter(|(_, value)| is_json.unwrap_or_else(|| fits(value)));
             let value = typed.map_or_else(|| quoted(text), |(json, _)| json.into());
             members.push(format!("{}:{value}", quoted(key)));
         }

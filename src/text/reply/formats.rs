@@ -30,6 +30,8 @@ pub enum Step {
 pub struct Pairs {
     pub before_key: &'static str,
     pub before_value: &'static str,
+    /// Stands for `before_value` if the value is JSON, in a format that tells the two apart.
+    pub before_json: Option<&'static str>,
     pub after_value: &'static str,
     pub end: &'static str,
 }
@@ -116,8 +118,30 @@ const DEEPSEEK: Format = Format {
 };
 
 const fn pairs([before_key, before_value, after_value, end]: [&'static str; 4]) -> Step {
-    Step::Pairs(Pairs { before_key, before_value, after_value, end })
+    Step::Pairs(Pairs { before_key, before_value, before_json: None, after_value, end })
 }
+
+/// The markup of DeepSeek from V3.2 on, in which `｜DSML｜` is one token.
+const DSML: Format = Format {
+    name: "DeepSeek V4",
+    signs: &["｜DSML｜"],
+    openers: &["<｜DSML｜tool_calls>"],
+    list: Some(["", "\n</｜DSML｜tool_calls>"]),
+    between: Some(""),
+    call: &[
+        Text("\n<｜DSML｜invoke name=\""),
+        Name('"'),
+        Text("\">"),
+        Step::Pairs(Pairs {
+            before_key: "\n<｜DSML｜parameter name=\"",
+            before_value: "\" string=\"true\">",
+            before_json: Some("\" string=\"false\">"),
+            after_value: "</｜DSML｜parameter>",
+            end: "\n</｜DSML｜invoke>",
+        }),
+    ],
+    ..HERMES
+};
 
 /// The first whose signs a template has is its format.
 #[rustfmt::skip]
@@ -142,6 +166,14 @@ pub static FORMATS: &[Format] = &[
         call: &[Text("call:"), Name('{'), Gemma, Close("<tool_call|>")],
         ..HERMES
     },
+    Format {
+        name: "DeepSeek V3.2",
+        signs: &["｜DSML｜", "function_calls"],
+        openers: &["<｜DSML｜function_calls>"],
+        list: Some(["", "\n</｜DSML｜function_calls>"]),
+        ..DSML
+    },
+    DSML,
     Format {
         name: "MiniMax-M2",
         signs: &["<minimax:tool_call>"],

@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 use super::Thinking;
 use super::calls::{MAX_WORD_BYTES, ends_name, quoted};
 use super::formats::{Format, GEMMA_QUOTE, Pairs, Step, channel};
-use super::tools::{Tool, constants, types};
+use super::tools::{Tool, constants, narrowed, types};
 use crate::error::{Result, fail};
 use crate::size::{MIB, Size};
 
@@ -170,36 +170,53 @@ impl Grammar {
 
     fn pairs(&mut self, tags: &Pairs, tool: &Tool) -> Result<String> {
         let root = listed_arguments(tool)?;
-        let [before_key, before_value, after_value, end] =
-            [tags.before_key, tags.before_value, tags.after_value, tags.end].map(literal);
+        let end = literal(tags.end);
         let Some(properties) = root["properties"].as_object() else {
-            let value = self.raw_text(&Value::Null, tags.after_value)?;
-            return Ok(format!("({before_key}{ANY_KEY} {before_value}{value})* {end}"));
+            let value = self.tagged_value(tags, tool, "", &Value::Null)?;
+            return Ok(format!("({}{ANY_KEY} ({value}))* {end}", literal(tags.before_key)));
         };
         let mut pairs = String::new();
         for (key, schema) in properties {
-            let alternatives = tool.alternatives(schema);
-            let is_text = |plain: &&&Value| constants(plain).is_none() && types(plain).contains(&"string");
-            let mut values = Vec::new();
-            // Raw text covers every other value, and the lexer could not tell them apart.
-            if let Some(text) = alternatives.iter().find(is_text) {
-                values.push(self.raw_text(text, tags.after_value)?);
-            } else {
-                for plain in alternatives {
-                    match constants(plain) {
-                        Some(constants) => values.extend(constants.iter().map(|constant| {
-                            let text = constant.as_str().map_or_else(|| constant.to_string(), String::from);
-                            literal(&(text + tags.after_value))
-                        })),
-                        None => values.push(format!("{} {after_value}", self.json_part(tool, plain)?)),
-                    }
-                }
-            }
-            let start = literal(&[tags.before_key, key, tags.before_value].concat());
-            let repeat = if is_required(root, key) { "" } else { "?" };
-            pairs += &format!("({start}{}){repeat} ", self.rule("", choice(tool, &values)?)?);
+            let pair = self.tagged_value(tags, tool, &[tags.before_key, key].concat(), schema)?;
+            pairs += &format!("({pair}){} ", if is_required(root, key) { "" } else { "?" });
         }
         Ok(pairs + &end)
+    }
+
+    /// A value with its tags. `lead` is written with the first, so that no key is the start of another.
+    fn tagged_value(&mut self, tags: &Pairs, tool: &Tool, lead: &str, schema: &Value) -> Result<String> {
+        let alternatives = tool.alternatives(schema);
+        let narrow =
+            |is_text| Vec::from_iter(alternatives.iter().filter_map(|plain| narrowed(plain, is_text)));
+        let ways = match tags.before_json {
+            Some(before_json) => vec![(tags.before_value, narrow(true)), (before_json, narrow(false))],
+            None => vec![(tags.before_value, alternatives.iter().copied().cloned().collect())],
+        };
+        let mut written = Vec::new();
+        for (before, schemas) in ways.iter().filter(|(_, schemas)| !schemas.is_empty()) {
+            let values = self.values_before(tags.after_value, tool, schemas)?;
+            written.push(literal(&[lead, before].concat()) + &self.rule("", choice(tool, &values)?)?);
+        }
+        choice(tool, &written)
+    }
+
+    /// The values of some plain schemas, raw if they are strings, each with `end` after it.
+    fn values_before(&mut self, end: &str, tool: &Tool, schemas: &[Value]) -> Result<Vec<String>> {
+        let is_text = |plain: &&Value| constants(plain).is_none() && types(plain).contains(&"string");
+        // Raw text covers every other value, and the lexer could not tell them apart.
+        if let Some(text) = schemas.iter().find(is_text) {
+            return Ok(vec![self.raw_text(text, end)?]);
+        }
+        let mut values = Vec::new();
+        for plain in schemas {
+            match constants(plain) {
+                Some(constants) => values.extend(constants.iter().map(|constant| {
+                    literal(&(constant.as_str().map_or_else(|| constant.to_string(), String::from) + end))
+                })),
+                None => values.push(format!("{} {}", self.json_part(tool, plain)?, literal(end))),
+            }
+        }
+        Ok(values)
     }
 
     fn gemma_value(&mut self, tool: &Tool, schema: &Value, depth: usize) -> Result<String> {

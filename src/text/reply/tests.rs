@@ -193,6 +193,23 @@ fn arguments_in_tags_get_their_types_from_the_schema() {
 }
 
 #[test]
+fn dsml_says_itself_which_arguments_are_strings() {
+    for (is_string, text, expected) in [
+        (true, "12", r#"{"k":"12"}"#),
+        (false, "12", r#"{"k":12}"#),
+        (false, "\"a\"", r#"{"k":"a"}"#),
+        (false, "many", r#"{"k":"many"}"#),
+        (true, "\n</｜DSML｜parameter>x\n", r#"{"k":"\n</｜DSML｜parameter>x\n"}"#),
+    ] {
+        let pair = format!("<｜DSML｜parameter name=\"k\" string=\"{is_string}\">{text}</｜DSML｜parameter>");
+        let calls =
+            [&*pair, ""].map(|pairs| format!("<｜DSML｜invoke name=\"f\">\n{pairs}\n</｜DSML｜invoke>\n"));
+        let text = format!("<think>Hm.\n\n<｜DSML｜tool_calls>\n{}</｜DSML｜tool_calls>", calls.concat());
+        assert_eq!(parse("DeepSeek V4", &text), message("Hm.", "", &[expected, "{}"]));
+    }
+}
+
+#[test]
 fn time_is_linear_and_nesting_is_limited() {
     for (format, start, repeated) in [
         ("Hermes", r#"<tool_call>{"name": "f", "arguments": {"a": ""#, "</tool_call>"),

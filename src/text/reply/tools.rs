@@ -82,6 +82,24 @@ pub fn types(schema: &Value) -> Vec<&str> {
     }
 }
 
+/// What is left of a plain schema if only its strings are allowed, or only its other values.
+pub fn narrowed(schema: &Value, is_text: bool) -> Option<Value> {
+    let (key, kept): (_, Vec<Value>) = match constants(schema) {
+        Some(all) => ("enum", all.iter().filter(|value| value.is_string() == is_text).cloned().collect()),
+        None => {
+            let names = types(schema).into_iter().filter(|&name| (name == "string") == is_text);
+            ("type", names.map(Value::from).collect())
+        }
+    };
+    if kept.is_empty() {
+        return None;
+    }
+    let mut part = schema.as_object().cloned().unwrap_or_default();
+    part.remove("const");
+    part.insert(key.into(), kept.into());
+    Some(part.into())
+}
+
 fn type_of(value: &Value) -> &'static str {
     match value {
         Value::Null => "null",

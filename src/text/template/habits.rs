@@ -2,6 +2,8 @@
 //!
 //! Templates disagree on those shapes and declare none, so they are found by rendering a few tiny chats.
 
+use std::collections::HashMap;
+
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
@@ -63,9 +65,12 @@ impl Habits {
             json!({"role": "tool", "tool_call_id": call["id"], "content": "result"}),
         ];
         let parts = [json!({"role": "user", "content": [{"type": "text", "text": "probe_part"}]})];
+        let advice = [json!({"role": "developer", "content": "probe_advice"}), chat[0].clone()];
 
         let usual = Self {
-            knows_developer: ["'developer'", "\"developer\""].iter().any(|role| source.contains(role)),
+            // DeepSeek V3.2's names the role, and then leaves its message out.
+            knows_developer: ["'developer'", "\"developer\""].iter().any(|role| source.contains(role))
+                && shows(&Self { knows_developer: true, ..Self::default() }, &advice, &tool, "probe_advice"),
             whole_tools: !shows(&Self::default(), &chat[..1], &bare_tool, "probe_question"),
             reads_parts: shows(&Self { reads_parts: true, ..Self::default() }, &parts, &tool, "probe_part"),
             ..Self::default()
@@ -93,7 +98,10 @@ impl Habits {
     }
 
     pub fn messages(&self, messages: &[Value]) -> Result<Vec<Value>> {
-        messages.iter().enumerate().map(|(index, message)| self.message(index, message)).collect()
+        let adapted = messages.iter().enumerate().map(|(index, message)| self.message(index, message));
+        let mut messages = adapted.collect::<Result<Vec<_>>>()?;
+        order_results(&mut messages);
+        Ok(messages)
     }
 
     fn message(&self, index: usize, message: &Value) -> Result<Value> {
@@ -167,6 +175,20 @@ impl Habits {
         {
             let hash = Sha256::digest(id.as_bytes());
             *id = hash[..SHORT_ID_LENGTH].iter().map(|byte| char::from(b'a' + byte % 26)).collect();
+        }
+    }
+}
+
+/// Puts each run of results in the order of its calls. Most templates write no ids, so that order is all that
+/// tells the model which result is whose.
+fn order_results(messages: &mut [Value]) {
+    for turn in messages.chunk_by_mut(|_, next| next["role"] == "tool") {
+        let [asking, results @ ..] = turn else { continue };
+        let calls = asking["tool_calls"].as_array().into_iter().flatten();
+        let places: HashMap<_, _> = calls.filter_map(|call| call["id"].as_str()).zip(0..).collect();
+        let place = |result: &Value| places.get(result["tool_call_id"].as_str()?).copied();
+        if results.iter().all(|result| place(result).is_some()) {
+            results.sort_by_key::<Option<usize>, _>(place);
         }
     }
 }

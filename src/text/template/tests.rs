@@ -135,6 +135,20 @@ fn a_call_that_was_cut_short_is_shown_or_is_the_chats_fault() {
 }
 
 #[test]
+fn results_come_in_the_order_of_their_calls() {
+    let asking = |ids: [&str; 2]| json!({"role": "assistant", "tool_calls": ids.map(|id| json!({"id": id, "function": {"name": "f"}}))});
+    let result = |id: &str| json!({"role": "tool", "tool_call_id": id, "content": id});
+    let chat = [asking(["b", "a"]), result("a"), result("b"), asking(["c", "d"]), result("d"), result("x")];
+    assert_eq!(render("{% for m in messages %}{{ m.content }}{% endfor %}", &chat).unwrap(), "badx");
+}
+
+#[test]
+fn a_developer_s_message_is_not_lost_to_a_template_that_only_names_the_role() {
+    let source = "{% for m in messages if m.role != 'developer' %}{{ m.role }}: {{ m.content }}{% endfor %}";
+    assert_eq!(render(source, &[json!({"role": "developer", "content": "Hi"})]).unwrap(), "system: Hi");
+}
+
+#[test]
 fn malformed_messages_are_refused_with_their_place() {
     let cases = [
         (json!("Hi"), "with a role"),

@@ -166,6 +166,14 @@ fn gpt_oss_goes_on_after_its_reasoning() {
 }
 
 #[test]
+fn the_token_in_deepseek_s_tags_is_shown() {
+    let mut metadata = metadata("gpt2", "deepseek-v3");
+    metadata.set(TOKENS_KEY, Strings::from_iter(["<｜User｜>", "｜DSML｜"]));
+    metadata.set("tokenizer.ggml.token_type", &[3i32; 2][..]);
+    assert_eq!(shown(&Tokenizer::from_metadata(&metadata).unwrap(), &[0, 1]), "｜DSML｜");
+}
+
+#[test]
 fn each_family_ends_at_its_own_tokens() {
     let families = [
         ("<|user|> <|observation|> <|endoftext|>", "[gMASK] <sop> <|assistant|>"),

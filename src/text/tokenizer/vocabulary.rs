@@ -33,8 +33,8 @@ const FILL_MARKERS: &[(&str, bool, &[&str])] = &[
     ("fim_sep", true, &["<|file_sep|>"]),
 ];
 
-/// gpt-oss frames the parts of a reply with these, so a reader of the reply must see them.
-const FRAME_TEXTS: &[&str] = &["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"];
+/// gpt-oss and DeepSeek frame the parts of a reply with these, so a reader of the reply must see them.
+const FRAME_TEXTS: &[&str] = &["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "｜DSML｜"];
 
 /// How a token is found in text, and how it is shown.
 #[derive(Clone, Copy, PartialEq, Eq)]
