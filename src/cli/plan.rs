@@ -185,6 +185,7 @@ impl Report<'_> {
                     if keys == values { keys.into() } else { format!("{keys} keys and {values} values") };
                 format!("{types}, for a context of {context} ({})", origin(settings.context.is_some(), "-c"))
             }
+            (Item::DraftWeights | Item::DraftCache | Item::DraftScratch, _) => "for speculation".into(),
             (Item::Scratch, _) => {
                 format!("for batches of {batch} ({})", origin(settings.batch.is_some(), "-ub"))
             }
