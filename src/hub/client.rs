@@ -1,6 +1,7 @@
 //! HTTP for the hub: redirects that keep the token at home, retries, and what each refusal means.
 
 use std::io::Read;
+use std::ops::Range;
 use std::time::Duration;
 use std::{fmt, thread};
 
@@ -62,6 +63,7 @@ pub struct Client {
     token: Option<String>,
     offline: bool,
     retry_pause: Duration,
+    request_bytes: u64,
 }
 
 impl Client {
@@ -87,8 +89,8 @@ impl Client {
             .timeout_per_read(Some(settings.stall_timeout))
             .timeout_per_write(Some(settings.stall_timeout))
             .build();
-        let Settings { token, offline, retry_pause, .. } = settings.clone();
-        Ok(Self { agent: config.new_agent(), endpoint, token, offline, retry_pause })
+        let Settings { token, offline, retry_pause, request_bytes, .. } = settings.clone();
+        Ok(Self { agent: config.new_agent(), endpoint, token, offline, retry_pause, request_bytes })
     }
 
     /// The address of `path`, which is percent-encoded already, on the hub.
@@ -96,17 +98,20 @@ impl Client {
         follow(&self.endpoint, &format!("{}/{path}", self.endpoint.path().trim_end_matches('/')))
     }
 
-    /// One try at a successful response, asking for the bytes from `offset` on. Messages name `subject`.
-    pub fn get(&self, address: &Uri, offset: u64, subject: &str) -> Result<Response<Body>, Failure> {
+    /// One try at a successful response, which may hold only the start of `wanted`, or the whole file.
+    /// Messages name `subject`.
+    pub fn get(&self, address: &Uri, wanted: Range<u64>, subject: &str) -> Result<Response<Body>, Failure> {
         if self.offline {
-            let why = "HF_HUB_OFFLINE forbids asking the hub; unset it to download".into();
+            let why = "HF_HUB_OFFLINE (or TRANSFORMERS_OFFLINE) forbids asking the hub; unset it to download"
+                .into();
             return Err(Failure::Unavailable { why, retry_after: None });
         }
         let mut address = address.clone();
         for _ in 0..=MAX_REDIRECTS {
             let mut request = self.agent.get(&address).header("Accept-Encoding", "identity");
-            if offset > 0 {
-                request = request.header("Range", format!("bytes={offset}-"));
+            if wanted.start > 0 || wanted.end > self.request_bytes {
+                let last = wanted.end.min(wanted.start.saturating_add(self.request_bytes)) - 1;
+                request = request.header("Range", format!("bytes={}-{last}", wanted.start));
             }
             let is_hub = origin(&address) == origin(&self.endpoint);
             if let Some(token) = self.token.as_ref().filter(|_| is_hub) {
@@ -125,7 +130,7 @@ impl Client {
     /// A whole small reply, in up to `attempts` tries.
     pub fn read(&self, address: &Uri, subject: &str, attempts: u32) -> Result<(HeaderMap, Vec<u8>), Failure> {
         let attempt = || {
-            let (head, body) = self.get(address, 0, subject)?.into_parts();
+            let (head, body) = self.get(address, 0..0, subject)?.into_parts();
             let mut bytes = Vec::new();
             let mut body = body.into_reader().take(MAX_REPLY_BYTES + 1);
             body.read_to_end(&mut bytes).map_err(|error| broken_connection(address, error))?;
@@ -163,7 +168,7 @@ impl Client {
 
     fn explain(&self, response: &Response<Body>, address: &Uri, subject: &str) -> Failure {
         let (status, headers) = (response.status().as_u16(), response.headers());
-        let retry_after = header(headers, "retry-after").and_then(|seconds| seconds.parse().ok());
+        let retry_after = seconds_to_wait(headers);
         let log_in = "set HF_TOKEN or run `hf auth login`";
         let remedy = match status {
             429 => {
@@ -207,6 +212,16 @@ impl Client {
 /// A header's value, if it is plain text.
 pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name)?.to_str().ok()
+}
+
+/// From `Retry-After`, or from the hub's `RateLimit: "api";r=0;t=55`: requests left, and seconds until there are more.
+fn seconds_to_wait(headers: &HeaderMap) -> Option<u64> {
+    let until_reset = || {
+        let mut parameters = header(headers, "ratelimit")?.split([';', ',']).map(str::trim);
+        parameters.find(|&parameter| parameter == "r=0")?;
+        parameters.next()?.strip_prefix("t=")?.parse().ok()
+    };
+    header(headers, "retry-after").and_then(|seconds| seconds.parse().ok()).or_else(until_reset)
 }
 
 /// Names only the host, since the rest of an address may hold a password or a signature.

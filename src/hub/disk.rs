@@ -2,15 +2,16 @@
 
 use std::collections::HashMap;
 use std::ffi::CString;
-use std::fs::{self, File, Permissions, TryLockError};
-use std::io::{self, Write};
+use std::fs::{self, File, TryLockError};
+use std::io;
 use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use crate::error::{IoContext, Result, fail};
 use crate::size::Size;
+use crate::storage;
 
 /// The bytes that an ordinary user may still write to the file system that holds `path`.
 #[allow(clippy::unnecessary_cast, reason = "the fields' widths differ between systems")]
@@ -91,9 +92,14 @@ pub fn lock(path: &Path, subject: &str) -> Result<File> {
     Ok(file)
 }
 
+/// What was being done when a large write fails, with the usual remedy.
+pub fn writing(path: &Path) -> String {
+    format!("write {} (if the disk is full, make room and repeat the command)", path.display())
+}
+
 /// Gives a finished file its real name. It is synced first, so that a power cut cannot leave it hollow.
 pub fn publish(file: &File, temporary: &Path, path: &Path) -> Result<()> {
-    file.sync_all().and_then(|()| fs::rename(temporary, path)).doing(|| format!("write {}", path.display()))
+    file.sync_all().and_then(|()| fs::rename(temporary, path)).doing(|| writing(path))
 }
 
 /// The text of a small file, if it exists.
@@ -106,17 +112,8 @@ pub fn write_text(path: &Path, text: &str) -> Result<()> {
     if fs::read(path).is_ok_and(|old| old == text.as_bytes()) {
         return Ok(());
     }
-    let folder = create_parent(path)?;
-    let write = || {
-        // The umask decides who may read it, as for any other file.
-        let mut file =
-            tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder)?;
-        file.write_all(text.as_bytes())?;
-        file.as_file().sync_all()?;
-        file.persist(path)?;
-        Ok(())
-    };
-    write().doing(|| format!("write {}", path.display()))
+    create_parent(path)?;
+    storage::save(path, |out| out.write_all(text.as_bytes()))
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::Read;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
@@ -148,22 +149,23 @@ impl<'a> Downloader<'a> {
             (self.reference.repository(), &self.listing.commit, self.subject(file));
         let encoded = utf8_percent_encode(&file.path, ESCAPED);
         let address = self.client.address(&format!("{repository}/resolve/{commit}/{encoded}"))?;
-        let response = self.client.get(&address, partial.bytes, &subject)?;
+        let response = self.client.get(&address, partial.bytes..file.bytes, &subject)?;
         let mismatch =
             || Failure::refused(format!("the hub's reply is not {subject}; check the proxy or mirror"));
-        let mut position =
-            first_byte(&response).filter(|&first| first <= partial.bytes).ok_or_else(mismatch)?;
+        let is_of_use = |sent: &Range<u64>| sent.contains(&partial.bytes) && sent.end <= file.bytes;
+        let Range { start: mut position, end } =
+            sent_range(&response, file.bytes).filter(is_of_use).ok_or_else(mismatch)?;
         let is_whole_file = response.status() != StatusCode::PARTIAL_CONTENT;
         if is_whole_file && response.body().content_length().is_some_and(|bytes| bytes != file.bytes) {
             return Err(mismatch());
         }
 
         let activity = format!("downloading {}", file.path);
-        let mut body = response.into_body().into_reader().take(file.bytes - position);
+        let mut body = response.into_body().into_reader().take(end - position);
         let mut buffer = vec![0; BUFFER_BYTES];
         loop {
             progress(Progress { activity: &activity, done_bytes: partial.bytes, total_bytes: file.bytes });
-            if position == file.bytes {
+            if position == end {
                 return Ok(());
             }
             let count = body.read(&mut buffer).map_err(|error| client::broken_connection(&address, error))?;
@@ -178,13 +180,14 @@ impl<'a> Downloader<'a> {
     }
 }
 
-/// The offset in the file at which a response's body begins.
-fn first_byte<Body>(response: &Response<Body>) -> Option<u64> {
+/// The part of a file that a response's body is.
+fn sent_range<Body>(response: &Response<Body>, file_bytes: u64) -> Option<Range<u64>> {
     if response.status() != StatusCode::PARTIAL_CONTENT {
-        return Some(0);
+        return Some(0..file_bytes);
     }
     let range = client::header(response.headers(), "content-range")?.strip_prefix("bytes ")?;
-    range.split_once('-')?.0.parse().ok()
+    let (first, last) = range.split('/').next()?.split_once('-')?;
+    Some(first.parse().ok()?..last.parse::<u64>().ok()?.checked_add(1)?)
 }
 
 /// The start of a file, and the hash of it so far.
@@ -226,7 +229,7 @@ impl Partial {
     }
 
     fn append(&mut self, piece: &[u8]) -> Result<()> {
-        self.file.write_all_at(piece, self.bytes).doing(|| format!("write {}", self.path.display()))?;
+        self.file.write_all_at(piece, self.bytes).doing(|| disk::writing(&self.path))?;
         self.absorb(piece);
         Ok(())
     }

@@ -6,10 +6,13 @@ use std::time::Duration;
 use std::{env, fs, io};
 
 use crate::error::{Result, fail};
+use crate::size::GIB;
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_STALL_TIMEOUT: Duration = Duration::from_secs(30);
 const FIRST_RETRY_PAUSE: Duration = Duration::from_millis(500);
+/// The hub's storage refuses to send a very large file in one reply; its own client gives the limit as 50 GB.
+const REQUEST_BYTES: u64 = 4 * GIB;
 
 /// What a [`Hub`](super::Hub) is made from. It is not `Debug`, so that the token stays out of logs.
 #[derive(Clone)]
@@ -30,6 +33,8 @@ pub struct Settings {
     pub stall_timeout: Duration,
     /// The pause after a first failure. It doubles with each further one.
     pub retry_pause: Duration,
+    /// The most of a file that one request asks for.
+    pub request_bytes: u64,
 }
 
 impl Settings {
@@ -44,6 +49,7 @@ impl Settings {
             use_proxy_variables: false,
             stall_timeout: DEFAULT_STALL_TIMEOUT,
             retry_pause: FIRST_RETRY_PAUSE,
+            request_bytes: REQUEST_BYTES,
         }
     }
 
@@ -75,11 +81,14 @@ impl Settings {
         if let Some(folder) = path("HF_ASSETS_CACHE") {
             settings.import_folder = folder.join("preheat");
         }
+        let is_on = |value: Option<String>| {
+            value.is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_ascii_lowercase()))
+        };
         settings.token = text("HF_TOKEN")
+            .or_else(|| text("HUGGING_FACE_HUB_TOKEN"))
             .or_else(|| read_token(&path("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token"))))
-            .filter(|token| !token.is_empty());
-        settings.offline = text("HF_HUB_OFFLINE")
-            .is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_ascii_lowercase()));
+            .filter(|token| !token.is_empty() && !is_on(text("HF_HUB_DISABLE_IMPLICIT_TOKEN")));
+        settings.offline = is_on(text("HF_HUB_OFFLINE").or_else(|| text("TRANSFORMERS_OFFLINE")));
         if let Some(value) = text("HF_HUB_DOWNLOAD_TIMEOUT") {
             let Ok(seconds @ 1..) = value.parse::<u32>() else {
                 fail!(
@@ -130,6 +139,9 @@ mod tests {
         fs::write(user.path().join("token"), "stored\n").unwrap();
         assert_eq!(token("").unwrap(), "stored");
         assert_eq!(token(" given\n").unwrap(), "given");
+        let with = |name, value| read(&[("HF_HOME", "~"), (name, value)], user.path()).unwrap().token;
+        assert_eq!(with("HUGGING_FACE_HUB_TOKEN", "old").unwrap(), "old");
+        assert_eq!(with("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1"), None);
     }
 
     #[test]
@@ -137,6 +149,7 @@ mod tests {
         let user = tempfile::tempdir().unwrap();
         let with = |name, value| read(&[(name, value)], user.path());
         assert!(with("HF_HUB_OFFLINE", "True").unwrap().offline);
+        assert!(with("TRANSFORMERS_OFFLINE", "1").unwrap().offline);
         assert!(!with("HF_HUB_OFFLINE", "0").unwrap().offline);
         assert_eq!(with("HF_HUB_DOWNLOAD_TIMEOUT", "300").unwrap().stall_timeout.as_secs(), 300);
         assert!(with("HF_HUB_DOWNLOAD_TIMEOUT", "soon").is_err());

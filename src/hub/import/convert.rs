@@ -12,6 +12,7 @@ use rayon::prelude::*;
 use super::checkpoint::{Checkpoint, Stored};
 use crate::error::{IoContext, Result, fail};
 use crate::gguf::{Metadata, TensorSpec, Writer};
+use crate::hub::disk;
 use crate::quant::{TensorType, quantize_q8_0};
 
 /// What one thread converts at a time. With `PIECES_PER_THREAD`, it bounds memory to a few MiB a thread.
@@ -120,7 +121,7 @@ pub fn write(
     report: &mut dyn FnMut(u64, u64),
 ) -> Result<()> {
     let sources = find_sources(checkpoint, tensors)?;
-    let action = || format!("write {}", path.display());
+    let action = || disk::writing(path);
     let specs: Vec<_> = tensors.iter().map(|tensor| tensor.output.clone()).collect();
     let mut writer = Writer::new(BufWriter::new(file), metadata, &specs).doing(action)?;
 

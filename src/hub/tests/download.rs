@@ -13,15 +13,15 @@ use crate::hub::Freshness::{Cached, Latest};
 const NAME: &str = "model-Q4_K_M.gguf";
 const BYTES: usize = 50_000;
 
-fn content(seed: usize) -> Vec<u8> {
+pub fn content(seed: usize) -> Vec<u8> {
     (0..BYTES).map(|index| (index % 251 + seed) as u8).collect()
 }
 
-fn one_file() -> Mock {
+pub fn one_file() -> Mock {
     Mock::new([(NAME, content(0))])
 }
 
-fn offsets(mock: &Mock) -> Vec<usize> {
+pub fn offsets(mock: &Mock) -> Vec<usize> {
     mock.state().transfers.iter().map(|&(_, offset)| offset).collect()
 }
 
@@ -129,6 +129,21 @@ fn resumes_through_drops_stalls_errors_and_an_ignored_range() {
 }
 
 #[test]
+fn asks_for_a_large_file_in_parts() {
+    for (fault, expected) in [
+        (None, &[0, 20_000, 40_000][..]),
+        (Some(Fault::DropAfter(5)), &[0, 5, 20_005, 40_005]),
+        (Some(Fault::IgnoreRange), &[0]),
+    ] {
+        let mut mock = one_file();
+        mock.settings.request_bytes = 20_000;
+        mock.state().faults.extend(fault);
+        assert!(fs::read(mock.pull()).unwrap() == content(0));
+        assert_eq!(offsets(&mock), expected);
+    }
+}
+
+#[test]
 fn gives_up_only_when_nothing_is_gained_and_resumes_later() {
     let mock = one_file();
     mock.state().faults = [[Fault::DropAfter(100); 20], [Fault::DropAfter(0); 20]].concat().into();
@@ -202,6 +217,7 @@ fn explains_refusals() {
         (403, "X-Error-Message: Not for you\r\n", "403 (\"Not for you\") for user/model: access is denied"),
         (404, "", "does not exist"),
         (429, "Retry-After: 300\r\n", "wait 300 seconds"),
+        (429, "RateLimit: \"api\";r=0;t=255\r\n", "wait 255 seconds"),
         (307, "Location: /again\r\n", "in a circle"),
         (200, "", "not a hub's"),
     ] {

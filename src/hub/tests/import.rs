@@ -92,7 +92,7 @@ impl Sources {
     }
 }
 
-fn plain() -> Mock {
+pub fn plain() -> Mock {
     Sources::new().serve(Dtype::BF16, 1)
 }
 

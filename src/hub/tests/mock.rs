@@ -37,7 +37,8 @@ pub struct Request {
     pub is_to_hub: bool,
     pub target: String,
     pub authorization: Option<String>,
-    pub offset: Option<usize>,
+    /// The first byte and the last.
+    pub range: Option<(usize, usize)>,
 }
 
 #[derive(Default)]
@@ -131,7 +132,8 @@ fn serve(mut stream: &TcpStream, state: &Mutex<State>, is_to_hub: bool) -> io::R
         is_to_hub,
         target: lines[0].split(' ').nth(1).unwrap().into(),
         authorization: header("authorization: ").map(Into::into),
-        offset: header("range: bytes=").map(|range| range.trim_end_matches('-').parse().unwrap()),
+        range: (header("range: bytes=").and_then(|range| range.split_once('-')))
+            .map(|(first, last)| (first.parse().unwrap(), last.parse().unwrap())),
     };
     let Reply { status, headers, body, fault } = {
         let mut state = state.lock().unwrap();
@@ -181,7 +183,7 @@ impl State {
             let (status, host) = if is_large { (302, &*self.storage_address) } else { (307, "") };
             reply(status, format!("Location: {host}/content/{path}\r\n"), "")
         } else if let Some(path) = target.strip_prefix("/content/") {
-            self.content(decode(path), request.offset)
+            self.content(decode(path), request.range)
         } else {
             reply(404, "", "")
         }
@@ -207,18 +209,18 @@ impl State {
         reply(200, link.unwrap_or_default(), nodes.to_string())
     }
 
-    fn content(&mut self, path: String, offset: Option<usize>) -> Reply {
+    fn content(&mut self, path: String, range: Option<(usize, usize)>) -> Reply {
         let (mut content, fault) = (self.files[&path].clone(), self.faults.pop_front());
-        self.transfers.push((path, offset.unwrap_or(0)));
+        self.transfers.push((path, range.map_or(0, |(first, _)| first)));
         let size = content.len();
         if fault == Some(Fault::Corrupt) {
             content[size - 1] ^= 1;
         }
-        let reply = match (fault, offset) {
+        let reply = match (fault, range) {
             (Some(Fault::Status(status)), _) => reply(status, "", ""),
             (Some(Fault::IgnoreRange), _) | (_, None) => reply(200, "", content),
-            (_, Some(start)) => {
-                reply(206, format!("Content-Range: bytes {start}-{}/{size}\r\n", size - 1), &content[start..])
+            (_, Some((first, last))) => {
+                reply(206, format!("Content-Range: bytes {first}-{last}/{size}\r\n"), &content[first..=last])
             }
         };
         Reply { fault, ..reply }

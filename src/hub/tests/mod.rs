@@ -2,4 +2,5 @@
 
 mod download;
 mod import;
+mod interrupted;
 mod mock;
