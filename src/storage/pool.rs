@@ -5,8 +5,9 @@ use std::sync::{Arc, Once};
 
 use crossbeam_channel::{Receiver, Sender, bounded};
 
-use super::queue::{Action, Completion, DEPTH, Operation, Queue};
+use super::queue::{Action, Completion, DEPTH, Destination, Operation, Queue};
 use super::{Files, Mapping, pages};
+use crate::gguf::Extent;
 
 const THREADS: usize = 16;
 const STACK_BYTES: usize = 128 * 1024;
@@ -58,12 +59,7 @@ impl Worker {
         let node = node.filter(|&node| numa_allowed(pages::prefer_node(node)));
         let (start, length) = match action {
             Action::Read { into, direct } => {
-                let file = self.files.descriptor(extent.shard, direct);
-                // SAFETY: the reader keeps the destination until the read has finished.
-                let bytes =
-                    unsafe { libc::pread(file, into.0.cast(), extent.bytes as usize, extent.offset as i64) };
-                pages::check(bytes as i64)?;
-                (into.0.cast_const(), bytes as usize)
+                (into.0.cast_const(), read_now(&self.files, extent, into, direct)?)
             }
             Action::Populate => {
                 let mapping = self.mapping.as_ref().expect("only a mapped model is populated");
@@ -77,6 +73,14 @@ impl Worker {
         }
         Ok(length)
     }
+}
+
+/// Does one [`Action::Read`] on the calling thread.
+pub(super) fn read_now(files: &Files, extent: Extent, into: Destination, direct: bool) -> io::Result<usize> {
+    let file = files.descriptor(extent.shard, direct);
+    // SAFETY: the reader keeps the destination until the read has finished.
+    let bytes = unsafe { libc::pread(file, into.0.cast(), extent.bytes as usize, extent.offset as i64) };
+    pages::check(bytes as i64).map(|()| bytes as usize)
 }
 
 fn numa_allowed(result: io::Result<()>) -> bool {

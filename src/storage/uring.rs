@@ -6,11 +6,14 @@ use std::sync::Arc;
 use io_uring::{IoUring, Probe, opcode, squeue, types};
 
 use super::Files;
+use super::pool::read_now;
 use super::queue::{Action, Completion, DEPTH, Operation, Queue};
 
 pub struct Uring {
     ring: IoUring,
     files: Arc<Files>,
+    /// By tag.
+    reads: [Option<Operation>; DEPTH],
 }
 
 fn open_ring() -> io::Result<IoUring> {
@@ -30,7 +33,7 @@ pub fn try_io_uring() -> io::Result<()> {
 
 impl Uring {
     pub fn new(files: &Arc<Files>) -> io::Result<Self> {
-        Ok(Self { ring: open_ring()?, files: Arc::clone(files) })
+        Ok(Self { ring: open_ring()?, files: Arc::clone(files), reads: [None; DEPTH] })
     }
 }
 
@@ -39,7 +42,9 @@ impl Queue for Uring {
         "io_uring"
     }
 
-    fn submit(&mut self, Operation { tag, extent, action, .. }: Operation) {
+    fn submit(&mut self, operation: Operation) {
+        let Operation { tag, extent, action, .. } = operation;
+        self.reads[tag] = Some(operation);
         let Action::Read { into, direct } = action else { unreachable!("a mapping is populated by threads") };
         let file = types::Fd(self.files.descriptor(extent.shard, direct));
         let read = opcode::Read::new(file, into.0, extent.bytes as u32).offset(extent.offset).build();
@@ -60,9 +65,18 @@ impl Queue for Uring {
                 std::thread::yield_now();
             }
             if let Some(entry) = self.ring.completion().next() {
-                let bytes = usize::try_from(entry.result())
-                    .map_err(|_| io::Error::from_raw_os_error(-entry.result()));
-                return Some((entry.user_data() as usize, bytes));
+                let (tag, result) = (entry.user_data() as usize, entry.result());
+                let bytes = match self.reads[tag].take() {
+                    // The kernel cancels a read if it may start no thread for it, as under a limit on processes,
+                    // or if the thread that submitted it has ended.
+                    Some(Operation { extent, action: Action::Read { into, direct }, .. })
+                        if result == -libc::ECANCELED =>
+                    {
+                        read_now(&self.files, extent, into, direct)
+                    }
+                    _ => usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result)),
+                };
+                return Some((tag, bytes));
             }
             if !wait {
                 return None;
