@@ -8,6 +8,9 @@ use libc::c_ulong;
 
 use super::kernel_files::{MAX_CPUS, field_bytes, read_text};
 
+/// This process's program, even after its file was replaced.
+pub const OWN_PROGRAM: &str = "/proc/self/exe";
+
 const WORD_BITS: usize = c_ulong::BITS as usize;
 
 /// A set of CPUs as the kernel takes it. The C library's `cpu_set_t` ends at 1,024.
@@ -53,6 +56,21 @@ pub fn lockable_bytes() -> Option<u64> {
 pub fn address_space_left_bytes() -> Option<u64> {
     let limit_bytes = soft_limit(libc::RLIMIT_AS as _)?;
     Some(limit_bytes.saturating_sub(field_bytes(&read_text("/proc/self/status"), "VmSize").unwrap_or(0)))
+}
+
+/// Has the kernel stop this process, with no core dump, once it has computed for `seconds` (by SIGXCPU), and
+/// refuse it more than `data_bytes` of memory. A limit that is lower already stays.
+pub fn confine(seconds: u64, data_bytes: u64) {
+    let lower = |resource, soft: u64, hard: u64| {
+        let [soft, hard] = [soft, hard].map(|wanted| wanted.min(soft_limit(resource).unwrap_or(u64::MAX)));
+        // SAFETY: the call only reads the limit. Lowering one cannot fail.
+        unsafe { libc::setrlimit(resource as _, &libc::rlimit { rlim_cur: soft, rlim_max: hard }) };
+    };
+    // The hard limit is for a process that inherited an ignored SIGXCPU.
+    lower(libc::RLIMIT_CPU as _, seconds, seconds + 1);
+    lower(libc::RLIMIT_DATA as _, data_bytes, data_bytes);
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::prctl(libc::PR_SET_DUMPABLE, 0usize) };
 }
 
 /// What the process has in memory now, or 0 without `/proc`.

@@ -2,7 +2,7 @@
 
 use crate::error::{Result, fail};
 
-const MAX_STOPS: usize = 256;
+const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 
 /// Passes text on up to the stop string that is complete first; of two that end together, the longer.
@@ -19,7 +19,7 @@ impl Stops {
         if stops.len() > MAX_STOPS || stops.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
             fail!(
                 Input,
-                "there may be at most {MAX_STOPS} stop strings, of at most {MAX_STOP_BYTES} bytes each"
+                "the limit is {MAX_STOPS} stop strings of {MAX_STOP_BYTES} bytes; send fewer or shorter ones"
             );
         }
         Ok(Self { stops, held: String::new() })

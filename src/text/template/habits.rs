@@ -4,6 +4,7 @@
 
 use std::collections::HashMap;
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
@@ -14,7 +15,7 @@ use crate::error::{Result, fail};
 const SHORT_ID_LENGTH: usize = 9;
 
 /// Where a template looks for an assistant's reasoning.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 enum Reasoning {
     /// In `reasoning_content`, if anywhere.
     #[default]
@@ -26,7 +27,7 @@ enum Reasoning {
 }
 
 /// What a template expects. The default is what `transformers` documents.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Habits {
     /// A call's arguments are JSON text, not an object.
     text_arguments: bool,

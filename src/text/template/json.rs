@@ -5,8 +5,8 @@ use std::io::{self, Write};
 use minijinja::Error;
 use minijinja::value::{Kwargs, Serde, Value, ValueKind};
 
-use super::LimitedOutput;
 use super::dialect::invalid;
+use super::job::LimitedOutput;
 
 /// Also stops at a namespace that contains itself.
 const MAX_DEPTH: usize = 128;
@@ -28,7 +28,7 @@ pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
         Style { indent, comma, colon, ensure_ascii: flag("ensure_ascii")?, sort_keys: flag("sort_keys")? };
     options.assert_all_used()?;
 
-    let mut out = LimitedOutput(Vec::new());
+    let mut out = LimitedOutput::default();
     style.write(value, 0, &mut out).map_err(|error| invalid(format!("tojson cannot write {error}")))?;
     Ok(out.into_string())
 }
