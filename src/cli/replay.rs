@@ -1,5 +1,7 @@
 //! `preheat replay`: what more memory would buy, from the trace that `run --trace` saves.
 
+use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -42,6 +44,9 @@ struct Note {
     format: String,
     version: u32,
     model: String,
+    /// The path's bytes, if they are not UTF-8.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    model_bytes: Option<Vec<u8>>,
 }
 
 fn note_path(trace: &Path) -> PathBuf {
@@ -76,15 +81,18 @@ pub fn save_trace(path: &Path, engine: &Engine) -> Result<()> {
     if !path.is_file() {
         return Ok(());
     }
-    let model = std::path::absolute(files.gguf.path()).unwrap_or_default().to_string_lossy().into_owned();
-    let note = json!(Note { format: NOTE_FORMAT.into(), version: NOTE_VERSION, model });
+    let model = std::path::absolute(files.gguf.path()).unwrap_or_default();
+    let model_bytes = model.to_str().is_none().then(|| model.as_os_str().as_bytes().to_vec());
+    let model = model.to_string_lossy().into_owned();
+    let note = json!(Note { format: NOTE_FORMAT.into(), version: NOTE_VERSION, model, model_bytes });
     save(&note_path(path), &[note.to_string().as_bytes()])
 }
 
 /// The model that the trace's note names, if there is one and the model is still there.
 fn noted_model(trace: &Path) -> Option<PathBuf> {
     let note: Note = serde_json::from_slice(&load::read_bytes(&note_path(trace)).ok()?).ok()?;
-    Some(PathBuf::from(note.model)).filter(|model| note.version == NOTE_VERSION && model.is_file())
+    let model = OsString::from_vec(note.model_bytes.unwrap_or(note.model.into()));
+    Some(PathBuf::from(model)).filter(|model| note.version == NOTE_VERSION && model.is_file())
 }
 
 /// What a token costs, taking it to be bound by memory for what is resident and by the disk for the rest.

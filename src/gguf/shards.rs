@@ -82,6 +82,9 @@ fn open(path: &Path, prepare: fn(&File)) -> Result<(Shard, Header)> {
     // Looked at before it is opened, because opening a named pipe would block.
     let facts = match std::fs::metadata(path) {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+            if let Ok(target) = path.read_link() {
+                fail!(Input, "{name} is a link to {}, which is not there; mend the link", target.display());
+            }
             fail!(Input, "there is no file {name}; check the path, or download a model with -hf USER/REPO")
         }
         facts => facts.doing(|| format!("open {name}"))?,

@@ -9,6 +9,7 @@ mod machines;
 mod memory;
 mod profiles;
 mod reading;
+mod rough;
 mod serve;
 mod support;
 mod warmup;
