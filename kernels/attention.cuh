@@ -4,6 +4,8 @@
 // context, and so reads each key and value once for all those rows. For each page of 128 positions, a thread
 // scores one position, a warp updates a row's softmax, and a thread adds up four columns of the values. With
 // few tokens, the context is cut into segments to fill the card, and `merge` joins them.
+//
+// With PICKED, the rows of a block are of one token, and its context is the lines that it sees: near, then far.
 #pragma once
 #include "cache.cuh"
 
@@ -17,6 +19,10 @@ struct AttendArguments {
     float* output;
     Pages pages;
     Cache key_cache, value_cache;
+    // For sparse attention, in place of `pages`. `picks` has a row of `sight.most` for each token.
+    Lines near, far;
+    Sight sight;
+    const u32* picks;
     // For each row and segment: the largest score, the sum of the weights, and the undivided output.
     float* partials;
     int heads, kv_heads;
@@ -49,11 +55,21 @@ INLINE float sunk(const AttendArguments& call, u32 row, float largest) {
 // The grid is new tokens by KV heads.
 KERNEL(append, AttendArguments, ATTEND_THREADS) { store_token(arguments, blockIdx.y, blockIdx.x); }
 
-template <int ROWS> struct Attention {
+// The same for lines, which go to `near`.
+KERNEL(append_lines, AttendArguments, ATTEND_THREADS) {
+    const AttendArguments& call = arguments;
+    const u64 head = (u64)blockIdx.x * call.kv_heads + blockIdx.y;
+    u8* line = call.near.at(call.length - call.new_tokens + blockIdx.x);
+    call.key_cache.store(line, 0, blockIdx.y, call.keys + head * call.key_cache.width);
+    if (call.values) call.value_cache.store(line, 0, blockIdx.y, call.values + head * call.value_cache.width);
+}
+
+template <int ROWS, bool PICKED> struct Attention {
     struct Shared {
         // Scores, and then weights. The padding spreads a row over the banks.
         __align__(16) float weights[ATTEND_THREADS][ROWS + 4];
         float largest[ROWS], sums[ROWS], rescales[ROWS];
+        u8* picked[PICKED ? ATTEND_THREADS : 1];
     };
 
     const AttendArguments& call;
@@ -63,7 +79,27 @@ template <int ROWS> struct Attention {
     int kv_head, sharing, first_row, rows;
 
     INLINE int token_of(int row) const { return (first_row + row) / sharing; }
-    INLINE int end_of(int row) const { return call.length - call.tokens + token_of(row) + 1; }
+    INLINE int position_of(int row) const { return call.length - call.tokens + token_of(row); }
+
+    INLINE int end_of(int row) const {
+        return PICKED ? call.sight.lines(position_of(0) + 1) : position_of(row) + 1;
+    }
+
+    INLINE u8* line_at(int index) const {
+        const Sight& sight = call.sight;
+        const int end = position_of(0) + 1, line = index - sight.near_lines(end);
+        if (line < 0) return call.near.at(end + line);
+        if (!sight.must_pick(end)) return call.far.at(line);
+        const int block = call.picks[(u64)token_of(0) * sight.most + line / sight.spread];
+        return call.far.at(block * sight.spread + line % sight.spread);
+    }
+
+    // Of the `index`th position of this round.
+    template <bool Q8, int COUNT>
+    INLINE void load(const Cache& cache, float (&values)[COUNT], u8* page, int index, int column) const {
+        if constexpr (PICKED) cache.load<Q8>(values, shared.picked[index], 0, kv_head, column);
+        else cache.load<Q8>(values, page, kv_head, index, column);
+    }
 
     // Among the query heads of all tokens.
     INLINE u64 head_of(int row) const {
@@ -88,7 +124,7 @@ template <int ROWS> struct Attention {
 #pragma unroll 4
         for (int i = 0; i < width / 8; i++) {
             float k[8];
-            call.key_cache.load<Q8>(k, page, kv_head, threadIdx.x, 8 * i);
+            load<Q8>(call.key_cache, k, page, threadIdx.x, 8 * i);
 #pragma unroll
             for (int row = 0; row < ROWS; row++) {
                 const float4* query = (const float4*)(lines + row * width) + 2 * i;
@@ -125,7 +161,7 @@ template <int ROWS> struct Attention {
 
     template <bool Q8> INLINE void add_value(float (&outputs)[ROWS][4], u8* page, int i, int column) const {
         float value[4];
-        call.value_cache.load<Q8>(value, page, kv_head, i, column);
+        load<Q8>(call.value_cache, value, page, i, column);
 #pragma unroll
         for (int row = 0; row < ROWS; row += 4) {
             const float4 four = *(const float4*)&shared.weights[i][row];
@@ -164,7 +200,8 @@ template <int ROWS> struct Attention {
         float outputs[ROWS][4] = {};
         for (int start = first; start < end; start += ATTEND_THREADS) {
             const int count = min(ATTEND_THREADS, end - start);
-            u8* page = call.pages.at(start);
+            u8* page = PICKED ? nullptr : call.pages.at(start);
+            if (PICKED && (int)threadIdx.x < count) shared.picked[threadIdx.x] = line_at(start + threadIdx.x);
             if ((int)threadIdx.x < count) call.key_cache.scales ? score<true>(page) : score<false>(page);
             __syncthreads();
             for (int row = warp_index(); row < ROWS; row += ATTEND_THREADS / WARP) weigh(row, start, count);
@@ -196,15 +233,20 @@ template <int ROWS> struct Attention {
 
 // The grid is runs of rows by KV heads by segments. The last rows see the most positions, so they start
 // first.
-template <int ROWS> INLINE void attend(const AttendArguments& call) {
-    __shared__ typename Attention<ROWS>::Shared shared;
-    const int sharing = call.heads / call.kv_heads, first_row = (gridDim.x - 1 - blockIdx.x) * ROWS;
-    const int rows = min(ROWS, call.tokens * sharing - first_row);
-    Attention<ROWS>{call, shared, (float*)dynamic_shared(), (int)blockIdx.y, sharing, first_row, rows}.run();
+template <int ROWS, bool PICKED> INLINE void attend(const AttendArguments& call) {
+    __shared__ typename Attention<ROWS, PICKED>::Shared shared;
+    const int sharing = call.heads / call.kv_heads, index = gridDim.x - 1 - blockIdx.x;
+    // The rows that may be in one block.
+    const int together = PICKED ? sharing : call.tokens * sharing, runs = divide_up(together, ROWS);
+    const int first_row = index / runs * together + index % runs * ROWS;
+    const int rows = min(ROWS, together - index % runs * ROWS);
+    Attention<ROWS, PICKED>{call, shared, (float*)dynamic_shared(), (int)blockIdx.y, sharing, first_row, rows}
+        .run();
 }
 
-KERNEL(attend_8, AttendArguments, ATTEND_THREADS) { attend<8>(arguments); }
-KERNEL(attend_16, AttendArguments, ATTEND_THREADS) { attend<16>(arguments); }
+KERNEL(attend_8, AttendArguments, ATTEND_THREADS) { attend<8, false>(arguments); }
+KERNEL(attend_16, AttendArguments, ATTEND_THREADS) { attend<16, false>(arguments); }
+KERNEL(attend_picked, AttendArguments, ATTEND_THREADS) { attend<16, true>(arguments); }
 
 // Joins the segments of one row in each block.
 KERNEL(merge, AttendArguments, ATTEND_THREADS) {

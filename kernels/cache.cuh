@@ -15,9 +15,25 @@ struct Pages {
     const u32* list;
     u32 page_bytes, count;
 
-    INLINE u8* at(int position) const {
-        return start + (u64)(list ? list[position / PAGE] : position / PAGE % count) * page_bytes;
-    }
+    INLINE u8* page(int index) const { return start + (u64)(list ? list[index] : index % count) * page_bytes; }
+    INLINE u8* at(int position) const { return page(position / PAGE); }
+};
+
+// The pages of sparse attention. A line is laid out as a page of one head would be, if its heads were positions.
+struct Lines {
+    Pages pages;
+    u32 per_page, line_bytes;
+
+    INLINE u8* at(int line) const { return pages.page(line / per_page) + line % per_page * line_bytes; }
+};
+
+// As in src/backend/picking.rs. A window of 0 is none.
+struct Sight {
+    int window, ratio, most, spread;
+
+    INLINE int near_lines(int end) const { return window ? min(window, end) : end % ratio; }
+    INLINE int lines(int end) const { return near_lines(end) + min(end / ratio, most) * spread; }
+    INLINE bool must_pick(int end) const { return end / ratio > most; }
 };
 
 // Its methods take positions within a page.

@@ -37,16 +37,20 @@ struct Norm {
     int length;
 };
 
+// The whole block calls it. Between two calls, it must meet at a barrier.
+INLINE float block_sum(float value) {
+    __shared__ float sums[WARP];
+    value = warp_sum(value);
+    if (lane_index() == 0) sums[warp_index()] = value;
+    __syncthreads();
+    return warp_sum(lane_index() < (int)blockDim.x / WARP ? sums[lane_index()] : 0.0f);
+}
+
 // What the RMS norm multiplies `values` by. The whole block calls it, once.
 INLINE float block_norm_factor(const float* values, const Norm& norm) {
-    __shared__ float sums[WARP];
     float sum = 0;
     for (int i = threadIdx.x; i < norm.length; i += blockDim.x) sum += values[i] * values[i];
-    sum = warp_sum(sum);
-    if (lane_index() == 0) sums[warp_index()] = sum;
-    __syncthreads();
-    sum = warp_sum(lane_index() < (int)blockDim.x / WARP ? sums[lane_index()] : 0.0f);
-    return rsqrtf(sum / norm.length + norm.epsilon);
+    return rsqrtf(block_sum(sum) / norm.length + norm.epsilon);
 }
 
 // A residual addition that a kernel makes with its result, to save a launch. `sums` may be null.
@@ -62,6 +66,11 @@ INLINE void store_result(float* output, u64 index, float value, const Onward& on
 }
 
 INLINE float sigmoid(float value) { return 1.0f / (1.0f + __expf(-value)); }
+
+INLINE float softplus(float value) { return value > 20.0f ? value : log1pf(expf(value)); }
+
+// Maps floats to integers of the same order, and back.
+INLINE int flip_negative(int bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; }
 
 // As in src/backend/operations.rs. The comparisons let a NaN through.
 struct Activation {

@@ -12,6 +12,7 @@ constexpr int COLUMN_LANES = 4, LANE_ROWS = 32;
 struct DeltaArguments {
     const float *inputs, *steps, *strengths;
     float *convolved, *output;
+    // Without `rates`, the steps are the decays themselves, one for each row of each head's matrix.
     const float *weights, *rates, *step_biases;
     // The inputs of the last `taps - 1` tokens, and [value head][row / 4][column][row % 4].
     float *history, *matrices;
@@ -82,8 +83,15 @@ KERNEL(recur, DeltaArguments, DELTA_THREADS) {
         const float* query = row + head % call.key_heads * call.key_width + part;
         const float* key = query + call.key_heads * call.key_width;
         const u64 at = (u64)token * call.value_heads + head;
-        const float step = call.steps[at] + call.step_biases[head];
-        const float decay = expf(call.rates[head] * (step > 20.0f ? step : log1pf(expf(step))));
+        float decay = 1;
+        if (call.rates) {
+            decay = expf(call.rates[head] * softplus(call.steps[at] + call.step_biases[head]));
+        } else {
+#pragma unroll
+            for (int i = 0; i < LANE_ROWS; i++) {
+                if (i < rows) state[i] *= call.steps[at * call.key_width + i * COLUMN_LANES + part];
+            }
+        }
         const float value =
             rows ? row[2 * call.key_heads * call.key_width + head * call.value_width + column] : 0.0f;
         float keys[LANE_ROWS], read = 0, output = 0;

@@ -6,5 +6,7 @@
 #include "attention.cuh"
 #include "delta.cuh"
 #include "matvec.cuh"
+#include "picking.cuh"
 #include "rows.cuh"
+#include "streams.cuh"
 #include "tiled.cuh"

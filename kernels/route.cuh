@@ -5,21 +5,22 @@
 
 constexpr int MAX_ROUTED_EXPERTS = 1024;
 
+enum Scoring { SOFTMAX_SCORES, SIGMOID_SCORES, ROOT_SOFTPLUS_SCORES };
+
 struct RouteArguments {
     const float* scores;
     Choice* choices;
     // A value for each expert, or null.
     const float *bias, *factors;
+    // Each token's experts, if the scores only weigh them. Otherwise null.
+    const u32* given;
     int experts, top_k, groups, groups_used;
     float scale;
-    int is_sigmoid, normalizes, unused;
+    int scoring, normalizes, unused;
 };
 
 // An expert's merit is kept as an integer of the same order. A NaN must be chosen, to spoil the result.
 constexpr int TAKEN = -0x7fffffff - 1, RULED_OUT = TAKEN + 1, SPOILED = 0x7fffffff;
-
-// Maps floats to such integers, and back.
-INLINE int flip_negative(int bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; }
 
 // Lane g looks after group g.
 INLINE void keep_best_groups(const RouteArguments& route, int* keys) {
@@ -31,7 +32,7 @@ INLINE void keep_best_groups(const RouteArguments& route, int* keys) {
         const float merit = __int_as_float(flip_negative(members[i]));
         second = fmaxf(second, fminf(best, merit)), best = fmaxf(best, merit);
     }
-    const float total = route.is_sigmoid && size > 1 ? best + second : best;
+    const float total = route.scoring != SOFTMAX_SCORES && size > 1 ? best + second : best;
     int better = 0;
     for (int group = 0; group < route.groups; group++) {
         const float other = __shfl_sync(ALL_LANES, total, group);
@@ -47,28 +48,30 @@ INLINE void route_token(const RouteArguments& route, u64 token) {
     __shared__ int keys[MAX_ROUTED_EXPERTS];
     // Past the L1 cache, since other blocks of this launch may have written it.
     const auto score_of = [&](int expert) { return __ldcg(route.scores + token * route.experts + expert); };
+    const bool is_softmax = route.scoring == SOFTMAX_SCORES;
     float best = -3e38f, total = 1;
-    if (!route.is_sigmoid) {
+    if (is_softmax) {
         for (int i = lane_index(); i < route.experts; i += WARP) best = fmaxf(best, score_of(i));
         best = reduce_lanes(best, [](float a, float b) { return fmaxf(a, b); });
     }
-    if (!route.is_sigmoid && (!route.normalizes || route.bias)) {
+    if (is_softmax && (!route.normalizes || route.bias)) {
         total = 0;
         for (int i = lane_index(); i < route.experts; i += WARP) total += __expf(score_of(i) - best);
         total = warp_sum(total);
     }
     const auto weight_of = [&](float score) {
-        return route.is_sigmoid ? sigmoid(score) : __expf(score - best) / total;
+        if (is_softmax) return __expf(score - best) / total;
+        return route.scoring == SIGMOID_SCORES ? sigmoid(score) : sqrtf(softplus(score));
     };
     for (int i = lane_index(); i < route.experts; i += WARP) {
         const float score = score_of(i), bias = route.bias ? route.bias[i] : 0.0f;
-        const float merit = (route.bias || route.is_sigmoid ? weight_of(score) : score) + bias;
+        const float merit = (route.bias || !is_softmax ? weight_of(score) : score) + bias;
         keys[i] = merit != merit ? SPOILED : flip_negative(__float_as_int(merit));
     }
     if (route.groups_used < route.groups) keep_best_groups(route, keys);
 
-    int mine = -1;
-    for (int rank = 0; rank < route.top_k; rank++) {
+    int mine = route.given && lane_index() < route.top_k ? route.given[token * route.top_k + lane_index()] : -1;
+    for (int rank = 0; rank < route.top_k && !route.given; rank++) {
         int key = TAKEN, expert = 0;
         for (int i = lane_index(); i < route.experts; i += WARP) {
             if (keys[i] > key) key = keys[i], expert = i;

@@ -21,6 +21,26 @@ KERNEL(rms_norm, NormArguments, ROW_THREADS) {
     }
 }
 
+struct LayerNormArguments {
+    float* values;
+    Norm norm;
+    const float* biases;
+};
+
+// A block takes one row.
+KERNEL(layer_norm, LayerNormArguments, ROW_THREADS) {
+    const int length = arguments.norm.length;
+    float *row = arguments.values + (u64)blockIdx.x * length, sum = 0;
+    for (int i = threadIdx.x; i < length; i += ROW_THREADS) sum += row[i];
+    const float mean = block_sum(sum) / length;
+    for (int i = threadIdx.x; i < length; i += ROW_THREADS) row[i] -= mean;
+    __syncthreads();
+    const float factor = block_norm_factor(row, arguments.norm);
+    for (int i = threadIdx.x; i < length; i += ROW_THREADS) {
+        row[i] = row[i] * factor * arguments.norm.weights[i] + arguments.biases[i];
+    }
+}
+
 struct AddArguments {
     float* sums;
     // `parts` runs of `length` values.
@@ -42,7 +62,7 @@ KERNEL(add, AddArguments, ROW_THREADS) {
     store_result(arguments.sums, i, sum, arguments.onward);
 }
 
-enum How { COPY, MULTIPLY, SIGMOID, SILU, SOFT_CAP };
+enum How { COPY, MULTIPLY, SIGMOID, SILU, SOFT_CAP, OWN_SIGMOID, OWN_SILU, SOFTPLUS, EXP, SIGNED_ROOT };
 
 struct BlendArguments {
     // Null where each value changes by itself, with `constant`.
@@ -67,6 +87,11 @@ KERNEL(blend, BlendArguments, ROW_THREADS) {
     else if (call.how == SIGMOID) to *= sigmoid(from);
     else if (call.how == SILU) to *= from * sigmoid(from);
     else if (call.how == SOFT_CAP) to = from * (2 * sigmoid(2 * to / from) - 1);
+    else if (call.how == OWN_SIGMOID) to = from * sigmoid(to);
+    else if (call.how == OWN_SILU) to *= sigmoid(to);
+    else if (call.how == SOFTPLUS) to = softplus(to);
+    else if (call.how == EXP) to = expf(to);
+    else if (call.how == SIGNED_ROOT) to = to == 0 ? 0.0f : fmaxf(sqrtf(fabsf(to)), from) * (to / fabsf(to));
     else to *= from;
 }
 
@@ -93,7 +118,7 @@ struct Heads {
     float* values;
     // Of each head's start. Without weights, there is none.
     Norm norm;
-    // For each token. `offset` is the first value that turns: 0, or one that the norm does not reach.
+    // For each token. `offset` is the first value that turns.
     int count, width, offset, unused;
 };
 
@@ -132,5 +157,7 @@ KERNEL(rotate, RotateArguments, ROW_THREADS) {
         head[first] = x * cosine - y * sine;
         head[second] = x * sine + y * cosine;
     }
-    for (int i = (heads.offset ? 0 : 2 * pairs) + lane_index(); i < length; i += WARP) head[i] = normed(i);
+    for (int i = lane_index(); i < length; i += WARP) {
+        if (i < heads.offset || i >= heads.offset + 2 * pairs) head[i] = normed(i);
+    }
 }

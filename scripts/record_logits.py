@@ -5,7 +5,7 @@ Only the header of the given GGUF is used, so a recorded header.gguf will do as 
 tests/cli/support/fill.rs makes the same weights again. The reference is llama.cpp on their float32
 values, so it has none of the rounding of 8-bit activations.
 
-Where a router is nearly tied, rounding decides its choice. So the routers are shaken by more than
+Where a router or an indexer is nearly tied, rounding decides its choice. So they are shaken by more than
 rounding could, and any token whose logits then jump is drawn again.
 """
 
@@ -29,10 +29,10 @@ from numpy.typing import NDArray
 
 SCRIPTS = Path(__file__).resolve().parent
 MODELS = SCRIPTS.parent / "tests/data/models"
-TOKENS = 96
 # The start, either side of a batch of 7 and of tiles of 32 and 64, and the end.
-POSITIONS = [0, 1, 6, 7, 32, 63, 64, 95]
+POSITIONS = "0,1,6,7,32,63,64,95"
 ROUTER = "ffn_gate_inp.weight"
+SHAKEN = (ROUTER, "indexer.attn_q_b.weight", "indexer.q_proj.weight")
 # By the last part of a name. A delta net's rates are negative.
 VECTOR_MEANS = {"weight": 1.0, "scale": 1.0, "ssm_a": -0.5}
 SHAKES = 4
@@ -57,6 +57,10 @@ class Tensor:
 
     def fill(self) -> NDArray[np.uint8]:
         """The tensor's bytes, in the shape that the gguf package wants."""
+        if self.kind == Type.I32:
+            # A table of experts, which are neighbours among the first eight.
+            first = (random_words(self.name, self.shape[1]) % np.uint64(8)).astype("<i4")
+            return ((first[:, None] + np.arange(self.shape[0], dtype="<i4")) % 8).view(np.uint8)
         block_weights, block_bytes = gguf.GGML_QUANT_SIZES[self.kind]
         blocks = prod(self.shape) // block_weights
         if prod(self.shape[1:]) > 1:
@@ -117,7 +121,7 @@ def deal_types(tensors: list[Tensor], kinds: list[Type]) -> list[Tensor]:
     turns = {True: cycle(kinds), False: cycle(kinds)}
     return [
         replace(tensor, kind=next(turns["_exps" in tensor.name]))
-        if len(tensor.shape) > 1 and not tensor.name.endswith(ROUTER)
+        if len(tensor.shape) > 1 and tensor.kind != Type.I32 and not tensor.name.endswith(ROUTER)
         else tensor
         for tensor in tensors
     ]
@@ -145,14 +149,17 @@ def record(arguments: argparse.Namespace, scratch: Path) -> None:
     if arguments.types:
         tensors = deal_types(tensors, [Type[name] for name in arguments.types.split(",")])
     stored = {tensor: tensor.fill() for tensor in tensors}
-    floats = {tensor: gguf.dequantize(data, tensor.kind) for tensor, data in stored.items()}
+    floats = {
+        tensor: data if tensor.kind == Type.I32 else gguf.dequantize(data, tensor.kind)
+        for tensor, data in stored.items()
+    }
     # Both as a share of the standard deviation: of a router's weights, and of the logits.
     quantized = any(tensor.kind in BLOCK_SCALES for tensor in tensors)
     shake, tolerance_share = (0.03, 0.12) if quantized else (0.004, 0.02)
 
     random = np.random.default_rng(0)
     exact = write_model(scratch / "exact.gguf", header, floats)
-    routers = {tensor: values for tensor, values in floats.items() if tensor.name.endswith(ROUTER)}
+    routers = {tensor: values for tensor, values in floats.items() if tensor.name.endswith(SHAKEN)}
     shaken = []
     for index in range(SHAKES):
         noise = {tensor: random.normal(0, shake * each.std(), each.shape) for tensor, each in routers.items()}
@@ -163,7 +170,8 @@ def record(arguments: argparse.Namespace, scratch: Path) -> None:
             shaken.append(write_model(scratch / f"shaken{sign:+}-{index}.gguf", header, floats | moved))
 
     vocabulary = len(header.fields["tokenizer.ggml.tokens"].data)
-    tokens = random.integers(vocabulary, size=TOKENS, dtype=np.int32)
+    positions = [int(position) for position in arguments.positions.split(",")]
+    tokens = random.integers(vocabulary, size=positions[-1] + 1, dtype=np.int32)
     tolerance = round(tolerance_share * float(logits_of(runner, exact, tokens).std()), 4)
     settled = 0
     for _ in range(MAX_DRAWS):
@@ -175,8 +183,8 @@ def record(arguments: argparse.Namespace, scratch: Path) -> None:
         jumps = np.flatnonzero(~(np.abs(moves[::2] + moves[1::2]).max(axis=(0, 2)) <= tolerance))
         tokens[jumps] = random.integers(vocabulary, size=len(jumps))
         settled = int(jumps.min(initial=len(start)))
-        print(f"{settled} of {TOKENS} tokens are clear of ties", file=sys.stderr)
-        if settled == TOKENS:
+        print(f"{settled} of {len(tokens)} tokens are clear of ties", file=sys.stderr)
+        if settled == len(tokens):
             break
     else:
         raise SystemExit(f"a router is still nearly tied at token {settled} after {MAX_DRAWS} draws")
@@ -185,8 +193,8 @@ def record(arguments: argparse.Namespace, scratch: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     model = write_model(scratch / "model.gguf", header, stored)
     (folder / "header.gguf").write_bytes(model.read_bytes()[: gguf.GGUFReader(model).data_offset])
-    (folder / "logits.f32").write_bytes(logits[POSITIONS].astype("<f4").tobytes())
-    note = {"tolerance": tolerance, "positions": POSITIONS, "tokens": tokens.tolist()}
+    (folder / "logits.f32").write_bytes(logits[positions].astype("<f4").tobytes())
+    note = {"tolerance": tolerance, "positions": positions, "tokens": tokens.tolist()}
     (folder / "reference.json").write_text(json.dumps(note) + "\n")
 
 
@@ -197,6 +205,7 @@ def main() -> None:
     parser.add_argument("--llama-source", type=Path, required=True, help="llama.cpp's source folder")
     parser.add_argument("--llama-libraries", type=Path, required=True, help="the folder of libllama.so")
     parser.add_argument("--types", help="types to deal to the matrices in turn, as in Q8_0,Q4_K,F16")
+    parser.add_argument("--positions", default=POSITIONS, help="those whose logits are kept, in order")
     with tempfile.TemporaryDirectory() as scratch:
         record(parser.parse_args(), Path(scratch))
 

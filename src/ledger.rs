@@ -23,6 +23,7 @@ const PAGE_TABLE_ENTRY_BYTES: u64 = 8;
 pub enum Item {
     DenseWeights,
     Experts,
+    LookupTables,
     Padding,
     KvCache,
     RecurrentState,
@@ -42,6 +43,7 @@ impl Item {
         match self {
             Self::DenseWeights => "dense weights",
             Self::Experts => "experts",
+            Self::LookupTables => "n-gram rows",
             Self::Padding => "padding",
             Self::KvCache => "KV cache",
             Self::RecurrentState => "recurrent state",
@@ -90,6 +92,14 @@ impl Ledger {
     pub fn count(&mut self, item: Item, bytes: u64) {
         let total = self.bytes.entry(item).or_default();
         *total = total.saturating_add(bytes);
+    }
+
+    /// Moves up to `bytes` from one line to another.
+    pub fn transfer(&mut self, from: Item, to: Item, bytes: u64) {
+        let source = self.bytes.entry(from).or_default();
+        let moved = bytes.min(*source);
+        *source -= moved;
+        self.count(to, moved);
     }
 
     /// `length` zeroed values, aligned to a page, that take no memory until they are touched.

@@ -4,7 +4,7 @@ use super::cpu::Cpu;
 use super::cuda::{FEW_TOKENS, Gpu};
 use super::{Backend, Gated, MatrixShape, Rows};
 use crate::error::Result;
-use crate::ledger::Ledger;
+use crate::ledger::{Item, Ledger};
 
 /// The most tokens that an expert must have for an upload to be thought worth it.
 const MOST_UPLOAD_TOKENS: f64 = 256.0;
@@ -54,11 +54,13 @@ pub struct Devices {
     /// Those that were left out keep their place, and get no work.
     pub gpus: Vec<Gpu>,
     pub break_even: BreakEven,
+    /// Bytes that move from one line of a device's account to another, once it has counted them.
+    transfers: Vec<(Device, [Item; 2], u64)>,
 }
 
 impl Devices {
     pub fn new(cpu: Cpu, gpus: Vec<Gpu>) -> Self {
-        Self { cpu, gpus, break_even: BreakEven::Tokens(usize::MAX) }
+        Self { cpu, gpus, break_even: BreakEven::Tokens(usize::MAX), transfers: Vec::new() }
     }
 
     pub fn backend(&mut self, device: Device) -> &mut dyn Backend {
@@ -82,8 +84,17 @@ impl Devices {
         Rows { count, ..self.cpu.scratch(name, count_on(Device::Cpu), width) }
     }
 
+    /// Has the plan list some of a device's bytes of the first item under the second.
+    pub fn relabel(&mut self, device: Device, items: [Item; 2], bytes: u64) {
+        self.transfers.push((device, items, bytes));
+    }
+
     pub fn commit(&mut self, ledger: &mut Ledger) -> Result<()> {
-        self.all().try_for_each(|device| self.backend(device).commit(ledger))
+        self.all().try_for_each(|device| self.backend(device).commit(ledger))?;
+        for (device, [from, to], bytes) in self.transfers.drain(..) {
+            device.card().map_or(&mut *ledger, |card| self.gpus[card].ledger_mut()).transfer(from, to, bytes);
+        }
+        Ok(())
     }
 
     /// Starts taking `rows` off a device. [`deliver`](Self::deliver) must follow before it sends anything else.

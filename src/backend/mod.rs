@@ -7,6 +7,7 @@ pub mod cpu;
 pub mod cuda;
 mod devices;
 mod operations;
+mod picking;
 mod routing;
 mod scratch;
 
@@ -14,6 +15,7 @@ use std::ops::Range;
 
 pub use devices::{BreakEven, Device, Devices};
 pub use operations::*;
+pub use picking::{AttendPicked, LineShape, Lines, Pick, Pool, Sight};
 pub use routing::{Group, Routing, RoutingRule, Scoring, Site};
 
 use crate::error::Result;
@@ -157,6 +159,8 @@ pub trait Backend: Send {
 
     /// `output` may be `input`.
     fn rms_norm(&mut self, input: Rows, norm: Norm, output: Rows);
+    /// The same in place, of each row less its mean, and with a bias.
+    fn layer_norm(&mut self, rows: Rows, norm: Norm, bias: Vector);
     /// `values` may have several times as many rows as `sums`, and each such run is added.
     fn add_scaled(&mut self, sums: Rows, values: Rows, scale: f32);
     /// Several matrices times one input.
@@ -170,7 +174,20 @@ pub trait Backend: Send {
     fn rotate(&mut self, turns: [Turn; 2], angles: Rows, pairing: Pairing);
     /// Appends the keys and values to the cache, and attends.
     fn attend(&mut self, attend: &Attend);
+    /// A row of keys and of values becomes a line, from `first` on.
+    fn store_lines(&mut self, lines: Lines, first: usize, keys: Rows, values: Rows);
+    fn pick(&mut self, call: &Pick);
+    fn attend_picked(&mut self, call: &AttendPicked);
+    fn pool(&mut self, call: &Pool);
     fn delta_net(&mut self, call: &DeltaNet);
+    fn balance(&mut self, how: &Balance, rows: Rows);
+    /// Adds up the streams, which lie side by side, each times its weight. Without weights it is their mean.
+    fn gather_streams(&mut self, streams: Rows, weights: Option<Columns>, output: Rows);
+    /// Adds `update` to each stream, times its weight. If a square of weights follows those, the streams are first
+    /// mixed by it: a row is what one stream gives to each.
+    fn scatter_streams(&mut self, update: Rows, weights: Columns, streams: Rows);
+    /// One of the two is in a cache, and the other is not in the same.
+    fn copy(&mut self, from: Place, to: Place, floats: usize);
     fn feed_forward(&mut self, input: Rows, matrices: Gated<Matrix>, activation: Activation, output: Rows);
     /// Copies whole units of a cache from `first` on, after all earlier operations.
     fn exchange(&mut self, cache: Cache, first: usize, bytes: Exchange) -> Result<()>;

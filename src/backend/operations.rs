@@ -1,6 +1,7 @@
 //! What each operation is told.
 
-use super::{Cache, Columns, Gated, Matrix, MatrixShape, Routing, Rows, Vector};
+use super::{Cache, Columns, Gated, LineShape, Matrix, MatrixShape, Routing, Rows, Vector};
+use crate::ledger::Item;
 use crate::settings::CacheTypes;
 
 /// The positions in a page, which is the unit of a KV cache.
@@ -46,6 +47,43 @@ pub enum Map {
     Scale(f32),
     /// `cap * tanh(value / cap)`.
     SoftCap(f32),
+    /// A factor times the sigmoid.
+    Sigmoid(f32),
+    Silu,
+    Softplus,
+    Exp,
+    /// The root of the magnitude, which is at least [`Map::LEAST_ROOT`], with the sign.
+    SignedRoot,
+    /// Times its column's weight.
+    Weigh(Vector),
+}
+
+impl Map {
+    pub const LEAST_ROOT: f32 = 1e-3;
+}
+
+/// The most residual streams of a model.
+pub const MAX_STREAMS: usize = 8;
+
+/// Turns a row of projections into the weights of a hyper-connection, after a scale for each of its parts and a bias.
+///
+/// Those for gathering the streams are a sigmoid plus `epsilon`. If the row goes on, those for scattering are twice a
+/// sigmoid, and the square is a softmax of each row, whose columns and rows are then brought to a sum of 1 in turn.
+#[derive(Clone, Copy, Debug)]
+pub struct Balance {
+    pub streams: usize,
+    pub scales: [f32; 3],
+    pub biases: Vector,
+    pub iterations: usize,
+    pub epsilon: f32,
+}
+
+/// Where a run of floats starts.
+#[derive(Clone, Copy, Debug)]
+pub enum Place {
+    Scratch(Rows),
+    /// So many floats into a cache.
+    Cached(Cache, usize),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -57,6 +95,13 @@ pub struct AttentionShape {
     pub value_width: usize,
     /// Whether each value is the start of its key, and so is not stored.
     pub values_in_keys: bool,
+}
+
+impl AttentionShape {
+    /// Heads that all share one key, whose start is the value.
+    pub fn of_one_key(heads: usize, key_width: usize, value_width: usize) -> Self {
+        Self { heads, kv_heads: 1, key_width, value_width, values_in_keys: true }
+    }
 }
 
 /// A gated delta net. Value head `h` uses the queries and keys of head `h % key_heads`.
@@ -86,6 +131,8 @@ pub enum Unit {
     Page(AttentionShape, CacheTypes),
     /// All that a delta net remembers of one sequence.
     State(DeltaShape),
+    Lines(LineShape),
+    Floats(usize),
 }
 
 /// Which two values of a head turn together under the rotary embedding.
@@ -104,7 +151,7 @@ pub struct Turn {
     pub heads: Rows,
     /// What the start of each head goes through first.
     pub norm: Option<Norm>,
-    /// The first value that turns: 0, or one that the norm does not reach.
+    /// The first value that turns.
     pub offset: usize,
 }
 
@@ -121,6 +168,11 @@ pub enum Need {
         tokens: usize,
     },
     Attention {
+        shape: AttentionShape,
+        tokens: usize,
+    },
+    /// With or without picking.
+    Lines {
         shape: AttentionShape,
         tokens: usize,
     },
@@ -147,6 +199,21 @@ pub enum Pages {
     Ring { first: usize, count: usize },
     /// One row of their numbers, each as the bits of a float.
     Listed(Rows),
+}
+
+impl Pages {
+    /// The row of their numbers, or none of `otherwise`.
+    pub(super) fn list(self, otherwise: Rows) -> Rows {
+        if let Self::Listed(rows) = self { rows } else { otherwise.take(0) }
+    }
+
+    /// Where a sequence's page is, given what is in that row.
+    pub(super) fn page(self, index: usize, listed: &[u32]) -> usize {
+        match self {
+            Self::Ring { first, count } => first + index % count,
+            Self::Listed(_) => listed[index] as usize,
+        }
+    }
 }
 
 /// Causal attention for consecutive tokens of one sequence.
@@ -183,8 +250,9 @@ pub struct DeltaNet {
     pub is_start: bool,
     /// A row of channels for each tap, the oldest first.
     pub taps: Vector,
-    pub rates: Vector,
-    pub step_biases: Vector,
+    /// The rates and the biases. Without them, `steps` are the decays themselves: one for each value of each head's
+    /// key, and so for each row of its matrix.
+    pub step_weights: Option<[Vector; 2]>,
     pub epsilon: f32,
     pub inputs: Rows,
     pub steps: Rows,
@@ -225,6 +293,15 @@ pub struct ExpertWork<'a> {
 pub enum Exchange<'a> {
     Save(&'a mut [u8]),
     Restore(&'a [u8]),
+}
+
+impl Unit {
+    pub fn item(self) -> Item {
+        match self {
+            Self::Page(..) | Self::Lines(_) => Item::KvCache,
+            Self::State(_) | Self::Floats(_) => Item::RecurrentState,
+        }
+    }
 }
 
 impl Columns {

@@ -8,6 +8,8 @@ use crate::error::{Result, fail};
 pub enum Scoring {
     Softmax,
     Sigmoid,
+    /// The square root of the softplus.
+    RootSoftplus,
 }
 
 /// How a router's scores become choices. `V` is a value for each expert.
@@ -19,7 +21,7 @@ pub struct RoutingRule<V = super::Vector> {
     /// Added to the weights for the choice alone.
     pub bias: Option<V>,
     /// The experts lie in so many equal groups, up to 32, and only those of the best are chosen from. A group is as
-    /// good as its best expert under a softmax, and as its best two together under a sigmoid.
+    /// good as its best expert under a softmax, and otherwise as its best two together.
     pub groups: usize,
     pub groups_used: usize,
     /// Whether the chosen weights are made to add up to 1.
@@ -60,7 +62,7 @@ impl<V> RoutingRule<V> {
             let keep_two =
                 |(best, second): (f32, f32), &merit: &f32| (best.max(merit), second.max(best.min(merit)));
             let (best, second) = merits.iter().fold((f32::MIN, f32::MIN), keep_two);
-            *total = if self.scoring == Scoring::Sigmoid && size > 1 { best + second } else { best };
+            *total = if self.scoring != Scoring::Softmax && size > 1 { best + second } else { best };
         }
         for (group, merits) in merits.chunks_mut(size).enumerate() {
             let beats = |&other: &usize| {
@@ -151,8 +153,15 @@ impl Routing {
         }
     }
 
-    /// Routes by rows of `experts` scores. Of equal scores the lower index wins.
-    pub fn choose(&mut self, scores: &[f32], experts: usize, rule: RoutingRule<&[f32]>) {
+    /// Routes by rows of `experts` scores. Of equal scores the lower index wins. If each token's experts are `given`,
+    /// the scores only weigh them.
+    pub fn choose(
+        &mut self,
+        scores: &[f32],
+        experts: usize,
+        rule: RoutingRule<&[f32]>,
+        given: Option<&[u32]>,
+    ) {
         self.choices.clear();
         for scores in scores.chunks_exact(experts) {
             // A NaN may lose its place to a number; it must still spoil the result.
@@ -163,27 +172,23 @@ impl Routing {
             let weight_of = |score: f32| match rule.scoring {
                 Scoring::Softmax => (score - best).exp() / total,
                 Scoring::Sigmoid => (1.0 + (-score).exp()).recip(),
+                Scoring::RootSoftplus => (score.max(0.0) + (-score.abs()).exp().ln_1p()).sqrt(),
             };
-            self.merits.clear();
-            self.merits.extend(scores.iter().enumerate().map(|(expert, &score)| match rule.bias {
-                Some(bias) => weight_of(score) + bias[expert],
-                None if rule.scoring == Scoring::Sigmoid => weight_of(score),
-                None => score,
-            }));
-            if rule.groups_used < rule.groups {
-                rule.keep_best_groups(&mut self.merits);
-            }
-
             let start = self.choices.len();
-            for (expert, &weight) in (0..).zip(&self.merits) {
-                if self.choices.len() == start + rule.top_k {
-                    if self.choices.last().is_some_and(|worst| weight <= worst.weight) {
-                        continue;
-                    }
-                    self.choices.pop();
+            if let Some(given) = given {
+                self.choices
+                    .extend(given[start..][..rule.top_k].iter().map(|&expert| Choice::new(expert, 0.0)));
+            } else {
+                self.merits.clear();
+                self.merits.extend(scores.iter().enumerate().map(|(expert, &score)| match rule.bias {
+                    Some(bias) => weight_of(score) + bias[expert],
+                    None if rule.scoring != Scoring::Softmax => weight_of(score),
+                    None => score,
+                }));
+                if rule.groups_used < rule.groups {
+                    rule.keep_best_groups(&mut self.merits);
                 }
-                let rank = self.choices[start..].iter().take_while(|better| better.weight >= weight).count();
-                self.choices.insert(start + rank, Choice::new(expert, weight));
+                self.push_best(rule.top_k);
             }
             let chosen = &mut self.choices[start..];
             chosen.iter_mut().for_each(|choice| choice.weight = weight_of(scores[choice.expert as usize]));
@@ -194,6 +199,21 @@ impl Routing {
             }
         }
         self.group(rule.top_k);
+    }
+
+    /// Adds a token's choices, by their merits.
+    fn push_best(&mut self, top_k: usize) {
+        let start = self.choices.len();
+        for (expert, &weight) in (0..).zip(&self.merits) {
+            if self.choices.len() == start + top_k {
+                if self.choices.last().is_some_and(|worst| weight <= worst.weight) {
+                    continue;
+                }
+                self.choices.pop();
+            }
+            let rank = self.choices[start..].iter().take_while(|better| better.weight >= weight).count();
+            self.choices.insert(start + rank, Choice::new(expert, weight));
+        }
     }
 
     /// Replaces the routing by one token that weighs the given experts equally.
@@ -289,7 +309,7 @@ mod tests {
             (RoutingRule { scoring: Scoring::Softmax, ..grouped }, [(0, 54.0 / 52.0), (1, 2.0 / 52.0)]),
         ] {
             let mut routing = Routing::default();
-            routing.choose(&scores, 6, rule);
+            routing.choose(&scores, 6, rule, None);
             for (choice, (expert, weight)) in routing.choices().iter().zip(expected) {
                 assert!(
                     choice.expert == expert && (choice.weight - weight).abs() < 1e-6,
@@ -302,7 +322,7 @@ mod tests {
     #[test]
     fn chooses_the_best_and_groups_them_by_expert() {
         let mut routing = Routing::default();
-        routing.choose(&[0.0, 3f32.ln(), -9.0, 0.0, -1.0, 5.0, 5.0, 5.0], 4, RULE);
+        routing.choose(&[0.0, 3f32.ln(), -9.0, 0.0, -1.0, 5.0, 5.0, 5.0], 4, RULE, None);
         let expected = [(1, 0.75, 1), (0, 0.25, 0), (1, 0.5, 2), (2, 0.5, 3)];
         assert_eq!(routing.choices().len(), expected.len());
         for (choice, (expert, weight, row)) in routing.choices().iter().zip(expected) {
@@ -318,7 +338,7 @@ mod tests {
         for at in 0..4 {
             let (mut routing, mut scores) = (Routing::default(), [1.0, 2.0, 3.0, 4.0]);
             scores[at] = f32::NAN;
-            routing.choose(&scores, 4, RULE);
+            routing.choose(&scores, 4, RULE, None);
             assert_eq!(routing.groups().len(), 2);
             assert!(routing.choices().iter().all(|choice| choice.weight.is_nan()), "at {at}");
         }

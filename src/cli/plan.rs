@@ -176,6 +176,7 @@ impl Report<'_> {
             (Item::Experts, _) => format!("the hottest {}, in the {tier}", share(slots.count())),
             (Item::Padding, Device::Gpu(_)) => "alignment for wide loads".into(),
             (Item::Padding, _) => "alignment for direct reads and pages".into(),
+            (Item::LookupTables, _) => "those last used, and those on their way from disk".into(),
             (Item::RecurrentState, _) => "of a fixed size for each sequence".into(),
             (Item::PromptCache, _) => "saved pages and states, taken only as it fills".into(),
             (Item::KvCache, _) => {

@@ -176,6 +176,16 @@ impl Pager {
         }
     }
 
+    /// Starts reading experts that a layer of this batch is sure to choose.
+    pub fn expect(&mut self, layer: usize, experts: impl Iterator<Item = u32>) -> Result<()> {
+        for expert in experts.map(|expert| self.table.grid.id(layer, expert)) {
+            if self.governor.is_some() && self.vram_slot(expert).is_none() {
+                self.policy.expected(expert);
+            }
+        }
+        self.advance(false)
+    }
+
     fn predict_one(&mut self, expert: ExpertId, priority: Priority) {
         if self.vram_slot(expert).is_none() {
             self.policy.predicted(expert, priority);

@@ -55,6 +55,8 @@ enum Claim {
     None,
     /// Kept for the next layer, which may want it.
     Guessed,
+    /// Kept for a later layer of this batch.
+    Expected,
     Leased,
     /// Leased, and read for this use into one of the ring's slots.
     Streamed,
@@ -154,6 +156,7 @@ impl Policy {
 
     /// Event: a batch is through all layers.
     pub fn batch_finished(&mut self, tokens: usize) {
+        self.drop_guesses(Claim::Expected);
         self.heat.advance(tokens);
         while let Some((expert, uses)) = self.batch_uses.pop() {
             self.reheat(expert, |heat| heat.record(expert, uses as usize, tokens));
@@ -162,8 +165,8 @@ impl Policy {
 
     /// Event: the router chose `expert`. After all of a layer's, [`layer_routed`](Self::layer_routed) follows.
     pub fn lease(&mut self, expert: ExpertId) -> Found {
-        let was_guessed =
-            std::mem::replace(&mut self.claims[expert.index()], Claim::Leased) == Claim::Guessed;
+        let claim = std::mem::replace(&mut self.claims[expert.index()], Claim::Leased);
+        let was_guessed = matches!(claim, Claim::Guessed | Claim::Expected);
         match self.places[expert.index()] {
             Place::Resident(_) => {
                 self.victims.remove(self.class_of(expert), expert);
@@ -178,25 +181,41 @@ impl Policy {
 
     /// Event: the layer's choices are complete, so the guesses that it did not lease were wrong.
     pub fn layer_routed(&mut self) {
-        while let Some(expert) = self.guesses.pop() {
-            if self.claims[expert.index()] == Claim::Guessed {
+        self.drop_guesses(Claim::Guessed);
+        self.start_reads();
+    }
+
+    /// Drops the early claims of this kind, and forgets all but those for later layers.
+    fn drop_guesses(&mut self, kind: Claim) {
+        for index in (0..self.guesses.len()).rev() {
+            let expert = self.guesses[index];
+            if self.claims[expert.index()] == kind {
                 if let Place::Loading(_) = self.places[expert.index()] {
                     self.commands.push_back(Command::Cancel(expert));
                 }
                 self.drop_claim(expert);
             }
         }
-        self.start_reads();
+        self.guesses.retain(|expert| self.claims[expert.index()] == Claim::Expected);
     }
 
     /// Event: the next layer may want `expert`. It gets a slot only from a colder one than a use would make it.
     pub fn predicted(&mut self, expert: ExpertId, priority: Priority) {
+        self.read_early(expert, priority, self.heat.level_with(expert, 1.0), Claim::Guessed);
+    }
+
+    /// Event: a layer of this batch will want `expert`.
+    pub fn expected(&mut self, expert: ExpertId) {
+        self.read_early(expert, Priority::Expected, f64::INFINITY, Claim::Expected);
+    }
+
+    fn read_early(&mut self, expert: ExpertId, priority: Priority, level: f64, claim: Claim) {
         let limit = self.ring_slots(expert).min(self.slot_counts[self.class_of(expert)] / 4);
         if self.places[expert.index()] == Place::Disk
             && self.guesses.len() < limit
-            && self.read(expert, priority, self.heat.level_with(expert, 1.0))
+            && self.read(expert, priority, level)
         {
-            self.claims[expert.index()] = Claim::Guessed;
+            self.claims[expert.index()] = claim;
             self.guesses.push(expert);
         }
     }
@@ -223,7 +242,7 @@ impl Policy {
         }
         match self.claims[expert.index()] {
             Claim::Leased | Claim::Streamed if whole => self.ready.push_back(expert),
-            Claim::Guessed if whole => {}
+            Claim::Guessed | Claim::Expected if whole => {}
             _ => self.drop_claim(expert),
         }
         self.start_reads();

@@ -11,6 +11,7 @@ mod pages;
 mod pool;
 mod queue;
 mod reader;
+mod rows;
 #[cfg(test)]
 pub mod simulated;
 mod speed;
@@ -26,5 +27,6 @@ pub use mapping::{Granularity, Mapping};
 pub use pages::{bytes_read_from_disk, is_in_memory, lock_when_touched};
 pub use queue::open_queue;
 pub use reader::{Finished, Outcome, Priority, Reader, Target, Transfer, window_of};
+pub use rows::RowReader;
 pub use speed::{measure_disk_speed, sample_file};
 pub use uring::try_io_uring;

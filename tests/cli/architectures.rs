@@ -1,14 +1,13 @@
 //! What is particular to the families of models. `logits` and `gpu` compare each with its reference.
 
-use std::fs::File;
-
-use preheat::unstable::{Gguf, TensorSpec, TensorType, Writer, shard_name};
+use preheat::unstable::{TensorSpec, TensorType};
 use serde_json::Value;
 
+use crate::support::hollow::write_hollow;
 use crate::support::model::Model;
+use crate::support::number;
 use crate::support::reference::Reference;
 use crate::support::sandbox::{Sandbox, differences};
-use crate::support::{GIB, number, project_path};
 
 /// The model as converters wrote it before the two absorbed matrices were split.
 fn with_one_expansion(mut model: Model) -> Model {
@@ -142,7 +141,7 @@ fn what_is_not_implemented_is_refused_by_name() {
         ("gemma4", "embedding_length_per_layer_input", 256),
         ("gemma4", "attn_logit_softcapping", 50),
         ("deepseek2", "attention.indexer.top_k", 2048),
-        ("deepseek2", "expert_gating_func", 4),
+        ("deepseek2", "expert_gating_func", 5),
         ("deepseek2", "expert_group_count", 5),
         ("deepseek2", "rope.dimension_count", 48),
         ("glm4moe", "nextn_predict_layers", 4),
@@ -163,31 +162,6 @@ fn what_is_not_implemented_is_refused_by_name() {
         vec![0; 16],
     ));
     Sandbox::new(&model).on_model("plan").fails(&["blk.1.attn_sinks.weight"]);
-}
-
-/// Writes a header from `tests/data/headers` as sparse shards, and returns the first one's name and the weights' bytes.
-fn write_hollow(sandbox: &Sandbox, name: &str, shards: usize) -> (String, u64) {
-    sandbox.write("header", std::fs::read(project_path(&format!("tests/data/headers/{name}.gguf"))).unwrap());
-    File::options().write(true).open(sandbox.path("header")).unwrap().set_len(1024 * GIB).unwrap();
-    let gguf = Gguf::open(&sandbox.path("header")).unwrap();
-    for (index, tensors) in gguf.tensors().chunks(gguf.tensors().len().div_ceil(shards)).enumerate() {
-        let mut metadata = if index == 0 { gguf.metadata.clone() } else { Default::default() };
-        metadata.set("split.no", index as u16);
-        metadata.set("split.count", shards as u16);
-        let specs = tensors.iter().map(|each| TensorSpec {
-            name: each.name.clone(),
-            kind: each.kind,
-            shape: each.shape.clone(),
-        });
-        let file = File::create(sandbox.path(&shard_name(name, index + 1, shards))).unwrap();
-        Writer::new(&file, &metadata, &specs.collect::<Vec<_>>()).unwrap();
-        let bytes: u64 = tensors.iter().map(|tensor| tensor.extent.bytes.next_multiple_of(32)).sum();
-        file.set_len(file.metadata().unwrap().len() + bytes).unwrap();
-    }
-    let is_loaded = |name: &str| name != "token_embd.weight" || gguf.tensor("output.weight").is_none();
-    let dense =
-        gguf.tensors().iter().filter(|tensor| is_loaded(&tensor.name) && !tensor.name.contains("_exps"));
-    (shard_name(name, 1, shards), dense.map(|tensor| tensor.extent.bytes).sum())
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! Attention over all threads. Its scratch does not grow with the context.
 
+use std::ops::Range;
+
 use half::f16;
 
 use super::buffers::Output;
@@ -47,15 +49,12 @@ impl<'a> Blocks<'a> {
     }
 
     fn start(&self, position: usize, kv_head: usize) -> usize {
-        let page = match self.pages {
-            Pages::Ring { first, count } => first + position / PAGE % count,
-            Pages::Listed(_) => self.listed[position / PAGE] as usize,
-        };
+        let page = self.pages.page(position / PAGE, self.listed);
         ((page * PAGE + position % PAGE) / BLOCK * self.kv_heads + kv_head) * self.head.block_length()
     }
 }
 
-fn head_of(
+pub fn head_of(
     AttentionShape { key_width, value_width, values_in_keys, .. }: AttentionShape,
     types: CacheTypes,
 ) -> Head {
@@ -86,6 +85,53 @@ pub fn append(
     });
 }
 
+/// The query rows of consecutive tokens, and where their outputs go.
+#[derive(Clone, Copy)]
+pub struct Job<'a> {
+    pub shape: AttentionShape,
+    pub scale: f32,
+    pub tokens: usize,
+    pub queries: &'a [f32],
+    pub sinks: Option<&'a [f32]>,
+    pub output: Output<'a>,
+}
+
+/// How a job is cut into tasks.
+#[derive(Clone, Copy)]
+pub struct Cut {
+    segments: usize,
+    segment_length: usize,
+    /// The tokens whose rows may be in one task.
+    together: usize,
+}
+
+impl Cut {
+    /// For a context of `length`. With `by_token`, no two tokens read the same.
+    pub fn new(shape: AttentionShape, tokens: usize, length: usize, by_token: bool) -> Self {
+        let shortest =
+            (MIN_SEGMENT_PRODUCTS / (shape.heads / shape.kv_heads * shape.key_width)).min(4 * BLOCK);
+        let segment_length = match tokens <= SPLIT_TOKENS {
+            true => length.div_ceil(MAX_SEGMENTS).max(shortest).next_multiple_of(BLOCK),
+            false => length,
+        };
+        Self {
+            segments: length.div_ceil(segment_length),
+            segment_length,
+            together: if by_token { 1 } else { tokens },
+        }
+    }
+}
+
+/// Query rows that share a head, and their part of the context.
+pub struct Task<'a> {
+    pub kv_head: usize,
+    pub segment: Range<usize>,
+    /// Of each row.
+    pub tokens: &'a [usize],
+    /// Already scaled.
+    pub queries: &'a [f32],
+}
+
 impl Attender {
     /// Returns the floats that each thread's workspace must have.
     pub fn reserve(&mut self, shape: AttentionShape, tokens: usize) -> usize {
@@ -108,20 +154,46 @@ impl Attender {
         (queries, sinks): (&[f32], Option<&[f32]>),
         output: Output,
     ) {
-        let AttentionShape { heads, kv_heads, key_width, value_width, .. } = call.shape;
-        let (kernels, head, tokens) = (crew.kernels, blocks.head, call.queries.count);
-        let (sharing, padded_width) = (heads / kv_heads, head.padded_value_width());
-        let length = call.position + call.keys.count;
+        let (kernels, tokens, length) = (crew.kernels, call.queries.count, call.position + call.keys.count);
         // The start of the block in which the window begins of a token that ends here.
         let first_seen = |end: usize| end.saturating_sub(call.window) / BLOCK * BLOCK;
         let start = first_seen(length - tokens + 1);
-        let shortest = (MIN_SEGMENT_PRODUCTS / (sharing * key_width)).min(4 * BLOCK);
-        let segment_positions = match tokens <= SPLIT_TOKENS {
-            true => (length - start).div_ceil(MAX_SEGMENTS).max(shortest).next_multiple_of(BLOCK),
-            false => length,
-        };
-        let (segments, chunks) =
-            ((length - start).div_ceil(segment_positions), (tokens * sharing).div_ceil(MAX_QUERIES));
+        let job = Job { shape: call.shape, scale: call.scale, tokens, queries, sinks, output };
+        self.run(
+            crew,
+            job,
+            Cut::new(call.shape, tokens, length - start, false),
+            |task, outputs, softmaxes, _| {
+                let ends = &mut [0; MAX_QUERIES][..task.tokens.len()];
+                ends.iter_mut().zip(task.tokens).for_each(|(end, token)| *end = length - tokens + token + 1);
+                let work = Attention {
+                    head: blocks.head,
+                    cache,
+                    block_at: &|position| blocks.start(position, task.kv_head),
+                    positions: (start + task.segment.start).max(first_seen(ends[0]))
+                        ..ends[ends.len() - 1].min(start + task.segment.end),
+                    queries: task.queries,
+                    ends,
+                    window: call.window,
+                };
+                kernels.attend(&work, outputs, softmaxes);
+            },
+        );
+    }
+
+    /// `attend` writes a task's undivided outputs and its softmaxes, and gets the rest of its thread's workspace.
+    pub fn run(
+        &mut self,
+        crew: &mut Crew,
+        Job { shape, scale, tokens, queries, sinks, output }: Job,
+        Cut { segments, segment_length, together }: Cut,
+        attend: impl Fn(Task, &mut [f32], &mut [Softmax], &mut [f32]) + Sync,
+    ) {
+        let AttentionShape { heads, kv_heads, key_width, value_width, .. } = shape;
+        let (kernels, sharing) = (crew.kernels, heads / kv_heads);
+        let padded_width = head_of(shape, CacheTypes::default()).padded_value_width();
+        let run_chunks = (together * sharing).div_ceil(MAX_QUERIES);
+        let chunks = tokens / together * run_chunks;
         let sunk = |head: usize, largest: f32| sinks.map_or(0.0, |sinks| (sinks[head] - largest).exp());
         let partials = Parts::new(&mut self.partials);
         let partial_width = SOFTMAX_FLOATS + padded_width;
@@ -130,31 +202,23 @@ impl Attender {
             let (kv_head, chunk, segment) =
                 (task / segments / chunks, task / segments % chunks, task % segments);
             // The token and the head of each query row of this task.
-            let rows = (chunk * MAX_QUERIES..tokens * sharing).take(MAX_QUERIES);
-            let rows = rows.map(|row| (row / sharing, kv_head * sharing + row % sharing));
-            let (scaled, outputs) = workspace.split_at_mut(MAX_QUERIES * key_width);
-            let (mut ends, mut softmaxes) = ([0; MAX_QUERIES], [Softmax::EMPTY; MAX_QUERIES]);
+            let rows = nth(chunk / run_chunks, together * sharing).skip(chunk % run_chunks * MAX_QUERIES);
+            let rows = rows.take(MAX_QUERIES).map(|row| (row / sharing, kv_head * sharing + row % sharing));
+            let (scaled, rest) = workspace.split_at_mut(MAX_QUERIES * key_width);
+            let (outputs, rest) = rest.split_at_mut(MAX_QUERIES * padded_width);
+            let (mut tokens, mut softmaxes) = ([0; MAX_QUERIES], [Softmax::EMPTY; MAX_QUERIES]);
             for (row, (token, query_head)) in rows.clone().enumerate() {
                 let query = &queries[nth(token * heads + query_head, key_width)];
-                scaled[nth(row, key_width)]
-                    .iter_mut()
-                    .zip(query)
-                    .for_each(|(to, from)| *to = from * call.scale);
-                ends[row] = length - tokens + token + 1;
+                scaled[nth(row, key_width)].iter_mut().zip(query).for_each(|(to, from)| *to = from * scale);
+                tokens[row] = token;
             }
-            let ends = &ends[..rows.len()];
-            let first = start + segment * segment_positions;
-            let work = Attention {
-                head,
-                cache,
-                block_at: &|position| blocks.start(position, kv_head),
-                positions: first.max(first_seen(ends[0]))
-                    ..ends[ends.len() - 1].min(first + segment_positions),
-                queries: scaled,
-                ends,
-                window: call.window,
-            };
-            kernels.attend(&work, outputs, &mut softmaxes);
+            let (tokens, queries) = (&tokens[..rows.len()], &scaled[..rows.len() * key_width]);
+            attend(
+                Task { kv_head, segment: nth(segment, segment_length), tokens, queries },
+                outputs,
+                &mut softmaxes,
+                rest,
+            );
 
             for (((token, query_head), sums), softmax) in
                 rows.zip(outputs.chunks(padded_width)).zip(softmaxes)

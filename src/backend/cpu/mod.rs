@@ -7,7 +7,9 @@ mod kernels;
 mod multiply;
 mod recur;
 mod simd;
+mod sparse;
 mod speed;
+mod streams;
 mod team;
 #[cfg(test)]
 mod tests;
@@ -18,12 +20,12 @@ use crew::{Crew, TILE_WORKSPACE};
 use kernels::Weights;
 use multiply::{Multiplier, NetworkJob, ProjectionJob};
 pub use speed::{Peaks, kernel_speed};
-use team::{Team, nth};
+use team::{Parts, Team, nth};
 
 use super::{
-    Activation, Attend, Backend, Blend, Cache, Columns, DeltaNet, Exchange, ExpertBatch, ExpertForm,
-    ExpertWork, Gated, Map, Matrix, MatrixShape, Need, Norm, Pages, Pairing, Projection, Routing,
-    RoutingRule, Rows, Site, Turn, Unit, Vector,
+    Activation, Attend, AttendPicked, Backend, Balance, Blend, Cache, Columns, DeltaNet, Exchange,
+    ExpertBatch, ExpertForm, ExpertWork, Gated, Lines, Map, Matrix, MatrixShape, Need, Norm, Pairing, Pick,
+    Place, Pool, Projection, Routing, RoutingRule, Rows, Site, Turn, Unit, Vector,
 };
 use crate::error::Result;
 use crate::gguf::Extent;
@@ -119,11 +121,13 @@ impl Backend for Cpu {
     }
 
     fn cache(&mut self, ledger: &mut Ledger, unit: Unit, units: usize) -> Result<Cache> {
-        let (item, unit_bytes) = match unit {
-            Unit::Page(shape, types) => (Item::KvCache, attend::page_bytes(shape, types)),
-            Unit::State(shape) => (Item::RecurrentState, recur::state_floats(shape) * size_of::<f32>()),
+        let unit_bytes = match unit {
+            Unit::Page(shape, types) => attend::page_bytes(shape, types),
+            Unit::Lines(shape) => sparse::page_bytes(shape),
+            Unit::State(shape) => recur::state_floats(shape) * size_of::<f32>(),
+            Unit::Floats(floats) => floats * size_of::<f32>(),
         };
-        self.caches.push((ledger.allocate(item, units.saturating_mul(unit_bytes))?, unit));
+        self.caches.push((ledger.allocate(unit.item(), units.saturating_mul(unit_bytes))?, unit));
         Ok(Cache { id: self.caches.len() - 1, unit_bytes })
     }
 
@@ -132,6 +136,11 @@ impl Backend for Cpu {
             Need::Projection { matrix, tokens } => self.multiplier.reserve_input(matrix, tokens),
             Need::FeedForward { matrices, tokens } => self.multiplier.reserve_network(matrices, tokens),
             Need::Attention { shape, tokens } => self.crew.reserve(self.attender.reserve(shape, tokens)),
+            Need::Lines { shape, tokens } => {
+                self.crew.reserve(
+                    self.attender.reserve(shape, tokens) + kernels::lines::workspace_floats(shape.key_width),
+                );
+            }
             Need::DeltaNet(shape) => self.crew.reserve(recur::workspace_floats(shape)),
             Need::Transfer { .. } => {}
         }
@@ -171,6 +180,16 @@ impl Backend for Cpu {
         self.crew.each_row(rows, count, width, |index, row| {
             row.copy_from_slice(&input[nth(index, width)]);
             kernels.rms_norm(row, weights, epsilon);
+        });
+    }
+
+    fn layer_norm(&mut self, rows: Rows, Norm { weights, epsilon }: Norm, bias: Vector) {
+        let (kernels, ([], [target])) = (self.crew.kernels, self.buffers.borrow([], [Some(rows)]));
+        self.crew.each_row(target, rows.count, rows.width, |_, row| {
+            let mean = row.iter().sum::<f32>() / row.len() as f32;
+            row.iter_mut().for_each(|value| *value -= mean);
+            kernels.rms_norm(row, &self.vectors[weights.id], epsilon);
+            kernels.add_scaled(row, &self.vectors[bias.id], 1.0);
         });
     }
 
@@ -219,7 +238,10 @@ impl Backend for Cpu {
 
     fn map(&mut self, how: Map, rows: Rows) {
         let (kernels, ([], [target])) = (self.crew.kernels, self.buffers.borrow([], [Some(rows)]));
-        self.crew.each_row(target, rows.count, rows.width, |_, row| kernels.map(how, row));
+        self.crew.each_row(target, rows.count, rows.width, |_, row| match how {
+            Map::Weigh(weights) => kernels.blend(Blend::Multiply, &self.vectors[weights.id], row),
+            _ => kernels.map(how, row),
+        });
     }
 
     fn rotate(&mut self, turns: [Turn; 2], angles: Rows, pairing: Pairing) {
@@ -240,7 +262,7 @@ impl Backend for Cpu {
         let (cache, Unit::Page(shape, types)) = &mut self.caches[call.cache.id] else {
             unreachable!("attention has a cache of pages");
         };
-        let listed = if let Pages::Listed(rows) = call.pages { rows } else { call.keys.take(0) };
+        let listed = call.pages.list(call.keys);
         let ([queries, keys, values, listed], [output]) =
             self.buffers.borrow([call.queries, call.keys, call.values, listed], [Some(call.output)]);
         let (cache, blocks) =
@@ -250,6 +272,61 @@ impl Backend for Cpu {
             let sinks = call.sinks.map(|sinks| &*self.vectors[sinks.id]);
             self.attender.attend(&mut self.crew, call, (cache, blocks), (queries, sinks), output);
         }
+    }
+
+    fn store_lines(&mut self, lines: Lines, first: usize, keys: Rows, values: Rows) {
+        self.store_in_lines(lines, first, keys, values);
+    }
+
+    fn pick(&mut self, call: &Pick) {
+        self.pick_blocks(call);
+    }
+
+    fn attend_picked(&mut self, call: &AttendPicked) {
+        self.attend_to_picks(call);
+    }
+
+    fn pool(&mut self, call: &Pool) {
+        self.pool_blocks(call);
+    }
+
+    fn balance(&mut self, how: &Balance, rows: Rows) {
+        self.balance_rows(how, rows);
+    }
+
+    fn gather_streams(&mut self, streams: Rows, weights: Option<Columns>, output: Rows) {
+        self.gather(streams, weights, output);
+    }
+
+    fn scatter_streams(&mut self, update: Rows, weights: Columns, streams: Rows) {
+        self.scatter(update, weights, streams);
+    }
+
+    fn copy(&mut self, from: Place, to: Place, floats: usize) {
+        const PIECE: usize = 4096;
+        fn part((cache, _): &mut (Block<u8>, Unit), start: usize) -> &mut [f32] {
+            &mut bytemuck::cast_slice_mut(cache)[start..]
+        }
+        let (from, to) = match (from, to) {
+            (Place::Scratch(rows), Place::Cached(cache, start)) => {
+                (self.buffers.get_mut(rows), part(&mut self.caches[cache.id], start))
+            }
+            (Place::Cached(cache, start), Place::Scratch(rows)) => {
+                (part(&mut self.caches[cache.id], start), self.buffers.get_mut(rows))
+            }
+            (Place::Cached(source, from), Place::Cached(target, to)) => {
+                let [source, target] =
+                    self.caches.get_disjoint_mut([source.id, target.id]).expect("they differ");
+                (part(source, from), part(target, to))
+            }
+            (Place::Scratch(_), Place::Scratch(_)) => unreachable!("rows are blended"),
+        };
+        let to = Parts::new(to);
+        self.crew.each_index(floats.div_ceil(PIECE), PIECE, |piece| {
+            let range = piece * PIECE..floats.min((piece + 1) * PIECE);
+            // SAFETY: each piece goes to one task.
+            unsafe { to.get_mut(range.clone()) }.copy_from_slice(&from[range]);
+        });
     }
 
     fn delta_net(&mut self, call: &DeltaNet) {
@@ -264,7 +341,7 @@ impl Backend for Cpu {
         recur::convolve(&mut self.crew, call, &self.vectors[call.taps.id], history, inputs, convolved);
         let (inputs, [output]) =
             self.buffers.borrow([call.convolved, call.steps, call.strengths], [Some(call.output)]);
-        let weights = [call.rates, call.step_biases].map(|vector| &*self.vectors[vector.id]);
+        let weights = call.step_weights.map(|pair| pair.map(|vector| &*self.vectors[vector.id]));
         recur::recur(&mut self.crew, call.shape, matrices, weights, inputs, output);
     }
 
@@ -287,12 +364,11 @@ impl Backend for Cpu {
 }
 
 impl Cpu {
-    pub fn route(&mut self, scores: Rows, rule: RoutingRule, routing: &mut Routing) {
-        routing.choose(
-            self.buffers.get_mut(scores),
-            scores.width,
-            rule.map(|vector| &*self.vectors[vector.id]),
-        );
+    pub fn route(&mut self, scores: Rows, rule: RoutingRule, given: Option<Rows>, routing: &mut Routing) {
+        let ([values, experts], []) = self.buffers.borrow([scores, given.unwrap_or(scores)], []);
+        let (rule, given) =
+            (rule.map(|vector| &*self.vectors[vector.id]), given.map(|_| bytemuck::cast_slice(experts)));
+        routing.choose(values, scores.width, rule, given);
     }
 
     /// Prepares the input, once for all the waves of a layer.

@@ -5,6 +5,7 @@
 use super::buffers::Output;
 use super::crew::Crew;
 use super::kernels::delta::{self, CHUNK, Chunk};
+use super::kernels::elementwise::sigmoid;
 use super::kernels::strips::STRIP;
 use super::team::{Parts, nth};
 use crate::backend::{DeltaNet, DeltaShape};
@@ -70,7 +71,7 @@ pub fn recur(
     crew: &mut Crew,
     shape: DeltaShape,
     matrices: &mut [f32],
-    [rates, step_biases]: [&[f32]; 2],
+    step_weights: Option<[&[f32]; 2]>,
     [convolved, steps, strengths]: [&[f32]; 3],
     output: Output,
 ) {
@@ -84,9 +85,11 @@ pub fn recur(
         for first in (0..tokens).step_by(CHUNK) {
             let gates = &mut [(0.0, 0.0); CHUNK][..CHUNK.min(tokens - first)];
             for (gate, at) in gates.iter_mut().zip((first * value_heads + head..).step_by(value_heads)) {
-                let step = steps[at] + step_biases[head];
-                let step = if step > SOFTPLUS_LIMIT { step } else { step.exp().ln_1p() };
-                *gate = ((rates[head] * step).exp(), (1.0 + (-strengths[at]).exp()).recip());
+                let decay = step_weights.map_or(1.0, |[rates, biases]| {
+                    let step = steps[at] + biases[head];
+                    (rates[head] * if step > SOFTPLUS_LIMIT { step } else { step.exp().ln_1p() }).exp()
+                });
+                *gate = (decay, sigmoid(strengths[at]));
             }
             let (rows, key_head) = (&convolved[first * stride..], head % key_heads);
             let chunk = Chunk {
@@ -97,6 +100,9 @@ pub fn recur(
                 values: &rows[2 * key_heads * key_width + head * value_width..],
                 stride,
                 gates,
+                row_decays: step_weights
+                    .is_none()
+                    .then(|| (&steps[(first * value_heads + head) * key_width..], value_heads * key_width)),
             };
             kernels.advance_delta(&chunk, matrix, outputs, workspace);
             for (token, row) in (first..).zip(outputs.chunks(padded_width).take(gates.len())) {

@@ -8,8 +8,8 @@ use rand_chacha::ChaCha8Rng;
 use super::{Cpu, Threads};
 use crate::backend::{
     Activation, Attend, AttentionShape, Backend, DeltaNet, DeltaShape, ExpertBatch, ExpertForm, ExpertWork,
-    Gated, MAX_WAVE, MatrixShape, Need, Norm, PAGE, Pages, Pairing, Projection, Routing, RoutingRule, Rows,
-    Turn, Unit, Vector,
+    Gated, MAX_WAVE, Map, MatrixShape, Need, Norm, PAGE, Pages, Pairing, Projection, Routing, RoutingRule,
+    Rows, Turn, Unit, Vector,
 };
 use crate::gguf::{Extent, Metadata, TensorSpec};
 use crate::ledger::Ledger;
@@ -159,7 +159,7 @@ fn experts_depend_neither_on_the_threads_nor_on_their_order_and_waves() {
             let form = ExpertForm { matrices, activation: Activation::SILU, biases };
             bench.commit(&[input, scores]);
             let mut routing = Routing::default();
-            routing.choose(&bench.read(scores), EXPERTS, RULE);
+            routing.choose(&bench.read(scores), EXPERTS, RULE, None);
 
             let work_of = |group: usize| {
                 let expert = routing.groups()[group].expert as usize;
@@ -273,12 +273,12 @@ fn assert_close(found: &[f32], expected: &[f32]) {
 }
 
 /// Runs the same 53 tokens through a delta net in batches of these sizes.
-fn recur_in(bench: &mut Bench, batches: &[usize]) -> Vec<f32> {
+fn recur_in(bench: &mut Bench, batches: &[usize], by_row: bool) -> Vec<f32> {
     let shape = DeltaShape { key_heads: 2, value_heads: 6, key_width: 21, value_width: 37, taps: 4 };
     let (tokens, heads, channels) = (batches.iter().sum(), shape.value_heads, shape.channels());
     let rows = [
         ("inputs", channels),
-        ("steps", heads),
+        ("steps", if by_row { heads * shape.key_width } else { heads }),
         ("strengths", heads),
         ("convolved", channels),
         ("output", 6 * 37),
@@ -289,6 +289,9 @@ fn recur_in(bench: &mut Bench, batches: &[usize]) -> Vec<f32> {
     let cache = bench.cpu.cache(&mut bench.ledger, Unit::State(shape), 2).unwrap();
     bench.cpu.reserve(Need::DeltaNet(shape));
     bench.commit(&rows[..3]);
+    if by_row {
+        bench.cpu.map(Map::Sigmoid(1.0), rows[1]);
+    }
     let mut position = 0;
     for batch in batches {
         let [inputs, steps, strengths, convolved, output] =
@@ -300,8 +303,7 @@ fn recur_in(bench: &mut Bench, batches: &[usize]) -> Vec<f32> {
             sequence,
             is_start,
             taps,
-            rates,
-            step_biases,
+            step_weights: (!by_row).then_some([rates, step_biases]),
             epsilon,
             inputs,
             steps,
@@ -317,9 +319,11 @@ fn recur_in(bench: &mut Bench, batches: &[usize]) -> Vec<f32> {
 #[test]
 fn a_delta_net_in_chunks_agrees_with_one_token_at_a_time_on_any_threads() {
     let (file, batches) = (&make_file(), [2, 33, 1, 17]);
-    assert_identical(file, "a delta net", |bench| recur_in(bench, &batches));
-    assert_close(
-        &recur_in(&mut Bench::new(file, 1, 0), &batches),
-        &recur_in(&mut Bench::new(file, 1, 0), &[1; 53]),
-    );
+    for by_row in [false, true] {
+        assert_identical(file, "a delta net", |bench| recur_in(bench, &batches, by_row));
+        assert_close(
+            &recur_in(&mut Bench::new(file, 1, 0), &batches, by_row),
+            &recur_in(&mut Bench::new(file, 1, 0), &[1; 53], by_row),
+        );
+    }
 }

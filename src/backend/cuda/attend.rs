@@ -1,34 +1,46 @@
 //! The layout of a page of a KV cache on a card, and the launches of attention.
 
 use super::driver::Address;
-use super::kernels::{APPEND, ATTEND_8, ATTEND_16, AttendArguments, Cache, GROUP, MERGE, Pages};
+use super::kernels::*;
 use super::queue::Queue;
 use super::{FEW_TOKENS, Space};
-use crate::backend::{AttentionShape, PAGE};
+use crate::backend::{self, AttentionShape, LineShape, PAGE};
 use crate::settings::{CacheType, CacheTypes};
 
 /// The queries of a block must fit in shared memory, and a value in four columns of each thread.
 const MAX_KEY_WIDTH: usize = 576;
 const MAX_VALUE_WIDTH: usize = 512;
 const MAX_SEGMENTS: usize = 64;
+const WIDEST_LOAD_BYTES: usize = 16;
 /// The context of a few tokens is cut until there are so many blocks for each multiprocessor.
 const BLOCKS_PER_MULTIPROCESSOR: usize = 4;
 
 #[derive(Clone, Copy)]
 pub struct PageLayout {
     shape: AttentionShape,
-    keys: Cache,
+    pub keys: Cache,
     values: Cache,
+    /// The lines of a page, if it has lines, and otherwise 1.
+    per_page: usize,
     pub bytes: usize,
 }
 
 impl PageLayout {
     pub fn new(shape: AttentionShape, types: CacheTypes) -> Self {
+        Self::of_positions(shape, types, PAGE)
+    }
+
+    pub fn of_lines(LineShape { shape, types, per_page }: LineShape) -> Self {
+        let line = Self::of_positions(shape, types, 1);
+        Self { per_page, bytes: per_page * line.bytes, ..line }
+    }
+
+    fn of_positions(shape: AttentionShape, types: CacheTypes, positions: usize) -> Self {
         let mut bytes = 0;
         let mut place = |width: usize, kind: CacheType, interleaved: bool| {
             let padded_width = width.next_multiple_of(if kind == CacheType::F16 { 8 } else { GROUP });
-            let (codes, count) = (bytes, PAGE * shape.kv_heads * padded_width);
-            bytes += kind.bytes_for(count);
+            let (codes, count) = (bytes, positions * shape.kv_heads * padded_width);
+            bytes += kind.bytes_for(count).next_multiple_of(WIDEST_LOAD_BYTES);
             Cache {
                 codes: codes as u64,
                 scales: if kind == CacheType::F16 { 0 } else { (codes + count) as u64 },
@@ -38,7 +50,7 @@ impl PageLayout {
                 interleaved: interleaved.into(),
             }
         };
-        let keys = place(shape.key_width, types.keys, true);
+        let keys = place(shape.key_width, types.keys, positions > 1);
         let values = match shape.values_in_keys {
             true => Cache {
                 width: shape.value_width as u32,
@@ -47,7 +59,32 @@ impl PageLayout {
             },
             false => place(shape.value_width, types.values, false),
         };
-        Self { shape, keys, values, bytes }
+        Self { shape, keys, values, per_page: 1, bytes }
+    }
+
+    pub fn lines(&self, pages: Pages) -> Lines {
+        Lines { pages, per_page: self.per_page as u32, line_bytes: (self.bytes / self.per_page) as u32 }
+    }
+
+    /// `call` with what follows from the layout.
+    fn complete(&self, call: AttendArguments) -> AttendArguments {
+        AttendArguments {
+            values: if self.shape.values_in_keys { 0 } else { call.values },
+            key_cache: self.keys,
+            value_cache: self.values,
+            heads: self.shape.heads as u32,
+            kv_heads: self.shape.kv_heads as u32,
+            ..call
+        }
+    }
+
+    pub fn append_lines(&self, queue: &mut Queue, call: AttendArguments) {
+        queue.launch(
+            APPEND_LINES,
+            [call.new_tokens as usize, self.shape.kv_heads, 1],
+            0,
+            &self.complete(call),
+        );
     }
 
     /// The pages of a cache at `start`, taken in turn.
@@ -88,39 +125,63 @@ impl Attender {
 
     /// `call` lacks only what follows from the layout, and how the work is cut.
     pub fn attend(&self, queue: &mut Queue, layout: &PageLayout, call: AttendArguments) {
-        let AttentionShape { heads, kv_heads, values_in_keys, .. } = layout.shape;
+        let AttentionShape { heads, kv_heads, .. } = layout.shape;
         let [tokens, new_tokens, length] =
             [call.tokens, call.new_tokens, call.length].map(|count| count as usize);
-        let mut arguments = AttendArguments {
-            values: if values_in_keys { 0 } else { call.values },
-            key_cache: layout.keys,
-            value_cache: layout.values,
-            partials: queue.slab + self.partials,
-            heads: heads as u32,
-            kv_heads: kv_heads as u32,
-            appends: (new_tokens == 1 && tokens == 1).into(),
-            ..call
-        };
+        let mut arguments =
+            AttendArguments { appends: (new_tokens == 1 && tokens == 1).into(), ..layout.complete(call) };
         if arguments.appends == 0 {
             queue.launch(APPEND, [new_tokens, kv_heads, 1], 0, &arguments);
         }
-        if tokens == 0 {
-            return;
+        if tokens > 0 {
+            let rows = tokens * heads / kv_heads;
+            let kernel @ (_, block_rows) = if rows <= 8 { (ATTEND_8, 8) } else { (ATTEND_16, 16) };
+            let start = (length - tokens + 1).saturating_sub(call.window as usize) / PAGE * PAGE;
+            arguments.start = start as u32;
+            self.launch(queue, kernel, rows.div_ceil(block_rows), length - start, arguments);
         }
+    }
 
-        let rows = tokens * heads / kv_heads;
-        let (kernel, block_rows) = if rows <= 8 { (ATTEND_8, 8) } else { (ATTEND_16, 16) };
-        let chunks = rows.div_ceil(block_rows);
+    /// The same for sparse attention.
+    pub fn attend_picked(
+        &self,
+        queue: &mut Queue,
+        layout: &PageLayout,
+        sight: backend::Sight,
+        call: AttendArguments,
+    ) {
+        const BLOCK_ROWS: usize = 16;
+        let (tokens, length) = (call.tokens as usize, call.length as usize);
+        let longest = (length - tokens + 1..=length).map(|end| sight.lines(end)).max().unwrap_or(0);
+        let chunks = tokens * (layout.shape.heads / layout.shape.kv_heads).div_ceil(BLOCK_ROWS);
+        let arguments = AttendArguments { sight: sight.into(), window: NO_WINDOW, ..layout.complete(call) };
+        self.launch(queue, (ATTEND_PICKED, BLOCK_ROWS), chunks, longest, arguments);
+    }
+
+    /// Cuts a context of `length` into segments for `chunks` runs of rows, and merges those after.
+    fn launch(
+        &self,
+        queue: &mut Queue,
+        (kernel, block_rows): (Kernel<AttendArguments>, usize),
+        chunks: usize,
+        length: usize,
+        call: AttendArguments,
+    ) {
+        let [tokens, heads, kv_heads] = [call.tokens, call.heads, call.kv_heads].map(|count| count as usize);
         let wanted =
             (BLOCKS_PER_MULTIPROCESSOR * queue.card.facts.multiprocessors).div_ceil(chunks * kv_heads);
         let most_segments = if tokens <= FEW_TOKENS { wanted.min(self.most_segments()) } else { 1 };
-        let start = (length - tokens + 1).saturating_sub(call.window as usize) / PAGE * PAGE;
-        let segment_positions = (length - start).div_ceil(most_segments).next_multiple_of(PAGE);
-        let segments = (length - start).div_ceil(segment_positions);
-        (arguments.start, arguments.segments, arguments.segment_positions) =
-            (start as u32, segments as u32, segment_positions as u32);
-        let shared_bytes =
-            block_rows * layout.keys.padded_width.max(layout.values.padded_width) as usize * size_of::<f32>();
+        let segment_positions = length.div_ceil(most_segments).next_multiple_of(PAGE);
+        let segments = length.div_ceil(segment_positions);
+        let arguments = AttendArguments {
+            partials: queue.slab + self.partials,
+            segments: segments as u32,
+            segment_positions: segment_positions as u32,
+            ..call
+        };
+        let shared_bytes = block_rows
+            * call.key_cache.padded_width.max(call.value_cache.padded_width) as usize
+            * size_of::<f32>();
         queue.launch(kernel, [chunks, kv_heads, segments], shared_bytes, &arguments);
         if segments > 1 {
             queue.launch(MERGE, [tokens * heads, 1, 1], 0, &arguments);

@@ -31,9 +31,11 @@ const SOURCES: &[(&str, &str)] = sources![
     "table_types.cuh",
     "formats.cuh",
     "matvec.cuh",
+    "picking.cuh",
     "ptx.cuh",
     "route.cuh",
     "rows.cuh",
+    "streams.cuh",
     "tiled.cuh"
 ];
 

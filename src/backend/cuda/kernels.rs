@@ -50,11 +50,13 @@ structs! {
     Tasks { list: Address, tokens: u32, unused: u32 }
     Pages { start: Address, list: Address, page_bytes: u32, count: u32 }
     Cache { codes: u64, scales: u64, width: u32, padded_width: u32, stored_width: u32, interleaved: u32 }
+    Lines { pages: Pages, per_page: u32, line_bytes: u32 }
+    Sight { window: u32, ratio: u32, most: u32, spread: u32 }
     Heads { values: Address, norm: Norm, count: u32, width: u32, offset: u32, unused: u32 }
 
     RouteArguments {
-        scores: Address, choices: Address, bias: Address, factors: Address, experts: u32, top_k: u32,
-        groups: u32, groups_used: u32, scale: f32, is_sigmoid: u32, normalizes: u32, unused: u32
+        scores: Address, choices: Address, bias: Address, factors: Address, given: Address, experts: u32,
+        top_k: u32, groups: u32, groups_used: u32, scale: f32, scoring: u32, normalizes: u32, unused: u32
     }
     ProjectArguments {
         slab: Address, staging: Staging, products: [Product; MAX_PRODUCTS], onward: Onward,
@@ -74,6 +76,7 @@ structs! {
         bias: Address, output: Address, scale: f32, stride: u32
     }
     NormArguments { input: Address, output: Address, norm: Norm }
+    LayerNormArguments { values: Address, norm: Norm, biases: Address }
     AddArguments { sums: Address, values: Address, onward: Onward, length: u64, scale: f32, parts: u32 }
     CombineArguments { choices: Address, rows: Address, output: Address, width: u32, per_token: u32 }
     BlendArguments {
@@ -83,9 +86,25 @@ structs! {
     RotateArguments { heads: [Heads; 2], angles: Address, pairs: u32, adjacent: u32 }
     AttendArguments {
         queries: Address, keys: Address, values: Address, sinks: Address, output: Address, pages: Pages,
-        key_cache: Cache, value_cache: Cache, partials: Address, heads: u32, kv_heads: u32, length: u32,
-        window: u32, start: u32, unused: u32, new_tokens: u32, tokens: u32, segments: u32,
-        segment_positions: u32, scale: f32, appends: u32
+        key_cache: Cache, value_cache: Cache, near: Lines, far: Lines, sight: Sight, picks: Address,
+        partials: Address, heads: u32, kv_heads: u32, length: u32, window: u32, start: u32, unused: u32,
+        new_tokens: u32, tokens: u32, segments: u32, segment_positions: u32, scale: f32, appends: u32
+    }
+    PoolArguments {
+        values: Address, gates: Address, biases: Address, output: Address, stride: u32, width: u32, ratio: u32,
+        lead: u32
+    }
+    PickArguments {
+        keys: Lines, key_cache: Cache, sight: Sight, queries: Address, weights: Address, merits: Address,
+        picks: Address, heads: u32, position: u32, merit_stride: u32, unused: u32
+    }
+    BalanceArguments {
+        rows: Address, biases: Address, scales: [f32; 3], epsilon: f32, streams: u32, width: u32,
+        iterations: u32, unused: u32
+    }
+    StreamArguments {
+        streams: Address, single: Address, weights: Address, count: u32, width: u32, weight_stride: u32,
+        has_square: u32
     }
     DeltaArguments {
         inputs: Address, steps: Address, strengths: Address, convolved: Address, output: Address,
@@ -95,14 +114,34 @@ structs! {
     }
 }
 
-/// The `how` of [`BlendArguments`] that follows those of [`backend::Blend`].
-pub const SOFT_CAP: u32 = 4;
 /// A window that no context fills.
 pub const NO_WINDOW: u32 = 1 << 30;
 
 impl From<backend::Activation> for Activation {
     fn from(backend::Activation { slope, cubic, limit, up_offset }: backend::Activation) -> Self {
         Self { slope, cubic, limit, up_offset }
+    }
+}
+
+impl From<backend::Sight> for Sight {
+    fn from(backend::Sight { window, ratio, most, spread }: backend::Sight) -> Self {
+        let [ratio, most] = [ratio, most].map(|count| count.min(NO_WINDOW as usize) as u32);
+        Self { window: window.unwrap_or(0) as u32, ratio, most, spread: spread as u32 }
+    }
+}
+
+/// The `how` and the `constant` of [`BlendArguments`]. The former go on from those of [`backend::Blend`].
+pub fn blend_of(map: backend::Map) -> (u32, f32) {
+    use backend::Map;
+    match map {
+        Map::Scale(scale) => (backend::Blend::Multiply as u32, scale),
+        Map::Weigh(_) => (backend::Blend::Multiply as u32, 0.0),
+        Map::SoftCap(cap) => (4, cap),
+        Map::Sigmoid(factor) => (5, factor),
+        Map::Silu => (6, 0.0),
+        Map::Softplus => (7, 0.0),
+        Map::Exp => (8, 0.0),
+        Map::SignedRoot => (9, Map::LEAST_ROOT),
     }
 }
 
@@ -118,12 +157,13 @@ impl RouteArguments {
             choices,
             bias: rule.bias.unwrap_or(0),
             factors: rule.factors.unwrap_or(0),
+            given: 0,
             experts: experts as u32,
             top_k: rule.top_k as u32,
             groups: rule.groups as u32,
             groups_used: rule.groups_used as u32,
             scale: rule.scale,
-            is_sigmoid: (rule.scoring == backend::Scoring::Sigmoid).into(),
+            scoring: rule.scoring as u32,
             normalizes: rule.normalize.into(),
             unused: 0,
         }
@@ -197,4 +237,13 @@ kernels! {
     BLEND = c"blend", 256 threads, BlendArguments;
     CONVOLVE = c"convolve", 128 threads, DeltaArguments;
     RECUR = c"recur", 128 threads, DeltaArguments;
+    LAYER_NORM = c"layer_norm", 256 threads, LayerNormArguments;
+    APPEND_LINES = c"append_lines", 128 threads, AttendArguments;
+    ATTEND_PICKED = c"attend_picked", 128 threads, AttendArguments;
+    POOL = c"pool", 256 threads, PoolArguments;
+    SCORE_BLOCKS = c"score_blocks", 256 threads, PickArguments;
+    PICK_BLOCKS = c"pick_blocks", 256 threads, PickArguments;
+    BALANCE = c"balance", 32 threads, BalanceArguments;
+    GATHER_STREAMS = c"gather_streams", 256 threads, StreamArguments;
+    SCATTER_STREAMS = c"scatter_streams", 256 threads, StreamArguments;
 }

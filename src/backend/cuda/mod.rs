@@ -14,6 +14,7 @@ mod kernels;
 mod multiply;
 mod nvrtc;
 mod operations;
+mod picking;
 mod queue;
 mod recur;
 mod staging;
@@ -139,6 +140,10 @@ impl Gpu {
         &self.space.ledger
     }
 
+    pub(super) fn ledger_mut(&mut self) -> &mut Ledger {
+        &mut self.space.ledger
+    }
+
     /// The card, if it is loaded and has work.
     pub fn card(&self) -> Option<&Arc<Card>> {
         self.live.as_ref().and(self.card.as_ref())
@@ -206,9 +211,12 @@ impl Gpu {
     }
 
     /// Chooses each token's experts. `choices` gets each one's index, as the bits of a float, and its weight.
-    pub fn route(&mut self, scores: Rows, rule: RoutingRule, choices: Rows) {
+    pub fn route(&mut self, scores: Rows, rule: RoutingRule, given: Option<Rows>, choices: Rows) {
         let rule = rule.map(|vector| self.vector_address(vector));
-        let arguments = RouteArguments::new(self.rows(scores), scores.width, rule, self.rows(choices));
+        let arguments = RouteArguments {
+            given: given.map_or(0, |given| self.rows(given)),
+            ..RouteArguments::new(self.rows(scores), scores.width, rule, self.rows(choices))
+        };
         self.live().queue.route(arguments, scores.count);
     }
 

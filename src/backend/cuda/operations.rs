@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use super::attend::PageLayout;
-use super::driver::{Event, Slab};
+use super::driver::{Address, Event, Slab};
 use super::kernels::{
-    self, ALIGNMENT, AddArguments, AttendArguments, BlendArguments, DeltaArguments, Heads, NO_WINDOW,
-    NormArguments, Product, ROTATE, RotateArguments, SOFT_CAP, WARP,
+    self, ALIGNMENT, AddArguments, AttendArguments, BALANCE, BalanceArguments, BlendArguments,
+    DeltaArguments, GATHER_STREAMS, Heads, Kernel, LAYER_NORM, LayerNormArguments, NO_WINDOW, NormArguments,
+    Product, ROTATE, RotateArguments, SCATTER_STREAMS, StreamArguments, WARP,
 };
 use super::multiply::{Input, Network};
 use super::queue::Queue;
@@ -14,8 +15,9 @@ use super::staging::{Inbox, Outbox};
 use super::uploader::Uploader;
 use super::{Gpu, Live, RING_BYTES, check, recur};
 use crate::backend::{
-    Activation, Attend, Backend, Blend, Cache, Columns, DeltaNet, Exchange, Gated, Map, Matrix, MatrixShape,
-    Need, Norm, Pages, Pairing, Projection, Rows, Turn, Unit, Vector,
+    Activation, Attend, AttendPicked, Backend, Balance, Blend, Cache, Columns, DeltaNet, Exchange, Gated,
+    Lines, Map, Matrix, MatrixShape, Need, Norm, Pages, Pairing, Pick, Place, Pool, Projection, Rows, Turn,
+    Unit, Vector,
 };
 use crate::error::{Result, fail};
 use crate::gguf::Extent;
@@ -50,6 +52,55 @@ impl Gpu {
         id
     }
 
+    pub(super) fn pages(&self, cache: Cache, pages: Pages) -> (PageLayout, kernels::Pages) {
+        let (offset, Some(layout)) = self.caches[cache.id] else {
+            unreachable!("attention has a cache of pages")
+        };
+        let pages = match pages {
+            Pages::Ring { first, count } => {
+                layout.ring(self.address(offset + (first * layout.bytes) as u64), count)
+            }
+            Pages::Listed(rows) => {
+                kernels::Pages { list: self.rows(rows), ..layout.ring(self.address(offset), 0) }
+            }
+        };
+        (layout, pages)
+    }
+
+    fn place(&self, place: Place) -> Address {
+        match place {
+            Place::Scratch(rows) => self.rows(rows),
+            Place::Cached(cache, start) => {
+                self.address(self.caches[cache.id].0 + (start * size_of::<f32>()) as u64)
+            }
+        }
+    }
+
+    fn mix_streams(
+        &mut self,
+        kernel: Kernel<StreamArguments>,
+        streams: Rows,
+        weights: Option<Columns>,
+        single: Rows,
+    ) {
+        let count = streams.width / single.width;
+        let arguments = StreamArguments {
+            streams: self.rows(streams),
+            single: self.rows(single),
+            weights: weights.map_or(0, |weights| self.blend_onto(weights).to),
+            count: count as u32,
+            width: single.width as u32,
+            weight_stride: weights.map_or(0, |weights| weights.rows.width as u32),
+            has_square: weights.is_some_and(|weights| weights.width > count).into(),
+        };
+        self.live().queue.launch(
+            kernel,
+            [single.count, single.width.div_ceil(kernel.threads), 1],
+            0,
+            &arguments,
+        );
+    }
+
     fn blend_onto(&self, to: Columns) -> BlendArguments {
         BlendArguments {
             to: self.rows(to.rows) + (to.start * size_of::<f32>()) as u64,
@@ -82,15 +133,18 @@ impl Backend for Gpu {
     }
 
     fn cache(&mut self, _: &mut Ledger, unit: Unit, units: usize) -> Result<Cache> {
-        let (item, unit_bytes, layout) = match unit {
-            Unit::Page(shape, types) => {
-                let layout = PageLayout::new(shape, types);
-                self.attender.add_cache(units);
-                (Item::KvCache, layout.bytes, Some(layout))
-            }
-            Unit::State(shape) => (Item::RecurrentState, recur::state_bytes(shape), None),
+        let paged = |layout: PageLayout| (layout.bytes, Some(layout));
+        let (unit_bytes, layout) = match unit {
+            Unit::Page(shape, types) => paged(PageLayout::new(shape, types)),
+            Unit::Lines(shape) => paged(PageLayout::of_lines(shape)),
+            Unit::State(shape) => (recur::state_bytes(shape), None),
+            Unit::Floats(floats) => (floats * size_of::<f32>(), None),
         };
-        self.caches.push((self.space.take(item, (units as u64).saturating_mul(unit_bytes as u64)), layout));
+        if layout.is_some() {
+            self.attender.add_cache(units);
+        }
+        self.caches
+            .push((self.space.take(unit.item(), (units as u64).saturating_mul(unit_bytes as u64)), layout));
         Ok(Cache { id: self.caches.len() - 1, unit_bytes })
     }
 
@@ -98,7 +152,9 @@ impl Backend for Gpu {
         let limit = match need {
             Need::Projection { matrix, tokens } => self.multiplier.reserve_input(matrix, tokens),
             Need::FeedForward { matrices, tokens } => self.multiplier.reserve_network(matrices, tokens, 1),
-            Need::Attention { shape, tokens } => self.attender.reserve(shape, tokens),
+            Need::Attention { shape, tokens } | Need::Lines { shape, tokens } => {
+                self.attender.reserve(shape, tokens)
+            }
             Need::DeltaNet(shape) => recur::limit(shape),
             Need::Transfer { floats } => {
                 self.transfer_floats = self.transfer_floats.max(floats);
@@ -159,6 +215,16 @@ impl Backend for Gpu {
         self.live().queue.rms_norm(arguments, output.count * output.width / norm.weights.length);
     }
 
+    fn layer_norm(&mut self, rows: Rows, norm: Norm, bias: Vector) {
+        let (values, norm, biases) = (self.rows(rows), self.norm(Some(norm)), self.vector_address(bias));
+        self.live().queue.launch(
+            LAYER_NORM,
+            [rows.count, 1, 1],
+            0,
+            &LayerNormArguments { values, norm, biases },
+        );
+    }
+
     fn add_scaled(&mut self, sums: Rows, values: Rows, scale: f32) {
         let arguments = AddArguments {
             sums: self.rows(sums),
@@ -208,11 +274,9 @@ impl Backend for Gpu {
     }
 
     fn map(&mut self, how: Map, rows: Rows) {
-        let (how, constant) = match how {
-            Map::Scale(scale) => (Blend::Multiply as u32, scale),
-            Map::SoftCap(cap) => (SOFT_CAP, cap),
-        };
-        let arguments = BlendArguments { how, constant, ..self.blend_onto(rows.whole()) };
+        let from = if let Map::Weigh(weights) = how { self.vector_address(weights) } else { 0 };
+        let (how, constant) = kernels::blend_of(how);
+        let arguments = BlendArguments { from, from_step: 1, how, constant, ..self.blend_onto(rows.whole()) };
         self.live().queue.blend(&arguments);
     }
 
@@ -233,17 +297,7 @@ impl Backend for Gpu {
     }
 
     fn attend(&mut self, call: &Attend) {
-        let (offset, Some(layout)) = self.caches[call.cache.id] else {
-            unreachable!("attention has a cache of pages")
-        };
-        let pages = match call.pages {
-            Pages::Ring { first, count } => {
-                layout.ring(self.address(offset + (first * layout.bytes) as u64), count)
-            }
-            Pages::Listed(rows) => {
-                kernels::Pages { list: self.rows(rows), ..layout.ring(self.address(offset), 0) }
-            }
-        };
+        let (layout, pages) = self.pages(call.cache, call.pages);
         let arguments = AttendArguments {
             queries: self.rows(call.queries),
             keys: self.rows(call.keys),
@@ -262,7 +316,61 @@ impl Backend for Gpu {
         self.attender.attend(&mut live.queue, &layout, arguments);
     }
 
+    fn store_lines(&mut self, lines: Lines, first: usize, keys: Rows, values: Rows) {
+        self.store_in_lines(lines, first, keys, values);
+    }
+
+    fn pick(&mut self, call: &Pick) {
+        self.pick_blocks(call);
+    }
+
+    fn attend_picked(&mut self, call: &AttendPicked) {
+        self.attend_to_picks(call);
+    }
+
+    fn pool(&mut self, call: &Pool) {
+        self.pool_blocks(call);
+    }
+
+    fn balance(&mut self, &Balance { streams, scales, biases, iterations, epsilon }: &Balance, rows: Rows) {
+        let arguments = BalanceArguments {
+            rows: self.rows(rows),
+            biases: self.vector_address(biases),
+            scales,
+            epsilon,
+            streams: streams as u32,
+            width: rows.width as u32,
+            iterations: iterations as u32,
+            unused: 0,
+        };
+        self.live().queue.launch(BALANCE, [rows.count, 1, 1], 0, &arguments);
+    }
+
+    fn gather_streams(&mut self, streams: Rows, weights: Option<Columns>, output: Rows) {
+        self.mix_streams(GATHER_STREAMS, streams, weights, output);
+    }
+
+    fn scatter_streams(&mut self, update: Rows, weights: Columns, streams: Rows) {
+        self.mix_streams(SCATTER_STREAMS, streams, Some(weights), update);
+    }
+
+    fn copy(&mut self, from: Place, to: Place, floats: usize) {
+        let (from, to, how) = (self.place(from), self.place(to), Blend::Copy as u32);
+        let arguments = BlendArguments {
+            from,
+            to,
+            from_step: 1,
+            rows: 1,
+            width: floats as u32,
+            how,
+            ..Default::default()
+        };
+        self.live().queue.blend(&arguments);
+    }
+
     fn delta_net(&mut self, call: &DeltaNet) {
+        let [rates, step_biases] =
+            call.step_weights.map_or([0; 2], |pair| pair.map(|vector| self.vector_address(vector)));
         let state =
             self.address(self.caches[call.cache.id].0 + (call.sequence * call.cache.unit_bytes) as u64);
         let arguments = DeltaArguments {
@@ -272,8 +380,8 @@ impl Backend for Gpu {
             convolved: self.rows(call.convolved),
             output: self.rows(call.output),
             weights: self.vector_address(call.taps),
-            rates: self.vector_address(call.rates),
-            step_biases: self.vector_address(call.step_biases),
+            rates,
+            step_biases,
             tokens: call.inputs.count as u32,
             is_start: call.is_start.into(),
             epsilon: call.epsilon,

@@ -200,6 +200,8 @@ impl Queue {
 
     pub fn blend(&mut self, arguments: &BlendArguments) {
         let blocks = (arguments.rows as usize * arguments.width as usize).div_ceil(BLEND.threads);
-        self.launch(BLEND, [blocks, 1, 1], 0, arguments);
+        if blocks > 0 {
+            self.launch(BLEND, [blocks, 1, 1], 0, arguments);
+        }
     }
 }

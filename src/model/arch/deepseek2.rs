@@ -2,10 +2,10 @@
 
 use crate::backend::Scoring;
 use crate::error::Result;
-use crate::model::layers::{FfnConfig, LatentAttention, Rotary, RotaryStyle};
+use crate::model::layers::{FfnConfig, LatentAttention, LatentConfig, Reach, Rotary, RotaryStyle};
 use crate::model::{Blueprint, Loader};
 
-pub fn build(loader: &mut Loader) -> Result<Blueprint> {
+pub(super) fn add_rotary(blueprint: &mut Blueprint, loader: &mut Loader) -> Result<LatentConfig> {
     let mut rotary = Rotary::load(loader, RotaryStyle::ADJACENT)?;
     rotary.add_temperature(loader)?;
     // With this key, which is a tenth of its strength, YaRN's correction goes to all of a score, and not only to
@@ -15,15 +15,19 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
         rotary.magnitude /= rotary.yarn_scale(1.0);
         sharpening = rotary.yarn_scale(10.0 * tenth).powi(2) as f32;
     }
-
-    let mut blueprint = Blueprint::new(loader)?;
     let turning = blueprint.add_rotary(rotary);
+    Ok(LatentConfig { turning, shared_width: turning.angles.width, sharpening })
+}
+
+pub fn build(loader: &mut Loader) -> Result<Blueprint> {
+    let mut blueprint = Blueprint::new(loader)?;
+    let latent = add_rotary(&mut blueprint, loader)?;
     for block in loader.blocks()? {
         // Early files of GLM-4.7-Flash do not name their sigmoid, but only such routers have this bias.
         let is_biased = loader.has(&format!("blk.{block}.exp_probs_b.bias"));
         let scoring = if is_biased { Scoring::Sigmoid } else { Scoring::Softmax };
         blueprint.push(loader, block, "attn_norm", |loader, _| {
-            LatentAttention::load(loader, block, turning, sharpening)
+            LatentAttention::load(loader, block, latent, Reach::Dense(None))
         })?;
         blueprint.push_ffn(
             loader,

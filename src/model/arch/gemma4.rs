@@ -3,7 +3,7 @@
 use crate::backend::{Activation, Norm};
 use crate::error::Result;
 use crate::model::layers::{
-    AttentionConfig, Branches, DenseFfn, FfnConfig, HeadNorms, Rotary, RotaryStyle, RoutedFfn,
+    AttentionConfig, Branches, DenseFfn, FfnConfig, HeadNorms, Reach, Rotary, RotaryStyle, RoutedFfn,
 };
 use crate::model::{Blueprint, Loader};
 
@@ -14,8 +14,7 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
     blueprint.embedding.scale = (loader.width as f32).sqrt();
     blueprint.logit_cap = loader.keys.factor("final_logit_softcapping")?;
     let global = blueprint.add_rotary(Rotary::load(loader, RotaryStyle::HALVES)?);
-    let local =
-        blueprint.add_rotary(Rotary::load(loader, RotaryStyle { for_windows: true, ..RotaryStyle::HALVES })?);
+    let local = blueprint.add_rotary(Rotary::load(loader, RotaryStyle::HALVES.for_windows())?);
     for block in loader.blocks()? {
         let window = loader.window(block, None)?;
         let plain = AttentionConfig::new(if window.is_some() { local } else { global });
@@ -23,7 +22,7 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
             scale: Some(1.0),
             norms: HeadNorms::Each,
             normalizes_values: true,
-            window,
+            reach: Reach::Dense(window),
             ..plain
         };
         let entry = blueprint.push_attention(loader, block, attention)?;
@@ -45,7 +44,7 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
 }
 
 /// The dense network beside the experts.
-fn branches(loader: &mut Loader, block: usize, norm: Norm) -> Result<Branches<DenseFfn, RoutedFfn>> {
+fn branches(loader: &mut Loader, block: usize, norm: Option<Norm>) -> Result<Branches<DenseFfn, RoutedFfn>> {
     let width = loader.width;
     let mut weights = loader.floats(&format!("blk.{block}.ffn_gate_inp.scale"), &[width])?;
     weights.iter_mut().for_each(|weight| *weight /= (width as f32).sqrt());

@@ -11,7 +11,7 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
     // The Air models have none.
     let norms = if loader.has("blk.0.attn_q_norm.weight") { HeadNorms::Each } else { HeadNorms::None };
     let ffn = FfnConfig { scoring: Scoring::Sigmoid, normalize: false, ..FfnConfig::USUAL };
-    for block in loader.blocks()? {
+    for block in loader.blocks_with_draft()? {
         blueprint.push_attention(
             loader,
             block,

@@ -2,7 +2,7 @@
 
 use crate::backend::Activation;
 use crate::error::Result;
-use crate::model::layers::{AttentionConfig, FfnConfig, Rotary, RotaryStyle};
+use crate::model::layers::{AttentionConfig, FfnConfig, Reach, Rotary, RotaryStyle};
 use crate::model::{Blueprint, Loader};
 
 /// From the published model. The metadata has none of it.
@@ -17,7 +17,7 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
         blueprint.push_attention(
             loader,
             block,
-            AttentionConfig { sinks: true, window, ..AttentionConfig::new(turning) },
+            AttentionConfig { sinks: true, reach: Reach::Dense(window), ..AttentionConfig::new(turning) },
         )?;
         blueprint.push_ffn(
             loader,

@@ -1,15 +1,20 @@
 //! One short file per architecture, which maps metadata and tensor names to layers.
 
 mod deepseek2;
+mod deepseek32;
+mod deepseek4;
 mod gemma4;
 mod glm4moe;
+mod glm5_next;
 mod gpt_oss;
 mod granitemoe;
+mod kimi_linear;
 mod llama;
 mod minimax_m2;
 mod mistral3;
 mod qwen35;
 mod qwen3moe;
+mod qwen4exp;
 
 use super::{Blueprint, Loader};
 use crate::error::{Result, fail};
@@ -19,10 +24,15 @@ type Build = fn(&mut Loader) -> Result<Blueprint>;
 /// By the value of `general.architecture`.
 const ARCHITECTURES: &[(&str, Build)] = &[
     ("deepseek2", deepseek2::build),
+    ("deepseek32", deepseek32::build),
+    ("deepseek4", deepseek4::build),
     ("gemma4", gemma4::build),
+    ("glm-dsa", deepseek32::build_glm),
     ("glm4moe", glm4moe::build),
+    ("glm5-next", glm5_next::build),
     ("gpt-oss", gpt_oss::build),
     ("granitemoe", granitemoe::build),
+    ("kimi-linear", kimi_linear::build),
     ("llama", llama::build),
     ("minimax-m2", minimax_m2::build),
     ("mistral3", mistral3::build),
@@ -30,6 +40,7 @@ const ARCHITECTURES: &[(&str, Build)] = &[
     ("qwen35", qwen35::build),
     ("qwen35moe", qwen35::build),
     ("qwen3moe", qwen3moe::build),
+    ("qwen4exp", qwen4exp::build),
 ];
 
 pub fn find(name: &str) -> Result<Build> {

@@ -1,5 +1,6 @@
 //! Qwen3.5 and 3.6, dense or routed: gated delta nets, with gated attention in every few blocks.
 
+use crate::backend::Blend;
 use crate::error::Result;
 use crate::model::layers::{AttentionConfig, FfnConfig, GatedDeltaNet, HeadNorms, Rotary, RotaryStyle};
 use crate::model::{Blueprint, Loader};
@@ -10,10 +11,11 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
     let turning = blueprint.add_rotary(Rotary::load(loader, RotaryStyle::HALVES)?);
     let attention = AttentionConfig { norms: HeadNorms::Each, gated: true, ..AttentionConfig::new(turning) };
     let shape = GatedDeltaNet::read_shape(loader)?;
-    for block in loader.blocks()? {
+    for block in loader.blocks_with_draft()? {
         match loader.has(&format!("blk.{block}.ssm_out.weight")) {
-            true => blueprint
-                .push(loader, block, "attn_norm", |loader, _| GatedDeltaNet::load(loader, block, shape))?,
+            true => blueprint.push(loader, block, "attn_norm", |loader, _| {
+                GatedDeltaNet::load(loader, block, shape, Blend::Silu)
+            })?,
             false => blueprint.push_attention(loader, block, attention)?,
         };
         blueprint.push_ffn(loader, block, "post_attention_norm", FfnConfig::USUAL)?;

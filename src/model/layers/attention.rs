@@ -1,10 +1,9 @@
 //! Grouped-query attention with a rotary embedding.
 
-use super::{Layer, Linear, Pass, Piece, Projector, Step, Turning};
-use crate::backend::{Attend, AttentionShape, Blend, Need, Norm, Rows, Turn, Vector};
+use super::{Layer, Linear, Lookback, Pass, Projector, Reach, Step, Turning};
+use crate::backend::{AttentionShape, Blend, Norm, Rows, Turn};
 use crate::error::{Result, fail};
 use crate::model::Loader;
-use crate::model::memory::Memory;
 
 /// How queries and keys are normalized before they turn.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,8 +27,7 @@ pub struct AttentionConfig {
     /// Whether each head of the queries is followed by a gate for its output.
     pub gated: bool,
     pub sinks: bool,
-    /// The positions that a token sees, with its own.
-    pub window: Option<usize>,
+    pub reach: Reach,
 }
 
 impl AttentionConfig {
@@ -41,7 +39,7 @@ impl AttentionConfig {
             normalizes_values: false,
             gated: false,
             sinks: false,
-            window: None,
+            reach: Reach::Dense(None),
         }
     }
 }
@@ -49,7 +47,7 @@ impl AttentionConfig {
 pub struct Attention {
     config: AttentionConfig,
     shape: AttentionShape,
-    scale: f32,
+    lookback: Lookback,
     /// Queries and keys, and values unless they come from the keys.
     inputs: Vec<Projector>,
     /// Where gates lie between the queries: room for those alone.
@@ -58,7 +56,6 @@ pub struct Attention {
     /// For the queries and the keys.
     norms: Option<[Norm; 2]>,
     value_norm: Option<Norm>,
-    sinks: Option<Vector>,
     mixed: Rows,
     output: Linear,
 }
@@ -66,7 +63,7 @@ pub struct Attention {
 impl Attention {
     pub fn load(loader: &mut Loader, block: usize, config: AttentionConfig) -> Result<Self> {
         let (shape, width, tokens) =
-            (read_shape(loader, block, config.turning.style.suffix())?, loader.width, loader.batch);
+            (read_shape(loader, block, config.turning.style.suffix)?, loader.width, loader.batch);
         let scale = loader.keys.factor("attention.scale")?.or(config.scale);
         let name = |part: &str| format!("blk.{block}.attn_{part}");
         let (query_rows, key_rows) = (shape.heads * shape.key_width, shape.kv_heads * shape.key_width);
@@ -75,21 +72,9 @@ impl Attention {
         let values_from_keys =
             config.normalizes_values && !is_fused && sizes[1] == sizes[2] && !loader.has(&name("v.weight"));
 
-        let mut inputs = Vec::new();
-        for (index, part) in ["q", "k", "v"].into_iter().enumerate().take(3 - usize::from(values_from_keys)) {
-            let (start, rows) = (sizes[..index].iter().sum(), sizes[index]);
-            let linear = match is_fused {
-                true => loader.part_of_linear(
-                    &name("qkv"),
-                    width,
-                    sizes.iter().sum(),
-                    start..start + rows,
-                    tokens,
-                )?,
-                false => loader.linear(&name(part), width, rows, tokens)?,
-            };
-            inputs.push(Projector { linear, rows: loader.scratch(part, rows) });
-        }
+        let inputs =
+            loader.qkv(block, sizes, ["q", "k", "v"]).into_iter().take(3 - usize::from(values_from_keys));
+        let inputs = inputs.collect::<Result<_>>()?;
         let norms = match config.norms {
             HeadNorms::None => None,
             HeadNorms::Each => Some([shape.key_width; 2]),
@@ -105,20 +90,20 @@ impl Attention {
                 .refuse("attention.value_length", "must equal that of the keys, as its gates do");
         }
         let mixed = loader.scratch("mixed", shape.heads * shape.value_width);
-        loader.backend().reserve(Need::Attention { shape, tokens });
+        let mut lookback = Lookback::load(loader, block, (shape, tokens), config.reach, None)?;
+        lookback.scale = scale.unwrap_or(lookback.scale);
+        lookback.sinks =
+            config.sinks.then(|| loader.vector(&name("sinks.weight"), &[shape.heads])).transpose()?;
         Ok(Self {
             config,
             shape,
-            scale: scale.unwrap_or((shape.key_width as f32).sqrt().recip()),
+            lookback,
             inputs,
             ungated: config.gated.then(|| loader.scratch("ungated", query_rows)),
             values: loader.scratch("v", sizes[2]),
             norms,
-            value_norm: config
-                .normalizes_values
-                .then(|| loader.norm_with(shape.value_width, vec![1.0; shape.value_width]))
-                .transpose()?,
-            sinks: config.sinks.then(|| loader.vector(&name("sinks.weight"), &[shape.heads])).transpose()?,
+            value_norm: config.normalizes_values.then(|| loader.plain_norm(shape.value_width)).transpose()?,
+
             mixed,
             output: loader.linear(&name("output"), mixed.width, width, tokens)?,
         })
@@ -137,12 +122,9 @@ fn read_shape(loader: &Loader, block: usize, suffix: &str) -> Result<AttentionSh
 }
 
 impl Layer for Attention {
-    fn memory(&self) -> Option<Memory> {
-        Some(Memory::Attention { shape: self.shape, window: self.config.window })
-    }
-
     fn forward(&self, pass: &mut Pass, step: Step) -> Result<()> {
-        let (&Self { shape, scale, sinks, .. }, Step { input, output, .. }) = (self, step);
+        let (shape, Step { input, output, .. }) = (self.shape, step);
+        self.lookback.pick(pass, step, input)?;
         let (backend, tokens, head) = (pass.devices.backend(step.device), input.count, shape.key_width);
         let projections = [0, 1, self.inputs.len() - 1].map(|index| self.inputs[index].of(tokens));
         backend.project(input, &projections[..self.inputs.len()]);
@@ -168,25 +150,10 @@ impl Layer for Attention {
         });
         self.config.turning.apply(backend, turns, queries);
 
-        let (cache, window, mixed) =
-            (step.cache(), self.config.window.unwrap_or(usize::MAX), self.mixed.take(output.count));
-        for Piece { run, position, rows, wanted, outputs } in step.pieces(pass.runs, cache.most_tokens()) {
-            let (keys, values) = (keys.slice(rows.clone()), values.slice(rows));
-            let (queries, output, pages, cache) =
-                (queries.slice(wanted), mixed.slice(outputs), cache.pages_of(run), cache.cache);
-            backend.attend(&Attend {
-                shape,
-                scale,
-                cache,
-                pages,
-                window,
-                sinks,
-                position,
-                keys,
-                values,
-                queries,
-                output,
-            });
+        let mixed = self.mixed.take(output.count);
+        for piece in step.pieces(pass.runs, self.lookback.most_tokens(step)) {
+            let (queries, output) = (queries.slice(piece.wanted.clone()), mixed.slice(piece.outputs.clone()));
+            self.lookback.attend(backend, step, &piece, [keys, values, queries, output]);
         }
         if self.config.gated {
             let gates =

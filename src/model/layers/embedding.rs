@@ -19,10 +19,10 @@ pub struct Embedding {
 }
 
 impl Embedding {
-    pub fn load(loader: &mut Loader) -> Result<Self> {
+    pub fn load(loader: &mut Loader, name: &str) -> Result<Self> {
         let width = loader.width;
-        let vocabulary = loader.rows_of("token_embd", width)?;
-        let Tensor { kind, extent, .. } = *loader.tensor("token_embd.weight", &[Some(width), None])?;
+        let vocabulary = loader.rows_of(name, width)?;
+        let Tensor { kind, extent, .. } = *loader.tensor(&format!("{name}.weight"), &[Some(width), None])?;
         Ok(Self { kind, extent, width, vocabulary, scale: 1.0 })
     }
 

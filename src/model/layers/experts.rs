@@ -3,11 +3,11 @@
 //! The cards start first, and the CPU works on the rest meanwhile. Each device adds up its own experts' weighted
 //! outputs, and the layer's *home*, which has its dense weights, adds up those sums.
 
-use super::{DenseFfn, Projector};
+use super::{DenseFfn, FfnConfig, Projector};
 use crate::backend::cuda::{ExpertCall, FEW_TOKENS};
 use crate::backend::{
-    Activation, Backend, Blend, Device, Devices, ExpertBatch, ExpertForm, ExpertWork, Gated, MAX_WAVE, Need,
-    Routing, Rows, Site, Vector,
+    Backend, Blend, Device, Devices, ExpertBatch, ExpertForm, ExpertWork, Gated, MAX_WAVE, Need, Routing,
+    Rows, Site, Vector,
 };
 use crate::error::Result;
 use crate::model::Loader;
@@ -62,13 +62,14 @@ impl Sum {
 }
 
 impl Experts {
-    pub fn load(loader: &mut Loader, block: usize, activation: Activation) -> Result<Self> {
-        let width = loader.width;
+    pub fn load(loader: &mut Loader, block: usize, config: FfnConfig) -> Result<Self> {
+        let (width, activation) = (loader.width, config.activation);
         let (Grid { per_layer, top_k, .. }, tokens, home) =
             (loader.table.grid, loader.batch, loader.device());
         let (first_expert, matrices) = (loader.routers.len() * per_layer, loader.experts(block)?.matrices);
         let shared = loader.has(&format!("blk.{block}.ffn_down_shexp.weight"));
-        let shared = shared.then(|| DenseFfn::load(loader, block, "_shexp", activation)).transpose()?;
+        let shared =
+            shared.then(|| DenseFfn::load(loader, block, "_shexp", config.dense_activation())).transpose()?;
         let gate = format!("blk.{block}.ffn_gate_inp_shexp");
         let is_gated = shared.is_some() && loader.has(&format!("{gate}.weight"));
         let shared_gate = is_gated.then(|| loader.projector(&gate, width, 1, "shared gate")).transpose()?;

@@ -1,20 +1,37 @@
 //! Multi-head latent attention. The cache holds one compressed *latent* for each position, with one turned key after
 //! it. The matrices that would expand the latent are absorbed: into each head's query, and into its output.
 
-use super::{Layer, Linear, Pass, Piece, Projector, Step, Turning};
-use crate::backend::{Attend, AttentionShape, Blend, Matrix, MatrixShape, Need, Norm, Rows, Turn};
+use super::{Layer, Linear, Lookback, Pass, Projector, Reach, Step, Turning};
+use crate::backend::{AttentionShape, Blend, Matrix, MatrixShape, Need, Norm, Rows, Turn};
 use crate::error::Result;
 use crate::model::Loader;
-use crate::model::memory::Memory;
 use crate::quant::{TensorType, quantize_q8_0};
 
 /// Absorbed queries are several times as wide as plain ones, so only so many tokens' are made at once.
 const PIECE_TOKENS: usize = 128;
 
+#[derive(Clone, Copy)]
+pub struct LatentConfig {
+    pub turning: Turning,
+    /// Of the key after the latent, which all heads share.
+    pub shared_width: usize,
+    /// What the scores are multiplied by, beside the usual scale.
+    pub sharpening: f32,
+}
+
+impl LatentConfig {
+    /// For models that have no rotary embedding, whatever their metadata says of one.
+    pub fn unturned(loader: &mut Loader) -> Result<Self> {
+        let shared_width = loader.keys.required::<u32>("rope.dimension_count")? as usize;
+        loader.keys.optional::<f32>("rope.freq_base")?;
+        Ok(Self { turning: Turning::none(loader), shared_width, sharpening: 1.0 })
+    }
+}
+
 pub struct LatentAttention {
     turning: Turning,
     shape: AttentionShape,
-    scale: f32,
+    lookback: Lookback,
     /// Makes the queries, or their own latent, which then goes through the norm and the second projector.
     first_queries: Projector,
     expansion: Option<(Norm, Projector)>,
@@ -31,14 +48,14 @@ pub struct LatentAttention {
 }
 
 impl LatentAttention {
-    /// The scores are multiplied by `sharpening`, beside the usual scale.
-    pub fn load(loader: &mut Loader, block: usize, turning: Turning, sharpening: f32) -> Result<Self> {
-        let (keys, width, tokens, turned) = (&loader.keys, loader.width, loader.batch, turning.angles.width);
+    pub fn load(loader: &mut Loader, block: usize, config: LatentConfig, reach: Reach) -> Result<Self> {
+        let LatentConfig { turning, shared_width: turned, sharpening } = config;
+        let (keys, width, tokens) = (&loader.keys, loader.width, loader.batch);
         let name = |part: &str| format!("blk.{block}.attn_{part}");
         let (heads, latent) =
             (keys.size("attention.head_count", None)?, keys.size("attention.kv_lora_rank", None)?);
         // Files with the absorbed matrices give the cache's sizes under the usual keys, and older ones a head's.
-        keys.size("attention.head_count_kv", Some(1))?;
+        keys.size_in(block, "attention.head_count_kv", Some(1))?;
         let head_width =
             |kind: &str| keys.size(&format!("attention.{kind}_mla"), Some(loader.head_width(kind)?));
         let (key_width, value_width) = (head_width("key_length")?, head_width("value_length")?);
@@ -64,22 +81,18 @@ impl LatentAttention {
                 loader.matrices(&name("v_b"), [latent, value_width, heads])?,
             ],
         };
-        let shape = AttentionShape {
-            heads,
-            kv_heads: 1,
-            key_width: latent + turned,
-            value_width: latent,
-            values_in_keys: true,
-        };
+        let shape = AttentionShape::of_one_key(heads, latent + turned, latent);
         let (piece, device) = (PIECE_TOKENS.min(tokens), [loader.device()]);
-        loader.backend().reserve(Need::Attention { shape, tokens: piece });
+        let rank = expansion.map(|_| first_queries.rows.width);
+        let mut lookback = Lookback::load(loader, block, (shape, piece), reach, rank)?;
+        lookback.scale = sharpening / (key_width as f32).sqrt();
         for matrix in absorbed {
             loader.backend().reserve(Need::Projection { matrix: matrix.shape, tokens: piece * heads });
         }
         Ok(Self {
             turning,
             shape,
-            scale: sharpening / (key_width as f32).sqrt(),
+            lookback,
             first_queries,
             expansion,
             keys: loader.projector(&name("kv_a_mqa"), width, shape.key_width, "k")?,
@@ -144,14 +157,10 @@ fn split_expansion(
 }
 
 impl Layer for LatentAttention {
-    fn memory(&self) -> Option<Memory> {
-        Some(Memory::Attention { shape: self.shape, window: None })
-    }
-
     fn forward(&self, pass: &mut Pass, step: Step) -> Result<()> {
-        let (&Self { shape, scale, absorbed: [into_latent, from_latent], .. }, Step { input, output, .. }) =
+        let (&Self { shape, absorbed: [into_latent, from_latent], .. }, Step { input, output, .. }) =
             (self, step);
-        let (backend, tokens, cache) = (pass.devices.backend(step.device), input.count, step.cache());
+        let (backend, tokens) = (pass.devices.backend(step.device), input.count);
         let projections = [self.first_queries.of(tokens), self.keys.of(tokens)];
         backend.project(input, &projections);
         let [mut plain, keys] = projections.map(|projection| projection.output);
@@ -168,8 +177,11 @@ impl Layer for LatentAttention {
         ];
         self.turning.apply(backend, turns, plain);
 
-        let mixed = self.mixed.take(output.count);
-        for Piece { run, position, rows, wanted, outputs } in step.pieces(pass.runs, PIECE_TOKENS) {
+        self.lookback.pick(pass, step, self.expansion.map_or(input, |_| projections[0].output))?;
+
+        let (backend, mixed) = (pass.devices.backend(step.device), self.mixed.take(output.count));
+        for piece in step.pieces(pass.runs, PIECE_TOKENS) {
+            let (wanted, outputs) = (piece.wanted.clone(), piece.outputs.clone());
             let [parts, queries, latents] =
                 [self.unturned, self.queries, self.latents].map(|rows| rows.take(wanted.len()));
             if queries.count > 0 {
@@ -183,21 +195,7 @@ impl Layer for LatentAttention {
                 );
                 backend.project_heads(parts, into_latent, heads, queries);
             }
-            let (keys, pages, cache) = (keys.slice(rows), cache.pages_of(run), cache.cache);
-            let (window, sinks, output) = (usize::MAX, None, latents);
-            backend.attend(&Attend {
-                shape,
-                scale,
-                cache,
-                pages,
-                window,
-                sinks,
-                position,
-                keys,
-                values: keys,
-                queries,
-                output,
-            });
+            self.lookback.attend(backend, step, &piece, [keys, keys, queries, latents]);
             if queries.count > 0 {
                 backend.project_heads(
                     latents.split(latent),

@@ -2,31 +2,54 @@
 
 mod attention;
 mod branches;
+mod compressed;
+mod delta_attention;
 mod delta_net;
 mod dense;
 mod embedding;
 mod experts;
+mod hashed;
+mod indexer;
 mod latent;
+mod lookback;
+mod ngrams;
+mod recent;
+mod recurrence;
 mod rotary;
 mod routed;
 mod router;
+mod streams;
+mod summary;
 
 use std::ops::Range;
 
 pub use attention::{Attention, AttentionConfig, HeadNorms};
 pub use branches::Branches;
+pub use compressed::{CompressedAttention, CompressedConfig};
+pub use delta_attention::DeltaAttention;
 pub use delta_net::GatedDeltaNet;
 pub use dense::DenseFfn;
 pub use embedding::Embedding;
-pub use latent::LatentAttention;
+use indexer::Indexer;
+pub use indexer::IndexerConfig;
+pub use latent::{LatentAttention, LatentConfig};
+use lookback::Lookback;
+pub use lookback::Reach;
+pub use ngrams::Ngrams;
+pub use recent::Recent;
+use recurrence::Recurrence;
 pub use rotary::{Rotary, RotaryStyle, Turning};
 pub use routed::{RoutedFfn, Steering};
 pub use router::{FfnConfig, Router};
+pub use streams::{Connection, Mixing, Streams};
+use summary::Summary;
+pub use summary::SummaryConfig;
 
-use super::memory::{LayerCache, Memory};
-use crate::backend::{Device, Devices, Matrix, Projection, Routing, Rows, Vector};
+use super::Caches;
+use crate::backend::{Backend, Device, Devices, Matrix, Projection, Routing, Rows, Vector};
 use crate::error::Result;
 use crate::residency::Pager;
+use crate::storage::Files;
 
 /// Consecutive tokens of one sequence. A batch is runs of different sequences, one after another.
 #[derive(Clone, Copy, Debug)]
@@ -50,6 +73,14 @@ pub struct Pass<'a> {
     pub tokens: usize,
 }
 
+/// What all layers of a pass may read.
+#[derive(Clone, Copy)]
+pub struct Batch<'a> {
+    pub files: &'a Files,
+    pub caches: &'a Caches,
+    pub tokens: &'a [u32],
+}
+
 /// What one layer reads and writes in a pass.
 #[derive(Clone, Copy)]
 pub struct Step<'a> {
@@ -59,8 +90,9 @@ pub struct Step<'a> {
     pub input: Rows,
     /// For the last tokens of `input`: all of them, unless this is the last layer with a cache.
     pub output: Rows,
+    /// What the input of those tokens was made from.
     pub residual: Rows,
-    pub cache: Option<LayerCache>,
+    pub batch: Batch<'a>,
     /// Of every routed layer.
     pub routers: &'a [Router],
 }
@@ -77,10 +109,6 @@ struct Piece<'a> {
 }
 
 impl Step<'_> {
-    fn cache(&self) -> LayerCache {
-        self.cache.expect("the layer asked for a cache")
-    }
-
     /// Cuts the runs into pieces of up to `most_tokens`.
     fn pieces<'a>(
         &self,
@@ -105,12 +133,22 @@ impl Step<'_> {
 }
 
 pub trait Layer: Send {
-    /// What it keeps of earlier tokens, if it looks at them.
-    fn memory(&self) -> Option<Memory> {
-        None
+    /// Before any layer runs: starts the reads that follow from the tokens alone.
+    fn foresee(&self, _pass: &mut Pass, _batch: Batch) -> Result<()> {
+        Ok(())
     }
 
     fn forward(&self, pass: &mut Pass, step: Step) -> Result<()>;
+
+    /// Makes a sequence's state what it would be had its held run been only these first positions.
+    fn replay(
+        &self,
+        _backend: &mut dyn Backend,
+        _caches: &Caches,
+        _sequence: usize,
+        _positions: Range<usize>,
+    ) {
+    }
 }
 
 #[derive(Clone, Copy)]

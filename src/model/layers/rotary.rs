@@ -1,6 +1,7 @@
 //! The rotary position embedding. Its angles are worked out once a batch, for all layers.
 
 use std::f64::consts::TAU;
+use std::ops::Range;
 
 use super::Run;
 use crate::backend::{Backend, Blend, Pairing, Rows, Turn};
@@ -16,19 +17,32 @@ const YARN_TURNS: [(&str, f32); 2] =
 #[derive(Clone, Copy)]
 pub struct RotaryStyle {
     pub pairing: Pairing,
-    /// Whether it is that of the sliding-window layers, which have keys of their own and no scaling.
-    pub for_windows: bool,
+    /// Whether the end of a head turns, and not its start.
+    pub turns_end: bool,
+    /// What follows the name of a key.
+    pub suffix: &'static str,
+    /// It also names the scratch of the angles.
+    pub base_key: &'static str,
+    /// Whether the keys under `rope.scaling` apply.
+    pub is_scaled: bool,
     /// Whether the ends of YaRN's ramp are rounded outwards, to whole pairs.
     pub rounds_ramp: bool,
 }
 
 impl RotaryStyle {
-    pub const HALVES: Self = Self { pairing: Pairing::Halves, for_windows: false, rounds_ramp: true };
+    pub const HALVES: Self = Self {
+        pairing: Pairing::Halves,
+        turns_end: false,
+        suffix: "",
+        base_key: "rope.freq_base",
+        is_scaled: true,
+        rounds_ramp: true,
+    };
     pub const ADJACENT: Self = Self { pairing: Pairing::Adjacent, ..Self::HALVES };
 
-    /// What follows the name of a key.
-    pub fn suffix(self) -> &'static str {
-        if self.for_windows { "_swa" } else { "" }
+    /// Sliding-window layers have keys of their own, and no scaling.
+    pub fn for_windows(self) -> Self {
+        Self { suffix: "_swa", base_key: "rope.freq_base_swa", is_scaled: false, ..self }
     }
 }
 
@@ -43,6 +57,28 @@ pub struct Turning {
 }
 
 impl Turning {
+    /// One that turns nothing, and so only applies the heads' norms.
+    pub fn none(loader: &mut Loader) -> Self {
+        Self {
+            style: RotaryStyle::HALVES,
+            angles: loader.scratch_everywhere("no angles", 0),
+            temperatures: None,
+        }
+    }
+
+    /// The first value that turns in a head of this width.
+    pub fn offset(self, width: usize) -> usize {
+        if self.style.turns_end { width - self.angles.width } else { 0 }
+    }
+
+    /// Turns heads by these rows of the angles.
+    pub fn apply_to_one(self, backend: &mut dyn Backend, turn: Turn, rows: Range<usize>) {
+        if turn.norm.is_some() || self.angles.width > 0 {
+            let nothing = Turn { heads: turn.heads.take(0), ..turn };
+            backend.rotate([turn, nothing], self.angles.slice(rows), self.style.pairing);
+        }
+    }
+
     /// Turns the heads of `queries`, which has a row for each token, and of their keys.
     pub fn apply(self, backend: &mut dyn Backend, turns: [Turn; 2], queries: Rows) {
         backend.rotate(turns, self.angles.take(queries.count), self.style.pairing);
@@ -52,7 +88,10 @@ impl Turning {
     }
 }
 
+#[derive(Clone)]
 pub struct Rotary {
+    /// It has a row for each block of so many positions that a batch completes, with the angles of its first.
+    ratio: usize,
     /// Radians per position, for each pair of values.
     frequencies: Vec<f64>,
     /// What turned values are multiplied by.
@@ -66,29 +105,41 @@ pub struct Rotary {
 
 impl Rotary {
     pub fn load(loader: &mut Loader, style: RotaryStyle) -> Result<Self> {
-        let (keys, suffix) = (&loader.keys, style.suffix());
+        let (keys, suffix) = (&loader.keys, style.suffix);
         let head_width = loader.head_width(&format!("key_length{suffix}"))?;
         let width = keys.size(&format!("rope.dimension_count{suffix}"), Some(head_width))?;
-        let base = f64::from(keys.optional::<f32>(&format!("rope.freq_base{suffix}"))?.unwrap_or(10_000.0));
+        let base = f64::from(keys.optional::<f32>(style.base_key)?.unwrap_or(10_000.0));
         if width % 2 == 1 || width > head_width || base <= 1.0 {
             fail!(
                 Model,
                 "the model turns {width} of {head_width} values from a base of {base}; convert it again"
             );
         }
-        let angles =
-            loader.scratch_everywhere(if style.for_windows { "window angles" } else { "angles" }, width);
+        let angles = loader.scratch_everywhere(style.base_key, width);
         let mut rotary = Self {
+            ratio: 1,
             frequencies: (0..width / 2).map(|pair| base.powf(-2.0 * pair as f64 / width as f64)).collect(),
             magnitude: 1.0,
             stretch: 1.0,
             warming: (0.0, 1),
             turning: Turning { style, angles, temperatures: None },
         };
-        if !style.for_windows {
+        if style.is_scaled {
             rotary.scale(loader, base)?;
         }
         Ok(rotary)
+    }
+
+    /// The same for the keys of whole blocks, in the scratch of this name.
+    pub fn for_blocks(&self, loader: &mut Loader, name: &'static str, ratio: usize) -> Self {
+        let angles = loader.scratch_everywhere(name, self.turning.angles.width);
+        Self { ratio, turning: Turning { angles, ..self.turning }, ..self.clone() }
+    }
+
+    /// One that undoes this.
+    pub fn backwards(&self, loader: &mut Loader, name: &'static str) -> Self {
+        let frequencies = self.frequencies.iter().map(|frequency| -frequency).collect();
+        Self { frequencies, ..self.for_blocks(loader, name, 1) }
     }
 
     fn scale(&mut self, loader: &mut Loader, base: f64) -> Result<()> {
@@ -151,14 +202,11 @@ impl Rotary {
         Ok(())
     }
 
-    /// Writes the rows of the runs' `tokens` tokens, and returns them.
-    pub fn prepare(
-        &self,
-        backend: &mut dyn Backend,
-        runs: &[Run],
-        tokens: usize,
-    ) -> Result<[Option<Rows>; 2]> {
-        let positions = || runs.iter().flat_map(|run| run.position..run.position + run.tokens);
+    /// Writes the runs' rows, and returns them.
+    pub fn prepare(&self, backend: &mut dyn Backend, runs: &[Run]) -> Result<[Option<Rows>; 2]> {
+        let blocks = |run: &Run| run.position / self.ratio..(run.position + run.tokens) / self.ratio;
+        let positions = || runs.iter().flat_map(blocks).map(|block| block * self.ratio);
+        let tokens @ 1.. = positions().count() else { return Ok([None; 2]) };
         let (angles, temperatures) =
             (self.turning.angles.take(tokens), self.turning.temperatures.map(|rows| rows.take(tokens)));
         backend.write(angles, &mut |rows| {

@@ -5,7 +5,8 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::experts::Experts;
-use super::{FfnConfig, Layer, Pass, Router, Step};
+use super::hashed::HashTable;
+use super::{Batch, FfnConfig, Layer, Pass, Router, Step};
 use crate::backend::cuda::{ExpertCall, FEW_TOKENS};
 use crate::backend::{Backend, Device, Devices, Norm, Routing, Rows};
 use crate::error::{Result, fail};
@@ -31,18 +32,20 @@ pub struct RoutedFfn {
     /// Among the routed layers.
     layer: usize,
     experts: Experts,
+    table: Option<HashTable>,
     /// On a card: the choices that the next router is guessed to make.
     guesses: Rows,
 }
 
 impl RoutedFfn {
-    pub fn load(loader: &mut Loader, block: usize, norm: Norm, config: FfnConfig) -> Result<Self> {
+    pub fn load(loader: &mut Loader, block: usize, norm: Option<Norm>, config: FfnConfig) -> Result<Self> {
         let (grid, layer) = (loader.table.grid, loader.routers.len());
-        let experts = Experts::load(loader, block, config.activation)?;
+        let experts = Experts::load(loader, block, config)?;
+        let table = config.is_hashed.then(|| HashTable::load(loader, block)).transpose()?;
         let router = Router::load(loader, block, norm, config)?;
         loader.routers.push(router);
         let guesses = loader.scratch("guesses", if experts.home == Device::Cpu { 0 } else { 2 * grid.top_k });
-        Ok(Self { grid, layer, experts, guesses })
+        Ok(Self { grid, layer, experts, table, guesses })
     }
 
     /// Routes on the home card, and waits once for all that the host needs. With a few tokens, the card goes
@@ -52,17 +55,17 @@ impl RoutedFfn {
         Pass { devices, routings: [routing, guess], .. }: &mut Pass,
         card: usize,
         call: &ExpertCall,
-        (router, next): (&Router, Option<&Router>),
+        (router, next, given): (&Router, Option<&Router>, Option<Rows>),
         step: Step,
     ) -> Result<bool> {
         let (gpu, tokens, top_k) = (&mut devices.gpus[card], call.input.count, self.grid.top_k);
         let (few, guesses) =
             (tokens <= FEW_TOKENS, self.guesses.take(if next.is_some() { tokens } else { 0 }));
         let scores = router.score(gpu, step);
-        gpu.route(scores, router.rule, call.choices);
+        gpu.route(scores, router.rule, given, call.choices);
         if let Some(next) = next {
             let scores = next.score_stream(gpu, step);
-            gpu.route(scores, next.rule, guesses);
+            gpu.route(scores, next.rule, None, guesses);
         }
         let input = call.input.take(if few { tokens } else { 0 });
         gpu.send([call.choices, guesses, input])?;
@@ -83,13 +86,16 @@ impl RoutedFfn {
         let Step { input, output, routers, .. } = step;
         let (home, call, router) =
             (self.experts.home, self.experts.call(input, output), &routers[self.layer]);
-        let next =
-            routers.get(self.layer + 1).filter(|next| next.device == home && pass.pager.wants_predictions());
+        let next = routers
+            .get(self.layer + 1)
+            .filter(|next| next.device == home && !next.is_hashed && pass.pager.wants_predictions());
+        let tokens = &step.batch.tokens[step.batch.tokens.len() - input.count..];
+        let given = self.table.as_ref().map(|table| table.give(pass.devices, tokens)).transpose()?;
         let has_headstart = match home {
-            Device::Gpu(card) => self.route_on_card(pass, card, &call, (router, next), step)?,
+            Device::Gpu(card) => self.route_on_card(pass, card, &call, (router, next, given), step)?,
             Device::Cpu => {
                 let scores = router.score(&mut pass.devices.cpu, step);
-                pass.devices.cpu.route(scores, router.rule, &mut pass.routings[0]);
+                pass.devices.cpu.route(scores, router.rule, given, &mut pass.routings[0]);
                 false
             }
         };
@@ -112,7 +118,7 @@ impl RoutedFfn {
             // The CPU guesses only now, while the misses are being read.
             if home == Device::Cpu {
                 let scores = next.score_stream(&mut devices.cpu, step);
-                devices.cpu.route(scores, next.rule, guess);
+                devices.cpu.route(scores, next.rule, None, guess);
             }
             pager.predict(
                 self.layer + 1,
@@ -145,6 +151,15 @@ fn is_finite(backend: &mut dyn Backend, rows: Rows) -> Result<bool> {
 }
 
 impl Layer for RoutedFfn {
+    fn foresee(&self, pass: &mut Pass, batch: Batch) -> Result<()> {
+        match (&self.table, &pass.steering) {
+            (Some(table), Steering::Routers { .. }) => {
+                pass.pager.expect(self.layer, table.experts_of(batch.tokens))
+            }
+            _ => Ok(()),
+        }
+    }
+
     fn forward(&self, pass: &mut Pass, step: Step) -> Result<()> {
         let Pass {
             devices,
@@ -160,7 +175,9 @@ impl Layer for RoutedFfn {
             (self.experts.home, experts[self.layer], self.experts.call(step.input, step.output));
         let router = &step.routers[self.layer];
         let scores = router.score(devices.backend(home), step);
-        home.card().into_iter().for_each(|card| devices.gpus[card].route(scores, router.rule, call.choices));
+        home.card()
+            .into_iter()
+            .for_each(|card| devices.gpus[card].route(scores, router.rule, None, call.choices));
         meter.fetch_add(experts.len() as u64, Ordering::Relaxed);
         if self.run_forced(devices, pager, routing, experts, &call)? {
             return Ok(());

@@ -14,11 +14,39 @@ pub struct FfnConfig {
     pub normalize: bool,
     /// The router's own norm of the stream, if it does not take the experts' input.
     pub router_norm: Option<Norm>,
+    /// Whether a table gives each token its experts.
+    pub is_hashed: bool,
+    /// The activation's limit in dense and shared networks, if it is not the experts'.
+    pub dense_limit: Option<f32>,
 }
 
 impl FfnConfig {
-    pub const USUAL: Self =
-        Self { activation: Activation::SILU, scoring: Scoring::Softmax, normalize: true, router_norm: None };
+    pub const USUAL: Self = Self {
+        activation: Activation::SILU,
+        scoring: Scoring::Softmax,
+        normalize: true,
+        router_norm: None,
+        is_hashed: false,
+        dense_limit: None,
+    };
+
+    /// With the limits that the metadata gives for a block's activations.
+    pub fn clamped(self, loader: &Loader, block: usize) -> Result<Self> {
+        let limit = |key: &str| -> Result<_> {
+            let stated = loader
+                .keys
+                .entry(block, key)?
+                .map_or_else(|| loader.keys.optional(key), |limit| Ok(Some(limit)))?;
+            Ok(stated.map(|limit: f32| if limit > 0.0 { limit } else { f32::INFINITY }))
+        };
+        let activation =
+            Activation { limit: limit("swiglu_clamp_exp")?.unwrap_or(f32::INFINITY), ..self.activation };
+        Ok(Self { activation, dense_limit: limit("swiglu_clamp_shexp")?, ..self })
+    }
+
+    pub fn dense_activation(self) -> Activation {
+        Activation { limit: self.dense_limit.unwrap_or(self.activation.limit), ..self.activation }
+    }
 
     /// The rule, without any layer's own tensors.
     pub fn rule(self, loader: &Loader) -> Result<RoutingRule> {
@@ -29,8 +57,9 @@ impl FfnConfig {
             Some(2) => (Scoring::Sigmoid, self.normalize),
             // A softmax over the chosen alone.
             Some(3) => (Scoring::Softmax, true),
+            Some(4) => (Scoring::RootSoftplus, self.normalize),
             Some(other) => {
-                fail!(Model, "the model's expert_gating_func is {other}; preheat implements 1, 2 and 3")
+                fail!(Model, "the model's expert_gating_func is {other}; preheat implements 1 to 4")
             }
         };
         let groups = keys.optional("expert_group_count")?.unwrap_or(1).max(1);
@@ -56,7 +85,8 @@ impl FfnConfig {
 pub struct Router {
     pub device: Device,
     /// What makes its input from the stream.
-    norm: Norm,
+    norm: Option<Norm>,
+    pub is_hashed: bool,
     shares_input: bool,
     pub linear: Linear,
     pub rule: RoutingRule,
@@ -65,7 +95,7 @@ pub struct Router {
 
 impl Router {
     /// `norm` is that of the layer's input.
-    pub fn load(loader: &mut Loader, block: usize, norm: Norm, config: FfnConfig) -> Result<Self> {
+    pub fn load(loader: &mut Loader, block: usize, norm: Option<Norm>, config: FfnConfig) -> Result<Self> {
         let experts = loader.table.grid.per_layer;
         let rule = RoutingRule {
             bias: loader.optional_vector(&format!("blk.{block}.exp_probs_b.bias"), &[experts])?,
@@ -74,7 +104,8 @@ impl Router {
         };
         Ok(Self {
             device: loader.device(),
-            norm: config.router_norm.unwrap_or(norm),
+            norm: config.router_norm.or(norm),
+            is_hashed: config.is_hashed,
             shares_input: config.router_norm.is_none(),
             linear: loader.linear(
                 &format!("blk.{block}.ffn_gate_inp"),
@@ -94,7 +125,8 @@ impl Router {
 
     /// From the stream as it is in any layer. A layer early, that finds most of what the router will choose.
     pub fn score_stream(&self, backend: &mut dyn Backend, step: Step) -> Rows {
-        backend.rms_norm(step.residual, self.norm, step.output);
+        let Some(norm) = self.norm else { return self.project(backend, step.residual) };
+        backend.rms_norm(step.residual, norm, step.output);
         self.project(backend, step.output)
     }
 

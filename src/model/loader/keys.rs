@@ -13,7 +13,8 @@ pub const MAX_SIZE: usize = 1 << 20;
 const HARMLESS: &str = "context_length vocab_size feed_forward_length expert_feed_forward_length \
     expert_shared_feed_forward_length expert_count expert_used_count expert_shared_count leading_dense_block_count \
     nextn_predict_layers tensor_data_layout rope.scaling.finetuned rope.dimension_sections n_deepstack_layers \
-    deepstack_mapping attention.layer_norm_epsilon attention.recurrent_layers full_attention_interval";
+    deepstack_mapping attention.layer_norm_epsilon attention.recurrent_layers full_attention_interval \
+    embedding_length_out ple.image_token_id";
 /// Any other key that nothing asked for is refused if its name has one of these, unless it is 0 or false.
 const TELLING: &str = "attention attn rope expert moe ssm norm scal clamp softcap window residual glu activation \
     hidden_act hyper conv per_layer shared parallel router gate bias";

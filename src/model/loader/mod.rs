@@ -8,11 +8,13 @@ use std::ops::Range;
 use keys::{Keys, MAX_SIZE};
 
 use super::layers::{Linear, Projector, Router};
-use super::{Stage, arch};
+use super::memory::{Memory, MemoryId, Wish};
+use super::{Drafting, Stage, arch};
 use crate::backend::{Backend, Device, Devices, Matrix, MatrixShape, Need, Norm, Rows, Vector};
 use crate::error::{Result, fail};
 use crate::gguf::Tensor;
 use crate::ledger::Ledger;
+use crate::quant::TensorType;
 use crate::residency::{ExpertTable, RoutedLayer};
 use crate::storage::Files;
 
@@ -29,6 +31,12 @@ pub struct Loader<'a> {
     pub batch: usize,
     /// Of each routed layer so far.
     pub routers: Vec<Router>,
+    /// What the layers so far remember.
+    pub(super) wishes: Vec<Wish>,
+    /// Where the picks of the last indexer are.
+    pub(super) picks_device: Option<Device>,
+    pub drafting: Drafting,
+    first_draft_block: Option<usize>,
     pub keys: Keys<'a>,
     /// Of the residual stream.
     pub width: usize,
@@ -61,6 +69,10 @@ impl<'a> Loader<'a> {
             ledger,
             batch,
             routers: Vec::new(),
+            wishes: Vec::new(),
+            picks_device: None,
+            drafting: Drafting::default(),
+            first_draft_block: files.gguf.first_draft_block()?,
             width: keys.size("embedding_length", None)?,
             keys,
             used: HashSet::new(),
@@ -70,7 +82,17 @@ impl<'a> Loader<'a> {
     /// Starts a stage: a layer of `block` with the norm before it, or with `None` the head.
     pub fn begin_stage(&mut self, block: Option<usize>) {
         let device = self.placement.get(self.stages.len()).copied().unwrap_or_default();
-        self.stages.push(Stage { device, block, ..Stage::default() });
+        let is_draft = block.is_some() && block == self.first_draft_block;
+        self.stages.push(Stage { device, block, is_draft, ..Stage::default() });
+    }
+
+    pub(super) fn remember(&mut self, memory: Memory) -> MemoryId {
+        self.remember_on(self.device(), memory)
+    }
+
+    pub(super) fn remember_on(&mut self, device: Device, memory: Memory) -> MemoryId {
+        self.wishes.push(Wish { memory, stage: self.stages.len() - 1, device });
+        MemoryId(self.wishes.len() - 1)
     }
 
     /// Of the present stage.
@@ -89,7 +111,13 @@ impl<'a> Loader<'a> {
     /// The blocks that the model runs.
     pub fn blocks(&self) -> Result<Range<usize>> {
         let count = self.keys.size("block_count", None)?;
-        Ok(0..self.files.gguf.first_draft_block()?.unwrap_or(count))
+        Ok(0..self.first_draft_block.unwrap_or(count))
+    }
+
+    /// Those and the first nextn block, if it is wanted.
+    pub fn blocks_with_draft(&self) -> Result<Range<usize>> {
+        let end = self.blocks()?.end;
+        Ok(0..end + usize::from(self.drafting.head && self.has(&format!("blk.{end}.nextn.eh_proj.weight"))))
     }
 
     /// `attention.NAME`, which by default is the model's width shared out among its heads.
@@ -118,8 +146,14 @@ impl<'a> Loader<'a> {
         self.files.gguf.tensor(name).is_some()
     }
 
-    /// A tensor of a type that can be computed with. A size of `None` in `shape` may be anything.
-    pub fn tensor(&mut self, name: &str, shape: &[Option<usize>]) -> Result<&'a Tensor> {
+    /// Lets the tensors whose names start so go unused.
+    pub fn ignore(&mut self, prefix: &str) {
+        let names = self.files.gguf.tensors().iter().map(|tensor| &*tensor.name);
+        self.used.extend(names.filter(|name| name.starts_with(prefix)));
+    }
+
+    /// A size of `None` in `shape` may be anything.
+    fn shaped(&mut self, name: &str, shape: &[Option<usize>]) -> Result<&'a Tensor> {
         let Some(tensor) = self.files.gguf.tensor(name) else {
             fail!(Model, "the model lacks the tensor {name}; download or convert it again");
         };
@@ -138,6 +172,13 @@ impl<'a> Loader<'a> {
                 "{name} has the shape {found:?}, but the metadata implies [{wanted}]; convert the model again"
             );
         }
+        self.used.insert(&tensor.name);
+        Ok(tensor)
+    }
+
+    /// The same, of a type that can be computed with.
+    pub fn tensor(&mut self, name: &str, shape: &[Option<usize>]) -> Result<&'a Tensor> {
+        let tensor = self.shaped(name, shape)?;
         if !tensor.kind.is_supported() {
             fail!(
                 Model,
@@ -145,8 +186,19 @@ impl<'a> Loader<'a> {
                 tensor.kind
             );
         }
-        self.used.insert(&tensor.name);
         Ok(tensor)
+    }
+
+    /// A table of I32. A dry set-up reads none.
+    pub fn integers(&mut self, name: &str, shape: &[usize; 2]) -> Result<Vec<u32>> {
+        let Tensor { kind, extent, .. } = *self.shaped(name, &shape.map(Some))?;
+        if kind != TensorType::I32 {
+            fail!(Model, "{name} has the type {kind}, but must be I32; convert the model again");
+        } else if self.ledger.is_dry() {
+            return Ok(Vec::new());
+        }
+        let mut values = vec![0; shape[0] * shape[1]];
+        self.files.gguf.read(extent, bytemuck::cast_slice_mut(&mut values)).map(|()| values)
     }
 
     /// The rows of the matrix `name.weight`.
@@ -195,9 +247,36 @@ impl<'a> Loader<'a> {
         rows: usize,
         scratch: &'static str,
     ) -> Result<Projector> {
-        Ok(Projector {
-            linear: self.linear(name, width, rows, self.batch)?,
-            rows: self.scratch(scratch, rows),
+        let rows = self.scratch(scratch, rows);
+        self.projector_onto(name, width, rows)
+    }
+
+    pub fn projector_onto(&mut self, name: &str, width: usize, rows: Rows) -> Result<Projector> {
+        Ok(Projector { linear: self.linear(name, width, rows.width, self.batch)?, rows })
+    }
+
+    /// A block's queries, keys and values, with so many rows each, from one matrix or from three.
+    pub fn qkv(
+        &mut self,
+        block: usize,
+        sizes: [usize; 3],
+        scratch: [&'static str; 3],
+    ) -> [Result<Projector>; 3] {
+        let (fused, width) = (format!("blk.{block}.attn_qkv"), self.width);
+        [0, 1, 2].map(|index| {
+            if !self.has(&format!("{fused}.weight")) {
+                let name = format!("blk.{block}.attn_{}", ["q", "k", "v"][index]);
+                return self.projector(&name, width, sizes[index], scratch[index]);
+            }
+            let start = sizes[..index].iter().sum();
+            let linear = self.part_of_linear(
+                &fused,
+                width,
+                sizes.iter().sum(),
+                start..start + sizes[index],
+                self.batch,
+            )?;
+            Ok(Projector { linear, rows: self.scratch(scratch[index], sizes[index]) })
         })
     }
 
@@ -229,6 +308,17 @@ impl<'a> Loader<'a> {
     /// The norm `blk.BLOCK.NAME` of the stream's width.
     pub fn block_norm(&mut self, block: usize, name: &str) -> Result<Norm> {
         self.norm(&format!("blk.{block}.{name}"), self.width)
+    }
+
+    /// One without weights.
+    pub fn plain_norm(&mut self, width: usize) -> Result<Norm> {
+        self.norm_with(width, vec![1.0; width])
+    }
+
+    /// A layer norm, and its bias.
+    pub fn layer_norm(&mut self, name: &str, width: usize) -> Result<(Norm, Vector)> {
+        let epsilon = self.keys.optional("attention.layer_norm_epsilon")?.unwrap_or(1e-6);
+        Ok((Norm { epsilon, ..self.norm(name, width)? }, self.vector(&format!("{name}.bias"), &[width])?))
     }
 
     pub fn norm_with(&mut self, width: usize, weights: Vec<f32>) -> Result<Norm> {
@@ -266,14 +356,18 @@ impl<'a> Loader<'a> {
         self.devices.scratch(&[self.device()], name, self.batch, width)
     }
 
-    /// The same on every device that has any work, with room to pass it between them.
-    pub fn scratch_everywhere(&mut self, name: &'static str, width: usize) -> Rows {
+    pub fn devices_at_work(&self) -> Vec<Device> {
         let has_work = |device: &Device| {
             device
                 .card()
                 .is_none_or(|card| self.placement.contains(device) || self.devices.gpus[card].takes_experts())
         };
-        let users: Vec<_> = self.devices.all().filter(has_work).collect();
+        self.devices.all().filter(has_work).collect()
+    }
+
+    /// Scratch on all of those, with room to pass it between them.
+    pub fn scratch_everywhere(&mut self, name: &'static str, width: usize) -> Rows {
+        let users = self.devices_at_work();
         users.iter().for_each(|&device| {
             self.devices.backend(device).reserve(Need::Transfer { floats: self.batch * width })
         });

@@ -79,7 +79,7 @@ impl Batch {
     pub fn new(tokens: usize, liking: impl Fn(usize) -> f32, error: f32, random: &mut impl Rng) -> Self {
         let route = |scores: &[f32]| {
             let mut routing = Routing::default();
-            routing.choose(scores, GRID.per_layer, RoutingRule::plain(GRID.top_k));
+            routing.choose(scores, GRID.per_layer, RoutingRule::plain(GRID.top_k), None);
             routing
         };
         let layer = |_| {

@@ -16,6 +16,12 @@ fn block_scales(kind: TensorType) -> &'static [(usize, f64)] {
 
 pub fn fill(TensorSpec { name, kind, shape }: &TensorSpec) -> Vec<u8> {
     let weights = shape.iter().product::<u64>();
+    if *kind == TensorType::I32 {
+        // A table of experts, which are neighbours among the first eight.
+        let expert =
+            |index: u64| (random_word(adler32(name), (index / shape[0]) as usize) % 8 + index % shape[0]) % 8;
+        return (0..weights).flat_map(|index| (expert(index) as u32).to_le_bytes()).collect();
+    }
     let (mean, deviation) = match weights > shape[0] {
         true => (0.0, 1.0 / (shape[0] as f64).sqrt()),
         false if name.ends_with(".weight") || name.ends_with(".scale") => (1.0, 0.25),

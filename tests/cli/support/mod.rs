@@ -3,6 +3,7 @@
 pub mod cards;
 mod fill;
 pub mod generated;
+pub mod hollow;
 pub mod machine;
 pub mod model;
 pub mod page_cache;

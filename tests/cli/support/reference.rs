@@ -9,13 +9,19 @@ use super::model::{Model, recorded_folder};
 use super::sandbox::{Sandbox, npy_parts, words};
 use super::skip;
 
-/// The fixtures whose architectures and types the program has, with their tolerances.
+/// The fixtures, with their tolerances. After a space each, a name may have the suffixes of its tokens and logits.
 const FIXTURES: &[(&str, f32)] = &[
     ("deepseek2-lite", 0.05),
     ("deepseek2-v3", 0.05),
+    ("deepseek32", 0.05),
+    ("deepseek4", 0.4),
+    ("deepseek4 -long -long", 0.4),
     ("gemma4", 0.05),
     ("gemma4-moe", 0.05),
+    ("glm-dsa", 0.05),
     ("glm4moe", 0.05),
+    ("glm5-next", 0.05),
+    ("kimi-linear", 0.05),
     ("gpt-oss", 0.1),
     ("minimax-m2", 0.05),
     ("mistral3", 0.05),
@@ -29,6 +35,8 @@ const FIXTURES: &[(&str, f32)] = &[
     ("llama-moe", 0.05),
     ("qwen3moe", 0.05),
     ("qwen3moe-mixed", 0.25),
+    ("qwen4exp", 0.05),
+    ("qwen4exp-sparse  -transformers", 0.05),
 ];
 
 #[derive(Deserialize)]
@@ -67,14 +75,15 @@ impl Reference {
             skip("PREHEAT_FIXTURES does not name a folder of fixtures");
             return Vec::new();
         };
-        let read = |&(name, tolerance): &(&str, f32)| {
+        let read = |&(title, tolerance): &(&str, f32)| {
+            let [name, tokens, logits] = [0, 1, 2].map(|part| title.split(' ').nth(part).unwrap_or_default());
             let file = |file| fs::read(root.join(name).join(file)).unwrap();
-            let tokens: Vec<u32> = serde_json::from_slice(&file("tokens.json")).unwrap();
+            let tokens: Vec<u32> = serde_json::from_slice(&file(format!("tokens{tokens}.json"))).unwrap();
             Self {
-                name: format!("the fixture {name}"),
+                name: format!("the fixture {title}"),
                 model: Model::read(&root.join(name).join("model.gguf")),
                 note: Note { tolerance, positions: (0..tokens.len()).collect(), tokens },
-                logits: words(npy_parts(&file("logits.npy")).1),
+                logits: words(npy_parts(&file(format!("logits{logits}.npy"))).1),
             }
         };
         FIXTURES.iter().map(read).collect()

@@ -178,7 +178,7 @@ pub fn attend<S: Simd>(simd: S, work: &Attention, outputs: &mut [f32], softmaxes
 
 /// Turns scores into weights, and rescales what came before if there is a new largest score.
 #[inline(always)]
-fn weigh<S: Simd>(simd: S, scores: &mut [f32; BLOCK], softmax: &mut Softmax, output: &mut [f32]) {
+pub(super) fn weigh<S: Simd>(simd: S, scores: &mut [f32; BLOCK], softmax: &mut Softmax, output: &mut [f32]) {
     let mut largest = simd.splat(softmax.largest);
     for vector in scores.chunks_exact(S::LANES) {
         // SAFETY: the chunk is one vector.

@@ -7,6 +7,8 @@
 //! u[t] = strength[t] * (v[t] - decay(..=t) * k[t] S - sum over s < t of decay(s + 1..=t) * (k[t] . k[s]) * u[s])
 //! o[t] = decay(..=t) * q[t] S + sum over s <= t of decay(s + 1..=t) * (q[t] . k[s]) * u[s]
 //! ```
+//!
+//! Where each row of the state has its own decay, that goes into the keys and queries before they are multiplied.
 
 use super::super::simd::Simd;
 use super::elementwise::dot;
@@ -25,11 +27,13 @@ pub struct Chunk<'a> {
     pub stride: usize,
     /// For each token: what the state is multiplied by, and the strength of its update.
     pub gates: &'a [(f32, f32)],
+    /// What each row of the state is multiplied by as well, and the stride of those from token to token.
+    pub row_decays: Option<(&'a [f32], usize)>,
 }
 
 /// The floats that [`advance`] needs to work in.
 pub fn workspace_floats(key_width: usize) -> usize {
-    3 * CHUNK * (key_width + STRIP)
+    3 * CHUNK * (key_width + STRIP) + (CHUNK + 1) * key_width
 }
 
 /// Writes each token's output, as a row of whole strips.
@@ -45,7 +49,10 @@ pub fn advance<S: Simd>(
     let (tokens, output_width) = (gates.len(), value_width.next_multiple_of(STRIP));
     let (reads, rest) = workspace.split_at_mut(2 * CHUNK * STRIP);
     let (updates, rest) = rest.split_at_mut(CHUNK * STRIP);
-    let (left, columns) = rest.split_at_mut(2 * CHUNK * width);
+    let (left, rest) = rest.split_at_mut(2 * CHUNK * width);
+    // The decay of each row of the old state, and then each key with its rows' decay since.
+    let (faded, columns) = rest.split_at_mut((CHUNK + 1) * width);
+    faded[..width].fill(1.0);
     let updates = updates.as_chunks_mut::<STRIP>().0;
 
     // `since[s]` is the decay from after token `s` up to the present one, and `decays[t]` that of the old state.
@@ -56,15 +63,26 @@ pub fn advance<S: Simd>(
             (&chunk.queries[token * stride..][..width], &chunk.keys[token * stride..][..width]);
         left[token * width..][..width].copy_from_slice(key);
         left[(tokens + token) * width..][..width].copy_from_slice(query);
+        if let Some((factors, step)) = chunk.row_decays {
+            for row in faded.chunks_exact_mut(width).take(token + 1) {
+                row.iter_mut()
+                    .zip(&factors[token * step..])
+                    .for_each(|(cell, by)| *cell = flushed(*cell * by));
+            }
+            for row in [token, tokens + token] {
+                left[row * width..][..width].iter_mut().zip(&*faded).for_each(|(cell, by)| *cell *= by);
+            }
+        }
+        faded[(token + 1) * width..][..width].copy_from_slice(key);
         since[..token].iter_mut().for_each(|since| *since = flushed(*since * factor));
         decay = flushed(decay * factor);
         decays[token] = decay;
         for (earlier, overlap) in overlaps[token][..=token].iter_mut().enumerate() {
-            let other = &left[earlier * width..][..width];
+            let other = &faded[(earlier + 1) * width..][..width];
             *overlap = (since[earlier] * dot(simd, key, other), since[earlier] * dot(simd, query, other));
         }
     }
-    for (token, key) in left.chunks_exact(width).enumerate().take(tokens) {
+    for (token, key) in faded.chunks_exact(width).skip(1).enumerate().take(tokens) {
         for (cells, value) in columns.chunks_exact_mut(tokens).zip(key) {
             cells[token] = value * since[token];
         }
@@ -96,6 +114,11 @@ pub fn advance<S: Simd>(
             updates[token] = update;
             outputs[token * output_width + first..][..STRIP].copy_from_slice(&output);
         }
+        if chunk.row_decays.is_some() {
+            for (line, &factor) in strip.chunks_exact_mut(STRIP).zip(&*faded) {
+                line.iter_mut().for_each(|cell| *cell = flushed(*cell * factor));
+            }
+        }
         let product = Product {
             rows: width,
             left: columns,
@@ -119,5 +142,5 @@ fn add_scaled(sums: &mut [f32; STRIP], values: &[f32; STRIP], scale: f32) {
 /// A decay that leaves nothing is 0, since products with a tiny one would be subnormal, and very slow.
 #[inline(always)]
 fn flushed(decay: f32) -> f32 {
-    if decay < 1e-20 { 0.0 } else { decay }
+    if decay.abs() < 1e-20 { 0.0 } else { decay }
 }

@@ -22,6 +22,24 @@ pub fn exp<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
     simd.mul(series, simd.as_floats(simd.shift_left(simd.add_ints(exponent, simd.splat_int(127)), 23)))
 }
 
+/// `ln(1 + exp(x))`.
+#[inline(always)]
+fn softplus<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
+    let zero = simd.splat(0.0);
+    // ln(1 + y) is twice the artanh of y / (2 + y), which here is at most a third.
+    let small = exp(simd, simd.min(simd.sub(zero, x), x));
+    let ratio = simd.div(small, simd.add(simd.splat(2.0), small));
+    let mut series = zero;
+    for power in [13.0, 11.0, 9.0, 7.0, 5.0, 3.0, 1.0] {
+        series = simd.mul_add(series, simd.mul(ratio, ratio), simd.splat(2.0 / power));
+    }
+    simd.mul_add(series, ratio, simd.max(zero, x))
+}
+
+pub fn sigmoid(x: f32) -> f32 {
+    (1.0 + (-x).exp()).recip()
+}
+
 /// `numerator * sigmoid(x)`.
 #[inline(always)]
 fn times_sigmoid<S: Simd>(simd: S, numerator: S::Floats, x: S::Floats) -> S::Floats {
@@ -86,6 +104,10 @@ pub fn blend<S: Simd>(simd: S, how: Blend, from: &[f32], to: &mut [f32]) {
 
 #[inline(always)]
 pub fn map<S: Simd>(simd: S, how: Map, values: &mut [f32]) {
+    if let Map::SignedRoot = how {
+        let root = |x: f32| if x == 0.0 { 0.0 } else { x.abs().sqrt().max(Map::LEAST_ROOT) * x.signum() };
+        return values.iter_mut().for_each(|value| *value = root(*value));
+    }
     for cells in values.chunks_mut(S::LANES) {
         let x = load_up_to(simd, cells);
         let mapped = match how {
@@ -94,8 +116,32 @@ pub fn map<S: Simd>(simd: S, how: Map, values: &mut [f32]) {
                 let raised = times_sigmoid(simd, simd.splat(2.0 * cap), simd.mul(x, simd.splat(2.0 / cap)));
                 simd.sub(raised, simd.splat(cap))
             }
+            Map::Sigmoid(factor) => times_sigmoid(simd, simd.splat(factor), x),
+            Map::Silu => times_sigmoid(simd, x, x),
+            Map::Softplus => softplus(simd, x),
+            Map::Exp => exp(simd, x),
+            Map::SignedRoot | Map::Weigh(_) => unreachable!("weights are blended in"),
         };
         store_up_to(simd, cells, mapped);
+    }
+}
+
+/// In each column, the sum of the values under a softmax of their gates plus biases.
+#[inline(always)]
+pub fn pool<S: Simd>(simd: S, out: &mut [f32], sources: &[[&[f32]; 3]]) {
+    for (at, cells) in (0..).step_by(S::LANES).zip(out.chunks_mut(S::LANES)) {
+        let (mut largest, mut total, mut sum) = (simd.splat(f32::MIN), simd.splat(0.0), simd.splat(0.0));
+        for [_, gates, biases] in sources {
+            largest =
+                simd.max(largest, simd.add(load_up_to(simd, &gates[at..]), load_up_to(simd, &biases[at..])));
+        }
+        for [values, gates, biases] in sources {
+            let gate = simd.add(load_up_to(simd, &gates[at..]), load_up_to(simd, &biases[at..]));
+            let weight = exp(simd, simd.sub(gate, largest));
+            (total, sum) =
+                (simd.add(total, weight), simd.mul_add(weight, load_up_to(simd, &values[at..]), sum));
+        }
+        store_up_to(simd, cells, simd.div(sum, total));
     }
 }
 

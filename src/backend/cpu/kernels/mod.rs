@@ -2,10 +2,11 @@
 
 pub mod attention;
 pub mod delta;
-mod elementwise;
+pub mod elementwise;
 mod floats;
 mod formats;
 pub mod inputs;
+pub mod lines;
 mod matvec;
 mod peaks;
 pub mod strips;
@@ -18,7 +19,9 @@ use std::sync::LazyLock;
 use attention::{Attention, Softmax};
 use formats::{Format, with_format};
 use inputs::{GROUP, Inputs, Span};
+use lines::Picked;
 pub use peaks::REGISTER_PRODUCTS;
+use strips::STRIP;
 
 use super::simd::{self, Simd};
 use crate::backend::{Activation, Blend, Map, Pairing};
@@ -82,6 +85,22 @@ pub trait Kernels: Send + Sync {
     /// Turns the start of `values` by `angles`: the cosines, then the sines.
     fn rotate(&self, values: &mut [f32], angles: &[f32], pairing: Pairing);
     fn attend(&self, work: &Attention, outputs: &mut [f32], softmaxes: &mut [Softmax]);
+    fn attend_to_lines(
+        &self,
+        work: &Picked,
+        outputs: &mut [f32],
+        softmaxes: &mut [Softmax],
+        workspace: &mut [f32],
+    );
+    fn score_lines(
+        &self,
+        work: &Picked,
+        weights: Option<&[f32]>,
+        merits: &mut [[f32; STRIP]],
+        workspace: &mut [f32],
+    );
+    /// Each source is values, gates and the gates' biases.
+    fn pool(&self, out: &mut [f32], sources: &[[&[f32]; 3]]);
     /// These two only take time.
     fn read_all(&self, bytes: &[u8]);
     fn multiply_in_registers(&self);
@@ -182,6 +201,30 @@ impl<S: Simd> Kernels for S {
 
     fn attend(&self, work: &Attention, outputs: &mut [f32], softmaxes: &mut [Softmax]) {
         compiled!(self, attention::attend(*self, work, outputs, softmaxes));
+    }
+
+    fn attend_to_lines(
+        &self,
+        work: &Picked,
+        outputs: &mut [f32],
+        softmaxes: &mut [Softmax],
+        workspace: &mut [f32],
+    ) {
+        compiled!(self, lines::attend(*self, work, outputs, softmaxes, workspace));
+    }
+
+    fn score_lines(
+        &self,
+        work: &Picked,
+        weights: Option<&[f32]>,
+        merits: &mut [[f32; STRIP]],
+        workspace: &mut [f32],
+    ) {
+        compiled!(self, lines::score(*self, work, weights, merits, workspace));
+    }
+
+    fn pool(&self, out: &mut [f32], sources: &[[&[f32]; 3]]) {
+        compiled!(self, elementwise::pool(*self, out, sources));
     }
 
     fn read_all(&self, bytes: &[u8]) {

@@ -1,0 +1,81 @@
+// Hyper-connections, as src/backend describes them. A token's streams lie side by side.
+#pragma once
+#include "common.cuh"
+
+constexpr int STREAM_THREADS = 256;
+constexpr int MAX_STREAMS = 8;
+
+struct BalanceArguments {
+    float* rows;
+    const float* biases;
+    float scales[3], epsilon;
+    int streams, width, iterations, unused;
+};
+
+// A warp takes one token, and a lane one row or one column of its square.
+KERNEL(balance, BalanceArguments, WARP) {
+    __shared__ float square[MAX_STREAMS * MAX_STREAMS];
+    const BalanceArguments& call = arguments;
+    const int count = call.streams, lane = lane_index();
+    float* row = call.rows + (u64)blockIdx.x * call.width;
+    for (int i = lane; i < call.width; i += WARP) {
+        if (i < count) row[i] = sigmoid(row[i] * call.scales[0] + call.biases[i]) + call.epsilon;
+        else if (i < 2 * count) row[i] = 2 * sigmoid(row[i] * call.scales[1] + call.biases[i]);
+        else square[i - 2 * count] = row[i] * call.scales[2] + call.biases[i];
+    }
+    if (call.width == count) return;
+    __syncwarp();
+    const int own = lane < count ? count : 0;
+    float largest = -3e38f, total = 0;
+    for (int i = 0; i < own; i++) largest = fmaxf(largest, square[lane * count + i]);
+    for (int i = 0; i < own; i++) total += square[lane * count + i] = expf(square[lane * count + i] - largest);
+    for (int i = 0; i < own; i++) square[lane * count + i] = square[lane * count + i] / total + call.epsilon;
+    for (int turn = 0; turn < 2 * call.iterations - 1; turn++) {
+        const int start = turn % 2 ? lane * count : lane, step = turn % 2 ? 1 : count;
+        float sum = call.epsilon;
+        __syncwarp();
+        for (int i = 0; i < own; i++) sum += square[start + i * step];
+        for (int i = 0; i < own; i++) square[start + i * step] /= sum;
+    }
+    __syncwarp();
+    for (int i = lane; i < count * count; i += WARP) row[2 * count + i] = square[i];
+}
+
+struct StreamArguments {
+    // `single` is what is gathered, or what is scattered.
+    float *streams, *single;
+    // Null for a mean.
+    const float* weights;
+    int count, width, weight_stride, has_square;
+};
+
+// For both, the grid is tokens by runs of columns.
+KERNEL(gather_streams, StreamArguments, STREAM_THREADS) {
+    const StreamArguments& call = arguments;
+    const u64 token = blockIdx.x, column = blockIdx.y * STREAM_THREADS + threadIdx.x;
+    if (column >= (u64)call.width) return;
+    float sum = 0;
+    for (int i = 0; i < call.count; i++) {
+        const float weight = call.weights ? call.weights[token * call.weight_stride + i] : 1.0f / call.count;
+        sum += weight * call.streams[(token * call.count + i) * call.width + column];
+    }
+    call.single[token * call.width + column] = sum;
+}
+
+KERNEL(scatter_streams, StreamArguments, STREAM_THREADS) {
+    const StreamArguments& call = arguments;
+    const u64 token = blockIdx.x, column = blockIdx.y * STREAM_THREADS + threadIdx.x;
+    if (column >= (u64)call.width) return;
+    const float* weights = call.weights + token * call.weight_stride;
+    float *cells = call.streams + token * call.count * call.width + column, before[MAX_STREAMS];
+#pragma unroll
+    for (int i = 0; i < MAX_STREAMS; i++) before[i] = i < call.count ? cells[i * call.width] : 0.0f;
+    for (int to = 0; to < call.count; to++) {
+        float sum = call.has_square ? 0.0f : cells[to * call.width];
+#pragma unroll
+        for (int i = 0; i < MAX_STREAMS; i++) {
+            if (call.has_square && i < call.count) sum += before[i] * weights[(1 + i) * call.count + to];
+        }
+        cells[to * call.width] = sum + weights[to] * call.single[token * call.width + column];
+    }
+}

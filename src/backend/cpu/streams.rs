@@ -1,0 +1,84 @@
+//! Hyper-connections: how several residual streams become one input, and take one output back.
+
+use super::Cpu;
+use super::kernels::elementwise::sigmoid;
+use super::team::nth;
+use crate::backend::{Balance, Columns, MAX_STREAMS, Rows};
+
+/// Columns of all streams that are mixed at once.
+const COLUMNS: usize = 256;
+
+/// Divides each line of a square by its sum. The steps are those within a line and between lines.
+fn normalize(square: &mut [f32], count: usize, [within, between]: [usize; 2], epsilon: f32) {
+    for start in (0..count).map(|line| line * between) {
+        let sum = square[start..].iter().step_by(within).take(count).sum::<f32>() + epsilon;
+        square[start..].iter_mut().step_by(within).take(count).for_each(|cell| *cell /= sum);
+    }
+}
+
+fn balance(&Balance { streams, scales, iterations, epsilon, .. }: &Balance, biases: &[f32], row: &mut [f32]) {
+    for (index, (cell, bias)) in row.iter_mut().zip(biases).enumerate() {
+        let part = (index / streams).min(2);
+        let value = *cell * scales[part] + bias;
+        *cell = [sigmoid(value) + epsilon, 2.0 * sigmoid(value), value][part];
+    }
+    let Some(square) = row.get_mut(2 * streams..) else { return };
+    for line in square.chunks_mut(streams) {
+        let largest = line.iter().copied().fold(f32::MIN, f32::max);
+        let sum: f32 = line.iter().map(|cell| (cell - largest).exp()).sum();
+        line.iter_mut().for_each(|cell| *cell = (*cell - largest).exp() / sum + epsilon);
+    }
+    for round in 0..iterations {
+        if round > 0 {
+            normalize(square, streams, [1, streams], epsilon);
+        }
+        normalize(square, streams, [streams, 1], epsilon);
+    }
+}
+
+impl Cpu {
+    pub(super) fn balance_rows(&mut self, call: &Balance, rows: Rows) {
+        let (biases, ([], [target])) = (&self.vectors[call.biases.id], self.buffers.borrow([], [Some(rows)]));
+        let floats = 8 * call.iterations * rows.width;
+        self.crew.each_row(target, rows.count, floats, |_, row| balance(call, biases, row));
+    }
+
+    pub(super) fn gather(&mut self, streams: Rows, weights: Option<Columns>, output: Rows) {
+        let (kernels, count) = (self.crew.kernels, streams.width / output.width);
+        let ([values, all_weights], [rows]) =
+            self.buffers.borrow([streams, weights.map_or(streams, |weights| weights.rows)], [Some(output)]);
+        self.crew.each_row(rows, output.count, streams.width, |token, row| {
+            row.fill(0.0);
+            for (index, stream) in values[nth(token, streams.width)].chunks(output.width).enumerate() {
+                let weight =
+                    weights.map(|weights| all_weights[token * weights.rows.width + weights.start + index]);
+                kernels.add_scaled(row, stream, weight.unwrap_or((count as f32).recip()));
+            }
+        });
+    }
+
+    pub(super) fn scatter(&mut self, update: Rows, weights: Columns, streams: Rows) {
+        let (kernels, width, count) = (self.crew.kernels, update.width, streams.width / update.width);
+        let ([updates, all_weights], [rows]) = self.buffers.borrow([update, weights.rows], [Some(streams)]);
+        self.crew.each_row(rows, streams.count, count * streams.width, |token, row| {
+            let own = &all_weights[token * weights.rows.width + weights.start..][..weights.width];
+            let (shares, square) = own.split_at(count);
+            let mut before = [[0.0; COLUMNS]; MAX_STREAMS];
+            for first in (0..width).step_by(COLUMNS).filter(|_| !square.is_empty()) {
+                let columns = first..width.min(first + COLUMNS);
+                for (copy, stream) in before.iter_mut().zip(row.chunks_mut(width)) {
+                    copy[..columns.len()].copy_from_slice(&stream[columns.clone()]);
+                    stream[columns.clone()].fill(0.0);
+                }
+                for (source, factors) in before.iter().zip(square.chunks(count)) {
+                    for (stream, &factor) in row.chunks_mut(width).zip(factors) {
+                        kernels.add_scaled(&mut stream[columns.clone()], source, factor);
+                    }
+                }
+            }
+            for (stream, &share) in row.chunks_mut(width).zip(shares) {
+                kernels.add_scaled(stream, &updates[nth(token, width)], share);
+            }
+        });
+    }
+}
