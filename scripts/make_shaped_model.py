@@ -150,6 +150,15 @@ def qwen(keys: Keys, shared_heads: int, value_heads: int, inner: int | None) -> 
     )
 
 
+def with_head(family: Family) -> Family:
+    """A Qwen with its MTP block, which is one of full attention."""
+    blocks, width = family.keys["block_count"], family.keys["embedding_length"]
+    head = family.block(3) | {"nextn.eh_proj.weight": (2 * width, width)}
+    head |= {f"nextn.{name}.weight": (width,) for name in ["enorm", "hnorm", "shared_head_norm"]}
+    keys = family.keys | {"block_count": blocks + 1, "nextn_predict_layers": 1}
+    return Family(family.architecture, keys, lambda at: head if at == blocks else family.block(at))
+
+
 def gemma() -> Family:
     width, slides = 5376, [at % 6 < 5 for at in range(60)]
     keys = common(60, width, 32, 262144, 262144) | {
@@ -179,6 +188,7 @@ FAMILIES = {
     "qwen3.6-35b-a3b": qwen(common(40, 2048, 16, 248320, 262144), 2, 32, None),
     "gemma-4-31b": gemma(),
 }
+FAMILIES["qwen3.6-27b-mtp"] = with_head(FAMILIES["qwen3.6-27b"])
 
 
 def tensors_of(family: Family, blocks: int, quant: str) -> Iterator[tuple[str, tuple[int, ...], Type]]:
@@ -213,6 +223,8 @@ def main() -> None:
     args = parser.parse_args()
 
     family, random = FAMILIES[args.family], np.random.default_rng(0)
+    if args.layers and "nextn_predict_layers" in family.keys:
+        parser.error("--layers would leave the MTP block out; choose the family without it")
     keys = family.keys | {"block_count": args.layers or family.keys["block_count"]}
     out = gguf.GGUFWriter(args.target, family.architecture)
     out.add_tokenizer_model("none")

@@ -1,8 +1,21 @@
 //! A runtime for mixture-of-experts language models in GGUF files.
 //!
-//! The supported interface is the `preheat` command. `docs/architecture.md` maps the modules: each uses only
-//! those that are listed after it here.
+//! Most users want the `preheat` command. As a library, it loads a [`Model`], warms it and generates:
+//!
+//! ```no_run
+//! use preheat::{Message, Model, Options, Sampling};
+//!
+//! let mut model = Model::load("model.gguf", &Options::default())?;
+//! model.warm()?;
+//! let chat = [Message::User("Explain how a heat pump works.")];
+//! let answer = model.generate(&chat, Sampling::default(), 512, |text| print!("{text}"))?;
+//! # Ok::<(), preheat::Error>(())
+//! ```
+//!
+//! Notices are `tracing` events.
 
+// `docs/architecture.md` maps the modules. Each uses only those in the groups after its own.
+mod api;
 mod cli;
 
 mod server;
@@ -23,20 +36,26 @@ mod text;
 
 mod gguf;
 
-mod error;
 mod host;
 mod ledger;
 mod quant;
 mod settings;
+
+mod error;
 mod size;
 
+pub use api::{Answer, Message, Model, Options};
+#[doc(hidden)]
 pub use cli::main;
+pub use engine::WarmupReport;
+pub use engine::sampling::Sampling;
+pub use error::{Error, Result};
 
 /// What the project's own tests and benchmarks need. It may change in any release.
 #[doc(hidden)]
 pub mod unstable {
     pub use crate::backend::cpu::{instruction_sets, kernel_speed};
-    pub use crate::cli::feeder;
+    pub use crate::cli::{decoder, feeder};
     pub use crate::gguf::{Extent, Gguf, Metadata, Tensor, TensorSpec, Value, Writer, shard_name};
     pub use crate::quant::TensorType;
     pub use crate::residency::Trace;

@@ -5,7 +5,11 @@ use std::path::PathBuf;
 /// Tokens in one pass. From memory, a larger batch is no faster.
 pub const USUAL_BATCH: usize = 512;
 
+pub const MAX_THREADS: u64 = 1024;
 pub const MAX_GPUS: usize = 16;
+pub const MAX_SEQUENCES: usize = 128;
+/// Tokens in one draft.
+pub const MAX_DRAFT: usize = 64;
 
 /// Where the weights that are in host memory live.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -146,6 +150,57 @@ pub struct Serving {
     pub own_bytes_per_word: u64,
 }
 
+/// A draft has no tokens, or from `least` to `most`.
+#[derive(Clone, Copy, Debug)]
+pub struct DraftLengths {
+    pub least: usize,
+    pub most: usize,
+}
+
+/// Drafts that are copied from earlier in the sequence.
+#[derive(Clone, Copy, Debug)]
+pub struct LookupSettings {
+    pub lengths: DraftLengths,
+    /// The last tokens that must have occurred before, and how often with the same one after them.
+    pub match_tokens: usize,
+    pub least_hits: usize,
+}
+
+/// Drafts from the model's MTP block.
+#[derive(Clone, Copy, Debug)]
+pub struct HeadSettings {
+    pub lengths: DraftLengths,
+    pub least_probability: f32,
+    pub cache_types: CacheTypes,
+    /// `None` leaves it to `-ngl`.
+    pub may_use_gpu: Option<bool>,
+    pub has_cpu_experts: bool,
+}
+
+impl HeadSettings {
+    /// For looking at its logits.
+    pub fn of_length(most: usize) -> Self {
+        let (lengths, cache_types) = (DraftLengths { least: 0, most }, CacheTypes::default());
+        Self { lengths, least_probability: 0.0, cache_types, may_use_gpu: None, has_cpu_experts: false }
+    }
+}
+
+/// The default is none.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Speculation {
+    pub lookup: Option<LookupSettings>,
+    pub head: Option<HeadSettings>,
+    /// Whether each draft is as long as it may be, whatever that costs.
+    pub is_fixed: bool,
+}
+
+impl Speculation {
+    /// In any one draft.
+    pub fn most_tokens(&self) -> usize {
+        self.lookup.map_or(0, |lookup| lookup.lengths.most).max(self.head.map_or(0, |head| head.lengths.most))
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
     /// A cap on the process's resident memory.
@@ -171,9 +226,10 @@ pub struct Settings {
     pub largest_batch: Option<usize>,
     /// Whether logits are wanted for many tokens of a batch, and not only its last.
     pub all_logits: bool,
-    /// Whether a model with a recurrent or sliding-window state gets room to save it once.
-    pub keeps_checkpoint: bool,
+    /// Whether one sequence goes back to where it has been, for which a recurrent or sliding-window state is saved.
+    pub reuses_prompts: bool,
     pub serving: Option<Serving>,
+    pub speculation: Speculation,
     /// Whether to record the routing of every token.
     pub trace: bool,
 

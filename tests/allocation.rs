@@ -62,4 +62,20 @@ fn decode_and_prefill_allocate_nothing() {
             }
         }
     }
+
+    // With drafts from both sources, within the first page of the context.
+    let path = folder.path().join("qwen35moe");
+    Model::recorded("qwen35moe").write(&path);
+    let flags = "-t 2 --no-profile --device none --spec-type draft-mtp,ngram-mod --spec-adapt off \
+                 --spec-ngram-mod-n-max 3";
+    let mut step =
+        preheat::unstable::decoder(["-m", path.to_str().unwrap()].into_iter().chain(flags.split(' ')))
+            .unwrap();
+    let mut rounds = Vec::with_capacity(MAX_ROUNDS);
+    while !matches!(rounds.last(), Some((0, 10..))) {
+        assert!(rounds.len() < MAX_ROUNDS, "allocations and drafted tokens: {rounds:?}");
+        let before = ALLOCATIONS.0.load(SeqCst);
+        let drafted = [(); 3].map(|()| step().unwrap())[2];
+        rounds.push((ALLOCATIONS.0.load(SeqCst) - before, drafted));
+    }
 }

@@ -172,7 +172,8 @@ impl Doctor {
             self.say(
                 Verdict::Warning,
                 "AMD card",
-                "it is not used; preheat runs on NVIDIA cards and on the CPU".into(),
+                "it is not used, since only NVIDIA cards are supported; preheat runs on the CPU without one"
+                    .into(),
             )?;
         }
         let driver = match Driver::get() {

@@ -8,10 +8,9 @@ use clap::{Args, ValueEnum};
 use super::gpu_flags::GpuFlags;
 use crate::engine::sampling::Sampling;
 use crate::hub::Reference;
-use crate::settings::{CacheType, CacheTypes, Io, Numa, ProfilePath, Settings, Tier};
+use crate::settings::{CacheType, CacheTypes, Io, MAX_THREADS, Numa, ProfilePath, Settings, Tier};
 use crate::size::Size;
 
-pub const MAX_THREADS: u64 = 1024;
 const MAX_BATCH: u64 = 1 << 20;
 
 pub fn from_one_to(limit: u64) -> RangedU64ValueParser<usize> {

@@ -56,7 +56,7 @@ fn shares(text: &str) -> Result<List<f64>, String> {
     })
 }
 
-fn layers(text: &str) -> Result<usize, String> {
+pub fn layers(text: &str) -> Result<usize, String> {
     match text.parse::<i64>() {
         Ok(count) => Ok(count.try_into().unwrap_or(usize::MAX)),
         Err(_) if ["all", "auto"].contains(&text) => Ok(usize::MAX),

@@ -28,6 +28,10 @@ const ALIASES: &[(&str, &str)] = &[
     ("-ot", "--override-tensor"),
     ("-cmoe", "--cpu-moe"),
     ("-ncmoe", "--n-cpu-moe"),
+    ("-ctkd", "--spec-draft-type-k"),
+    ("-ctvd", "--spec-draft-type-v"),
+    ("-ngld", "--spec-draft-ngl"),
+    ("-cmoed", "--spec-draft-cpu-moe"),
     ("-np", "--parallel"),
     ("-cram", "--cache-ram"),
     ("-rea", "--reasoning"),
@@ -59,7 +63,8 @@ enum Verdict {
 }
 
 const NO_EFFECT: Verdict = Verdict::Ignore("they have no effect in preheat");
-const NO_DRAFTS: Verdict = Verdict::Ignore("preheat does not speculate");
+const NO_DRAFTS: Verdict =
+    Verdict::Ignore("only run and serve speculate, from the model's MTP head or the context");
 const OTHER_SAMPLER: &str = "use --temp, --top-k, --top-p, --min-p and the penalties";
 
 /// Names that are separated by spaces. One that ends in `*` stands for all that begin so.
@@ -114,7 +119,22 @@ const FOREIGN: &[(&str, Value, Verdict)] = &[
         Value::None,
         Verdict::Refuse("preheat only generates text; drop the flag", &[]),
     ),
-    ("--spec-* --draft* -ctkd -ctvd -ngld -md --model-draft", Value::One, NO_DRAFTS),
+    (
+        "--spec-default --spec-draft-cpu-moe --cpu-moe-draft --spec-draft-backend-sampling --no-spec-*",
+        Value::None,
+        NO_DRAFTS,
+    ),
+    (
+        "--draft --draft-n --draft-max --draft-min --draft-n-min",
+        Value::One,
+        Verdict::Ignore("they are now --spec-draft-n-max and --spec-draft-n-min"),
+    ),
+    (
+        "--spec-* --draft-* -md --model-draft -hfd -hfrd --hf-repo-draft -devd --device-draft -td --threads-draft -tbd \
+         -otd -ncmoed --cache-type-k-draft --cache-type-v-draft --gpu-layers-draft --n-gpu-layers-draft",
+        Value::One,
+        NO_DRAFTS,
+    ),
     (
         "--rope-* --yarn-*",
         Value::One,
@@ -292,8 +312,9 @@ mod tests {
 
     #[test]
     fn harmless_flags_are_dropped_with_a_notice() {
-        let (line, out) =
-            translated("preheat run -np 1 -fa -m x -fa on --jinja --mirostat 0 --spec-draft-n-max 2");
+        let (line, out) = translated(
+            "preheat run -np 1 -fa -m x -fa on --jinja --mirostat 0 -md small.gguf --spec-draft-poll 1",
+        );
         assert_eq!(line, "preheat run -m x");
         assert!(
             out.notices().any(|notice| notice.contains("-np, -fa, -fa, --jinja")) && out.refusal().is_none()

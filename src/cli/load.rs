@@ -187,6 +187,9 @@ pub fn read_text(path: &Path) -> Result<String> {
 
 /// A file's text as a prompt: with plain line ends, and, as in llama.cpp, without the last.
 pub fn read_prompt(path: &Path) -> Result<String> {
-    let text = read_text(path)?.replace("\r\n", "\n");
+    let text = read_text(path)?.replace("\r\n", "\n").replace('\r', "\n");
+    if text.trim().is_empty() {
+        fail!(Input, "{} is empty; write the prompt in it", path.display());
+    }
     Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned())
 }

@@ -6,6 +6,7 @@ use super::flags::LoadFlags;
 use super::{load, npy};
 use crate::engine::Source;
 use crate::error::{IoContext, Result, fail};
+use crate::settings::{HeadSettings, MAX_DRAFT};
 use crate::storage::write_atomically;
 
 #[derive(clap::Args)]
@@ -16,6 +17,9 @@ pub struct Arguments {
     /// Where to write float32 [tokens, vocabulary]
     #[arg(long, value_name = "FILE.npy")]
     out: PathBuf,
+    /// Write those of the MTP head, which drafts through each -ub tokens (1 unless given) before the model is fed it
+    #[arg(long)]
+    mtp: bool,
     #[command(flatten)]
     load: LoadFlags,
 }
@@ -27,9 +31,16 @@ pub fn main(arguments: Arguments) -> Result<()> {
         Ok(tokens) => tokens,
         Err(cause) => fail!(Input, "{name} is not a list of token ids ({cause}); write them as in [1, 2, 3]"),
     };
-    let source = Source::open(&arguments.load.engine.model.path()?)?;
+    let mut settings = arguments.load.settings().for_scoring(tokens.len());
+    if arguments.mtp {
+        let batch = arguments.load.settings().batch.unwrap_or(1);
+        if batch > MAX_DRAFT {
+            fail!(Input, "-ub is {batch}, and with --mtp it is a draft's length; use at most {MAX_DRAFT}");
+        }
+        (settings.batch, settings.speculation.head) = (Some(batch), Some(HeadSettings::of_length(batch)));
+    }
+    let source = Source::open_for(&arguments.load.engine.model.path()?, &settings)?;
     load::check_output(&arguments.out, &source)?;
-    let settings = arguments.load.settings().for_scoring(tokens.len());
 
     write_atomically(&arguments.out, |out| {
         let mut engine = load::engine(source, &settings, arguments.load.engine.no_warmup)?;
@@ -37,6 +48,9 @@ pub fn main(arguments: Arguments) -> Result<()> {
         let mut write =
             |bytes: &[u8]| out.write_all(bytes).doing(|| format!("write {}", arguments.out.display()));
         write(&header)?;
-        engine.feed_each(&tokens, 0, |_, logits| write(bytemuck::cast_slice(logits)))
+        match arguments.mtp {
+            true => engine.draft_each(&tokens, |logits| write(bytemuck::cast_slice(logits))),
+            false => engine.feed_each(&tokens, 0, |_, logits| write(bytemuck::cast_slice(logits))),
+        }
     })
 }

@@ -1,10 +1,12 @@
 //! The command line: one file per subcommand, and all terminal output.
 
 mod bench;
+mod completions;
 mod doctor;
 mod feeder;
 mod flags;
 mod gpu_flags;
+mod help;
 mod inspect;
 mod llama_flags;
 mod load;
@@ -16,6 +18,7 @@ mod pull;
 mod replay;
 mod run;
 mod serve;
+mod speculation_flags;
 mod status;
 mod template_flags;
 mod terminal;
@@ -24,9 +27,9 @@ mod warmup;
 
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-pub use feeder::feeder;
+pub use feeder::{decoder, feeder};
 
 use crate::error::Error;
 
@@ -34,7 +37,7 @@ const WRONG_FLAG: u8 = 2;
 
 /// Runs mixture-of-experts language models, with every expert paged and warmed
 #[derive(Parser)]
-#[command(name = "preheat", version, args_override_self = true, after_help = EXAMPLES)]
+#[command(name = "preheat", version, args_override_self = true)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -42,12 +45,6 @@ struct Arguments {
     #[arg(short, long, global = true, display_order = 1000)]
     verbose: bool,
 }
-
-const EXAMPLES: &str = "Examples:
-  preheat run -hf ibm-granite/granite-3.1-1b-a400m-instruct -p \"Explain how a heat pump works.\"
-  preheat serve -m model.gguf --port 8080
-  preheat plan -m model.gguf --ram 16G
-  preheat warmup -m model.gguf && preheat status -m model.gguf";
 
 #[derive(Subcommand)]
 enum Command {
@@ -77,16 +74,22 @@ enum Command {
     Logits(logits::Arguments),
     /// Print a text's token ids
     Tokenize(tokenize::Arguments),
+    /// Print a script that completes commands and flags in a shell
+    Completions(completions::Arguments),
 }
 
 /// Runs the `preheat` command with this process's arguments.
 pub fn main() -> ExitCode {
-    let translated = llama_flags::translate(&Arguments::command(), std::env::args_os());
+    crate::text::isolate_templates();
+    let root = help::with_help(Arguments::command());
+    let translated = llama_flags::translate(&root, std::env::args_os());
     if let Some(message) = translated.refusal() {
         terminal::note(format_args!("error: {message}"));
         return ExitCode::from(WRONG_FLAG);
     }
-    let Arguments { command, verbose } = Arguments::parse_from(&translated.arguments);
+    let Arguments { command, verbose } =
+        Arguments::from_arg_matches(&root.get_matches_from(&translated.arguments))
+            .unwrap_or_else(|error| error.exit());
     terminal::start_logging(verbose);
     translated.notices().for_each(|notice| tracing::warn!("{notice}"));
 
@@ -104,6 +107,7 @@ pub fn main() -> ExitCode {
         Command::Perplexity(arguments) => perplexity::main(arguments),
         Command::Logits(arguments) => logits::main(arguments),
         Command::Tokenize(arguments) => tokenize::main(arguments),
+        Command::Completions(arguments) => completions::main(arguments),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -60,7 +60,7 @@ pub fn main(arguments: Arguments) -> Result<()> {
     let (mut count, mut sum, mut squares) = (0.0, 0.0, 0.0);
     for (index, chunk) in tokens.chunks_exact_mut(context).take(chunks).enumerate() {
         chunk[0] = bos.unwrap_or(chunk[0]);
-        engine.rewind(0)?;
+        engine.seek(0);
         engine.feed_each(chunk, context / 2, |position, logits| {
             if let Some(&next) = chunk.get(position + 1) {
                 let surprise = surprise(logits, next);

@@ -4,13 +4,14 @@ use serde_json::{Value, json};
 
 use super::flags::LoadFlags;
 use super::serve::CapacityFlags;
+use super::speculation_flags::SpeculationFlags;
 use super::terminal;
 use crate::backend::Device;
 use crate::engine::Source;
 use crate::error::Result;
 use crate::ledger::{Item, Ledger};
 use crate::placement::{Layout, Plan};
-use crate::settings::{CacheType, Settings, Tier};
+use crate::settings::{CacheType, CacheTypes, Settings, Tier};
 use crate::size::Size;
 
 #[derive(clap::Args)]
@@ -23,12 +24,15 @@ pub struct Arguments {
     // With any of these, the plan is that of `serve`.
     #[command(flatten)]
     capacity: CapacityFlags,
+    #[command(flatten)]
+    speculation: SpeculationFlags,
 }
 
 pub fn main(arguments: Arguments) -> Result<()> {
-    let source = Source::open(&arguments.load.engine.model.path()?)?;
     let serving = arguments.capacity.are_given().then(|| arguments.capacity.capacity().serving());
-    let settings = Settings { serving, ..arguments.load.settings() };
+    let settings =
+        Settings { serving, speculation: arguments.speculation.settings()?, ..arguments.load.settings() };
+    let source = Source::open_for(&arguments.load.engine.model.path()?, &settings)?;
     let plan = source.plan(&settings, true)?;
     let report = Report { plan: &plan, settings: &settings };
     if arguments.json { terminal::line(report.json()) } else { report.print(&source) }
@@ -44,7 +48,12 @@ struct Report<'a> {
 }
 
 fn row(name: &str, bytes: u64, why: &str) -> Result<()> {
-    terminal::line(format_args!("  {name:<14}{:>11}  {why}", Size(bytes)))
+    terminal::line(format_args!("  {name:<16}{:>11}  {why}", Size(bytes)))
+}
+
+fn describe(types: CacheTypes) -> String {
+    let [keys, values] = [types.keys, types.values].map(CacheType::name);
+    if keys == values { keys.into() } else { format!("{keys} keys and {values} values") }
 }
 
 impl Report<'_> {
@@ -58,7 +67,7 @@ impl Report<'_> {
 
     /// The blocks that have a stage on `device`, and whether the head is there.
     fn blocks_on(&self, device: Device) -> (Vec<usize>, bool) {
-        let stages = self.plan.price.stages.iter().filter(|stage| stage.device == device);
+        let stages = self.plan.price.stages.iter().filter(|stage| stage.device == device && !stage.is_draft);
         let mut blocks: Vec<_> = stages.clone().filter_map(|stage| stage.block).collect();
         blocks.dedup();
         (blocks, stages.into_iter().any(|stage| stage.block.is_none()))
@@ -180,13 +189,22 @@ impl Report<'_> {
             (Item::RecurrentState, _) => "of a fixed size for each sequence".into(),
             (Item::PromptCache, _) => "saved pages and states, taken only as it fills".into(),
             (Item::KvCache, _) => {
-                let [keys, values] =
-                    [settings.cache_types.keys, settings.cache_types.values].map(CacheType::name);
-                let types =
-                    if keys == values { keys.into() } else { format!("{keys} keys and {values} values") };
-                format!("{types}, for a context of {context} ({})", origin(settings.context.is_some(), "-c"))
+                let origin = origin(settings.context.is_some(), "-c");
+                format!("{}, for a context of {context} ({origin})", describe(settings.cache_types))
             }
-            (Item::DraftWeights | Item::DraftCache | Item::DraftScratch, _) => "for speculation".into(),
+            (Item::DraftWeights, _) => "the MTP block, whose experts count among the others".into(),
+            (Item::DraftCache, _) => match settings.speculation.head {
+                Some(head) => {
+                    format!("the MTP block's, {}, for a context of {context}", describe(head.cache_types))
+                }
+                None => "for taking back a wrong draft".into(),
+            },
+            (Item::DraftScratch, _) => {
+                format!(
+                    "for making and taking back drafts of up to {} tokens",
+                    settings.speculation.most_tokens()
+                )
+            }
             (Item::Scratch, _) => {
                 format!("for batches of {batch} ({})", origin(settings.batch.is_some(), "-ub"))
             }

@@ -2,20 +2,23 @@
 
 use std::io::{BufRead, IsTerminal, Read};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use serde_json::{Value, json};
 
 use super::flags::{LoadFlags, SamplingFlags};
+use super::speculation_flags::SpeculationFlags;
 use super::template_flags::TemplateFlags;
 use super::{load, replay, terminal};
-use crate::engine::sampling::{Sampler, Sampling};
-use crate::engine::{Engine, Generation, Reach, Source, Stop};
+use crate::engine::batching::Runner;
+use crate::engine::reply::{Event, Replier, ReplyOptions};
+use crate::engine::speculation::Drafts;
+use crate::engine::{Engine, Generation, Generator, Reach, Source};
 use crate::error::{Error, IoContext, Result, fail};
 use crate::host;
 use crate::settings::Settings;
 use crate::size::{MIB, Size};
-use crate::text::reply::{Format, Parser, Part};
-use crate::text::{ChatTemplate, Special, Tokenizer, Utf8Stream};
+use crate::text::{ChatTemplate, Tokenizer};
 
 const MAX_LINE_BYTES: u64 = 64 * MIB;
 
@@ -51,92 +54,91 @@ pub struct Arguments {
     load: LoadFlags,
     #[command(flatten)]
     sampling: SamplingFlags,
+    #[command(flatten)]
+    speculation: SpeculationFlags,
 }
 
 pub fn main(arguments: Arguments) -> Result<()> {
-    let sampling = arguments.sampling.sampling();
-    sampling.validate()?;
+    arguments.sampling.sampling().validate()?;
     let prompt = arguments.file.as_deref().map(load::read_prompt).transpose()?.or(arguments.prompt.clone());
     if arguments.raw && prompt.is_none() {
         fail!(Input, "--raw continues a prompt; give one with -p or -f");
     }
-    let source = Source::open(&arguments.load.engine.model.path()?)?;
+    let (trace, reuses_prompts) = (arguments.trace.is_some(), prompt.is_none() || arguments.interactive);
+    let mut speculation = arguments.speculation.settings()?;
+    if speculation.head.take_if(|_| trace).is_some() {
+        tracing::warn!("ignoring draft-mtp: a trace has the routing of the model's own layers only");
+    }
+    let settings = Settings { trace, reuses_prompts, speculation, ..arguments.load.settings() };
+    let source = Source::open_for(&arguments.load.engine.model.path()?, &settings)?;
     arguments.trace.iter().try_for_each(|path| replay::check_trace_path(path, &source))?;
-    let keeps_checkpoint = prompt.is_none() || arguments.interactive;
-    let settings =
-        Settings { trace: arguments.trace.is_some(), keeps_checkpoint, ..arguments.load.settings() };
     let plan = source.plan(&settings, false)?;
 
-    let tokenizer = Tokenizer::from_metadata(&source.files.gguf.metadata)?;
+    let tokenizer = Arc::new(Tokenizer::from_metadata(&source.files.gguf.metadata)?);
     let choice = arguments.template.choice()?;
     let choose = || ChatTemplate::choose(choice.as_deref(), &source.files.gguf.metadata, &tokenizer);
     let template = (!arguments.raw).then(choose).transpose()?;
     let messages =
         arguments.system_prompt.iter().map(|text| json!({"role": "system", "content": text})).collect();
-    let mut chat = Chat { arguments: &arguments, sampling, tokenizer, template, messages };
+    let mut chat = Chat { arguments: &arguments, tokenizer, template, messages };
     // A prompt that cannot be answered is refused before the weights are read.
     let first = prompt.map(|prompt| chat.ask(prompt)).transpose()?;
     first.iter().try_for_each(|prompt| plan.check_length(prompt.tokens.len()))?;
 
     let reach = if first.is_some() { Reach::AtHand } else { Reach::Budget };
-    let mut engine =
-        load::planned_engine(source, &settings, plan, (!arguments.load.engine.no_warmup).then_some(reach))?;
-    first.into_iter().try_for_each(|prompt| chat.answer(&mut engine, prompt))?;
-    if keeps_checkpoint {
-        chat.converse(&mut engine)?;
+    let warmup = (!arguments.load.engine.no_warmup).then_some(reach);
+    let engine = load::planned_engine(source, &settings, plan, warmup)?;
+    let template_source = chat.template.as_ref().map_or("", ChatTemplate::source);
+    let replier = Replier::new(Arc::clone(&chat.tokenizer), template_source, engine.vocabulary())?;
+    let mut speaker = Speaker { engine, replier, generator: Generator::default() };
+    first.into_iter().try_for_each(|prompt| chat.answer(&mut speaker, prompt))?;
+    if reuses_prompts {
+        chat.converse(&mut speaker)?;
     }
     Ok(())
 }
 
 struct Prompt {
+    text: String,
     tokens: Vec<u32>,
-    /// Ready for the answer to these tokens. `None` under `--raw`.
-    parser: Option<Parser>,
+}
+
+struct Speaker {
+    engine: Engine,
+    replier: Replier,
+    generator: Generator,
 }
 
 /// An answer as it is written. Its reasoning goes to standard error, so that a pipe gets only the result.
 #[derive(Default)]
 struct Answer {
-    parser: Option<Parser>,
     is_shown: bool,
-    characters: Utf8Stream,
     reasoning: String,
     content: String,
 }
 
 impl Answer {
-    fn push(&mut self, bytes: &[u8], is_ended: bool) -> Result<()> {
-        let mut text = self.characters.push(bytes);
-        if is_ended {
-            text += &std::mem::take(&mut self.characters).finish();
-        }
-        let mut parts = Vec::new();
-        match &mut self.parser {
-            Some(parser) => parser.push(&text, is_ended, &mut parts),
-            None => parts.push(Part::Content(text)),
-        }
+    fn push(&mut self, event: Event) -> Result<()> {
         let aside = |text: &str| {
             _ = console::Term::stderr().write_str(&console::style(text).for_stderr().dim().to_string())
         };
-        for part in parts {
-            match part {
-                Part::Reasoning(text) => {
-                    if self.is_shown {
-                        aside(&text);
-                    }
-                    self.reasoning += &text;
+        match event {
+            Event::Reasoning(text) => {
+                if self.is_shown {
+                    aside(&text);
                 }
-                Part::Content(text) => {
-                    if self.is_shown {
-                        if self.content.is_empty() && !self.reasoning.is_empty() {
-                            aside("\n\n");
-                        }
-                        terminal::write(&text)?;
-                    }
-                    self.content += &text;
-                }
-                Part::Call(_) => unreachable!("no tools were offered"),
+                self.reasoning += &text;
             }
+            Event::Content(text) => {
+                if self.is_shown {
+                    if self.content.is_empty() && !self.reasoning.is_empty() {
+                        aside("\n\n");
+                    }
+                    terminal::write(&text)?;
+                }
+                self.content += &text;
+            }
+            Event::ToolCall { .. } | Event::Logprobs { .. } => unreachable!("they were not asked for"),
         }
         Ok(())
     }
@@ -150,8 +152,7 @@ impl Answer {
 
 struct Chat<'a> {
     arguments: &'a Arguments,
-    sampling: Sampling,
-    tokenizer: Tokenizer,
+    tokenizer: Arc<Tokenizer>,
     /// `None` under `--raw`.
     template: Option<ChatTemplate>,
     messages: Vec<Value>,
@@ -164,16 +165,10 @@ impl Chat<'_> {
             self.messages.push(json!({"role": "user", "content": text}));
             text = template.prompt(&self.messages)?;
         }
-        let parser =
-            self.format().map(|format| Parser::new(format, format.thinking_after(&text), Vec::new(), false));
-        Ok(Prompt { tokens: self.tokenizer.encode_prompt(&text)?, parser })
+        Ok(Prompt { tokens: self.tokenizer.encode_prompt(&text)?, text })
     }
 
-    fn format(&self) -> Option<&'static Format> {
-        self.template.as_ref().map(|template| Format::detect(template.source()))
-    }
-
-    fn converse(&mut self, engine: &mut Engine) -> Result<()> {
+    fn converse(&mut self, speaker: &mut Speaker) -> Result<()> {
         let at_keyboard = std::io::stdin().is_terminal();
         if at_keyboard {
             terminal::note("Type a message. /clear starts afresh, and /exit or Ctrl-D ends the chat.");
@@ -193,7 +188,7 @@ impl Chat<'_> {
                 "" => {}
                 "/exit" => return Ok(()),
                 "/clear" => self.messages.retain(|message| message["role"] == "system"),
-                text => match self.ask(text.into()).and_then(|prompt| self.answer(engine, prompt)) {
+                text => match self.ask(text.into()).and_then(|prompt| self.answer(speaker, prompt)) {
                     // At a keyboard the conversation is worth more than the one turn that failed.
                     Err(Error::Input(why)) if at_keyboard => {
                         self.messages.pop();
@@ -205,45 +200,39 @@ impl Chat<'_> {
         }
     }
 
-    fn answer(&mut self, engine: &mut Engine, Prompt { tokens: prompt, parser }: Prompt) -> Result<()> {
-        let (arguments, tokenizer) = (self.arguments, &self.tokenizer);
-        let ends = tokenizer.end_tokens();
-        let (banned, ends) = if arguments.sampling.ignore_eos { (ends, &[][..]) } else { (&[][..], ends) };
-        let mut sampler = Sampler::new(
-            self.sampling,
-            engine.vocabulary(),
-            &[banned, tokenizer.suppressed_tokens()].concat(),
-        )?;
-        let limit = usize::try_from(arguments.predict).unwrap_or(usize::MAX);
-
-        let mut answer = Answer { parser, is_shown: !arguments.json, ..Answer::default() };
-        let markers = self.format().map(Format::prose_markers).unwrap_or_default().join(" ");
-        let markers = tokenizer.encode(&markers, Special::Parse)?;
-        let mut first_token_seconds = None;
-        let generation = engine.generate(&prompt, &mut sampler, ends, limit, |token| {
-            first_token_seconds.get_or_insert_with(host::seconds_since_process_start);
-            // Some families mark their reasoning with control tokens.
-            answer.push(
-                if markers.contains(&token) { tokenizer.spelling(token) } else { tokenizer.piece(token) },
-                false,
-            )
-        })?;
-        answer.push(&[], true)?;
+    fn answer(&mut self, speaker: &mut Speaker, Prompt { text, tokens: prompt }: Prompt) -> Result<()> {
+        let (Speaker { engine, replier, generator }, arguments) = (speaker, self.arguments);
+        let options = ReplyOptions {
+            sampling: arguments.sampling.sampling(),
+            most_tokens: arguments.predict.try_into().unwrap_or(usize::MAX),
+            ignore_eos: arguments.sampling.ignore_eos,
+            is_chat: self.template.is_some(),
+            ..ReplyOptions::default()
+        };
+        let reply = replier.start(options, &prompt, &text)?;
+        let mut answer = Answer { is_shown: !arguments.json, ..Answer::default() };
+        let start_seconds = host::seconds_since_process_start();
+        let generation = generator.generate(engine, &prompt, reply, |event| answer.push(event))?;
         let text: Vec<u8> =
-            generation.tokens.iter().flat_map(|&token| tokenizer.piece(token)).copied().collect();
+            generation.tokens.iter().flat_map(|&token| self.tokenizer.piece(token)).copied().collect();
 
         let Generation { prefill_tokens, decode_tokens, decode_hit_rate, disk_bytes, .. } = generation;
-        let prefill_per_second = prefill_tokens as f64 / generation.prefill_seconds;
-        let decode_per_second = decode_tokens as f64 / generation.decode_seconds.max(f64::MIN_POSITIVE);
+        let Drafts { drafted, accepted } = generation.drafts;
+        let [prefill_seconds, decode_seconds] =
+            [generation.prefill_time, generation.decode_time].map(|time| time.as_secs_f64().max(1e-9));
+        let prefill_per_second = prefill_tokens as f64 / prefill_seconds;
+        let decode_per_second = decode_tokens as f64 / decode_seconds;
         let result = json!({
             "text": String::from_utf8_lossy(&text),
             "reasoning": answer.reasoning,
             "content": answer.content,
             "tokens": generation.tokens,
             "prompt_tokens": prompt.len(),
-            "first_token_seconds": first_token_seconds.unwrap_or_else(host::seconds_since_process_start),
+            "first_token_seconds": start_seconds + prefill_seconds,
             "prefill_per_second": prefill_per_second,
             "decode_per_second": decode_per_second,
+            "drafted_tokens": drafted,
+            "accepted_tokens": accepted,
             "experts": {
                 "decode_hit_rate": decode_hit_rate,
                 "disk_bytes": disk_bytes,
@@ -253,7 +242,7 @@ impl Chat<'_> {
             },
         });
         terminal::line(if arguments.json { result.to_string() } else { String::new() })?;
-        if generation.stop == Stop::ContextFull {
+        if generation.finish.is_none() {
             tracing::warn!(
                 "the answer stopped at the end of the context of {}; raise -c",
                 engine.plan().layout.context
@@ -265,9 +254,13 @@ impl Chat<'_> {
                 format!(" ({} in VRAM, {count} promoted)", terminal::percent(generation.decode_vram_hit_rate))
             }
         };
+        let drafts = match engine.limits().speculation.most_tokens() {
+            0 => String::new(),
+            _ => format!(" ({accepted} of {drafted} drafted accepted)"),
+        };
         terminal::note(format_args!(
             "prefill {prefill_tokens} tokens at {prefill_per_second:.1}/s, decode {decode_tokens} at \
-             {decode_per_second:.1}/s, expert hit rate {}{vram}, {} read from disk",
+             {decode_per_second:.1}/s{drafts}, expert hit rate {}{vram}, {} read from disk",
             terminal::percent(decode_hit_rate),
             Size(disk_bytes)
         ));
@@ -276,35 +269,5 @@ impl Chat<'_> {
         self.messages.push(answer.message());
         engine.save_profile();
         arguments.trace.iter().try_for_each(|path| replay::save_trace(path, engine))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_history_keeps_reasoning_apart_from_the_answer() {
-        let cases = [
-            ("", "", "<think>\nHm\n</think>\n\nGrün"),
-            ("", "<think>\n", "Hm</think>Grün"),
-            ("[TOOL_CALLS]", "", "[THINK]Hm[/THINK]Grün"),
-            (
-                "<|channel|><|message|>",
-                "<|start|>assistant",
-                "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>final<|message|>Grün",
-            ),
-        ];
-        for (source, prompt, reply) in cases {
-            let format = Format::detect(source);
-            let parser = Parser::new(format, format.thinking_after(prompt), Vec::new(), false);
-            let mut answer = Answer { parser: Some(parser), ..Answer::default() };
-            reply.bytes().for_each(|byte| answer.push(&[byte], false).unwrap());
-            answer.push(&[], true).unwrap();
-            assert_eq!(
-                answer.message(),
-                json!({"role": "assistant", "content": "Grün", "reasoning_content": "Hm"})
-            );
-        }
     }
 }

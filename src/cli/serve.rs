@@ -2,24 +2,23 @@
 
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
 use serde_json::{Map, Value};
 
 use super::flags::{LoadFlags, SamplingFlags};
+use super::speculation_flags::SpeculationFlags;
 use super::template_flags::TemplateFlags;
 use super::{load, plan, terminal};
 use crate::engine::{Meter, Reach, Source};
 use crate::error::{IoContext, Result, fail};
 use crate::server::{self, Capacity, Config, Defaults};
-use crate::settings::Settings;
+use crate::settings::{MAX_SEQUENCES, Settings};
 use crate::size::Size;
 use crate::text::{ChatTemplate, Tokenizer};
 
 const USUAL_SEQUENCES: usize = 4;
-const MAX_SEQUENCES: i64 = 128;
 const USUAL_QUEUE: usize = 64;
 /// With the sequences, it stays below the limit on connections, so that `/health` always gets one.
 const MAX_QUEUE: u64 = 256;
@@ -32,7 +31,7 @@ const LONGEST_SECONDS: f64 = 365.0 * 86_400.0;
 pub struct CapacityFlags {
     /// Requests that run at once and share the context; -1 is the default (also -np) [default: 4]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
-    #[arg(value_parser = clap::value_parser!(i64).range(-1..=MAX_SEQUENCES))]
+    #[arg(value_parser = clap::value_parser!(i64).range(-1..=MAX_SEQUENCES as i64))]
     parallel: Option<i64>,
     /// Requests that may wait; more get a 429 [default: 64]
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::from(0..=MAX_QUEUE))]
@@ -163,6 +162,8 @@ pub struct Arguments {
     answers: AnswerFlags,
     #[command(flatten)]
     sampling: SamplingFlags,
+    #[command(flatten)]
+    speculation: SpeculationFlags,
 }
 
 fn seconds(text: &str) -> Result<Duration, String> {
@@ -198,6 +199,7 @@ impl Arguments {
 
 pub fn main(arguments: Arguments) -> Result<()> {
     arguments.sampling.sampling().validate()?;
+    let (capacity, speculation) = (arguments.capacity.capacity(), arguments.speculation.settings()?);
     let (keys, choice, host) = (arguments.keys()?, arguments.template.choice()?, &arguments.host);
     let bound = TcpListener::bind((host.trim_matches(['[', ']']), arguments.port));
     let (address, listener) =
@@ -209,17 +211,15 @@ pub fn main(arguments: Arguments) -> Result<()> {
     }
 
     let path = arguments.load.engine.model.path()?;
-    let Source { files, table } = Source::open(&path)?;
-    let tokenizer = Tokenizer::from_metadata(&files.gguf.metadata)?;
-    let template = ChatTemplate::choose(choice.as_deref(), &files.gguf.metadata, &tokenizer)?;
-    let capacity = arguments.capacity.capacity();
-    let settings = Settings { serving: Some(capacity.serving()), ..arguments.load.settings() };
+    let settings = Settings { serving: Some(capacity.serving()), speculation, ..arguments.load.settings() };
+    let source = Source::open_for(&path, &settings)?;
+    let tokenizer = Tokenizer::from_metadata(&source.files.gguf.metadata)?;
+    let template = ChatTemplate::choose(choice.as_deref(), &source.files.gguf.metadata, &tokenizer)?;
     let warmup = (!arguments.load.engine.no_warmup).then_some(Reach::Budget);
     let loader = move |meter: &Meter| {
-        let source = Source { files: Arc::clone(&files), table: Arc::clone(&table) };
         let plan = source.plan(&settings, false)?;
         let description = plan::json(&plan, &settings);
-        Ok((load::metered_engine(source, &settings, plan, warmup, meter)?, description))
+        Ok((load::metered_engine(source.clone(), &settings, plan, warmup, meter)?, description))
     };
     let config = Config {
         name: arguments.name(&path),

@@ -6,8 +6,11 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 
 use super::flags::LoadFlags;
+use super::speculation_flags::SpeculationFlags;
 use super::{load, terminal};
-use crate::engine::sampling::{Sampler, Sampling};
+use crate::engine::Generator;
+use crate::engine::reply::{Replier, ReplyOptions};
+use crate::engine::sampling::Sampling;
 use crate::engine::{Engine, Meter, Reach, Source};
 use crate::error::{Result, fail};
 use crate::settings::{GpuSettings, Settings, Tier};
@@ -36,13 +39,15 @@ pub struct Arguments {
     json: bool,
     #[command(flatten)]
     load: LoadFlags,
+    #[command(flatten)]
+    speculation: SpeculationFlags,
 }
 
 pub fn main(arguments: Arguments) -> Result<()> {
     let start = Instant::now();
-    let source = Source::open(&arguments.load.engine.model.path()?)?;
+    let settings = Settings { speculation: arguments.speculation.settings()?, ..arguments.load.settings() };
+    let source = Source::open_for(&arguments.load.engine.model.path()?, &settings)?;
     let samples = arguments.file.as_deref().map(|path| read_samples(path, &source)).transpose()?;
-    let settings = arguments.load.settings();
     if settings.tier == Some(Tier::Pinned) {
         tracing::warn!(
             "an arena would end with this command, so warmup fills the page cache; a later run adopts it"
@@ -57,7 +62,7 @@ pub fn main(arguments: Arguments) -> Result<()> {
     let meter = &Meter::default();
     let mut engine = load::with_progress(meter, || load::load(source, &settings, plan, meter))?;
     if let Some((tokenizer, prompts)) = samples {
-        learn(&mut engine, &tokenizer, &prompts, arguments.predict)?;
+        learn(&mut engine, tokenizer, &prompts, arguments.predict)?;
         engine.save_profile();
     }
     meter.restart();
@@ -105,15 +110,16 @@ fn read_samples(path: &Path, source: &Source) -> Result<(Tokenizer, Vec<Vec<u32>
     Ok((tokenizer, prompts))
 }
 
-fn learn(engine: &mut Engine, tokenizer: &Tokenizer, prompts: &[Vec<u32>], tokens: usize) -> Result<()> {
+fn learn(engine: &mut Engine, tokenizer: Tokenizer, prompts: &[Vec<u32>], tokens: usize) -> Result<()> {
     prompts.iter().try_for_each(|prompt| engine.plan().check_length(prompt.len()))?;
+    let replier = Replier::new(tokenizer.into(), "", engine.vocabulary())?;
     for (index, prompt) in prompts.iter().enumerate() {
         terminal::note(format_args!("learning from prompt {} of {}", index + 1, prompts.len()));
         let sampling = Sampling { seed: Some(SAMPLE_SEED), ..Sampling::default() };
-        let mut sampler = Sampler::new(sampling, engine.vocabulary(), &[])?;
-        engine.generate(prompt, &mut sampler, tokenizer.end_tokens(), tokens, |_| Ok(()))?;
+        let options =
+            ReplyOptions { sampling, most_tokens: tokens, is_chat: false, ..ReplyOptions::default() };
+        Generator::default().generate(engine, prompt, replier.start(options, prompt, "")?, |_| Ok(()))?;
     }
-    engine.rewind(0)?;
     Ok(())
 }
 

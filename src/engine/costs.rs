@@ -1,10 +1,17 @@
 //! What a token must read and multiply, which with the machine's speeds bounds how fast it can go.
 
 use super::Source;
+use super::speculation::Estimate;
 use crate::backend::cpu::{Peaks, Threads};
 use crate::error::Result;
+use crate::gguf::Tensor;
 use crate::host::Machine;
 use crate::settings::Settings;
+
+/// What multiplying with one more token adds to a pass of one. The first fits Granite on two cores; the second is a
+/// cautious guess.
+const CPU_TOKEN_SHARE: f64 = 0.3;
+const GPU_TOKEN_SHARE: f64 = 0.1;
 
 #[derive(Clone, Copy, Debug)]
 pub struct TokenCosts {
@@ -35,6 +42,21 @@ impl Source {
             }
         }
         costs
+    }
+
+    /// What speculation expects passes to cost, until it has measured them.
+    pub(super) fn estimate(&self, is_on_gpus: bool) -> Estimate {
+        let (gguf, grid, costs) = (&self.files.gguf, self.table.grid, self.token_costs());
+        let output = gguf.tensor("output.weight").or(gguf.tensor("token_embd.weight"));
+        let output = output.map_or(0.0, |tensor| tensor.extent.bytes as f64 / costs.bytes);
+        let blocks = gguf.tensors().iter().filter_map(Tensor::block).max().unwrap_or(0).max(1);
+        Estimate {
+            experts: costs.expert_bytes / costs.bytes,
+            active: grid.top_k as f64 / grid.per_layer.max(1) as f64,
+            token: if is_on_gpus { GPU_TOKEN_SHARE } else { CPU_TOKEN_SHARE },
+            // It is one block, and the model's own output matrix.
+            head: output + (1.0 - output) / blocks as f64,
+        }
     }
 }
 

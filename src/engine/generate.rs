@@ -1,32 +1,28 @@
-//! Generating text: one prefill, then a token at a time.
+//! One reply at a time, for a caller that waits for it. The scheduler does the work, as it does for the server.
 
-use std::time::Instant;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use super::Engine;
-use super::batching::{REWRITTEN_TOKENS, shared_length};
-use super::sampling::Sampler;
-use crate::error::Result;
+use super::batching::{Client, Ending, Request, Runner, Scheduler, shared_length};
+use super::reply::{Event, Finish, Next, Reply};
+use super::speculation::Drafts;
+use crate::error::{Error, Result};
+use crate::residency::Tally;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stop {
-    /// The model ended its turn.
-    End,
-    /// As many tokens as were asked for.
-    Limit,
-    ContextFull,
-}
-
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Generation {
     /// Without the token that ended the turn.
     pub tokens: Vec<u32>,
-    pub stop: Stop,
-    /// The prompt's tokens that were computed, which are those that the sequence had not seen.
+    /// `None` if the context ran out.
+    pub finish: Option<Finish>,
+    /// The prompt's tokens that were computed, which are those that the model had not seen.
     pub prefill_tokens: usize,
-    pub prefill_seconds: f64,
-    /// The passes after the prompt's: one fewer than the tokens sampled.
+    pub prefill_time: Duration,
+    /// One fewer than the tokens sampled, since the first is the prefill's work.
     pub decode_tokens: usize,
-    pub decode_seconds: f64,
+    pub decode_time: Duration,
+    pub drafts: Drafts,
     /// Of the experts that decode used, the share that was in memory. 1 if it used none.
     pub decode_hit_rate: f64,
     pub disk_bytes: u64,
@@ -37,68 +33,130 @@ pub struct Generation {
     pub gpu_uses: Vec<u64>,
 }
 
-impl Engine {
-    /// Continues `prompt`, reusing whatever start of it the sequence has seen, until one of `end_tokens` or
-    /// `limit` tokens. Each token goes to `emit` as soon as it is sampled.
+impl Generation {
+    /// From the totals at its start, after its prefill and at its end.
+    fn count_experts(&mut self, [before, between, after]: [Tally; 3], cards: usize) {
+        let by_card = |after: &[u64], before: &[u64]| -> Vec<u64> {
+            after.iter().zip(before).map(|(after, before)| after - before).take(cards).collect()
+        };
+        let (uses, in_vram) = (after.uses - between.uses, by_card(&after.vram.uses, &between.vram.uses));
+        self.decode_hit_rate = if uses == 0 { 1.0 } else { (after.hits - between.hits) as f64 / uses as f64 };
+        self.decode_vram_hit_rate = in_vram.iter().sum::<u64>() as f64 / uses.max(1) as f64;
+        self.disk_bytes = after.disk_bytes - before.disk_bytes;
+        self.promotions = by_card(&after.vram.promotions, &before.vram.promotions);
+        self.gpu_uses = by_card(&after.vram.uses, &before.vram.uses);
+    }
+}
+
+struct Progress {
+    reply: Reply,
+    events: Vec<Event>,
+    generation: Generation,
+    first_token: Option<Instant>,
+    error: Option<Error>,
+}
+
+/// The scheduler has one end of it, and the caller the other.
+#[derive(Clone)]
+struct Shared(Arc<Mutex<Progress>>);
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, Progress> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Client for Shared {
+    fn is_present(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+
+    fn start(&mut self, reused_tokens: usize) {
+        self.lock().generation.prefill_tokens -= reused_tokens;
+    }
+
+    fn tokens_left(&self) -> usize {
+        self.lock().reply.tokens_left()
+    }
+
+    fn next_token(&mut self, logits: &[f32]) -> Option<u32> {
+        let Progress { reply, events, generation, first_token, error } = &mut *self.lock();
+        let next = reply.advance(logits, events);
+        first_token.get_or_insert_with(Instant::now);
+        generation.tokens.extend(reply.written());
+        match next {
+            Ok(Next::Token(token)) => return Some(token),
+            Ok(Next::End(finish)) => generation.finish = Some(finish),
+            Err(cause) => *error = Some(cause),
+        }
+        None
+    }
+
+    fn verified(&mut self, drafts: Drafts) {
+        self.lock().generation.drafts += drafts;
+    }
+
+    fn end(self: Box<Self>, ending: Ending) {
+        if let (Ending::ContextFull, Progress { reply, events, .. }) = (ending, &mut *self.lock()) {
+            reply.cut_short(events);
+        }
+    }
+}
+
+/// What an engine has computed of the replies so far. Anything else that feeds the engine, warmup too, voids it.
+#[derive(Default)]
+pub struct Generator {
+    scheduler: Option<Scheduler>,
+    /// The last prompt and its reply.
+    last: Vec<u32>,
+}
+
+impl Generator {
+    /// Answers `prompt`, reusing what it shares with the last one if the settings made room for that. Events go to
+    /// `emit` after each pass.
     pub fn generate(
         &mut self,
+        engine: &mut Engine,
         prompt: &[u32],
-        sampler: &mut Sampler,
-        end_tokens: &[u32],
-        limit: usize,
-        mut emit: impl FnMut(u32) -> Result<()>,
+        reply: Reply,
+        mut emit: impl FnMut(Event) -> Result<()>,
     ) -> Result<Generation> {
-        // The last token is always computed, for its logits.
-        let reused = self.rewind(shared_length(&self.history, prompt).min(prompt.len().saturating_sub(1)))?;
-        prompt.iter().for_each(|&token| sampler.accept(token));
+        engine.check_tokens(0, prompt)?;
+        self.scheduler.take_if(|_| !engine.caches.capacity.lists_pages);
+        let scheduler = self.scheduler.get_or_insert_with(|| Scheduler::new(engine.limits()));
+        let (is_seeded, most_tokens) =
+            (reply.is_seeded(), reply.tokens_left().min(engine.plan.layout.context));
+        let tokens = Vec::with_capacity(most_tokens);
+        let generation = Generation { tokens, prefill_tokens: prompt.len(), ..Generation::default() };
+        let progress = Progress { reply, events: Vec::new(), generation, first_token: None, error: None };
+        let shared = Shared(Arc::new(Mutex::new(progress)));
+        // A trace has the routing of the last sequence only.
+        let most_reused = shared_length(&std::mem::take(&mut self.last), prompt);
+        let client = Box::new(shared.clone());
+        scheduler.submit(Request {
+            prompt: prompt.to_vec(),
+            marks: Vec::new(),
+            most_reused,
+            is_seeded,
+            client,
+        });
 
-        let (start, before, mut rest) = (Instant::now(), self.tally(), &prompt[reused..]);
-        if !self.checkpoint.1.is_empty() && rest.len() > REWRITTEN_TOKENS {
-            self.feed(rest.split_off(..rest.len() - REWRITTEN_TOKENS).unwrap_or_default())?;
-            self.save_checkpoint()?;
+        let (start, before, mut between) = (Instant::now(), engine.tally(), None);
+        while !scheduler.is_idle() {
+            scheduler.step(engine)?;
+            let mut progress = shared.lock();
+            between = between.or(progress.first_token.map(|_| engine.tally()));
+            progress.events.drain(..).try_for_each(&mut emit)?;
         }
-        let mut token = sampler.sample(self.feed(rest)?)?;
-        let (prefilled, between) = (Instant::now(), self.tally());
-        let mut tokens = Vec::with_capacity(limit.min(self.plan.layout.context));
-        let stop = loop {
-            if end_tokens.contains(&token) {
-                break Stop::End;
-            } else if tokens.len() < limit {
-                tokens.push(token);
-                sampler.accept(token);
-                emit(token)?;
-            }
-            if tokens.len() == limit {
-                break Stop::Limit;
-            } else if self.history.len() == self.plan.layout.context {
-                break Stop::ContextFull;
-            }
-            token = sampler.sample(self.feed(&[token])?)?;
-        };
 
-        let after = self.tally();
-        let uses = after.uses - between.uses;
-        let by_card = |after: &[u64], before: &[u64]| -> Vec<u64> {
-            after
-                .iter()
-                .zip(before)
-                .map(|(after, before)| after - before)
-                .take(self.devices.gpus.len())
-                .collect()
-        };
-        Ok(Generation {
-            tokens,
-            stop,
-            prefill_tokens: prompt.len() - reused,
-            prefill_seconds: (prefilled - start).as_secs_f64(),
-            decode_tokens: self.history.len() - prompt.len(),
-            decode_seconds: prefilled.elapsed().as_secs_f64(),
-            decode_hit_rate: if uses == 0 { 1.0 } else { (after.hits - between.hits) as f64 / uses as f64 },
-            disk_bytes: after.disk_bytes - before.disk_bytes,
-            decode_vram_hit_rate: by_card(&after.vram.uses, &between.vram.uses).iter().sum::<u64>() as f64
-                / uses.max(1) as f64,
-            promotions: by_card(&after.vram.promotions, &before.vram.promotions),
-            gpu_uses: by_card(&after.vram.uses, &before.vram.uses),
-        })
+        let Progress { reply, generation, first_token, error, .. } = &mut *shared.lock();
+        error.take().map_or(Ok(()), Err)?;
+        let first_token = first_token.unwrap_or(start);
+        (generation.prefill_time, generation.decode_time) = (first_token - start, first_token.elapsed());
+        generation.decode_tokens = reply.tokens().saturating_sub(1);
+        generation
+            .count_experts([before, between.unwrap_or(before), engine.tally()], engine.devices.gpus.len());
+        self.last = [prompt, &generation.tokens].concat();
+        Ok(std::mem::take(generation))
     }
 }

@@ -7,6 +7,7 @@ mod generate;
 pub mod reply;
 pub mod sampling;
 mod setup;
+pub mod speculation;
 mod status;
 mod warmup;
 
@@ -17,16 +18,16 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use batching::{Limits, Runner};
 pub use costs::{TokenCosts, measure_peaks};
-pub use generate::{Generation, Stop};
+pub use generate::{Generation, Generator};
 pub use setup::Source;
 pub use status::ExpertMap;
 pub use warmup::{Reach, WarmupReport};
 
 use crate::backend::cuda::Gpu;
-use crate::backend::{Devices, Exchange, Routing};
+use crate::backend::{Device, Devices, Exchange, Routing};
 use crate::error::{Result, fail};
 use crate::host;
-use crate::ledger::{Block, Ledger};
+use crate::ledger::Ledger;
 use crate::model::{Caches, Model, Part, Pass, Run, Steering};
 use crate::placement::Plan;
 use crate::residency::{Pager, Profile, Store, Tally};
@@ -60,12 +61,12 @@ pub struct Engine {
     profile: Profile,
     routings: [Routing; 2],
     caches: Caches,
-    prompt_cache_bytes: u64,
-    /// The tokens that were fed to the first sequence. A scheduler keeps its own account.
-    history: Vec<u32>,
-    /// Its state after so many of them, or after none.
-    checkpoint: (usize, Block<u8>),
-    /// Their routing, if it is being recorded: `[tokens, routed layers, top_k]`.
+    limits: Limits,
+    /// The tokens that [`Engine::feed`] has given the first sequence. A scheduler keeps its own account.
+    length: usize,
+    /// Where its last run began.
+    last_position: usize,
+    /// Its routing, if that is being recorded: `[tokens, routed layers, top_k]`.
     trace: Option<Vec<u16>>,
 }
 
@@ -87,7 +88,7 @@ impl Engine {
             }
         };
         let mut ledger = Ledger::real(nodes.len() <= 1);
-        let setup::Parts { mut devices, model, caches, checkpoint, routings, arena } =
+        let setup::Parts { mut devices, model, caches, routings, arena } =
             source.set_up(settings, resources, layout, mapping.clone(), &mut ledger)?;
         debug_assert!(ledger.lines().eq(plan.price.host.lines()));
         if !model.unknown_keys.is_empty() {
@@ -123,11 +124,21 @@ impl Engine {
         meter.total_bytes.fetch_add(devices.cpu.dense().total_bytes() + gpu_bytes, Ordering::Relaxed);
         devices.cpu.dense().load(files, pager.idle_reader()?)?;
         devices.gpus.iter_mut().try_for_each(|gpu| gpu.load(is_pinned, &meter.bytes))?;
-        let history = Vec::with_capacity(layout.context);
         let trace =
             settings.trace.then(|| Vec::with_capacity(layout.context * table.grid.layers * table.grid.top_k));
-        let (prompt_cache_bytes, checkpoint) =
-            (setup::prompt_cache_bytes(settings, resources), (0, checkpoint));
+        let limits = Limits {
+            context: layout.context,
+            batch: layout.batch,
+            sequences: caches.capacity.sequences,
+            pages: caches.capacity.pages(),
+            page_bytes: caches.bytes(Part::Page(0)),
+            state_bytes: caches.bytes(Part::State(0)),
+            cache_bytes: setup::prompt_cache_bytes(settings, resources, &caches),
+            vocabulary: model.vocabulary(),
+            logit_rows: model.logit_rows(),
+            speculation: settings.speculation,
+            estimate: source.estimate(model.stages.iter().all(|stage| stage.device != Device::Cpu)),
+        };
         Ok(Self {
             source,
             plan,
@@ -137,9 +148,9 @@ impl Engine {
             profile,
             routings,
             caches,
-            prompt_cache_bytes,
-            history,
-            checkpoint,
+            limits,
+            length: 0,
+            last_position: 0,
             trace,
         })
     }
@@ -177,37 +188,14 @@ impl Engine {
         self.profile.save(self.pager.counts());
     }
 
-    /// Saves the sequence's state, if it has one and the settings made room, so that it can be rewound to here.
-    pub fn save_checkpoint(&mut self) -> Result<()> {
-        let (length, state) = &mut self.checkpoint;
-        if !state.is_empty() {
-            *length = 0;
-            self.caches.exchange(&mut self.devices, Part::State(0), Exchange::Save(state))?;
-            *length = self.history.len();
-        }
-        Ok(())
-    }
-
-    /// Forgets all but the first `length` tokens, and returns how many are left. A model with a state goes back
-    /// further: to the checkpoint, or to the start.
-    pub fn rewind(&mut self, mut length: usize) -> Result<usize> {
-        if length < self.history.len() && self.caches.bytes(Part::State(0)) > 0 {
-            let (saved, state) = &mut self.checkpoint;
-            *saved = if *saved > length { 0 } else { *saved };
-            length = *saved;
-            if length > 0 {
-                self.caches.exchange(&mut self.devices, Part::State(0), Exchange::Restore(state))?;
-            }
-        }
-        self.history.truncate(length);
-        let grid = self.source.table.grid;
-        self.trace.iter_mut().for_each(|trace| trace.truncate(self.history.len() * grid.layers * grid.top_k));
-        Ok(self.history.len())
+    /// Has the next tokens follow the first `length`. Unless that is 0, restoring a state is left to the caller.
+    pub fn seek(&mut self, length: usize) {
+        self.length = length;
     }
 
     /// Appends `tokens`, which must be some, and returns the logits after the last.
     pub fn feed(&mut self, tokens: &[u32]) -> Result<&[f32]> {
-        self.check_room(tokens)?;
+        self.check_tokens(self.length, tokens)?;
         let mut last = 0;
         for batch in tokens.chunks(self.plan.layout.batch) {
             self.forward(batch, 1)?;
@@ -223,7 +211,7 @@ impl Engine {
         first_wanted: usize,
         mut visit: impl FnMut(usize, &[f32]) -> Result<()>,
     ) -> Result<()> {
-        self.check_room(tokens)?;
+        self.check_tokens(self.length, tokens)?;
         let (batch_tokens, vocabulary, step) =
             (self.plan.layout.batch, self.vocabulary(), self.model.logit_rows());
         for (batch, start) in tokens.chunks(batch_tokens).zip((0..).step_by(batch_tokens)) {
@@ -239,30 +227,59 @@ impl Engine {
         Ok(())
     }
 
-    fn check_room(&self, tokens: &[u32]) -> Result<()> {
+    /// Appends `tokens` a batch at a time. Before each, the MTP block is given that batch's tokens one by one as if
+    /// it had drafted them, and `visit` is shown its logits.
+    pub fn draft_each(&mut self, tokens: &[u32], mut visit: impl FnMut(&[f32]) -> Result<()>) -> Result<()> {
+        self.check_tokens(self.length, tokens)?;
+        for batch in tokens.chunks(self.plan.layout.batch) {
+            for (position, &token) in (self.length..).zip(batch) {
+                self.draft(&[Run { sequence: 0, position, tokens: 1, pages: &[] }], &[token], &mut visit)?;
+            }
+            self.forward(batch, 1)?;
+        }
+        Ok(())
+    }
+
+    /// Refuses tokens that the model lacks, or has no room for after `length` others.
+    fn check_tokens(&self, length: usize, tokens: &[u32]) -> Result<()> {
         let vocabulary = self.vocabulary();
-        self.plan.check_length(if tokens.is_empty() { 0 } else { self.history.len() + tokens.len() })?;
+        self.plan.check_length(if tokens.is_empty() { 0 } else { length + tokens.len() })?;
         if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
             fail!(Input, "there is no token {token}: this model's ids go from 0 to {}", vocabulary - 1);
         }
         Ok(())
     }
 
-    /// One batch by the routers' own choice. Logits can then be had for its last `wanted` tokens.
+    /// Appends one batch. Logits can then be had for its last `wanted` tokens.
     fn forward(&mut self, tokens: &[u32], wanted: usize) -> Result<()> {
-        let (grid, position) = (self.source.table.grid, self.history.len());
-        let mut trace = self.trace.take();
-        let cells = trace.as_mut().map(|trace| {
-            let start = trace.len();
-            trace.resize(start + tokens.len() * grid.layers * grid.top_k, 0);
-            &mut trace[start..]
-        });
-        let wanted = if cells.is_some() { tokens.len() } else { wanted };
-        let run = Run { sequence: 0, position, tokens: tokens.len(), pages: &[] };
-        let result = self.pass(&[run], tokens, wanted, Steering::Routers { trace: cells });
-        self.trace = trace;
-        self.history.extend(tokens);
-        result.inspect_err(|_| _ = self.rewind(position))
+        let run = Run { sequence: 0, position: self.length, tokens: tokens.len(), pages: &[] };
+        self.route(&[run], tokens, wanted).map(|()| self.length += tokens.len())
+    }
+
+    /// A pass by the routers' own choice, which goes into the trace.
+    fn route(&mut self, runs: &[Run], tokens: &[u32], wanted: usize) -> Result<()> {
+        let Some(mut trace) = self.trace.take() else {
+            return self.pass(runs, tokens, wanted, Steering::Routers { trace: None });
+        };
+        let (position, width) = (runs[0].position, self.trace_width());
+        trace.resize((position + tokens.len()) * width, 0);
+        let steering = Steering::Routers { trace: Some(&mut trace[position * width..]) };
+        let result = self.pass(runs, tokens, tokens.len(), steering);
+        (self.trace, self.last_position) = (Some(trace), position);
+        result
+    }
+
+    fn trace_width(&self) -> usize {
+        self.source.table.grid.layers * self.source.table.grid.top_k
+    }
+
+    /// An engine that lists no pages has one sequence, which a scheduler must start afresh for each prompt. Its pages
+    /// are then in order, as the model takes them to be.
+    fn with_known_pages<'a>(&self, runs: &'a [Run<'a>], unlisted: &'a mut Option<Run<'a>>) -> &'a [Run<'a>] {
+        match self.caches.capacity.lists_pages {
+            true => runs,
+            false => std::slice::from_ref(unlisted.insert(Run { pages: &[], ..runs[0] })),
+        }
     }
 
     fn pass(&mut self, runs: &[Run], tokens: &[u32], wanted: usize, steering: Steering) -> Result<()> {
@@ -287,26 +304,45 @@ impl Engine {
 
 impl Runner for Engine {
     fn limits(&self) -> Limits {
-        let capacity = self.caches.capacity;
-        Limits {
-            context: capacity.context,
-            batch: self.plan.layout.batch,
-            sequences: capacity.sequences,
-            pages: capacity.pages(),
-            page_bytes: self.caches.bytes(Part::Page(0)),
-            state_bytes: self.caches.bytes(Part::State(0)),
-            cache_bytes: self.prompt_cache_bytes,
-        }
+        self.limits
     }
 
     fn run(&mut self, runs: &[Run], tokens: &[u32], wanted: &[usize]) -> Result<&[f32]> {
         let from_first_wanted = wanted.first().map_or(1, |first| tokens.len() - first);
-        self.pass(runs, tokens, from_first_wanted, Steering::Routers { trace: None })?;
+        self.route(self.with_known_pages(runs, &mut None), tokens, from_first_wanted)?;
         let stretches = wanted.chunk_by(|a, b| a + 1 == *b).map(|rows| rows[0]..rows[0] + rows.len());
         if wanted.is_empty() { Ok(&[]) } else { self.logits(stretches) }
     }
 
     fn exchange(&mut self, part: Part, bytes: Exchange) -> Result<()> {
         self.caches.exchange(&mut self.devices, part, bytes)
+    }
+
+    fn draft(
+        &mut self,
+        runs: &[Run],
+        tokens: &[u32],
+        visit: impl FnOnce(&[f32]) -> Result<()>,
+    ) -> Result<()> {
+        let mut unlisted = None;
+        let (runs, steering) =
+            (self.with_known_pages(runs, &mut unlisted), Steering::Routers { trace: None });
+        let Self { devices, pager, routings, .. } = self;
+        let mut pass = Pass { devices, pager, routings, steering, runs, tokens: tokens.len() };
+        let result = self.model.draft(&mut pass, &self.source.files, &self.caches, tokens).and_then(visit);
+        if result.is_err() {
+            self.pager.abandon_batch();
+        }
+        self.pager.finish_draft(tokens.len()).and(result)
+    }
+
+    fn hold(&mut self, sequence: usize) {
+        self.model.hold(&mut self.caches, sequence);
+    }
+
+    fn keep(&mut self, sequence: usize, tokens: usize) -> Result<()> {
+        let cells = (self.last_position + tokens) * self.trace_width();
+        self.trace.iter_mut().for_each(|trace| trace.truncate(cells));
+        self.model.keep(&mut self.devices, &mut self.caches, sequence, tokens)
     }
 }

@@ -2,17 +2,19 @@
 
 use std::sync::Arc;
 
+use super::batching::saving_cost;
+use super::speculation::Lookup;
 use crate::backend::cpu::{Cpu, Threads};
 use crate::backend::cuda::Gpu;
 use crate::backend::{Devices, Routing};
 use crate::error::Result;
 use crate::host::Machine;
-use crate::ledger::{Block, Item, Ledger};
-use crate::model::{Caches, Capacity, Loader, Model, Part};
+use crate::ledger::{Item, Ledger};
+use crate::model::{Caches, Capacity, Drafting, Loader, Model, Part};
 use crate::placement::{Cards, Layout, Plan, Planner, Price, Resources};
 use crate::quant::TensorType;
 use crate::residency::{Arena, ExpertTable, Policy, Promoter};
-use crate::settings::{Settings, Tier};
+use crate::settings::{MAX_DRAFT, Settings, Tier};
 use crate::size::{GIB, MIB};
 use crate::storage::{DenseWeights, Files, Mapping};
 use crate::text;
@@ -34,12 +36,17 @@ const HUGE_PAGE_BYTES: u64 = 2 * MIB;
 const PROMPT_CACHE_PARTS: u64 = 32;
 const USUAL_PROMPT_CACHE_BYTES: u64 = 8 * GIB;
 
-pub(super) fn prompt_cache_bytes(settings: &Settings, resources: &Resources) -> u64 {
+pub(super) fn prompt_cache_bytes(settings: &Settings, resources: &Resources, caches: &Caches) -> u64 {
     let usual = USUAL_PROMPT_CACHE_BYTES.min(resources.budget_bytes / PROMPT_CACHE_PARTS);
-    settings.serving.map_or(0, |serving| serving.cache_bytes.unwrap_or(usual))
+    match (settings.serving, caches.bytes(Part::State(0))) {
+        (Some(serving), _) => serving.cache_bytes.unwrap_or(usual),
+        (None, state_bytes @ 1..) if settings.reuses_prompts => saving_cost(state_bytes),
+        (None, _) => 0,
+    }
 }
 
 /// A model's files, and what their headers say of its experts.
+#[derive(Clone)]
 pub struct Source {
     pub files: Arc<Files>,
     pub table: Arc<ExpertTable>,
@@ -49,16 +56,24 @@ pub(super) struct Parts {
     pub devices: Devices,
     pub model: Model,
     pub caches: Caches,
-    /// Room for one state, if the settings ask for that.
-    pub checkpoint: Block<u8>,
     pub routings: [Routing; 2],
     pub arena: Option<Arena>,
 }
 
 impl Source {
     pub fn open(path: &std::path::Path) -> Result<Self> {
+        Self::open_for(path, &Settings::default())
+    }
+
+    /// With the experts of the MTP block, if the settings draft with it.
+    pub fn open_for(path: &std::path::Path, settings: &Settings) -> Result<Self> {
         let files = Files::open(path)?;
-        Ok(Self { table: Arc::new(ExpertTable::read(&files.gguf)?), files: Arc::new(files) })
+        let read = if settings.speculation.head.is_some() {
+            ExpertTable::read_with_draft
+        } else {
+            ExpertTable::read
+        };
+        Ok(Self { table: Arc::new(read(&files.gguf)?), files: Arc::new(files) })
     }
 
     /// The context that the model was trained for.
@@ -115,20 +130,28 @@ impl Source {
         });
         let mut devices = Devices::new(cpu, gpus.collect());
         let sequences = settings.serving.map_or(1, |serving| serving.sequences);
-        let logit_rows = if settings.all_logits { LOGIT_ROWS } else { sequences }.min(layout.batch);
-        let loader =
+        let (head, tokens) = (settings.speculation.head, settings.speculation.most_tokens());
+        // The sequences share the rows of one longest draft.
+        let decode_rows = sequences + MAX_DRAFT.min(sequences * tokens);
+        let logit_rows = if settings.all_logits { LOGIT_ROWS } else { decode_rows }.min(layout.batch);
+        let mut loader =
             Loader::new(&self.files, &self.table, &mut devices, &layout.gpus.stages, ledger, layout.batch)?;
+        let types = head.map(|head| head.cache_types).unwrap_or_default();
+        loader.drafting = Drafting { tokens, head: head.is_some(), types };
         let mut model = Model::load(loader, logit_rows)?;
-        let (context, lists_pages) = (layout.context, settings.serving.is_some());
+        let (context, lists_pages) = (layout.context, settings.serving.is_some() || settings.reuses_prompts);
         let capacity = Capacity { context, sequences, lists_pages, types: settings.cache_types };
         let caches = model.new_caches(capacity, &mut devices, ledger)?;
         devices.commit(ledger)?;
-        let state_bytes = if settings.keeps_checkpoint { caches.bytes(Part::State(0)) } else { 0 };
-        let checkpoint = ledger.allocate(Item::PromptCache, state_bytes)?;
-        if let Some(serving) = settings.serving {
-            ledger.count(Item::PromptCache, prompt_cache_bytes(settings, resources));
+        ledger.count(Item::PromptCache, prompt_cache_bytes(settings, resources, &caches));
+        if lists_pages {
             // A page passes through the host when it is copied.
             ledger.count(Item::Staging, caches.bytes(Part::Page(0)) as u64);
+        }
+        if settings.speculation.lookup.is_some() {
+            ledger.count(Item::DraftScratch, sequences as u64 * Lookup::bytes(context));
+        }
+        if let Some(serving) = settings.serving {
             ledger.count(
                 Item::Program,
                 serving.own_bytes + serving.own_bytes_per_word * model.vocabulary() as u64,
@@ -164,6 +187,6 @@ impl Source {
         }
         ledger.count(Item::Program, PROGRAM_BYTES + text::memory_bytes(&gguf.metadata));
         ledger.count(Item::Program, model.vocabulary() as u64 * BYTES_PER_WORD);
-        Ok(Parts { devices, model, caches, checkpoint, routings, arena })
+        Ok(Parts { devices, model, caches, routings, arena })
     }
 }

@@ -28,18 +28,22 @@ pub enum Reach {
     All,
 }
 
+/// How far a warmup came.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct WarmupReport {
+    /// The model's routed experts.
     pub experts_total: usize,
+    /// Those that were read and run.
     pub experts_run: usize,
-    /// By the kernel's word. `None` if it will not say.
+    /// Those in memory, by the kernel's word. `None` if it will not say.
     pub experts_resident: Option<usize>,
 }
 
 impl Engine {
     /// It overwrites what the sequences have seen.
     pub fn warm(&mut self, reach: Reach, meter: &Meter) -> Result<WarmupReport> {
-        self.rewind(0)?;
+        self.seek(0);
         let (table, grid) = (&self.source.table, self.source.table.grid);
         let (promotions, mut kept) = self.pager.worth_keeping();
         if reach == Reach::AtHand && promotions.len() + kept.len() < grid.count() {

@@ -3,11 +3,11 @@
 
 use super::cards::CardBudget;
 use super::rules::Rules;
-use super::{KV_CACHE_PARTS, Layout, PAGING_BATCH, Planner, Price, SCRATCH_PARTS, largest};
+use super::{KV_CACHE_PARTS, Layout, PAGING_BATCH, Planner, Price, SCRATCH_PARTS, cache_bytes, largest};
 use crate::backend::Device;
 use crate::backend::cuda::{ExpertRoom, FEW_TOKENS};
 use crate::error::{Result, fail};
-use crate::ledger::Item;
+use crate::ledger::{Item, Ledger};
 use crate::model::Stage;
 use crate::residency::{ExpertTable, LayerCards, SlotSize, VramSlots};
 use crate::settings::USUAL_BATCH;
@@ -71,7 +71,7 @@ pub struct GpuPlanner<'a> {
 impl<'a> GpuPlanner<'a> {
     pub fn new(planner: &'a Planner<'a>, layout: &Layout) -> Result<Self> {
         let (cards, stages) = (&planner.resources.cards, (planner.price)(layout)?.stages);
-        let rules = Rules::new(&planner.settings.gpus, cards, planner.gguf, planner.table, &stages)?;
+        let rules = Rules::new(planner.settings, cards, planner.gguf, planner.table, &stages)?;
         Ok(Self { planner, cards: &cards.budgets, rules })
     }
 
@@ -96,8 +96,7 @@ impl<'a> GpuPlanner<'a> {
                 resources.budget_bytes.saturating_add(resources.cards.total_bytes()) / KV_CACHE_PARTS;
             let context = self.planner.largest_context(layout, floor, |candidate| {
                 let (gpus, price) = self.split(candidate, false)?;
-                let kv_bytes: u64 =
-                    price.gpus.iter().chain([&price.host]).map(|ledger| ledger.bytes(Item::KvCache)).sum();
+                let kv_bytes: u64 = price.gpus.iter().chain([&price.host]).map(cache_bytes).sum();
                 Ok(on_cpu(&gpus) <= fewest_on_cpu
                     && (kv_bytes <= kv_limit || holds_all(&self.with_slots(gpus, &price))))
             })?;
@@ -107,39 +106,38 @@ impl<'a> GpuPlanner<'a> {
         let (gpus, price) = self.split(layout, false)?;
         // An upload pays only with enough tokens an expert.
         let streams = !holds_all(&self.with_slots(gpus, &price));
-        let batch_alone = layout.batch;
-        layout.batch =
+        let floor = layout.batch.min(USUAL_BATCH / 4);
+        let mut batch =
             self.planner.batch_up_to(if streams { PAGING_BATCH } else { USUAL_BATCH }, layout.context);
         loop {
-            let (gpus, price) = self.split(layout, streams)?;
-            let is_usable = |card: usize| gpus.has_work(card) || self.cards[card].budget_bytes == 0;
-            let is_good = scratch_is_modest(&price) && (0..self.cards.len()).all(is_usable);
-            let is_smallest = layout.batch <= USUAL_BATCH / 4
-                && (0..self.cards.len()).any(|card| gpus.has_work(card))
-                || layout.batch == 1;
-            if is_good || is_smallest || settings.batch.is_some() {
-                layout.gpus = gpus;
-                if self.is_pointless(layout, &price, batch_alone) {
-                    layout.batch = batch_alone;
-                    layout.gpus.roles.fill(Role::default());
-                    layout.gpus.stages.fill(Device::Cpu);
-                }
+            let (gpus, price) = self.split(&Layout { batch, ..layout.clone() }, streams)?;
+            let has_work = (0..self.cards.len()).any(|card| gpus.has_work(card));
+            let is_last = batch == 1 || settings.batch.is_some();
+            if !has_work && is_last || has_work && batch < floor && self.is_trifling(&gpus, &price) {
+                let (stages, roles) =
+                    (vec![Device::Cpu; gpus.stages.len()], vec![Role::default(); gpus.roles.len()]);
+                layout.gpus = GpuLayout { stages, roles, ..gpus };
                 return Ok(());
             }
-            layout.batch = layout.batch.next_power_of_two() / 2;
+            let is_usable = |card: usize| gpus.has_work(card) || self.cards[card].budget_bytes == 0;
+            let is_good = scratch_is_modest(&price) && (0..self.cards.len()).all(is_usable);
+            if has_work && (is_good || is_last || batch <= USUAL_BATCH / 4) {
+                (layout.batch, layout.gpus) = (batch, gpus);
+                return Ok(());
+            }
+            batch = batch.next_power_of_two() / 2;
         }
     }
 
-    /// Whether the cards have no work, or too little to be worth what their tiny batch would cost the CPU.
-    fn is_pointless(&self, layout: &Layout, price: &Price, batch_alone: usize) -> bool {
-        let (gpus, cards) = (self.with_slots(layout.gpus.clone(), price), 0..self.cards.len());
-        let dense_bytes: u64 = price.gpus.iter().map(|ledger| ledger.bytes(Item::DenseWeights)).sum();
-        let held_bytes =
-            dense_bytes + cards.clone().map(|card| gpus.slots.size_on(card).expert_bytes).sum::<u64>();
+    /// Whether the cards hold too little to be worth what a tiny batch would cost the CPU.
+    fn is_trifling(&self, gpus: &GpuLayout, price: &Price) -> bool {
+        let slots = self.with_slots(gpus.clone(), price).slots;
+        let held = |(card, ledger): (usize, &Ledger)| {
+            ledger.bytes(Item::DenseWeights) + slots.size_on(card).expert_bytes
+        };
         let is_asked_for = self.rules.stages.iter().flatten().any(|device| device.card().is_some());
-        let is_trifling = held_bytes < self.planner.file_bytes / TRIFLING_PARTS && !is_asked_for;
-        cards.into_iter().all(|card| !gpus.has_work(card))
-            || is_trifling && layout.batch < batch_alone.min(USUAL_BATCH / 4)
+        price.gpus.iter().enumerate().map(held).sum::<u64>() < self.planner.file_bytes / TRIFLING_PARTS
+            && !is_asked_for
     }
 
     /// Gives the cards their slots, once the host has had its say on the context and the batch.

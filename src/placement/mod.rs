@@ -103,7 +103,11 @@ impl Planner<'_> {
         let context = match settings.context {
             Some(0) => self.trained_context,
             Some(context) => context,
-            None => self.trained_context.min(USUAL_CONTEXT),
+            None => {
+                // The largest floor only says that the context must not shrink.
+                let floor = settings.smallest_context.filter(|&floor| floor < usize::MAX);
+                self.trained_context.min(USUAL_CONTEXT.max(floor.unwrap_or(0)))
+            }
         };
         if !(1..=MAX_CONTEXT).contains(&context) {
             fail!(
@@ -130,9 +134,7 @@ impl Planner<'_> {
         gpus.iter().try_for_each(|gpus| gpus.place(&mut layout))?;
 
         if settings.context.is_none() && !self.fits(&layout)? {
-            self.shrink_context(&mut layout, |ledger| {
-                ledger.bytes(Item::KvCache) <= budget / KV_CACHE_PARTS
-            })?;
+            self.shrink_context(&mut layout, |ledger| cache_bytes(ledger) <= budget / KV_CACHE_PARTS)?;
         }
         if !(layout.slots.holds_all() && self.fits(&layout)?) {
             layout.tier = settings.tier.unwrap_or(Tier::Pinned);
@@ -229,6 +231,9 @@ impl Planner<'_> {
             Item::RecurrentState,
             Item::PromptCache,
             Item::Scratch,
+            Item::DraftWeights,
+            Item::DraftCache,
+            Item::DraftScratch,
             Item::Experts,
         ];
         let parts = parts.into_iter().filter(|&item| ledger.bytes(item) > 0);
@@ -246,6 +251,11 @@ impl Planner<'_> {
             remedies.join(", or with "),
         )))
     }
+}
+
+/// What grows with the context.
+fn cache_bytes(ledger: &Ledger) -> u64 {
+    ledger.bytes(Item::KvCache) + ledger.bytes(Item::DraftCache)
 }
 
 /// The largest number up to `high` that passes `test`, or `low` if none above it does.

@@ -6,7 +6,7 @@ use crate::error::{Result, fail};
 use crate::gguf::Gguf;
 use crate::model::Stage;
 use crate::residency::ExpertTable;
-use crate::settings::{GpuSettings, Override};
+use crate::settings::{Override, Settings};
 
 /// An override that matches any of these applies to the whole expert, whichever of them the file has.
 const EXPERT_MATRICES: [&str; 4] = ["gate", "up", "down", "gate_up"];
@@ -20,7 +20,7 @@ pub struct Rules {
 
 impl Rules {
     pub fn new(
-        settings: &GpuSettings,
+        Settings { gpus: settings, speculation, .. }: &Settings,
         cards: &Cards,
         gguf: &Gguf,
         table: &ExpertTable,
@@ -52,14 +52,22 @@ impl Rules {
         }
 
         // As in llama.cpp, the head is the first layer to go on a GPU, and then the last blocks.
-        let blocks = stages.iter().filter_map(|stage| stage.block).max().map_or(0, |last| last + 1);
+        let blocks = stages
+            .iter()
+            .filter(|stage| !stage.is_draft)
+            .filter_map(|stage| stage.block)
+            .max()
+            .map_or(0, |last| last + 1);
         let first_on_gpu = (blocks + 1).saturating_sub(settings.layers.unwrap_or(usize::MAX));
         let stage_rule = |stage: &Stage| {
-            target_of(&stage.matrices)
-                .or((stage.block.unwrap_or(blocks) < first_on_gpu).then_some(Device::Cpu))
+            let asked = speculation.head.filter(|_| stage.is_draft).and_then(|head| head.may_use_gpu);
+            // The MTP block has the number after the last, and so goes with the head.
+            let may_use_gpu = asked.unwrap_or(stage.block.unwrap_or(blocks) >= first_on_gpu);
+            target_of(&stage.matrices).or((!may_use_gpu).then_some(Device::Cpu))
         };
         let expert_rule = |block: usize| match target_of(&names_of(block)) {
             Some(Device::Gpu(card)) => 1 << card,
+            None if block >= blocks && speculation.head.is_some_and(|head| head.has_cpu_experts) => 0,
             None if block >= settings.cpu_expert_layers => u32::MAX,
             _ => 0,
         };

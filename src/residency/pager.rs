@@ -237,6 +237,12 @@ impl Pager {
         self.check()
     }
 
+    /// The same for a batch that went through the MTP block alone.
+    pub fn finish_draft(&mut self, tokens: usize) -> Result<()> {
+        self.policy.count_uses(tokens);
+        self.check()
+    }
+
     /// Fails if a mapped file has changed under us.
     pub fn check(&self) -> Result<()> {
         if let Store::PageCache(mapping) = &self.store { mapping.check() } else { Ok(()) }

@@ -158,6 +158,11 @@ impl Policy {
     pub fn batch_finished(&mut self, tokens: usize) {
         self.drop_guesses(Claim::Expected);
         self.heat.advance(tokens);
+        self.count_uses(tokens);
+    }
+
+    /// Event: a batch is through the MTP block. No time passes, since the model has yet to see its tokens.
+    pub fn count_uses(&mut self, tokens: usize) {
         while let Some((expert, uses)) = self.batch_uses.pop() {
             self.reheat(expert, |heat| heat.record(expert, uses as usize, tokens));
         }

@@ -29,6 +29,9 @@ struct Stored {
     tokens: u64,
     /// By routed layer and expert.
     uses: Vec<Vec<u64>>,
+    /// The same for the MTP block, if it was loaded.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    draft_uses: Vec<Vec<u64>>,
 }
 
 /// The part of the format that every version has.
@@ -42,6 +45,7 @@ pub struct Profile {
     path: Option<PathBuf>,
     model: String,
     grid: Grid,
+    own_layers: usize,
     unsaved_notice: Once,
 }
 
@@ -57,7 +61,8 @@ impl Profile {
                 profile_folder().map(|folder| folder.join(format!("profiles/{model}.json")))
             }
         };
-        let mut profile = Self { path, model, grid, unsaved_notice: Once::new() };
+        let own_layers = table.own_layers().len();
+        let mut profile = Self { path, model, grid, own_layers, unsaved_notice: Once::new() };
         let counts = profile.path.take().and_then(|path| {
             let (counts, keep) = match profile.read(&path) {
                 Ok(counts) => (counts, false),
@@ -84,27 +89,35 @@ impl Profile {
             Versioned { version: VERSION } => {}
             Versioned { version } => return Err(Flaw::OtherVersion(version)),
         }
-        let Stored { model, tokens, uses, .. } = serde_json::from_slice(&bytes).map_err(|_| Flaw::Damaged)?;
+        let Stored { model, tokens, uses, draft_uses, .. } =
+            serde_json::from_slice(&bytes).map_err(|_| Flaw::Damaged)?;
         let fits =
             |layer: &Vec<u64>| layer.len() == self.grid.per_layer && layer.iter().all(|&uses| uses <= tokens);
         if model != self.model {
             return Err(Flaw::Stale);
-        } else if tokens > MAX_TOKENS || uses.len() != self.grid.layers || !uses.iter().all(fits) {
+        } else if tokens > MAX_TOKENS
+            || uses.len() != self.own_layers
+            || !uses.iter().chain(&draft_uses).all(fits)
+        {
             return Err(Flaw::Damaged);
         }
-        Ok(Some(Counts { tokens, uses: uses.concat() }))
+        let mut uses = [uses.concat(), draft_uses.concat()].concat();
+        uses.resize(self.grid.count(), 0);
+        Ok(Some(Counts { tokens, uses }))
     }
 
     pub fn save(&self, counts: &Counts) {
         let Some(path) = &self.path else { return };
         let halvings = counts.tokens.div_ceil(MAX_TOKENS).next_power_of_two().ilog2();
         let aged = |layer: &[u64]| layer.iter().map(|uses| uses.min(&counts.tokens) >> halvings).collect();
+        let (uses, draft_uses) = counts.uses.split_at(self.own_layers * self.grid.per_layer);
         let stored = Stored {
             format: FORMAT.into(),
             version: VERSION,
             model: self.model.clone(),
             tokens: counts.tokens >> halvings,
-            uses: counts.uses.chunks(self.grid.per_layer).map(aged).collect(),
+            uses: uses.chunks(self.grid.per_layer).map(aged).collect(),
+            draft_uses: draft_uses.chunks(self.grid.per_layer).map(aged).collect(),
         };
         if let Err(error) = storage::save(path, |out| Ok(serde_json::to_writer(out, &stored)?)) {
             // A chat saves after each answer.
@@ -161,12 +174,12 @@ fn profile_folder() -> Option<PathBuf> {
 fn fingerprint(files: &Files, table: &ExpertTable) -> Result<String> {
     const ROUTER_BYTES: u64 = 1024;
     let mut hash = Sha256::new();
-    for layer in &table.layers {
+    for layer in table.own_layers() {
         let sizes = [layer.block as u64, table.grid.per_layer as u64, layer.expert_bytes()];
         sizes.iter().for_each(|size| hash.update(size.to_le_bytes()));
     }
     let router = |layer: &RoutedLayer| files.gguf.tensor(&format!("blk.{}.ffn_gate_inp.weight", layer.block));
-    if let Some(router) = table.layers.iter().find_map(router) {
+    if let Some(router) = table.own_layers().iter().find_map(router) {
         let mut bytes = vec![0; router.extent.bytes.min(ROUTER_BYTES) as usize];
         files.gguf.read(router.extent, &mut bytes)?;
         hash.update(bytes);

@@ -73,11 +73,29 @@ impl RoutedLayer {
 pub struct ExpertTable {
     pub grid: Grid,
     pub layers: Vec<RoutedLayer>,
+    /// How many of the last of them belong to the MTP block: one at most.
+    pub draft_layers: usize,
 }
 
 impl ExpertTable {
+    /// The experts of the model's own layers.
     pub fn read(gguf: &Gguf) -> Result<Self> {
-        let blocks = gguf.first_draft_block()?.unwrap_or(usize::MAX);
+        Self::of_blocks(gguf, gguf.first_draft_block()?.unwrap_or(usize::MAX))
+    }
+
+    /// With those of its first MTP block too.
+    pub fn read_with_draft(gguf: &Gguf) -> Result<Self> {
+        let Some(block) = gguf.first_draft_block()? else { return Self::read(gguf) };
+        let table = Self::of_blocks(gguf, block + 1)?;
+        Ok(Self { draft_layers: table.layers.iter().filter(|layer| layer.block == block).count(), ..table })
+    }
+
+    /// Without the draft's.
+    pub fn own_layers(&self) -> &[RoutedLayer] {
+        &self.layers[..self.layers.len() - self.draft_layers]
+    }
+
+    fn of_blocks(gguf: &Gguf, blocks: usize) -> Result<Self> {
         let block_of = |tensor: &Tensor| {
             tensor
                 .block()
@@ -102,7 +120,7 @@ impl ExpertTable {
             fail!(Model, "the model routes each token to {top_k} of {per_layer} experts; convert it again");
         }
         let layers = downs.into_iter().map(|(block, down)| routed_layer(gguf, block, down, per_layer));
-        Ok(Self { grid, layers: layers.collect::<Result<_>>()? })
+        Ok(Self { grid, layers: layers.collect::<Result<_>>()?, draft_layers: 0 })
     }
 
     pub fn extents(&self, expert: ExpertId) -> Gated<Extent> {

@@ -96,7 +96,7 @@ impl Fields {
     /// The text of one such part.
     pub fn part_text(mut self) -> Outcome<String> {
         match &*self.require::<String>("type")? {
-            "text" => self.require("text"),
+            kind @ ("text" | "refusal") => self.require(kind),
             other => refuse!("{} is {other:?}, and only text is supported; leave it out", self.name("type")),
         }
     }

@@ -13,6 +13,7 @@ use super::limits::MAX_UNSENT;
 use super::question::Prepared;
 use crate::engine::batching::{Client, Ending, Request};
 use crate::engine::reply::{Event, Finish, Next, Reply};
+use crate::engine::speculation::Drafts;
 use crate::error::Error;
 
 /// What an event takes in the channel, apart from its text.
@@ -30,6 +31,7 @@ pub struct Usage {
     /// Those of them that were not computed again.
     pub cached_tokens: usize,
     pub generated_tokens: usize,
+    drafts: Drafts,
     prefill: Duration,
     decode: Duration,
 }
@@ -48,6 +50,10 @@ impl Usage {
             timings[format!("{name}_ms")] = (1e3 * seconds).into();
             timings[format!("{name}_per_token_ms")] = (1e3 * seconds / timed.max(1) as f64).into();
             timings[format!("{name}_per_second")] = (timed as f64 / seconds.max(1e-9)).into();
+        }
+        if self.drafts.drafted > 0 {
+            timings["draft_n"] = self.drafts.drafted.into();
+            timings["draft_n_accepted"] = self.drafts.accepted.into();
         }
         timings
     }
@@ -104,7 +110,8 @@ impl Order {
             self.refuse(failure);
             return None;
         }
-        Some(Request { prompt: self.tokens, marks: self.marks, client: self.job })
+        let (Self { tokens, marks, job }, most_reused) = (self, usize::MAX);
+        Some(Request { prompt: tokens, marks, most_reused, is_seeded: job.reply.is_seeded(), client: job })
     }
 
     pub fn refuse(self, failure: Failure) {
@@ -162,6 +169,10 @@ impl Client for Job {
         self.server.metrics.queue_seconds.observe(self.arrived.elapsed().as_secs_f64());
     }
 
+    fn tokens_left(&self) -> usize {
+        self.reply.tokens_left()
+    }
+
     fn next_token(&mut self, logits: &[f32]) -> Option<u32> {
         let mut token = None;
         match self.reply.advance(logits, &mut self.events) {
@@ -173,6 +184,10 @@ impl Client for Job {
         self.note_token();
         self.send_events();
         token.filter(|_| self.verdict.is_none())
+    }
+
+    fn verified(&mut self, drafts: Drafts) {
+        self.usage.drafts += drafts;
     }
 
     fn end(mut self: Box<Self>, ending: Ending) {

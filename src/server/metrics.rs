@@ -26,11 +26,13 @@ const GAUGES: [Reading<Status>; 5] = [
     ("prompt_cache_bytes", "Saved pages and states", |status| status.load.saved_bytes),
 ];
 
-const TOTALS: [Reading<(Load, Tally)>; 5] = [
+const TOTALS: [Reading<(Load, Tally)>; 7] = [
     ("batches", "Forward passes", |(load, _)| load.batches),
     ("computed_tokens", "Tokens in those passes", |(load, _)| load.computed_tokens),
     ("reused_tokens", "Tokens of prompts that were not computed again", |(load, _)| load.reused_tokens),
     ("preemptions", "Requests sent back to the queue for want of context", |(load, _)| load.preemptions),
+    ("drafted_tokens", "Tokens that speculation guessed", |(load, _)| load.drafts.drafted),
+    ("accepted_tokens", "Those of them that were right", |(load, _)| load.drafts.accepted),
     ("disk_read_bytes", "Weights read from disk", |(_, tally)| tally.disk_bytes),
 ];
 

@@ -1,6 +1,7 @@
 //! OpenAI's chat completions and text completions, with llama-server's additions.
 
 use std::borrow::Cow;
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use axum::response::{Response, sse};
@@ -49,6 +50,8 @@ struct Choice<'a> {
 #[derive(Serialize)]
 struct Logprobs<'a> {
     content: Vec<Token<'a>>,
+    /// Always null.
+    refusal: (),
     /// The lists that text completions have.
     #[serde(flatten)]
     lists: Option<Value>,
@@ -99,11 +102,22 @@ fn tools(fields: &mut Fields) -> Outcome<Vec<Value>> {
     fields.objects("tools")?.into_iter().map(check).collect()
 }
 
-fn tool_choice(fields: &mut Fields) -> Outcome<ToolChoice> {
-    if fields.peek("tool_choice").is_some_and(Value::is_object) {
-        return Ok(ToolChoice::Named(fields.object("tool_choice")?.object("function")?.require("name")?));
-    }
-    match fields.take::<String>("tool_choice")?.as_deref() {
+/// Takes out of `tools` those that the choice does not allow.
+fn tool_choice(fields: &mut Fields, tools: &mut Vec<Value>) -> Outcome<ToolChoice> {
+    let mode = if fields.peek("tool_choice").is_some_and(Value::is_object) {
+        let mut choice = fields.object("tool_choice")?;
+        if choice.peek("allowed_tools").is_none() {
+            return Ok(ToolChoice::Named(choice.object("function")?.require("name")?));
+        }
+        let mut allowed = choice.object("allowed_tools")?;
+        let name = |mut tool: Fields| tool.object("function")?.require("name");
+        let names = allowed.objects("tools")?.into_iter().map(name).collect::<Outcome<HashSet<String>>>()?;
+        tools.retain(|tool| tool["function"]["name"].as_str().is_some_and(|name| names.contains(name)));
+        allowed.take::<String>("mode")?
+    } else {
+        fields.take("tool_choice")?
+    };
+    match mode.as_deref() {
         None | Some("auto") => Ok(ToolChoice::Auto),
         Some("none") => Ok(ToolChoice::None),
         Some("required") => Ok(ToolChoice::Required),
@@ -178,13 +192,20 @@ impl<const IS_CHAT: bool> OpenAi<IS_CHAT> {
             (false, _) => ("text_completion", "text", answer.content.into()),
         };
         choice[key] = said;
-        let rest =
+        let mut rest =
             json!({ "id": self.id, "object": object, "created": self.created, "model": server.config.name });
+        if self.wants_usage {
+            rest["usage"] = Value::Null;
+        }
         Envelope { rest, choices: vec![Choice { rest: choice, logprobs }] }
     }
 
     fn message(&mut self, Whole { reasoning, content, calls, .. }: Whole, is_whole: bool) -> Value {
-        let mut message = if is_whole { json!({ "role": "assistant", "content": null }) } else { json!({}) };
+        let mut message = if is_whole {
+            json!({ "role": "assistant", "content": null, "refusal": null })
+        } else {
+            json!({})
+        };
         if !content.is_empty() || is_whole && calls.is_empty() {
             message["content"] = content.into();
         }
@@ -236,7 +257,7 @@ impl<const IS_CHAT: bool> OpenAi<IS_CHAT> {
                 "text_offset": content.iter().map(offset).collect::<Vec<_>>(),
             })
         });
-        (!content.is_empty()).then_some(Logprobs { content, lists })
+        (!content.is_empty()).then_some(Logprobs { content, refusal: (), lists })
     }
 }
 
@@ -250,7 +271,8 @@ impl<const IS_CHAT: bool> Api for OpenAi<IS_CHAT> {
         options.logprobs = alternatives(fields)?;
         options.schema = schema(fields)?.or(options.schema.take());
         if IS_CHAT {
-            (options.tools, options.tool_choice) = (tools(fields)?, tool_choice(fields)?);
+            options.tools = tools(fields)?;
+            options.tool_choice = tool_choice(fields, &mut options.tools)?;
             options.parallel_tool_calls = fields.take("parallel_tool_calls")?.unwrap_or(true);
         }
         let api = Self {

@@ -10,8 +10,6 @@ use crate::engine::sampling::Sampling;
 use crate::size::KIB;
 use crate::text::{Chat, Special, Tokenizer};
 
-const MAX_STOPS: usize = 64;
-const MAX_STOP_BYTES: usize = 1024;
 /// A longer text is first counted in pieces of this size, so that one far beyond the context costs little memory.
 const PIECE_BYTES: usize = 256 * KIB as usize;
 /// A cut between two pieces adds fewer tokens than this.
@@ -145,17 +143,10 @@ fn sampling(fields: &mut Fields, usual: Sampling) -> Outcome<Sampling> {
 }
 
 fn stops(fields: &mut Fields) -> Outcome<Vec<String>> {
-    let mut stops: Vec<String> = match fields.peek("stop") {
+    Ok(match fields.peek("stop") {
         Some(Value::String(_)) => vec![fields.require("stop")?],
         _ => fields.take_any(&["stop", "stop_sequences"])?.unwrap_or_default(),
-    };
-    stops.retain(|stop| !stop.is_empty());
-    if stops.len() > MAX_STOPS || stops.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
-        refuse!(
-            "the limit is {MAX_STOPS} stop strings of {MAX_STOP_BYTES} bytes; send fewer or shorter ones"
-        );
-    }
-    Ok(stops)
+    })
 }
 
 /// OpenAI's object from ids to numbers, or llama-server's list of pairs, in which `false` bans a token.

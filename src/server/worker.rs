@@ -199,8 +199,7 @@ impl Worker<'_> {
             if next.is_some() {
                 continue;
             } else if last_work.elapsed() >= sleep_after {
-                let Source { files, table } = engine.source();
-                return Ok(Rest::Sleep(Source { files: Arc::clone(files), table: Arc::clone(table) }));
+                return Ok(Rest::Sleep(engine.source().clone()));
             }
             if has_new_heat && last_save.elapsed() >= SAVE_INTERVAL {
                 engine.save_profile();

@@ -2,9 +2,10 @@
 
 use serde_json::{Value, json};
 
+use crate::support::machine::{MADE_UP, Machine};
 use crate::support::model::Model;
 use crate::support::sandbox::{Sandbox, npy_parts};
-use crate::support::{assert_mentions, number};
+use crate::support::{assert_mentions, between, number};
 
 const VOCABULARY: usize = 320;
 
@@ -163,6 +164,8 @@ fn a_wrong_flag_exits_with_2_and_is_named() {
 fn wrong_input_exits_with_1_and_names_the_remedy() {
     let sandbox = Sandbox::new(&Model::small());
     sandbox.generate("-c 2").fails(&["the context holds 2", "-c"]);
+    sandbox.write("blank.txt", " \r\n");
+    sandbox.on_model("run -f blank.txt").fails(&["blank.txt is empty"]);
     sandbox.on_model("run -f absent.txt").fails(&["absent.txt"]);
     sandbox
         .on_model("logits --tokens tokens.json --out absent/out.npy")
@@ -172,6 +175,28 @@ fn wrong_input_exits_with_1_and_names_the_remedy() {
         sandbox.on_model("logits --tokens tokens.json --out logits.npy").fails(&[part]);
         assert!(!sandbox.path("logits.npy").exists());
     }
+}
+
+#[test]
+fn completions_know_the_commands_and_their_flags() {
+    let sandbox = Sandbox::new(&Model::small());
+    for shell in ["bash", "zsh", "fish"] {
+        let script = sandbox.preheat(&format!("completions {shell}")).succeeds().stdout;
+        assert_mentions(&script, &["warmup", "expert-ram", "draft-mtp"]);
+    }
+    assert!(sandbox.preheat("completions bash").into_closed_pipe().status.success());
+    assert_mentions(&sandbox.preheat("completions dos").exits_with(2).stderr, &["bash"]);
+}
+
+#[test]
+fn doctor_says_that_an_amd_card_is_not_supported() {
+    let sandbox = Sandbox::new(&Model::small());
+    let card = "sys/bus/pci/devices/0000:03:00.0";
+    Machine::new(&sandbox, 2)
+        .file(&format!("{card}/vendor"), "0x1002")
+        .file(&format!("{card}/class"), "0x030000");
+    let report = sandbox.on_model(&format!("doctor {MADE_UP}")).succeeds().stdout;
+    assert_mentions(between(&report, "AMD card", "\n"), &["only NVIDIA"]);
 }
 
 #[test]

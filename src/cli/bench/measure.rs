@@ -7,10 +7,13 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde::Serialize;
 
+use crate::backend::Exchange;
 use crate::backend::cpu::Peaks;
 use crate::engine::Engine;
+use crate::engine::batching::Runner;
 use crate::error::Result;
 use crate::ledger::Item;
+use crate::model::Part;
 
 const SIGNIFICANT_DIGITS: u8 = 3;
 
@@ -77,11 +80,23 @@ pub struct Bench<'a> {
     fed: usize,
     /// The tokens in the context that earlier tests left as their depth.
     depth: usize,
+    /// The sequence's state after them, if the model has one.
+    state: Vec<u8>,
 }
 
 impl<'a> Bench<'a> {
     pub fn new(engine: &'a mut Engine, limits: Limits, text: &'a [u32]) -> Self {
-        Self { engine, limits, text, random: ChaCha8Rng::seed_from_u64(0), fed: 0, depth: 0 }
+        let state = vec![0; engine.limits().state_bytes];
+        Self { engine, limits, text, random: ChaCha8Rng::seed_from_u64(0), fed: 0, depth: 0, state }
+    }
+
+    fn return_to_depth(&mut self) -> Result<()> {
+        self.engine.seek(self.depth);
+        if self.depth == 0 {
+            Ok(())
+        } else {
+            self.engine.exchange(Part::State(0), Exchange::Restore(&self.state))
+        }
     }
 
     /// Feeds so many tokens, and returns the seconds that it took.
@@ -98,10 +113,14 @@ impl<'a> Bench<'a> {
     }
 
     pub fn measure(&mut self, test: Test, repetitions: usize) -> Result<Measurement> {
-        let kept = self.engine.rewind(self.depth.min(test.n_depth))?;
-        if test.n_depth > kept {
-            self.feed(test.n_depth - kept)?;
-            self.engine.save_checkpoint()?;
+        if test.n_depth < self.depth {
+            // A state cannot be wound back.
+            self.depth = if self.state.is_empty() { test.n_depth } else { 0 };
+        }
+        self.return_to_depth()?;
+        if test.n_depth > self.depth {
+            self.feed(test.n_depth - self.depth)?;
+            self.engine.exchange(Part::State(0), Exchange::Save(&mut self.state))?;
         }
         self.depth = test.n_depth;
         let (steps, step_tokens) = if test.n_gen == 0 { (1, test.n_prompt) } else { (test.n_gen, 1) };
@@ -110,7 +129,7 @@ impl<'a> Bench<'a> {
 
         let (mut seconds, before) = (Vec::new(), self.engine.tally());
         for _ in 0..repetitions {
-            self.engine.rewind(self.depth)?;
+            self.return_to_depth()?;
             seconds.push((0..steps).map(|_| self.feed(step_tokens)).collect::<Result<Vec<_>>>()?);
         }
 

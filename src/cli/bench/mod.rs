@@ -7,12 +7,12 @@ use std::time::Instant;
 
 use measure::{Bench, Limits, Measurement, Test};
 
-use super::flags::{EngineFlags, MAX_THREADS, from_one_to};
+use super::flags::{EngineFlags, from_one_to};
 use super::{load, terminal};
 use crate::engine::{self, Source};
 use crate::error::{Result, fail};
 use crate::residency::Slots;
-use crate::settings::Settings;
+use crate::settings::{MAX_THREADS, Settings};
 use crate::size::Size;
 use crate::storage;
 use crate::text::{Special, Tokenizer};
@@ -99,7 +99,7 @@ pub fn main(arguments: Arguments) -> Result<()> {
     for threads in thread_counts {
         let settings = arguments.engine.settings(threads);
         let settings =
-            Settings { context: settings.context.or(Some(context)), keeps_checkpoint: true, ..settings };
+            Settings { context: settings.context.or(Some(context)), reuses_prompts: true, ..settings };
         let peaks = engine::measure_peaks(&settings)?;
         for budget in &budgets {
             let settings =
@@ -113,7 +113,7 @@ pub fn main(arguments: Arguments) -> Result<()> {
             }
             let (start, read_before) = (Instant::now(), storage::bytes_read_from_disk());
             let warmup = (!arguments.engine.no_warmup).then_some(engine::Reach::Budget);
-            let mut engine = load::planned_engine(Source::open(&path)?, &settings, plan, warmup)?;
+            let mut engine = load::planned_engine(source.clone(), &settings, plan, warmup)?;
             let mut bench = Bench::new(&mut engine, Limits { peaks, disk_bytes_per_second }, &text);
             let steps = [("warmup", 0), ("cold start", COLD_TOKENS.min(settings.context.unwrap_or(context)))];
             for (name, n_prompt) in steps.into_iter().filter(|_| arguments.cold) {

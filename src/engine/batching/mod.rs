@@ -3,23 +3,27 @@
 //! The requests share one pool of pages. One is started when its prompt fits, and if the pool runs out as they grow,
 //! the youngest goes back to the queue. The pool holds a whole context, so the oldest can always finish.
 
+mod pass;
 mod prompts;
 #[cfg(test)]
 mod tests;
 
 use std::collections::VecDeque;
 
+pub use prompts::cost as saving_cost;
 use prompts::{Path, Prompts};
 
+use super::speculation::{Controller, Drafts, Estimate, Guesser};
 use crate::backend::{Exchange, PAGE};
 use crate::error::{Error, Result};
 use crate::model::{Part, Run};
+use crate::settings::{MAX_SEQUENCES, Speculation};
 
 /// While others decode, prompts get one part in so many of a batch, so that no token waits long.
 const PREFILL_PARTS: usize = 4;
 const LEAST_PREFILL_TOKENS: usize = 64;
 /// Templates rewrite the start of the assistant's turn once it is history, so a state is saved this far before it.
-pub const REWRITTEN_TOKENS: usize = 8;
+const REWRITTEN_TOKENS: usize = 8;
 /// A shared prefix of this length that had to be computed again gets a checkpoint at its end.
 const FORK_TOKENS: usize = 16;
 const LEAST_CHECKPOINT_INTERVAL: usize = 512;
@@ -36,6 +40,11 @@ pub struct Limits {
     pub state_bytes: usize,
     /// For saved pages and states.
     pub cache_bytes: u64,
+    /// The length of a row of logits, and the most rows from one batch.
+    pub vocabulary: usize,
+    pub logit_rows: usize,
+    pub speculation: Speculation,
+    pub estimate: Estimate,
 }
 
 /// A model, as the scheduler needs it.
@@ -44,6 +53,13 @@ pub trait Runner {
     /// Runs a batch, and returns a row of logits for each index into `tokens` in `wanted`.
     fn run(&mut self, runs: &[Run], tokens: &[u32], wanted: &[usize]) -> Result<&[f32]>;
     fn exchange(&mut self, part: Part, bytes: Exchange) -> Result<()>;
+    /// Runs one token of each run through the MTP block, and shows `visit` a row of logits for each.
+    fn draft(&mut self, runs: &[Run], tokens: &[u32], visit: impl FnOnce(&[f32]) -> Result<()>)
+    -> Result<()>;
+    /// Before a batch in which the end of this sequence's run may be taken back.
+    fn hold(&mut self, sequence: usize);
+    /// After it: only so many of the run's tokens stay.
+    fn keep(&mut self, sequence: usize, tokens: usize) -> Result<()>;
 }
 
 pub enum Ending<'a> {
@@ -60,8 +76,12 @@ pub trait Client: Send {
     fn is_present(&self) -> bool;
     /// Work begins, and so many tokens of the prompt need not be computed.
     fn start(&mut self, reused_tokens: usize);
+    /// The most tokens that it may still choose.
+    fn tokens_left(&self) -> usize;
     /// From the logits after the last token, chooses the next to feed, or ends the request.
     fn next_token(&mut self, logits: &[f32]) -> Option<u32>;
+    /// After a batch that had a draft for it.
+    fn verified(&mut self, drafts: Drafts);
     fn end(self: Box<Self>, ending: Ending);
 }
 
@@ -70,6 +90,10 @@ pub struct Request {
     pub prompt: Vec<u32>,
     /// Lengths of the prompt that later ones are likely to share, such as the ends of messages.
     pub marks: Vec<usize>,
+    /// The most tokens of the prompt that may come from the cache.
+    pub most_reused: usize,
+    /// Whether it must give the same answer each time.
+    pub is_seeded: bool,
     pub client: Box<dyn Client>,
 }
 
@@ -77,6 +101,8 @@ struct Task {
     /// The prompt, and what has been generated.
     tokens: Vec<u32>,
     marks: Vec<usize>,
+    most_reused: usize,
+    is_seeded: bool,
     has_started: bool,
     client: Box<dyn Client>,
 }
@@ -86,6 +112,12 @@ struct Running {
     path: Path,
     /// The length at its last checkpoint.
     saved: usize,
+    /// Its tokens in the present batch. Those of a draft count once they are accepted.
+    share: usize,
+    guesser: Option<Guesser>,
+    /// The tokens that the head has yet to draft for that batch.
+    from_head: usize,
+    ending: Option<Ending<'static>>,
 }
 
 impl Running {
@@ -105,6 +137,7 @@ pub struct Load {
     pub computed_tokens: u64,
     pub reused_tokens: u64,
     pub preemptions: u64,
+    pub drafts: Drafts,
 }
 
 pub struct Scheduler {
@@ -113,24 +146,39 @@ pub struct Scheduler {
     waiting: VecDeque<Task>,
     /// The oldest first.
     running: Vec<Running>,
+    controller: Controller,
+    /// Room for a batch, and for the indices in it whose logits are wanted.
+    tokens: Vec<u32>,
+    wanted: Vec<usize>,
     totals: Load,
 }
 
 impl Scheduler {
     pub fn new(limits: Limits) -> Self {
+        assert!(limits.sequences <= MAX_SEQUENCES);
         Self {
             limits,
             prompts: Prompts::new(limits),
             waiting: VecDeque::new(),
             running: Vec::new(),
+            controller: Controller::new(limits.speculation, limits.estimate),
+            tokens: Vec::with_capacity(limits.batch),
+            wanted: Vec::with_capacity(limits.logit_rows),
             totals: Load::default(),
         }
     }
 
-    pub fn submit(&mut self, Request { prompt, mut marks, client }: Request) {
+    pub fn submit(&mut self, Request { prompt, mut marks, most_reused, is_seeded, client }: Request) {
         assert!((1..=self.limits.context).contains(&prompt.len()));
         marks.push(prompt.len().saturating_sub(REWRITTEN_TOKENS));
-        self.waiting.push_back(Task { tokens: prompt, marks, has_started: false, client });
+        self.waiting.push_back(Task {
+            tokens: prompt,
+            marks,
+            most_reused,
+            is_seeded,
+            has_started: false,
+            client,
+        });
     }
 
     pub fn is_idle(&self) -> bool {
@@ -175,7 +223,10 @@ impl Scheduler {
 
     /// Leaves what a request has computed to the cache, and returns its task.
     fn stop(&mut self, runner: &mut impl Runner, index: usize) -> Result<Task> {
-        self.prompts.checkpoint(runner, &self.running[index].path)?;
+        // A lone sequence keeps this state anyway, so it is not worth the only checkpoint.
+        if self.limits.sequences > 1 || self.prompts.saves_states(2) {
+            self.prompts.checkpoint(runner, &self.running[index].path)?;
+        }
         let Running { task, path, .. } = self.running.remove(index);
         self.prompts.release(path);
         Ok(task)
@@ -205,7 +256,7 @@ impl Scheduler {
         while self.running.len() < self.limits.sequences
             && let Some(task) = self.waiting.get_mut(index)
         {
-            let found = self.prompts.find(&task.tokens[..task.tokens.len() - 1]);
+            let found = self.prompts.find(&task.tokens[..task.most_reused.min(task.tokens.len() - 1)]);
             // Another request is about to compute a page of this one's prompt.
             let will_help = |other: &Running| {
                 let shared = shared_length(&other.task.tokens, &task.tokens);
@@ -230,24 +281,29 @@ impl Scheduler {
                 task.client.start(path.length);
                 self.totals.reused_tokens += path.length as u64;
             }
-            self.running.push(Running { task, saved: path.length, path });
+            let Limits { context, speculation, .. } = &self.limits;
+            let length = task.tokens.len().saturating_add(task.client.tokens_left()).min(*context);
+            task.tokens.reserve_exact(length - task.tokens.len());
+            let guesser =
+                (speculation.most_tokens() > 0).then(|| Guesser::new(speculation, &task.tokens, length));
+            let saved = path.length;
+            self.running.push(Running { task, path, saved, share: 0, guesser, from_head: 0, ending: None });
         }
         Ok(())
     }
 
-    /// The tokens that each running request gets in the next batch.
-    fn shares(&self) -> Vec<usize> {
-        let (mut shares, mut room) = (vec![0; self.running.len()], self.limits.batch);
-        for (share, _) in
-            shares.iter_mut().zip(&self.running).filter(|(_, running)| running.pending() == 1).take(room)
-        {
-            (*share, room) = (1, room - 1);
+    /// Gives each running request its share of the next batch.
+    fn share_out(&mut self) {
+        let mut room = self.limits.batch;
+        for running in &mut self.running {
+            running.share = usize::from(running.pending() == 1 && room > 0);
+            room -= running.share;
         }
         if room < self.limits.batch {
             room = room.min((self.limits.batch / PREFILL_PARTS).max(LEAST_PREFILL_TOKENS));
         }
         let wish = |running: &Running| {
-            let marks = running.task.marks.iter().filter(|_| self.prompts.saves_states());
+            let marks = running.task.marks.iter().filter(|_| self.prompts.saves_states(1));
             let to_marks =
                 marks.filter_map(|mark| mark.checked_sub(running.path.length)).filter(|&tokens| tokens > 0);
             to_marks.fold(running.pending(), usize::min)
@@ -257,51 +313,19 @@ impl Scheduler {
         let mut wishes: Vec<_> = prompts.map(|(index, running)| (wish(running), index)).collect();
         wishes.sort_unstable();
         for (rank, &(wish, index)) in wishes.iter().enumerate() {
-            shares[index] = wish.min(room.div_ceil(wishes.len() - rank));
-            room -= shares[index];
+            self.running[index].share = wish.min(room.div_ceil(wishes.len() - rank));
+            room -= self.running[index].share;
         }
-        shares
     }
 
     fn run_batch(&mut self, runner: &mut impl Runner) -> Result<()> {
-        let shares = self.shares();
-        let (mut runs, mut tokens, mut wanted) = (Vec::new(), Vec::new(), Vec::new());
-        for (Running { task, path, .. }, &share) in
-            self.running.iter().zip(&shares).filter(|(_, share)| **share > 0)
-        {
-            runs.push(Run {
-                sequence: path.sequence,
-                position: path.length,
-                tokens: share,
-                pages: &path.pages,
-            });
-            tokens.extend(&task.tokens[path.length..][..share]);
-            wanted.extend((path.length + share == task.tokens.len()).then_some(tokens.len() - 1));
-        }
-        let logits = runner.run(&runs, &tokens, &wanted)?;
-        self.totals.batches += 1;
-        self.totals.computed_tokens += tokens.len() as u64;
-
-        let (mut rows, mut endings) =
-            (logits.chunks((logits.len() / wanted.len().max(1)).max(1)), Vec::new());
-        for (index, (Running { task, path, .. }, &share)) in self.running.iter_mut().zip(&shares).enumerate()
-        {
-            self.prompts.record(path, &task.tokens[path.length..][..share]);
-            if path.length == task.tokens.len() {
-                match task.client.next_token(rows.next().expect("its logits were wanted")) {
-                    None => endings.push((index, Ending::Done)),
-                    Some(_) if path.length == self.limits.context => {
-                        endings.push((index, Ending::ContextFull))
-                    }
-                    Some(token) => task.tokens.push(token),
-                }
-            }
-        }
+        self.share_out();
+        self.run_pass(runner)?;
 
         // Checkpoints at this interval, over a whole context, take half of the cache.
         let Limits { context, state_bytes, cache_bytes, .. } = self.limits;
         let interval = (2 * context as u64 * state_bytes as u64 / cache_bytes.max(1)) as usize;
-        for Running { task, path, saved } in &mut self.running {
+        for Running { task, path, saved, .. } in &mut self.running {
             let is_due = task.tokens.len() > path.length + 1
                 && path.length >= *saved + interval.max(LEAST_CHECKPOINT_INTERVAL);
             if path.length > *saved && (is_due || task.marks.contains(&path.length)) {
@@ -309,7 +333,12 @@ impl Scheduler {
                 *saved = path.length;
             }
         }
-        endings.into_iter().rev().try_for_each(|(index, ending)| self.finish(runner, index, ending))
+        for index in (0..self.running.len()).rev() {
+            if let Some(ending) = self.running[index].ending.take() {
+                self.finish(runner, index, ending)?;
+            }
+        }
+        Ok(())
     }
 }
 

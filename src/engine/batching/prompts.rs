@@ -74,7 +74,7 @@ pub struct Prompts {
 }
 
 /// What saving so many bytes costs, with the node.
-fn cost(bytes: usize) -> u64 {
+pub fn cost(bytes: usize) -> u64 {
     (bytes as u64).next_multiple_of(PAGE_BYTES) + PAGE_BYTES
 }
 
@@ -106,8 +106,9 @@ impl Prompts {
         self.saved_bytes
     }
 
-    pub fn saves_states(&self) -> bool {
-        self.limits.state_bytes > 0 && cost(self.limits.state_bytes) <= self.limits.cache_bytes
+    /// Whether the model has a state, and the cache room for `count` of them.
+    pub fn saves_states(&self, count: u64) -> bool {
+        self.limits.state_bytes > 0 && count * cost(self.limits.state_bytes) <= self.limits.cache_bytes
     }
 
     fn tick(&mut self) -> u64 {
@@ -234,7 +235,8 @@ impl Prompts {
                 self.unused_nodes.pop().unwrap_or(self.nodes.len()),
             );
             self.nodes.resize_with(self.nodes.len().max(id + 1), Node::default);
-            self.nodes[id] = Node { parent, page: Some(page), users: 1, ..Node::default() };
+            let tokens = Vec::with_capacity(PAGE);
+            self.nodes[id] = Node { parent, tokens, page: Some(page), users: 1, ..Node::default() };
             self.nodes[parent].children.push(id);
             path.nodes.push(id);
             path.pages.push(page);
@@ -317,7 +319,7 @@ impl Prompts {
     /// Saves the sequence's state, unless it has none or that is larger than the cache.
     pub fn checkpoint(&mut self, runner: &mut impl Runner, path: &Path) -> Result<()> {
         let (now, bytes) = (self.tick(), self.limits.state_bytes);
-        if let Some(place @ (id, count)) = path.place().filter(|_| self.saves_states())
+        if let Some(place @ (id, count)) = path.place().filter(|_| self.saves_states(1))
             && !self.nodes[id].checkpoints.contains_key(&count)
             && self.make_room(cost(bytes), now)
         {

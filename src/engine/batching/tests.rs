@@ -7,15 +7,25 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::*;
+use crate::settings::{DraftLengths, HeadSettings, LookupSettings};
+
+/// Few, so that answers repeat themselves.
+const WORDS: u32 = 3;
 
 fn hash(state: u32, token: u32) -> u32 {
     (state.wrapping_mul(1_000_003) ^ token).wrapping_add(7) % (1 << 23)
+}
+
+fn answer(seen: u32) -> u32 {
+    seen / 7 % WORDS
 }
 
 struct Hasher {
     limits: Limits,
     pool: Vec<[u32; PAGE]>,
     states: Vec<u32>,
+    /// By sequence, while it is held: its state after each token of its run.
+    held: Vec<Option<Vec<u32>>>,
     logits: Vec<f32>,
     batches: Vec<Vec<usize>>,
     fails: bool,
@@ -27,7 +37,7 @@ impl Runner for Hasher {
     }
 
     fn run(&mut self, runs: &[Run], tokens: &[u32], wanted: &[usize]) -> Result<&[f32]> {
-        assert!(tokens.len() <= self.limits.batch);
+        assert!(tokens.len() <= self.limits.batch && wanted.len() <= self.limits.logit_rows);
         self.batches.push(runs.iter().map(|run| run.tokens).collect());
         self.logits.clear();
         let steps =
@@ -35,11 +45,12 @@ impl Runner for Hasher {
         for (row, ((run, at), &token)) in steps.zip(tokens).enumerate() {
             self.pool[run.pages[at / PAGE] as usize][at % PAGE] = token;
             self.states[run.sequence] = hash(if at == 0 { 0 } else { self.states[run.sequence] }, token);
+            self.held[run.sequence].iter_mut().for_each(|states| states.push(self.states[run.sequence]));
             if wanted.contains(&row) {
                 let seen =
                     run.pages.iter().flat_map(|&page| self.pool[page as usize]).take(at + 1).fold(0, hash);
                 assert!(self.limits.state_bytes == 0 || self.states[run.sequence] == seen);
-                self.logits.push(seen as f32);
+                self.logits.extend([seen as f32; WORDS as usize]);
             }
         }
         if self.fails { Err(Error::Gpu("it fell off the bus".into())) } else { Ok(&self.logits) }
@@ -56,12 +67,42 @@ impl Runner for Hasher {
         }
         Ok(())
     }
+
+    /// It sees the drafts before it, and is right unless the hash says otherwise.
+    fn draft(
+        &mut self,
+        runs: &[Run],
+        tokens: &[u32],
+        visit: impl FnOnce(&[f32]) -> Result<()>,
+    ) -> Result<()> {
+        self.logits.clear();
+        for (Run { position, pages, .. }, &token) in runs.iter().zip(tokens) {
+            self.pool[pages[position / PAGE] as usize][position % PAGE] = token;
+            let seen =
+                pages.iter().flat_map(|&page| self.pool[page as usize]).take(position + 1).fold(0, hash);
+            let guess = (answer(seen) + u32::from(seen % 11 == 0)) % WORDS;
+            self.logits.extend((0..WORDS).map(|word| f32::from(word == guess) * (1 + seen % 5) as f32));
+        }
+        visit(&self.logits)
+    }
+
+    fn hold(&mut self, sequence: usize) {
+        assert!(self.held[sequence].replace(Vec::new()).is_none());
+    }
+
+    fn keep(&mut self, sequence: usize, tokens: usize) -> Result<()> {
+        let states = self.held[sequence].take().unwrap();
+        assert!(states.len() <= self.limits.speculation.most_tokens() + 1);
+        self.states[sequence] = states[tokens - 1];
+        Ok(())
+    }
 }
 
 #[derive(Default)]
 struct Record {
     tokens: Vec<u32>,
     reused: Option<usize>,
+    drafts: Drafts,
     ending: Option<&'static str>,
 }
 
@@ -92,10 +133,18 @@ impl Client for Checker {
         assert!(self.record.lock().unwrap().reused.replace(reused_tokens).is_none());
     }
 
+    fn tokens_left(&self) -> usize {
+        self.length - self.record.lock().unwrap().tokens.len()
+    }
+
+    fn verified(&mut self, drafts: Drafts) {
+        self.record.lock().unwrap().drafts += drafts;
+    }
+
     fn next_token(&mut self, logits: &[f32]) -> Option<u32> {
         let tokens = &mut self.record.lock().unwrap().tokens;
-        assert_eq!(logits, [tokens.iter().copied().fold(0, hash) as f32]);
-        tokens.push(logits[0] as u32 % 50);
+        assert_eq!(logits, [tokens.iter().copied().fold(0, hash) as f32; WORDS as usize]);
+        tokens.push(answer(logits[0] as u32));
         tokens.last().copied().filter(|_| tokens.len() < self.length)
     }
 
@@ -119,11 +168,27 @@ const UNIT: u64 = 8192;
 
 impl Rig {
     fn new(sequences: usize, has_state: bool, cache_bytes: u64) -> Self {
-        let (context, pages, state_bytes) = (8 * PAGE, 8 + sequences - 1, if has_state { 4 } else { 0 });
-        let limits =
-            Limits { context, batch: 300, sequences, pages, page_bytes: 4 * PAGE, state_bytes, cache_bytes };
-        let (pool, states) = (vec![[u32::MAX; PAGE]; pages], vec![1; sequences]);
-        let model = Hasher { limits, pool, states, logits: Vec::new(), batches: Vec::new(), fails: false };
+        Self::speculating(sequences, has_state, cache_bytes, Speculation::default())
+    }
+
+    fn speculating(sequences: usize, has_state: bool, cache_bytes: u64, speculation: Speculation) -> Self {
+        let limits = Limits {
+            context: 8 * PAGE,
+            batch: 300,
+            sequences,
+            pages: 8 + sequences - 1,
+            page_bytes: 4 * PAGE,
+            state_bytes: if has_state { 4 } else { 0 },
+            cache_bytes,
+            vocabulary: WORDS as usize,
+            logit_rows: sequences + speculation.most_tokens(),
+            speculation,
+            estimate: Estimate { token: 0.1, head: 0.1, ..Estimate::default() },
+        };
+        let (pool, states, held) =
+            (vec![[u32::MAX; PAGE]; limits.pages], vec![1; sequences], vec![None; sequences]);
+        let model =
+            Hasher { limits, pool, states, held, logits: Vec::new(), batches: Vec::new(), fails: false };
         Self { scheduler: Scheduler::new(limits), model }
     }
 
@@ -133,6 +198,8 @@ impl Rig {
         self.scheduler.submit(Request {
             prompt: prompt.to_vec(),
             marks: Vec::new(),
+            most_reused: usize::MAX,
+            is_seeded: true,
             client: Box::new(checker.clone()),
         });
         checker
@@ -165,14 +232,26 @@ fn text(seed: u32, length: usize) -> Vec<u32> {
     (0..length as u32).map(|index| hash(seed, index * 31) + 50).collect()
 }
 
+fn speculation(has_lookup: bool, has_head: bool, is_fixed: bool) -> Speculation {
+    let lookup =
+        LookupSettings { lengths: DraftLengths { least: 0, most: 7 }, match_tokens: 3, least_hits: 1 };
+    Speculation {
+        lookup: has_lookup.then_some(lookup),
+        head: has_head.then_some(HeadSettings::of_length(4)),
+        is_fixed,
+    }
+}
+
 #[test]
 fn any_traffic_gets_the_right_logits_and_ends() {
-    for seed in 0..48 {
+    for seed in 0..60 {
         let random = &mut ChaCha8Rng::seed_from_u64(seed);
-        let mut rig = Rig::new(
+        let kind = seed % 5;
+        let mut rig = Rig::speculating(
             1 + seed as usize % 4,
             seed / 4 % 2 == 1,
             [0, 3 * UNIT, 40 * UNIT][seed as usize / 8 % 3],
+            speculation(kind == 1 || kind > 2, kind > 1, kind < 4),
         );
         let mut checkers: Vec<Checker> = Vec::new();
         for _ in 0..60 {
@@ -192,6 +271,10 @@ fn any_traffic_gets_the_right_logits_and_ends() {
         assert!(checkers.iter().all(|checker| checker.outcome().1.is_some_and(|ending| ending != "failed")));
         let Limits { state_bytes, cache_bytes, .. } = rig.model.limits;
         assert!(rig.scheduler.load().reused_tokens > 0 || state_bytes as u64 > cache_bytes, "seed {seed}");
+        let (Drafts { drafted, accepted }, mut told) = (rig.scheduler.load().drafts, Drafts::default());
+        checkers.iter().for_each(|checker| told += checker.record.lock().unwrap().drafts);
+        assert_eq!(told, rig.scheduler.load().drafts);
+        assert!(if kind == 0 { drafted == 0 } else { 0 < accepted && accepted < drafted }, "seed {seed}");
     }
 }
 
@@ -259,4 +342,26 @@ fn work_stops_at_once_when_a_client_leaves_or_the_model_fails() {
     assert_eq!(checkers.map(|checker| checker.outcome().1.unwrap()), ["left", "left", "failed", "failed"]);
     rig.model.fails = false;
     assert_eq!(rig.reused(&text(3, 900)), 0);
+}
+
+#[test]
+fn a_draft_keeps_within_its_lengths_and_the_answer() {
+    let lengths = DraftLengths { least: 2, most: 4 };
+    let head = HeadSettings { lengths, least_probability: 0.7, ..HeadSettings::of_length(4) };
+    let mut rig =
+        Rig::speculating(1, true, 0, Speculation { head: Some(head), lookup: None, is_fixed: true });
+    let checker = rig.submit(&text(1, 20), 900);
+    rig.drain();
+    let mut sizes = rig.model.batches[1..].concat();
+    assert_eq!(sizes.iter().sum::<usize>() as u64, sizes.len() as u64 + rig.scheduler.load().drafts.drafted);
+    assert_eq!(1 + sizes.len() as u64 + rig.scheduler.load().drafts.accepted, 900);
+    sizes.sort();
+    sizes.dedup();
+    assert_eq!((sizes, checker.outcome().1), (vec![1, 3, 4, 5], Some("done")));
+}
+
+#[test]
+fn the_only_checkpoint_of_a_lone_sequence_is_near_the_end_of_its_prompt() {
+    let (mut rig, prompt) = (Rig::new(1, true, UNIT), text(1, 400));
+    assert_eq!([(); 2].map(|()| rig.reused(&prompt)), [0, 400 - REWRITTEN_TOKENS]);
 }

@@ -143,7 +143,10 @@ impl Replier {
         let format = Format::detect(template_source);
         tracing::debug!("replies are read in the format of {}", format.name);
         let is_marker = |&token: &u32| {
-            let is_tag = matches!(tokenizer.spelling(token), [b'<', _, .., b'>'] | [b'[', _, .., b']']);
+            let spelling = tokenizer.spelling(token);
+            // DeepSeek's is only the middle of a tag.
+            let is_tag = matches!(spelling, [b'<', _, .., b'>'] | [b'[', _, .., b']'])
+                || spelling == "｜DSML｜".as_bytes();
             is_tag && (token as usize) < vocabulary && !tokenizer.end_tokens().contains(&token)
         };
         let tokens_in = |texts: &[&str]| -> Result<Arc<[u32]>> {
@@ -199,6 +202,8 @@ impl Replier {
             budget: budget.transpose()?,
             logprobs: options.logprobs,
             transcript: Transcript::new(parser, Stops::new(options.stops)?, allows_several),
+            is_seeded: options.sampling.seed.is_some(),
+            written: None,
             tokens: 0,
             most_tokens: options.most_tokens,
         })
@@ -265,6 +270,8 @@ pub struct Reply {
     budget: Option<Budget>,
     logprobs: Option<usize>,
     transcript: Transcript,
+    is_seeded: bool,
+    written: Option<u32>,
     tokens: usize,
     most_tokens: usize,
 }
@@ -272,6 +279,7 @@ pub struct Reply {
 impl Reply {
     /// Chooses a token from the logits, and adds the events that it settles.
     pub fn advance(&mut self, logits: &[f32], events: &mut Vec<Event>) -> Result<Next> {
+        self.written = None;
         if self.tokens == self.most_tokens {
             return Ok(Next::End(self.transcript.end(Finish::Length, events)));
         }
@@ -283,6 +291,7 @@ impl Reply {
             return Ok(Next::End(self.transcript.end(Finish::End, events)));
         }
         self.sampler.accept(token);
+        self.written = Some(token);
         let is_complete =
             self.constraint.as_mut().map_or(Ok(false), |constraint| constraint.accept(token))?;
         if let Some(count) = self.logprobs {
@@ -318,6 +327,19 @@ impl Reply {
     /// Ends the reply where it is, and adds the events for what was held back.
     pub fn cut_short(&mut self, events: &mut Vec<Event>) {
         self.transcript.end(Finish::Length, events);
+    }
+
+    pub fn is_seeded(&self) -> bool {
+        self.is_seeded
+    }
+
+    /// The token that the last [`advance`](Self::advance) added to the text, even if the reply ended with it.
+    pub fn written(&self) -> Option<u32> {
+        self.written
+    }
+
+    pub fn tokens_left(&self) -> usize {
+        self.most_tokens - self.tokens
     }
 
     /// How many tokens were generated, with the one that ended the reply.

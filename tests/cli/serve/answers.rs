@@ -261,3 +261,50 @@ fn the_model_is_described_and_sampled_as_by_the_other_commands() {
     assert!(said == "yes" || said == "no", "{said}");
     assert_mentions(&server.get("/metrics").text, &["preheat_first_token_seconds_count 4", "# EOF"]);
 }
+
+#[test]
+fn the_rarer_parts_of_openais_reference_hold() {
+    let (server, _sandbox) = reciting(&[b"Hi"], "");
+    let whole = server.post(CHAT, &chat(json!({ "logprobs": true }))).json();
+    assert!(
+        ["message", "logprobs"]
+            .iter()
+            .all(|key| whole["choices"][0][key].get("refusal") == Some(&Value::Null))
+    );
+    let chunks =
+        server.post(CHAT, &streamed(chat(json!({ "stream_options": { "include_usage": true } })))).events();
+    let (last, others) = chunks.split_last().unwrap();
+    assert!(last["usage"].is_object() && others.iter().all(|chunk| chunk.get("usage") == Some(&Value::Null)));
+
+    let tool = |name: &str| json!({ "type": "function", "function": { "name": name } });
+    let body = json!({
+        "messages": [
+            { "role": "assistant", "content": [{ "type": "refusal", "refusal": "No." }] },
+            { "role": "user", "content": "Please" },
+        ],
+        "tools": [tool("one"), tool("two"), tool("six")],
+        "tool_choice": { "type": "allowed_tools", "allowed_tools": { "mode": "auto", "tools": [tool("two")] } },
+    });
+    let prompt = server.post("/apply-template", &body).json();
+    assert_mentions(prompt["prompt"].as_str().unwrap(), &["<tool_call>two<|user|>assistant:No."]);
+}
+
+#[test]
+fn run_keeps_reasoning_apart_from_the_answer() {
+    let (_, sandbox) = reciting(&[b"<think>", b"Hm", b"</think>", b"Gr\xC3", b"\xBCn"], "");
+    let answer = sandbox.on_model("run -p hello --temp 0 --json").json();
+    assert_eq!(json!([answer["reasoning"], answer["content"]]), json!(["Hm", "Grün"]));
+    assert_eq!(answer["tokens"].as_array().unwrap().len(), 5);
+    let shown = sandbox.on_model("run -p hello --temp 0").succeeds();
+    assert!(shown.stdout == "Grün\n" && shown.stderr.contains("Hm"));
+
+    sandbox.write(
+        "template",
+        "{% for turn in messages %}{{ turn.reasoning_content or '' }}{% endfor %}<|user|>",
+    );
+    let chat =
+        sandbox.on_model("run --temp 0 --json --chat-template-file template").stdin("a\nb\n").succeeds();
+    let count = |line| number(&serde_json::from_str::<Value>(line).unwrap()["prompt_tokens"]);
+    let counts: Vec<_> = chat.stdout.lines().map(count).collect();
+    assert_eq!(counts[1], counts[0] + "Hm".len() as f64);
+}

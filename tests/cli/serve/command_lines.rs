@@ -12,15 +12,16 @@ use crate::support::{assert_mentions, number};
 const LINES: [(&str, &str, u64, std::ops::Range<u64>); 5] = [
     (
         "24M",
-        "--parallel 1 --n-gpu-layers all --flash-attn on --cache-type-k q8_0 --cache-type-v q8_0 --kv-unified \
+        "--parallel 1 --n-gpu-layers all --flash-attn on --spec-type draft-mtp --spec-draft-n-max 2 \
+         --spec-draft-type-k q8_0 --spec-draft-type-v q8_0 --cache-type-k q8_0 --cache-type-v q8_0 --kv-unified \
          --sleep-idle-seconds 10 --fit on --fit-ctx 512 --verbose --log-verbosity 4",
         512,
         1..u64::MAX,
     ),
     (
         "24M",
-        "--log-colors off --log-file server.log --batch-size 128 --ubatch-size 16 --n-gpu-layers auto -fit off \
-         --ctx-size 256 --no-mmap --mlock --cpu-moe",
+        "--log-colors off --log-file server.log --batch-size 128 --ubatch-size 16 --n-gpu-layers auto \
+         --spec-draft-ngl auto -fit off --ctx-size 256 --no-mmap --mlock --cpu-moe",
         256,
         0..1,
     ),
@@ -29,7 +30,9 @@ const LINES: [(&str, &str, u64, std::ops::Range<u64>); 5] = [
     (
         "24M,16M",
         "-fa on --load-mode none --jinja -ctk q8_0 -ctv q8_0 -b 225 -ub 75 --temp 0.8 --top-k 20 --top-p 0.95 \
-         --min-p 0.0 --repeat-penalty 1.0 --presence_penalty 0.0 --reasoning on --reasoning-preserve \
+         --min-p 0.0 --repeat-penalty 1.0 --presence_penalty 0.0 --spec-type draft-mtp,ngram-mod \
+         --spec-draft-p-min 0.85 --spec-draft-n-max 5 --spec-ngram-mod-n-match 24 --spec-ngram-mod-n-min 8 \
+         --spec-ngram-mod-n-max 32 -ctkd q4_0 -ctvd q4_0 --reasoning on --reasoning-preserve \
          --reasoning-budget 6000 --reasoning-budget-message Answer. --ctx-checkpoints 256 -lv 3 --no-warmup \
          --cache-ram 6 -np 1 --fit-target 1 --no-log-timestamps --split-mode layer --tensor-split 0.59,0.41 -c 384",
         384,
@@ -39,11 +42,9 @@ const LINES: [(&str, &str, u64, std::ops::Range<u64>); 5] = [
 
 #[test]
 fn each_starts_and_answers() {
-    let fixture =
-        std::env::var_os("PREHEAT_FIXTURES").map(|root| std::path::Path::new(&root).join("qwen3moe-mixed"));
-    let model =
-        fixture.map_or_else(|| Model::recorded("qwen3moe-mixed"), |it| Model::read(&it.join("model.gguf")));
     for (cards, flags, context, experts) in LINES {
+        let has_draft = flags.contains("draft-mtp");
+        let model = Model::recorded(if has_draft { "qwen35moe" } else { "qwen3moe-mixed" });
         let Some(sandbox) = Sandbox::new(&model).with_fake_cards(cards) else { return };
         let server = Server::start(&sandbox, flags);
         let answer = server.post(CHAT, &chat(json!({ "max_tokens": 2, "ignore_eos": true }))).json();
@@ -54,7 +55,16 @@ fn each_starts_and_answers() {
             "{flags}"
         );
         assert!(experts.contains(&column(&plan["gpus"], "experts").iter().sum()), "{flags}: {plan}");
+        assert_eq!(plan["gpus"].to_string().contains("draft cache"), has_draft, "{flags}: {plan}");
     }
+}
+
+#[test]
+fn the_line_for_a_chat_starts_one() {
+    let sandbox = Sandbox::new(&Model::small());
+    let line =
+        "run -t 2 --numa distribute -c 128 -ngl 0 --interactive-first --chat-template deepseek3 -n 2 --json";
+    assert!(number(&sandbox.on_model(line).stdin("hello\n").json()["prompt_tokens"]) > 0.0);
 }
 
 #[test]
@@ -70,7 +80,8 @@ fn what_is_not_supported_comes_in_one_message_and_what_is_harmless_in_a_notice()
 
     let line =
         "plan --json -np 2 --cache-ram 6 --spec-type draft-mtp -ctkd q4_0 --ctx-checkpoints 9 --metrics";
-    let output = sandbox.on_model(line).succeeds();
+    let output = Sandbox::new(&Model::recorded("qwen35moe")).on_model(line).succeeds();
+    assert_mentions(output.warning("-ctkd q4_0"), &["q8_0"]);
     assert_mentions(output.warning("--ctx-checkpoints"), &["--cache-ram"]);
     let plan = output.json();
     let cache = plan["host"]["items"].as_array().unwrap().iter().find(|item| item["name"] == "prompt cache");

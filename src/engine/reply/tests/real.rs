@@ -43,7 +43,7 @@ fn granite_calls_a_tool_and_follows_a_schema() {
         let chat = Chat { messages, tools: &options.tools, variables: &Default::default() };
         let text = template.render_chat(&chat, true).unwrap();
         let prompt = tokenizer.encode_prompt(&text).unwrap();
-        engine.rewind(0).unwrap();
+        engine.seek(0);
         let reply = replier.start(ReplyOptions { most_tokens: 60, ..options }, &prompt, &text).unwrap();
         run(reply, |tokens| {
             engine.feed(tokens.last().map_or(&prompt, std::slice::from_ref)).unwrap().to_vec()
