@@ -63,7 +63,6 @@ fn absurd_sizes_in_the_metadata_are_refused_or_harmless() {
 }
 
 #[test]
-#[ignore = "the program does not call isolate_templates yet"]
 fn a_hostile_template_ends_in_a_message() {
     let grown = |times: u32, step: &str, then: &str| {
         let body = format!("{{% for _ in range({times}) %}}{{% set n.x = {step} %}}{{% endfor %}}");
