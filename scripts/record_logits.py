@@ -63,7 +63,7 @@ class Tensor:
             return ((first[:, None] + np.arange(self.shape[0], dtype="<i4")) % 8).view(np.uint8)
         block_weights, block_bytes = gguf.GGML_QUANT_SIZES[self.kind]
         blocks = prod(self.shape) // block_weights
-        if prod(self.shape[1:]) > 1:
+        if prod(self.shape[1:]) > 1 and not self.name.endswith(".ssm_a"):
             mean, deviation = 0.0, 1 / sqrt(self.shape[0])
         else:
             mean, deviation = VECTOR_MEANS.get(self.name.rsplit(".", 1)[-1], 0.0), 0.25

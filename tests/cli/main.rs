@@ -11,5 +11,6 @@ mod profiles;
 mod reading;
 mod rough;
 mod serve;
+mod sparse;
 mod support;
 mod warmup;

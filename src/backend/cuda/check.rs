@@ -11,7 +11,9 @@ use super::multiply::{Input, Multiplier, Network};
 use super::queue::Queue;
 use super::uploader::Uploader;
 use super::{Space, recur};
-use crate::backend::{AttentionShape, Blend, DeltaShape, Gated, MatrixShape, PAGE, RoutingRule};
+use crate::backend::{
+    self, AttentionShape, Blend, DeltaShape, Gated, LineShape, MatrixShape, PAGE, RoutingRule,
+};
 use crate::error::{Result, fail};
 use crate::ledger::Item;
 use crate::quant::TensorType;
@@ -193,5 +195,83 @@ fn test_the_rest(queue: &mut Queue, uploader: &mut Uploader) -> Result<()> {
         attender.attend(queue, &layout, call);
         expect(queue, "attention", [1.0; 2])?;
     }
-    Ok(())
+
+    let layout =
+        PageLayout::of_lines(LineShape { shape: HEAD, types: CacheTypes::default(), per_page: PAGE });
+    let (lines, sight) =
+        (layout.lines(layout.ring(cache, 1)), backend::Sight { window: None, ratio: 1, most: 2, spread: 1 });
+    let call = AttendArguments {
+        keys: ones,
+        values: ones,
+        near: lines,
+        length: 3,
+        new_tokens: 3,
+        ..Default::default()
+    };
+    layout.append_lines(queue, call);
+    let pick = PickArguments {
+        keys: lines,
+        key_cache: layout.keys,
+        sight: sight.into(),
+        queries: ones,
+        merits: output,
+        picks: choices,
+        heads: 2,
+        position: 2,
+        ..Default::default()
+    };
+    [SCORE_BLOCKS, PICK_BLOCKS].into_iter().for_each(|kernel| queue.launch(kernel, [1; 3], 0, &pick));
+    expect(queue, "indexers", [16.0; 2])?;
+    let call = AttendArguments {
+        queries: ones,
+        sinks: ones,
+        output,
+        far: lines,
+        picks: choices,
+        tokens: 1,
+        scale: 0.125,
+        ..call
+    };
+    attender.attend_picked(queue, &layout, sight, call);
+    expect(queue, "sparse attention", [2.0 / 3.0; 2])?;
+
+    let pool = PoolArguments {
+        values: ones,
+        gates: ones,
+        biases: ones,
+        output,
+        stride: 8,
+        width: 8,
+        ratio: 2,
+        lead: 0,
+    };
+    queue.launch(POOL, [1; 3], 0, &pool);
+    let norm = Norm { weights: ones, epsilon: 1.0, length: 8 };
+    queue.launch(LAYER_NORM, [1; 3], 0, &LayerNormArguments { values: output, norm, biases: ones });
+    let balance = BalanceArguments {
+        rows: output,
+        biases: ones,
+        streams: 2,
+        width: 8,
+        iterations: 2,
+        ..Default::default()
+    };
+    queue.launch(BALANCE, [1; 3], 0, &balance);
+    let streams = StreamArguments {
+        streams: ones,
+        single: choices,
+        weights: output,
+        count: 2,
+        width: 1,
+        ..Default::default()
+    };
+    queue.launch(GATHER_STREAMS, [1; 3], 0, &streams);
+    let weights = output + 2 * size_of::<f32>() as u64;
+    queue.launch(
+        SCATTER_STREAMS,
+        [1; 3],
+        0,
+        &StreamArguments { streams: output, weights, has_square: 1, ..streams },
+    );
+    expect(queue, "hyper-connections", [sigmoid + 4.0 * sigmoid * sigmoid; 2])
 }

@@ -8,6 +8,10 @@ use crate::backend::{Backend, Balance, Blend, MAX_STREAMS, Map, Norm, Rows, Vect
 use crate::error::Result;
 use crate::model::Loader;
 
+const ITERATIONS: &str = "hyper_connection.sinkhorn_iterations";
+/// Published models take 20.
+const MAX_ITERATIONS: usize = 256;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Mixing {
     /// A weight for each stream, and the streams also mix with each other. The head may take their plain mean.
@@ -84,13 +88,17 @@ impl Streams {
                 weights,
             });
         }
+        let iterations = loader.keys.size(ITERATIONS, None)?;
+        if iterations > MAX_ITERATIONS {
+            return loader.keys.refuse(ITERATIONS, format_args!("is above the limit of {MAX_ITERATIONS}"));
+        }
         let (parts, rows) = if scatters { (3, (2 + count) * count) } else { (1, count) };
         let scales = loader.floats(&name("scale.weight"), &[parts])?;
         let balance = Balance {
             streams: count,
             scales: [0, 1, 2].map(|part| scales.get(part).copied().unwrap_or(0.0)),
             biases: loader.vector(&name("base.weight"), &[rows])?,
-            iterations: loader.keys.size("hyper_connection.sinkhorn_iterations", None)?,
+            iterations,
             epsilon: loader.keys.required("hyper_connection.epsilon")?,
         };
         let weights = loader.projector(&name("fn"), width, rows, "stream weights")?;

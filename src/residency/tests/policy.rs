@@ -156,8 +156,15 @@ fn no_slot_is_reused_while_leased_or_in_flight_and_every_lease_is_served() {
                 true => (64, random.random_range(GRID.top_k..=GRID.per_layer), Priority::Expected),
                 false => (1, GRID.top_k, Priority::Guessed),
             };
+            let chosen = [0, 1, 2, 3].map(|layer| some_experts(layer, count, random));
+            // Hashed layers, of which the last may not need all that it announced.
+            let announced = [&chosen[0], &chosen[2], &some_experts(3, count, random)];
+            for &expert in announced.into_iter().flatten().filter(|_| random.random()) {
+                world.policy.expected(expert);
+                world.obey();
+            }
             for layer in 0..GRID.layers {
-                world.route(&some_experts(layer, count, random), tokens);
+                world.route(&chosen[layer], tokens);
                 if layer + 1 < GRID.layers {
                     some_experts(layer + 1, count, random)
                         .into_iter()
@@ -166,6 +173,24 @@ fn no_slot_is_reused_while_leased_or_in_flight_and_every_lease_is_served() {
                 world.serve(random);
             }
             world.policy.batch_finished(tokens);
+            world.obey();
         }
     });
+}
+
+#[test]
+fn an_expert_that_a_later_layer_is_sure_to_want_is_read_at_once_and_kept() {
+    let class = SizeClass { layers: vec![0, 1, 2, 3], expert_bytes: 1, slot_bytes: 1, slots: 16 };
+    let mut policy = Policy::new(&Slots { grid: GRID, classes: vec![class] }, Counts::new(GRID));
+    let [guessed, sure] = [1, 2].map(|layer| GRID.id(layer, 0));
+    policy.expected(sure);
+    policy.predicted(guessed, Priority::Guessed);
+    policy.layer_routed();
+    let commands: Vec<_> = std::iter::from_fn(|| policy.next_command()).collect();
+    assert!(
+        matches!(commands[..], [Command::Read(first, ..), _, Command::Cancel(last)] if (first, last) == (sure, guessed))
+    );
+    policy.read_finished(sure, true);
+    policy.layer_routed();
+    assert_eq!(policy.lease(sure), Found::Prefetched);
 }

@@ -22,7 +22,7 @@ pub fn fill(TensorSpec { name, kind, shape }: &TensorSpec) -> Vec<u8> {
             |index: u64| (random_word(adler32(name), (index / shape[0]) as usize) % 8 + index % shape[0]) % 8;
         return (0..weights).flat_map(|index| (expert(index) as u32).to_le_bytes()).collect();
     }
-    let (mean, deviation) = match weights > shape[0] {
+    let (mean, deviation) = match weights > shape[0] && !name.ends_with(".ssm_a") {
         true => (0.0, 1.0 / (shape[0] as f64).sqrt()),
         false if name.ends_with(".weight") || name.ends_with(".scale") => (1.0, 0.25),
         false => (if name.ends_with(".ssm_a") { -0.5 } else { 0.0 }, 0.25),

@@ -57,11 +57,21 @@ impl PageCache {
         self.resident_experts().len()
     }
 
-    /// The experts that are wholly cached, numbered through all layers.
-    pub fn resident_experts(&self) -> Vec<usize> {
-        let (page_bytes, mut flags) = (page_bytes(), vec![0u8; self.map.len().div_ceil(page_bytes())]);
+    /// A byte for each page, whose lowest bit says that it is cached.
+    fn flags(&self) -> Vec<u8> {
+        let mut flags = vec![0u8; self.map.len().div_ceil(page_bytes())];
         // SAFETY: `flags` has a byte for each page of the mapping.
         assert_eq!(unsafe { libc::mincore(self.map.as_ptr() as _, self.map.len(), flags.as_mut_ptr()) }, 0);
+        flags
+    }
+
+    pub fn resident_bytes(&self) -> u64 {
+        (self.flags().iter().filter(|&flag| flag & 1 == 1).count() * page_bytes()) as u64
+    }
+
+    /// The experts that are wholly cached, numbered through all layers.
+    pub fn resident_experts(&self) -> Vec<usize> {
+        let (page_bytes, flags) = (page_bytes(), self.flags());
         let is_cached = |extent: &Extent| {
             let pages = extent.offset as usize / page_bytes..(extent.end() as usize).div_ceil(page_bytes);
             flags[pages].iter().all(|flag| flag & 1 == 1)
