@@ -60,7 +60,8 @@ class Tensor:
         if self.kind == Type.I32:
             # A table of experts, which are neighbours among the first eight.
             first = (random_words(self.name, self.shape[1]) % np.uint64(8)).astype("<i4")
-            return ((first[:, None] + np.arange(self.shape[0], dtype="<i4")) % 8).view(np.uint8)
+            experts = (first[:, None] + np.arange(self.shape[0])) % 8
+            return np.frombuffer(experts.astype("<i4").tobytes(), np.uint8).reshape(self.shape[1], -1)
         block_weights, block_bytes = gguf.GGML_QUANT_SIZES[self.kind]
         blocks = prod(self.shape) // block_weights
         if prod(self.shape[1:]) > 1 and not self.name.endswith(".ssm_a"):

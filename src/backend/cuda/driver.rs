@@ -7,39 +7,29 @@ use std::ptr::null_mut;
 use std::sync::{Arc, LazyLock};
 
 use bytemuck::Pod;
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
+use super::calls::{CALLS, NO_DEVICE, NOT_READY, OUT_OF_MEMORY, SUCCESS, Status, calls};
 use crate::error::{Error, Result};
 
-/// The bindings panic on a call that the library lacks, so these are looked for first.
-const CALLS: &str = "cuInit cuDriverGetVersion cuDeviceGetCount cuDeviceGet cuDeviceGetName \
-    cuDeviceGetAttribute cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 cuCtxSetCurrent cuMemGetInfo_v2 \
-    cuMemAlloc_v2 cuMemFree_v2 cuMemHostRegister_v2 cuMemHostUnregister cuModuleLoadData cuModuleUnload \
-    cuModuleGetFunction cuLaunchKernel cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent \
-    cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventQuery cuEventSynchronize cuMemcpyHtoDAsync_v2 \
-    cuMemcpyDtoHAsync_v2 cuMemsetD32Async cuGetErrorName";
 const OLDEST_VERSION: i32 = 12_000;
 
 /// An address in a card's memory. 0 is null.
 pub type Address = u64;
 
-fn name_of(status: CUresult) -> String {
+fn name_of(status: Status) -> String {
     let mut name = std::ptr::null();
     // SAFETY: the driver gives a string that lives as long as it does, or null.
     unsafe {
-        sys::cuGetErrorName(status, &mut name);
-        if name.is_null() {
-            format!("error {}", status as u32)
-        } else {
-            CStr::from_ptr(name).to_string_lossy().into()
-        }
+        (calls().cuGetErrorName)(status, &mut name);
+        if name.is_null() { format!("error {status}") } else { CStr::from_ptr(name).to_string_lossy().into() }
     }
 }
 
 /// Calls the driver in a context. Whoever uses it vouches for the arguments.
 macro_rules! call {
     ($context:expr, $function:ident($($argument:expr),*)) => {
-        $context.enter().and_then(|()| $context.check(stringify!($function), sys::$function($($argument),*)))
+        $context.enter().and_then(|()| $context.check(stringify!($function), (calls().$function)($($argument),*)))
     };
 }
 
@@ -80,27 +70,23 @@ impl Driver {
     fn start() -> Result<Self, Absence> {
         let broken = |why: String| Err(Absence::Broken(format!("the NVIDIA driver {why}")));
         let (mut version, mut cards) = (0, 0);
-        // SAFETY: each call is known to exist before it is made, and gets valid places for its answers.
+        match *CALLS {
+            Err(None) => return Err(Absence::NoLibrary),
+            Err(Some(name)) => return broken(format!("lacks {name}; update it")),
+            Ok(_) => {}
+        }
+        // SAFETY: each call gets valid places for its answers.
         let status = unsafe {
-            if !sys::is_culib_present() {
-                return Err(Absence::NoLibrary);
-            }
-            let is_missing = |name: &&str| sys::culib().get::<*const c_void>(name.as_bytes()).is_err();
-            if let Some(name) = CALLS.split_whitespace().find(is_missing) {
-                return broken(format!("lacks {name}; update it"));
-            }
-            sys::cuDriverGetVersion(&mut version);
-            match sys::cuInit(0) {
-                CUresult::CUDA_SUCCESS => sys::cuDeviceGetCount(&mut cards),
+            (calls().cuDriverGetVersion)(&mut version);
+            match (calls().cuInit)(0) {
+                SUCCESS => (calls().cuDeviceGetCount)(&mut cards),
                 status => status,
             }
         };
         match status {
-            CUresult::CUDA_SUCCESS | CUresult::CUDA_ERROR_NO_DEVICE if cards == 0 => Err(Absence::NoCard),
-            CUresult::CUDA_SUCCESS if version < OLDEST_VERSION => {
-                broken("is older than CUDA 12; update it".into())
-            }
-            CUresult::CUDA_SUCCESS => Ok(Self { version, cards: cards as usize }),
+            SUCCESS | NO_DEVICE if cards == 0 => Err(Absence::NoCard),
+            SUCCESS if version < OLDEST_VERSION => broken("is older than CUDA 12; update it".into()),
+            SUCCESS => Ok(Self { version, cards: cards as usize }),
             status => broken(format!("does not start ({}); check nvidia-smi", name_of(status))),
         }
     }
@@ -110,10 +96,12 @@ impl Driver {
         let mut raw = null_mut();
         // SAFETY: the driver has started, and both places are valid.
         unsafe {
-            let status = sys::cuDeviceGet(&mut context.device, ordinal as i32);
+            let status = (calls().cuDeviceGet)(&mut context.device, ordinal as i32);
             context.check("cuDeviceGet", status)?;
-            context
-                .check("cuDevicePrimaryCtxRetain", sys::cuDevicePrimaryCtxRetain(&mut raw, context.device))?;
+            context.check(
+                "cuDevicePrimaryCtxRetain",
+                (calls().cuDevicePrimaryCtxRetain)(&mut raw, context.device),
+            )?;
         }
         context.raw = raw;
         Ok(Arc::new(context))
@@ -143,13 +131,13 @@ pub struct Context {
 impl Context {
     fn enter(&self) -> Result<()> {
         // SAFETY: the context is retained.
-        self.check("cuCtxSetCurrent", unsafe { sys::cuCtxSetCurrent(self.raw) })
+        self.check("cuCtxSetCurrent", unsafe { (calls().cuCtxSetCurrent)(self.raw) })
     }
 
-    fn check(&self, function: &str, status: CUresult) -> Result<()> {
+    fn check(&self, function: &str, status: Status) -> Result<()> {
         let remedy = match status {
-            CUresult::CUDA_SUCCESS => return Ok(()),
-            CUresult::CUDA_ERROR_OUT_OF_MEMORY => "free some of its memory, or raise --fit-target",
+            SUCCESS => return Ok(()),
+            OUT_OF_MEMORY => "free some of its memory, or raise --fit-target",
             _ => "check it with `preheat doctor`, or do without it with -dev",
         };
         Err(Error::Gpu(format!(
@@ -194,7 +182,7 @@ impl Drop for Context {
     fn drop(&mut self) {
         if !self.raw.is_null() {
             // SAFETY: it was retained, and all that was made in it holds a reference to it.
-            unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.device) };
+            unsafe { (calls().cuDevicePrimaryCtxRelease_v2)(self.device) };
         }
     }
 }
@@ -302,8 +290,8 @@ impl Event {
     pub fn has_passed(&self) -> Result<bool> {
         self.context.enter()?;
         // SAFETY: the event is ours.
-        match unsafe { sys::cuEventQuery(self.raw) } {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+        match unsafe { (calls().cuEventQuery)(self.raw) } {
+            NOT_READY => Ok(false),
             status => self.context.check("cuEventQuery", status).map(|()| true),
         }
     }

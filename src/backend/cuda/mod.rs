@@ -4,6 +4,7 @@
 //! prices a card that is not there, and nothing is allocated after the load.
 
 mod attend;
+mod calls;
 mod card;
 mod check;
 mod courier;

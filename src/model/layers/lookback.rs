@@ -8,6 +8,7 @@ use crate::model::memory::{Memory, MemoryId};
 
 /// Which earlier positions a token sees.
 #[derive(Clone, Copy)]
+#[allow(clippy::large_enum_variant, reason = "it is copied only at load")]
 pub enum Reach {
     /// All, or those of a window, which counts its own.
     Dense(Option<usize>),

@@ -163,8 +163,8 @@ fn no_slot_is_reused_while_leased_or_in_flight_and_every_lease_is_served() {
                 world.policy.expected(expert);
                 world.obey();
             }
-            for layer in 0..GRID.layers {
-                world.route(&chosen[layer], tokens);
+            for (layer, experts) in chosen.iter().enumerate() {
+                world.route(experts, tokens);
                 if layer + 1 < GRID.layers {
                     some_experts(layer + 1, count, random)
                         .into_iter()

@@ -1,7 +1,7 @@
 //! What the tests share: model files, a folder to run the program in, and references to compare with.
 
 pub mod cards;
-mod fill;
+pub mod fill;
 pub mod generated;
 pub mod hollow;
 pub mod machine;
