@@ -6,6 +6,7 @@ mod lifecycle;
 mod pressure;
 mod reuse;
 mod safety;
+mod speculation;
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
