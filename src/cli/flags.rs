@@ -9,12 +9,22 @@ use super::gpu_flags::GpuFlags;
 use crate::engine::sampling::Sampling;
 use crate::hub::Reference;
 use crate::settings::{CacheType, CacheTypes, Io, MAX_THREADS, Numa, ProfilePath, Settings, Tier};
-use crate::size::Size;
+use crate::size::{MIB, Size};
 
 const MAX_BATCH: u64 = 1 << 20;
 
 pub fn from_one_to(limit: u64) -> RangedU64ValueParser<usize> {
     (1..=limit).into()
+}
+
+/// A bare number is bytes, which a small one cannot have been meant as.
+fn ram(text: &str) -> Result<Size, String> {
+    match text.parse::<f64>() {
+        Ok(number) if (1.0..MIB as f64).contains(&number) => {
+            Err(format!("give it a unit, as in {text}G or {text}M"))
+        }
+        _ => text.parse(),
+    }
 }
 
 #[derive(Args)]
@@ -73,7 +83,7 @@ pub struct EngineFlags {
     pub model: ModelFlags,
 
     /// A hard cap on resident memory, as in 16G [default: what is available, less a margin]
-    #[arg(long, value_name = "SIZE", help_heading = "Memory")]
+    #[arg(long, value_name = "SIZE", value_parser = ram, help_heading = "Memory")]
     ram: Option<Size>,
     /// A cap on the routed experts alone
     #[arg(long, value_name = "SIZE", help_heading = "Memory")]

@@ -193,11 +193,16 @@ impl Translated {
 
 pub fn translate(root: &Command, arguments: impl Iterator<Item = OsString>) -> Translated {
     let (mut out, mut command, mut arguments) = (Translated::default(), root, arguments.peekable());
+    // The word after one may be its value.
+    let mut has_unknown_flag = false;
     out.arguments.extend(arguments.next());
     while let Some(argument) = arguments.next() {
         let Some(text) = argument.to_str().filter(|text| text.starts_with('-') && *text != "--") else {
             command = command.find_subcommand(&argument).unwrap_or(command);
-            let ends_flags = argument == "--";
+            let (ends_flags, word) = (argument == "--", argument.to_string_lossy());
+            if word.ends_with(".gguf") && own_flag(command, "--model").is_some() && !has_unknown_flag {
+                out.refused.push(format!("{word} without a flag (put -m before it)"));
+            }
             out.arguments.push(argument);
             out.arguments.extend(arguments.by_ref().take(if ends_flags { usize::MAX } else { 0 }));
             continue;
@@ -230,6 +235,7 @@ pub fn translate(root: &Command, arguments: impl Iterator<Item = OsString>) -> T
                 out.refused.push(format!("{name} (see --help)"))
             }
             (own, _) => {
+                has_unknown_flag |= own.is_none();
                 let value = next_value(own.unwrap_or(Value::None));
                 // Checked here, so that it is in the one message with the other refusals.
                 if let Some(text) = attached.or(value.as_ref().and_then(|value| value.to_str())) {

@@ -256,7 +256,7 @@ impl Chat<'_> {
         };
         let drafts = match engine.limits().speculation.most_tokens() {
             0 => String::new(),
-            _ => format!(" ({accepted} of {drafted} drafted accepted)"),
+            _ => format!(" ({accepted} of {drafted} drafted were right)"),
         };
         terminal::note(format_args!(
             "prefill {prefill_tokens} tokens at {prefill_per_second:.1}/s, decode {decode_tokens} at \

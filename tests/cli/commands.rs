@@ -156,6 +156,9 @@ fn a_wrong_flag_exits_with_2_and_is_named() {
         assert_mentions(&output.stderr, &[flags.split(' ').next().unwrap()]);
         assert_eq!(output.stdout, "");
     }
+    assert_mentions(&sandbox.preheat("run model.gguf").exits_with(2).stderr, &["put -m before it"]);
+    assert_mentions(&sandbox.preheat("run --modle model.gguf").exits_with(2).stderr, &["--modle"]);
+    assert_mentions(&sandbox.generate("--ram 16").exits_with(2).stderr, &["16G"]);
     assert_mentions(&sandbox.preheat("run -p hello").exits_with(2).stderr, &["--model"]);
     assert_mentions(sandbox.generate("-fa on --jinja").succeeds().warning("ignoring"), &["-fa", "--jinja"]);
 }
