@@ -25,6 +25,21 @@ pub fn with_few_words(mut model: Model) -> Model {
     model
 }
 
+/// The recorded `qwen35moe` as a dense `qwen35`, with each shared expert as its block's network.
+fn dense_qwen() -> Model {
+    let Model { metadata, mut tensors } = Model::recorded("qwen35moe");
+    tensors.retain(|(spec, _)| !spec.name.contains("_exps") && !spec.name.contains("gate_inp"));
+    tensors.iter_mut().for_each(|(spec, _)| spec.name = spec.name.replace("_shexp", ""));
+    let mut model = Model { metadata: Default::default(), tensors };
+    for (key, value) in metadata.iter().filter(|(key, _)| !key.contains("expert")) {
+        model.metadata.set(&key.replace("qwen35moe", "qwen35"), value.clone());
+    }
+    let inner = model.tensor("blk.0.ffn_down.weight").0.shape[0] as u32;
+    model.metadata.set("qwen35.feed_forward_length", inner);
+    model.metadata.set("general.architecture", "qwen35");
+    model
+}
+
 #[track_caller]
 fn assert_some_drafts_were_wrong(answer: &Value) {
     let [drafted, accepted] = ["drafted_tokens", "accepted_tokens"].map(|key| number(&answer[key]));
@@ -84,6 +99,33 @@ fn the_text_is_the_same_with_drafts_greedy_or_sampled() {
                 assert_some_drafts_were_wrong(&answer);
             }
         }
+    }
+}
+
+#[test]
+fn the_head_guesses_after_a_wrong_draft_as_if_there_had_been_none() {
+    for model in [dense_qwen(), Model::recorded("glm4moe")] {
+        let sandbox = Sandbox::new(&with_few_words(model));
+        let sampled = "-n 150 --temp 2 --top-k 2 -s 1";
+        let answer =
+            sandbox.generate(&format!("{sampled} {EAGER} --spec-type draft-mtp --spec-draft-n-max 1")).json();
+        assert_eq!(answer["tokens"], sandbox.generate(sampled).json()["tokens"]);
+        assert_some_drafts_were_wrong(&answer);
+
+        let ids = |list: &Value| serde_json::from_value::<Vec<u32>>(list.clone()).unwrap();
+        let prompt = ids(&sandbox.on_model("tokenize -p hello").json());
+        let tokens = [&prompt[..], &ids(&answer["tokens"])].concat();
+        sandbox.write_tokens(&tokens);
+        let logits: Vec<_> = sandbox.logits("--mtp").into_iter().map(f32::from_bits).collect();
+        let (mut at, mut counts) = (prompt.len(), [0, 0]);
+        // The last token is not worth a draft.
+        while at + 2 < tokens.len() {
+            let row = &logits[at * 320..][..320];
+            let guess = (0..320).reduce(|best, token| if row[token] > row[best] { token } else { best });
+            let accepted = usize::from(guess == Some(tokens[at + 1] as usize));
+            (at, counts) = (at + 1 + accepted, [counts[0] + 1, counts[1] + accepted]);
+        }
+        assert_eq!([&answer["drafted_tokens"], &answer["accepted_tokens"]], counts);
     }
 }
 

@@ -74,9 +74,8 @@ fn every_architecture_takes_a_wrong_draft_back() {
 
 #[test]
 fn so_do_recurrent_and_windowed_ones_on_two_cards() {
-    for reference in
-        Reference::recorded().iter().filter(|each| ["qwen35moe", "gemma4"].contains(&&*each.name))
-    {
+    let names = ["qwen35moe", "gemma4", "kimi-linear", "deepseek4", "qwen4exp"];
+    for reference in Reference::recorded().iter().filter(|each| names.contains(&&*each.name)) {
         let Some(sandbox) = sandbox_of(reference).with_fake_cards("64M,32M") else { return };
         check(reference, &sandbox, 30, 24);
     }
