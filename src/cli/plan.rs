@@ -137,8 +137,14 @@ impl Report<'_> {
                 &format!("{count}, read when they are routed to"),
             )?;
         }
-        let embedding = source.files.gguf.tensor("token_embd.weight").map_or(0, |tensor| tensor.extent.bytes);
-        row("embedding", embedding, "read a row at a time")
+        for (name, tensor) in
+            [("embedding", "token_embd.weight"), ("n-gram table", "per_layer_token_embd.weight")]
+        {
+            if let Some(tensor) = source.files.gguf.tensor(tensor) {
+                row(name, tensor.extent.bytes, "read a row at a time")?;
+            }
+        }
+        Ok(())
     }
 
     /// As in "layers 0-11, 14 and the head".
@@ -192,7 +198,7 @@ impl Report<'_> {
                 let origin = origin(settings.context.is_some(), "-c");
                 format!("{}, for a context of {context} ({origin})", describe(settings.cache_types))
             }
-            (Item::DraftWeights, _) => "the MTP block, whose experts count among the others".into(),
+            (Item::DraftWeights, _) => "the MTP block, without any routed experts".into(),
             (Item::DraftCache, _) => match settings.speculation.head {
                 Some(head) => {
                     format!("the MTP block's, {}, for a context of {context}", describe(head.cache_types))

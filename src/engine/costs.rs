@@ -26,8 +26,11 @@ impl Source {
     pub fn token_costs(&self) -> TokenCosts {
         let (gguf, grid) = (&self.files.gguf, self.table.grid);
         let mut costs = TokenCosts { bytes: 0.0, expert_bytes: 0.0, products: 0.0 };
-        // The embedding is read by row, unless it is also the head.
-        let is_read = |name: &str| name != "token_embd.weight" || gguf.tensor("output.weight").is_none();
+        // Tables are read by row, unless the embedding is also the head.
+        let is_read = |name: &str| match name {
+            "token_embd.weight" => gguf.tensor("output.weight").is_none(),
+            _ => name != "per_layer_token_embd.weight",
+        };
         let blocks = gguf.first_draft_block().ok().flatten().unwrap_or(usize::MAX);
         for tensor in
             gguf.tensors().iter().filter(|tensor| is_read(&tensor.name) && tensor.block() < Some(blocks))

@@ -32,6 +32,12 @@ fn the_plan_lists_all_that_it_adds_up() {
 }
 
 #[test]
+fn the_plan_lists_an_n_gram_table_as_on_disk() {
+    let text = Sandbox::new(&Model::recorded("qwen4exp")).on_model("plan").succeeds().stdout;
+    assert_mentions(text.split_once("\nDisk\n").unwrap().1, &["embedding", "n-gram table"]);
+}
+
+#[test]
 fn one_byte_short_shrinks_the_plan() {
     let sandbox = Sandbox::new(&large_model());
     let total = |flags: &str| {
