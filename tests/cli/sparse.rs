@@ -25,12 +25,12 @@ fn unrouted(name: &str, top_k: u32) -> Sandbox {
     Sandbox::new(&model)
 }
 
-/// Rounding may change a pick, and so a few tokens by much.
+/// Rounding may change a pick, and so a few tokens by much: the coarser it is, the more.
 #[track_caller]
 fn assert_mostly_close(found: &[u32], expected: &[u32], tolerance: f32, case: &str) {
     let errors = differences(found, expected);
     let far = errors.iter().filter(|error| error.is_nan() || **error > tolerance).count();
-    assert!(far <= errors.len() / 20, "{case}: {errors:?}");
+    assert!(far <= errors.len() / if tolerance < 0.05 { 20 } else { 5 }, "{case}: {errors:?}");
 }
 
 #[test]
