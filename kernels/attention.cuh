@@ -5,7 +5,8 @@
 // scores one position, a warp updates a row's softmax, and a thread adds up four columns of the values. With
 // few tokens, the context is cut into segments to fill the card, and `merge` joins them.
 //
-// With PICKED, the rows of a block are of one token, and its context is the lines that it sees: near, then far.
+// With PICKED, the rows of a block are of one token, and its context is the lines that it sees: near, then
+// far.
 #pragma once
 #include "cache.cuh"
 

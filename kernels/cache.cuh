@@ -15,11 +15,14 @@ struct Pages {
     const u32* list;
     u32 page_bytes, count;
 
-    INLINE u8* page(int index) const { return start + (u64)(list ? list[index] : index % count) * page_bytes; }
+    INLINE u8* page(int index) const {
+        return start + (u64)(list ? list[index] : index % count) * page_bytes;
+    }
     INLINE u8* at(int position) const { return page(position / PAGE); }
 };
 
-// The pages of sparse attention. A line is laid out as a page of one head would be, if its heads were positions.
+// The pages of sparse attention. A line is laid out as a page of one head would be, if its heads were
+// positions.
 struct Lines {
     Pages pages;
     u32 per_page, line_bytes;

@@ -25,8 +25,10 @@ KERNEL(pool, PoolArguments, PICK_THREADS) {
     for (int row = second_half ? max(first - call.ratio, 0) : first; row < first + call.ratio; row++) {
         const int own = column + (row < first ? 0 : second_half);
         const u64 at = (u64)row * call.stride + own;
-        const float gate = call.gates ? call.gates[at] + call.biases[row % call.ratio * call.stride + own] : 0.0f;
-        const float next = fmaxf(largest, gate), rescale = __expf(largest - next), weight = __expf(gate - next);
+        const float gate =
+            call.gates ? call.gates[at] + call.biases[row % call.ratio * call.stride + own] : 0.0f;
+        const float next = fmaxf(largest, gate), rescale = __expf(largest - next),
+                    weight = __expf(gate - next);
         largest = next, total = total * rescale + weight, sum = sum * rescale + weight * call.values[at];
     }
     call.output[(u64)blockIdx.x * call.width + column] = sum / total;
@@ -58,7 +60,8 @@ KERNEL(score_blocks, PickArguments, PICK_THREADS) {
             call.key_cache.load<false>(key, line, 0, 0, column);
 #pragma unroll
             for (int head = 0; head < HEAD_RUN; head++) {
-                const float4* query = (const float4*)(call.queries + (u64)min(first + head, last) * width + column);
+                const float4* query =
+                    (const float4*)(call.queries + (u64)min(first + head, last) * width + column);
                 const float4 a = __ldg(query), b = __ldg(query + 1);
                 products[head] += a.x * key[0] + a.y * key[1] + a.z * key[2] + a.w * key[3] + b.x * key[4] +
                                   b.y * key[5] + b.z * key[6] + b.w * key[7];
@@ -73,15 +76,17 @@ KERNEL(score_blocks, PickArguments, PICK_THREADS) {
     call.merits[(u64)token * call.merit_stride + block] = merit;
 }
 
-// A block takes one token. It finds the rank of the last pick a byte at a time, and then each thread writes the
-// picks of its own run of merits.
+// A block takes one token. It finds the rank of the last pick a byte at a time, and then each thread writes
+// the picks of its own run of merits.
 KERNEL(pick_blocks, PickArguments, PICK_THREADS) {
     __shared__ int counts[PICK_THREADS], tie_counts[PICK_THREADS];
     const PickArguments& call = arguments;
     const int end = call.position + blockIdx.x + 1, blocks = end / call.sight.ratio;
     if (!call.sight.must_pick(end)) return;
     const float* merits = call.merits + (u64)blockIdx.x * call.merit_stride;
-    const auto rank_of = [&](int block) { return (u32)flip_negative(__float_as_int(merits[block])) ^ 1u << 31; };
+    const auto rank_of = [&](int block) {
+        return (u32)flip_negative(__float_as_int(merits[block])) ^ 1u << 31;
+    };
     u32 bar = 0;
     int ties = call.sight.most;
     for (int shift = 24; shift >= 0; shift -= 8) {
@@ -98,14 +103,17 @@ KERNEL(pick_blocks, PickArguments, PICK_THREADS) {
         __syncthreads();
     }
 
-    const int run = divide_up(blocks, PICK_THREADS), first = threadIdx.x * run, last = min(first + run, blocks);
+    const int run = divide_up(blocks, PICK_THREADS), first = threadIdx.x * run,
+              last = min(first + run, blocks);
     int above = 0, tied = 0;
-    for (int block = first; block < last; block++) above += rank_of(block) > bar, tied += rank_of(block) == bar;
+    for (int block = first; block < last; block++)
+        above += rank_of(block) > bar, tied += rank_of(block) == bar;
     counts[threadIdx.x] = above, tie_counts[threadIdx.x] = tied;
     __syncthreads();
     if (first >= last) return;
     above = tied = 0;
-    for (int thread = 0; thread < (int)threadIdx.x; thread++) above += counts[thread], tied += tie_counts[thread];
+    for (int thread = 0; thread < (int)threadIdx.x; thread++)
+        above += counts[thread], tied += tie_counts[thread];
     u32* pick = call.picks + (u64)blockIdx.x * call.sight.most + above + min(tied, ties);
     for (int block = first; block < last; block++) {
         if (rank_of(block) > bar || (rank_of(block) == bar && tied++ < ties)) *pick++ = block;

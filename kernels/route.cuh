@@ -70,7 +70,8 @@ INLINE void route_token(const RouteArguments& route, u64 token) {
     }
     if (route.groups_used < route.groups) keep_best_groups(route, keys);
 
-    int mine = route.given && lane_index() < route.top_k ? route.given[token * route.top_k + lane_index()] : -1;
+    int mine =
+        route.given && lane_index() < route.top_k ? (int)route.given[token * route.top_k + lane_index()] : -1;
     for (int rank = 0; rank < route.top_k && !route.given; rank++) {
         int key = TAKEN, expert = 0;
         for (int i = lane_index(); i < route.experts; i += WARP) {

@@ -28,7 +28,8 @@ KERNEL(balance, BalanceArguments, WARP) {
     const int own = lane < count ? count : 0;
     float largest = -3e38f, total = 0;
     for (int i = 0; i < own; i++) largest = fmaxf(largest, square[lane * count + i]);
-    for (int i = 0; i < own; i++) total += square[lane * count + i] = expf(square[lane * count + i] - largest);
+    for (int i = 0; i < own; i++)
+        total += square[lane * count + i] = expf(square[lane * count + i] - largest);
     for (int i = 0; i < own; i++) square[lane * count + i] = square[lane * count + i] / total + call.epsilon;
     for (int turn = 0; turn < 2 * call.iterations - 1; turn++) {
         const int start = turn % 2 ? lane * count : lane, step = turn % 2 ? 1 : count;

@@ -286,7 +286,7 @@ impl Engine {
         let natural = matches!(steering, Steering::Routers { .. });
         let Self { devices, pager, routings, .. } = self;
         let count = tokens.len();
-        let mut pass = Pass { devices, pager, routings, steering, runs, tokens: count };
+        let mut pass = Pass { devices, pager, routings, steering, runs };
         let result = self.model.forward(&mut pass, &self.source.files, &self.caches, tokens, wanted);
         if result.is_err() {
             self.pager.abandon_batch();
@@ -328,7 +328,7 @@ impl Runner for Engine {
         let (runs, steering) =
             (self.with_known_pages(runs, &mut unlisted), Steering::Routers { trace: None });
         let Self { devices, pager, routings, .. } = self;
-        let mut pass = Pass { devices, pager, routings, steering, runs, tokens: tokens.len() };
+        let mut pass = Pass { devices, pager, routings, steering, runs };
         let result = self.model.draft(&mut pass, &self.source.files, &self.caches, tokens).and_then(visit);
         if result.is_err() {
             self.pager.abandon_batch();

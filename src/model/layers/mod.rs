@@ -70,7 +70,6 @@ pub struct Pass<'a> {
     pub routings: &'a mut [Routing; 2],
     pub steering: Steering<'a>,
     pub runs: &'a [Run<'a>],
-    pub tokens: usize,
 }
 
 /// What all layers of a pass may read.

@@ -100,7 +100,7 @@ impl RoutedFfn {
             }
         };
 
-        let Pass { devices, pager, routings: [routing, guess], steering, tokens, .. } = pass;
+        let Pass { devices, pager, routings: [routing, guess], steering, .. } = pass;
         if let Steering::Routers { trace: Some(trace) } = steering {
             for (token, cells) in
                 trace.chunks_mut(self.grid.top_k).skip(self.layer).step_by(self.grid.layers).enumerate()
@@ -113,7 +113,7 @@ impl RoutedFfn {
         }
         pager.locate(self.layer, routing);
         self.experts.choose_uploads(devices, routing, input.count);
-        pager.request(self.layer, routing, Some(*tokens))?;
+        pager.request(self.layer, routing, Some(step.batch.tokens.len()))?;
         if let Some(next) = next {
             // The CPU guesses only now, while the misses are being read.
             if home == Device::Cpu {
