@@ -81,6 +81,7 @@ enum Command {
 /// Runs the `preheat` command with this process's arguments.
 pub fn main() -> ExitCode {
     crate::text::isolate_templates();
+    crate::host::allow_many_files();
     let root = help::with_help(Arguments::command());
     let translated = llama_flags::translate(&root, std::env::args_os());
     if let Some(message) = translated.refusal() {

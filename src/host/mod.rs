@@ -19,8 +19,8 @@ pub use memory::Memory;
 pub use nodes::Node;
 pub use pci::{Vendor, gpu_vendors};
 pub use process::{
-    OWN_PROGRAM, address_space_left_bytes, confine, lockable_bytes, pin_current_thread, resident_bytes,
-    return_freed_memory, seconds_since_process_start,
+    OWN_PROGRAM, address_space_left_bytes, allow_many_files, confine, lockable_bytes, pin_current_thread,
+    resident_bytes, return_freed_memory, seconds_since_process_start,
 };
 
 /// The memory and processors that this process may use, at the moment they were read.

@@ -13,6 +13,17 @@ pub const OWN_PROGRAM: &str = "/proc/self/exe";
 
 const WORD_BITS: usize = c_ulong::BITS as usize;
 
+/// Raises the limit on open files as far as the user may: each shard takes two, and each connection one.
+pub fn allow_many_files() {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: the place is valid. After a refusal the old limit holds.
+    unsafe {
+        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
+            libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: limit.rlim_max, ..limit });
+        }
+    }
+}
+
 /// A set of CPUs as the kernel takes it. The C library's `cpu_set_t` ends at 1,024.
 struct CpuMask([c_ulong; MAX_CPUS / WORD_BITS]);
 

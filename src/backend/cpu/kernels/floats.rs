@@ -1,5 +1,8 @@
 //! F32, F16 and BF16 weights times f32 activations, for any number of tokens.
 
+use std::mem::MaybeUninit;
+use std::ops::Range;
+
 use super::super::simd::Simd;
 use super::inputs::Inputs;
 use super::{Tile, Weights};
@@ -9,6 +12,11 @@ use crate::quant::TensorType;
 const ROWS: usize = 4;
 /// Tokens that share each load of the weights. With `ROWS`, they fill AVX2's sixteen registers.
 const TOKENS: usize = 3;
+/// From so many tokens on, weights of 16 bits are widened once, so many columns at a time as stay in the L1 cache. Their
+/// rows then lie a cache line more than that apart, so that they do not share its sets.
+const WIDENING_TOKENS: usize = 12;
+const WIDENED_COLUMNS: usize = 1024;
+const SHORT_ROW_BYTES: usize = 2048;
 
 pub const F32: u32 = TensorType::F32 as u32;
 pub const F16: u32 = TensorType::F16 as u32;
@@ -18,19 +26,69 @@ pub const BF16_PAIRS: u32 = u32::MAX;
 
 #[inline(always)]
 pub fn multiply<S: Simd, const KIND: u32>(simd: S, weights: Weights, inputs: Inputs, out: &mut [Tile]) {
-    let row_bytes = weights.kind.bytes_for(weights.width);
-    for (block, bytes) in weights.bytes.chunks(ROWS * row_bytes).enumerate() {
+    let (Weights { kind, width, .. }, row_bytes) = (weights, weights.kind.bytes_for(weights.width));
+    let widens = matches!(KIND, F16 | BF16) && out.len() >= WIDENING_TOKENS && width.is_multiple_of(S::LANES);
+    for (first_row, bytes) in (0..).step_by(ROWS).zip(weights.bytes.chunks(ROWS * row_bytes)) {
         // Where rows are lacking, the last is repeated.
-        let rows =
+        let rows: [_; ROWS] =
             std::array::from_fn(|row| &bytes[(row * row_bytes).min(bytes.len() - row_bytes)..][..row_bytes]);
-        let mut token = 0;
-        while token < out.len() {
-            let (kind, at, rest) = (weights.kind, block * ROWS, &mut out[token..]);
-            token += match rest.len() >= TOKENS {
-                true => multiply_block::<S, KIND, TOKENS>(simd, kind, rows, inputs, token, at, rest),
-                false => multiply_block::<S, KIND, 1>(simd, kind, rows, inputs, token, at, rest),
-            };
+        if !widens {
+            multiply_rows::<S, KIND>(simd, &Rows { kind, rows, first_row, columns: 0..width }, inputs, out);
+            continue;
         }
+        let mut wide = [const { MaybeUninit::<[f32; WIDENED_COLUMNS + 16]>::uninit() }; ROWS];
+        for start in (0..width).step_by(WIDENED_COLUMNS) {
+            let (columns, mut widened) = (start..width.min(start + WIDENED_COLUMNS), rows);
+            for (row, room) in widened.iter_mut().zip(&mut wide) {
+                let (from, to) = (row[2 * start..2 * columns.end].as_ptr(), room.as_mut_ptr().cast::<f32>());
+                // SAFETY: the columns are whole vectors, for which there is room, and all are written before use.
+                unsafe {
+                    for column in (0..columns.len()).step_by(S::LANES) {
+                        simd.store(to.add(column), load::<S, KIND>(simd, from.add(2 * column)));
+                    }
+                    *row = std::slice::from_raw_parts(to.cast(), columns.len() * size_of::<f32>());
+                }
+            }
+            multiply_rows::<S, F32>(
+                simd,
+                &Rows { kind: TensorType::F32, rows: widened, first_row, columns },
+                inputs,
+                out,
+            );
+        }
+    }
+}
+
+/// These columns of some rows of a tile. Unless they are the first, their products are added to what is there.
+struct Rows<'a> {
+    kind: TensorType,
+    rows: [&'a [u8]; ROWS],
+    first_row: usize,
+    columns: Range<usize>,
+}
+
+/// # Safety
+/// There must be a vector of weights.
+#[inline(always)]
+unsafe fn load<S: Simd, const KIND: u32>(simd: S, from: *const u8) -> S::Floats {
+    // SAFETY: the caller vouches for them.
+    unsafe {
+        match KIND {
+            F32 | BF16_PAIRS => simd.load(from.cast()),
+            F16 => simd.load_f16(from.cast()),
+            _ => simd.load_bf16(from.cast()),
+        }
+    }
+}
+
+#[inline(always)]
+fn multiply_rows<S: Simd, const KIND: u32>(simd: S, rows: &Rows, inputs: Inputs, out: &mut [Tile]) {
+    let mut token = 0;
+    while token < out.len() {
+        token += match out.len() - token >= TOKENS {
+            true => multiply_block::<S, KIND, TOKENS>(simd, rows, inputs, token, &mut out[token..]),
+            false => multiply_block::<S, KIND, 1>(simd, rows, inputs, token, &mut out[token..]),
+        };
     }
 }
 
@@ -38,17 +96,16 @@ pub fn multiply<S: Simd, const KIND: u32>(simd: S, weights: Weights, inputs: Inp
 #[inline(always)]
 fn multiply_block<S: Simd, const KIND: u32, const COUNT: usize>(
     simd: S,
-    kind: TensorType,
-    rows: [&[u8]; ROWS],
+    &Rows { kind, rows, first_row, ref columns }: &Rows,
     inputs: Inputs,
     first_token: usize,
-    first_row: usize,
     out: &mut [Tile],
 ) -> usize {
-    let tokens: [&[f32]; COUNT] = std::array::from_fn(|token| inputs.floats_of(first_token + token));
+    let tokens: [&[f32]; COUNT] =
+        std::array::from_fn(|token| &inputs.floats_of(first_token + token)[columns.clone()]);
     let (value_bytes, step) =
         (if KIND == F32 { 4 } else { 2 }, if KIND == BF16_PAIRS { 2 * S::LANES } else { S::LANES });
-    let whole = inputs.width / step * step;
+    let whole = columns.len() / step * step;
     assert!(KIND != BF16_PAIRS || simd.has_bf16_pairs());
     let mut sums = [[simd.splat(0.0); ROWS]; COUNT];
     for column in (0..whole).step_by(step) {
@@ -63,16 +120,16 @@ fn multiply_block<S: Simd, const KIND: u32, const COUNT: usize>(
         for (row, bytes) in rows.iter().enumerate() {
             let at = bytes.as_ptr().wrapping_add(column * value_bytes);
             if COUNT == 1 {
-                simd.prefetch(at.wrapping_add(ROWS * bytes.len()));
+                // Short rows are fetched as the one stream that they are.
+                let in_order = rows[0].as_ptr().wrapping_add((ROWS * column + row * step) * value_bytes);
+                if bytes.len() > SHORT_ROW_BYTES {
+                    simd.prefetch(at.wrapping_add(ROWS * bytes.len()));
+                } else if (row * step * value_bytes).is_multiple_of(64) {
+                    simd.prefetch(in_order.wrapping_add(ROWS * bytes.len()));
+                }
             }
             // SAFETY: rows are as wide as the inputs.
-            let weights = unsafe {
-                match KIND {
-                    F32 | BF16_PAIRS => simd.load(at.cast()),
-                    F16 => simd.load_f16(at.cast()),
-                    _ => simd.load_bf16(at.cast()),
-                }
-            };
+            let weights = unsafe { load::<S, KIND>(simd, at) };
             for token in 0..COUNT {
                 let sum = &mut sums[token][row];
                 *sum = match KIND {
@@ -87,10 +144,11 @@ fn multiply_block<S: Simd, const KIND: u32, const COUNT: usize>(
     }
     for token in 0..COUNT {
         for row in 0..ROWS {
-            out[token][first_row + row] = simd.sum(sums[token][row]);
+            let earlier = if columns.start == 0 { 0.0 } else { out[token][first_row + row] };
+            out[token][first_row + row] = earlier + simd.sum(sums[token][row]);
         }
     }
-    if whole < inputs.width {
+    if whole < columns.len() {
         for (row, bytes) in rows.iter().enumerate() {
             for (out, token) in out.iter_mut().zip(tokens) {
                 out[first_row + row] += short_dot(kind, &bytes[whole * value_bytes..], &token[whole..]);

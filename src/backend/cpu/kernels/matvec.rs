@@ -9,8 +9,9 @@ use super::formats::{Format, Notes, PaddedSpan, Scales, add_products, multipliab
 use super::inputs::{GROUP, SPAN, Span};
 use super::{TILE_ROWS, Tile, Weights};
 
-/// Far enough ahead to hide the memory's latency, and across page boundaries, where the CPU stops guessing.
-const PREFETCH_BYTES: usize = 4096;
+/// Far enough ahead to hide the memory's latency, and across page boundaries, where the CPU stops guessing. Twice
+/// as far costs Q8_0 6% on Zen 3.
+const PREFETCH_BYTES: usize = 2048;
 
 #[inline(always)]
 pub fn multiply<S: Simd, F: Format, const TOKENS: usize>(

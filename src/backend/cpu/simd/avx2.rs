@@ -42,16 +42,21 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     /// Sums are merged in pairs, and stay in 16 bits for as long as there is room.
     #[inline(always)]
     fn group_totals<const HALVES: bool>(self, partials: [__m256i; 8], room: usize) -> Option<[__m256; 2]> {
-        if VNNI || room < 2 {
+        if VNNI {
             return None;
         }
         // SAFETY: `self` proves that the CPU has these instructions.
         unsafe {
             let mut sums = partials;
+            for sum in &mut sums {
+                *sum = widened(*sum, room == 1);
+            }
             for pair in 0..4 {
                 let (a, b) = (sums[2 * pair], sums[2 * pair + 1]);
-                sums[pair] =
-                    widened(add(_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b), true), room == 2);
+                sums[pair] = widened(
+                    add(_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b), room >= 2),
+                    room == 2,
+                );
             }
             for quad in 0..2 {
                 let (a, b) = (sums[2 * quad], sums[2 * quad + 1]);

@@ -15,7 +15,7 @@ const TOLERANCE: f64 = 2e-6;
 const WIDTHS: [usize; 11] = [1, 7, 45, 32, 96, 160, 288, 256, 768, 1056, 1280];
 /// Rows and tokens: whole and partial panels, and each remainder of the tokens in threes and in fours.
 const SHAPES: [(usize, usize); 9] =
-    [(1, 1), (32, 1), (31, 2), (5, 3), (17, 4), (32, 5), (9, 6), (15, 7), (1, 13)];
+    [(1, 1), (32, 1), (31, 2), (5, 3), (17, 4), (32, 5), (9, 6), (15, 7), (5, 13)];
 const BOTH_KERNELS: [usize; 2] = [TILED_TOKENS - 1, TILED_TOKENS + 1];
 
 /// Bytes that end just before memory which cannot be read, as the last tensor of a mapped file does.
