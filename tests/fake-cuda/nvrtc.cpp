@@ -181,7 +181,21 @@ std::string build_object(const Program& program, const std::vector<std::string>&
     return read_file(object);
 }
 
+// Each list of tensor types costs a compilation, so the lists of several usual types all become one.
+void widen_types(std::string& source) {
+    const std::string start = "#define TYPES(X)", usual = " X(F32) X(F16) X(Q8_0) X(Q4_K) X(Q5_K) X(Q6_K) X(BF16)";
+    if (!source.starts_with(start)) return;
+    const size_t length = source.find('\n') - start.size();
+    std::istringstream list(source.substr(start.size(), length));
+    int count = 0;
+    for (std::string type; list >> type; ++count) {
+        if (usual.find(type) == std::string::npos) return;
+    }
+    if (count > 1) source.replace(start.size(), length, usual);
+}
+
 void compile(Program& program, Options options) {
+    widen_types(program.files[program.name]);
     if (program.files.contains("ptx.cuh")) program.files["ptx.cuh"] = read_file(build_folder() / "ptx.cuh");
     // Unless the source asks for the architecture, one object serves them all.
     auto asks = [](const auto& file) { return file.second.find("__CUDA_ARCH__") != std::string::npos; };

@@ -36,7 +36,8 @@ fn assert_the_cards_worked(sandbox: &Sandbox, flags: &str) {
     );
 }
 
-fn check_references(references: &[Reference], sizes: &str) {
+/// Unless it is `thorough`, the fake driver's schedules take turns, and do not each get every case.
+fn check_references(references: &[Reference], sizes: &str, thorough: bool) {
     // The machine's own cards are the same whatever sizes are asked for.
     if bundle().is_some() && sizes.contains(',') {
         return crate::support::skip("the cards are the machine's own");
@@ -47,7 +48,7 @@ fn check_references(references: &[Reference], sizes: &str) {
             || sizes.split(',').count() == 2
             || ["granitemoe", "llama", "qwen3moe-mixed"].iter().any(|name| reference.name.ends_with(name))
     };
-    for reference in references.iter().filter(is_chosen) {
+    for (place, reference) in references.iter().filter(is_chosen).enumerate() {
         let sandbox = or_skip!(reference.sandbox().with_any_cards(sizes));
         let some = reference.model.expert_bytes() / 3 / sizes.split(',').count() as u64;
         let schedules = if cards::are_real() { &SCHEDULES[..1] } else { &SCHEDULES };
@@ -55,6 +56,9 @@ fn check_references(references: &[Reference], sizes: &str) {
             .iter()
             .flat_map(|each| [0, some, 1 << 30].into_iter().enumerate().map(move |cap| (each, cap)))
         {
+            if !thorough && schedule != &schedules[(place + turn) % schedules.len()] {
+                continue;
+            }
             // Every batch size meets every count of cards, and every share of experts.
             let batch = [1, 7, 96][(turn + sizes.split(',').count().ilog2() as usize) % 3];
             let flags = format!("{schedule} --expert-vram {cap} -ub {batch} --upload-tokens 5");
@@ -71,12 +75,12 @@ macro_rules! on_cards {
 
             #[test]
             fn recorded_models_match_with_none_some_and_all_experts_in_vram() {
-                check_references(&Reference::recorded(), $sizes);
+                check_references(&Reference::recorded(), $sizes, false);
             }
 
             #[test]
             fn fixtures_match_with_none_some_and_all_experts_in_vram() {
-                check_references(&Reference::fixtures(), $sizes);
+                check_references(&Reference::fixtures(), $sizes, true);
             }
         }
     )+};

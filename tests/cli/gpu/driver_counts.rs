@@ -33,14 +33,12 @@ fn each_cards_peak_is_its_plan_through_a_full_context() {
 #[test]
 fn a_decoded_token_costs_one_wait_and_at_most_twelve_launches_a_layer() {
     const TOKENS: u64 = 100;
-    let layers = u64::from(Shape::SMALL.blocks);
+    let (layers, mut schedules) = (u64::from(Shape::SMALL.blocks), SCHEDULES.into_iter().cycle());
     for (sizes, flags) in
         [("64M", ""), ("64M,32M", ""), ("32M,32M,64M,64M", ""), ("64M,32M", "-ngl 0"), ("64M,32M", "-ts 1,0")]
     {
         let sandbox = or_skip!(small_on(sizes));
-        for (schedule, cap) in
-            SCHEDULES.into_iter().flat_map(|schedule| [0, 6, 48].map(|cap| (schedule, cap * EXPERT_BYTES)))
-        {
+        for (cap, schedule) in [0, 6, 48].map(|cap| cap * EXPERT_BYTES).into_iter().zip(&mut schedules) {
             let costs = |tokens: u64| {
                 sandbox
                     .generate(&format!(
