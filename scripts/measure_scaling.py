@@ -86,7 +86,9 @@ def main() -> None:
             model = write_model(Path(folder), experts, shards)
             os.sync()
             files = len(list(Path(folder).glob(f"{experts}-*")))
-            row(args.preheat, f"{experts * BLOCKS:,} experts in {files:,} files", "-m", model, "-p", "hello")
+            row(
+                args.preheat, f"{experts * BLOCKS:,} experts in {files:,} file(s)", "-m", model, "-p", "hello"
+            )
 
 
 if __name__ == "__main__":
