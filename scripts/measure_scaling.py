@@ -17,6 +17,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+
 from record_logits import MODELS, read_header
 
 BLOCKS = 100
@@ -26,7 +27,7 @@ WORDS = ["heat", "pump", "moves", "warm", "air", "from", "the", "cold", "outside
 def write_model(folder: Path, experts: int, shards: int) -> Path:
     """With so many experts in each block. Returns its first file."""
     header = read_header(MODELS / "granitemoe/header.gguf", folder)
-    shapes = {}
+    shapes: dict[str, list[int]] = {}
     for tensor in header.tensors:
         shape = [int(size) for size in tensor.shape]
         if "_exps" in tensor.name or "ffn_gate_inp" in tensor.name:
@@ -63,8 +64,9 @@ def row(preheat: Path, case: str, *flags: object) -> None:
             sys.exit(f"{case} failed:\n{done.stderr}")
         result, peak_kib = json.loads(done.stdout), int(peak.read())
     prefill = result["prompt_tokens"] / result["prefill_per_second"]
+    loading = result["first_token_seconds"] - prefill
     print(
-        f"| {case} | {result['prompt_tokens']:,} | {result['first_token_seconds'] - prefill:.2f} | {prefill:.2f}"
+        f"| {case} | {result['prompt_tokens']:,} | {loading:.2f} | {prefill:.2f}"
         f" | {1000 / result['decode_per_second']:.1f} | {seconds:.2f} | {peak_kib / 1024:,.0f} |",
         flush=True,
     )
