@@ -36,20 +36,18 @@ mod text;
 
 mod gguf;
 
-mod host;
 mod ledger;
-mod quant;
+mod os;
 mod settings;
 
 mod error;
 mod size;
 
-pub use api::{Answer, Message, Model, Options};
+pub use api::{Answer, Error, Message, Model, Options, Result};
 #[doc(hidden)]
 pub use cli::main;
 pub use engine::WarmupReport;
 pub use engine::sampling::Sampling;
-pub use error::{Error, Result};
 
 /// What the project's own tests and benchmarks need. It may change in any release.
 #[doc(hidden)]
@@ -57,6 +55,6 @@ pub mod unstable {
     pub use crate::backend::cpu::{instruction_sets, kernel_speed};
     pub use crate::cli::{decoder, feeder};
     pub use crate::gguf::{Extent, Gguf, Metadata, Tensor, TensorSpec, Value, Writer, shard_name};
-    pub use crate::quant::TensorType;
     pub use crate::residency::Trace;
+    pub use preheat_quant::TensorType;
 }

@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+pub use preheat_quant::{CacheType, CacheTypes};
+
 /// Tokens in one pass. From memory, a larger batch is no faster.
 pub const USUAL_BATCH: usize = 512;
 
@@ -49,32 +51,6 @@ pub enum Numa {
     Isolate,
     /// Keep to the CPUs and memory that numactl allows
     Numactl,
-}
-
-/// How the KV cache stores a value.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
-pub enum CacheType {
-    #[default]
-    F16,
-    /// A byte, with an f16 scale for each 32
-    #[value(name = "q8_0")]
-    Q8_0,
-}
-
-impl CacheType {
-    pub fn name(self) -> &'static str {
-        if self == Self::F16 { "f16" } else { "q8_0" }
-    }
-
-    pub fn bytes_for(self, values: usize) -> usize {
-        if self == Self::F16 { 2 * values } else { 34 * values.div_ceil(32) }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct CacheTypes {
-    pub keys: CacheType,
-    pub values: CacheType,
 }
 
 /// Where expert heat is kept between runs.

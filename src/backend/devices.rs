@@ -1,7 +1,7 @@
 //! The CPU and the cards together, and how rows pass between them.
 
 use super::cpu::Cpu;
-use super::cuda::{FEW_TOKENS, Gpu};
+use super::gpu::{FEW_TOKENS, Gpu};
 use super::{Backend, Gated, MatrixShape, Rows};
 use crate::error::Result;
 use crate::ledger::{Item, Ledger};

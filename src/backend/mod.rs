@@ -4,8 +4,8 @@
 //! failure at the next call that returns data to the host.
 
 pub mod cpu;
-pub mod cuda;
 mod devices;
+pub mod gpu;
 mod operations;
 mod picking;
 mod routing;
@@ -21,7 +21,7 @@ pub use routing::{Group, Routing, RoutingRule, Scoring, Site};
 use crate::error::Result;
 use crate::gguf::Extent;
 use crate::ledger::Ledger;
-use crate::quant::TensorType;
+use preheat_quant::TensorType;
 
 /// The most experts in one call of [`cpu::Cpu::run_experts`].
 pub const MAX_WAVE: usize = 32;
@@ -168,10 +168,10 @@ pub trait Backend: Send {
     /// `matrix` is a matrix for each of `heads`, one after another, and the rows of `input` go to them in turn.
     /// Each product fills the start of its row of `output`.
     fn project_heads(&mut self, input: Rows, matrix: Matrix, heads: usize, output: Rows);
-    fn blend(&mut self, how: Blend, from: Columns, to: Columns);
+    fn binary(&mut self, how: Binary, from: Columns, to: Columns);
     fn map(&mut self, how: Map, rows: Rows);
     /// Turns each query and key by its token's row of `angles`: the cosines, then the sines.
-    fn rotate(&mut self, turns: [Turn; 2], angles: Rows, pairing: Pairing);
+    fn rope(&mut self, turns: [Turn; 2], angles: Rows, pairing: RopePairing);
     /// Appends the keys and values to the cache, and attends.
     fn attend(&mut self, attend: &Attend);
     /// A row of keys and of values becomes a line, from `first` on.

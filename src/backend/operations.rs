@@ -3,6 +3,7 @@
 use super::{Cache, Columns, Gated, LineShape, Matrix, MatrixShape, Routing, Rows, Vector};
 use crate::ledger::Item;
 use crate::settings::CacheTypes;
+pub use preheat_cpu::{Activation, Binary, RopePairing};
 
 /// The positions in a page, which is the unit of a KV cache.
 pub const PAGE: usize = 128;
@@ -12,33 +13,6 @@ pub const PAGE: usize = 128;
 pub struct Norm {
     pub weights: Vector,
     pub epsilon: f32,
-}
-
-/// How a gated network joins gate and up. With `g` the gate held below `limit`, and `u` the up held within it, that
-/// is `g * sigmoid(slope * g + cubic * g³) * (u + up_offset)`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Activation {
-    pub slope: f32,
-    pub cubic: f32,
-    pub limit: f32,
-    pub up_offset: f32,
-}
-
-impl Activation {
-    pub const SILU: Self = Self { slope: 1.0, cubic: 0.0, limit: f32::INFINITY, up_offset: 0.0 };
-    /// In its approximation by a tanh, whose argument is half of ours. The slope is twice the root of 2 / π.
-    pub const GELU: Self = Self { slope: 1.595_769, cubic: 1.595_769 * 0.044_715, ..Self::SILU };
-}
-
-/// What becomes of a value `to`, given its partner `from`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Blend {
-    Copy,
-    Multiply,
-    /// `to * sigmoid(from)`.
-    Sigmoid,
-    /// `to * silu(from)`.
-    Silu,
 }
 
 /// What becomes of each value.
@@ -133,15 +107,6 @@ pub enum Unit {
     State(DeltaShape),
     Lines(LineShape),
     Floats(usize),
-}
-
-/// Which two values of a head turn together under the rotary embedding.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pairing {
-    /// `2i` and `2i + 1`.
-    Adjacent,
-    /// `i` and `i + n/2`.
-    Halves,
 }
 
 /// Heads for the rotary embedding.

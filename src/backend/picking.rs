@@ -51,8 +51,8 @@ impl Sight {
 
 /// For each of some consecutive tokens that must pick: its best blocks, in the order of their positions.
 ///
-/// A block's merit is the weighted sum, over the heads, of the positive part of the query times the block's key. Of
-/// equal merits the earlier wins.
+/// A block's score is the weighted sum, over the heads, of the positive part of the query times the block's key. Of
+/// equal scores the earlier wins.
 #[derive(Clone, Copy, Debug)]
 pub struct Pick {
     /// A line for each block.
@@ -63,8 +63,8 @@ pub struct Pick {
     pub queries: Rows,
     /// For each head. Without them, all are 1.
     pub weights: Option<Rows>,
-    /// Room for each token's merits.
-    pub merits: Rows,
+    /// Room for each token's scores.
+    pub scores: Rows,
     /// Each as the bits of a float.
     pub picks: Rows,
 }

@@ -56,20 +56,20 @@ impl<V> RoutingRule<V> {
     }
 
     /// Rules out the experts of all but the best groups.
-    fn keep_best_groups(&self, merits: &mut [f32]) {
-        let (size, mut totals) = (merits.len() / self.groups, [0.0; RoutingRule::<()>::MAX_GROUPS]);
-        for (total, merits) in totals.iter_mut().zip(merits.chunks(size)) {
+    fn keep_best_groups(&self, scores: &mut [f32]) {
+        let (size, mut totals) = (scores.len() / self.groups, [0.0; RoutingRule::<()>::MAX_GROUPS]);
+        for (total, scores) in totals.iter_mut().zip(scores.chunks(size)) {
             let keep_two =
-                |(best, second): (f32, f32), &merit: &f32| (best.max(merit), second.max(best.min(merit)));
-            let (best, second) = merits.iter().fold((f32::MIN, f32::MIN), keep_two);
+                |(best, second): (f32, f32), &score: &f32| (best.max(score), second.max(best.min(score)));
+            let (best, second) = scores.iter().fold((f32::MIN, f32::MIN), keep_two);
             *total = if self.scoring != Scoring::Softmax && size > 1 { best + second } else { best };
         }
-        for (group, merits) in merits.chunks_mut(size).enumerate() {
+        for (group, scores) in scores.chunks_mut(size).enumerate() {
             let beats = |&other: &usize| {
                 totals[other] > totals[group] || totals[other] == totals[group] && other < group
             };
             if (0..self.groups).filter(beats).count() >= self.groups_used {
-                merits.fill(f32::NEG_INFINITY);
+                scores.fill(f32::NEG_INFINITY);
             }
         }
     }
@@ -135,7 +135,7 @@ pub struct Routing {
     /// The token of each row.
     tokens: Vec<u32>,
     /// What one token's experts are ranked by.
-    merits: Vec<f32>,
+    scores: Vec<f32>,
 }
 
 impl Routing {
@@ -149,7 +149,7 @@ impl Routing {
             choices: Vec::with_capacity(choices),
             groups: Vec::with_capacity(choices),
             tokens: Vec::with_capacity(choices),
-            merits: Vec::with_capacity(experts),
+            scores: Vec::with_capacity(experts),
         }
     }
 
@@ -179,14 +179,14 @@ impl Routing {
                 self.choices
                     .extend(given[start..][..rule.top_k].iter().map(|&expert| Choice::new(expert, 0.0)));
             } else {
-                self.merits.clear();
-                self.merits.extend(scores.iter().enumerate().map(|(expert, &score)| match rule.bias {
+                self.scores.clear();
+                self.scores.extend(scores.iter().enumerate().map(|(expert, &score)| match rule.bias {
                     Some(bias) => weight_of(score) + bias[expert],
                     None if rule.scoring != Scoring::Softmax => weight_of(score),
                     None => score,
                 }));
                 if rule.groups_used < rule.groups {
-                    rule.keep_best_groups(&mut self.merits);
+                    rule.keep_best_groups(&mut self.scores);
                 }
                 self.push_best(rule.top_k);
             }
@@ -201,10 +201,10 @@ impl Routing {
         self.group(rule.top_k);
     }
 
-    /// Adds a token's choices, by their merits.
+    /// Adds a token's choices, by their scores.
     fn push_best(&mut self, top_k: usize) {
         let start = self.choices.len();
-        for (expert, &weight) in (0..).zip(&self.merits) {
+        for (expert, &weight) in (0..).zip(&self.scores) {
             if self.choices.len() == start + top_k {
                 if self.choices.last().is_some_and(|worst| weight <= worst.weight) {
                     continue;

@@ -7,14 +7,14 @@ use serde::Serialize;
 
 use super::terminal;
 use crate::backend::cpu;
-use crate::backend::cuda::{Absence, Card, Driver, KernelSpeed, Nvrtc, Trial};
+use crate::backend::gpu::cuda::{Absence, Card, Driver, KernelSpeed, Nvrtc, Trial};
 use crate::engine;
 use crate::error::{Result, fail};
-use crate::host::{self, Machine, Vendor};
-use crate::quant::TensorType;
+use crate::os::{self, Machine, Vendor};
 use crate::settings::Settings;
 use crate::size::{GIB, MIB, Size};
 use crate::storage::{self, Files};
+use preheat_quant::TensorType;
 
 /// Below these, in bytes a second, something is probably amiss.
 const SLOW_DISK: u64 = 500 * MIB;
@@ -122,7 +122,7 @@ impl Doctor {
 
         let limit = |bytes: Option<u64>| bytes.map_or("unlimited".into(), |bytes| Size(bytes).to_string());
         let is_ample = |bytes: Option<u64>| bytes.is_none_or(|bytes| bytes >= memory.available_bytes);
-        let (lockable, addresses) = (host::lockable_bytes(), host::address_space_left_bytes());
+        let (lockable, addresses) = (os::lockable_bytes(), os::address_space_left_bytes());
         self.check(
             "lockable memory",
             limit(lockable),
@@ -167,7 +167,7 @@ impl Doctor {
     }
 
     fn examine_gpus(&mut self, kernels: bool) -> Result<()> {
-        let vendors = host::gpu_vendors();
+        let vendors = os::gpu_vendors();
         if vendors.contains(&Vendor::Amd) {
             self.say(
                 Verdict::Warning,

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use clap::builder::{BoolishValueParser, RangedU64ValueParser};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 
 use super::gpu_flags::GpuFlags;
@@ -25,6 +26,11 @@ fn ram(text: &str) -> Result<Size, String> {
         }
         _ => text.parse(),
     }
+}
+
+fn cache_type() -> impl TypedValueParser<Value = CacheType> {
+    PossibleValuesParser::new(CacheType::ALL.map(CacheType::name))
+        .map(|name| CacheType::from_name(&name).expect("it is one of the possible values"))
 }
 
 #[derive(Args)]
@@ -92,10 +98,10 @@ pub struct EngineFlags {
     #[arg(short, long, value_name = "N", help_heading = "Memory")]
     ctx_size: Option<usize>,
     /// How the KV cache stores keys (also -ctk)
-    #[arg(long, value_name = "TYPE", default_value = "f16", help_heading = "Memory")]
+    #[arg(long, value_name = "TYPE", default_value = "f16", value_parser = cache_type(), help_heading = "Memory")]
     cache_type_k: CacheType,
     /// And values (also -ctv)
-    #[arg(long, value_name = "TYPE", default_value = "f16", help_heading = "Memory")]
+    #[arg(long, value_name = "TYPE", default_value = "f16", value_parser = cache_type(), help_heading = "Memory")]
     cache_type_v: CacheType,
     /// Whether the plan may shrink a context that -c does not give
     #[arg(long, value_name = "on|off", num_args = 0..=1, default_missing_value = "on", help_heading = "Memory")]

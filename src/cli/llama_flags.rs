@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
-use clap::{Command, ValueEnum};
+use clap::Command;
 
 use crate::settings::CacheType;
 
@@ -254,7 +254,7 @@ pub fn translate(root: &Command, arguments: impl Iterator<Item = OsString>) -> T
 fn foreign_value(name: &str, value: &str) -> Option<String> {
     match name {
         "--device" => super::gpu_flags::devices(value).err(),
-        "--cache-type-k" | "--cache-type-v" if CacheType::from_str(value, false).is_err() => {
+        "--cache-type-k" | "--cache-type-v" if CacheType::from_name(value).is_none() => {
             Some("use f16 or q8_0".into())
         }
         _ => None,

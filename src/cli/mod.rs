@@ -15,6 +15,7 @@ mod npy;
 mod perplexity;
 mod plan;
 mod pull;
+mod remedy;
 mod replay;
 mod run;
 mod serve;
@@ -81,7 +82,7 @@ enum Command {
 /// Runs the `preheat` command with this process's arguments.
 pub fn main() -> ExitCode {
     crate::text::isolate_templates();
-    crate::host::allow_many_files();
+    crate::os::allow_many_files();
     let root = help::with_help(Arguments::command());
     let translated = llama_flags::translate(&root, std::env::args_os());
     if let Some(message) = translated.refusal() {
@@ -115,7 +116,7 @@ pub fn main() -> ExitCode {
         // Whoever was reading has all that they wanted.
         Err(Error::Io { cause, .. }) if cause.kind() == std::io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
         Err(error) => {
-            terminal::note(format_args!("error: {error}"));
+            terminal::note(format_args!("error: {}", remedy::explain(&error)));
             ExitCode::FAILURE
         }
     }

@@ -15,7 +15,7 @@ use crate::engine::reply::{Event, Replier, ReplyOptions};
 use crate::engine::speculation::Drafts;
 use crate::engine::{Engine, Generation, Generator, Reach, Source};
 use crate::error::{Error, IoContext, Result, fail};
-use crate::host;
+use crate::os;
 use crate::settings::Settings;
 use crate::size::{MIB, Size};
 use crate::text::{ChatTemplate, Tokenizer};
@@ -211,7 +211,7 @@ impl Chat<'_> {
         };
         let reply = replier.start(options, &prompt, &text)?;
         let mut answer = Answer { is_shown: !arguments.json, ..Answer::default() };
-        let start_seconds = host::seconds_since_process_start();
+        let start_seconds = os::seconds_since_process_start();
         let generation = generator.generate(engine, &prompt, reply, |event| answer.push(event))?;
         let text: Vec<u8> =
             generation.tokens.iter().flat_map(|&token| self.tokenizer.piece(token)).copied().collect();

@@ -35,7 +35,7 @@ fn draft_type(text: &str) -> Result<DraftType, String> {
     let lacking = NARROW_TYPES.map(|name| (name, CacheType::Q8_0));
     let mut lacking = lacking.into_iter().chain([("f32", CacheType::F16), ("bf16", CacheType::F16)]);
     let other = lacking.find(|(name, _)| *name == text).map(|(name, kind)| DraftType(kind, Some(name)));
-    let own = CacheType::from_str(text, false).ok().map(|kind| DraftType(kind, None));
+    let own = CacheType::from_name(text).map(|kind| DraftType(kind, None));
     own.or(other).ok_or("use f16 or q8_0".into())
 }
 

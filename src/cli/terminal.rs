@@ -6,12 +6,13 @@ use std::io::Write;
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
+use tracing::field::{Field, Visit};
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 
-use crate::error::{IoContext, Result};
+use crate::error::{Cause, IoContext, Result};
 use crate::size::Size;
 
 const FIRST_LOG_AFTER: Duration = Duration::from_secs(1);
@@ -54,8 +55,26 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
 {
     fn format_event(&self, context: &FmtContext<'_, S, N>, _: Writer<'_>, event: &Event<'_>) -> fmt::Result {
         let mut text = String::from(if *event.metadata().level() <= Level::WARN { "warning: " } else { "" });
-        context.format_fields(Writer::new(&mut text), event).map(|()| note(text))
+        let mut explained = Explained(None);
+        event.record(&mut explained);
+        match explained.0 {
+            Some(message) => text += &message,
+            None => context.format_fields(Writer::new(&mut text), event)?,
+        }
+        note(text);
+        Ok(())
     }
+}
+
+/// Finds an event's typed cause, and keeps its message with the remedy.
+struct Explained(Option<String>);
+
+impl Visit for Explained {
+    fn record_error(&mut self, _: &Field, error: &(dyn std::error::Error + 'static)) {
+        self.0 = error.downcast_ref::<Cause>().map(super::remedy::explain_cause);
+    }
+
+    fn record_debug(&mut self, _: &Field, _: &dyn fmt::Debug) {}
 }
 
 pub fn percent(share: f64) -> String {

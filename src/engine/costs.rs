@@ -5,7 +5,7 @@ use super::speculation::Estimate;
 use crate::backend::cpu::{Peaks, Threads};
 use crate::error::Result;
 use crate::gguf::Tensor;
-use crate::host::Machine;
+use crate::os::Machine;
 use crate::settings::Settings;
 
 /// What multiplying with one more token adds to a pass of one. The first fits Granite on two cores; the second is a

@@ -23,12 +23,12 @@ pub use setup::Source;
 pub use status::ExpertMap;
 pub use warmup::{Reach, WarmupReport};
 
-use crate::backend::cuda::Gpu;
+use crate::backend::gpu::Gpu;
 use crate::backend::{Device, Devices, Exchange, Routing};
 use crate::error::{Result, fail};
-use crate::host;
 use crate::ledger::Ledger;
 use crate::model::{Caches, Model, Part, Pass, Run, Steering};
+use crate::os;
 use crate::placement::Plan;
 use crate::residency::{Pager, Profile, Store, Tally};
 use crate::settings::{Settings, Tier};
@@ -107,7 +107,7 @@ impl Engine {
             pager.add_cards(&layout.slots, &layout.gpus.slots, &mut devices.gpus)?;
         }
         // The calling thread leads the team, and is pinned last so that no other inherits its CPUs.
-        if let Some(Err(cause)) = resources.nodes.first().map(|node| host::pin_current_thread(&node.cpus)) {
+        if let Some(Err(cause)) = resources.nodes.first().map(|node| os::pin_current_thread(&node.cpus)) {
             tracing::warn!("cannot keep threads on their NUMA nodes ({cause}); they run anywhere");
         }
         match settings.lock {

@@ -5,19 +5,19 @@ use std::sync::Arc;
 use super::batching::saving_cost;
 use super::speculation::Lookup;
 use crate::backend::cpu::{Cpu, Threads};
-use crate::backend::cuda::Gpu;
+use crate::backend::gpu::Gpu;
 use crate::backend::{Devices, Routing};
 use crate::error::Result;
-use crate::host::Machine;
 use crate::ledger::{Item, Ledger};
 use crate::model::{Caches, Capacity, Drafting, Loader, Model, Part};
+use crate::os::Machine;
 use crate::placement::{Cards, Layout, Plan, Planner, Price, Resources};
-use crate::quant::TensorType;
 use crate::residency::{Arena, ExpertTable, Policy, Promoter};
 use crate::settings::{MAX_DRAFT, Settings, Tier};
 use crate::size::{GIB, MIB};
 use crate::storage::{DenseWeights, Files, Mapping};
 use crate::text;
+use preheat_quant::TensorType;
 
 /// Logits are computed for at most this many tokens at once, since a row can take a megabyte.
 const LOGIT_ROWS: usize = 64;

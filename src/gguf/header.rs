@@ -5,8 +5,8 @@ use std::io::{BufReader, Read};
 use super::metadata::{ARRAY_ID, STRING_ID};
 use super::{Array, Extent, MAGIC, Metadata, NumberKind, Shard, Strings, Tensor, Value, identify};
 use crate::error::{Error, IoContext, Result, fail};
-use crate::quant::TensorType;
 use crate::size::{MIB, Size};
+use preheat_quant::TensorType;
 
 /// The largest real headers, with vocabularies of 260,000 tokens, are 16 MiB.
 const MAX_HEADER_BYTES: u64 = 128 * MIB;

@@ -20,7 +20,7 @@ pub use shards::{shard_name, split_shard_name};
 pub use writer::{TensorSpec, Writer};
 
 use crate::error::{IoContext, Result, fail};
-use crate::quant::TensorType;
+use preheat_quant::TensorType;
 
 const MAGIC: [u8; 4] = *b"GGUF";
 

@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 
 use super::metadata::{ARRAY_ID, STRING_ID};
 use super::{Array, MAGIC, Metadata, Value};
-use crate::quant::TensorType;
+use preheat_quant::TensorType;
 
 const VERSION: u32 = 3;
 

@@ -9,7 +9,7 @@ use regex_automata::meta::Regex;
 use super::Reference;
 use crate::error::{Result, fail};
 use crate::gguf::{shard_name, split_shard_name};
-use crate::quant::TensorType;
+use preheat_quant::TensorType;
 
 /// The order of choice among quants that are equally usable: near four bits, then larger, then smaller.
 const PREFERRED: &[&str] = &[

@@ -6,7 +6,7 @@
 use super::layers::{Batch, Embedding, Linear, Recent};
 use super::memory::Memory;
 use super::{Caches, Loader, Model, Pass, Steering, normalize};
-use crate::backend::{Backend, Blend, Device, Devices, Norm, Rows};
+use crate::backend::{Backend, Binary, Device, Devices, Norm, Rows};
 use crate::error::{Result, fail};
 use crate::ledger::Item;
 use crate::settings::CacheTypes;
@@ -221,12 +221,12 @@ impl Model {
                 })?;
             }
             let (end, outputs) = (start + run.tokens, self.normed.slice(start..start + run.tokens - 1));
-            backend.blend(Blend::Copy, outputs.whole(), earlier.slice(start + 1..end).whole());
+            backend.binary(Binary::Copy, outputs.whole(), earlier.slice(start + 1..end).whole());
             start = end;
         }
         for (part, rows) in [stream, earlier].into_iter().enumerate() {
             backend.rms_norm(rows, drafter.norms[part], rows);
-            backend.blend(Blend::Copy, rows.whole(), joined.columns(part * width..(part + 1) * width));
+            backend.binary(Binary::Copy, rows.whole(), joined.columns(part * width..(part + 1) * width));
         }
         backend.project(joined, &[drafter.join.onto(stream)]);
         pass.devices.copy(stream, drafter.device, self.stages[self.own_layers].device).map(|()| stream)

@@ -92,8 +92,8 @@ enum Keeping {
 #[derive(Clone, Copy)]
 pub struct LayerCache {
     pub cache: Cache,
-    /// For an index: room for the merits of all its blocks.
-    pub merits: Option<Rows>,
+    /// For an index: room for the scores of all its blocks.
+    pub scores: Option<Rows>,
     device: Device,
     keeping: Keeping,
 }
@@ -226,9 +226,9 @@ impl Caches {
                     (units as u64).saturating_mul(cache.unit_bytes as u64),
                 );
             }
-            let merits = match memory {
+            let scores = match memory {
                 Memory::Index { ratio, .. } => {
-                    Some(devices.scratch(&[device], "merits", Pick::MAX_TOKENS, capacity.context / ratio))
+                    Some(devices.scratch(&[device], "scores", Pick::MAX_TOKENS, capacity.context / ratio))
                 }
                 _ => None,
             };
@@ -237,7 +237,7 @@ impl Caches {
             } else {
                 own.map_or(Keeping::Pool { pages, lists }, Keeping::Own)
             };
-            memories.push(LayerCache { cache, merits, device, keeping });
+            memories.push(LayerCache { cache, scores, device, keeping });
         }
         Ok(Self {
             capacity,

@@ -20,7 +20,7 @@ pub use loader::Loader;
 use memory::Wish;
 pub use memory::{Caches, Capacity, Part};
 
-use crate::backend::{Backend, Blend, Device, Devices, Map, Need, Norm, Rows};
+use crate::backend::{Backend, Binary, Device, Devices, Map, Need, Norm, Rows};
 use crate::error::Result;
 use crate::gguf::Extent;
 use crate::ledger::Ledger;
@@ -162,7 +162,7 @@ impl Model {
         pass.devices.copy(residual, Device::Cpu, first)?;
         for start in (0..streams.width).step_by(residual.width).filter(|_| streams != residual) {
             let stream = streams.columns(start..start + residual.width);
-            pass.devices.backend(first).blend(Blend::Copy, residual.whole(), stream);
+            pass.devices.backend(first).binary(Binary::Copy, residual.whole(), stream);
         }
 
         // The nextn block needs every token's output.
@@ -268,6 +268,6 @@ impl Model {
 fn normalize(backend: &mut dyn Backend, input: Rows, norm: Option<Norm>, output: Rows) {
     match norm {
         Some(norm) => backend.rms_norm(input, norm, output),
-        None => backend.blend(Blend::Copy, input.whole(), output.whole()),
+        None => backend.binary(Binary::Copy, input.whole(), output.whole()),
     }
 }

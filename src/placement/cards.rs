@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use crate::backend::cuda::{Absence, Card, Driver, Nvrtc};
+use crate::backend::gpu::cuda::{Absence, Card, Driver, Nvrtc};
 use crate::error::{Result, fail};
-use crate::host;
-use crate::quant::TensorType;
+use crate::os;
 use crate::settings::{GpuSettings, MAX_GPUS};
 use crate::size::{GIB, MIB, Size};
+use preheat_quant::TensorType;
 
 /// One part in so many of a card is left free, up to a limit.
 const MARGIN_PARTS: u64 = 10;
@@ -51,7 +51,7 @@ impl Cards {
         if settings.ordinals.as_ref().is_some_and(Vec::is_empty) {
             return Ok(Self::default());
         }
-        let (before, caps) = (host::resident_bytes(), &settings.vram_bytes);
+        let (before, caps) = (os::resident_bytes(), &settings.vram_bytes);
         let can_imagine = what_if && !caps.is_empty();
         let present = Driver::get().map_or(0, |driver| driver.cards);
         let count = settings.ordinals.as_ref().map_or(present, Vec::len);
@@ -63,7 +63,7 @@ impl Cards {
             Err(absence) if settings.ordinals.is_some() => fail!(Gpu, "-dev names a GPU, but {absence}"),
             Err(absence) => {
                 let is_expected = match absence {
-                    Absence::NoLibrary => host::gpu_vendors().contains(&host::Vendor::Nvidia),
+                    Absence::NoLibrary => os::gpu_vendors().contains(&os::Vendor::Nvidia),
                     Absence::NoCard => false,
                     Absence::Broken(_) => true,
                 };
@@ -100,7 +100,7 @@ impl Cards {
         };
         let budgets = ordinals.iter().enumerate().map(open).collect();
         drop(nvrtc);
-        Ok(Self { budgets, driver_bytes: host::resident_bytes().saturating_sub(before) + DRIVER_SLACK_BYTES })
+        Ok(Self { budgets, driver_bytes: os::resident_bytes().saturating_sub(before) + DRIVER_SLACK_BYTES })
     }
 
     fn imagine(settings: &GpuSettings) -> Result<Self> {

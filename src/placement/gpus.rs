@@ -5,7 +5,7 @@ use super::cards::CardBudget;
 use super::rules::Rules;
 use super::{KV_CACHE_PARTS, Layout, PAGING_BATCH, Planner, Price, SCRATCH_PARTS, cache_bytes, largest};
 use crate::backend::Device;
-use crate::backend::cuda::{ExpertRoom, FEW_TOKENS};
+use crate::backend::gpu::{ExpertRoom, FEW_TOKENS};
 use crate::error::{Result, fail};
 use crate::ledger::{Item, Ledger};
 use crate::model::Stage;

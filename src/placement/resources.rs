@@ -1,7 +1,7 @@
 //! How much of the machine a run may use: memory, threads, NUMA nodes and GPUs.
 
 use super::Cards;
-use crate::host::{self, Machine, Node};
+use crate::os::{self, Machine, Node};
 use crate::settings::{Numa, Settings};
 use crate::size::{GIB, MIB, Size};
 
@@ -49,7 +49,7 @@ impl Resources {
             limit(node.available_bytes * nodes.len() as u64, reason);
         }
         let address_bytes =
-            host::address_space_left_bytes().map(|bytes| bytes - ADDRESS_SLACK_BYTES.min(bytes / 2));
+            os::address_space_left_bytes().map(|bytes| bytes - ADDRESS_SLACK_BYTES.min(bytes / 2));
         if let Some(bytes) = address_bytes {
             limit(bytes, "the address-space limit (ulimit -v)".into());
         }

@@ -11,7 +11,7 @@ use super::store::Store;
 use super::table::{ExpertId, ExpertTable};
 use super::vram::{Host, Vram, VramTally};
 use super::vram_slots::VramSlots;
-use crate::backend::cuda::Gpu;
+use crate::backend::gpu::Gpu;
 use crate::backend::{ExpertWork, MAX_WAVE, Routing, Site};
 use crate::error::Result;
 use crate::size::MIB;

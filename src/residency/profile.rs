@@ -18,7 +18,7 @@ use crate::storage::{self, Files};
 const FORMAT: &str = "preheat-profile";
 const VERSION: u32 = 1;
 const MAX_FILE_BYTES: u64 = 64 * MIB;
-/// Beyond this many tokens the counts are halved, so that a change of habits shows in time.
+/// Beyond this many tokens the counts are halved, so that a change of capabilities shows in time.
 const MAX_TOKENS: u64 = 1 << 20;
 
 #[derive(Serialize, Deserialize)]

@@ -9,7 +9,7 @@ use super::promoter::{Promoter, Promotion};
 use super::slots::Slots;
 use super::table::{ExpertId, Grid, MAX_EXPERTS};
 use super::vram_slots::{LayerCards, SlotSize, VramSlots};
-use crate::backend::cuda::MAX_ERRANDS;
+use crate::backend::gpu::MAX_UPLOAD_JOBS;
 use crate::storage::Priority;
 
 /// How promotion did.
@@ -140,7 +140,7 @@ impl Trace {
                 |_, promotion| {
                     let is_taken =
                         under_way.iter().filter(|other| other.slot.card == promotion.slot.card).count()
-                            < MAX_ERRANDS;
+                            < MAX_UPLOAD_JOBS;
                     under_way.extend(is_taken.then_some(promotion));
                     is_taken
                 },

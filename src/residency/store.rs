@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::policy::Slot;
 use super::slots::Slots;
 use crate::backend::Gated;
-use crate::backend::cuda::{self, Card, PageLock};
+use crate::backend::gpu::{self, Card, PageLock};
 use crate::error::Result;
 use crate::gguf::Extent;
 use crate::ledger::{Block, Item, Ledger};
@@ -103,7 +103,7 @@ impl Store {
             let end = offsets[offsets.partition_point(|&offset| offset < total.min(done + chunk_bytes))];
             let chunk = std::ptr::slice_from_raw_parts_mut(start.wrapping_add(done), end - done);
             // SAFETY: the caller keeps the memory, and a copy stays within a slot.
-            let Some(lock) = (unsafe { cuda::page_lock(card, chunk) }) else { break };
+            let Some(lock) = (unsafe { gpu::page_lock(card, chunk) }) else { break };
             locks.push(lock);
             done = end;
         }

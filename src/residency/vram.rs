@@ -9,7 +9,7 @@ use super::promoter::{Promoter, Promotion, VramSlot};
 use super::store::Store;
 use super::table::{ExpertId, ExpertTable};
 use super::vram_slots::VramSlots;
-use crate::backend::cuda::{Courier, Errand, Gpu, MAX_ERRANDS, PageLock};
+use crate::backend::gpu::{Gpu, MAX_UPLOAD_JOBS, PageLock, UploadJob, UploadWorker};
 use crate::error::Result;
 use crate::settings::MAX_GPUS;
 
@@ -38,7 +38,7 @@ pub struct Vram {
 
 struct Moves {
     /// By card, with its promotions under way.
-    couriers: Vec<(Option<Courier>, Vec<Promotion>)>,
+    couriers: Vec<(Option<UploadWorker>, Vec<Promotion>)>,
     exclusive: bool,
 }
 
@@ -47,8 +47,9 @@ impl Vram {
         let card = gpus.iter().filter(|gpu| gpu.takes_experts()).find_map(Gpu::card);
         // SAFETY: the pager drops this before its store.
         let (locks, locked) = card.map_or((Vec::new(), 0..0), |card| unsafe { store.page_lock(card) });
-        let courier =
-            |gpu: &mut Gpu| Ok((gpu.start_courier(locked.clone())?, Vec::with_capacity(MAX_ERRANDS)));
+        let courier = |gpu: &mut Gpu| {
+            Ok((gpu.start_upload_worker(locked.clone())?, Vec::with_capacity(MAX_UPLOAD_JOBS)))
+        };
         let moves = Moves { couriers: gpus.iter_mut().map(courier).collect::<Result<_>>()?, exclusive };
         Ok(Self { promoter: Promoter::new(slots), tally: VramTally::default(), moves, _locks: locks })
     }
@@ -67,7 +68,7 @@ impl Vram {
     pub fn advance(&mut self, mut host: Host, gpus: &mut [Gpu]) -> Result<()> {
         let Self { promoter, moves, tally, .. } = self;
         for (card, gpu) in gpus.iter_mut().enumerate() {
-            while let Some((tag, result)) = moves.couriers[card].0.as_ref().and_then(Courier::report) {
+            while let Some((tag, result)) = moves.couriers[card].0.as_ref().and_then(UploadWorker::report) {
                 result?;
                 let under_way = &mut moves.couriers[card].1;
                 let at = under_way.iter().position(|each| each.expert.0 == tag).expect("it was sent");
@@ -85,14 +86,14 @@ impl Vram {
             }
         }
 
-        let (mut vacated, mut count, mut result) = ([ExpertId(0); MAX_GPUS * MAX_ERRANDS], 0, Ok(()));
+        let (mut vacated, mut count, mut result) = ([ExpertId(0); MAX_GPUS * MAX_UPLOAD_JOBS], 0, Ok(()));
         promoter.batch_finished(
             &mut host,
             |host| host.policy.heat(),
             |host, promotion| {
                 let card = promotion.slot.card;
                 if result.is_err()
-                    || moves.couriers[card].1.len() == MAX_ERRANDS
+                    || moves.couriers[card].1.len() == MAX_UPLOAD_JOBS
                     || !host.policy.hold(promotion.expert)
                 {
                     return false;
@@ -150,7 +151,7 @@ impl Moves {
     fn send(&mut self, promotion: Promotion, matrices: [(*mut [u8], u64); 3], to_card: bool) {
         let (courier, under_way) = &mut self.couriers[promotion.slot.card];
         under_way.push(promotion);
-        let errand = Errand { tag: promotion.expert.0, matrices, to_card };
+        let errand = UploadJob { tag: promotion.expert.0, matrices, to_card };
         // SAFETY: the policy gives the host slot to no other expert until it is let go or taken in, and only an
         // arena's slot, which nothing reads before then, is ever written to.
         unsafe { courier.as_ref().expect("a card with slots has a courier").send(errand) };

@@ -1,7 +1,7 @@
 //! How the cards' spare memory becomes slots. A class is the experts of one size.
 
 use super::table::{ExpertTable, Grid};
-use crate::backend::cuda;
+use crate::backend::gpu;
 
 /// Where a routed layer's experts may live.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +29,7 @@ impl SlotSize {
     pub fn of_layers(table: &ExpertTable) -> Vec<Self> {
         let size = |layer: &super::RoutedLayer| Self {
             expert_bytes: layer.expert_bytes(),
-            slot_bytes: cuda::slot_bytes(layer.matrices),
+            slot_bytes: gpu::slot_bytes(layer.matrices),
         };
         table.layers.iter().map(size).collect()
     }

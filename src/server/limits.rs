@@ -11,7 +11,7 @@ use tokio::time::timeout;
 
 use super::failure::{Failure, Outcome, refuse};
 use super::fields::Fields;
-use crate::host;
+use crate::os;
 use crate::size::{KIB, MIB, Size};
 
 pub const MAX_BODY: Size = Size(8 * MIB);
@@ -119,7 +119,7 @@ impl Pools {
             drop(body);
             let result = fields.and_then(work);
             if bytes as u64 > WORK.0 / 8 {
-                host::return_freed_memory();
+                os::return_freed_memory();
             }
             drop(share);
             result

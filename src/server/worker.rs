@@ -15,7 +15,7 @@ use crate::engine::batching::{Load, Runner, Scheduler};
 use crate::engine::reply::Replier;
 use crate::engine::{Engine, ExpertMap, Meter, Source};
 use crate::error::{IoContext, Result};
-use crate::host::{self, Machine};
+use crate::os::{self, Machine};
 use crate::residency::Tally;
 
 /// Between two looks for evicted experts.
@@ -95,7 +95,7 @@ impl Worker<'_> {
                     .join()
                     .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
             })?;
-            host::return_freed_memory();
+            os::return_freed_memory();
             match rest {
                 Rest::Stop => return Ok(()),
                 Rest::SleepOn => {}

@@ -10,8 +10,8 @@ use memmap2::MmapOptions;
 use super::pages;
 use crate::error::{IoContext, Result};
 use crate::gguf::{Extent, Gguf, Shard};
-use crate::quant::TensorType;
 use crate::size::GIB;
+use preheat_quant::TensorType;
 
 /// The kernel cuts each request for read-ahead to the device's limit, which is at least this.
 const READ_AHEAD_BYTES: u64 = 128 * 1024;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
 
-use crate::host;
+use crate::os;
 use crate::size::Size;
 
 /// Pages asked about in one call, so that the answer fits on the stack.
@@ -65,7 +65,7 @@ pub fn lock_when_touched(regions: &[&[u8]]) {
     };
     if let Err(cause) = regions.iter().filter(|bytes| !bytes.is_empty()).try_for_each(|bytes| lock(bytes)) {
         let wanted: usize = regions.iter().map(|bytes| bytes.len()).sum();
-        let limit = host::lockable_bytes().map_or("unlimited".into(), |bytes| format!("{bytes} bytes"));
+        let limit = os::lockable_bytes().map_or("unlimited".into(), |bytes| format!("{bytes} bytes"));
         tracing::warn!(
             "cannot lock {wanted} bytes ({}) in RAM: {cause}. The limit is {limit}; raise it with `ulimit -l` \
              or LimitMEMLOCK=. Going on without the lock",

@@ -7,8 +7,8 @@ use super::{Files, window_of};
 use crate::error::Result;
 use crate::gguf::Extent;
 use crate::ledger::{Block, Item, Ledger, PAGE_BYTES};
-use crate::quant::TensorType;
 use crate::size::MIB;
+use preheat_quant::TensorType;
 
 /// The cache is one part in so many of the table, within these limits.
 const CACHE_PARTS: u64 = 64;

@@ -11,9 +11,9 @@ use super::{Files, Reader, Target, Transfer, open_queue};
 use crate::error::{IoContext, Result};
 use crate::gguf::{Extent, Metadata, TensorSpec, Writer};
 use crate::ledger::{Item, Ledger};
-use crate::quant::TensorType;
 use crate::settings::Io;
 use crate::size::{MIB, Size};
+use preheat_quant::TensorType;
 
 const READ_BYTES: u64 = 128 * MIB;
 const DURATION: Duration = Duration::from_millis(700);

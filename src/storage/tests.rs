@@ -9,9 +9,9 @@ use super::simulated::{Disk, Faults, TestFile};
 use super::{Finished, Outcome, Priority, Reader, Target, Transfer, open_queue, window_of};
 use crate::gguf::{Extent, Metadata, TensorSpec};
 use crate::ledger::{Block, Item, Ledger};
-use crate::quant::TensorType;
 use crate::settings::Io;
 use crate::size::MIB;
+use preheat_quant::TensorType;
 
 /// Separate memory for each of some extents of a file that ends within a page.
 struct Windows {

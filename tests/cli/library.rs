@@ -21,7 +21,7 @@ const ROWS: &[&[&str]] = &[
     &["backend"],
     &["storage", "text"],
     &["gguf"],
-    &["quant", "host", "ledger", "settings"],
+    &["os", "ledger", "settings"],
     &["error", "size"],
 ];
 

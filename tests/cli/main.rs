@@ -9,6 +9,7 @@ mod logits;
 mod machines;
 mod memory;
 mod profiles;
+mod quant_types;
 mod reading;
 mod rough;
 mod serve;

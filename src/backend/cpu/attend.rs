@@ -6,12 +6,12 @@ use half::f16;
 
 use super::buffers::Output;
 use super::crew::Crew;
-use super::kernels::attention::{Attention, BLOCK, Head, MAX_QUERIES, Softmax};
 use super::team::{Parts, nth};
 use crate::backend::{Attend, AttentionShape, PAGE, Pages};
 use crate::error::Result;
 use crate::ledger::{Block, Item, Ledger};
 use crate::settings::CacheTypes;
+use preheat_cpu::attention::{Attention, BLOCK, Head, MAX_QUERIES, Softmax};
 
 /// So few tokens do not make enough tasks, so their context is cut into segments, which are merged after.
 const SPLIT_TOKENS: usize = 4;

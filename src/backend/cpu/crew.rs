@@ -4,9 +4,9 @@
 use std::ops::Range;
 
 use super::buffers::Output;
-use super::kernels::{Kernels, TILE_ROWS, Tile};
 use super::team::{Parts, Team, nth};
 use crate::ledger::Block;
+use preheat_cpu::{Kernels, TILE_ROWS, Tile};
 
 /// The most tokens in one task of a multiplication: their activations stay in the L2 cache while the tiles
 /// of weights pass, and unpacking a tile is a small part of the work.

@@ -4,10 +4,8 @@ mod attend;
 mod buffers;
 mod crew;
 mod experts;
-mod kernels;
 mod multiply;
 mod recur;
-mod simd;
 mod sparse;
 mod speed;
 mod streams;
@@ -18,15 +16,15 @@ mod tests;
 use attend::{Attender, Blocks};
 use buffers::Buffers;
 use crew::{Crew, TILE_WORKSPACE};
-use kernels::Weights;
 use multiply::{Multiplier, NetworkJob, ProjectionJob};
+use preheat_cpu::{Kernels, Unary, Weights};
 pub use speed::{Peaks, kernel_speed};
 use team::{Parts, Team, nth};
 
 use super::{
-    Activation, Attend, AttendPicked, Backend, Balance, Blend, Cache, Columns, DeltaNet, Exchange, Gated,
-    Lines, Map, Matrix, MatrixShape, Need, Norm, Pairing, Pick, Place, Pool, Projection, Rows, Turn, Unit,
-    Vector,
+    Activation, Attend, AttendPicked, Backend, Balance, Binary, Cache, Columns, DeltaNet, Exchange, Gated,
+    Lines, Map, Matrix, MatrixShape, Need, Norm, Pick, Place, Pool, Projection, RopePairing, Rows, Turn,
+    Unit, Vector,
 };
 use crate::error::Result;
 use crate::gguf::Extent;
@@ -64,7 +62,7 @@ pub struct Cpu {
 impl Cpu {
     pub fn new(dense: DenseWeights, threads: Threads) -> Result<Self> {
         let crew = Crew {
-            kernels: kernels::choose(threads.instruction_set.as_deref())?,
+            kernels: choose_kernels(threads.instruction_set.as_deref())?,
             team: Team::new(1, &[])?,
             nodes: threads.nodes.len().max(1),
             workspaces: Block::default(),
@@ -94,7 +92,7 @@ impl Cpu {
 
 /// The names of those that this CPU has, the fastest last.
 pub fn instruction_sets() -> Vec<&'static str> {
-    kernels::AVAILABLE.iter().map(|set| set.name()).collect()
+    preheat_cpu::AVAILABLE.iter().map(|set| set.name()).collect()
 }
 
 fn weights(shape: MatrixShape, bytes: &[u8]) -> Weights<'_> {
@@ -139,7 +137,8 @@ impl Backend for Cpu {
             Need::Attention { shape, tokens } => self.crew.reserve(self.attender.reserve(shape, tokens)),
             Need::Lines { shape, tokens } => {
                 self.crew.reserve(
-                    self.attender.reserve(shape, tokens) + kernels::lines::workspace_floats(shape.key_width),
+                    self.attender.reserve(shape, tokens)
+                        + preheat_cpu::sparse_attention::workspace_floats(shape.key_width),
                 );
             }
             Need::DeltaNet(shape) => self.crew.reserve(recur::workspace_floats(shape)),
@@ -227,25 +226,31 @@ impl Backend for Cpu {
         self.multiplier.project_heads(&mut self.crew, input, weights, heads, output);
     }
 
-    fn blend(&mut self, how: Blend, from: Columns, to: Columns) {
+    fn binary(&mut self, how: Binary, from: Columns, to: Columns) {
         assert!(from.fit(to));
         let (kernels, ([source], [target])) =
             (self.crew.kernels, self.buffers.borrow([from.rows], [Some(to.rows)]));
         self.crew.each_row(target, to.rows.count, to.width, |index, row| {
             let source = &source[index * from.rows.width + from.start..][..from.width];
-            kernels.blend(how, source, &mut row[to.start..][..to.width]);
+            kernels.binary(how, source, &mut row[to.start..][..to.width]);
         });
     }
 
     fn map(&mut self, how: Map, rows: Rows) {
         let (kernels, ([], [target])) = (self.crew.kernels, self.buffers.borrow([], [Some(rows)]));
         self.crew.each_row(target, rows.count, rows.width, |_, row| match how {
-            Map::Weigh(weights) => kernels.blend(Blend::Multiply, &self.vectors[weights.id], row),
-            _ => kernels.map(how, row),
+            Map::Weigh(weights) => kernels.binary(Binary::Multiply, &self.vectors[weights.id], row),
+            Map::Scale(scale) => kernels.unary(Unary::Scale(scale), row),
+            Map::SoftCap(cap) => kernels.unary(Unary::SoftCap(cap), row),
+            Map::Sigmoid(factor) => kernels.unary(Unary::Sigmoid(factor), row),
+            Map::Silu => kernels.unary(Unary::Silu, row),
+            Map::Softplus => kernels.unary(Unary::Softplus, row),
+            Map::Exp => kernels.unary(Unary::Exp, row),
+            Map::SignedRoot => kernels.unary(Unary::SignedRoot, row),
         });
     }
 
-    fn rotate(&mut self, turns: [Turn; 2], angles: Rows, pairing: Pairing) {
+    fn rope(&mut self, turns: [Turn; 2], angles: Rows, pairing: RopePairing) {
         let (kernels, angle_width, tokens) = (self.crew.kernels, angles.width, angles.count);
         for Turn { heads, norm, offset } in turns {
             let ([angles], [rows]) = self.buffers.borrow([angles], [Some(heads)]);
@@ -254,7 +259,7 @@ impl Backend for Cpu {
                 if let Some(Norm { weights, epsilon }) = norm {
                     kernels.rms_norm(&mut head[..weights.length], &self.vectors[weights.id], epsilon);
                 }
-                kernels.rotate(&mut head[offset..], &angles[nth(index / per_token, angle_width)], pairing);
+                kernels.rope(&mut head[offset..], &angles[nth(index / per_token, angle_width)], pairing);
             });
         }
     }
@@ -362,4 +367,17 @@ impl Backend for Cpu {
         }
         Ok(())
     }
+}
+
+/// The kernels of the instruction set with this name, or of the fastest one.
+fn choose_kernels(name: Option<&str>) -> Result<&'static dyn Kernels> {
+    let Some(kernels) = preheat_cpu::choose(name) else {
+        let name = name.unwrap_or_default();
+        let names = instruction_sets().join(", ");
+        crate::error::fail!(
+            Input,
+            "PREHEAT_ISA is {name:?}, which this CPU lacks; unset it, or choose one of {names}"
+        )
+    };
+    Ok(kernels)
 }

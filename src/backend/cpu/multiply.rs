@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use super::buffers::Output;
 use super::crew::{Crew, TOKEN_BLOCK};
-use super::kernels::inputs::{GROUP, Inputs, SPAN, SPAN_GROUPS, Span};
-use super::kernels::{Kernels, TILE_ROWS, Tile, Weights};
 use super::team::{Parts, nth};
 use crate::backend::{Activation, Gated, MAX_WAVE, MatrixShape};
 use crate::error::Result;
 use crate::ledger::{Block, Item, Ledger};
+use preheat_cpu::inputs::{GROUP, Inputs, SPAN, SPAN_GROUPS, Span};
+use preheat_cpu::{Kernels, TILE_ROWS, Tile, Weights};
 
 pub struct ProjectionJob<'a> {
     pub weights: Weights<'a>,

@@ -4,11 +4,11 @@
 
 use super::buffers::Output;
 use super::crew::Crew;
-use super::kernels::delta::{self, CHUNK, Chunk};
-use super::kernels::elementwise::sigmoid;
-use super::kernels::strips::STRIP;
 use super::team::{Parts, nth};
 use crate::backend::{DeltaNet, DeltaShape};
+use preheat_cpu::delta::{self, CHUNK, Chunk};
+use preheat_cpu::elementwise::sigmoid;
+use preheat_cpu::strips::STRIP;
 
 /// Above this, softplus is the identity to the last bit.
 const SOFTPLUS_LIMIT: f32 = 20.0;

@@ -4,12 +4,12 @@ use half::f16;
 
 use super::Cpu;
 use super::attend::{Cut, Job, head_of};
-use super::kernels::attention::{BLOCK, Head};
-use super::kernels::lines::Picked;
-use super::kernels::strips::STRIP;
 use super::team::nth;
 use crate::backend::{AttendPicked, LineShape, Lines, Pages, Pick, Pool, Rows, Unit};
 use crate::ledger::Block;
+use preheat_cpu::attention::{BLOCK, Head};
+use preheat_cpu::sparse_attention::SparseAttention;
+use preheat_cpu::strips::STRIP;
 
 pub fn page_bytes(LineShape { shape, types, per_page }: LineShape) -> usize {
     per_page * shape.kv_heads * head_of(shape, types).line_length() * size_of::<f16>()
@@ -42,14 +42,14 @@ impl<'a> Layout<'a> {
     }
 }
 
-/// Writes the places of the best merits, in order.
-fn choose_best(merits: &[f32], picks: &mut [u32]) {
-    let rank = |merit: &f32| merit.to_bits() ^ ((merit.to_bits() as i32 >> 31) as u32 | 1 << 31);
+/// Writes the places of the best scores, in order.
+fn choose_best(scores: &[f32], picks: &mut [u32]) {
+    let rank = |score: &f32| score.to_bits() ^ ((score.to_bits() as i32 >> 31) as u32 | 1 << 31);
     // The rank of the last one to be picked is found a byte at a time. `ties` of that rank are picked.
     let (mut bar, mut ties) = (0, picks.len());
     for shift in [24, 16, 8, 0] {
         let mut counts = [0; 256];
-        for rank in merits.iter().map(rank).filter(|rank| (rank ^ bar) >> shift < 256) {
+        for rank in scores.iter().map(rank).filter(|rank| (rank ^ bar) >> shift < 256) {
             counts[(rank >> shift & 255) as usize] += 1;
         }
         let mut digit = 255;
@@ -60,7 +60,7 @@ fn choose_best(merits: &[f32], picks: &mut [u32]) {
         bar |= (digit as u32) << shift;
     }
     let mut cells = picks.iter_mut();
-    for (place, rank) in (0..).zip(merits.iter().map(rank)) {
+    for (place, rank) in (0..).zip(scores.iter().map(rank)) {
         if rank > bar || rank == bar && ties > 0 {
             ties -= usize::from(rank == bar);
             *cells.next().expect("the bar lets just enough through") = place;
@@ -91,28 +91,28 @@ impl Cpu {
         let &Pick { sight, position, queries, .. } = call;
         let (kernels, tokens, weight_rows) =
             (self.crew.kernels, queries.count, call.weights.unwrap_or(queries));
-        let ([queries, weights, listed], [merits]) =
-            self.buffers.borrow([queries, weight_rows, call.keys.pages.list(queries)], [Some(call.merits)]);
+        let ([queries, weights, listed], [scores]) =
+            self.buffers.borrow([queries, weight_rows, call.keys.pages.list(queries)], [Some(call.scores)]);
         let (layout, cache) = Layout::of(&self.caches, call.keys, listed);
         let blocks = (position + tokens) / sight.ratio;
         self.crew.each_task(blocks.div_ceil(STRIP), |strip, workspace| {
             let (lines, mut found) =
                 (strip * STRIP..blocks.min((strip + 1) * STRIP), [[0.0; STRIP]; Pick::MAX_TOKENS]);
             let line_at = &|line| &cache[layout.range(line, 0)];
-            let work = Picked { head: layout.head, line_at, lines: lines.clone(), queries };
-            kernels.score_lines(&work, call.weights.map(|_| weights), &mut found[..tokens], workspace);
+            let work = SparseAttention { head: layout.head, line_at, lines: lines.clone(), queries };
+            kernels.indexer_scores(&work, call.weights.map(|_| weights), &mut found[..tokens], workspace);
             for (token, found) in found[..tokens].iter().enumerate() {
                 // SAFETY: each strip of columns goes to one task.
-                unsafe { merits.cells(token, lines.clone()) }.copy_from_slice(&found[..lines.len()]);
+                unsafe { scores.cells(token, lines.clone()) }.copy_from_slice(&found[..lines.len()]);
             }
         });
 
-        let ([merits], [picks]) = self.buffers.borrow([call.merits], [Some(call.picks)]);
+        let ([scores], [picks]) = self.buffers.borrow([call.scores], [Some(call.picks)]);
         self.crew.each_row(picks, tokens, 5 * blocks, |token, picks| {
             let end = position + token + 1;
             if sight.must_pick(end) {
                 choose_best(
-                    &merits[token * call.merits.width..][..end / sight.ratio],
+                    &scores[token * call.scores.width..][..end / sight.ratio],
                     bytemuck::cast_slice_mut(picks),
                 );
             }
@@ -149,8 +149,8 @@ impl Cpu {
                 }
             };
             let lines = task.segment.start..task.segment.end.min(sight.lines(end));
-            let work = Picked { head: near.head, line_at, lines, queries: task.queries };
-            kernels.attend_to_lines(&work, outputs, softmaxes, workspace);
+            let work = SparseAttention { head: near.head, line_at, lines, queries: task.queries };
+            kernels.sparse_attention(&work, outputs, softmaxes, workspace);
         });
     }
 
@@ -185,13 +185,13 @@ mod tests {
     proptest! {
         #[test]
         fn the_best_are_those_of_a_stable_sort(
-            merits in prop::collection::vec(prop_oneof![-1e6f32..1e6, (-3i8..3).prop_map(f32::from)], 1..300),
+            scores in prop::collection::vec(prop_oneof![-1e6f32..1e6, (-3i8..3).prop_map(f32::from)], 1..300),
             share in 0.0..1.0f64,
         ) {
-            let mut picks = vec![u32::MAX; 1 + (share * merits.len() as f64) as usize];
-            super::choose_best(&merits, &mut picks);
-            let mut expected: Vec<_> = (0..merits.len() as u32).collect();
-            expected.sort_by(|&a, &b| merits[b as usize].total_cmp(&merits[a as usize]));
+            let mut picks = vec![u32::MAX; 1 + (share * scores.len() as f64) as usize];
+            super::choose_best(&scores, &mut picks);
+            let mut expected: Vec<_> = (0..scores.len() as u32).collect();
+            expected.sort_by(|&a, &b| scores[b as usize].total_cmp(&scores[a as usize]));
             expected.truncate(picks.len());
             expected.sort();
             prop_assert_eq!(picks, expected);

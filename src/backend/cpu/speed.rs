@@ -4,14 +4,14 @@ use std::time::{Duration, Instant};
 
 use rand::SeedableRng;
 
-use super::kernels::inputs::{Inputs, SPAN, Span};
-use super::kernels::{self, Kernels, TILE_ROWS, Weights};
 use super::team::{Parts, Team, nth};
 use super::{Cpu, Threads};
 use crate::error::Result;
 use crate::ledger::{Item, Ledger};
-use crate::quant::TensorType;
 use crate::size::MIB;
+use preheat_cpu::inputs::{Inputs, SPAN, Span};
+use preheat_cpu::{Kernels, TILE_ROWS, Weights};
+use preheat_quant::TensorType;
 
 const WIDTH: usize = 2048;
 /// For each thread, and far beyond its share of any cache.
@@ -44,7 +44,7 @@ pub struct Peaks {
 impl Peaks {
     /// It takes half a second, and at most `most_bytes` of memory.
     pub fn measure(threads: &Threads, most_bytes: u64) -> Result<Self> {
-        let kernels = kernels::choose(threads.instruction_set.as_deref())?;
+        let kernels = super::choose_kernels(threads.instruction_set.as_deref())?;
         let mut team = Team::new(threads.count, &[])?;
         let share_bytes = STREAM_BYTES.min(most_bytes / threads.count as u64).max(MIB) as usize;
         let mut memory = Ledger::real(true).allocate::<u8>(Item::Scratch, threads.count * share_bytes)?;
@@ -58,7 +58,7 @@ impl Peaks {
         });
         let products_per_second = best_rate(|| {
             team.run(threads.count, |_, _| kernels.multiply_in_registers());
-            threads.count * kernels::REGISTER_PRODUCTS
+            threads.count * preheat_cpu::REGISTER_PRODUCTS
         });
         Ok(Self { bytes_per_second, products_per_second })
     }
@@ -103,7 +103,7 @@ impl Sample {
 
 /// Products a second of one thread that multiplies `tokens` with weights from memory.
 pub fn kernel_speed(instruction_set: &str, kind: TensorType, tokens: usize) -> Result<f64> {
-    let kernels = kernels::choose(Some(instruction_set))?;
+    let kernels = super::choose_kernels(Some(instruction_set))?;
     let (sample, mut out) =
         (Sample::new(kernels, kind, tokens, STREAM_BYTES as usize / 2), vec![0.0; tokens * TILE_ROWS]);
     let mut tiles = 0..;

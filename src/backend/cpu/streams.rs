@@ -1,9 +1,9 @@
 //! Hyper-connections: how several residual streams become one input, and take one output back.
 
 use super::Cpu;
-use super::kernels::elementwise::sigmoid;
 use super::team::nth;
 use crate::backend::{Balance, Columns, MAX_STREAMS, Rows};
+use preheat_cpu::elementwise::sigmoid;
 
 /// Columns of all streams that are mixed at once.
 const COLUMNS: usize = 256;

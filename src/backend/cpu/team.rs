@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 use crossbeam_utils::CachePadded;
 
 use crate::error::{Result, fail};
-use crate::host;
+use crate::os;
 
 /// Longer than sampling takes between two tokens, and shorter than a read from disk.
 const SPIN_TIME: Duration = Duration::from_micros(300);
@@ -79,7 +79,7 @@ impl Team {
         let (members, cpus) = (Arc::clone(&shared), cpus.to_vec());
         pool.spawn_broadcast(move |context| {
             let member = context.index() + 1;
-            if let Some(Err(cause)) = cpus.get(member).map(|cpus| host::pin_current_thread(cpus)) {
+            if let Some(Err(cause)) = cpus.get(member).map(|cpus| os::pin_current_thread(cpus)) {
                 tracing::debug!("thread {member} stays unpinned: {cause}");
             }
             members.serve(member);

@@ -8,15 +8,15 @@ use rand_chacha::ChaCha8Rng;
 use super::{Cpu, Threads};
 use crate::backend::{
     Activation, Attend, AttentionShape, Backend, DeltaNet, DeltaShape, ExpertBatch, ExpertForm, ExpertWork,
-    Gated, MAX_WAVE, Map, MatrixShape, Need, Norm, PAGE, Pages, Pairing, Projection, Routing, RoutingRule,
-    Rows, Turn, Unit, Vector,
+    Gated, MAX_WAVE, Map, MatrixShape, Need, Norm, PAGE, Pages, Projection, RopePairing, Routing,
+    RoutingRule, Rows, Turn, Unit, Vector,
 };
 use crate::gguf::{Extent, Metadata, TensorSpec};
 use crate::ledger::Ledger;
-use crate::quant::{TensorType, samples};
 use crate::settings::Tier;
 use crate::storage::simulated::TestFile;
 use crate::storage::{DenseWeights, Granularity, Mapping};
+use preheat_quant::{TensorType, samples};
 
 const WIDTH: usize = 256;
 /// The weights in the file of each type. Matrices are cut from them.
@@ -196,8 +196,8 @@ fn passes_over_rows_do_not_depend_on_the_threads() {
             norm,
             offset,
         });
-        bench.cpu.rotate(turns, angles, Pairing::Halves);
-        bench.cpu.rotate(turns, angles, Pairing::Adjacent);
+        bench.cpu.rope(turns, angles, RopePairing::Halves);
+        bench.cpu.rope(turns, angles, RopePairing::Adjacent);
         bench.cpu.add_scaled(input, output, 0.3);
         [bench.read(input), bench.read(output)].concat()
     });

@@ -10,7 +10,7 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
 use crate::error::{Error, IoContext, Result, fail};
-use crate::quant::TensorType;
+use preheat_quant::TensorType;
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;

@@ -13,7 +13,7 @@ use super::checkpoint::{Checkpoint, Stored};
 use crate::error::{IoContext, Result, fail};
 use crate::gguf::{Metadata, TensorSpec, Writer};
 use crate::hub::disk;
-use crate::quant::{TensorType, quantize_q8_0};
+use preheat_quant::{TensorType, quantize_q8_0};
 
 /// What one thread converts at a time. With `PIECES_PER_THREAD`, it bounds memory to a few MiB a thread.
 const PIECE_WEIGHTS: u64 = 1 << 17;

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::mock::Mock;
 use crate::gguf::{Gguf, Strings};
 use crate::hub::Freshness::Cached;
-use crate::quant::TensorType;
+use preheat_quant::TensorType;
 
 const WIDTH: usize = 32;
 /// No multiple of 32, so that the down projection cannot be Q8_0.

@@ -1,7 +1,7 @@
 //! DeepSeek-V3.2 and GLM-5: DeepSeek-V3's layers, with an indexer that picks the positions which each token sees.
 
 use super::deepseek2::add_rotary;
-use crate::backend::{Pairing, Scoring};
+use crate::backend::{RopePairing, Scoring};
 use crate::error::Result;
 use crate::model::layers::{FfnConfig, IndexerConfig, LatentAttention, Reach, SummaryConfig};
 use crate::model::{Blueprint, Loader};
@@ -10,15 +10,15 @@ use crate::model::{Blueprint, Loader};
 const SHARING_CONTEXT: usize = 1 << 20;
 
 pub fn build(loader: &mut Loader) -> Result<Blueprint> {
-    build_with(loader, Pairing::Halves, false)
+    build_with(loader, RopePairing::Halves, false)
 }
 
 pub fn build_glm(loader: &mut Loader) -> Result<Blueprint> {
     let shares = loader.keys.required::<usize>("context_length")? >= SHARING_CONTEXT;
-    build_with(loader, Pairing::Adjacent, shares)
+    build_with(loader, RopePairing::Adjacent, shares)
 }
 
-fn build_with(loader: &mut Loader, pairing: Pairing, shares: bool) -> Result<Blueprint> {
+fn build_with(loader: &mut Loader, pairing: RopePairing, shares: bool) -> Result<Blueprint> {
     let mut blueprint = Blueprint::new(loader)?;
     let latent = add_rotary(&mut blueprint, loader)?;
     let (mut turning, sight) = (latent.turning, IndexerConfig::sight(loader, 1)?);

@@ -1,6 +1,6 @@
 //! Qwen3.5 and 3.6, dense or routed: gated delta nets, with gated attention in every few blocks.
 
-use crate::backend::Blend;
+use crate::backend::Binary;
 use crate::error::Result;
 use crate::model::layers::{AttentionConfig, FfnConfig, GatedDeltaNet, HeadNorms, Rotary, RotaryStyle};
 use crate::model::{Blueprint, Loader};
@@ -14,7 +14,7 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
     for block in loader.blocks_with_draft()? {
         match loader.has(&format!("blk.{block}.ssm_out.weight")) {
             true => blueprint.push(loader, block, "attn_norm", |loader, _| {
-                GatedDeltaNet::load(loader, block, shape, Blend::Silu)
+                GatedDeltaNet::load(loader, block, shape, Binary::Silu)
             })?,
             false => blueprint.push_attention(loader, block, attention)?,
         };

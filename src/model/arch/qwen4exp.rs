@@ -1,7 +1,7 @@
 //! Qwen3.8 and Qwen4: Qwen3.5's layers between hyper-connections, with an n-gram layer, and with an indexer that
 //! picks blocks of positions.
 
-use crate::backend::Blend;
+use crate::backend::Binary;
 use crate::error::Result;
 use crate::model::layers::{
     AttentionConfig, FfnConfig, GatedDeltaNet, HeadNorms, IndexerConfig, Mixing, Ngrams, Reach, Rotary,
@@ -31,7 +31,7 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
         }
         if loader.has(&format!("blk.{block}.ssm_out.weight")) {
             blueprint.push(loader, block, "attn_norm", |loader, _| {
-                GatedDeltaNet::load(loader, block, shape, Blend::Sigmoid)
+                GatedDeltaNet::load(loader, block, shape, Binary::Sigmoid)
             })?;
         } else {
             let mut attention =

@@ -1,7 +1,7 @@
 //! Grouped-query attention with a rotary embedding.
 
 use super::{Layer, Linear, Lookback, Pass, Projector, Reach, Step, Turning};
-use crate::backend::{AttentionShape, Blend, Norm, Rows, Turn};
+use crate::backend::{AttentionShape, Binary, Norm, Rows, Turn};
 use crate::error::{Result, fail};
 use crate::model::Loader;
 
@@ -135,8 +135,8 @@ impl Layer for Attention {
         }
         let queries = self.ungated.map_or(projected, |rows| rows.take(tokens));
         if self.config.gated {
-            backend.blend(
-                Blend::Copy,
+            backend.binary(
+                Binary::Copy,
                 projected.split(2 * head).columns(0..head),
                 queries.split(head).whole(),
             );
@@ -158,7 +158,7 @@ impl Layer for Attention {
         if self.config.gated {
             let gates =
                 projected.slice(tokens - output.count..tokens).split(2 * head).columns(head..2 * head);
-            backend.blend(Blend::Sigmoid, gates, mixed.split(shape.value_width).whole());
+            backend.binary(Binary::Sigmoid, gates, mixed.split(shape.value_width).whole());
         }
         backend.project(mixed, &[self.output.onto(output)]);
         Ok(())

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Layer, Linear, Pass, Projector, Recurrence, Step};
-use crate::backend::{Backend, Blend, DeltaShape, Map, Norm};
+use crate::backend::{Backend, Binary, DeltaShape, Map, Norm};
 use crate::error::Result;
 use crate::model::{Caches, Loader};
 
@@ -73,8 +73,8 @@ impl Layer for DeltaAttention {
             (self.inputs.map(|input| input.of(tokens)), self.recurrence.inputs[0].take(tokens));
         backend.project(step.input, &inputs);
         for (index, part) in inputs[..3].iter().map(|input| input.output).enumerate() {
-            backend.blend(
-                Blend::Copy,
+            backend.binary(
+                Binary::Copy,
                 part.whole(),
                 joined.columns(index * part.width..(index + 1) * part.width),
             );
@@ -88,7 +88,7 @@ impl Layer for DeltaAttention {
         let [mixed, gates] = [self.recurrence.mixed, self.widened[1].rows]
             .map(|rows| rows.slice(tokens - step.output.count..tokens));
         backend.rms_norm(mixed, self.norm, mixed);
-        backend.blend(Blend::Sigmoid, gates.whole(), mixed.whole());
+        backend.binary(Binary::Sigmoid, gates.whole(), mixed.whole());
         backend.project(mixed, &[self.output.onto(step.output)]);
         Ok(())
     }

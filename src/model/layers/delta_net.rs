@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Layer, Linear, Pass, Projector, Recurrence, Step};
-use crate::backend::{Backend, Blend, DeltaShape, Norm};
+use crate::backend::{Backend, Binary, DeltaShape, Norm};
 use crate::error::Result;
 use crate::model::{Caches, Loader};
 
@@ -12,7 +12,7 @@ pub struct GatedDeltaNet {
     inputs: [Projector; 4],
     recurrence: Recurrence,
     norm: Norm,
-    gating: Blend,
+    gating: Binary,
     output: Linear,
 }
 
@@ -32,7 +32,7 @@ impl GatedDeltaNet {
     }
 
     /// `gating` is how the gates act on the output.
-    pub fn load(loader: &mut Loader, block: usize, shape: DeltaShape, gating: Blend) -> Result<Self> {
+    pub fn load(loader: &mut Loader, block: usize, shape: DeltaShape, gating: Binary) -> Result<Self> {
         let name = |part: &str| format!("blk.{block}.{part}");
         let (width, heads, inner) = (loader.width, shape.value_heads, shape.value_heads * shape.value_width);
         let taps = loader.floats(&name("ssm_conv1d.weight"), &[shape.taps, shape.channels()])?;
@@ -64,7 +64,7 @@ impl Layer for GatedDeltaNet {
         let [mixed, gates] = [self.recurrence.mixed, self.inputs[3].rows]
             .map(|rows| rows.slice(tokens - step.output.count..tokens));
         backend.rms_norm(mixed, self.norm, mixed);
-        backend.blend(self.gating, gates.whole(), mixed.whole());
+        backend.binary(self.gating, gates.whole(), mixed.whole());
         backend.project(mixed, &[self.output.onto(step.output)]);
         Ok(())
     }

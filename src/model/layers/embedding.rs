@@ -4,8 +4,8 @@ use crate::backend::{Backend, Rows};
 use crate::error::Result;
 use crate::gguf::{Extent, Tensor};
 use crate::model::Loader;
-use crate::quant::TensorType;
 use crate::storage::Files;
+use preheat_quant::TensorType;
 
 /// Values in one read: whole blocks of any type, and a whole row of all but the widest models.
 const CHUNK: usize = 4096;

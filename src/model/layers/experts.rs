@@ -4,9 +4,9 @@
 //! outputs, and the layer's *home*, which has its dense weights, adds up those sums.
 
 use super::{DenseFfn, FfnConfig, Projector};
-use crate::backend::cuda::{ExpertCall, FEW_TOKENS};
+use crate::backend::gpu::{ExpertCall, FEW_TOKENS};
 use crate::backend::{
-    Backend, Blend, Device, Devices, ExpertBatch, ExpertForm, ExpertWork, Gated, MAX_WAVE, Need, Routing,
+    Backend, Binary, Device, Devices, ExpertBatch, ExpertForm, ExpertWork, Gated, MAX_WAVE, Need, Routing,
     Rows, Site, Vector,
 };
 use crate::error::Result;
@@ -150,7 +150,7 @@ impl Experts {
         shared.apply(backend, input, output);
         if let Some(gate) = self.shared_gate.map(|gate| gate.of(input.count)) {
             backend.project(input, &[gate]);
-            backend.blend(Blend::Sigmoid, gate.output.whole(), output.whole());
+            backend.binary(Binary::Sigmoid, gate.output.whole(), output.whole());
         }
     }
 

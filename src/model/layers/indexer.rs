@@ -101,7 +101,7 @@ impl Indexer {
                     position: position + wanted.start - rows.start,
                     queries: queries.output.slice(outputs.clone()),
                     weights: weights.map(|weights| weights.output.slice(outputs)),
-                    merits: cache.merits.expect("it is an index").take(wanted.len()),
+                    scores: cache.scores.expect("it is an index").take(wanted.len()),
                     picks: picks.slice(wanted),
                 });
             }

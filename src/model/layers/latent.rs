@@ -2,10 +2,10 @@
 //! it. The matrices that would expand the latent are absorbed: into each head's query, and into its output.
 
 use super::{Layer, Linear, Lookback, Pass, Projector, Reach, Step, Turning};
-use crate::backend::{AttentionShape, Blend, Matrix, MatrixShape, Need, Norm, Rows, Turn};
+use crate::backend::{AttentionShape, Binary, Matrix, MatrixShape, Need, Norm, Rows, Turn};
 use crate::error::Result;
 use crate::model::Loader;
-use crate::quant::{TensorType, quantize_q8_0};
+use preheat_quant::{TensorType, quantize_q8_0};
 
 /// Absorbed queries are several times as wide as plain ones, so only so many tokens' are made at once.
 const PIECE_TOKENS: usize = 128;
@@ -187,9 +187,9 @@ impl Layer for LatentAttention {
             if queries.count > 0 {
                 let (plain, parts, queries) =
                     (plain.slice(wanted).split(head), parts.split(unturned), queries.split(shape.key_width));
-                backend.blend(Blend::Copy, plain.columns(0..unturned), parts.whole());
-                backend.blend(
-                    Blend::Copy,
+                backend.binary(Binary::Copy, plain.columns(0..unturned), parts.whole());
+                backend.binary(
+                    Binary::Copy,
                     plain.columns(unturned..head),
                     queries.columns(latent..shape.key_width),
                 );

@@ -5,13 +5,13 @@ use std::cell::RefCell;
 
 use super::streams::StreamNorm;
 use super::{Batch, Layer, Linear, Pass, Piece, Projector, Recent, Step};
-use crate::backend::{Backend, Blend, Device, Map, MatrixShape, Need, Rows, Vector};
+use crate::backend::{Backend, Binary, Device, Map, MatrixShape, Need, Rows, Vector};
 use crate::error::Result;
 use crate::gguf::Tensor;
 use crate::model::Loader;
 use crate::model::memory::Memory;
-use crate::quant::TensorType;
 use crate::storage::RowReader;
+use preheat_quant::TensorType;
 
 const TABLE: &str = "per_layer_token_embd.weight";
 const MAX_TOKENS: usize = 16;
@@ -155,7 +155,7 @@ impl Ngrams {
             let skipped = back.saturating_sub(earlier);
             let source = self.joined.slice(earlier + skipped - back..earlier + own.count - back);
             let term = if back == 0 { sums } else { own.slice(skipped..own.count) };
-            backend.blend(Blend::Copy, source.whole(), term.whole());
+            backend.binary(Binary::Copy, source.whole(), term.whole());
             backend.map(Map::Weigh(tap), term);
             if back > 0 {
                 backend.add_scaled(sums.slice(skipped..sums.count), term, 1.0);
@@ -205,7 +205,7 @@ impl Layer for Ngrams {
         let [keys, value] = inputs.map(|input| input.output);
         self.norms[0].apply(backend, keys, keys);
         self.norms[1].apply(backend, streams, spare);
-        backend.blend(Blend::Multiply, keys.whole(), spare.whole());
+        backend.binary(Binary::Multiply, keys.whole(), spare.whole());
         let products = spare.split(value.width);
         let agreement = self.agreement.of(products.count);
         backend.project(products, &[agreement]);
@@ -213,9 +213,9 @@ impl Layer for Ngrams {
 
         let admitted = keys;
         for start in (0..admitted.width).step_by(value.width) {
-            backend.blend(Blend::Copy, value.whole(), admitted.columns(start..start + value.width));
+            backend.binary(Binary::Copy, value.whole(), admitted.columns(start..start + value.width));
         }
-        backend.blend(Blend::Sigmoid, agreement.output.whole(), admitted.split(value.width).whole());
+        backend.binary(Binary::Sigmoid, agreement.output.whole(), admitted.split(value.width).whole());
         backend.add_scaled(streams, admitted, 1.0);
         self.norms[2].apply(backend, admitted, spare);
         step.pieces(pass.runs, usize::MAX).for_each(|piece| self.convolve(backend, step, piece));

@@ -1,7 +1,7 @@
 //! A ring of one row for each of a sequence's last positions. It has room to spare for drafted tokens, so taking
 //! those back is free.
 
-use crate::backend::{Backend, Blend, Device, Place, Rows};
+use crate::backend::{Backend, Binary, Device, Place, Rows};
 use crate::model::memory::{Memory, MemoryId};
 use crate::model::{Caches, Loader, Run};
 
@@ -72,6 +72,6 @@ impl Recent {
     pub fn join(self, backend: &mut dyn Backend, caches: &Caches, run: &Run, own: Rows, joined: Rows) {
         let earlier = joined.count - own.count;
         self.recall(backend, caches, run.sequence, run.position - earlier, joined.take(earlier));
-        backend.blend(Blend::Copy, own.whole(), joined.slice(earlier..joined.count).whole());
+        backend.binary(Binary::Copy, own.whole(), joined.slice(earlier..joined.count).whole());
     }
 }

@@ -4,7 +4,7 @@ use std::f64::consts::TAU;
 use std::ops::Range;
 
 use super::Run;
-use crate::backend::{Backend, Blend, Pairing, Rows, Turn};
+use crate::backend::{Backend, Binary, RopePairing, Rows, Turn};
 use crate::error::{Result, fail};
 use crate::model::Loader;
 
@@ -16,7 +16,7 @@ const YARN_TURNS: [(&str, f32); 2] =
 /// What the metadata does not say.
 #[derive(Clone, Copy)]
 pub struct RotaryStyle {
-    pub pairing: Pairing,
+    pub pairing: RopePairing,
     /// Whether the end of a head turns, and not its start.
     pub turns_end: bool,
     /// What follows the name of a key.
@@ -31,14 +31,14 @@ pub struct RotaryStyle {
 
 impl RotaryStyle {
     pub const HALVES: Self = Self {
-        pairing: Pairing::Halves,
+        pairing: RopePairing::Halves,
         turns_end: false,
         suffix: "",
         base_key: "rope.freq_base",
         is_scaled: true,
         rounds_ramp: true,
     };
-    pub const ADJACENT: Self = Self { pairing: Pairing::Adjacent, ..Self::HALVES };
+    pub const ADJACENT: Self = Self { pairing: RopePairing::Adjacent, ..Self::HALVES };
 
     /// Sliding-window layers have keys of their own, and no scaling.
     pub fn for_windows(self) -> Self {
@@ -75,15 +75,15 @@ impl Turning {
     pub fn apply_to_one(self, backend: &mut dyn Backend, turn: Turn, rows: Range<usize>) {
         if turn.norm.is_some() || self.angles.width > 0 {
             let nothing = Turn { heads: turn.heads.take(0), ..turn };
-            backend.rotate([turn, nothing], self.angles.slice(rows), self.style.pairing);
+            backend.rope([turn, nothing], self.angles.slice(rows), self.style.pairing);
         }
     }
 
     /// Turns the heads of `queries`, which has a row for each token, and of their keys.
     pub fn apply(self, backend: &mut dyn Backend, turns: [Turn; 2], queries: Rows) {
-        backend.rotate(turns, self.angles.take(queries.count), self.style.pairing);
+        backend.rope(turns, self.angles.take(queries.count), self.style.pairing);
         if let Some(temperatures) = self.temperatures {
-            backend.blend(Blend::Multiply, temperatures.take(queries.count).whole(), queries.whole());
+            backend.binary(Binary::Multiply, temperatures.take(queries.count).whole(), queries.whole());
         }
     }
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::experts::Experts;
 use super::hashed::HashTable;
 use super::{Batch, FfnConfig, Layer, Pass, Router, Step};
-use crate::backend::cuda::{ExpertCall, FEW_TOKENS};
+use crate::backend::gpu::{ExpertCall, FEW_TOKENS};
 use crate::backend::{Backend, Device, Devices, Norm, Routing, Rows};
 use crate::error::{Result, fail};
 use crate::model::Loader;

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::{Linear, Projector};
-use crate::backend::{Backend, Balance, Blend, MAX_STREAMS, Map, Norm, Rows, Vector};
+use crate::backend::{Backend, Balance, Binary, MAX_STREAMS, Map, Norm, Rows, Vector};
 use crate::error::Result;
 use crate::model::Loader;
 
@@ -131,7 +131,7 @@ impl Connection {
                 }
                 backend.map(Map::Silu, down.output);
                 backend.project(down.output, &[up]);
-                backend.blend(Blend::Sigmoid, up.output.whole(), normed.whole());
+                backend.binary(Binary::Sigmoid, up.output.whole(), normed.whole());
                 backend.gather_streams(normed, None, output);
             }
         }

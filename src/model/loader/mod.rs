@@ -15,9 +15,9 @@ use crate::backend::{Backend, Device, Devices, Need, Rows};
 use crate::error::{Result, fail};
 use crate::gguf::Tensor;
 use crate::ledger::Ledger;
-use crate::quant::TensorType;
 use crate::residency::{ExpertTable, RoutedLayer};
 use crate::storage::Files;
+use preheat_quant::TensorType;
 
 pub struct Loader<'a> {
     pub files: &'a Files,

@@ -11,10 +11,10 @@ use crate::backend::{ExpertWork, Routing, RoutingRule};
 use crate::error::Result;
 use crate::gguf::{Metadata, TensorSpec};
 use crate::ledger::{Item, Ledger, PAGE_BYTES};
-use crate::quant::TensorType;
 use crate::settings::Tier;
 use crate::storage::simulated::{Disk, Faults, TestFile};
 use crate::storage::{Granularity, Mapping, window_of};
+use preheat_quant::TensorType;
 
 pub const GRID: Grid = Grid { layers: 6, per_layer: 27, top_k: 4 };
 const WIDTH: u64 = 96;

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::REMEDY;
 use super::job::{Job, Outcome};
-use crate::host;
+use crate::os;
 use crate::size::MIB;
 
 /// The name under which the program is started to do a job.
@@ -37,7 +37,7 @@ pub fn isolate_templates() {
 fn work() -> io::Result<()> {
     let mut input = Vec::new();
     io::stdin().read_to_end(&mut input)?;
-    host::confine(MAX_SECONDS, MAX_MEMORY_BYTES + MEMORY_PER_JOB_BYTE * input.len() as u64);
+    os::confine(MAX_SECONDS, MAX_MEMORY_BYTES + MEMORY_PER_JOB_BYTE * input.len() as u64);
     let job = serde_json::from_slice::<Job>(&input);
     let outcome = job.map_err(|error| format!("the chat is too deep for a template ({error}); flatten it"));
     let mut output = io::BufWriter::new(io::stdout().lock());
@@ -60,7 +60,7 @@ pub fn run(job: &Job) -> Outcome {
 
 fn delegate(job: &Job) -> io::Result<Outcome> {
     let input = serde_json::to_vec(job)?;
-    let mut worker = Command::new(host::OWN_PROGRAM)
+    let mut worker = Command::new(os::OWN_PROGRAM)
         .arg0(WORKER)
         // Ctrl-C is for the parent, which may still want the answer.
         .process_group(0)

@@ -10,13 +10,13 @@ use minijinja::{Environment, ErrorKind};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
 
-use super::habits::Habits;
+use super::capabilities::Capabilities;
 use super::{Chat, REMEDY, dialect};
 use crate::size::{MIB, Size};
 
 const MAX_STEPS: u64 = 50_000_000;
 const MAX_OUTPUT: Size = Size(64 * MIB);
-/// For each of the tiny chats that show a template's habits.
+/// For each of the tiny chats that show a template's capabilities.
 const MAX_PROBE_STEPS: u64 = 200_000;
 
 /// The name by which the engine's messages call the template.
@@ -33,38 +33,39 @@ pub struct Program {
 #[derive(Serialize, Deserialize)]
 pub struct Job<'a> {
     pub program: Cow<'a, Program>,
-    /// Without one, the job is to find the template's habits.
+    /// Without one, the job is to find the template's capabilities.
     pub turn: Option<Turn<'a>>,
 }
 
 /// A chat to render.
 #[derive(Serialize, Deserialize)]
 pub struct Turn<'a> {
-    pub habits: Habits,
+    pub capabilities: Capabilities,
     pub messages: Cow<'a, [Json]>,
     pub tools: Cow<'a, [Json]>,
     pub variables: Cow<'a, Map<String, Json>>,
     pub add_generation_prompt: bool,
 }
 
-/// The template's habits and the chat's text, or a message.
-pub type Outcome = Result<(Habits, String), String>;
+/// The template's capabilities and the chat's text, or a message.
+pub type Outcome = Result<(Capabilities, String), String>;
 
 impl Job<'_> {
     pub fn run(&self) -> Outcome {
         let broken = |error| format!("the chat template is not valid: {error}; {REMEDY}");
         let mut environment = self.program.compile().map_err(broken)?;
-        let Some(Turn { habits, messages, tools, variables, add_generation_prompt }) = &self.turn else {
+        let Some(Turn { capabilities, messages, tools, variables, add_generation_prompt }) = &self.turn
+        else {
             environment.set_fuel(Some(MAX_PROBE_STEPS));
-            let habits = Habits::find(&self.program.source, |messages, tools| {
+            let capabilities = Capabilities::find(&self.program.source, |messages, tools| {
                 render(&environment, &Chat { messages, tools, variables: &Map::new() }, true).ok()
             });
-            return Ok((habits, String::new()));
+            return Ok((capabilities, String::new()));
         };
         environment.set_fuel(Some(MAX_STEPS));
-        let messages = &habits.messages(messages).map_err(|error| error.to_string())?;
-        let chat = Chat { messages, tools: &habits.tools(tools), variables };
-        Ok((*habits, render(&environment, &chat, *add_generation_prompt).map_err(explain)?))
+        let messages = &capabilities.messages(messages).map_err(|error| error.to_string())?;
+        let chat = Chat { messages, tools: &capabilities.tools(tools), variables };
+        Ok((*capabilities, render(&environment, &chat, *add_generation_prompt).map_err(explain)?))
     }
 }
 

@@ -1,7 +1,7 @@
 //! Chat templates: from a list of messages to the prompt that the model was trained on.
 
+mod capabilities;
 mod dialect;
-mod habits;
 mod isolation;
 mod job;
 mod json;
@@ -15,7 +15,7 @@ use std::sync::Once;
 
 use serde_json::{Map, Value as Json};
 
-use self::habits::Habits;
+use self::capabilities::Capabilities;
 pub use self::isolation::isolate_templates;
 use self::job::{Job, Program, Turn};
 use super::Tokenizer;
@@ -41,7 +41,7 @@ pub struct Chat<'a> {
 #[derive(Debug)]
 pub struct ChatTemplate {
     program: Program,
-    habits: Habits,
+    capabilities: Capabilities,
     tools_warning: Once,
 }
 
@@ -80,8 +80,8 @@ impl ChatTemplate {
         let [bos_token, eos_token] = tokenizer.bos_and_eos_text().map(String::from);
         let program = Program { source: jinja.into(), bos_token, eos_token };
         let job = Job { program: Cow::Borrowed(&program), turn: None };
-        let (habits, _) = isolation::run(&job).map_err(Error::Model)?;
-        Ok(Self { program, habits, tools_warning: Once::new() })
+        let (capabilities, _) = isolation::run(&job).map_err(Error::Model)?;
+        Ok(Self { program, capabilities, tools_warning: Once::new() })
     }
 
     /// The Jinja text.
@@ -97,7 +97,7 @@ impl ChatTemplate {
             });
         }
         let turn = Turn {
-            habits: self.habits,
+            capabilities: self.capabilities,
             messages: chat.messages.into(),
             tools: chat.tools.into(),
             variables: Cow::Borrowed(chat.variables),

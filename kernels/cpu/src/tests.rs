@@ -1,0 +1,79 @@
+//! Every kernel on every instruction set of this CPU, against the scalar kernels and against f64.
+//!
+//! With `PREHEAT_ISA`, only that set is compared with the scalar one, and it is a failure if the CPU lacks it.
+//! The cases are small because they also run in an emulator: see `scripts/emulate-avx512`.
+
+mod attention;
+mod elementwise;
+mod multiply;
+
+use std::fmt::Arguments;
+use std::io::Write;
+use std::sync::LazyLock;
+
+use rand::SeedableRng;
+use rand_chacha::ChaCha8Rng;
+
+use super::{AVAILABLE, Kernels, choose};
+
+const EVERY_SET: [&str; 5] = ["scalar", "avx2", "avxvnni", "avx512", "neon"];
+
+/// The instruction sets under test, the scalar one first.
+static SETS: LazyLock<Vec<&'static dyn Kernels>> = LazyLock::new(|| {
+    let only = std::env::var("PREHEAT_ISA").ok().map(|name| choose(Some(&name)).unwrap().name());
+    let is_wanted = |name| name == EVERY_SET[0] || only.is_none_or(|only| only == name);
+    let sets: Vec<_> = AVAILABLE.iter().map(|set| &**set).filter(|set| is_wanted(set.name())).collect();
+    for name in EVERY_SET.into_iter().filter(|&name| sets.iter().all(|set| set.name() != name)) {
+        let why = if is_wanted(name) { "this CPU lacks them" } else { "PREHEAT_ISA names others" };
+        // Not `eprintln`, whose output the harness hides when a test passes.
+        writeln!(std::io::stderr(), "skipped: the {name} kernels; {why}").unwrap();
+    }
+    sets
+});
+
+fn random() -> ChaCha8Rng {
+    ChaCha8Rng::seed_from_u64(1)
+}
+
+fn dot(left: &[f32], right: &[f32]) -> f64 {
+    left.iter().zip(right).map(|(&left, &right)| f64::from(left) * f64::from(right)).sum()
+}
+
+fn norm(values: &[f32]) -> f64 {
+    dot(values, values).sqrt()
+}
+
+/// What one output should be. If `value` is not finite, the output must not be either.
+#[derive(Clone, Copy, Debug)]
+struct Expected {
+    value: f64,
+    tolerance: f64,
+}
+
+/// Compares each set's outputs with `expected`, and with the scalar set's.
+#[track_caller]
+fn check(case: Arguments, expected: &[Expected], run: impl Fn(&dyn Kernels) -> Vec<f32>) {
+    let outputs: Vec<_> = SETS.iter().map(|&set| run(set)).collect();
+    for (set, output) in SETS.iter().zip(&outputs) {
+        assert_eq!(output.len(), expected.len(), "{case}");
+        for (index, &Expected { value, tolerance }) in expected.iter().enumerate() {
+            let (got, scalar) = (f64::from(output[index]), f64::from(outputs[0][index]));
+            let is_right = match value.is_finite() {
+                true => (got - value).abs() <= tolerance && (got - scalar).abs() <= tolerance,
+                false => !got.is_finite(),
+            };
+            let name = set.name();
+            assert!(
+                is_right,
+                "{case}, {name}, output {index}: {got} (scalar {scalar}), not {value} ± {tolerance}"
+            );
+        }
+    }
+}
+
+#[test]
+fn an_instruction_set_is_chosen_by_its_name_in_any_case() {
+    assert_eq!(super::choose(Some("Scalar")).unwrap().name(), "scalar");
+    assert_eq!(super::choose(None).unwrap().name(), AVAILABLE.last().unwrap().name());
+    assert!(super::choose(Some("mmx")).is_none());
+}

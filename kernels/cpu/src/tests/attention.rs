@@ -1,0 +1,205 @@
+//! The attention kernel, against a plain softmax over the whole context.
+
+use std::ops::Range;
+
+use half::f16;
+
+use super::super::attention::{Attention, BLOCK, Head, MAX_QUERIES, Softmax};
+use super::{Expected, check, dot, norm, random};
+use preheat_quant::q8_0_block;
+use preheat_quant::samples::floats;
+use preheat_quant::{CacheType, CacheTypes};
+
+/// Values lie between -1 and 1, so an output errs by as much as a score does, and by a few roundings more.
+const TOLERANCE: f64 = 1e-6;
+
+struct Case {
+    head: Head,
+    positions: Range<usize>,
+    ends: Vec<usize>,
+    window: usize,
+    queries: Vec<f32>,
+    keys: Vec<f32>,
+    values: Vec<f32>,
+}
+
+impl Case {
+    /// The last row sees all of `positions`, and each before it one fewer.
+    fn new((key_width, value_width): (usize, usize), rows: usize, positions: Range<usize>) -> Self {
+        let random = &mut random();
+        let mut halves =
+            |count| floats(count, random).into_iter().map(|value| f16::from_f32(value).to_f32()).collect();
+        Self {
+            head: Head { key_width, value_width, values_in_keys: false, types: CacheTypes::default() },
+            window: usize::MAX,
+            ends: (0..rows).rev().map(|back| positions.end.saturating_sub(back).max(1)).collect(),
+            keys: halves(positions.end * key_width),
+            values: halves(positions.end * value_width),
+            queries: floats(rows * key_width, random),
+            positions,
+        }
+    }
+
+    fn key(&self, position: usize) -> &[f32] {
+        &self.keys[position * self.head.key_width..][..self.head.key_width]
+    }
+
+    fn value(&self, position: usize) -> &[f32] {
+        let values = if self.head.values_in_keys {
+            self.key(position)
+        } else {
+            &self.values[position * self.head.value_width..]
+        };
+        &values[..self.head.value_width]
+    }
+
+    /// For each row, its output and then the logarithm of its sum, by which segments are merged.
+    fn expected(&self) -> Vec<Expected> {
+        let mut expected = Vec::new();
+        let key_norm = self.keys.chunks(self.head.key_width).map(norm).fold(0.0, f64::max);
+        for (query, &end) in self.queries.chunks(self.head.key_width).zip(&self.ends) {
+            let seen = self.positions.start.max(end.saturating_sub(self.window))..end;
+            let scores: Vec<_> = seen.clone().map(|position| dot(query, self.key(position))).collect();
+            let largest = scores.iter().copied().fold(f64::MIN, f64::max);
+            let weights: Vec<_> = scores.iter().map(|score| (score - largest).exp()).collect();
+            let (sum, mut output) = (weights.iter().sum::<f64>(), vec![0.0; self.head.value_width]);
+            for (position, weight) in seen.zip(weights) {
+                for (output, &value) in output.iter_mut().zip(self.value(position)) {
+                    *output += weight * f64::from(value);
+                }
+            }
+            output.iter_mut().for_each(|output| *output /= sum);
+            output.push(largest + sum.ln());
+            let tolerance = TOLERANCE * (1.0 + norm(query) * key_norm);
+            expected.extend(output.into_iter().map(|value| Expected { value, tolerance }));
+        }
+        expected
+    }
+
+    #[track_caller]
+    fn check(&self) {
+        let Self { head, ref positions, ref ends, ref queries, window, .. } = *self;
+        // Another head's blocks lie between ours. Neither they nor positions yet to come may reach an output.
+        let block_stride = 2 * head.block_length();
+        let mut cache = vec![f16::NAN; positions.end.div_ceil(BLOCK) * block_stride];
+        for position in positions.clone() {
+            let block = &mut cache[position / BLOCK * block_stride..][..head.block_length()];
+            head.store(block, position, self.key(position), self.value(position));
+        }
+        let work = Attention {
+            head,
+            cache: &cache,
+            block_at: &|position| position / BLOCK * block_stride,
+            positions: positions.clone(),
+            queries,
+            ends,
+            window,
+        };
+        check(format_args!("{head:?}, {} rows, {positions:?}", ends.len()), &self.expected(), |set| {
+            let mut outputs = vec![f32::NAN; ends.len() * head.padded_value_width()];
+            let mut softmaxes = vec![Softmax { largest: f32::NAN, sum: f32::NAN }; ends.len()];
+            set.attend(&work, &mut outputs, &mut softmaxes);
+            let mut results = Vec::new();
+            for (output, Softmax { largest, sum }) in outputs.chunks(head.padded_value_width()).zip(softmaxes)
+            {
+                results.extend(output[..head.value_width].iter().map(|value| value / sum));
+                results.push(largest + sum.ln());
+            }
+            results
+        });
+    }
+}
+
+#[test]
+fn any_number_of_rows_attends() {
+    for rows in (1..=13).chain([MAX_QUERIES]) {
+        Case::new((16, 16), rows, 0..BLOCK + 6).check();
+    }
+}
+
+#[test]
+fn heads_of_any_width_attend_over_any_length() {
+    for widths in [(8, 8), (64, 64), (40, 24), (33, 97), (192, 128)] {
+        for length in [1, 31, 33, BLOCK, BLOCK + 1, 3 * BLOCK - 1] {
+            Case::new(widths, 3, 0..length).check();
+        }
+    }
+}
+
+#[test]
+fn a_segment_reads_only_its_own_positions() {
+    Case::new((32, 32), 4, 2 * BLOCK..3 * BLOCK + 9).check();
+    // The first rows end before this segment starts, and so have a sum of 0.
+    Case::new((32, 32), 4, BLOCK..BLOCK + 2).check();
+}
+
+#[test]
+fn a_window_hides_what_came_before_it() {
+    for window in [1, 20, BLOCK, BLOCK + 3] {
+        Case { window, ..Case::new((32, 32), 13, 0..2 * BLOCK + 6) }.check();
+    }
+}
+
+#[test]
+fn values_can_be_the_start_of_the_keys() {
+    for (widths, rows) in [((48, 32), 2), ((45, 37), 7), ((576, 512), 16)] {
+        let mut case = Case::new(widths, rows, 0..BLOCK + 37);
+        case.head.values_in_keys = true;
+        case.check();
+    }
+}
+
+#[test]
+fn scores_far_beyond_the_range_of_the_exponential_do_not_overflow() {
+    let mut case = Case::new((32, 32), 5, 0..3 * BLOCK);
+    case.queries.iter_mut().for_each(|query| *query *= 200.0);
+    case.check();
+    // Every score is far below 0.
+    case.queries.iter_mut().for_each(|query| *query = -query.abs());
+    case.keys.iter_mut().for_each(|key| *key = key.abs());
+    case.check();
+}
+
+#[test]
+fn a_nan_spoils_the_rows_that_see_it() {
+    const WIDTH: usize = 32;
+    let spoilers: [fn(&mut Case); 4] = [
+        |case| case.queries[WIDTH] = f32::NAN,
+        |case| case.keys[7 * WIDTH] = f32::NAN,
+        |case| case.keys[(BLOCK + 7) * WIDTH] = f32::NAN,
+        |case| case.values[3 * WIDTH + 5] = f32::NAN,
+    ];
+    for spoil in spoilers {
+        let mut case = Case::new((WIDTH, WIDTH), 4, 0..BLOCK + 9);
+        spoil(&mut case);
+        assert!(case.expected().iter().any(|expected| expected.value.is_nan()));
+        case.check();
+    }
+}
+
+#[test]
+fn a_q8_0_cache_attends_to_the_values_that_it_can_hold() {
+    // Rounding these again changes nothing, so the reference sees what the cache holds.
+    let round = |values: &mut [f32], width: usize| {
+        for run in values.chunks_mut(width).flat_map(|row| row.chunks_mut(32)) {
+            let (scale, codes) = q8_0_block(run);
+            run.iter_mut().zip(codes).for_each(|(value, code)| *value = scale.to_f32() * f32::from(code));
+        }
+    };
+    let [f16, q8] = [CacheType::F16, CacheType::Q8_0];
+    for (widths, rows, keys, values) in
+        [((64, 64), 2, q8, q8), ((72, 40), 7, q8, f16), ((9, 72), 5, f16, q8), ((33, 8), 1, q8, q8)]
+    {
+        let mut case = Case::new(widths, rows, 0..BLOCK + 37);
+        case.head.types = CacheTypes { keys, values };
+        if keys == q8 {
+            round(&mut case.keys, widths.0);
+        }
+        if values == q8 {
+            round(&mut case.values, widths.1);
+        }
+        case.check();
+        case.head.values_in_keys = widths.1 <= widths.0;
+        case.check();
+    }
+}

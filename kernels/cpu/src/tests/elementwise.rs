@@ -1,0 +1,163 @@
+//! The kernels that pass over a row once.
+
+use super::super::TILE_ROWS;
+use super::{Expected, check, norm, random};
+use crate::{Activation, Binary, RopePairing, Unary};
+use preheat_quant::samples::floats;
+
+/// A few roundings.
+const TOLERANCE: f64 = 1e-6;
+/// Around the widths of the vectors, and of the loops that the compiler unrolls.
+const LENGTHS: [usize; 12] = [1, 7, 8, 9, 15, 16, 17, 32, 96, 160, 288, 301];
+
+#[test]
+fn silu_is_right_over_the_whole_range() {
+    let mut gates: Vec<_> = (-500..500).map(|step| step as f32 * 0.19).collect();
+    gates.extend([-0.0, 1e-30, -88.0, 88.0, -1e4, 1e4, 1e30, f32::NAN, f32::INFINITY, 1.0]);
+    let nan_up = gates.len() - 1;
+    gates.resize(gates.len().next_multiple_of(TILE_ROWS), 0.5);
+    let mut ups = floats(gates.len(), &mut random());
+    ups[nan_up] = f32::NAN;
+    let expect = |(&gate, &up): (&f32, &f32)| {
+        let value = f64::from(gate) * f64::from(up) / (1.0 + f64::from(-gate).exp());
+        // The exponential stops growing at 88, so the result stops shrinking.
+        Expected { value, tolerance: TOLERANCE * value.abs() + 1e-38 * f64::from(gate.abs()) }
+    };
+    check(format_args!("silu"), &gates.iter().zip(&ups).map(expect).collect::<Vec<_>>(), |set| {
+        let mut gates = gates.clone();
+        set.activate(Activation::SILU, gates.as_chunks_mut().0, ups.as_chunks().0);
+        gates
+    });
+}
+
+#[test]
+fn gelu_and_clamps_are_right() {
+    let (gates, ups): (Vec<_>, Vec<_>) =
+        (-160..160).map(|step| (step as f32 * 0.07, (step as f32).sin() * 9.0)).unzip();
+    type Formula = fn(f64, f64) -> f64;
+    let gelu: Formula = |x, up| {
+        x / 2.0 * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh()) * up
+    };
+    let clamped: Formula =
+        |x, up| x.min(7.0) / (1.0 + (-1.702 * x.min(7.0)).exp()) * (up.clamp(-7.0, 7.0) + 1.0);
+    for (how, formula) in [
+        (Activation::GELU, gelu),
+        (Activation { slope: 1.702, cubic: 0.0, limit: 7.0, up_offset: 1.0 }, clamped),
+    ] {
+        let expect = |(&gate, &up): (&f32, &f32)| Expected {
+            value: formula(gate.into(), up.into()),
+            tolerance: 100.0 * TOLERANCE,
+        };
+        check(format_args!("{how:?}"), &gates.iter().zip(&ups).map(expect).collect::<Vec<_>>(), |set| {
+            let mut gates = gates.clone();
+            set.activate(how, gates.as_chunks_mut().0, ups.as_chunks().0);
+            gates
+        });
+    }
+}
+
+#[test]
+fn rows_of_any_length_are_gated_and_capped() {
+    let random = &mut random();
+    for (length, partners) in LENGTHS.into_iter().flat_map(|length| [(length, length), (length, 1)]) {
+        let (mut values, gates) = (floats(length, random), floats(partners, random));
+        values[length / 2] = f32::NAN;
+        let expect = |(&value, &gate): (&f32, &f32)| {
+            let gated = f64::from(value) * f64::from(gate) / (1.0 + f64::from(-gate).exp());
+            Expected { value: 0.5 * (gated / 0.5).tanh(), tolerance: TOLERANCE }
+        };
+        check(
+            format_args!("{length} values"),
+            &values.iter().zip(gates.iter().cycle()).map(expect).collect::<Vec<_>>(),
+            |set| {
+                let mut values = values.clone();
+                set.binary(Binary::Silu, &gates, &mut values);
+                set.unary(Unary::SoftCap(0.5), &mut values);
+                values
+            },
+        );
+    }
+}
+
+#[test]
+fn each_run_is_normalized_by_itself() {
+    const EPSILON: f32 = 1e-5;
+    let random = &mut random();
+    for length in LENGTHS {
+        let (weights, mut values) = (floats(length, random), Vec::new());
+        for size in [1.0, 1e15, 1e-4, 0.0, 1.0] {
+            values.extend(floats(length, random).iter().map(|value| value * size));
+        }
+        values[5 * length - 1] = f32::NAN;
+        let mut expected = Vec::new();
+        for run in values.chunks(length) {
+            let root = (norm(run).powi(2) / length as f64 + f64::from(EPSILON)).sqrt();
+            expected.extend(run.iter().zip(&weights).map(|(&value, &weight)| {
+                let value = f64::from(value) * f64::from(weight) / root;
+                Expected { value, tolerance: TOLERANCE * value.abs() }
+            }));
+        }
+        check(format_args!("norm of {length}"), &expected, |set| {
+            let mut values = values.clone();
+            set.rms_norm(&mut values, &weights, EPSILON);
+            values
+        });
+    }
+}
+
+#[test]
+fn scaled_values_are_added() {
+    let random = &mut random();
+    for length in LENGTHS {
+        let (sums, mut values) = (floats(length + 1, random), floats(length + 1, random));
+        values[length / 2] = f32::NAN;
+        let expect = |(&sum, &value): (&f32, &f32)| Expected {
+            value: f64::from(sum) - 2.5 * f64::from(value),
+            tolerance: TOLERANCE * norm(&[sum, value]),
+        };
+        check(
+            format_args!("sum of {length}"),
+            &sums.iter().zip(&values).map(expect).collect::<Vec<_>>(),
+            |set| {
+                let mut sums = sums.clone();
+                set.add_scaled(&mut sums, &values, -2.5);
+                sums
+            },
+        );
+    }
+}
+
+#[test]
+fn pairs_turn_and_the_rest_of_a_head_stays() {
+    let random = &mut random();
+    for (head_width, pairs) in [(2, 1), (16, 8), (24, 5), (64, 32), (80, 17), (128, 64), (256, 32)] {
+        let (mut heads, turns) = (floats(3 * head_width, random), floats(pairs, random));
+        heads[head_width + 1] = f32::NAN;
+        let angles: Vec<_> = [f32::cos, f32::sin]
+            .iter()
+            .flat_map(|part| turns.iter().map(move |turn| part(3.0 * turn)))
+            .collect();
+        for pairing in [RopePairing::Adjacent, RopePairing::Halves] {
+            let mut expected: Vec<_> =
+                heads.iter().map(|&value| Expected { value: value.into(), tolerance: 0.0 }).collect();
+            for head in expected.chunks_mut(head_width) {
+                for pair in 0..pairs {
+                    let (first, second) = match pairing {
+                        RopePairing::Adjacent => (2 * pair, 2 * pair + 1),
+                        RopePairing::Halves => (pair, pair + pairs),
+                    };
+                    let (x, y) = (head[first].value, head[second].value);
+                    let (cos, sin) = (f64::from(angles[pair]), f64::from(angles[pairs + pair]));
+                    let tolerance = TOLERANCE * x.hypot(y);
+                    head[first] = Expected { value: x * cos - y * sin, tolerance };
+                    head[second] = Expected { value: x * sin + y * cos, tolerance };
+                }
+            }
+            check(format_args!("{pairs} pairs of {head_width}, {pairing:?}"), &expected, |set| {
+                let mut heads = heads.clone();
+                heads.chunks_mut(head_width).for_each(|head| set.rope(head, &angles, pairing));
+                heads
+            });
+        }
+    }
+}

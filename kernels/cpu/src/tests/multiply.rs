@@ -1,0 +1,200 @@
+//! Quantizing activations, and multiplying them with each type: up to three tokens go through the
+//! matrix-vector kernel, and more through the tiled one.
+
+use bytemuck::Zeroable;
+use memmap2::MmapMut;
+
+use super::super::inputs::{GROUP, Inputs, SPAN, SPAN_GROUPS, Span};
+use super::super::{Kernels, TILE_ROWS, TILED_TOKENS, Weights};
+use super::{Expected, SETS, check, dot, norm, random};
+use preheat_quant::{TensorType, samples};
+
+/// Of the product of the norms. It allows for rounding only: the reference has the quantized activations.
+const TOLERANCE: f64 = 2e-6;
+/// Each type takes those that are whole blocks. The last two are wider than any panel of the tiled kernel.
+const WIDTHS: [usize; 11] = [1, 7, 45, 32, 96, 160, 288, 256, 768, 1056, 1280];
+/// Rows and tokens: whole and partial panels, and each remainder of the tokens in threes and in fours.
+const SHAPES: [(usize, usize); 9] =
+    [(1, 1), (32, 1), (31, 2), (5, 3), (17, 4), (32, 5), (9, 6), (15, 7), (5, 13)];
+const BOTH_KERNELS: [usize; 2] = [TILED_TOKENS - 1, TILED_TOKENS + 1];
+
+/// Bytes that end just before memory which cannot be read, as the last tensor of a mapped file does.
+struct Fenced {
+    map: MmapMut,
+    range: std::ops::Range<usize>,
+}
+
+impl Fenced {
+    fn new(bytes: &[u8], gap_bytes: usize) -> Self {
+        const LARGEST_PAGE_BYTES: usize = 1 << 16;
+        let fence = (bytes.len() + gap_bytes).next_multiple_of(LARGEST_PAGE_BYTES);
+        let mut map = MmapMut::map_anon(fence + LARGEST_PAGE_BYTES).unwrap();
+        let range = fence - gap_bytes - bytes.len()..fence - gap_bytes;
+        map[range.clone()].copy_from_slice(bytes);
+        // SAFETY: these pages are the end of our own mapping, and `range` lies before them.
+        let status = unsafe {
+            libc::mprotect(map.as_mut_ptr().add(fence).cast(), LARGEST_PAGE_BYTES, libc::PROT_NONE)
+        };
+        assert_eq!(status, 0);
+        Self { map, range }
+    }
+
+    fn bytes(&self) -> &[u8] {
+        &self.map[self.range.clone()]
+    }
+}
+
+/// Rows of `width` values in whole spans, which held rubbish before.
+fn quantized(set: &dyn Kernels, floats: &[f32], width: usize) -> Vec<Span> {
+    let mut spans = vec![Span::zeroed(); floats.len() / width * width.div_ceil(SPAN)];
+    bytemuck::cast_slice_mut::<_, u8>(&mut spans).fill(0xff);
+    for (row, spans) in floats.chunks(width).zip(spans.chunks_mut(width.div_ceil(SPAN))) {
+        set.quantize(row, spans);
+    }
+    spans
+}
+
+fn values_of(spans: &[Span]) -> Vec<f32> {
+    let groups = spans.iter().flat_map(|span| span.codes.iter().zip(span.scales));
+    groups.flat_map(|(codes, scale)| codes.map(|code| f32::from(code) * scale)).collect()
+}
+
+/// Multiplies with the rows of `floats` from the last to the first. `gap_bytes` moves the weights' address.
+#[track_caller]
+fn check_product(kind: TensorType, width: usize, bytes: &[u8], floats: &[f32], gap_bytes: usize) {
+    // Some instruction sets round the inputs of BF16 weights, which changes nothing once it has been done.
+    let round =
+        |&value: &f32| if kind == TensorType::BF16 { half::bf16::from_f32(value).to_f32() } else { value };
+    let floats = &floats.iter().map(round).collect::<Vec<_>>();
+    let (decoded, fenced) = (samples::decoded(kind, bytes), Fenced::new(bytes, gap_bytes));
+    let (rows, tokens) = (decoded.len() / width, floats.len() / width);
+    let picks: Vec<_> = (0..tokens as u32).rev().collect();
+    // The largest, since codes that stand for 0 are summed like any others, and only then cancel.
+    let weight_norm = decoded.chunks(width).map(norm).filter(|norm| norm.is_finite()).fold(0.0, f64::max);
+    let mut expected = Vec::new();
+    for token in floats.chunks(width).rev() {
+        let token = if kind.is_quantized() { &values_of(&quantized(SETS[0], token, width)) } else { token };
+        let tolerance = TOLERANCE * weight_norm * norm(token);
+        expected.extend(decoded.chunks(width).map(|row| Expected { value: dot(row, token), tolerance }));
+    }
+    check(format_args!("{kind}, {rows} rows of {width}, {tokens} tokens"), &expected, |set| {
+        let spans = if kind.is_quantized() { quantized(set, floats, width) } else { Vec::new() };
+        let mut tiles = vec![[f32::NAN; TILE_ROWS]; tokens];
+        let inputs = Inputs { floats, spans: &spans, width, picks: &picks };
+        set.multiply(Weights { kind, width, bytes: fenced.bytes() }, inputs, &mut tiles);
+        tiles.iter().flat_map(|tile| &tile[..rows]).copied().collect()
+    });
+}
+
+/// More than a span, and if the type allows it, a partial one.
+fn uneven_width(kind: TensorType) -> usize {
+    (SPAN + 13).next_multiple_of(kind.block().0)
+}
+
+#[test]
+fn products_are_right_at_every_size_and_alignment() {
+    let random = &mut random();
+    let mut gaps = [0, 1, 0, 2, 7].into_iter().cycle();
+    for kind in samples::types() {
+        for width in WIDTHS.into_iter().filter(|width| width.is_multiple_of(kind.block().0)) {
+            let bytes = samples::weights(kind, TILE_ROWS * width, random);
+            for (rows, tokens) in SHAPES {
+                let (bytes, floats) =
+                    (&bytes[..kind.bytes_for(rows * width)], samples::floats(tokens * width, random));
+                check_product(kind, width, bytes, &floats, gaps.next().unwrap());
+            }
+        }
+    }
+}
+
+#[test]
+fn extreme_codes_and_scales_do_not_saturate() {
+    const FILLS: [u8; 7] = [0x00, 0xff, 0x7f, 0x80, 0x81, 0x0f, 0xf0];
+    let (largest_f16, least_f16) = (half::f16::MAX.to_f32(), half::f16::MIN_POSITIVE_SUBNORMAL.to_f32());
+    for kind in samples::types() {
+        let width = uneven_width(kind);
+        let mut bytes: Vec<_> = FILLS.iter().flat_map(|&fill| vec![fill; kind.bytes_for(width)]).collect();
+        // Every activation becomes 127 or -127, but for the token of zeros.
+        let patterns = [[1.0, 1.0], [-1e20, -1e20], [1e-12, -1e-12], [0.0, 0.0], [-3.0, 3.0]];
+        let floats: Vec<_> =
+            patterns.iter().flat_map(|pair| pair.iter().cycle().take(width)).copied().collect();
+        for scale in [1.0, -largest_f16, least_f16, 0.0] {
+            samples::set_scales(kind, &mut bytes, || scale);
+            for tokens in BOTH_KERNELS {
+                check_product(kind, width, &bytes, &floats[..tokens * width], 0);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_nan_or_an_infinity_spoils_its_own_row_or_token_and_no_other() {
+    let random = &mut random();
+    for kind in samples::types() {
+        let (width, block_bytes) = (uneven_width(kind), kind.block().1);
+        for (fault, column) in [(f32::NAN, 0), (f32::NAN, width - 1), (f32::INFINITY, 77)] {
+            for tokens in BOTH_KERNELS {
+                let mut bytes = samples::weights(kind, 3 * width, random);
+                let mut floats = samples::floats(tokens * width, random);
+                let block = &mut bytes[kind.bytes_for(width + column)..][..block_bytes];
+                samples::set_scales(kind, block, || fault);
+                floats[width + column] = fault;
+                check_product(kind, width, &bytes, &floats, 0);
+            }
+        }
+    }
+}
+
+#[test]
+fn activations_are_kept_to_half_a_step_and_padded_with_zeros() {
+    let random = &mut random();
+    for width in [32, 96, 160, 256, 288] {
+        for size in [1.0, 1e30, 1e-30, 0.0] {
+            let mut floats: Vec<_> =
+                samples::floats(width, random).iter().map(|value| value * size).collect();
+            floats[width - 5] *= 1000.0;
+            let spans = quantized(SETS[0], &floats, width);
+            for set in SETS.iter() {
+                let bits = |spans: &[Span]| bytemuck::cast_slice::<_, u32>(spans).to_vec();
+                assert_eq!(bits(&quantized(*set, &floats, width)), bits(&spans), "{}, {width}", set.name());
+            }
+            floats.resize(spans.len() * SPAN, 0.0);
+            for (index, values) in floats.chunks(GROUP).enumerate() {
+                let (span, group) = (&spans[index / SPAN_GROUPS], index % SPAN_GROUPS);
+                let (codes, scale) = (span.codes[group], span.scales[group]);
+                let step = values.iter().fold(0.0, |largest: f32, value| largest.max(value.abs())) / 127.0;
+                for (value, code) in values.iter().zip(codes) {
+                    assert!((f32::from(code) * scale - value).abs() <= 0.5001 * step, "{value} in {width}");
+                }
+                let sums: [i32; 2] =
+                    [&codes[..16], &codes[16..]].map(|half| half.iter().map(|&code| -i32::from(code)).sum());
+                assert_eq!(span.negated_half_sums.map(|sums| sums[group]), sums);
+                assert_eq!(span.negated_totals[group], (sums[0] + sums[1]) as f32 * scale);
+            }
+        }
+    }
+}
+
+#[test]
+fn activations_too_small_to_scale_become_zeros() {
+    for set in SETS.iter() {
+        assert_eq!(values_of(&quantized(*set, &[1e-38; GROUP], GROUP)), [0.0; SPAN], "{}", set.name());
+    }
+}
+
+#[test]
+fn quantizing_a_group_leaves_the_others_alone() {
+    let random = &mut random();
+    for set in SETS.iter() {
+        let mut floats = samples::floats(SPAN, random);
+        let mut span = quantized(*set, &floats, SPAN)[0];
+        for group in 0..SPAN_GROUPS {
+            let values = &mut floats.as_chunks_mut().0[group];
+            values.copy_from_slice(&samples::floats(GROUP, random));
+            // SAFETY: the span is ours alone.
+            unsafe { set.quantize_group(values, &mut span, group) };
+            let whole = quantized(*set, &floats, SPAN)[0];
+            assert_eq!(bytemuck::bytes_of(&span), bytemuck::bytes_of(&whole), "{}, {group}", set.name());
+        }
+    }
+}

@@ -1,0 +1,373 @@
+//! Routed experts on a card: those that live in its slots, and those that prefill streams through it.
+//!
+//! For a few tokens the kernels find each expert through the slot table, so they can be launched before the host
+//! knows the routing. For more, the host lists the work, grouped by expert. Either way, a card's result is the
+//! weighted sum of its own experts' outputs.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::driver::{Address, Event};
+use super::kernels::*;
+use super::multiply::Network;
+use super::queue::Queue;
+use super::upload_worker::UploadWorker;
+use super::uploader::Uploader;
+use super::{FEW_TOKENS, Gpu, Live, Space};
+use crate::backend::{ExpertForm, ExpertWork, Gated, Group, MatrixShape, Routing, Rows, Site};
+use crate::error::Result;
+use crate::ledger::{Block, Item};
+
+/// What a card sets aside for experts.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ExpertRoom {
+    /// Of the whole model.
+    pub experts: usize,
+    /// Whether experts are promoted to it.
+    pub has_slots: bool,
+    /// All its slots, and the experts that they can hold without their padding.
+    pub slot_bytes: u64,
+    pub expert_bytes: u64,
+    /// The slots in each of the two buffers that prefill streams through, and the size of one.
+    pub stream_slots: usize,
+    pub stream_slot_bytes: u64,
+}
+
+/// One routed layer's work on a card.
+#[derive(Clone, Copy)]
+pub struct ExpertCall {
+    pub form: ExpertForm,
+    /// The layer's first expert, among all of the model's.
+    pub first_expert: usize,
+    pub input: Rows,
+    /// For each token, its choices as [`Gpu::route`] writes them.
+    pub choices: Rows,
+    pub output: Rows,
+}
+
+/// Where each matrix starts in a slot, and where the last ends.
+pub fn slot_layout(matrices: Gated<MatrixShape>) -> (Gated<u64>, u64) {
+    let mut end = 0;
+    let mut place = |matrix: MatrixShape| {
+        let start = end;
+        end += matrix.bytes().next_multiple_of(ALIGNMENT);
+        start
+    };
+    (matrices.map(&mut place), end)
+}
+
+pub fn slot_bytes(matrices: Gated<MatrixShape>) -> u64 {
+    slot_layout(matrices).1
+}
+
+#[derive(Default)]
+pub struct Experts {
+    room: ExpertRoom,
+    /// The most that a batch has.
+    choices: usize,
+    tasks: usize,
+    output_floats: usize,
+    offsets: Offsets,
+    moves: Option<Moves>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Offsets {
+    table: u64,
+    slots: u64,
+    stream_slots: u64,
+    picks: u64,
+    tasks: u64,
+    outputs: u64,
+}
+
+struct Moves {
+    /// For each streaming buffer: passed when the kernels are done with it.
+    computed: [Event; 2],
+    landed: Event,
+    next_buffer: usize,
+    /// Passed when no kernel can be using a slot that the table no longer names.
+    vacated: Arc<Event>,
+    courier_ring: Block<u8>,
+}
+
+impl Experts {
+    pub fn has_slots(&self) -> bool {
+        self.room.has_slots
+    }
+
+    /// What a layer of prefill sends ahead of its kernels.
+    pub fn posted_bytes(&self) -> usize {
+        self.choices * (size_of::<u32>() + size_of::<Choice>()) + 2 * self.tasks * size_of::<Task>()
+    }
+
+    pub fn commit(&mut self, space: &mut Space) {
+        let room = self.room;
+        self.offsets = Offsets {
+            table: space.take(Item::Bookkeeping, (room.experts * size_of::<u32>()) as u64),
+            picks: space.take(Item::Scratch, (self.choices * size_of::<u32>()) as u64),
+            tasks: space.take(Item::Scratch, (self.tasks * size_of::<Task>()) as u64),
+            outputs: space.floats(self.output_floats),
+            stream_slots: space.take(Item::Staging, 2 * room.stream_slots as u64 * room.stream_slot_bytes),
+            slots: space.end,
+        };
+        space.ledger.count(Item::Experts, room.expert_bytes);
+        space.ledger.count(Item::Padding, room.slot_bytes - room.expert_bytes);
+        space.end = space.end.saturating_add(room.slot_bytes);
+    }
+
+    pub fn start(&mut self, queue: &mut Queue, courier_ring: Block<u8>) -> Result<()> {
+        let (context, table) = (Arc::clone(&queue.card.context), queue.slab + self.offsets.table);
+        if self.room.experts > 0 {
+            queue.stream()?.set_words(table, 0, self.room.experts)?;
+        }
+        let event = || Event::new(&context);
+        let (computed, landed, vacated) = ([event()?, event()?], event()?, Arc::new(event()?));
+        self.moves = Some(Moves { computed, landed, next_buffer: 0, vacated, courier_ring });
+        Ok(())
+    }
+
+    fn moves(&mut self) -> &mut Moves {
+        self.moves.as_mut().expect("only a loaded card is given work")
+    }
+}
+
+impl Gpu {
+    pub fn make_room(&mut self, room: ExpertRoom) {
+        self.experts.room = room;
+    }
+
+    /// Whether it has slots, or streams.
+    pub fn takes_experts(&self) -> bool {
+        self.experts.has_slots() || self.can_stream()
+    }
+
+    pub fn can_stream(&self) -> bool {
+        self.experts.room.stream_slots > 0
+    }
+
+    /// It will run experts of a layer that has `per_layer`, for up to `tokens` tokens.
+    pub fn reserve_experts(
+        &mut self,
+        matrices: Gated<MatrixShape>,
+        tokens: usize,
+        per_layer: usize,
+        top_k: usize,
+    ) {
+        let (experts, choices) = (&mut self.experts, tokens * top_k);
+        if tokens > FEW_TOKENS {
+            experts.choices = experts.choices.max(choices);
+            experts.tasks = experts.tasks.max(choices / TILE_TOKENS + per_layer);
+            experts.output_floats = experts.output_floats.max(choices * matrices.down.rows);
+        }
+        let routing = (per_layer > MAX_ROUTED_EXPERTS || top_k > WARP)
+            .then(|| format!("up to {WARP} of {MAX_ROUTED_EXPERTS} experts a layer"));
+        self.limit =
+            self.limit.take().or(routing).or(self.multiplier.reserve_network(matrices, tokens, top_k));
+    }
+
+    /// Tells the uploads which host addresses are page-locked, and starts the thread that promotes.
+    pub fn start_upload_worker(&mut self, locked: Range<usize>) -> Result<Option<UploadWorker>> {
+        let Some(live) = &mut self.live else { return Ok(None) };
+        live.uploader.locked = locked.clone();
+        if !self.experts.has_slots() {
+            return Ok(None);
+        }
+        let moves = self.experts.moves();
+        let uploader = Uploader::new(&live.queue.card, std::mem::take(&mut moves.courier_ring))?;
+        UploadWorker::start(uploader, Arc::clone(&live.slab), locked, Arc::clone(&moves.vacated)).map(Some)
+    }
+
+    /// The bytes of its streaming buffers, with which its link is measured.
+    pub fn stream_bytes(&self) -> u64 {
+        2 * self.experts.room.stream_slots as u64 * self.experts.room.stream_slot_bytes
+    }
+
+    /// Bytes a second into those, from memory that is page-locked or not.
+    pub fn measure_link(&mut self, page_locked: bool) -> Result<f64> {
+        let (to, bytes) = (self.address(self.experts.offsets.stream_slots), self.stream_bytes() as usize);
+        super::trial::link_speed(&mut self.live().uploader, to, bytes, page_locked)
+    }
+
+    /// Where the matrices lie of an expert whose slot is `slot` bytes into the card's slots.
+    pub fn addresses(&self, slot: u64, matrices: Gated<MatrixShape>) -> Gated<Address> {
+        slot_layout(matrices).0.map(|offset| self.address(self.experts.offsets.slots + slot + offset))
+    }
+
+    /// Changes the slot table, for the kernels that are launched from now on.
+    pub fn set_slot(&mut self, expert: usize, slot: Option<u64>) -> Result<()> {
+        let Offsets { table, slots, .. } = self.experts.offsets;
+        let (cell, entry) = (
+            self.address(table + (expert * size_of::<u32>()) as u64),
+            slot.map_or(0, |slot| (slots + slot) / ALIGNMENT),
+        );
+        let stream = self.live.as_mut().expect("only a loaded card has slots").queue.stream()?;
+        stream.set_words(cell, entry as u32, 1)?;
+        if slot.is_none() { stream.record(&self.experts.moves().vacated) } else { Ok(()) }
+    }
+
+    /// Fills slots that are not in use, and waits.
+    pub fn fill_slots<'a>(
+        &mut self,
+        matrices: Gated<MatrixShape>,
+        experts: impl Iterator<Item = (u64, Gated<&'a [u8]>)>,
+    ) -> Result<()> {
+        let mut copied = Ok(());
+        for (slot, bytes) in experts {
+            let addresses = self.addresses(slot, matrices);
+            // SAFETY: the stream is drained below.
+            copied = copied.and_then(|()| unsafe { upload(&mut self.live().uploader, bytes, addresses) });
+        }
+        copied.and(self.live().uploader.stream.drain())
+    }
+
+    fn network(&self, call: &ExpertCall) -> Network {
+        let ExpertForm { matrices, activation, biases } = call.form;
+        let mut network =
+            Network::new(matrices, slot_layout(matrices).0, self.rows(call.input), call.input.count);
+        network.activation = activation;
+        network.biases =
+            biases.map(|biases| biases.map(|bias| self.vector_address(bias))).unwrap_or_default();
+        network
+    }
+
+    /// For a few tokens, whose `per_token` choices each are on the card: runs the experts that it holds.
+    pub fn run_chosen(&mut self, call: &ExpertCall, per_token: usize) {
+        let (network, multiplier, output) = (self.network(call), self.multiplier, self.rows(call.output));
+        let slots = self.address(self.experts.offsets.table + (call.first_expert * size_of::<u32>()) as u64);
+        let (choices, queue) = (self.rows(call.choices), &mut self.live().queue);
+        let arguments = NetworkArguments {
+            choices,
+            slots,
+            per_token: per_token as u32,
+            ..multiplier.decode(queue, &network, output)
+        };
+        queue.network(arguments, call.input.count);
+    }
+
+    /// Starts the work of `card`, which is this one, on the experts that it holds. Its input must be there.
+    pub fn begin_experts(&mut self, call: &ExpertCall, routing: &Routing, card: usize) -> Result<()> {
+        let (few, all) = (call.input.count <= FEW_TOKENS, routing.choices());
+        let (choices, picks) = (self.rows(call.choices), self.address(self.experts.offsets.picks));
+        let (network, multiplier) = (self.network(call), self.multiplier);
+        let Live { queue, inbox, .. } = self.live();
+        inbox.post(queue.stream()?, choices, all.len(), |cells: &mut [Choice]| {
+            for (cell, choice) in cells.iter_mut().zip(all) {
+                let row = if routing.site_of(choice).card() == Some(card) { choice.row } else { ELSEWHERE };
+                *cell = Choice { index: if few { choice.expert } else { row }, weight: choice.weight };
+            }
+            Ok(())
+        })?;
+        if few {
+            self.run_chosen(call, routing.choices_of(0).len());
+            return self.flush();
+        }
+        inbox.post(queue.stream()?, picks, all.len(), |cells| {
+            cells.copy_from_slice(routing.tokens());
+            Ok(())
+        })?;
+        multiplier.prepare(queue, network.input);
+        let slots = self.experts.offsets.slots;
+        let held = routing.groups().iter().filter_map(|group| match group.site {
+            Site::Resident { card: holder, slot } if holder == card => Some((slots + slot, group)),
+            _ => None,
+        });
+        self.run_groups(call, held)
+    }
+
+    /// Multiplies experts, each given by its offset in the slab, with their rows of the routing.
+    fn run_groups<'a>(
+        &mut self,
+        call: &ExpertCall,
+        groups: impl Iterator<Item = (u64, &'a Group)> + Clone,
+    ) -> Result<()> {
+        let tasks = groups.flat_map(|(offset, group)| {
+            let Range { start, end } = group.rows;
+            let task = move |first: usize| Task {
+                offset,
+                first_row: first as u32,
+                count: TILE_TOKENS.min(end - first) as u16,
+                expert: group.expert as u16,
+            };
+            (start..end).step_by(TILE_TOKENS).map(task)
+        });
+        let (count, Offsets { picks, tasks: list, outputs, .. }) =
+            (tasks.clone().count(), self.experts.offsets);
+        let [picks, list, outputs] = [picks, list, outputs].map(|offset| self.address(offset));
+        let (network, multiplier) = (self.network(call), self.multiplier);
+        let Live { queue, inbox, .. } = self.live();
+        if count > 0 {
+            inbox.post(queue.stream()?, list, count, |cells: &mut [Task]| {
+                cells.iter_mut().zip(tasks).for_each(|(cell, task)| *cell = task);
+                Ok(())
+            })?;
+            multiplier.run_tasks(
+                queue,
+                &network,
+                (Tasks { list, ..Default::default() }, count),
+                picks,
+                outputs,
+            );
+        }
+        Ok(())
+    }
+
+    /// Uploads experts into one buffer while those in the other are multiplied, and meanwhile calls `other_work`.
+    pub fn stream_experts(
+        &mut self,
+        call: &ExpertCall,
+        routing: &Routing,
+        wave: &[ExpertWork],
+        other_work: impl FnOnce(),
+    ) -> Result<()> {
+        let ExpertRoom { stream_slots, stream_slot_bytes, .. } = self.experts.room;
+        let queued = wave.chunks(stream_slots).try_for_each(|experts| {
+            let live = self.live.as_mut().expect("only a loaded card streams");
+            let (start, moves) = (self.experts.offsets.stream_slots, self.experts.moves());
+            let buffer = moves.next_buffer;
+            let slots = (buffer * stream_slots..).map(|slot| start + slot as u64 * stream_slot_bytes);
+            moves.next_buffer ^= 1;
+
+            live.uploader.stream.follow(&moves.computed[buffer])?;
+            for (expert, slot) in experts.iter().zip(slots.clone()) {
+                let addresses =
+                    slot_layout(call.form.matrices).0.map(|offset| live.queue.slab + slot + offset);
+                // SAFETY: the sources are released below, whatever fails.
+                unsafe { upload(&mut live.uploader, expert.bytes, addresses) }?;
+            }
+            live.uploader.stream.record(&moves.landed)?;
+            live.queue.stream()?.follow(&moves.landed)?;
+            self.run_groups(call, slots.zip(experts.iter().map(|expert| &routing.groups()[expert.group])))?;
+            let stream = self.live.as_mut().expect("only a loaded card streams").queue.stream()?;
+            stream.record(&self.experts.moves().computed[buffer])
+        });
+        other_work();
+        queued.and(self.live().uploader.release_sources())
+    }
+
+    /// After all of a layer's experts, leaves the card's weighted sum in the call's output.
+    pub fn finish_experts(&mut self, call: &ExpertCall, routing: &Routing) {
+        let Rows { count, width, .. } = call.output;
+        if count > FEW_TOKENS {
+            let arguments = CombineArguments {
+                choices: self.rows(call.choices),
+                rows: self.address(self.experts.offsets.outputs),
+                output: self.rows(call.output),
+                width: width as u32,
+                per_token: routing.choices_of(0).len() as u32,
+            };
+            self.live().queue.launch(COMBINE, [count, width.div_ceil(COMBINE.threads), 1], 0, &arguments);
+        }
+    }
+}
+
+/// # Safety
+/// As for [`Uploader::upload`].
+unsafe fn upload(uploader: &mut Uploader, bytes: Gated<&[u8]>, addresses: Gated<Address>) -> Result<()> {
+    // SAFETY: the caller's promise is the same.
+    bytes
+        .into_array()
+        .into_iter()
+        .zip(addresses.into_array())
+        .try_for_each(|(from, to)| unsafe { uploader.upload(from, to) })
+}

@@ -1,0 +1,230 @@
+//! Tries a card out with no model: its self-test, the speed of its link, and the speed of each kernel.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::attend::{Attender, PageLayout};
+use super::card::Card;
+use super::driver::{Address, Slab};
+use super::experts::slot_layout;
+use super::kernels::{ALIGNMENT, AttendArguments, Choice, Matrix, NO_WINDOW, NetworkArguments, Product};
+use super::multiply::{Input, Multiplier, Network};
+use super::queue::Queue;
+use super::uploader::Uploader;
+use super::{RING_BYTES, Space, check};
+use crate::backend::{AttentionShape, Gated, MatrixShape, PAGE};
+use crate::error::{Result, fail};
+use crate::ledger::{Item, Ledger};
+use crate::settings::CacheTypes;
+use crate::size::{MIB, Size};
+use preheat_quant::TensorType;
+
+const DURATION: Duration = Duration::from_millis(100);
+/// The kernels cycle through this much for each multiprocessor, which is far beyond any card's L2 cache.
+const BYTES_PER_MULTIPROCESSOR: u64 = 12 * MIB;
+/// The shapes are those of Qwen3-30B-A3B.
+const WIDTH: usize = 2048;
+const INNER: usize = 768;
+const TOP_K: usize = 8;
+const HEADS: AttentionShape =
+    AttentionShape { heads: 32, kv_heads: 4, key_width: 128, value_width: 128, values_in_keys: false };
+
+/// Seconds for each call of `work`, which is given its number. The card is waited for after each doubling.
+fn seconds_each<S>(
+    state: &mut S,
+    mut work: impl FnMut(&mut S, u64) -> Result<()>,
+    wait: impl Fn(&mut S) -> Result<()>,
+) -> Result<f64> {
+    let (start, mut calls) = (Instant::now(), 0);
+    while start.elapsed() < DURATION {
+        (calls..=2 * calls).try_for_each(|call| work(state, call))?;
+        calls = 2 * calls + 1;
+        wait(state)?;
+    }
+    Ok(start.elapsed().as_secs_f64() / calls as f64)
+}
+
+/// Bytes a second to `bytes` of the card's memory at `to`. Unless `page_locked`, the host's copy counts too.
+pub fn link_speed(uploader: &mut Uploader, to: Address, bytes: usize, page_locked: bool) -> Result<f64> {
+    let fill = |_, piece: &mut [u8]| {
+        if !page_locked {
+            piece.copy_within(..piece.len() / 2, piece.len() / 2);
+            piece.copy_within(piece.len().div_ceil(2).., 0);
+        }
+        Ok(())
+    };
+    let seconds = seconds_each(
+        uploader,
+        |uploader, _| uploader.upload_with(to, bytes, fill),
+        |uploader| uploader.stream.drain(),
+    )?;
+    Ok(bytes as f64 / seconds)
+}
+
+pub struct KernelSpeed {
+    pub name: String,
+    /// Of weights or cache, for a kernel that memory bounds.
+    pub bytes_per_second: Option<f64>,
+    pub products_per_second: Option<f64>,
+}
+
+pub struct Trial {
+    queue: Queue,
+    uploader: Uploader,
+    bytes: u64,
+    _slab: Slab,
+}
+
+impl Trial {
+    /// Fails if the card fails its self-test.
+    pub fn new(card: &Arc<Card>) -> Result<Self> {
+        let bytes =
+            (card.free_bytes / 4 * 3).min(card.facts.multiprocessors as u64 * BYTES_PER_MULTIPROCESSOR);
+        let bytes = bytes.max(2 * check::SELF_TEST_BYTES);
+        let slab = Slab::new(&card.context, bytes)?;
+        let ring = Ledger::real(false).allocate(Item::Staging, RING_BYTES as usize)?;
+        let (mut queue, mut uploader) = (Queue::new(card, slab.address())?, Uploader::new(card, ring)?);
+        check::self_test(&mut queue, &mut uploader)?;
+        Ok(Self { queue, uploader, bytes, _slab: slab })
+    }
+
+    pub fn uses_tensor_cores(&self) -> bool {
+        self.queue.tensor_cores
+    }
+
+    pub fn link_speed(&mut self) -> Result<f64> {
+        link_speed(
+            &mut self.uploader,
+            self.queue.slab + ALIGNMENT,
+            (self.bytes - ALIGNMENT).min(4 * RING_BYTES) as usize,
+            true,
+        )
+    }
+
+    /// Every kernel's speed on weights of zeros, with the cost of its launch.
+    pub fn kernel_speeds(&mut self) -> Result<Vec<KernelSpeed>> {
+        let mut speeds = Vec::new();
+        for kind in self.queue.card.types.clone() {
+            let tokens = (4 * self.queue.card.facts.multiprocessors).clamp(8, 512);
+            speeds.extend([self.projection(kind, 1)?, self.projection(kind, tokens)?]);
+            speeds.extend(if kind.is_quantized() { Some(self.experts(kind)?) } else { None });
+        }
+        speeds.push(self.attention()?);
+        Ok(speeds)
+    }
+
+    /// Zeroes the slab, and says how many runs of `bytes` fit after `space`.
+    fn copies(&mut self, space: &Space, bytes: u64) -> Result<u64> {
+        let slab = self.queue.slab;
+        self.queue.stream()?.set_words(slab, 0, self.bytes as usize / 4)?;
+        self.queue.stream()?.drain()?;
+        match self.bytes.saturating_sub(space.end + ALIGNMENT) / bytes {
+            0 => fail!(
+                Gpu,
+                "the kernel benchmark needs more than the {} that the card has free",
+                Size(self.bytes)
+            ),
+            copies => Ok(copies),
+        }
+    }
+
+    fn time(&mut self, mut launch: impl FnMut(&mut Queue, u64)) -> Result<f64> {
+        let work = |queue: &mut Queue, call| {
+            launch(queue, call);
+            Ok(())
+        };
+        seconds_each(&mut self.queue, work, |queue| queue.stream()?.drain())
+    }
+
+    fn projection(&mut self, kind: TensorType, tokens: usize) -> Result<KernelSpeed> {
+        let shape =
+            MatrixShape { kind, width: WIDTH, rows: (64 * self.queue.card.facts.multiprocessors).min(5120) };
+        let (mut space, mut multiplier) = (Space::new(), Multiplier::default());
+        let [input, output] = [WIDTH, shape.rows].map(|width| self.queue.slab + space.floats(tokens * width));
+        multiplier.reserve_input(shape, tokens);
+        multiplier.commit(&mut space);
+        let stride = shape.bytes().next_multiple_of(ALIGNMENT);
+        let copies = self.copies(&space, stride)?;
+        let seconds = self.time(|queue, call| {
+            let product = Product::new(Matrix::new(shape, space.end + call % copies * stride), output);
+            multiplier.project(queue, Input::new(input, tokens, [shape].into_iter()), &[product], 1);
+        })?;
+        Ok(KernelSpeed {
+            name: format!("{kind} {} x {WIDTH}, batch {tokens}", shape.rows),
+            bytes_per_second: (tokens == 1).then(|| shape.bytes() as f64 / seconds),
+            products_per_second: (tokens > 1).then(|| (tokens * shape.rows * WIDTH) as f64 / seconds),
+        })
+    }
+
+    fn experts(&mut self, kind: TensorType) -> Result<KernelSpeed> {
+        let gate = MatrixShape { kind, width: WIDTH, rows: INNER };
+        let shapes = Gated { gate, up: gate, down: MatrixShape { kind, width: INNER, rows: WIDTH } };
+        let (mut space, mut multiplier, (offsets, slot_bytes)) =
+            (Space::new(), Multiplier::default(), slot_layout(shapes));
+        let floats = [WIDTH, WIDTH, 2 * TOP_K, (self.bytes / slot_bytes) as usize];
+        let [input, output, choices, table] = floats.map(|floats| self.queue.slab + space.floats(floats));
+        multiplier.reserve_network(shapes, 1, TOP_K);
+        multiplier.commit(&mut space);
+        let copies = self.copies(&space, TOP_K as u64 * slot_bytes)?;
+        let slots: Vec<_> = (0..copies * TOP_K as u64)
+            .map(|slot| ((space.end + slot * slot_bytes) / ALIGNMENT) as u32)
+            .collect();
+        let chosen: Vec<_> = (0..TOP_K as u32).map(|index| Choice { index, weight: 1.0 }).collect();
+        self.uploader.upload_copy(bytemuck::cast_slice(&slots), table)?;
+        self.uploader.upload_copy(bytemuck::cast_slice(&chosen), choices)?;
+        self.uploader.stream.drain()?;
+        let network = Network::new(shapes, offsets, input, 1);
+        let seconds = self.time(|queue, call| {
+            let slots = table + call % copies * (TOP_K * size_of::<u32>()) as u64;
+            queue.network(
+                NetworkArguments {
+                    choices,
+                    slots,
+                    per_token: TOP_K as u32,
+                    ..multiplier.decode(queue, &network, output)
+                },
+                1,
+            );
+        })?;
+        Ok(KernelSpeed {
+            name: format!("{kind} {TOP_K} experts of {INNER} x {WIDTH}, batch 1"),
+            bytes_per_second: Some((TOP_K as u64 * 3 * gate.bytes()) as f64 / seconds),
+            products_per_second: None,
+        })
+    }
+
+    fn attention(&mut self) -> Result<KernelSpeed> {
+        let depth = (256 * self.queue.card.facts.multiprocessors).min(32_768);
+        let (mut space, mut attender) = (Space::new(), Attender::default());
+        let [queries, output] =
+            [(); 2].map(|()| self.queue.slab + space.floats(HEADS.heads * HEADS.key_width));
+        let layout = PageLayout::new(HEADS, CacheTypes::default());
+        let cache_bytes = (depth / PAGE * layout.bytes) as u64;
+        attender.add_cache(depth / PAGE);
+        attender.reserve(HEADS, 1);
+        attender.commit(&mut space);
+        let copies = self.copies(&space, cache_bytes)?;
+        let seconds = self.time(|queue, call| {
+            let pages = layout.ring(queue.slab + space.end + call % copies * cache_bytes, depth / PAGE);
+            let call = AttendArguments {
+                queries,
+                keys: queries,
+                values: queries,
+                output,
+                pages,
+                length: depth as u32,
+                window: NO_WINDOW,
+                new_tokens: 1,
+                tokens: 1,
+                scale: 1.0,
+                ..Default::default()
+            };
+            attender.attend(queue, &layout, call);
+        })?;
+        Ok(KernelSpeed {
+            name: format!("attention at a depth of {depth}, batch 1"),
+            bytes_per_second: Some(cache_bytes as f64 / seconds),
+            products_per_second: None,
+        })
+    }
+}

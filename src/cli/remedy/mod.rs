@@ -1,0 +1,26 @@
+//! The remedy for each typed cause, in terms of the command's flags.
+
+mod file;
+mod gpu;
+mod host;
+mod request;
+
+use crate::error::{Cause, Error};
+
+/// An error's message, with its remedy.
+pub fn explain(error: &Error) -> String {
+    match error {
+        Error::Caused(cause) => explain_cause(cause),
+        other => other.to_string(),
+    }
+}
+
+pub fn explain_cause(cause: &Cause) -> String {
+    let remedy = match cause {
+        Cause::File(cause) => file::remedy(cause),
+        Cause::Gpu(cause) => gpu::remedy(cause),
+        Cause::Host(cause) => host::remedy(cause),
+        Cause::Request(cause) => request::remedy(cause),
+    };
+    format!("{cause}; {remedy}")
+}

@@ -1,0 +1,7 @@
+//! Remedies for what can go wrong with a prompt, its options, or the run that answers it.
+
+use crate::error::RequestCause;
+
+pub fn remedy(cause: &RequestCause) -> String {
+    match *cause {}
+}

@@ -1,0 +1,195 @@
+//! System calls about this process: its affinity, resource limits and age. They ignore `PREHEAT_SYSROOT`.
+
+use std::io;
+use std::sync::LazyLock;
+use std::time::Instant;
+
+use libc::c_ulong;
+
+use super::kernel_files::{MAX_CPUS, field_bytes, read_text};
+
+/// This process's program, even after its file was replaced.
+pub const OWN_PROGRAM: &str = "/proc/self/exe";
+
+const WORD_BITS: usize = c_ulong::BITS as usize;
+
+/// Raises the limit on open files as far as the user may: each shard takes two, and each connection one.
+pub fn allow_many_files() {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: the place is valid. After a refusal the old limit holds.
+    unsafe {
+        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
+            libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: limit.rlim_max, ..limit });
+        }
+    }
+}
+
+/// A set of CPUs as the kernel takes it. The C library's `cpu_set_t` ends at 1,024.
+struct CpuMask([c_ulong; MAX_CPUS / WORD_BITS]);
+
+impl CpuMask {
+    fn of(cpus: &[usize]) -> CpuMask {
+        let mut words = [0; MAX_CPUS / WORD_BITS];
+        for cpu in cpus.iter().filter(|&&cpu| cpu < MAX_CPUS) {
+            words[cpu / WORD_BITS] |= 1 << (cpu % WORD_BITS);
+        }
+        CpuMask(words)
+    }
+
+    fn cpus(&self) -> Vec<usize> {
+        (0..MAX_CPUS).filter(|cpu| self.0[cpu / WORD_BITS] >> (cpu % WORD_BITS) & 1 == 1).collect()
+    }
+}
+
+/// The CPUs on which the calling thread may run.
+pub(super) fn affinity() -> io::Result<Vec<usize>> {
+    let mut mask = CpuMask::of(&[]);
+    // SAFETY: the call writes at most the given number of bytes, which is the mask's size.
+    check(unsafe { libc::sched_getaffinity(0, size_of_val(&mask.0), mask.0.as_mut_ptr().cast()) })?;
+    Ok(mask.cpus())
+}
+
+/// Keeps the calling thread, and those that it starts later, on `cpus`. Fails if it may use none of them.
+pub fn pin_current_thread(cpus: &[usize]) -> io::Result<()> {
+    let mask = CpuMask::of(cpus);
+    // SAFETY: the call reads at most the given number of bytes, which is the mask's size.
+    check(unsafe { libc::sched_setaffinity(0, size_of_val(&mask.0), mask.0.as_ptr().cast()) })
+}
+
+/// How much the process may lock in memory (`RLIMIT_MEMLOCK`), or `None` if there is no limit.
+///
+/// A process with `CAP_IPC_LOCK` may exceed it, so use this to explain a failure and not to predict one.
+pub fn lockable_bytes() -> Option<u64> {
+    soft_limit(libc::RLIMIT_MEMLOCK as _)
+}
+
+/// How much more the process may map, files included (`RLIMIT_AS`), or `None` if there is no limit.
+pub fn address_space_left_bytes() -> Option<u64> {
+    let limit_bytes = soft_limit(libc::RLIMIT_AS as _)?;
+    Some(limit_bytes.saturating_sub(field_bytes(&read_text("/proc/self/status"), "VmSize").unwrap_or(0)))
+}
+
+/// Has the kernel stop this process, with no core dump, once it has computed for `seconds` (by SIGXCPU), and
+/// refuse it more than `data_bytes` of memory. A limit that is lower already stays.
+pub fn confine(seconds: u64, data_bytes: u64) {
+    let lower = |resource, soft: u64, hard: u64| {
+        let [soft, hard] = [soft, hard].map(|wanted| wanted.min(soft_limit(resource).unwrap_or(u64::MAX)));
+        // SAFETY: the call only reads the limit. Lowering one cannot fail.
+        unsafe { libc::setrlimit(resource as _, &libc::rlimit { rlim_cur: soft, rlim_max: hard }) };
+    };
+    // The hard limit is for a process that inherited an ignored SIGXCPU.
+    lower(libc::RLIMIT_CPU as _, seconds, seconds + 1);
+    lower(libc::RLIMIT_DATA as _, data_bytes, data_bytes);
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::prctl(libc::PR_SET_DUMPABLE, 0usize) };
+}
+
+/// What the process has in memory now, or 0 without `/proc`.
+pub fn resident_bytes() -> u64 {
+    field_bytes(&read_text("/proc/self/status"), "VmRSS").unwrap_or(0)
+}
+
+/// Gives the heap's free pages back to the kernel. glibc otherwise keeps them, for each thread apart.
+pub fn return_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the call has no preconditions.
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}
+
+/// The time since the process was forked, up to 10 ms too long. Without `/proc`, since the first call.
+pub fn seconds_since_process_start() -> f64 {
+    static FIRST_CALL: LazyLock<Instant> = LazyLock::new(Instant::now);
+    age_seconds().unwrap_or_else(|| FIRST_CALL.elapsed().as_secs_f64())
+}
+
+fn age_seconds() -> Option<f64> {
+    let start_ticks = start_ticks(&read_text("/proc/self/stat"))?;
+    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `now` is a valid place for the answer.
+    check(unsafe { libc::clock_gettime(libc::CLOCK_BOOTTIME, &mut now) }).ok()?;
+    let start_seconds = start_ticks as f64 / system_value(libc::_SC_CLK_TCK)? as f64;
+    Some(now.tv_sec as f64 + now.tv_nsec as f64 / 1e9 - start_seconds).filter(|&age| age >= 0.0)
+}
+
+/// Field 22 of `stat`. Counting starts after field 2, the program's name, which may hold spaces and brackets.
+fn start_ticks(stat: &str) -> Option<u64> {
+    stat.rsplit_once(')')?.1.split_whitespace().nth(22 - 3)?.parse().ok()
+}
+
+/// The machine's memory, for when `/proc` does not say.
+pub(super) fn installed_bytes() -> u64 {
+    let pages = system_value(libc::_SC_PHYS_PAGES).zip(system_value(libc::_SC_PAGESIZE));
+    pages.map_or(0, |(count, page_bytes)| count.saturating_mul(page_bytes))
+}
+
+fn system_value(name: libc::c_int) -> Option<u64> {
+    // SAFETY: the call takes no pointer, and answers an unknown name with -1.
+    unsafe { libc::sysconf(name) }.try_into().ok()
+}
+
+/// C libraries disagree on the type of `resource`, hence the casts.
+fn soft_limit(resource: libc::c_int) -> Option<u64> {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: `limit` is a valid place for the answer.
+    check(unsafe { libc::getrlimit(resource as _, &mut limit) }).ok()?;
+    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur)
+}
+
+fn check(status: libc::c_int) -> io::Result<()> {
+    if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+    use std::time::Duration;
+
+    use super::*;
+    use crate::os::kernel_files::field;
+    use crate::size::{GIB, KIB};
+
+    #[test]
+    fn masks_reach_past_1024_cpus() {
+        assert_eq!(CpuMask::of(&[0, 63, 64, 1024, 8191, usize::MAX]).cpus(), [0, 63, 64, 1024, 8191]);
+    }
+
+    #[test]
+    fn pinning_moves_only_the_calling_thread() {
+        let before = affinity().unwrap();
+        let last = *before.last().unwrap();
+        let pinned = std::thread::spawn(move || {
+            assert!(pin_current_thread(&[]).is_err());
+            assert!(pin_current_thread(&[MAX_CPUS - 1]).is_err());
+            pin_current_thread(&[last, MAX_CPUS - 1]).unwrap();
+            read_text("/proc/thread-self/status")
+        });
+        assert_eq!(field(&pinned.join().unwrap(), "Cpus_allowed_list"), Some(&*last.to_string()));
+        assert_eq!(affinity().unwrap(), before);
+    }
+
+    /// Limits hold for a whole process, so this test runs itself again under lower ones.
+    #[test]
+    fn reports_the_limits_that_a_shell_sets() {
+        if std::env::var_os("UNDER_LOWER_LIMITS").is_some() {
+            assert_eq!(lockable_bytes(), Some(32 * KIB));
+            assert!((GIB..4 * GIB).contains(&address_space_left_bytes().unwrap()));
+            return;
+        }
+        let output = Command::new("sh")
+            .args(["-c", r#"ulimit -S -l 32 && ulimit -S -v 4194304 && exec "$0" limits_that_a_shell_sets"#])
+            .arg(std::env::current_exe().unwrap())
+            .env("UNDER_LOWER_LIMITS", "1")
+            .output()
+            .unwrap();
+        assert!(String::from_utf8_lossy(&output.stdout).contains("ok. 1 passed"), "{output:?}");
+    }
+
+    #[test]
+    fn the_age_counts_from_before_the_first_call() {
+        std::thread::sleep(Duration::from_millis(50));
+        assert!((0.05..3600.0).contains(&seconds_since_process_start()));
+        assert_eq!(start_ticks("1 (a) b) S 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23"), Some(22));
+    }
+}
