@@ -20,12 +20,16 @@ mod cli;
 
 mod server;
 
+mod session;
+
 mod engine;
 
 mod hub;
 mod placement;
 
 mod model;
+
+mod moe;
 
 mod residency;
 

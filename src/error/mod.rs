@@ -4,6 +4,7 @@
 //! remedy is a flag, a request's field or a library option is a typed [`Cause`], which says only what went wrong.
 //! Each front end adds the remedy in its own terms.
 
+mod budget;
 mod file;
 mod gpu;
 mod host;
@@ -11,6 +12,7 @@ mod request;
 
 use std::io;
 
+pub use budget::BudgetCause;
 pub use file::FileCause;
 pub use gpu::GpuCause;
 pub use host::HostCause;
@@ -51,6 +53,8 @@ pub enum Error {
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Cause {
     #[error(transparent)]
+    Budget(#[from] BudgetCause),
+    #[error(transparent)]
     File(#[from] FileCause),
     #[error(transparent)]
     Gpu(#[from] GpuCause),
@@ -80,6 +84,7 @@ impl Error {
             Self::Gpu(_) => Kind::Gpu,
             Self::Hub(_) => Kind::Hub,
             Self::Io { .. } => Kind::System,
+            Self::Caused(Cause::Budget(cause)) => cause.kind(),
             Self::Caused(Cause::File(cause)) => cause.kind(),
             Self::Caused(Cause::Gpu(cause)) => cause.kind(),
             Self::Caused(Cause::Host(cause)) => cause.kind(),

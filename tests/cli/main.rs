@@ -4,6 +4,7 @@ mod architectures;
 mod commands;
 mod files;
 mod gpu;
+mod layout;
 mod library;
 mod logits;
 mod machines;

@@ -1,8 +1,15 @@
 //! The GPU back ends.
 
+mod card;
+mod compute;
 pub mod cuda;
+mod staging;
+mod upload_worker;
+mod uploader;
 
-pub use cuda::{
-    Card, ExpertCall, ExpertRoom, FEW_TOKENS, Gpu, MAX_UPLOAD_JOBS, PageLock, UploadJob, UploadWorker,
-    page_lock, slot_bytes,
-};
+pub use card::Card;
+pub use compute::{ExpertCall, ExpertRoom, FEW_TOKENS, Gpu, KernelSpeed, Trial, slot_bytes};
+use cuda::driver;
+pub use driver::PageLock;
+pub use staging::page_lock;
+pub use upload_worker::{MAX_UPLOAD_JOBS, UploadJob, UploadWorker};

@@ -1,5 +1,6 @@
 //! The remedy for each typed cause, in terms of the command's flags.
 
+mod budget;
 mod file;
 mod gpu;
 mod host;
@@ -17,6 +18,7 @@ pub fn explain(error: &Error) -> String {
 
 pub fn explain_cause(cause: &Cause) -> String {
     let remedy = match cause {
+        Cause::Budget(cause) => budget::remedy(cause),
         Cause::File(cause) => file::remedy(cause),
         Cause::Gpu(cause) => gpu::remedy(cause),
         Cause::Host(cause) => host::remedy(cause),

@@ -8,8 +8,8 @@ use std::fmt::Write;
 
 use sha2::{Digest, Sha256};
 
-use super::kernels::ARGUMENT_SIZES;
 use super::nvrtc::Nvrtc;
+use crate::backend::gpu::compute::kernels::ARGUMENT_SIZES;
 use crate::error::Result;
 use crate::storage::{cache_folder, save};
 use preheat_quant::{TensorType, codebooks};

@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::attend::{Attender, PageLayout};
-use super::card::Card;
-use super::driver::{Address, Slab};
 use super::experts::slot_layout;
 use super::kernels::{ALIGNMENT, AttendArguments, Choice, Matrix, NO_WINDOW, NetworkArguments, Product};
 use super::multiply::{Input, Multiplier, Network};
 use super::queue::Queue;
-use super::uploader::Uploader;
 use super::{RING_BYTES, Space, check};
+use crate::backend::gpu::card::Card;
+use crate::backend::gpu::driver::{Address, Slab};
+use crate::backend::gpu::uploader::Uploader;
 use crate::backend::{AttentionShape, Gated, MatrixShape, PAGE};
 use crate::error::{Result, fail};
 use crate::ledger::{Item, Ledger};

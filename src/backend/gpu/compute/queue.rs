@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use super::card::Card;
-use super::driver::{Address, Stream};
 use super::kernels::*;
+use crate::backend::gpu::card::Card;
+use crate::backend::gpu::driver::{Address, Stream};
 use crate::error::{Error, Result};
 
 /// Blocks of `project` for each multiprocessor: about as many as can run at once.

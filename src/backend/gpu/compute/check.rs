@@ -5,12 +5,12 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::attend::{Attender, PageLayout};
-use super::driver::Address;
 use super::kernels::*;
 use super::multiply::{Input, Multiplier, Network};
 use super::queue::Queue;
-use super::uploader::Uploader;
 use super::{Space, recur};
+use crate::backend::gpu::driver::Address;
+use crate::backend::gpu::uploader::Uploader;
 use crate::backend::{
     self, AttentionShape, Binary, DeltaShape, Gated, LineShape, MatrixShape, PAGE, RoutingRule,
 };

@@ -7,13 +7,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::driver::{Address, Event};
 use super::kernels::*;
 use super::multiply::Network;
 use super::queue::Queue;
-use super::upload_worker::UploadWorker;
-use super::uploader::Uploader;
 use super::{FEW_TOKENS, Gpu, Live, Space};
+use crate::backend::gpu::driver::{Address, Event};
+use crate::backend::gpu::upload_worker::UploadWorker;
+use crate::backend::gpu::uploader::Uploader;
 use crate::backend::{ExpertForm, ExpertWork, Gated, Group, MatrixShape, Routing, Rows, Site};
 use crate::error::Result;
 use crate::ledger::{Block, Item};

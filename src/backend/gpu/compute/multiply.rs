@@ -1,9 +1,9 @@
 //! Turns projections and gated networks into launches: those of decode for a few tokens, and tiled ones for more.
 
-use super::driver::Address;
 use super::kernels::*;
 use super::queue::Queue;
 use super::{FEW_TOKENS, Space};
+use crate::backend::gpu::driver::Address;
 use crate::backend::{Activation, Gated, MatrixShape};
 use crate::ledger::Item;
 

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use super::compute::kernels;
+use super::cuda::{Nvrtc, cubin};
 use super::driver::{Context, Driver, Facts, Function, Module};
-use super::nvrtc::Nvrtc;
-use super::{cubin, kernels};
 use crate::error::{Result, fail};
 use preheat_quant::TensorType;
 

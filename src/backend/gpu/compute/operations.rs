@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use super::attend::PageLayout;
-use super::driver::{Address, Event, Slab};
 use super::kernels::{
     self, ALIGNMENT, AddArguments, AttendArguments, BALANCE, BalanceArguments, BlendArguments,
     DeltaArguments, GATHER_STREAMS, Heads, Kernel, LAYER_NORM, LayerNormArguments, NO_WINDOW, NormArguments,
@@ -11,9 +10,10 @@ use super::kernels::{
 };
 use super::multiply::{Input, Network};
 use super::queue::Queue;
-use super::staging::{Inbox, Outbox};
-use super::uploader::Uploader;
 use super::{Gpu, Live, RING_BYTES, check, recur};
+use crate::backend::gpu::driver::{Address, Event, Slab};
+use crate::backend::gpu::staging::{Inbox, Outbox};
+use crate::backend::gpu::uploader::Uploader;
 use crate::backend::{
     Activation, Attend, AttendPicked, Backend, Balance, Binary, Cache, Columns, DeltaNet, Exchange, Gated,
     Lines, Map, Matrix, MatrixShape, Need, Norm, Pages, Pick, Place, Pool, Projection, RopePairing, Rows,

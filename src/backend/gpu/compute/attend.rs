@@ -1,9 +1,9 @@
 //! The layout of a page of a KV cache on a card, and the launches of attention.
 
-use super::driver::Address;
 use super::kernels::*;
 use super::queue::Queue;
 use super::{FEW_TOKENS, Space};
+use crate::backend::gpu::driver::Address;
 use crate::backend::{self, AttentionShape, LineShape, PAGE};
 use crate::settings::{CacheType, CacheTypes};
 

@@ -5,7 +5,7 @@ use std::ffi::CStr;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::driver::Address;
+use crate::backend::gpu::driver::Address;
 use crate::backend::{self, MatrixShape};
 
 pub const WARP: usize = 32;

@@ -1,9 +1,9 @@
 //! The launches of the gated delta net.
 
-use super::driver::Address;
 use super::kernels::{CONVOLVE, DeltaArguments, RECUR, WARP};
 use super::queue::Queue;
 use crate::backend::DeltaShape;
+use crate::backend::gpu::driver::Address;
 
 /// A column of a head's matrix lies in the registers of so many lanes.
 const COLUMN_LANES: usize = 4;

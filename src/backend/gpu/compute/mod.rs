@@ -1,0 +1,235 @@
+//! The CUDA back end. `kernels/` has the code that runs on the card, and `docs/gpu.md` the design.
+//!
+//! All that a card holds lies in one slab, at offsets that are settled before it is allocated. So the same code
+//! prices a card that is not there, and nothing is allocated after the load.
+
+mod attend;
+mod check;
+mod experts;
+pub(super) mod kernels;
+mod multiply;
+mod operations;
+mod picking;
+mod queue;
+mod recur;
+mod trial;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::driver::{Address, Event, Slab};
+use super::staging::{Inbox, Outbox};
+use super::uploader::Uploader;
+use attend::{Attender, PageLayout};
+use experts::Experts;
+pub use experts::{ExpertCall, ExpertRoom, slot_bytes};
+use kernels::{ALIGNMENT, RouteArguments};
+use multiply::Multiplier;
+use queue::Queue;
+pub use trial::{KernelSpeed, Trial};
+
+use super::Card;
+use crate::backend::scratch::Scratch;
+use crate::backend::{RoutingRule, Rows, Vector};
+use crate::error::Result;
+use crate::gguf::Extent;
+use crate::ledger::{Item, Ledger};
+use crate::size::MIB;
+use crate::storage::Files;
+
+/// Up to this many tokens go through the kernels of decode, and find their experts through the slot table.
+pub const FEW_TOKENS: usize = 4;
+/// The two pieces of an uploader's ring: long enough to reach the link's speed.
+const RING_BYTES: u64 = 8 * MIB;
+/// How far ahead of the upload the dense weights are read from disk.
+const READ_AHEAD_BYTES: u64 = 64 * MIB;
+
+/// Hands out offsets in the slab, and keeps the card's account.
+struct Space {
+    ledger: Ledger,
+    end: u64,
+}
+
+impl Space {
+    /// The queue has the first word, and so no slot is at offset 0.
+    fn new() -> Self {
+        Self { ledger: Ledger::of_a_card(), end: ALIGNMENT }
+    }
+
+    fn take(&mut self, item: Item, bytes: u64) -> u64 {
+        let (start, padding) = (self.end, bytes.wrapping_neg() % ALIGNMENT);
+        self.ledger.count(item, bytes);
+        self.ledger.count(Item::Padding, padding);
+        self.end = start.saturating_add(bytes).saturating_add(padding);
+        start
+    }
+
+    fn floats(&mut self, count: usize) -> u64 {
+        self.take(Item::Scratch, count as u64 * size_of::<f32>() as u64)
+    }
+}
+
+/// What only a real load has. The streams come first, so that they are drained before memory goes.
+struct Live {
+    queue: Queue,
+    uploader: Uploader,
+    inbox: Inbox,
+    outbox: Outbox,
+    /// Passed when this card has fetched another's outbox.
+    fetched: Event,
+    slab: Arc<Slab>,
+}
+
+pub struct Gpu {
+    /// `None` for a card that is imagined, or left out.
+    card: Option<Arc<Card>>,
+    files: Arc<Files>,
+    space: Space,
+    /// The offset of each matrix and vector.
+    weights: Vec<u64>,
+    /// What [`Gpu::load`] has to upload, each with its offset: from the file, and from the host's memory.
+    matrices: Vec<(Extent, u64)>,
+    made: Vec<(Vec<u8>, u64)>,
+    /// The offset of each cache, and its layout if it has pages.
+    caches: Vec<(u64, Option<PageLayout>)>,
+    scratch: Scratch,
+    scratch_offset: u64,
+    transfer_floats: usize,
+    multiplier: Multiplier,
+    attender: Attender,
+    /// Why the kernels cannot run this model.
+    limit: Option<String>,
+    live: Option<Live>,
+    experts: Experts,
+}
+
+impl Gpu {
+    pub fn new(files: &Arc<Files>, card: Option<Arc<Card>>) -> Self {
+        Self {
+            card,
+            files: Arc::clone(files),
+            space: Space::new(),
+            matrices: Vec::new(),
+            weights: Vec::new(),
+            made: Vec::new(),
+            caches: Vec::new(),
+            scratch: Scratch::default(),
+            scratch_offset: 0,
+            transfer_floats: 0,
+            multiplier: Multiplier::default(),
+            attender: Attender::default(),
+            limit: None,
+            live: None,
+            experts: Experts::default(),
+        }
+    }
+
+    /// What it takes of the card, once it is committed.
+    pub fn ledger(&self) -> &Ledger {
+        &self.space.ledger
+    }
+
+    pub fn ledger_mut(&mut self) -> &mut Ledger {
+        &mut self.space.ledger
+    }
+
+    /// The card, if it is loaded and has work.
+    pub fn card(&self) -> Option<&Arc<Card>> {
+        self.live.as_ref().and(self.card.as_ref())
+    }
+
+    fn live(&mut self) -> &mut Live {
+        self.live.as_mut().expect("only a loaded card is given work")
+    }
+
+    fn address(&self, offset: u64) -> Address {
+        self.live.as_ref().map_or(0, |live| live.queue.slab) + offset
+    }
+
+    fn rows(&self, rows: Rows) -> Address {
+        self.address(self.scratch_offset + (self.scratch.range(rows).start * size_of::<f32>()) as u64)
+    }
+
+    fn vector_address(&self, vector: Vector) -> Address {
+        self.address(self.weights[vector.id])
+    }
+
+    pub fn dense_bytes(&self) -> u64 {
+        self.matrices.iter().map(|(extent, _)| extent.bytes).sum()
+    }
+
+    /// Uploads the dense weights. With `release`, the page cache gives them up.
+    pub fn load(&mut self, release: bool, meter: &AtomicU64) -> Result<()> {
+        let Some(Live { queue, uploader, .. }) = &mut self.live else { return Ok(()) };
+        let files = &self.files;
+        for (bytes, offset) in self.made.drain(..) {
+            uploader.upload_copy(&bytes, queue.slab + offset)?;
+        }
+        let pieces = self.matrices.iter().flat_map(|&(extent, offset)| {
+            let piece = move |skip| (extent.part(skip, RING_BYTES.min(extent.bytes - skip)), offset + skip);
+            (0..extent.bytes).step_by(RING_BYTES as usize).map(piece)
+        });
+        let (mut ahead, mut ahead_bytes) = (pieces.clone(), 0);
+        for (extent, offset) in pieces {
+            while ahead_bytes < READ_AHEAD_BYTES
+                && let Some((next, _)) = ahead.next()
+            {
+                files.read_ahead(next);
+                ahead_bytes += next.bytes;
+            }
+            let read =
+                |done, piece: &mut [u8]| files.gguf.read(extent.part(done as u64, piece.len() as u64), piece);
+            uploader.upload_with(queue.slab + offset, extent.bytes as usize, read)?;
+            if release {
+                files.release(extent);
+            }
+            ahead_bytes -= extent.bytes;
+            meter.fetch_add(extent.bytes, Ordering::Relaxed);
+        }
+        uploader.stream.drain()
+    }
+
+    /// Launches what is held back, and fails if anything has.
+    pub fn flush(&mut self) -> Result<()> {
+        self.live.as_mut().map_or(Ok(()), |live| live.queue.stream().map(drop))
+    }
+
+    /// Waits for all its work.
+    pub fn drain(&mut self) -> Result<()> {
+        self.live.as_mut().map_or(Ok(()), |live| live.queue.stream()?.drain())
+    }
+
+    /// Chooses each token's experts. `choices` gets each one's index, as the bits of a float, and its weight.
+    pub fn route(&mut self, scores: Rows, rule: RoutingRule, given: Option<Rows>, choices: Rows) {
+        let rule = rule.map(|vector| self.vector_address(vector));
+        let arguments = RouteArguments {
+            given: given.map_or(0, |given| self.rows(given)),
+            ..RouteArguments::new(self.rows(scores), scores.width, rule, self.rows(choices))
+        };
+        self.live().queue.route(arguments, scores.count);
+    }
+
+    /// Starts sending these rows to the host, one run after another. Later work does not delay them.
+    pub fn send<const RUNS: usize>(&mut self, runs: [Rows; RUNS]) -> Result<()> {
+        let runs = runs.map(|rows| (self.rows(rows), rows.count * rows.width * size_of::<f32>()));
+        let Live { queue, outbox, .. } = self.live();
+        outbox.send(queue.stream()?, runs.into_iter())
+    }
+
+    /// Waits for what was last sent.
+    pub fn receive(&mut self) -> Result<&[f32]> {
+        self.flush()?;
+        self.live().outbox.receive()
+    }
+
+    /// Fetches what `other` last sent. The host does not wait.
+    pub fn fetch(&mut self, other: &mut Self, into: Rows) -> Result<()> {
+        let (to, own, other) = (self.rows(into), self.live(), other.live());
+        other.outbox.forward(other.queue.stream()?, own.queue.stream()?, to, &own.fetched)
+    }
+
+    /// Holds later work back until what `other` last sent has arrived, so that one wait covers both cards.
+    pub fn follow(&mut self, other: &mut Self) -> Result<()> {
+        self.live().queue.stream()?.follow(&other.live().outbox.sent)
+    }
+}

@@ -1,0 +1,1 @@
+//! One routed layer, across all tiers and devices.
