@@ -6,6 +6,7 @@ pub mod generated;
 pub mod hollow;
 pub mod machine;
 pub mod model;
+pub mod needs;
 pub mod page_cache;
 pub mod process;
 pub mod reference;
@@ -18,6 +19,7 @@ pub use model::{bundle, project_path};
 pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;
 
+// TRANSITIONAL: `Need::skip` replaces this.
 /// Says why the present test checks nothing here. It writes past the harness, which hides a passing test's words.
 pub fn skip(why: &str) {
     let line = format!("skipped {}: {why}\n", std::thread::current().name().unwrap_or("a test"));
