@@ -16,14 +16,17 @@
 
 // `docs/architecture.md` maps the modules. Each uses only those in the groups after its own.
 mod api;
+#[cfg(feature = "cli")]
 mod cli;
 
+#[cfg(feature = "server")]
 mod server;
 
 mod session;
 
 mod engine;
 
+#[cfg(feature = "hub")]
 mod hub;
 mod placement;
 
@@ -48,6 +51,7 @@ mod error;
 mod size;
 
 pub use api::{Answer, Error, Message, Model, Options, Result};
+#[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use cli::main;
 pub use engine::WarmupReport;
@@ -57,6 +61,7 @@ pub use engine::sampling::Sampling;
 #[doc(hidden)]
 pub mod unstable {
     pub use crate::backend::cpu::{instruction_sets, kernel_speed};
+    #[cfg(feature = "cli")]
     pub use crate::cli::{decoder, feeder};
     pub use crate::gguf::{Extent, Gguf, Metadata, Tensor, TensorSpec, Value, Writer, shard_name};
     pub use crate::residency::Trace;
