@@ -44,11 +44,16 @@ mod text;
 mod gguf;
 
 mod ledger;
-mod os;
 mod settings;
+
+mod os;
 
 mod error;
 mod size;
+
+#[cfg(test)]
+#[path = "../tests/cli/support/needs.rs"]
+mod needs;
 
 pub use api::{Answer, Error, Message, Model, Options, Result};
 #[cfg(feature = "cli")]
