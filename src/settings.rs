@@ -1,16 +1,19 @@
-//! What the user asked for, resolved from the flags once. `None` leaves the choice to the plan.
+//! What the user asked for, as a front end resolved it. `None` leaves the choice to the plan.
 
 use std::path::PathBuf;
 
 pub use preheat_quant::{CacheType, CacheTypes};
 
-/// Tokens in one pass. From memory, a larger batch is no faster.
+#[cfg(feature = "cli")]
+use crate::os::ASYNC_READS_NAME;
+
+/// The default number of tokens in one forward pass. With all weights in memory, a larger batch is no faster.
 pub const USUAL_BATCH: usize = 512;
 
 pub const MAX_THREADS: u64 = 1024;
 pub const MAX_GPUS: usize = 16;
 pub const MAX_SEQUENCES: usize = 128;
-/// Tokens in one draft.
+/// The most tokens in one draft of speculative decoding.
 pub const MAX_DRAFT: usize = 64;
 
 /// Where the weights that are in host memory live.
@@ -32,18 +35,23 @@ impl Tier {
 }
 
 /// How the pinned tier is read into.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 pub enum Io {
-    /// io_uring where it is allowed, and otherwise pread
+    /// The system's asynchronous reads where they are allowed, and otherwise a thread pool.
+    #[cfg_attr(feature = "cli", value(help = format!("{ASYNC_READS_NAME} where it is allowed, and otherwise pread")))]
     #[default]
     Auto,
-    /// io_uring, or an error
+    /// The system's asynchronous reads, or an error.
+    #[cfg_attr(feature = "cli", value(help = format!("{ASYNC_READS_NAME}, or an error")))]
     Uring,
     /// pread on a pool of threads
     Pread,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+/// How threads and weights are placed on a machine with several NUMA nodes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 pub enum Numa {
     /// Split each matrix's rows over the nodes, and compute them there
     Distribute,
@@ -53,7 +61,7 @@ pub enum Numa {
     Numactl,
 }
 
-/// Where expert heat is kept between runs.
+/// Where the profile, which counts the uses of each expert, is kept between runs.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum ProfilePath {
     /// In the cache folder, under a name made from the model.
@@ -68,32 +76,36 @@ pub enum ProfilePath {
 pub struct Override {
     pub text: String,
     pub pattern: regex_automata::meta::Regex,
-    /// The `N` of `CUDAN`, or `None` for the CPU.
+    /// The number that ends the GPU's device name, or `None` for the CPU.
     pub ordinal: Option<usize>,
 }
 
-/// A list has an entry for each GPU in use. One of sizes may also have one for all, or be empty.
+/// Which GPUs to use, and what to put on them.
+///
+/// Each list has an entry for each GPU in use. A list of sizes may instead have one entry for all, or be empty.
 #[derive(Clone, Debug, Default)]
 pub struct GpuSettings {
-    /// The `N` of each `CUDAN` to use. The default is all.
+    /// The GPUs to use, by the numbers that end their device names. The default is all.
     pub ordinals: Option<Vec<usize>>,
+    /// A cap on all that is put in VRAM.
     pub vram_bytes: Vec<u64>,
+    /// A cap on the routed experts in VRAM.
     pub expert_vram_bytes: Vec<u64>,
-    /// What to leave free.
+    /// The VRAM to leave free.
     pub margin_bytes: Vec<u64>,
-    /// The most layers whose dense weights go on GPUs. The head is the first of them.
+    /// The most layers whose dense weights go on GPUs. The output head counts as the first of them.
     pub layers: Option<usize>,
-    /// Each GPU's share of those.
+    /// Each GPU's share of those layers.
     pub shares: Vec<f64>,
-    /// The GPU that gets the head, as an index among those in use.
+    /// The GPU that gets the output head, as an index among those in use.
     pub main: Option<usize>,
-    /// Whether that is the only one.
+    /// Whether the main GPU is the only one that gets work.
     pub single: bool,
-    /// The earlier wins.
+    /// Where several match a tensor, the earliest wins.
     pub overrides: Vec<Override>,
-    /// The experts of so many first layers stay on the host.
+    /// The experts of this many layers, counted from the first, stay on the host.
     pub cpu_expert_layers: usize,
-    /// The tokens of a batch for which an expert is uploaded, in place of the measured break-even.
+    /// An expert is uploaded for a batch if it has this many tokens. The default is the measured break-even point.
     pub upload_tokens: Option<usize>,
 }
 
@@ -103,7 +115,7 @@ impl GpuSettings {
         !self.single || index == self.main.unwrap_or(0)
     }
 
-    /// Whether the flags show that the user expects a GPU.
+    /// Whether the settings show that the user expects a GPU.
     pub fn expect_one(&self) -> bool {
         let has_list =
             !(self.vram_bytes.is_empty() && self.expert_vram_bytes.is_empty() && self.shares.is_empty());
@@ -115,14 +127,15 @@ impl GpuSettings {
     }
 }
 
-/// For several sequences at once, which share the context.
+/// The settings for running several sequences at once, which share the context.
 #[derive(Clone, Copy, Debug)]
 pub struct Serving {
     pub sequences: usize,
-    /// For saved pages and states.
+    /// The size of the prompt cache, which holds saved KV pages and recurrent states.
     pub cache_bytes: Option<u64>,
-    /// What the server itself may take: so much, and so much for each token of the vocabulary.
+    /// The memory that the server itself may take, whatever the model.
     pub own_bytes: u64,
+    /// What the server may take on top of that for each token of the vocabulary.
     pub own_bytes_per_word: u64,
 }
 
@@ -133,12 +146,13 @@ pub struct DraftLengths {
     pub most: usize,
 }
 
-/// Drafts that are copied from earlier in the sequence.
+/// Prompt lookup decoding: drafts that are copied from earlier in the sequence.
 #[derive(Clone, Copy, Debug)]
 pub struct LookupSettings {
     pub lengths: DraftLengths,
-    /// The last tokens that must have occurred before, and how often with the same one after them.
+    /// The length of the n-gram at the end of the sequence that must have occurred before.
     pub match_tokens: usize,
+    /// How often that n-gram must have been followed by the same token.
     pub least_hits: usize,
 }
 
@@ -146,22 +160,29 @@ pub struct LookupSettings {
 #[derive(Clone, Copy, Debug)]
 pub struct HeadSettings {
     pub lengths: DraftLengths,
+    /// A draft ends where the MTP block is less sure of its token than this.
     pub least_probability: f32,
     pub cache_types: CacheTypes,
-    /// `None` leaves it to `-ngl`.
+    /// Whether the MTP block may run on a GPU. `None` leaves that to [`GpuSettings::layers`].
     pub may_use_gpu: Option<bool>,
+    /// Whether the MTP block's experts stay on the host.
     pub has_cpu_experts: bool,
 }
 
 impl HeadSettings {
-    /// For looking at its logits.
+    /// Settings that always draft `most` tokens, for recording the MTP block's logits.
     pub fn of_length(most: usize) -> Self {
-        let (lengths, cache_types) = (DraftLengths { least: 0, most }, CacheTypes::default());
-        Self { lengths, least_probability: 0.0, cache_types, may_use_gpu: None, has_cpu_experts: false }
+        Self {
+            lengths: DraftLengths { least: 0, most },
+            least_probability: 0.0,
+            cache_types: CacheTypes::default(),
+            may_use_gpu: None,
+            has_cpu_experts: false,
+        }
     }
 }
 
-/// The default is none.
+/// The drafters of speculative decoding. The default is none.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Speculation {
     pub lookup: Option<LookupSettings>,
@@ -171,7 +192,7 @@ pub struct Speculation {
 }
 
 impl Speculation {
-    /// In any one draft.
+    /// The most tokens that any drafter puts in one draft.
     pub fn most_tokens(&self) -> usize {
         self.lookup.map_or(0, |lookup| lookup.lengths.most).max(self.head.map_or(0, |head| head.lengths.most))
     }
@@ -184,6 +205,7 @@ pub struct Settings {
     /// A cap on the routed experts alone.
     pub expert_ram_bytes: Option<u64>,
     pub tier: Option<Tier>,
+    /// Whether to lock the weights in RAM.
     pub lock: bool,
     pub io: Io,
     pub no_prefetch: bool,
@@ -202,10 +224,13 @@ pub struct Settings {
     pub largest_batch: Option<usize>,
     /// Whether logits are wanted for many tokens of a batch, and not only its last.
     pub all_logits: bool,
-    /// Whether one sequence goes back to where it has been, for which a recurrent or sliding-window state is saved.
+    /// Whether a single sequence reuses the prefix of its last prompt, as a chat does. That needs room for a saved
+    /// recurrent or sliding-window state.
     pub reuses_prompts: bool,
     pub serving: Option<Serving>,
     pub speculation: Speculation,
+    /// The memory for enforcing JSON schemas and tool calls, for each token of the vocabulary. It is 0 if none are.
+    pub grammar_bytes_per_token: u64,
     /// Whether to record the routing of every token.
     pub trace: bool,
 
@@ -217,7 +242,8 @@ impl Settings {
     /// For a command that wants every token's logits. Its context is `context` unless one was given, and its
     /// batch does not depend on the memory, so that neither does its result.
     pub fn for_scoring(self, context: usize) -> Self {
-        let (context, batch) = (self.context.or(Some(context)), self.batch.or(Some(USUAL_BATCH)));
+        let context = self.context.or(Some(context));
+        let batch = self.batch.or(Some(USUAL_BATCH));
         Self { context, batch, all_logits: true, ..self }
     }
 }

@@ -17,12 +17,12 @@ const UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
 pub struct Size(pub u64);
 
 impl Size {
-    /// For llama.cpp's flags in which a bare number is MiB.
+    /// Parses a size in which a bare number means MiB, as it does in some of llama.cpp's flags.
     pub fn parse_or_mib(text: &str) -> Result<Self, String> {
         if text.parse::<f64>().is_ok() { format!("{text}M").parse() } else { text.parse() }
     }
 
-    /// The shortest convenient spelling for a flag that is at least this size.
+    /// A short spelling that a user can type back. It is rounded up, so it parses to at least this size.
     pub fn as_flag(self) -> String {
         match self.0 {
             bytes if bytes < 16 * MIB => format!("{}K", bytes.div_ceil(KIB)),
@@ -36,7 +36,11 @@ impl fmt::Display for Size {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let power = (self.0.max(1).ilog2() as usize / 10).min(UNITS.len() - 1);
         let value = self.0 as f64 / (1u64 << (10 * power)) as f64;
-        let decimals = if power == 0 { 0 } else { 1 + usize::from(value < 10.0) };
+        let decimals = match power {
+            0 => 0,
+            _ if value < 10.0 => 2,
+            _ => 1,
+        };
         out.pad(&format!("{value:.decimals$} {}", UNITS[power]))
     }
 }

@@ -1,43 +1,28 @@
 //! What the cache needs of a file system: free space, locks, and files that appear whole or not at all.
 
 use std::collections::HashMap;
-use std::ffi::CString;
 use std::fs::{self, File, TryLockError};
 use std::io;
-use std::mem::MaybeUninit;
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use crate::error::{IoContext, Result, fail};
+use crate::os;
 use crate::size::Size;
 use crate::storage;
 
-/// The bytes that an ordinary user may still write to the file system that holds `path`.
-#[allow(clippy::unnecessary_cast, reason = "the fields' widths differ between systems")]
-pub fn available_bytes(path: &Path) -> io::Result<u64> {
-    let path = CString::new(path.as_os_str().as_bytes())?;
-    let mut facts = MaybeUninit::<libc::statvfs>::uninit();
-    // SAFETY: the path ends in a zero byte, and `facts` has room for the answer.
-    if unsafe { libc::statvfs(path.as_ptr(), facts.as_mut_ptr()) } != 0 {
-        return Err(io::Error::last_os_error());
-    }
-    // SAFETY: the call succeeded, so it filled the structure.
-    let facts = unsafe { facts.assume_init() };
-    Ok((facts.f_bavail as u64).saturating_mul(facts.f_frsize as u64))
-}
-
 /// Checks that these bytes fit in these folders, which need not exist and may share a file system.
 pub fn require_space(needs: &[(PathBuf, u64)]) -> Result<()> {
-    let mut by_device = HashMap::<_, u64>::new();
+    let mut needed_by_volume = HashMap::<_, u64>::new();
     for (folder, bytes) in needs.iter().filter(|(_, bytes)| *bytes > 0) {
         let action = || format!("find the free space in {}", folder.display());
         let existing = folder.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
-        let needed = by_device.entry(fs::metadata(existing).doing(action)?.dev()).or_default();
+        let needed = needed_by_volume.entry(os::volume_id(existing).doing(action)?).or_default();
         *needed = needed.saturating_add(*bytes);
-        let available = available_bytes(existing).doing(action)?;
+        let available = os::free_disk_bytes(existing).doing(action)?;
         if *needed > available {
-            let (needed, available, folder) = (Size(*needed), Size(available), existing.display());
+            let needed = Size(*needed);
+            let available = Size(available);
+            let folder = existing.display();
             fail!(
                 Hub,
                 "the model needs {needed} more disk space, but {folder} has {available} free; \
@@ -50,10 +35,10 @@ pub fn require_space(needs: &[(PathBuf, u64)]) -> Result<()> {
 
 /// The size of the file that `path` leads to, if there is one.
 pub fn file_bytes(path: &Path) -> Option<u64> {
-    fs::metadata(path).ok().filter(|facts| facts.is_file()).map(|facts| facts.len())
+    fs::metadata(path).ok().filter(|metadata| metadata.is_file()).map(|metadata| metadata.len())
 }
 
-/// `None` for a file or folder that does not exist.
+/// Turns the error for a file or folder that does not exist into `None`.
 pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
@@ -75,7 +60,8 @@ pub fn open_or_create(path: &Path) -> Result<File> {
     file.doing(|| format!("open {}", path.display()))
 }
 
-/// Holds an exclusive `flock` until the result is dropped or the process dies. `subject` is what it guards.
+/// Holds an exclusive lock on `path` until the result is dropped or the process dies. `subject` names what it
+/// guards, for warnings.
 pub fn lock(path: &Path, subject: &str) -> Result<File> {
     let file = open_or_create(path)?;
     match file.try_lock() {
@@ -97,7 +83,7 @@ pub fn writing(path: &Path) -> String {
     format!("write {} (if the disk is full, make room and repeat the command)", path.display())
 }
 
-/// Gives a finished file its real name. It is synced first, so that a power cut cannot leave it hollow.
+/// Gives a finished file its real name. It is synced first, so that a power cut cannot leave that name on an empty file.
 pub fn publish(file: &File, temporary: &Path, path: &Path) -> Result<()> {
     file.sync_all().and_then(|()| fs::rename(temporary, path)).doing(|| writing(path))
 }
@@ -107,7 +93,7 @@ pub fn read_text(path: &Path) -> Result<Option<String>> {
     if_present(fs::read_to_string(path)).doing(|| format!("read {}", path.display()))
 }
 
-/// Replaces a small file atomically. If it says this already, nothing is written: the cache may be read-only.
+/// Replaces a small file atomically. If it has this text already, nothing is written: the cache may be read-only.
 pub fn write_text(path: &Path, text: &str) -> Result<()> {
     if fs::read(path).is_ok_and(|old| old == text.as_bytes()) {
         return Ok(());
@@ -123,7 +109,7 @@ mod tests {
     #[test]
     fn needs_on_one_file_system_add_up() {
         let folder = tempfile::tempdir().unwrap();
-        let most = available_bytes(folder.path()).unwrap() / 3 * 2;
+        let most = os::free_disk_bytes(folder.path()).unwrap() / 3 * 2;
         let need = |name| (folder.path().join(name), most);
         require_space(&[need("not/yet")]).unwrap();
         assert!(require_space(&[need("a"), need("b")]).unwrap_err().to_string().contains("make room"));

@@ -1,100 +1,68 @@
-//! What the machine has and allows: memory, cores, NUMA nodes and the limits on this process.
+//! The operating system: all system calls, and all that is known of one system's files and conventions.
 //!
-//! A file that is missing or makes no sense never stops the program: each reading has a fallback.
+//! The files beside this one hold what is the same on every system. Each system has a folder that provides the
+//! items listed below, which are named for what they do. The rest of preheat uses only those names.
 
-mod cgroup;
-mod cpus;
-mod kernel_files;
-#[cfg(test)]
-mod made_up;
-mod memory;
-mod nodes;
-mod pci;
-mod process;
+mod alignment;
+mod buffer;
+mod machine;
 
-use std::path::{Path, PathBuf};
+#[cfg(target_os = "linux")]
+mod linux;
+#[cfg(target_os = "linux")]
+use linux as system;
+#[cfg(not(target_os = "linux"))]
+compile_error!("preheat runs only on Linux");
 
-pub use cpus::Cpus;
-pub use memory::Memory;
-pub use nodes::Node;
-pub use pci::{Vendor, gpu_vendors};
-pub use process::{
-    OWN_PROGRAM, address_space_left_bytes, allow_many_files, confine, lockable_bytes, pin_current_thread,
-    resident_bytes, return_freed_memory, seconds_since_process_start,
+use std::path::PathBuf;
+
+pub use alignment::{align_inward, align_outward};
+pub use buffer::{Allocation, IoBuffer, SplitBuffer};
+pub use machine::{Machine, Node};
+pub use system::async_reads::{
+    ASYNC_READS_HINT, ASYNC_READS_NAME, AsyncReads, try_async_reads, was_cancelled,
 };
+pub use system::files::{
+    FileId, PositionalIo, UnnamedFile, free_disk_bytes, home_folder, new_file_permissions, not_found_error,
+    open_for_direct_reads, path_from_bytes, path_to_bytes, symlink_file, user_cache_folder, volume_id,
+};
+pub use system::mapping::{AnonymousMemory, MappedFile};
+pub use system::page_cache::{
+    can_see_page_cache, disable_read_ahead, drop_from_page_cache, is_in_page_cache, is_marked_by_another,
+    mark_in_use, start_read_ahead,
+};
+pub use system::pages::{
+    huge_page_bytes, is_in_memory, is_in_page_table, lock_in_memory, move_to_node, page_bytes, prefer_node,
+};
+pub use system::pci::gpu_vendor_ids;
+pub use system::process::{
+    ADDRESS_SPACE_HINT, LOCK_LIMIT_HINT, address_space_left_bytes, allow_many_files, bytes_read_from_disk,
+    lockable_bytes, pin_current_thread, resident_bytes, return_freed_memory, seconds_since_process_start,
+};
+#[cfg(feature = "server")]
+pub use system::server::{StopSignals, set_send_timeout};
+#[cfg(all(test, feature = "hub"))]
+pub use system::subprocess::exceeded_file_size_limit;
+pub use system::subprocess::{exceeded_time_limit, is_subprocess, limit_own_resources, subprocess_command};
 
-/// The memory and processors that this process may use, at the moment they were read.
-#[derive(Clone, Debug)]
-pub struct Machine {
-    /// How much memory there is, and what bounds it.
-    pub memory: Memory,
-    /// Which CPUs are allowed, and which of them are worth using.
-    pub cpus: Cpus,
+/// The path in an environment variable, unless the variable is unset or empty.
+pub fn path_variable(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
 
-fn made_up_root() -> Option<PathBuf> {
-    std::env::var_os("PREHEAT_SYSROOT").filter(|root| !root.is_empty()).map(PathBuf::from)
+// TRANSITIONAL
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Vendor {
+    Nvidia,
+    Amd,
 }
 
-impl Machine {
-    /// Reads this machine, or the made-up one whose `proc` and `sys` are under `$PREHEAT_SYSROOT`.
-    ///
-    /// Call it before pinning the calling thread, whose affinity gives the allowed CPUs.
-    pub fn detect() -> Machine {
-        match made_up_root() {
-            Some(root) => Machine::read(&root, &[]),
-            None => Machine::read(Path::new("/"), &process::affinity().unwrap_or_default()),
-        }
-    }
-
-    /// Reads `proc` and `sys` under `root`. If `allowed_cpus` is empty, `proc/self/status` gives them.
-    pub fn read(root: &Path, allowed_cpus: &[usize]) -> Machine {
-        let memory = Memory::read(root);
-        let cpus = Cpus::read(root, allowed_cpus, memory.available_bytes);
-        Machine { memory, cpus }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::made_up::Tree;
-    use super::*;
-
-    fn assert_usable(machine: &Machine) {
-        assert!((1..=machine.memory.total_bytes).contains(&machine.memory.available_bytes), "{machine:?}");
-        let allowed: usize = machine.cpus.nodes().iter().map(|node| node.cpus.len()).sum();
-        assert!((1..=allowed).contains(&machine.cpus.default_threads()), "{machine:?}");
-    }
-
-    #[test]
-    fn this_machine_agrees_with_the_standard_library() {
-        let machine = Machine::detect();
-        assert_usable(&machine);
-        assert!(machine.cpus.default_threads() <= std::thread::available_parallelism().unwrap().get());
-    }
-
-    #[test]
-    fn missing_and_garbled_files_leave_a_usable_machine() {
-        assert_usable(&Machine::read(Tree::empty().root(), &[]));
-        for garbage in ["", "\0", ": - :\n- -", "0-18446744073709551615", "MemTotal: 18446744073709551615 kB"]
-        {
-            let tree = Tree::new();
-            for path in [
-                "proc/meminfo",
-                "proc/self/cgroup",
-                "proc/self/limits",
-                "proc/self/mountinfo",
-                "proc/self/status",
-                "proc/spl/kstat/zfs/arcstats",
-                "sys/devices/cpu_core/cpus",
-                "sys/devices/system/cpu/online",
-                "sys/devices/system/cpu/cpu0/cpu_capacity",
-                "sys/devices/system/cpu/cpu0/topology/thread_siblings_list",
-                "sys/devices/system/node/online",
-            ] {
-                tree.write(path, garbage);
-            }
-            assert_usable(&Machine::read(tree.root(), &[]));
-        }
-    }
+// TRANSITIONAL
+pub fn gpu_vendors() -> Vec<Vendor> {
+    let vendor = |id| match id {
+        0x10de => Some(Vendor::Nvidia),
+        0x1002 => Some(Vendor::Amd),
+        _ => None,
+    };
+    gpu_vendor_ids().into_iter().filter_map(vendor).collect()
 }

@@ -1,4 +1,6 @@
-//! Connections, and the end: a signal lets the requests under way finish, and a second one does not.
+//! Accepts connections, and shuts the server down.
+//!
+//! After a first signal to stop, the requests under way may finish. A second signal stops the server at once.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -11,7 +13,6 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{Semaphore, oneshot, watch};
 use tokio::time::{sleep, timeout};
 
@@ -20,49 +21,42 @@ use super::limits::{BUFFER_BYTES, MAX_CONNECTIONS, PATIENCE};
 use super::worker::{Command, Phase};
 use super::{Server, routes};
 use crate::error::{IoContext, Result, fail};
+use crate::os::{self, StopSignals};
 
-/// Less than the 30 seconds after which Kubernetes kills, so that the profile is saved.
+/// How long requests may take to finish after a signal. Kubernetes kills a process after 30 seconds, and this leaves
+/// time to save the profile before then.
 const DRAIN_TIME: Duration = Duration::from_secs(25);
-/// After a failure to accept, which is mostly for want of descriptors.
+/// How long to wait after a failure to accept a connection, which is mostly for want of file descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
-/// The kernel's buffer would otherwise grow to megabytes for each slow reader.
+/// The size of a socket's send buffer, which the kernel would otherwise grow to megabytes for each slow client.
 const SOCKET_BYTES: usize = 2 * BUFFER_BYTES;
 
-struct Signals([Signal; 2]);
-
-impl Signals {
-    fn new() -> std::io::Result<Self> {
-        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
-    }
-
-    /// The result of `work`, unless a signal comes first.
-    async fn unless<T>(&mut self, work: impl Future<Output = T>) -> Option<T> {
-        let [terminate, interrupt] = &mut self.0;
-        match select(pin!(work), select(pin!(terminate.recv()), pin!(interrupt.recv()))).await {
-            Either::Left((result, _)) => Some(result),
-            Either::Right(_) => None,
-        }
+/// The result of `work`, or `None` if a signal to stop comes first.
+async fn unless_stopped<T>(signals: &mut StopSignals, work: impl Future<Output = T>) -> Option<T> {
+    match select(pin!(work), pin!(signals.next())).await {
+        Either::Left((result, _)) => Some(result),
+        Either::Right(_) => None,
     }
 }
 
-/// `ended` tells of the worker's end.
+/// Serves until a signal comes or the inference thread ends. `ended` receives that thread's result.
 pub async fn run(
     server: Arc<Server>,
     listener: std::net::TcpListener,
     mut ended: oneshot::Receiver<Result<()>>,
 ) -> Result<()> {
-    let set_up = || {
-        listener.set_nonblocking(true)?;
-        std::io::Result::Ok((listener.local_addr()?, TcpListener::from_std(listener)?, Signals::new()?))
-    };
-    let (address, listener, mut signals) = set_up().doing(|| "listen".into())?;
+    let action = || "listen".into();
+    listener.set_nonblocking(true).doing(action)?;
+    let address = listener.local_addr().doing(action)?;
+    let listener = TcpListener::from_std(listener).doing(action)?;
+    let mut signals = StopSignals::new().doing(action)?;
     let guard = Arc::new(Guard { server: Arc::clone(&server), is_on_loopback: address.ip().is_loopback() });
     let router = routes::router(&server).layer(axum::middleware::from_fn_with_state(guard, guard::around));
     // Each connection has a receiver, so the channel closes with the last of them.
     let closing = watch::Sender::new(());
     let accepting = tokio::spawn(accept(listener, router, closing.clone()));
 
-    let failure = signals.unless(&mut ended).await;
+    let failure = unless_stopped(&mut signals, &mut ended).await;
     accepting.abort();
     _ = accepting.await;
     closing.send_replace(());
@@ -73,7 +67,7 @@ pub async fn run(
         _ = timeout(DRAIN_TIME, closing.closed()).await;
         match failure {
             Some(failure) => failure,
-            // A load has nothing to save, and may take minutes.
+            // A model that is still loading has no profile to save, and waiting for it may take minutes.
             None if server.status().phase != Phase::Ready => Ok(Ok(())),
             None => {
                 _ = server.commands.send(Command::Stop);
@@ -81,7 +75,7 @@ pub async fn run(
             }
         }
     };
-    match signals.unless(stop).await {
+    match unless_stopped(&mut signals, stop).await {
         Some(Ok(result)) => result,
         Some(Err(_)) => fail!(Model, "inference crashed; please report what is printed above"),
         None => Ok(()),
@@ -89,26 +83,26 @@ pub async fn run(
 }
 
 async fn accept(listener: TcpListener, router: Router, closing: watch::Sender<()>) {
-    let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(place) = Arc::clone(&room).acquire_owned().await {
+    let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    while let Ok(permit) = Arc::clone(&connections).acquire_owned().await {
         let Ok((stream, _)) = listener.accept().await else {
             sleep(ACCEPT_PAUSE).await;
             continue;
         };
-        let connection = converse(stream, router.clone(), closing.subscribe());
+        let connection = serve_connection(stream, router.clone(), closing.subscribe());
         tokio::spawn(async move {
             connection.await;
-            drop(place);
+            drop(permit);
         });
     }
 }
 
-async fn converse(stream: TcpStream, router: Router, mut closing: watch::Receiver<()>) {
-    // A socket that refuses these still works.
+async fn serve_connection(stream: TcpStream, router: Router, mut closing: watch::Receiver<()>) {
+    // A socket that refuses these options still works.
     let socket = SockRef::from(&stream);
     _ = socket.set_tcp_nodelay(true);
     _ = socket.set_send_buffer_size(SOCKET_BYTES);
-    _ = socket.set_tcp_user_timeout(Some(PATIENCE));
+    _ = os::set_send_timeout(&socket, PATIENCE);
 
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(PATIENCE);

@@ -1,15 +1,11 @@
 //! Writes a file so that a reader, or a crash, finds either the old one or the whole new one.
 
-use std::ffi::CString;
-use std::fs::{File, Permissions};
+use std::fs::File;
 use std::io::{self, BufWriter, Write};
-use std::os::fd::AsRawFd;
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
-use super::pages::check;
 use crate::error::{IoContext, Result};
+use crate::os::{self, UnnamedFile};
 
 /// Lets `fill` write a temporary file beside `path`, and then renames it. A device or a pipe, which a rename
 /// would replace, is written to directly.
@@ -20,46 +16,39 @@ pub fn write_atomically(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Result
         fill(&mut out)?;
         out.flush().doing(action)
     };
-    if path.metadata().is_ok_and(|facts| !facts.is_file()) {
+    if path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
         return write(&File::options().write(true).open(path).doing(action)?);
     }
     let path = &path.canonicalize().unwrap_or_else(|_| path.to_owned());
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let mut builder = tempfile::Builder::new();
-    builder.prefix(".preheat-").permissions(Permissions::from_mode(0o666));
-    // Without the temporary name, which would only confuse.
-    let plain = |error: io::Error| match error.kind() {
-        io::ErrorKind::NotFound => io::Error::from_raw_os_error(libc::ENOENT),
-        kind => kind.into(),
-    };
-    let write_for_good = |file: &File| write(file).and_then(|()| file.sync_all().doing(action));
-    let whole = match nameless_file(folder) {
-        Some((file, handle)) => {
-            write_for_good(&file)?;
-            builder.make_in(folder, |name| link(&handle, name)).map_err(plain).doing(action)?.into_temp_path()
+    builder.prefix(".preheat-");
+    if let Some(permissions) = os::new_file_permissions() {
+        builder.permissions(permissions);
+    }
+    let write_and_sync = |file: &File| write(file).and_then(|()| file.sync_all().doing(action));
+    // An unnamed file is better where there are such files, because a kill during the write leaves nothing behind.
+    let temporary = match UnnamedFile::create_in(folder) {
+        Some(unnamed) => {
+            write_and_sync(&unnamed.file)?;
+            let named = builder.make_in(folder, |name| unnamed.link(name));
+            named.map_err(without_temporary_name).doing(action)?.into_temp_path()
         }
         None => {
-            let file = builder.tempfile_in(folder).map_err(plain).doing(action)?;
-            write_for_good(file.as_file())?;
+            let file = builder.tempfile_in(folder).map_err(without_temporary_name).doing(action)?;
+            write_and_sync(file.as_file())?;
             file.into_temp_path()
         }
     };
-    whole.persist(path).map_err(|failure| failure.error).doing(action)
+    temporary.persist(path).map_err(|failure| failure.error).doing(action)
 }
 
-/// A file that a kill does not leave behind, and the path by which it can be linked. Not every file system has them.
-fn nameless_file(folder: &Path) -> Option<(File, String)> {
-    let file = File::options().write(true).custom_flags(libc::O_TMPFILE).open(folder).ok()?;
-    let handle = format!("/proc/self/fd/{}", file.as_raw_fd());
-    Path::new(&handle).exists().then_some((file, handle))
-}
-
-fn link(handle: &str, name: &Path) -> io::Result<()> {
-    let (from, to) = (CString::new(handle)?, CString::new(name.as_os_str().as_bytes())?);
-    // SAFETY: both paths end in a zero byte.
-    check(unsafe {
-        libc::linkat(libc::AT_FDCWD, from.as_ptr(), libc::AT_FDCWD, to.as_ptr(), libc::AT_SYMLINK_FOLLOW)
-    })
+/// `tempfile` puts the temporary file's name in its errors, where it would only confuse the user.
+fn without_temporary_name(error: io::Error) -> io::Error {
+    match error.kind() {
+        io::ErrorKind::NotFound => os::not_found_error(),
+        kind => kind.into(),
+    }
 }
 
 #[cfg(test)]

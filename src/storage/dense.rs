@@ -1,26 +1,35 @@
-//! The matrices that every token uses. They are loaded once and stay.
+//! The host's dense weights: the matrices that every token uses. They are loaded once and stay resident.
 
 use std::sync::Arc;
 
-use super::{Files, Mapping, Reader, Target, Transfer, window_of};
+use super::{Destination, Files, Mapping, ReadRequest, Reader, window_of};
 use crate::error::Result;
 use crate::gguf::Extent;
-use crate::ledger::{Block, Item, Ledger};
+use crate::ledger::{Item, Ledger};
+use crate::os::{IoBuffer, SplitBuffer};
 use crate::settings::Tier;
 
-const FIRST_MADE: usize = usize::MAX / 2;
+/// The indices of rearranged matrices start here, far beyond those of the matrices in the file.
+const FIRST_REARRANGED: usize = usize::MAX / 2;
+
+#[derive(Clone, Copy)]
+struct Matrix {
+    extent: Extent,
+    /// Where its window starts in the pinned tier's copy.
+    window_start: usize,
+}
 
 pub struct DenseWeights {
     tier: Tier,
-    /// In the page-cache tier, unless the set-up is dry.
+    /// The files, in the page-cache tier. A dry set-up has no mapping.
     mapping: Option<Arc<Mapping>>,
-    /// In the pinned tier, each matrix's window, one after another.
-    copy: Block<u8>,
-    /// Each matrix, with the start of its window in `copy`.
-    matrices: Vec<(Extent, usize)>,
+    /// In the pinned tier, the windows of all matrices, one after another. Otherwise it is empty.
+    copy: IoBuffer,
+    matrices: Vec<Matrix>,
+    /// The size of all windows together.
     window_bytes: u64,
-    /// Matrices that were rearranged at load.
-    made: Vec<Vec<u8>>,
+    /// Matrices that were rearranged at load, and so are not in the file as they are.
+    rearranged: Vec<Vec<u8>>,
 }
 
 impl DenseWeights {
@@ -28,80 +37,87 @@ impl DenseWeights {
         Self {
             tier,
             mapping,
-            copy: Block::default(),
+            copy: IoBuffer::new(Vec::new()),
             matrices: Vec::new(),
             window_bytes: 0,
-            made: Vec::new(),
+            rearranged: Vec::new(),
         }
     }
 
-    /// Returns the index by which to ask for the matrix.
+    /// Adds a matrix of the file, and returns the index by which to ask for its [`bytes`](Self::bytes).
     pub fn add(&mut self, extent: Extent) -> usize {
-        self.matrices.push((extent, self.window_bytes as usize));
+        self.matrices.push(Matrix { extent, window_start: self.window_bytes as usize });
         self.window_bytes += window_of(extent).bytes;
         self.matrices.len() - 1
     }
 
-    /// The same for a matrix that is not in the file.
-    pub fn add_made(&mut self, bytes: Vec<u8>) -> usize {
-        self.made.push(bytes);
-        FIRST_MADE + self.made.len() - 1
+    /// Adds a matrix that is not in the file, and returns the index by which to ask for its [`bytes`](Self::bytes).
+    pub fn add_rearranged(&mut self, bytes: Vec<u8>) -> usize {
+        self.rearranged.push(bytes);
+        FIRST_REARRANGED + self.rearranged.len() - 1
     }
 
+    /// The size of the matrices that come from the file.
     pub fn total_bytes(&self) -> u64 {
-        self.matrices.iter().map(|(extent, _)| extent.bytes).sum()
+        self.matrices.iter().map(|matrix| matrix.extent.bytes).sum()
     }
 
+    /// Reserves the memory for the matrices that have been added.
     pub fn commit(&mut self, ledger: &mut Ledger) -> Result<()> {
-        let padding_bytes = self.window_bytes - self.total_bytes();
         match self.tier {
             Tier::PageCache => ledger.count(Item::DenseWeights, self.total_bytes()),
             Tier::Pinned => {
+                let bytes = self.window_bytes as usize;
+                let padding_bytes = self.window_bytes - self.total_bytes();
                 self.copy =
-                    ledger.allocate_padded(Item::DenseWeights, self.window_bytes as usize, padding_bytes)?;
+                    IoBuffer::new(ledger.allocate_padded::<u8>(Item::DenseWeights, bytes, padding_bytes)?);
             }
         }
         Ok(())
     }
 
-    /// Reads every matrix. What is cached is not read again.
+    /// Reads every matrix, in the order of the files. What the page cache has is not read from the disk again.
     pub fn load(&mut self, files: &Files, reader: &mut Reader) -> Result<()> {
-        let copy = self.copy.as_mut_ptr();
-        let transfer = |&(extent, start): &(Extent, usize)| {
-            let adopt = || files.is_cached(extent) != Some(false);
-            let target = match self.tier {
-                Tier::PageCache => Target::PageCache,
-                Tier::Pinned => Target::Memory { window: copy.wrapping_add(start), adopt: adopt() },
+        let mut copy = SplitBuffer::new(std::mem::replace(&mut self.copy, IoBuffer::new(Vec::new())));
+        let mut requests = Vec::with_capacity(self.matrices.len());
+        for &Matrix { extent, .. } in &self.matrices {
+            let destination = match self.tier {
+                Tier::PageCache => Destination::PageCache,
+                Tier::Pinned => Destination::Buffer {
+                    buffer: copy.take(window_of(extent).bytes as usize),
+                    adopt: files.is_cached(extent) != Some(false),
+                },
             };
-            Transfer { extent, target }
-        };
-        let mut transfers: Vec<_> = self.matrices.iter().map(transfer).collect();
-        transfers.sort_by_key(|transfer| transfer.extent);
-        // SAFETY: the windows are separate parts of `copy`, which is borrowed exclusively.
-        unsafe { reader.load(&transfers) }
+            requests.push(ReadRequest::new(&[extent], destination));
+        }
+        requests.sort_by_key(|request| request.extents[0]);
+        let result = reader.read_all(&mut requests);
+        for buffer in requests.into_iter().filter_map(ReadRequest::into_buffer) {
+            copy.put_back(buffer);
+        }
+        self.copy = copy.join();
+        result
     }
 
     pub fn bytes(&self, index: usize) -> &[u8] {
-        let Some(&(extent, start)) = self.matrices.get(index) else { return &self.made[index - FIRST_MADE] };
-        match &self.mapping {
-            Some(mapping) => mapping.bytes(extent),
-            None => {
-                &self.copy[start + (extent.offset - window_of(extent).offset) as usize..]
-                    [..extent.bytes as usize]
-            }
+        let Some(&Matrix { extent, window_start }) = self.matrices.get(index) else {
+            return &self.rearranged[index - FIRST_REARRANGED];
+        };
+        if let Some(mapping) = &self.mapping {
+            return mapping.bytes(extent);
         }
+        let start = window_start + (extent.offset - window_of(extent).offset) as usize;
+        &self.copy[start..][..extent.bytes as usize]
     }
 
-    /// The memory of our own that holds them, if any.
+    /// The pinned tier's copy of the matrices. In the page-cache tier it is empty.
     pub fn region(&self) -> &[u8] {
         &self.copy
     }
 
     /// Whether the kernel has evicted any of a mapped model's matrices.
     pub fn is_partly_evicted(&self) -> bool {
-        let evicted = |mapping: &Mapping| {
-            self.matrices.iter().any(|(extent, _)| mapping.is_resident(*extent) == Some(false))
-        };
-        self.mapping.as_deref().is_some_and(evicted)
+        let Some(mapping) = &self.mapping else { return false };
+        self.matrices.iter().any(|matrix| mapping.is_resident(matrix.extent) == Some(false))
     }
 }

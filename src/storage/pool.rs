@@ -1,89 +1,97 @@
-//! Reads with `pread`, and populates mappings, on threads: one cannot keep a fast disk busy.
+//! A [`Queue`] whose workers make blocking reads and populate mappings. One thread cannot keep a fast disk busy.
 
 use std::io;
 use std::sync::{Arc, Once};
 
 use crossbeam_channel::{Receiver, Sender, bounded};
 
-use super::queue::{Action, Completion, DEPTH, Destination, Operation, Queue};
-use super::{Files, Mapping, pages};
-use crate::gguf::Extent;
+use super::queue::{Action, DEPTH, FinishedOperation, Operation, Queue};
+use super::{Files, Mapping};
+use crate::os;
 
-const THREADS: usize = 16;
+const WORKERS: usize = 16;
 const STACK_BYTES: usize = 128 * 1024;
 
-pub struct Pool {
-    operations: Sender<Operation>,
-    completions: Receiver<Completion>,
-    populates: bool,
+pub struct ThreadPoolQueue {
+    submitted: Sender<Operation>,
+    finished: Receiver<FinishedOperation>,
+    has_mapping: bool,
 }
 
-#[derive(Clone)]
 struct Worker {
     files: Arc<Files>,
     mapping: Option<Arc<Mapping>>,
+    submitted: Receiver<Operation>,
+    finished: Sender<FinishedOperation>,
 }
 
-impl Pool {
+impl ThreadPoolQueue {
     pub fn new(files: &Arc<Files>, mapping: Option<&Arc<Mapping>>) -> io::Result<Self> {
-        let ((operations, inbox), (outbox, completions)) = (bounded::<Operation>(DEPTH), bounded(DEPTH));
-        let worker = Worker { files: Arc::clone(files), mapping: mapping.cloned() };
-        for index in 0..THREADS {
-            let (worker, inbox, outbox) = (worker.clone(), inbox.clone(), outbox.clone());
+        let (submitted_sender, submitted_receiver) = bounded(DEPTH);
+        let (finished_sender, finished_receiver) = bounded(DEPTH);
+        for index in 0..WORKERS {
+            let worker = Worker {
+                files: Arc::clone(files),
+                mapping: mapping.cloned(),
+                submitted: submitted_receiver.clone(),
+                finished: finished_sender.clone(),
+            };
             let thread = std::thread::Builder::new().name(format!("read-{index}")).stack_size(STACK_BYTES);
-            // It ends when the pool is dropped.
-            thread.spawn(move || {
-                inbox.iter().all(|operation| outbox.send((operation.tag, worker.run(operation))).is_ok())
-            })?;
+            thread.spawn(move || worker.run())?;
         }
-        Ok(Self { operations, completions, populates: mapping.is_some() })
+        Ok(Self { submitted: submitted_sender, finished: finished_receiver, has_mapping: mapping.is_some() })
     }
 }
 
-impl Queue for Pool {
+impl Queue for ThreadPoolQueue {
     fn name(&self) -> &'static str {
-        if self.populates { "mmap" } else { "pread" }
+        if self.has_mapping { "mmap" } else { "pread" }
     }
 
     fn submit(&mut self, operation: Operation) {
-        self.operations.send(operation).expect("the threads live as long as the pool");
+        self.submitted.send(operation).expect("the workers live as long as the queue");
     }
 
-    fn complete(&mut self, wait: bool) -> Option<Completion> {
-        if wait { self.completions.recv().ok() } else { self.completions.try_recv().ok() }
+    fn complete(&mut self, wait: bool) -> Option<FinishedOperation> {
+        if wait { self.finished.recv().ok() } else { self.finished.try_recv().ok() }
     }
 }
 
 impl Worker {
-    fn run(&self, Operation { extent, action, node, .. }: Operation) -> io::Result<usize> {
-        let node = node.filter(|&node| numa_allowed(pages::prefer_node(node)));
-        let (start, length) = match action {
-            Action::Read { into, direct } => {
-                (into.0.cast_const(), read_now(&self.files, extent, into, direct)?)
+    /// Carries out operations until the queue is dropped.
+    fn run(self) {
+        for mut operation in &self.submitted {
+            let result = self.carry_out(&mut operation);
+            if self.finished.send(FinishedOperation { operation, result }).is_err() {
+                return;
+            }
+        }
+    }
+
+    fn carry_out(&self, operation: &mut Operation) -> io::Result<usize> {
+        let extent = operation.extent;
+        let node = operation.node.filter(|&node| check_numa_call(os::prefer_node(node)));
+        let filled = match &mut operation.action {
+            Action::Read { buffer, direct } => {
+                let bytes = self.files.read_once(extent, *direct, buffer)?;
+                &buffer[..bytes]
             }
             Action::Populate => {
                 let mapping = self.mapping.as_ref().expect("only a mapped model is populated");
                 mapping.populate(extent)?;
-                (mapping.bytes(extent).as_ptr(), extent.bytes as usize)
+                mapping.bytes(extent)
             }
         };
-        // The preference places only new pages, not those that were cached or touched before.
+        // The preference places only new pages. Those that were cached or touched before have to be moved.
         if let Some(node) = node {
-            numa_allowed(pages::move_to_node(pages::pages_of(start, length), node));
+            check_numa_call(os::move_to_node(filled, node));
         }
-        Ok(length)
+        Ok(filled.len())
     }
 }
 
-/// Does one [`Action::Read`] on the calling thread.
-pub(super) fn read_now(files: &Files, extent: Extent, into: Destination, direct: bool) -> io::Result<usize> {
-    let file = files.descriptor(extent.shard, direct);
-    // SAFETY: the reader keeps the destination until the read has finished.
-    let bytes = unsafe { libc::pread(file, into.0.cast(), extent.bytes as usize, extent.offset as i64) };
-    pages::check(bytes as i64).map(|()| bytes as usize)
-}
-
-fn numa_allowed(result: io::Result<()>) -> bool {
+/// Whether a call that places pages succeeded. The first one that fails gives a warning.
+fn check_numa_call(result: io::Result<()>) -> bool {
     static WARNING: Once = Once::new();
     if let Err(cause) = &result {
         WARNING.call_once(|| {

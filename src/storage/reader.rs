@@ -1,104 +1,83 @@
-//! Turns jobs of a few byte ranges each into a deep queue of large, aligned reads, in order of priority, and
-//! sees each through short reads, interruptions and file systems that refuse direct I/O.
+//! Turns read requests into a deep queue of large, aligned reads, in order of priority.
 //!
-//! It has no thread of its own: reads advance whenever its owner polls.
+//! A request is cut into *chunks*, each of which is one operation of the [`Queue`]. The reader sees every chunk
+//! through short reads, interruptions and file systems that refuse direct reads. It has no thread of its own: reads
+//! advance whenever its owner asks for a completion.
+//!
+//! A request's buffer is split along with it. Each chunk's operation owns its part while it is in flight, and the
+//! buffer is joined and handed back only when all parts have returned.
 
 use std::collections::VecDeque;
-use std::io;
+use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::Files;
-use super::queue::{Action, DEPTH, Destination, Operation, Queue};
+use super::queue::{Action, DEPTH, FinishedOperation, Operation, Queue};
+use super::{Completion, DIRECT_READ_ALIGNMENT, Files, Outcome, Priority, ReadRequest, window_of};
 use crate::error::{Error, Result};
 use crate::gguf::Extent;
-use crate::ledger::PAGE_BYTES;
+use crate::os::{self, SplitBuffer};
 use crate::size::MIB;
 
 /// The largest single read.
-const PIECE_BYTES: u64 = 2 * MIB;
-/// No guess starts while this much is in flight, which bounds how long a real miss waits behind guesses.
-const GUESS_BYTES: u64 = 3 * MIB;
-/// The three matrices of an expert.
-const MAX_TRANSFERS: usize = 3;
-/// Jobs that can be under way without allocating.
-const USUAL_JOBS: usize = 256;
+const CHUNK_BYTES: u64 = 2 * MIB;
+/// No chunk of a [predicted](Priority::Predicted) request starts while this much is in flight. That bounds how long
+/// a real miss waits behind prefetches.
+const PREFETCH_LIMIT_BYTES: u64 = 3 * MIB;
+/// So many requests can be pending without allocating.
+const USUAL_PENDING_REQUESTS: usize = 256;
 
-/// The aligned run of a file that a direct read of `extent` must cover.
-pub fn window_of(extent: Extent) -> Extent {
-    let offset = extent.offset / PAGE_BYTES * PAGE_BYTES;
-    Extent { offset, bytes: extent.end().next_multiple_of(PAGE_BYTES) - offset, ..extent }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum Target {
-    /// The mapping.
-    PageCache,
-    /// Page-aligned memory for the extent's [window](window_of). With `adopt` it is copied from the page
-    /// cache, which then gives the pages up.
-    Memory { window: *mut u8, adopt: bool },
-}
-
-// SAFETY: `Reader::start` has its caller leave the memory alone until the job has finished.
-unsafe impl Send for Target {}
-
-/// One matrix to bring in.
-#[derive(Clone, Copy, Debug)]
-pub struct Transfer {
-    pub extent: Extent,
-    pub target: Target,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Priority {
-    /// Compute is waiting for it.
-    Needed,
-    /// It will be needed, or very probably: it may fill the queue behind what is.
-    Expected,
-    /// It is read only while the disk is otherwise idle.
-    Guessed,
-}
-
-#[derive(Debug)]
-pub enum Outcome {
-    Done,
-    Cancelled,
-    Failed(Error),
-}
-
-/// A job of which nothing is in flight any more.
-#[derive(Debug)]
-pub struct Finished {
-    pub id: u32,
-    pub outcome: Outcome,
-}
-
-struct Job {
+/// A request that has been submitted and not yet handed back.
+struct Pending {
     id: u32,
     priority: Priority,
-    transfers: [Option<Transfer>; MAX_TRANSFERS],
-    /// The transfer that the next piece comes from, and how far into its window.
-    next: (usize, u64),
-    flying_bytes: u64,
-    landed_bytes: u64,
-    /// Why no more pieces are to be started.
+    /// Without its buffer, which is in `buffer`.
+    request: ReadRequest,
+    buffer: Option<SplitBuffer>,
+    /// Which of the request's extents the next chunk comes from.
+    next_extent: usize,
+    /// How far into that extent's window the next chunk starts.
+    next_offset: u64,
+    in_flight_bytes: u64,
+    finished_bytes: u64,
+    /// Why no more chunks are to be started.
     stopped: Option<Outcome>,
 }
 
-impl Job {
-    fn has_more(&self) -> bool {
-        self.stopped.is_none() && self.transfers.get(self.next.0).is_some_and(Option::is_some)
+impl Pending {
+    /// The extent that the next chunk comes from, or `None` if no more are to be started.
+    fn extent_to_start(&self) -> Option<Extent> {
+        if self.stopped.is_some() {
+            return None;
+        }
+        *self.request.extents.get(self.next_extent)?
+    }
+
+    fn split_buffer(&mut self) -> &mut SplitBuffer {
+        self.buffer.as_mut().expect("only a request with a buffer has reads into one")
+    }
+
+    fn has_ended(&self) -> bool {
+        self.in_flight_bytes == 0 && self.extent_to_start().is_none()
     }
 }
 
-struct Piece {
-    job: u32,
-    /// What is left of it.
-    operation: Operation,
-    whole: Extent,
-    /// Where the wanted bytes end. An aligned read may go on past that, and past the end of the file.
+/// What the reader remembers of a chunk while the queue has its operation.
+#[derive(Clone, Copy)]
+struct Chunk {
+    request_id: u32,
+    /// The whole chunk. After a short read, the operation covers only what is left of it.
+    extent: Extent,
+    /// Where in the file the wanted bytes end. An aligned read may go on past that, and past the end of the file.
     wanted_end: u64,
-    uncached: bool,
+    /// Whether its bytes are taken to come from the disk, and not from the page cache.
+    is_from_disk: bool,
+}
+
+/// What a chunk needs after its operation has come back without an error.
+enum Progress {
+    Finished,
+    Retry,
 }
 
 pub struct Reader {
@@ -106,245 +85,275 @@ pub struct Reader {
     files: Arc<Files>,
     /// The NUMA nodes over which the rows of each matrix are split.
     nodes: Vec<usize>,
+    /// Whether a direct read has been refused, after which all reads go through the page cache.
     direct_refused: bool,
-    jobs: VecDeque<Job>,
-    /// By tag.
-    pieces: [Option<Piece>; DEPTH],
-    flying_bytes: u64,
-    uncached_bytes: u64,
+    pending: VecDeque<Pending>,
+    /// The chunks in flight, by the tag of their operation.
+    chunks: [Option<Chunk>; DEPTH],
+    in_flight_bytes: u64,
+    from_disk_bytes: u64,
     /// Shared, so that another thread can show progress while this one waits.
-    landed_bytes: Arc<AtomicU64>,
+    finished_bytes: Arc<AtomicU64>,
 }
 
 impl Reader {
+    /// The reader adds the size of every chunk that it finishes to `finished_bytes`.
     pub fn new(
         queue: Box<dyn Queue>,
         files: &Arc<Files>,
         nodes: Vec<usize>,
-        landed_bytes: Arc<AtomicU64>,
+        finished_bytes: Arc<AtomicU64>,
     ) -> Self {
         Self {
             queue,
             files: Arc::clone(files),
             nodes,
             direct_refused: false,
-            jobs: VecDeque::with_capacity(USUAL_JOBS),
-            pieces: [const { None }; DEPTH],
-            flying_bytes: 0,
-            uncached_bytes: 0,
-            landed_bytes,
+            pending: VecDeque::with_capacity(USUAL_PENDING_REQUESTS),
+            chunks: [None; DEPTH],
+            in_flight_bytes: 0,
+            from_disk_bytes: 0,
+            finished_bytes,
         }
     }
 
-    /// How it reads, for people.
+    /// What users call the way in which it reads.
     pub fn method(&self) -> &'static str {
         self.queue.name()
     }
 
-    pub fn jobs(&self) -> usize {
-        self.jobs.len()
+    /// How many requests have been submitted and not yet handed back.
+    pub fn pending_requests(&self) -> usize {
+        self.pending.len()
     }
 
-    /// What has come from storage so far. The kernel's count covers the page cache's reads, and ours the
-    /// file systems that keep none.
-    pub fn disk_bytes(&self) -> u64 {
-        self.uncached_bytes.max(super::pages::bytes_read_from_disk())
-    }
-
-    /// Queues a job, whose `id` no unfinished job has. Its reads begin at the next [`poll`](Self::poll).
+    /// What has come from storage so far.
     ///
-    /// # Safety
-    /// Each target's memory must stay valid, and unused by anything else, until the job has finished or the
-    /// reader is dropped.
-    pub unsafe fn start(&mut self, id: u32, transfers: &[Transfer], priority: Priority) {
-        assert!(
-            transfers.len() <= MAX_TRANSFERS && transfers.iter().all(|transfer| transfer.extent.bytes > 0)
-        );
-        let transfers = std::array::from_fn(|index| transfers.get(index).copied());
-        self.jobs.push_back(Job {
+    /// The kernel's count includes the page cache's reads, but some file systems do not add to it. For those, the
+    /// reader's own count is the larger.
+    pub fn disk_bytes(&self) -> u64 {
+        self.from_disk_bytes.max(os::bytes_read_from_disk())
+    }
+
+    /// Queues a request under an `id` that no pending request has. Its reads begin at the next call of
+    /// [`complete`](Self::complete), which in the end hands back its buffer.
+    pub fn submit(&mut self, id: u32, mut request: ReadRequest, priority: Priority) {
+        let buffer = request.buffer.take().map(SplitBuffer::new);
+        self.pending.push_back(Pending {
             id,
             priority,
-            transfers,
-            next: (0, 0),
-            flying_bytes: 0,
-            landed_bytes: 0,
+            request,
+            buffer,
+            next_extent: 0,
+            next_offset: 0,
+            in_flight_bytes: 0,
+            finished_bytes: 0,
             stopped: None,
         });
     }
 
-    fn job(&mut self, id: u32) -> &mut Job {
-        self.jobs.iter_mut().find(|job| job.id == id).expect("the job has not finished")
-    }
-
-    /// Makes a job needed, even one that was cancelled, and returns the bytes of it that had already landed.
+    /// Makes a pending request [needed](Priority::Needed), even if it was cancelled. Returns how many of its bytes
+    /// have already been read.
     pub fn hurry(&mut self, id: u32) -> u64 {
-        let job = self.job(id);
-        job.priority = Priority::Needed;
-        job.stopped.take_if(|outcome| matches!(outcome, Outcome::Cancelled));
-        job.landed_bytes
-    }
-
-    /// Starts no more of a job, and returns the bytes of it that are still in flight.
-    pub fn cancel(&mut self, id: u32) -> u64 {
-        let job = self.job(id);
-        if job.has_more() {
-            job.stopped = Some(Outcome::Cancelled);
+        let pending = find(&mut self.pending, id);
+        pending.priority = Priority::Needed;
+        if matches!(pending.stopped, Some(Outcome::Cancelled)) {
+            pending.stopped = None;
         }
-        job.flying_bytes
+        pending.finished_bytes
     }
 
-    /// Advances the reads and returns a finished job. With `wait`, it is `None` only if there are no jobs.
-    pub fn poll(&mut self, wait: bool) -> Option<Finished> {
+    /// Starts no more chunks of a pending request. Returns how many of its bytes are still in flight.
+    pub fn cancel(&mut self, id: u32) -> u64 {
+        let pending = find(&mut self.pending, id);
+        if pending.extent_to_start().is_some() {
+            pending.stopped = Some(Outcome::Cancelled);
+        }
+        pending.in_flight_bytes
+    }
+
+    /// Advances the reads, and returns a request that has ended. With `wait`, it is `None` only if none is pending.
+    pub fn complete(&mut self, wait: bool) -> Option<Completion> {
         loop {
             self.fill_queue();
-            if let Some(at) = self.jobs.iter().position(|job| job.flying_bytes == 0 && !job.has_more()) {
-                let Job { id, stopped, .. } = self.jobs.remove(at)?;
-                return Some(Finished { id, outcome: stopped.unwrap_or(Outcome::Done) });
+            if let Some(index) = self.pending.iter().position(Pending::has_ended) {
+                let Pending { id, buffer, stopped, .. } = self.pending.remove(index)?;
+                let outcome = stopped.unwrap_or(Outcome::Done);
+                return Some(Completion { id, outcome, buffer: buffer.map(SplitBuffer::join) });
             }
-            if self.jobs.is_empty() {
+            if self.pending.is_empty() {
                 return None;
             }
-            let (tag, result) = self.queue.complete(wait)?;
-            self.land(tag, result);
+            let finished = self.queue.complete(wait)?;
+            self.take_back(finished);
         }
     }
 
-    /// Brings in all of `transfers`, with no other jobs under way.
-    ///
-    /// # Safety
-    /// Each target's memory must be valid, and unused by anything else, during the call.
-    pub unsafe fn load(&mut self, transfers: &[Transfer]) -> Result<()> {
-        let (mut waiting, mut result) = ((0..).zip(transfers), Ok(()));
+    /// Carries out `requests` and waits for them, while no others are pending. After the first error it starts no
+    /// more. Either way, each request has its buffer again on return.
+    pub fn read_all(&mut self, requests: &mut [ReadRequest]) -> Result<()> {
+        assert!(self.pending.is_empty(), "other requests are pending");
+        let mut next = 0;
+        let mut result = Ok(());
         loop {
-            let room = if result.is_ok() { DEPTH - self.jobs.len() } else { 0 };
-            for (id, &transfer) in waiting.by_ref().take(room) {
-                // SAFETY: the loop ends only when no job is left.
-                unsafe { self.start(id, &[transfer], Priority::Needed) };
+            while result.is_ok() && next < requests.len() && self.pending.len() < DEPTH {
+                let request = &mut requests[next];
+                let request = ReadRequest { buffer: request.buffer.take(), ..*request };
+                self.submit(next as u32, request, Priority::Needed);
+                next += 1;
             }
-            match self.poll(true) {
-                Some(Finished { outcome: Outcome::Failed(error), .. }) => result = result.and(Err(error)),
-                Some(_) => {}
-                None => return result,
+            let Some(Completion { id, outcome, buffer }) = self.complete(true) else { return result };
+            requests[id as usize].buffer = buffer;
+            if let Outcome::Failed(error) = outcome
+                && result.is_ok()
+            {
+                result = Err(error);
             }
         }
     }
 
+    /// Starts chunks of the most urgent requests until the queue is full.
     fn fill_queue(&mut self) {
-        while let Some(tag) = self.pieces.iter().position(Option::is_none) {
-            let Some(job) = self.jobs.iter().filter(|job| job.has_more()).min_by_key(|job| job.priority)
-            else {
-                return;
-            };
-            if job.priority == Priority::Guessed && self.flying_bytes >= GUESS_BYTES {
+        while let Some(tag) = self.chunks.iter().position(Option::is_none) {
+            let startable =
+                (0..self.pending.len()).filter(|&at| self.pending[at].extent_to_start().is_some());
+            let Some(index) = startable.min_by_key(|&at| self.pending[at].priority) else { return };
+            if self.pending[index].priority == Priority::Predicted
+                && self.in_flight_bytes >= PREFETCH_LIMIT_BYTES
+            {
                 return;
             }
-            let piece = self.cut_piece(job.id, tag);
-            self.flying_bytes += piece.whole.bytes;
-            self.queue.submit(piece.operation);
-            self.pieces[tag] = Some(piece);
+            self.start_chunk(index, tag);
         }
     }
 
-    /// Takes the next piece off a job.
-    fn cut_piece(&mut self, id: u32, tag: usize) -> Piece {
-        let job = self.job(id);
-        let (index, done) = job.next;
-        let Transfer { extent, target } = job.transfers[index].expect("the job has more");
-        let window = window_of(extent);
-        // Each node has an equal run of whole pages, as the back end gives each an equal run of rows.
-        let share_bytes = window.bytes.div_ceil(self.nodes.len().max(1) as u64).next_multiple_of(PAGE_BYTES);
-        let share = done / share_bytes;
-        let bytes = PIECE_BYTES.min(window.bytes.min((share + 1) * share_bytes) - done);
-        let mut whole = window.part(done, bytes);
-        let action = match target {
-            Target::PageCache => {
-                whole.bytes = whole.end().min(extent.end()) - whole.offset;
+    /// Cuts the next chunk off the pending request at `index`, and submits it under `tag`.
+    fn start_chunk(&mut self, index: usize, tag: usize) {
+        let pending = &mut self.pending[index];
+        let wanted = pending.extent_to_start().expect("the request has chunks left");
+        let window = window_of(wanted);
+        let offset = pending.next_offset;
+
+        // Each NUMA node gets an equal share of the window, as the back end gives each an equal share of the rows.
+        // No chunk crosses from one share into the next.
+        let shares = self.nodes.len().max(1) as u64;
+        let share_bytes = window.bytes.div_ceil(shares).next_multiple_of(DIRECT_READ_ALIGNMENT);
+        let share = offset / share_bytes;
+        let share_end = window.bytes.min((share + 1) * share_bytes);
+        let mut extent = window.part(offset, CHUNK_BYTES.min(share_end - offset));
+        let wanted_end = extent.end().min(wanted.end());
+
+        pending.next_offset += extent.bytes;
+        if pending.next_offset == window.bytes {
+            pending.next_extent += 1;
+            pending.next_offset = 0;
+        }
+
+        let is_from_disk = pending.buffer.is_some() && !pending.request.adopt;
+        let action = match &mut pending.buffer {
+            Some(buffer) => Action::Read {
+                buffer: buffer.take(extent.bytes as usize),
+                direct: is_from_disk && !self.direct_refused && self.files.has_direct(extent.shard),
+            },
+            None => {
+                // The window may reach past the end of the file, but the mapping does not.
+                extent.bytes = wanted_end - extent.offset;
                 Action::Populate
             }
-            Target::Memory { window, adopt } => Action::Read {
-                into: Destination(window.wrapping_add(done as usize)),
-                direct: !adopt && !self.direct_refused && self.files.has_direct(extent.shard),
-            },
         };
-        let operation =
-            Operation { tag, extent: whole, action, node: self.nodes.get(share as usize).copied() };
-        let job = self.job(id);
-        job.next = if done + bytes == window.bytes { (index + 1, 0) } else { (index, done + bytes) };
-        job.flying_bytes += whole.bytes;
-        let uncached = matches!(target, Target::Memory { adopt: false, .. });
-        Piece { job: id, operation, whole, wanted_end: whole.end().min(extent.end()), uncached }
+        pending.in_flight_bytes += extent.bytes;
+        self.in_flight_bytes += extent.bytes;
+        self.queue.submit(Operation { tag, extent, action, node: self.nodes.get(share as usize).copied() });
+        self.chunks[tag] = Some(Chunk { request_id: pending.id, extent, wanted_end, is_from_disk });
     }
 
-    fn land(&mut self, tag: usize, result: io::Result<usize>) {
-        let mut piece = self.pieces[tag].take().expect("only what was submitted completes");
-        let result = self.advance(&mut piece, result);
-        if let Ok(false) = result {
-            self.queue.submit(piece.operation);
-            self.pieces[tag] = Some(piece);
+    /// Takes an operation back from the queue, and either submits what is left of it or ends its chunk.
+    fn take_back(&mut self, FinishedOperation { mut operation, result }: FinishedOperation) {
+        let tag = operation.tag;
+        let chunk = self.chunks[tag].take().expect("only a submitted operation finishes");
+        let progress = match result {
+            Ok(bytes) => self.apply_read(chunk, &mut operation, bytes),
+            Err(cause) => self.apply_error(&mut operation, cause),
+        };
+        if let Ok(Progress::Retry) = progress {
+            self.queue.submit(operation);
+            self.chunks[tag] = Some(chunk);
             return;
         }
-        if let Action::Read { direct: false, .. } = piece.operation.action {
-            self.release_inner_pages(&piece);
+
+        if chunk.is_from_disk {
+            self.from_disk_bytes += chunk.extent.bytes;
         }
-        self.uncached_bytes += if piece.uncached { piece.whole.bytes } else { 0 };
-        self.landed_bytes.fetch_add(piece.whole.bytes, Ordering::Relaxed);
-        self.flying_bytes -= piece.whole.bytes;
-        let job = self.job(piece.job);
-        job.flying_bytes -= piece.whole.bytes;
-        job.landed_bytes += piece.whole.bytes;
-        if let Err(error) = result {
-            job.stopped = Some(Outcome::Failed(error));
+        self.finished_bytes.fetch_add(chunk.extent.bytes, Ordering::Relaxed);
+        self.in_flight_bytes -= chunk.extent.bytes;
+        let pending = find(&mut self.pending, chunk.request_id);
+        pending.in_flight_bytes -= chunk.extent.bytes;
+        pending.finished_bytes += chunk.extent.bytes;
+        if let Err(error) = progress {
+            pending.stopped = Some(Outcome::Failed(error));
+        }
+        if let Action::Read { buffer, direct } = operation.action {
+            pending.split_buffer().put_back(buffer);
+            if !direct {
+                self.release_cached_copy(chunk);
+            }
         }
     }
 
-    /// Frees the cached copy of what is now in our own memory, but not a page that a neighbour has bytes in.
-    fn release_inner_pages(&self, Piece { whole, wanted_end, .. }: &Piece) {
-        let inner_bytes = (wanted_end - whole.offset).saturating_sub(PAGE_BYTES);
-        self.files.release(whole.part(PAGE_BYTES, inner_bytes));
-    }
-
-    /// Applies a result to a piece, and says whether it is complete. If not, its operation is what to try next.
-    fn advance(
-        &mut self,
-        Piece { operation, wanted_end, .. }: &mut Piece,
-        result: io::Result<usize>,
-    ) -> Result<bool> {
+    /// Takes the `bytes` that arrived off the front of `operation`, which then describes what is left to read.
+    fn apply_read(&mut self, chunk: Chunk, operation: &mut Operation, bytes: usize) -> Result<Progress> {
         let Operation { extent, action, .. } = operation;
-        let shard = &self.files.gguf.shards()[extent.shard];
-        match (result, action) {
-            (Ok(0), _) => Err(shard.shrank()),
-            (Ok(_), Action::Populate) => Ok(true),
-            (Ok(bytes), Action::Read { into, direct }) => {
-                *extent = extent.part(bytes as u64, extent.bytes - bytes as u64);
-                into.0 = into.0.wrapping_add(bytes);
-                // A direct read cannot go on from within a block.
-                *direct &= extent.offset.is_multiple_of(PAGE_BYTES);
-                Ok(extent.offset >= *wanted_end)
-            }
-            (Err(cause), _) if matches!(cause.raw_os_error(), Some(libc::EINTR | libc::EAGAIN)) => Ok(false),
-            (Err(cause), Action::Read { direct: direct @ true, .. })
-                if cause.raw_os_error() == Some(libc::EINVAL) =>
-            {
-                if !std::mem::replace(&mut self.direct_refused, true) {
-                    tracing::info!("the file system refuses direct reads; reading through the page cache");
-                }
-                *direct = false;
-                Ok(false)
-            }
-            (Err(cause), _) => {
-                self.files.check_sizes()?;
-                let action =
-                    format!("read {} at byte {} (check the disk)", shard.path.display(), extent.offset);
-                Err(Error::Io { action, cause })
-            }
+        if bytes == 0 {
+            return Err(self.files.gguf.shards()[extent.shard].shrank());
         }
+        let Action::Read { buffer, direct } = action else { return Ok(Progress::Finished) };
+        find(&mut self.pending, chunk.request_id).split_buffer().put_back(buffer.split_to(bytes));
+        *extent = extent.part(bytes as u64, extent.bytes - bytes as u64);
+        // A direct read cannot go on from the middle of a sector.
+        *direct &= extent.offset.is_multiple_of(DIRECT_READ_ALIGNMENT);
+        Ok(if extent.offset >= chunk.wanted_end { Progress::Finished } else { Progress::Retry })
+    }
+
+    /// Decides whether an operation that failed is worth another try, and changes it for that if need be.
+    fn apply_error(&mut self, operation: &mut Operation, cause: io::Error) -> Result<Progress> {
+        if matches!(cause.kind(), ErrorKind::Interrupted | ErrorKind::WouldBlock) {
+            return Ok(Progress::Retry);
+        }
+        if let Action::Read { direct: direct @ true, .. } = &mut operation.action
+            && cause.kind() == ErrorKind::InvalidInput
+        {
+            if !self.direct_refused {
+                tracing::info!("the file system refuses direct reads; reading through the page cache");
+            }
+            self.direct_refused = true;
+            *direct = false;
+            return Ok(Progress::Retry);
+        }
+        self.files.check_sizes()?;
+        let path = self.files.gguf.shards()[operation.extent.shard].path.display();
+        let action = format!("read {path} at byte {} (check the disk)", operation.extent.offset);
+        Err(Error::Io { action, cause })
+    }
+
+    /// Drops the page cache's copy of a chunk that is now in a buffer.
+    ///
+    /// The start of a window and whatever follows the wanted bytes may belong to neighbouring matrices, so they are
+    /// left out. Only pages that lie wholly within the rest are dropped, so this holds for pages of any size.
+    fn release_cached_copy(&self, Chunk { extent, wanted_end, .. }: Chunk) {
+        let inner_bytes = (wanted_end - extent.offset).saturating_sub(DIRECT_READ_ALIGNMENT);
+        self.files.release(extent.part(DIRECT_READ_ALIGNMENT, inner_bytes));
     }
 }
 
+fn find(pending: &mut VecDeque<Pending>, id: u32) -> &mut Pending {
+    pending.iter_mut().find(|pending| pending.id == id).expect("the request is pending")
+}
+
 impl Drop for Reader {
-    /// The kernel may still be writing into the targets, so their owner must outlive this.
+    /// Waits for the chunks in flight, so that the disk is idle and their memory is free once the reader has gone.
+    /// Soundness does not depend on this, since each operation owns its buffer.
     fn drop(&mut self) {
-        for _ in self.pieces.iter().flatten() {
+        for _ in self.chunks.iter().flatten() {
             self.queue.complete(true);
         }
     }

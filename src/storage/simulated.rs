@@ -1,10 +1,10 @@
 //! A seeded disk for tests, whose reads are slow, short, out of order, interrupted, refused or failed.
 //!
-//! It panics on what a kernel would let pass in silence: two reads into the same memory, a read outside the
-//! memory that it was told of, and a wait for nothing. It fills a destination with rubbish when the read is
+//! It panics on mistakes that a kernel would let pass in silence: a tag that is used twice, two reads into the same
+//! memory, a misaligned direct read, and a wait for nothing. It fills a buffer with rubbish when the read is
 //! submitted, so that bytes which are used too early are wrong.
 
-use std::io;
+use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -12,10 +12,9 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use tempfile::NamedTempFile;
 
-use super::queue::{Action, Completion, DEPTH, Operation, Queue};
-use super::{Files, Reader};
+use super::queue::{Action, DEPTH, FinishedOperation, Operation, Queue};
+use super::{DIRECT_READ_ALIGNMENT, Files, Reader};
 use crate::gguf::{Extent, Metadata, TensorSpec, Writer};
-use crate::ledger::PAGE_BYTES;
 
 /// A temporary GGUF file, and a copy of its bytes to compare with.
 pub struct TestFile {
@@ -28,8 +27,11 @@ impl TestFile {
     pub fn new(metadata: &Metadata, tensors: Vec<(TensorSpec, Vec<u8>)>) -> Self {
         let (specs, data): (Vec<_>, Vec<_>) = tensors.into_iter().unzip();
         let mut writer = Writer::new(Vec::new(), metadata, &specs).unwrap();
-        data.iter().for_each(|bytes| writer.write(bytes).unwrap());
-        let (contents, file) = (writer.finish().unwrap(), NamedTempFile::new().unwrap());
+        for bytes in &data {
+            writer.write(bytes).unwrap();
+        }
+        let contents = writer.finish().unwrap();
+        let file = NamedTempFile::new().unwrap();
         std::fs::write(&file, &contents).unwrap();
         Self { files: Arc::new(Files::open(file.path()).unwrap()), contents: Arc::new(contents), _file: file }
     }
@@ -44,26 +46,28 @@ impl TestFile {
     }
 }
 
-/// The numbers are chances, from 0 to 1. By default, reads only finish out of order.
+/// What the disk does wrong. By default, reads only finish out of order.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Faults {
-    /// That nothing has finished when the reader looks without waiting.
+    /// The probability that nothing has finished when the reader looks without waiting.
     pub slow: f64,
+    /// The probability that a read brings fewer bytes than it could.
     pub short: f64,
-    /// Of EINTR or EAGAIN.
+    /// The probability that a read is interrupted, or is told to try again.
     pub interrupted: f64,
-    /// Of EIO, or of an end of the file where there was none.
+    /// The probability of an I/O error, or of an end of the file where there was none.
     pub failed: f64,
-    /// Whether direct reads give EINVAL, although the file could be opened for them.
+    /// Whether direct reads are refused, although the file could be opened for them.
     pub refuses_direct: bool,
 }
 
 impl Faults {
-    /// Some mix of those that a reader must see through.
+    /// A random mix of the faults from which the reader must recover.
     pub fn harmless(random: &mut impl Rng) -> Self {
         let mut pick = |chances: [f64; 3]| chances[random.random_range(0..3)];
-        let (slow, short, interrupted) =
-            (pick([0.0, 0.7, 1.0]), pick([0.0, 0.1, 0.6]), pick([0.0, 0.1, 0.5]));
+        let slow = pick([0.0, 0.7, 1.0]);
+        let short = pick([0.0, 0.1, 0.6]);
+        let interrupted = pick([0.0, 0.1, 0.5]);
         Self { slow, short, interrupted, failed: 0.0, refuses_direct: random.random_ratio(1, 4) }
     }
 }
@@ -74,8 +78,7 @@ pub struct State {
     pub submitted: Vec<Extent>,
     pub failures: usize,
     pub refusals: usize,
-    flying: Vec<Operation>,
-    memory: Range<usize>,
+    in_flight: Vec<Operation>,
     contents: Arc<Vec<u8>>,
     random: ChaCha8Rng,
 }
@@ -85,21 +88,14 @@ pub struct State {
 pub struct Disk(Arc<Mutex<State>>);
 
 impl Disk {
-    /// A disk that holds `file` and may write to `memory`, and a reader on it.
-    pub fn with_reader(
-        file: &TestFile,
-        memory: Range<*const u8>,
-        nodes: Vec<usize>,
-        faults: Faults,
-        seed: u64,
-    ) -> (Self, Reader) {
+    /// A disk that holds `file`, and a reader on it.
+    pub fn open(file: &TestFile, nodes: Vec<usize>, faults: Faults, seed: u64) -> (Self, Reader) {
         let disk = Self(Arc::new(Mutex::new(State {
             faults,
             submitted: Vec::new(),
             failures: 0,
             refusals: 0,
-            flying: Vec::new(),
-            memory: memory.start.addr()..memory.end.addr(),
+            in_flight: Vec::new(),
             contents: Arc::clone(&file.contents),
             random: ChaCha8Rng::seed_from_u64(seed),
         })));
@@ -112,15 +108,13 @@ impl Disk {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.state().flying.is_empty()
+        self.state().in_flight.is_empty()
     }
 }
 
 fn addresses_of(operation: &Operation) -> Range<usize> {
-    match operation.action {
-        Action::Read { into, .. } => into.0.addr()..into.0.addr() + operation.extent.bytes as usize,
-        Action::Populate => 0..0,
-    }
+    let Action::Read { buffer, .. } = &operation.action else { return 0..0 };
+    buffer.as_ptr().addr()..buffer.as_ptr().addr() + buffer.len()
 }
 
 impl Queue for Disk {
@@ -128,63 +122,65 @@ impl Queue for Disk {
         "simulated"
     }
 
-    fn submit(&mut self, operation: Operation) {
-        let (mut state, addresses) = (self.state(), addresses_of(&operation));
-        let Operation { tag, extent, action, .. } = operation;
-        assert!(tag < DEPTH && extent.bytes > 0, "{operation:?}");
-        for other in &state.flying {
+    fn submit(&mut self, mut operation: Operation) {
+        let mut state = self.state();
+        let addresses = addresses_of(&operation);
+        let extent = operation.extent;
+        assert!(operation.tag < DEPTH && extent.bytes > 0, "{operation:?}");
+        for other in &state.in_flight {
             let taken = addresses_of(other);
-            assert_ne!(tag, other.tag, "a tag is used twice");
+            assert_ne!(operation.tag, other.tag, "a tag is used twice");
             assert!(taken.end <= addresses.start || addresses.end <= taken.start, "two reads share memory");
         }
-        if let Action::Read { into, direct } = action {
-            let is_inside = state.memory.start <= addresses.start && addresses.end <= state.memory.end;
-            assert!(is_inside, "a read leaves its memory");
+        if let Action::Read { buffer, direct } = &mut operation.action {
+            assert_eq!(buffer.len() as u64, extent.bytes, "a read and its buffer differ in size");
             let is_aligned =
-                (extent.offset | extent.bytes | addresses.start as u64).is_multiple_of(PAGE_BYTES);
-            assert!(is_aligned || !direct, "a direct read is not aligned");
-            // SAFETY: the reader keeps the destination until the read has finished.
-            unsafe { into.0.write_bytes(0xa5, addresses.len()) };
+                (extent.offset | extent.bytes | addresses.start as u64).is_multiple_of(DIRECT_READ_ALIGNMENT);
+            assert!(is_aligned || !*direct, "a direct read is not aligned");
+            buffer.fill(0xa5);
         }
         state.submitted.push(extent);
-        state.flying.push(operation);
+        state.in_flight.push(operation);
     }
 
-    fn complete(&mut self, wait: bool) -> Option<Completion> {
+    fn complete(&mut self, wait: bool) -> Option<FinishedOperation> {
         let state = &mut *self.state();
-        assert!(!(wait && state.flying.is_empty()) || std::thread::panicking(), "this wait would never end");
-        if state.flying.is_empty() || !wait && state.random.random_bool(state.faults.slow) {
+        if state.in_flight.is_empty() {
+            assert!(!wait || std::thread::panicking(), "this wait would never end");
             return None;
         }
-        let operation = state.flying.swap_remove(state.random.random_range(0..state.flying.len()));
-        Some((operation.tag, state.carry_out(operation)))
+        if !wait && state.random.random_bool(state.faults.slow) {
+            return None;
+        }
+        let mut operation = state.in_flight.swap_remove(state.random.random_range(0..state.in_flight.len()));
+        let result = state.carry_out(&mut operation);
+        Some(FinishedOperation { operation, result })
     }
 }
 
 impl State {
-    fn carry_out(&mut self, Operation { extent, action, .. }: Operation) -> io::Result<usize> {
-        let (faults, random) = (self.faults, &mut self.random);
-        let error = |number| Err(io::Error::from_raw_os_error(number));
-        if faults.refuses_direct && matches!(action, Action::Read { direct: true, .. }) {
+    fn carry_out(&mut self, Operation { extent, action, .. }: &mut Operation) -> io::Result<usize> {
+        let random = &mut self.random;
+        if self.faults.refuses_direct && matches!(action, Action::Read { direct: true, .. }) {
             self.refusals += 1;
-            return error(libc::EINVAL);
+            return Err(ErrorKind::InvalidInput.into());
         }
-        if random.random_bool(faults.interrupted) {
-            return error(if random.random() { libc::EINTR } else { libc::EAGAIN });
+        if random.random_bool(self.faults.interrupted) {
+            let kind = if random.random() { ErrorKind::Interrupted } else { ErrorKind::WouldBlock };
+            return Err(kind.into());
         }
-        if random.random_bool(faults.failed) {
+        if random.random_bool(self.faults.failed) {
             self.failures += 1;
-            return if random.random() { error(libc::EIO) } else { Ok(0) };
+            return if random.random() { Err(io::Error::other("Input/output error")) } else { Ok(0) };
         }
-        let Action::Read { into, .. } = action else { return Ok(extent.bytes as usize) };
+        let Action::Read { buffer, .. } = action else { return Ok(extent.bytes as usize) };
         let rest = self.contents.get(extent.offset as usize..).unwrap_or_default();
-        let mut bytes = rest.len().min(extent.bytes as usize);
-        if bytes > 0 && random.random_bool(faults.short) {
-            let unit = [1, 512, PAGE_BYTES as usize][random.random_range(0..3)];
+        let mut bytes = rest.len().min(buffer.len());
+        if bytes > 0 && random.random_bool(self.faults.short) {
+            let unit = [1, 512, DIRECT_READ_ALIGNMENT as usize][random.random_range(0..3)];
             bytes = random.random_range(1..=bytes).next_multiple_of(unit).min(bytes);
         }
-        // SAFETY: the reader keeps the destination, which has room for the extent, until the read has finished.
-        unsafe { into.0.copy_from_nonoverlapping(rest.as_ptr(), bytes) };
+        buffer[..bytes].copy_from_slice(&rest[..bytes]);
         Ok(bytes)
     }
 }

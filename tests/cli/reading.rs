@@ -4,19 +4,22 @@ use std::path::Path;
 
 use crate::support::machine::{MADE_UP, Machine};
 use crate::support::model::Model;
+use crate::support::needs::Need;
 use crate::support::page_cache::PageCache;
 use crate::support::sandbox::Sandbox;
-use crate::support::{GIB, MIB, assert_mentions, number, skip};
+use crate::support::{GIB, MIB, assert_mentions, number};
 
 const PAGED: [&str; 2] = ["--expert-ram 1M", "--expert-ram 1M --io pread"];
 
 #[test]
 fn a_model_on_tmpfs_gives_the_same_logits() {
-    let (model, folder) = (Model::with_large_experts(8), Path::new("/dev/shm"));
+    let model = Model::with_large_experts(8);
+    let folder = Path::new("/dev/shm");
     if tempfile::tempfile_in(folder).is_err() {
-        return skip("there is no /dev/shm to write to");
+        return Need::Tmpfs.skip();
     }
-    let (expected, sandbox) = (Sandbox::new(&model).logits("-ub 7"), Sandbox::under(folder, &model));
+    let expected = Sandbox::new(&model).logits("-ub 7");
+    let sandbox = Sandbox::under(folder, &model);
     for flags in ["", "--no-mmap"].iter().chain(&PAGED) {
         assert!(sandbox.logits(&format!("-ub 7 {flags}")) == expected, "{flags}");
     }
@@ -49,7 +52,7 @@ fn direct_reads_reach_an_expert_in_the_last_part_of_a_page() {
 #[test]
 fn io_uring_gives_the_same_logits_as_pread() {
     if io_uring::IoUring::new(1).is_err() {
-        return skip("io_uring is not allowed here");
+        return Need::IoUring.skip();
     }
     let sandbox = Sandbox::new(&Model::with_large_experts(8));
     PageCache::cold(&sandbox.model());

@@ -3,5 +3,11 @@
 use crate::error::HostCause;
 
 pub fn remedy(cause: &HostCause) -> String {
-    match *cause {}
+    let remedy = match cause {
+        HostCause::AsyncReadsUnavailable { .. } => "allow it in the container, or use --io pread",
+        HostCause::CannotMap { .. } => "try --no-mmap",
+        HostCause::CannotStartThreads { .. } => "lower -t",
+        HostCause::FreeMemoryUnknown { .. } => "--ram sets the amount",
+    };
+    remedy.into()
 }

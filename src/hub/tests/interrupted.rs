@@ -1,6 +1,5 @@
 //! Processes that are killed, or that find the disk full, in the middle of a download or an import.
 
-use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -10,11 +9,12 @@ use super::download::{content, offsets, one_file};
 use super::import::plain;
 use super::mock::{Fault, Mock, REPOSITORY, sha256};
 use crate::hub::{Freshness, Hub, Settings, disk};
+use crate::os;
 
 /// No file may grow beyond this in [`run_out_of_room`]. It is 4 of the shell's blocks.
 const ROOM_BYTES: usize = 2048;
 
-/// Runs the present test again after some shell commands. There, [`is_the_other_process`] pulls from the mock.
+/// Runs the present test again after some shell commands. There, [`pull_if_other_process`] pulls from the mock.
 fn other_process(mock: &Mock, set_up: &str) -> Command {
     let mut command = Command::new("sh");
     command.args(["-c", &format!(r#"ulimit -c 0; {set_up} exec "$0" --exact "$1" --nocapture"#)]);
@@ -23,11 +23,10 @@ fn other_process(mock: &Mock, set_up: &str) -> Command {
     command
 }
 
-fn is_the_other_process() -> bool {
-    let Ok([endpoint, home]) = env::var("MOCK_ENDPOINT").and_then(|to| Ok([to, env::var("MOCK_HOME")?]))
-    else {
-        return false;
-    };
+/// If [`other_process`] started this process, it pulls from the mock and returns true.
+fn pull_if_other_process() -> bool {
+    let Ok(endpoint) = env::var("MOCK_ENDPOINT") else { return false };
+    let home = env::var("MOCK_HOME").unwrap();
     let hub = Hub::new(Settings::new(&endpoint, Path::new(&home))).unwrap();
     if let Err(error) = hub.obtain(&REPOSITORY.parse().unwrap(), Freshness::Latest, &mut |_| {}) {
         eprintln!("{error}");
@@ -39,21 +38,22 @@ fn is_the_other_process() -> bool {
 fn run_out_of_room(mock: &Mock, is_killed: bool) {
     let set_up = if is_killed { "ulimit -f 4;" } else { "ulimit -f 4; trap '' XFSZ;" };
     let output = other_process(mock, set_up).output().unwrap();
-    assert_eq!(output.status.signal(), is_killed.then_some(libc::SIGXFSZ), "{output:?}");
+    assert_eq!(os::exceeded_file_size_limit(output.status), is_killed, "{output:?}");
+    assert_eq!(output.status.success(), !is_killed, "{output:?}");
     assert!(is_killed || String::from_utf8_lossy(&output.stderr).contains("make room"), "{output:?}");
     assert_eq!(mock.cached(), None);
 }
 
 #[test]
 fn a_killed_download_gives_up_its_lock_and_is_resumed() {
-    if is_the_other_process() {
+    if pull_if_other_process() {
         return;
     }
     let mock = one_file();
     mock.state().faults.push_back(Fault::StallAfter(7000));
     let mut process = other_process(&mock, "").stdout(Stdio::null()).spawn().unwrap();
-    let (partial, start) =
-        (mock.in_cache(&format!("blobs/{}.incomplete", sha256(&content(0)))), Instant::now());
+    let partial = mock.in_cache(&format!("blobs/{}.incomplete", sha256(&content(0))));
+    let start = Instant::now();
     while disk::file_bytes(&partial) != Some(7000) && start.elapsed() < Duration::from_secs(60) {
         thread::sleep(Duration::from_millis(5));
     }
@@ -66,7 +66,7 @@ fn a_killed_download_gives_up_its_lock_and_is_resumed() {
 
 #[test]
 fn a_download_that_runs_out_of_room_keeps_what_it_has() {
-    if is_the_other_process() {
+    if pull_if_other_process() {
         return;
     }
     for is_killed in [false, true] {
@@ -79,13 +79,14 @@ fn a_download_that_runs_out_of_room_keeps_what_it_has() {
 
 #[test]
 fn an_import_that_runs_out_of_room_is_done_again_from_the_cache() {
-    if is_the_other_process() {
+    if pull_if_other_process() {
         return;
     }
     for is_killed in [false, true] {
         let mock = plain();
         let path = mock.pull();
-        let (expected, transfers) = (fs::read(&path).unwrap(), offsets(&mock));
+        let expected = fs::read(&path).unwrap();
+        let transfers = offsets(&mock);
         fs::remove_dir_all(&mock.settings.import_folder).unwrap();
         run_out_of_room(&mock, is_killed);
         let leftover = path.parent().unwrap().with_file_name("incomplete");

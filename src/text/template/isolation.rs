@@ -1,12 +1,12 @@
 //! Runs a template in a process of its own.
 //!
-//! The engine's count of steps does not see a value that contains itself, or one that doubles with each level, and
-//! neither a stack overflow nor a failed allocation can be caught. So each job goes to a new copy of this program,
-//! which the kernel ends if it takes too much.
+//! A chat template comes with a downloaded model, so it is not trusted. The template engine's limit on steps does
+//! not stop a value that contains itself, or one that doubles with each level, and neither a stack overflow nor a
+//! failed allocation can be caught. So each job goes to a new copy of this program, which the system ends if it
+//! takes too much time or memory.
 
 use std::io::{self, Read, Write};
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -15,11 +15,11 @@ use super::job::{Job, Outcome};
 use crate::os;
 use crate::size::MIB;
 
-/// The name under which the program is started to do a job.
+/// The role in which a copy of the program is started to do a job.
 const WORKER: &str = "preheat-template";
-/// Of the processor, so that a busy machine does not fail a chat.
+/// A limit on CPU time and not on elapsed time, so that a busy machine does not fail a chat.
 const MAX_SECONDS: u64 = 10;
-/// Beside a multiple of the job's own size.
+/// A worker may take this much memory, plus a multiple of its job's size.
 const MAX_MEMORY_BYTES: u64 = 512 * MIB;
 const MEMORY_PER_JOB_BYTE: u64 = 32;
 
@@ -28,16 +28,17 @@ static IS_ISOLATED: AtomicBool = AtomicBool::new(false);
 /// From now on, templates run in copies of this program. It must be the first call of `main`: in such a copy it
 /// does the job and exits.
 pub fn isolate_templates() {
-    if std::env::args_os().next().is_some_and(|name| name == WORKER) {
+    if os::is_subprocess(WORKER) {
         std::process::exit(work().is_err().into());
     }
     IS_ISOLATED.store(true, Ordering::Relaxed);
 }
 
+/// Reads a job from standard input, and writes its outcome to standard output.
 fn work() -> io::Result<()> {
     let mut input = Vec::new();
     io::stdin().read_to_end(&mut input)?;
-    os::confine(MAX_SECONDS, MAX_MEMORY_BYTES + MEMORY_PER_JOB_BYTE * input.len() as u64);
+    os::limit_own_resources(MAX_SECONDS, MAX_MEMORY_BYTES + MEMORY_PER_JOB_BYTE * input.len() as u64);
     let job = serde_json::from_slice::<Job>(&input);
     let outcome = job.map_err(|error| format!("the chat is too deep for a template ({error}); flatten it"));
     let mut output = io::BufWriter::new(io::stdout().lock());
@@ -45,12 +46,13 @@ fn work() -> io::Result<()> {
     output.flush()
 }
 
+/// Does a job in a worker process if templates are isolated and one can be started, and otherwise in this one.
 pub fn run(job: &Job) -> Outcome {
     static WARNING: Once = Once::new();
     if !IS_ISOLATED.load(Ordering::Relaxed) {
         return job.run();
     }
-    delegate(job).unwrap_or_else(|cause| {
+    run_in_worker(job).unwrap_or_else(|cause| {
         WARNING.call_once(|| {
             tracing::warn!("cannot start a process for the chat template ({cause}); it runs without one");
         });
@@ -58,25 +60,23 @@ pub fn run(job: &Job) -> Outcome {
     })
 }
 
-fn delegate(job: &Job) -> io::Result<Outcome> {
+fn run_in_worker(job: &Job) -> io::Result<Outcome> {
     let input = serde_json::to_vec(job)?;
-    let mut worker = Command::new(os::OWN_PROGRAM)
-        .arg0(WORKER)
-        // Ctrl-C is for the parent, which may still want the answer.
-        .process_group(0)
+    let mut worker = os::subprocess_command(WORKER)
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(Stdio::null())
         .spawn()?;
-    // It reads all before it writes. If it has ended instead, its output shows that.
+    // The worker reads all of its input before it writes, so this cannot deadlock. If the write fails because the
+    // worker has ended, its missing output shows that below.
     _ = worker.stdin.take().expect("it is piped").write_all(&input);
     let output = worker.wait_with_output()?;
-    Ok(serde_json::from_slice(&output.stdout).unwrap_or_else(|_| {
-        Err(match output.status.signal() {
-            Some(libc::SIGXCPU) => {
-                format!("the chat template did not finish within {MAX_SECONDS} s; {REMEDY}")
-            }
-            _ => format!("the chat template ran out of memory or stack ({}); {REMEDY}", output.status),
-        })
+    if let Ok(outcome) = serde_json::from_slice(&output.stdout) {
+        return Ok(outcome);
+    }
+    Ok(Err(if os::exceeded_time_limit(output.status) {
+        format!("the chat template did not finish within {MAX_SECONDS} s; {REMEDY}")
+    } else {
+        format!("the chat template ran out of memory or stack ({}); {REMEDY}", output.status)
     }))
 }

@@ -6,17 +6,21 @@ use std::time::Instant;
 
 use libc::c_ulong;
 
+use super::check;
 use super::kernel_files::{MAX_CPUS, field_bytes, read_text};
 
-/// This process's program, even after its file was replaced.
-pub const OWN_PROGRAM: &str = "/proc/self/exe";
+/// How a user raises [`lockable_bytes`].
+pub const LOCK_LIMIT_HINT: &str = "raise it with `ulimit -l` or LimitMEMLOCK=";
+/// How a user raises [`address_space_left_bytes`].
+pub const ADDRESS_SPACE_HINT: &str = "raise it with `ulimit -v`";
 
 const WORD_BITS: usize = c_ulong::BITS as usize;
 
 /// Raises the limit on open files as far as the user may: each shard takes two, and each connection one.
 pub fn allow_many_files() {
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: the place is valid. After a refusal the old limit holds.
+    // SAFETY: the first call writes only to `limit`, and the second only reads its argument. If either is refused,
+    // the old limit stays.
     unsafe {
         if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
             libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: limit.rlim_max, ..limit });
@@ -69,19 +73,16 @@ pub fn address_space_left_bytes() -> Option<u64> {
     Some(limit_bytes.saturating_sub(field_bytes(&read_text("/proc/self/status"), "VmSize").unwrap_or(0)))
 }
 
-/// Has the kernel stop this process, with no core dump, once it has computed for `seconds` (by SIGXCPU), and
-/// refuse it more than `data_bytes` of memory. A limit that is lower already stays.
-pub fn confine(seconds: u64, data_bytes: u64) {
-    let lower = |resource, soft: u64, hard: u64| {
-        let [soft, hard] = [soft, hard].map(|wanted| wanted.min(soft_limit(resource).unwrap_or(u64::MAX)));
-        // SAFETY: the call only reads the limit. Lowering one cannot fail.
-        unsafe { libc::setrlimit(resource as _, &libc::rlimit { rlim_cur: soft, rlim_max: hard }) };
+/// What this process has read from block devices so far, by the kernel's count.
+pub fn bytes_read_from_disk() -> u64 {
+    const SECTOR_BYTES: u64 = 512;
+    // SAFETY: zeros are a valid `rusage`, and the call only fills it.
+    let usage = unsafe {
+        let mut usage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_SELF, &mut usage);
+        usage
     };
-    // The hard limit is for a process that inherited an ignored SIGXCPU.
-    lower(libc::RLIMIT_CPU as _, seconds, seconds + 1);
-    lower(libc::RLIMIT_DATA as _, data_bytes, data_bytes);
-    // SAFETY: the call takes no pointer.
-    unsafe { libc::prctl(libc::PR_SET_DUMPABLE, 0usize) };
+    usage.ru_inblock as u64 * SECTOR_BYTES
 }
 
 /// What the process has in memory now, or 0 without `/proc`.
@@ -89,7 +90,7 @@ pub fn resident_bytes() -> u64 {
     field_bytes(&read_text("/proc/self/status"), "VmRSS").unwrap_or(0)
 }
 
-/// Gives the heap's free pages back to the kernel. glibc otherwise keeps them, for each thread apart.
+/// Gives the heap's free pages back to the kernel. glibc would otherwise keep them in each thread's heap.
 pub fn return_freed_memory() {
     #[cfg(target_env = "gnu")]
     // SAFETY: the call has no preconditions.
@@ -98,7 +99,8 @@ pub fn return_freed_memory() {
     };
 }
 
-/// The time since the process was forked, up to 10 ms too long. Without `/proc`, since the first call.
+/// The time since the process was forked, which may be up to 10 ms too long. Without `/proc`, it is the time
+/// since the first call.
 pub fn seconds_since_process_start() -> f64 {
     static FIRST_CALL: LazyLock<Instant> = LazyLock::new(Instant::now);
     age_seconds().unwrap_or_else(|| FIRST_CALL.elapsed().as_secs_f64())
@@ -113,32 +115,28 @@ fn age_seconds() -> Option<f64> {
     Some(now.tv_sec as f64 + now.tv_nsec as f64 / 1e9 - start_seconds).filter(|&age| age >= 0.0)
 }
 
-/// Field 22 of `stat`. Counting starts after field 2, the program's name, which may hold spaces and brackets.
+/// The start time, which is field 22 of `stat`. Counting starts after field 2, the program's name, which may hold spaces and brackets.
 fn start_ticks(stat: &str) -> Option<u64> {
     stat.rsplit_once(')')?.1.split_whitespace().nth(22 - 3)?.parse().ok()
 }
 
 /// The machine's memory, for when `/proc` does not say.
 pub(super) fn installed_bytes() -> u64 {
-    let pages = system_value(libc::_SC_PHYS_PAGES).zip(system_value(libc::_SC_PAGESIZE));
-    pages.map_or(0, |(count, page_bytes)| count.saturating_mul(page_bytes))
+    system_value(libc::_SC_PHYS_PAGES).unwrap_or(0).saturating_mul(super::pages::page_bytes())
 }
 
-fn system_value(name: libc::c_int) -> Option<u64> {
+pub(super) fn system_value(name: libc::c_int) -> Option<u64> {
     // SAFETY: the call takes no pointer, and answers an unknown name with -1.
     unsafe { libc::sysconf(name) }.try_into().ok()
 }
 
-/// C libraries disagree on the type of `resource`, hence the casts.
-fn soft_limit(resource: libc::c_int) -> Option<u64> {
+/// The soft limit on `resource`, or `None` if there is none. C libraries disagree on the type of `resource`,
+/// hence the casts.
+pub(super) fn soft_limit(resource: libc::c_int) -> Option<u64> {
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: `limit` is a valid place for the answer.
     check(unsafe { libc::getrlimit(resource as _, &mut limit) }).ok()?;
     (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur)
-}
-
-fn check(status: libc::c_int) -> io::Result<()> {
-    if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
 #[cfg(test)]
@@ -147,7 +145,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::os::kernel_files::field;
+    use crate::os::linux::kernel_files::field;
     use crate::size::{GIB, KIB};
 
     #[test]

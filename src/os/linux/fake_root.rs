@@ -1,4 +1,4 @@
-//! Made-up `/proc` and `/sys` trees for tests.
+//! Fake `/proc` and `/sys` trees for tests.
 
 use std::fmt::Display;
 use std::fs;

@@ -48,22 +48,22 @@ enum Version {
 fn memory_limit(version: Version, folder: &Path) -> Option<MemoryLimit> {
     let number = |name| read_number(folder.join(name));
     let stat = read_text(folder.join("memory.stat"));
-    // `file` and `cache` include shared memory and locked pages, which cannot be dropped.
-    let (limits, used_bytes, reclaimable_bytes) = match version {
-        Version::One => (
-            // The second also covers ancestors that a container cannot see.
-            [number("memory.limit_in_bytes"), field_bytes(&stat, "hierarchical_memory_limit")],
-            number("memory.usage_in_bytes"),
-            // This version does not say how much of a group's slab is reclaimable.
-            sum_bytes(&stat, &["total_active_file", "total_inactive_file"]),
-        ),
-        Version::Two => (
-            [number("memory.max"), number("memory.high")],
-            number("memory.current"),
-            sum_bytes(&stat, &["active_file", "inactive_file", "slab_reclaimable"]),
-        ),
+    let limits = match version {
+        // The second also covers ancestors that a container cannot see.
+        Version::One => [number("memory.limit_in_bytes"), field_bytes(&stat, "hierarchical_memory_limit")],
+        Version::Two => [number("memory.max"), number("memory.high")],
     };
     let limit_bytes = limits.into_iter().flatten().min()?;
+    let used_bytes = match version {
+        Version::One => number("memory.usage_in_bytes"),
+        Version::Two => number("memory.current"),
+    };
+    // The fields `file` and `cache` would be wrong here: they include shared memory and locked pages, which the
+    // kernel cannot drop. Version 1 does not say how much of a group's slab is reclaimable.
+    let reclaimable_bytes = match version {
+        Version::One => sum_bytes(&stat, &["total_active_file", "total_inactive_file"]),
+        Version::Two => sum_bytes(&stat, &["active_file", "inactive_file", "slab_reclaimable"]),
+    };
     let held_bytes = used_bytes.unwrap_or(0).saturating_sub(reclaimable_bytes);
     Some(MemoryLimit { limit_bytes, available_bytes: limit_bytes.saturating_sub(held_bytes) })
 }
@@ -78,10 +78,9 @@ fn groups(root: &Path, controller: &str) -> (Version, Vec<PathBuf>) {
         })
     };
     // A controller belongs to version 2, whose line names none, unless a version 1 hierarchy names it.
-    let (version, group) = match group_in(controller) {
-        Some(group) => (Version::One, group),
-        None => (Version::Two, group_in("").unwrap_or(Path::new("/"))),
-    };
+    let version_one_group = group_in(controller);
+    let version = if version_one_group.is_some() { Version::One } else { Version::Two };
+    let group = version_one_group.or_else(|| group_in("")).unwrap_or(Path::new("/"));
 
     let mount_table = read_text(root.join("proc/self/mountinfo"));
     let mount_table = if mount_table.is_empty() { USUAL_MOUNTS } else { &mount_table };
@@ -109,7 +108,8 @@ impl Mount {
     fn parse(line: &str, version: Version, controller: &str) -> Option<Mount> {
         let (mount, file_system) = line.split_once(" - ")?;
         let mut file_system = file_system.split(' ');
-        let (kind, options) = (file_system.next()?, file_system.nth(1)?);
+        let kind = file_system.next()?;
+        let options = file_system.nth(1)?;
         let wanted = match version {
             Version::One => kind == "cgroup" && lists(options, controller),
             Version::Two => kind == "cgroup2",
@@ -131,7 +131,7 @@ fn unescape(path: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::os::made_up::Tree;
+    use crate::os::linux::fake_root::Tree;
 
     fn folders(memberships: &str, mounts: &str, controller: &str) -> Vec<String> {
         let tree = Tree::empty();

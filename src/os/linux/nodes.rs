@@ -4,19 +4,9 @@ use std::path::Path;
 
 use super::kernel_files::{field, parse_list, read_list, read_text};
 use super::memory::free_and_reclaimable_bytes;
+use crate::os::Node;
 
-/// A NUMA node on which this process may run.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Node {
-    /// The kernel's number for it.
-    pub id: usize,
-    /// Its allowed CPUs, best first: one for each fast core, then each slow core, then their other threads.
-    pub cpus: Vec<usize>,
-    /// Its free and reclaimable memory. No node has more than the process may take, but together they can.
-    pub available_bytes: u64,
-}
-
-/// Divides `ranked_cpus` among their nodes, keeping their order. Without a whole topology, all are on node 0.
+/// Divides `ranked_cpus` among their nodes, keeping their order. If the topology is incomplete, all are on node 0.
 pub(super) fn read(root: &Path, ranked_cpus: Vec<usize>, available_bytes: u64) -> Vec<Node> {
     let folder = root.join("sys/devices/system/node");
     let online = read_list(folder.join("online"));
@@ -48,7 +38,7 @@ pub(super) fn read(root: &Path, ranked_cpus: Vec<usize>, available_bytes: u64) -
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::os::made_up::{Tree, meminfo};
+    use crate::os::linux::fake_root::{Tree, meminfo};
     use crate::size::GIB;
 
     /// Four nodes of two cores with two threads each, and a fifth with memory only.

@@ -1,81 +1,40 @@
 //! How much memory this process can take without swapping, being throttled or being killed.
 
-use std::fmt;
 use std::path::Path;
 
 use super::kernel_files::{field, field_bytes, read_text, sum_bytes};
 use super::{cgroup, process};
+use crate::error::{HostCause, notice};
+use crate::os::machine::{Limit, Memory};
 use crate::size::Size;
 
-/// The machine's memory, as far as this process may use it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Memory {
-    /// What is installed, or the lowest cgroup limit if that is less.
-    pub total_bytes: u64,
-    /// What the process can still take, counting caches that the kernel would give up for it.
-    pub available_bytes: u64,
-    /// What sets `available_bytes`.
-    pub limited_by: Limit,
+/// The machine's memory, less what control groups and `RLIMIT_DATA` forbid this process.
+pub(super) fn read(root: &Path) -> Memory {
+    let mut memory = whole_machine(root);
+    for group in cgroup::memory_limits(root) {
+        let limit = Limit::Named { name: "the cgroup's limit", size: Size(group.limit_bytes) };
+        memory.total_bytes = memory.total_bytes.min(group.limit_bytes);
+        memory.lower_to(group.available_bytes, limit);
+    }
+    if let Some(limit_bytes) = field_bytes(&read_text(root.join("proc/self/limits")), "Max data size") {
+        let limit = Limit::Named { name: "the data-size limit (ulimit -d)", size: Size(limit_bytes) };
+        let used_bytes = field_bytes(&read_text(root.join("proc/self/status")), "VmData").unwrap_or(0);
+        memory.lower_to(limit_bytes.saturating_sub(used_bytes), limit);
+    }
+    memory
 }
 
-/// What bounds the available memory. It prints as a phrase that can follow "limited by".
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Limit {
-    /// What other programs have left of the machine's memory.
-    Available,
-    /// The limit of the process's control group, or of one above it.
-    Cgroup(Size),
-    /// `RLIMIT_DATA`.
-    DataSize(Size),
-}
-
-impl fmt::Display for Limit {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Limit::Available => write!(out, "available memory"),
-            Limit::Cgroup(size) => write!(out, "the cgroup's limit of {size}"),
-            Limit::DataSize(size) => write!(out, "the data-size limit (ulimit -d) of {size}"),
-        }
+fn whole_machine(root: &Path) -> Memory {
+    let path = root.join("proc/meminfo");
+    let meminfo = read_text(&path);
+    let total_bytes = field_bytes(&meminfo, "MemTotal").unwrap_or_else(process::installed_bytes);
+    let estimate = field_bytes(&meminfo, "MemAvailable").or_else(|| free_and_reclaimable_bytes(&meminfo));
+    if estimate.is_none() {
+        notice(HostCause::FreeMemoryUnknown { path });
     }
-}
-
-impl Memory {
-    pub(super) fn read(root: &Path) -> Memory {
-        let mut memory = Memory::of_whole_machine(root);
-        for group in cgroup::memory_limits(root) {
-            memory.total_bytes = memory.total_bytes.min(group.limit_bytes);
-            memory.lower_to(group.available_bytes, Limit::Cgroup(Size(group.limit_bytes)));
-        }
-        if let Some(limit_bytes) = field_bytes(&read_text(root.join("proc/self/limits")), "Max data size") {
-            let used_bytes = field_bytes(&read_text(root.join("proc/self/status")), "VmData").unwrap_or(0);
-            memory.lower_to(limit_bytes.saturating_sub(used_bytes), Limit::DataSize(Size(limit_bytes)));
-        }
-        memory
-    }
-
-    fn of_whole_machine(root: &Path) -> Memory {
-        let path = root.join("proc/meminfo");
-        let meminfo = read_text(&path);
-        let total_bytes = field_bytes(&meminfo, "MemTotal").unwrap_or_else(process::installed_bytes);
-        let available_bytes = field_bytes(&meminfo, "MemAvailable")
-            .or_else(|| free_and_reclaimable_bytes(&meminfo))
-            .unwrap_or_else(|| {
-                tracing::warn!(
-                    "{} does not say how much memory is free, so half is assumed; --ram sets the amount",
-                    path.display()
-                );
-                total_bytes / 2
-            });
-        let available_bytes = available_bytes.saturating_add(reclaimable_arc_bytes(root)).min(total_bytes);
-        Memory { total_bytes, available_bytes, limited_by: Limit::Available }
-    }
-
-    fn lower_to(&mut self, available_bytes: u64, limit: Limit) {
-        if available_bytes < self.available_bytes {
-            self.available_bytes = available_bytes;
-            self.limited_by = limit;
-        }
-    }
+    let available_bytes = estimate.unwrap_or(total_bytes / 2);
+    let available_bytes = available_bytes.saturating_add(reclaimable_arc_bytes(root)).min(total_bytes);
+    Memory { total_bytes, available_bytes, limited_by: Limit::Available }
 }
 
 /// An estimate of `MemAvailable` for a table that lacks it, as a NUMA node's does.
@@ -84,7 +43,7 @@ pub(super) fn free_and_reclaimable_bytes(meminfo: &str) -> Option<u64> {
     Some(field_bytes(meminfo, "MemFree")?.saturating_add(reclaimable_bytes))
 }
 
-/// ZFS's cache shrinks to `c_min` on demand, but `MemAvailable` misses it: it is not in the page cache.
+/// ZFS's cache, the ARC, shrinks to `c_min` on demand, but `MemAvailable` misses it: it is not in the page cache.
 fn reclaimable_arc_bytes(root: &Path) -> u64 {
     let stats = read_text(root.join("proc/spl/kstat/zfs/arcstats"));
     // The columns are name, type and value.
@@ -95,13 +54,14 @@ fn reclaimable_arc_bytes(root: &Path) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::os::made_up::{Tree, meminfo, memory_stat};
+    use crate::os::linux::fake_root::{Tree, meminfo, memory_stat};
     use crate::size::GIB;
 
     #[track_caller]
     fn assert_memory(tree: &Tree, total_gib: u64, available_gib: u64, limited_by: &str) {
-        let memory = Memory::read(tree.root());
-        assert_eq!((memory.total_bytes, memory.available_bytes), (total_gib * GIB, available_gib * GIB));
+        let memory = read(tree.root());
+        assert_eq!(memory.total_bytes, total_gib * GIB);
+        assert_eq!(memory.available_bytes, available_gib * GIB);
         assert_eq!(memory.limited_by.to_string(), limited_by);
     }
 

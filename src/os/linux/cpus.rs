@@ -1,6 +1,6 @@
 //! Which CPUs are worth a thread.
 //!
-//! A team of threads moves at the pace of its slowest member, so by default it gets neither a core's second
+//! A thread pool moves at the pace of its slowest worker, so by default it gets neither a core's second
 //! hardware thread nor the slow cores of a hybrid processor.
 
 use std::collections::HashSet;
@@ -8,45 +8,29 @@ use std::path::Path;
 
 use super::cgroup;
 use super::kernel_files::{field, parse_list, read_list, read_number, read_text};
-use super::nodes::{self, Node};
+use super::nodes;
+use crate::os::machine::Cpus;
 
-/// Boost limits vary by core, so cores are of one kind while each has this share of the next one's speed.
+/// Boost clocks vary from core to core. In order of speed, two neighbours count as the same kind of core if the
+/// slower has at least this share of the faster one's speed.
 const SAME_KIND_SHARE: f64 = 0.9;
 /// The slowest kind of core is left out if it has less than this share of the best core's speed.
 const SLOW_SHARE: f64 = 0.8;
-/// The same where only one or two cores would remain, which seldom outrun all the rest.
+/// Replaces [`SLOW_SHARE`] where only one or two cores would remain, since so few seldom outrun all the rest.
 const SLOW_SHARE_BESIDE_FEW: f64 = 0.5;
 
-/// The CPUs that this process may use.
-#[derive(Clone, Debug)]
-pub struct Cpus {
-    default_threads: usize,
-    nodes: Vec<Node>,
-}
+/// Ranks the `allowed` CPUs, or those that the files list if none are given, and groups them by NUMA node.
+pub(super) fn read(root: &Path, allowed: &[usize], available_bytes: u64) -> Cpus {
+    let allowed = if allowed.is_empty() { &listed_as_allowed(root) } else { allowed };
+    let mut seen_cores = HashSet::new();
+    let (cores, other_threads): (Vec<usize>, Vec<usize>) =
+        allowed.iter().partition(|&&cpu| seen_cores.insert(core_of(root, cpu)));
+    let slow_cores = slow_among(root, &cores);
+    let fast_cores: Vec<usize> = cores.into_iter().filter(|cpu| !slow_cores.contains(cpu)).collect();
 
-impl Cpus {
-    /// One thread for each fast physical core, within the affinity mask and the CPU quota; at least 1.
-    pub fn default_threads(&self) -> usize {
-        self.default_threads
-    }
-
-    /// The NUMA nodes that have allowed CPUs; at least one.
-    pub fn nodes(&self) -> &[Node] {
-        &self.nodes
-    }
-
-    pub(super) fn read(root: &Path, allowed: &[usize], available_bytes: u64) -> Cpus {
-        let allowed = if allowed.is_empty() { &listed_as_allowed(root) } else { allowed };
-        let mut seen_cores = HashSet::new();
-        let (cores, other_threads): (Vec<usize>, Vec<usize>) =
-            allowed.iter().partition(|&&cpu| seen_cores.insert(core_of(root, cpu)));
-        let slow_cores = slow_among(root, &cores);
-        let fast_cores: Vec<usize> = cores.into_iter().filter(|cpu| !slow_cores.contains(cpu)).collect();
-
-        let default_threads = fast_cores.len().min(cgroup::cpu_quota(root).unwrap_or(usize::MAX)).max(1);
-        let ranked = [fast_cores, slow_cores, other_threads].concat();
-        Cpus { default_threads, nodes: nodes::read(root, ranked, available_bytes) }
-    }
+    let default_threads = fast_cores.len().min(cgroup::cpu_quota(root).unwrap_or(usize::MAX)).max(1);
+    let ranked = [fast_cores, slow_cores, other_threads].concat();
+    Cpus { default_threads, nodes: nodes::read(root, ranked, available_bytes) }
 }
 
 /// The allowed CPUs according to the files; at least one.
@@ -67,7 +51,8 @@ fn core_of(root: &Path, cpu: usize) -> usize {
     siblings.first().copied().unwrap_or(cpu)
 }
 
-/// Those of `cores` that would hold the others back, by the best evidence that there is. Never all of them.
+/// Those of `cores` that would hold the others back, judged by the best evidence that the kernel has. At least
+/// one core always remains.
 fn slow_among(root: &Path, cores: &[usize]) -> Vec<usize> {
     // Only Intel's hybrid processors have this list.
     let performance_cpus = read_list(root.join("sys/devices/cpu_core/cpus"));
@@ -90,7 +75,8 @@ fn top_slow_speed(mut speeds: Vec<u64>) -> Option<u64> {
     let is_below = |speed: u64, share: f64, other: u64| (speed as f64) < share * other as f64;
     speeds.sort_unstable();
     let last_slow = speeds.windows(2).position(|pair| is_below(pair[0], SAME_KIND_SHARE, pair[1]))?;
-    let (slow_speed, faster) = (speeds[last_slow], &speeds[last_slow + 1..]);
+    let slow_speed = speeds[last_slow];
+    let faster = &speeds[last_slow + 1..];
     let share = if faster.len() > 2 { SLOW_SHARE } else { SLOW_SHARE_BESIDE_FEW };
     is_below(slow_speed, share, *faster.last()?).then_some(slow_speed)
 }
@@ -98,7 +84,7 @@ fn top_slow_speed(mut speeds: Vec<u64>) -> Option<u64> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::os::made_up::Tree;
+    use crate::os::linux::fake_root::Tree;
 
     const CAPACITY: &str = "cpu_capacity";
     const FREQUENCY: &str = "cpufreq/cpuinfo_max_freq";
@@ -113,7 +99,7 @@ mod tests {
     }
 
     fn threads_and_order(tree: &Tree, allowed: &[usize]) -> (usize, Vec<usize>) {
-        let cpus = Cpus::read(tree.root(), allowed, 0);
+        let cpus = read(tree.root(), allowed, 0);
         (cpus.default_threads(), cpus.nodes()[0].cpus.clone())
     }
 
@@ -157,6 +143,7 @@ mod tests {
             describe(&tree, file, &speeds);
             let (default_threads, order) = threads_and_order(&tree, &[]);
             assert_eq!(default_threads, threads, "{kinds:?}");
+            assert_eq!(order.len(), speeds.len(), "{kinds:?}");
             let (used, spare) = order.split_at(threads);
             assert!(
                 used.iter().all(|&fast| spare.iter().all(|&slow| speeds[slow] < speeds[fast])),

@@ -1,4 +1,4 @@
-//! The small text formats of `/proc` and `/sys`. Whatever is missing or garbled reads as nothing.
+//! The small text formats of `/proc` and `/sys`. Whatever is missing or garbled reads as an empty text, an empty list or `None`.
 
 use std::path::Path;
 

@@ -1,0 +1,141 @@
+//! Files, paths and folders, where the standard library has no portable way.
+
+use std::ffi::{CString, OsString};
+use std::fs::{File, Metadata, Permissions};
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use super::check;
+use crate::os::path_variable;
+
+/// Reads and writes at a given offset, which several threads may do on one file at once.
+pub trait PositionalIo {
+    /// Returns how many bytes it read, which may be fewer than `buffer` holds.
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize>;
+    fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
+    fn write_all_at(&self, bytes: &[u8], offset: u64) -> io::Result<()>;
+}
+
+impl PositionalIo for File {
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        FileExt::read_at(self, buffer, offset)
+    }
+
+    fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        FileExt::read_exact_at(self, buffer, offset)
+    }
+
+    fn write_all_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        FileExt::write_all_at(self, bytes, offset)
+    }
+}
+
+/// Opens a file for reads that bypass the page cache.
+///
+/// Some file systems refuse that only later, when each read fails with [`io::ErrorKind::InvalidInput`].
+pub fn open_for_direct_reads(path: &Path) -> io::Result<File> {
+    File::options().read(true).custom_flags(libc::O_DIRECT).open(path)
+}
+
+/// Identifies a file, under whichever name it was reached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FileId {
+    device: u64,
+    inode: u64,
+}
+
+impl FileId {
+    pub fn of(file: &File) -> io::Result<Self> {
+        file.metadata().map(Self::from_metadata)
+    }
+
+    /// The id of the file that `path` leads to.
+    pub fn at(path: &Path) -> io::Result<Self> {
+        path.metadata().map(Self::from_metadata)
+    }
+
+    fn from_metadata(metadata: Metadata) -> Self {
+        Self { device: metadata.dev(), inode: metadata.ino() }
+    }
+}
+
+/// A number that is the same for all paths on one file system.
+pub fn volume_id(path: &Path) -> io::Result<u64> {
+    Ok(path.metadata()?.dev())
+}
+
+/// The bytes that an ordinary user may still write to the file system that holds `path`.
+#[allow(clippy::unnecessary_cast, reason = "the fields' widths differ between systems")]
+pub fn free_disk_bytes(path: &Path) -> io::Result<u64> {
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    let mut statistics = MaybeUninit::<libc::statvfs>::uninit();
+    // SAFETY: the path ends in a zero byte, and `statistics` has room for the answer.
+    check(unsafe { libc::statvfs(path.as_ptr(), statistics.as_mut_ptr()) })?;
+    // SAFETY: the call succeeded, so it filled the structure.
+    let statistics = unsafe { statistics.assume_init() };
+    Ok((statistics.f_bavail as u64).saturating_mul(statistics.f_frsize as u64))
+}
+
+/// Makes `link` a symbolic link to the file `target`.
+pub fn symlink_file(target: impl AsRef<Path>, link: impl AsRef<Path>) -> io::Result<()> {
+    std::os::unix::fs::symlink(target, link)
+}
+
+/// A path as bytes, even if it is not valid Unicode. The parts that are valid are in UTF-8.
+pub fn path_to_bytes(path: &Path) -> Vec<u8> {
+    path.as_os_str().as_bytes().to_vec()
+}
+
+/// Undoes [`path_to_bytes`].
+pub fn path_from_bytes(bytes: Vec<u8>) -> PathBuf {
+    OsString::from_vec(bytes).into()
+}
+
+pub fn home_folder() -> Option<PathBuf> {
+    path_variable("HOME")
+}
+
+/// Where the user's programs keep their caches, or `None` for a user with no home.
+pub fn user_cache_folder() -> Option<PathBuf> {
+    path_variable("XDG_CACHE_HOME").or_else(|| Some(home_folder()?.join(".cache")))
+}
+
+/// The error for a missing file or folder, in the system's own words.
+pub fn not_found_error() -> io::Error {
+    io::Error::from_raw_os_error(libc::ENOENT)
+}
+
+/// The permissions that [`File::create`] asks for, on a system where a temporary file gets stricter ones.
+pub fn new_file_permissions() -> Option<Permissions> {
+    Some(Permissions::from_mode(0o666))
+}
+
+/// A new file that has no name until it is given one, so that a killed process leaves nothing behind.
+pub struct UnnamedFile {
+    pub file: File,
+    /// The path of the file's descriptor, through which the file can be linked without privileges.
+    descriptor_path: String,
+}
+
+impl UnnamedFile {
+    /// `None` if the folder's file system has no such files, or if the file could not be named later.
+    pub fn create_in(folder: &Path) -> Option<Self> {
+        let file = File::options().write(true).custom_flags(libc::O_TMPFILE).open(folder).ok()?;
+        let descriptor_path = format!("/proc/self/fd/{}", file.as_raw_fd());
+        Path::new(&descriptor_path).exists().then_some(Self { file, descriptor_path })
+    }
+
+    /// Gives the file a name that is not yet taken.
+    pub fn link(&self, name: &Path) -> io::Result<()> {
+        let from = CString::new(self.descriptor_path.as_str())?;
+        let to = CString::new(name.as_os_str().as_bytes())?;
+        // SAFETY: both paths end in a zero byte, and the call only reads them.
+        check(unsafe {
+            libc::linkat(libc::AT_FDCWD, from.as_ptr(), libc::AT_FDCWD, to.as_ptr(), libc::AT_SYMLINK_FOLLOW)
+        })
+    }
+}

@@ -1,0 +1,164 @@
+//! The pages of this process's memory: their size, whether they are resident, locking, and their NUMA nodes.
+
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::LazyLock;
+
+use super::check;
+use super::process::{LOCK_LIMIT_HINT, lockable_bytes, system_value};
+use crate::os::align_outward;
+use crate::size::Size;
+
+/// The most pages that one system call is asked about, so that its answer fits on the stack.
+const BATCH_PAGES: usize = 1024;
+
+/// The size of a page of memory.
+pub fn page_bytes() -> u64 {
+    static BYTES: LazyLock<u64> =
+        LazyLock::new(|| system_value(libc::_SC_PAGESIZE).expect("the C library knows the page size"));
+    *BYTES
+}
+
+/// The size of a transparent huge page. It is what one page of 8-byte page table entries maps.
+pub fn huge_page_bytes() -> u64 {
+    page_bytes() * (page_bytes() / 8)
+}
+
+/// A run of at most [`BATCH_PAGES`] pages.
+#[derive(Debug, PartialEq, Eq)]
+struct Batch {
+    address: u64,
+    pages: usize,
+}
+
+/// The pages that hold `memory`, in batches.
+fn batches(memory: *const [u8], page_bytes: u64) -> impl Iterator<Item = Batch> {
+    let start = memory.addr() as u64;
+    let addresses = align_outward(start..start + memory.len() as u64, page_bytes);
+    let end = addresses.end;
+    addresses.step_by(BATCH_PAGES * page_bytes as usize).map(move |address| Batch {
+        address,
+        pages: BATCH_PAGES.min(((end - address) / page_bytes) as usize),
+    })
+}
+
+/// Whether every page of `bytes` is in RAM. It loads nothing.
+///
+/// For a mapped file this asks about the page cache, and the answer is right only where
+/// [`can_see_page_cache`](super::page_cache::can_see_page_cache) holds.
+pub fn is_in_memory(bytes: &[u8]) -> bool {
+    batches(bytes, page_bytes()).all(|Batch { address, pages }| {
+        let mut flags = [0u8; BATCH_PAGES];
+        // SAFETY: `flags` has a byte for each page, and the call does not touch the pages.
+        let status =
+            unsafe { libc::mincore(address as _, pages * page_bytes() as usize, flags.as_mut_ptr()) };
+        status == 0 && flags[..pages].iter().all(|flag| flag & 1 != 0)
+    })
+}
+
+/// Whether this process's page table maps every page of `bytes`, or `None` if the system will not say.
+///
+/// Unlike [`is_in_memory`], the answer is right for any user, but it misses cached pages that this process has not
+/// touched.
+pub fn is_in_page_table(bytes: &[u8]) -> Option<bool> {
+    const PRESENT: u64 = 1 << 63;
+    let table = std::fs::File::open("/proc/self/pagemap").ok()?;
+    for Batch { address, pages } in batches(bytes, page_bytes()) {
+        let entries = &mut [0u64; BATCH_PAGES][..pages];
+        let offset = address / page_bytes() * size_of::<u64>() as u64;
+        table.read_exact_at(bytemuck::cast_slice_mut(entries), offset).ok()?;
+        if entries.iter().any(|entry| entry & PRESENT == 0) {
+            return Some(false);
+        }
+    }
+    Some(true)
+}
+
+/// Keeps each page of `regions` in RAM from when it is first touched. If the system refuses, it warns and goes on.
+///
+/// Only the addresses are used, so reads into the regions may be under way.
+pub fn lock_in_memory(regions: &[*const [u8]]) {
+    for region in regions.iter().filter(|region| !region.is_empty()) {
+        // SAFETY: locking neither reads nor changes the contents, and an address that is not mapped is an error.
+        let result = check(unsafe { libc::mlock2(region.cast(), region.len(), libc::MLOCK_ONFAULT) });
+        if let Err(cause) = result {
+            let wanted_bytes: usize = regions.iter().map(|region| region.len()).sum();
+            let wanted = Size(wanted_bytes as u64);
+            let limit = lockable_bytes().map_or("unlimited".into(), |bytes| format!("{bytes} bytes"));
+            tracing::warn!(
+                "cannot lock {wanted_bytes} bytes ({wanted}) in RAM: {cause}. The limit is {limit}; \
+                 {LOCK_LIMIT_HINT}. Going on without the lock"
+            );
+            return;
+        }
+    }
+}
+
+/// Makes NUMA node `node` the first choice for the pages that this thread touches from now on.
+pub fn prefer_node(node: usize) -> io::Result<()> {
+    const MPOL_PREFERRED: usize = 1;
+    let mut mask = [0u64; 16];
+    *mask.get_mut(node / 64).ok_or(io::ErrorKind::InvalidInput)? = 1 << (node % 64);
+    // SAFETY: the kernel reads one bit fewer than the count that it is given, which makes exactly the whole mask.
+    check(unsafe {
+        libc::syscall(libc::SYS_set_mempolicy, MPOL_PREFERRED, mask.as_ptr(), mask.len() * 64 + 1)
+    })
+}
+
+/// Moves the pages that hold `bytes` to NUMA node `node`, unless they are there already.
+///
+/// `mbind` would split the mapping, and the kernel allows a process fewer mappings than a model has matrices.
+pub fn move_to_node(bytes: &[u8], node: usize) -> io::Result<()> {
+    const MPOL_MF_MOVE: usize = 2;
+    const THIS_PROCESS: usize = 0;
+    let page_bytes = page_bytes();
+    let nodes = [node as i32; BATCH_PAGES];
+    let mut statuses = [0i32; BATCH_PAGES];
+    for Batch { address, pages } in batches(bytes, page_bytes) {
+        let addresses: [usize; BATCH_PAGES] =
+            std::array::from_fn(|page| address as usize + page * page_bytes as usize);
+        // SAFETY: each of the three arrays has at least `pages` entries, and a page keeps its contents when it moves.
+        check(unsafe {
+            libc::syscall(
+                libc::SYS_move_pages,
+                THIS_PROCESS,
+                pages,
+                addresses.as_ptr(),
+                nodes.as_ptr(),
+                statuses.as_mut_ptr(),
+                MPOL_MF_MOVE,
+            )
+        })?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::os::AnonymousMemory;
+    use crate::size::KIB;
+
+    #[test]
+    fn batches_cover_the_memory_in_pages_of_any_size() {
+        for page_bytes in [4 * KIB, 16 * KIB, 64 * KIB] {
+            // It starts at the last byte of page 3, and ends with the first byte of page 1,028.
+            let start = std::ptr::without_provenance(4 * page_bytes as usize - 1);
+            let memory = std::ptr::slice_from_raw_parts(start, BATCH_PAGES * page_bytes as usize + 2);
+            let expected = [
+                Batch { address: 3 * page_bytes, pages: 1024 },
+                Batch { address: 1027 * page_bytes, pages: 2 },
+            ];
+            assert_eq!(Vec::from_iter(batches(memory, page_bytes)), expected);
+        }
+    }
+
+    #[test]
+    fn touching_one_byte_makes_exactly_one_page_resident() {
+        let page_bytes = page_bytes() as usize;
+        let mut memory = AnonymousMemory::new(2 * page_bytes, false).unwrap();
+        memory[0] = 1;
+        assert!(is_in_memory(&memory[..page_bytes]));
+        assert!(!is_in_memory(&memory[..page_bytes + 1]));
+    }
+}
