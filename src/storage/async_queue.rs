@@ -9,6 +9,7 @@ use crate::gguf::Extent;
 use crate::os::{self, AsyncReads};
 
 pub struct AsyncQueue {
+    /// It comes before `files`, so that the reads have finished when the files are closed.
     reads: AsyncReads,
     files: Arc<Files>,
     /// The operations in flight, by tag. `reads` has their buffers.

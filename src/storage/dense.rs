@@ -90,7 +90,7 @@ impl DenseWeights {
             };
             requests.push(ReadRequest::new(&[extent], destination));
         }
-        requests.sort_by_key(|request| request.extents[0]);
+        requests.sort_unstable_by_key(|request| request.extents[0]);
         let result = reader.read_all(&mut requests);
         for buffer in requests.into_iter().filter_map(ReadRequest::into_buffer) {
             copy.put_back(buffer);

@@ -216,11 +216,11 @@ impl Reader {
     fn fill_queue(&mut self) {
         while let Some(tag) = self.chunks.iter().position(Option::is_none) {
             let startable =
-                (0..self.pending.len()).filter(|&at| self.pending[at].extent_to_start().is_some());
-            let Some(index) = startable.min_by_key(|&at| self.pending[at].priority) else { return };
-            if self.pending[index].priority == Priority::Predicted
-                && self.in_flight_bytes >= PREFETCH_LIMIT_BYTES
-            {
+                self.pending.iter().enumerate().filter(|(_, pending)| pending.extent_to_start().is_some());
+            let Some((index, pending)) = startable.min_by_key(|(_, pending)| pending.priority) else {
+                return;
+            };
+            if pending.priority == Priority::Predicted && self.in_flight_bytes >= PREFETCH_LIMIT_BYTES {
                 return;
             }
             self.start_chunk(index, tag);
