@@ -5,18 +5,19 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+use super::remedy::explain;
 use super::terminal;
 use crate::backend::cpu;
-use crate::backend::gpu::cuda::{Absence, Card, Driver, KernelSpeed, Nvrtc, Trial};
+use crate::backend::gpu::{self, Card, KernelSpeed, PLATFORM, Trial};
 use crate::engine;
 use crate::error::{Result, fail};
-use crate::os::{self, Machine, Vendor};
+use crate::os::{self, Machine};
 use crate::settings::Settings;
 use crate::size::{GIB, MIB, Size};
 use crate::storage::{self, Files};
 use preheat_quant::TensorType;
 
-/// Below these, in bytes a second, something is probably amiss.
+/// Speeds in bytes a second. Below these, something is probably amiss.
 const SLOW_DISK: u64 = 500 * MIB;
 const SLOW_LINK: u64 = 5 * GIB;
 
@@ -93,7 +94,8 @@ impl Doctor {
     }
 
     fn examine_host(&mut self) -> Result<()> {
-        let (Machine { memory, cpus }, sets) = (Machine::detect(), cpu::instruction_sets());
+        let Machine { memory, cpus } = Machine::detect();
+        let sets = cpu::instruction_sets();
         let finding =
             format!("{} threads by default; kernels for {}", cpus.default_threads(), sets.join(", "));
         self.check(
@@ -122,17 +124,18 @@ impl Doctor {
 
         let limit = |bytes: Option<u64>| bytes.map_or("unlimited".into(), |bytes| Size(bytes).to_string());
         let is_ample = |bytes: Option<u64>| bytes.is_none_or(|bytes| bytes >= memory.available_bytes);
-        let (lockable, addresses) = (os::lockable_bytes(), os::address_space_left_bytes());
+        let lockable = os::lockable_bytes();
+        let addresses = os::address_space_left_bytes();
         self.check(
             "lockable memory",
             limit(lockable),
             is_ample(lockable),
-            "only --mlock needs more: raise it with `ulimit -l` or LimitMEMLOCK=",
+            &format!("only --mlock needs more: {}", os::LOCK_LIMIT_HINT),
         )?;
-        self.check("address space", limit(addresses), is_ample(addresses), "raise it with `ulimit -v`")?;
-        let refusal = storage::try_io_uring().err();
+        self.check("address space", limit(addresses), is_ample(addresses), os::ADDRESS_SPACE_HINT)?;
+        let refusal = os::try_async_reads().err();
         let finding = refusal.as_ref().map_or("available".into(), |cause| format!("refused ({cause})"));
-        self.check("io_uring", finding, refusal.is_none(), "pread takes its place, unless the container's seccomp profile and kernel.io_uring_disabled allow it")
+        self.check(os::ASYNC_READS_NAME, finding, refusal.is_none(), os::ASYNC_READS_HINT)
     }
 
     fn examine_disk(&mut self, model: Option<Files>) -> Result<()> {
@@ -167,55 +170,53 @@ impl Doctor {
     }
 
     fn examine_gpus(&mut self, kernels: bool) -> Result<()> {
-        let vendors = os::gpu_vendors();
-        if vendors.contains(&Vendor::Amd) {
-            self.say(
-                Verdict::Warning,
-                "AMD card",
-                "it is not used, since only NVIDIA cards are supported; preheat runs on the CPU without one"
-                    .into(),
-            )?;
+        if let Some(maker) = gpu::unsupported_maker() {
+            let finding = format!(
+                "it is not used, since only {} cards are supported; preheat runs on the CPU without one",
+                PLATFORM.maker()
+            );
+            self.say(Verdict::Warning, &format!("{maker} card"), finding)?;
         }
-        let driver = match Driver::get() {
+        let driver = match PLATFORM.driver() {
             Ok(driver) => driver,
             Err(absence) => {
-                let is_amiss = matches!(absence, Absence::Broken(_)) || vendors.contains(&Vendor::Nvidia);
-                return self.say(
-                    if is_amiss { Verdict::Warning } else { Verdict::Ok },
-                    "GPU driver",
-                    format!("CPU only. To use a GPU: {absence}"),
-                );
+                let is_amiss = absence.is_surprising || PLATFORM.machine_has_a_card();
+                let verdict = if is_amiss { Verdict::Warning } else { Verdict::Ok };
+                return self.say(verdict, "GPU driver", format!("CPU only. To use a GPU: {absence}"));
             }
         };
-        let (major, minor) = (driver.version / 1000, driver.version % 1000 / 10);
-        self.say(Verdict::Ok, "GPU driver", format!("for CUDA {major}.{minor}; cards: {}", driver.cards))?;
-        let nvrtc = match Nvrtc::find(major) {
-            Ok(nvrtc) => nvrtc,
-            Err(error) => return self.say(Verdict::Warning, "NVRTC", error.to_string()),
+        self.say(Verdict::Ok, "GPU driver", format!("for {}; cards: {}", driver.version, driver.cards))?;
+        let runtime = match PLATFORM.runtime() {
+            Ok(runtime) => runtime,
+            Err(error) => return self.say(Verdict::Warning, PLATFORM.compiler_name(), explain(&error)),
         };
-        self.say(
-            Verdict::Ok,
-            "NVRTC",
-            format!("{}.{}, {}", nvrtc.version.0, nvrtc.version.1, nvrtc.path.display()),
-        )?;
+        for compiler in runtime.compilers() {
+            self.say(Verdict::Ok, PLATFORM.compiler_name(), compiler)?;
+        }
 
         let types = TensorType::supported().collect();
         for ordinal in 0..driver.cards {
-            let name = format!("CUDA{ordinal}");
-            match Card::open(driver, ordinal, &nvrtc, &types) {
-                Ok(card) => self
-                    .examine_card(&name, &Arc::new(card), kernels)
-                    .or_else(|error| self.say(Verdict::Failed, &name, error.to_string())),
-                Err(error) => self.say(Verdict::Warning, &name, error.to_string()),
-            }?;
+            let name = PLATFORM.device_name(ordinal);
+            match Card::open(&*runtime, ordinal, &types) {
+                Ok(card) => {
+                    if let Err(error) = self.examine_card(&Arc::new(card), kernels) {
+                        self.say(Verdict::Failed, &name, explain(&error))?;
+                    }
+                }
+                Err(error) => self.say(Verdict::Warning, &name, explain(&error))?,
+            }
         }
         Ok(())
     }
 
-    fn examine_card(&mut self, name: &str, card: &Arc<Card>, kernels: bool) -> Result<()> {
-        let (facts, free, total) = (&card.facts, Size(card.free_bytes), Size(card.total_bytes));
-        let finding = format!("{}, sm_{}, {free} of {total} free", facts.name, facts.capability);
-        self.check(name, finding, free.0 >= total.0 / 2, "nvidia-smi shows what holds the rest")?;
+    fn examine_card(&mut self, card: &Arc<Card>, kernels: bool) -> Result<()> {
+        let name = card.name();
+        let facts = &card.facts;
+        let free = Size(card.free_bytes);
+        let total = Size(card.total_bytes);
+        let finding = format!("{}, {}, {free} of {total} free", facts.name, facts.architecture);
+        let remedy = format!("{} shows what holds the rest", PLATFORM.monitor());
+        self.check(name, finding, free.0 >= total.0 / 2, &remedy)?;
         let mut trial = Trial::new(card)?;
         let finding =
             format!("passed, {} tensor cores", if trial.uses_tensor_cores() { "with" } else { "without" });
@@ -223,7 +224,7 @@ impl Doctor {
             &format!("{name} self-test"),
             finding,
             trial.uses_tensor_cores() == card.has_tensor_cores(),
-            "they give wrong results, so update the driver and NVRTC",
+            &format!("they give wrong results, so update the driver and {}", PLATFORM.compiler_name()),
         )?;
         let link = Size(trial.link_speed()? as u64);
         self.check(
@@ -233,9 +234,10 @@ impl Doctor {
             "see that the card is in a slot with 8 or 16 lanes",
         )?;
 
-        for KernelSpeed { name: kernel, bytes_per_second, products_per_second } in
-            if kernels { trial.kernel_speeds()? } else { Vec::new() }
-        {
+        if !kernels {
+            return Ok(());
+        }
+        for KernelSpeed { name: kernel, bytes_per_second, products_per_second } in trial.kernel_speeds()? {
             let speed = match bytes_per_second {
                 Some(speed) => format!(
                     "{:.1} GB/s, {} of the peak of {:.0}",

@@ -4,6 +4,7 @@ use clap::{Args, ValueEnum};
 use regex_automata::meta::Regex;
 
 use super::flags::from_one_to;
+use crate::backend::gpu::PLATFORM;
 use crate::settings::{GpuSettings, Override};
 use crate::size::Size;
 
@@ -16,7 +17,7 @@ enum SplitMode {
     Layer,
 }
 
-/// A flag's whole value. Repeating the flag replaces it.
+/// A list that clap takes as one value, so that repeating the flag replaces the list and does not add to it.
 #[derive(Clone)]
 struct List<T>(Vec<T>);
 
@@ -24,18 +25,26 @@ fn list<T>(text: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<List
     text.split([',', '/']).map(|part| parse(part.trim())).collect::<Result<_, _>>().map(List)
 }
 
-fn ordinal(name: &str) -> Option<usize> {
-    name.to_ascii_uppercase().strip_prefix("CUDA")?.parse().ok()
+/// Whether a device name means the host: the CPU, or llama.cpp's name for page-locked memory.
+fn is_host(device: &str) -> bool {
+    device.eq_ignore_ascii_case("CPU") || device.eq_ignore_ascii_case(&format!("{}_Host", PLATFORM.name()))
 }
 
+fn example_devices() -> String {
+    [0, 1].map(|ordinal| PLATFORM.device_name(ordinal)).join(",")
+}
+
+/// The ordinals in a list of device names.
 pub fn devices(text: &str) -> Result<Vec<usize>, String> {
     let one = |name: &str| {
-        ordinal(name)
-            .ok_or("preheat runs on NVIDIA cards; name them as in CUDA0,CUDA1, or use -dev none".into())
+        PLATFORM.parse_device_name(name).ok_or_else(|| {
+            let example = example_devices();
+            format!("preheat runs on {} cards; name them as in {example}, or use -dev none", PLATFORM.maker())
+        })
     };
     let ordinals = if text.eq_ignore_ascii_case("none") { Vec::new() } else { list(text, one)?.0 };
     match (1..ordinals.len()).find(|&at| ordinals[..at].contains(&ordinals[at])) {
-        Some(at) => Err(format!("CUDA{} is named twice", ordinals[at])),
+        Some(at) => Err(format!("{} is named twice", PLATFORM.device_name(ordinals[at]))),
         None => Ok(ordinals),
     }
 }
@@ -64,36 +73,37 @@ pub fn layers(text: &str) -> Result<usize, String> {
     }
 }
 
-/// A comma ends a rule only after its device, so a pattern may hold one.
+/// Parses rules of the form `PATTERN=DEVICE`. Only a comma after a device ends a rule, so a pattern may hold commas.
 fn overrides(mut text: &str) -> Result<List<Override>, String> {
+    let example = PLATFORM.device_name(0);
     let mut rules = Vec::new();
     while !text.is_empty() {
         let (pattern, rest) = text
             .split_once('=')
-            .ok_or(format!("`{text}` names no device; write PATTERN=CPU or PATTERN=CUDA0"))?;
+            .ok_or(format!("`{text}` names no device; write PATTERN=CPU or PATTERN={example}"))?;
         let (device, rest) = rest.split_once(',').unwrap_or((rest, ""));
-        if ordinal(device).is_none() && !["CPU", "CUDA_HOST"].contains(&&*device.to_ascii_uppercase()) {
-            return Err(format!("`{device}` is not a device; use CPU, or a card as in CUDA0"));
+        let ordinal = PLATFORM.parse_device_name(device);
+        if ordinal.is_none() && !is_host(device) {
+            return Err(format!("`{device}` is not a device; use CPU, or a card as in {example}"));
         }
         let compiled = Regex::new(pattern).map_err(|error| {
             let cause = error.syntax_error().map_or(error.to_string(), ToString::to_string);
             format!("`{pattern}` is not a pattern that preheat reads: {cause}")
         })?;
-        rules.push(Override {
-            text: format!("{pattern}={device}"),
-            pattern: compiled,
-            ordinal: ordinal(device),
-        });
+        rules.push(Override { text: format!("{pattern}={device}"), pattern: compiled, ordinal });
         text = rest;
     }
     Ok(List(rules))
 }
 
+fn device_help() -> String {
+    format!("The GPUs to use, as in {}, or none (also -dev) [default: all]", example_devices())
+}
+
 #[derive(Args)]
 #[command(next_help_heading = "GPUs")]
 pub struct GpuFlags {
-    /// The GPUs to use, as in CUDA0,CUDA1, or none (also -dev) [default: all]
-    #[arg(long, value_name = "LIST", value_parser = |text: &str| devices(text).map(List))]
+    #[arg(long, value_name = "LIST", help = device_help(), value_parser = |text: &str| devices(text).map(List))]
     device: Option<List<usize>>,
     /// A hard cap on what is allocated on each GPU [default: what is free, less a margin]
     #[arg(long, value_name = "SIZE[,SIZE…]", value_parser = sizes)]
@@ -122,7 +132,7 @@ pub struct GpuFlags {
     /// Keep all experts off the GPUs (also -cmoe)
     #[arg(long)]
     cpu_moe: bool,
-    /// Keep those of the first N layers off (also -ncmoe)
+    /// Keep the experts of the first N layers off the GPUs (also -ncmoe)
     #[arg(long, value_name = "N", default_value_t = 0, hide_default_value = true)]
     n_cpu_moe: usize,
     /// In prefill, upload an expert that has so many tokens [default: from the measured speeds]

@@ -1,8 +1,10 @@
-//! What `-ngl`, `-ot`, `--cpu-moe` and `--n-cpu-moe` allow each stage and each layer's experts.
+//! Where the user allows each stage and each layer's experts to go: by tensor overrides, by a limit on the layers
+//! on GPUs, and by keeping experts on the CPU.
 
 use super::cards::Cards;
 use crate::backend::Device;
-use crate::error::{Result, fail};
+use crate::backend::gpu::PLATFORM;
+use crate::error::{GpuCause, Result, notice};
 use crate::gguf::Gguf;
 use crate::model::Stage;
 use crate::residency::ExpertTable;
@@ -29,8 +31,11 @@ impl Rules {
         let mut targets = Vec::new();
         for Override { text, ordinal, .. } in &settings.overrides {
             let card = cards.budgets.iter().position(|card| Some(card.ordinal) == *ordinal);
-            if let (Some(ordinal), None) = (ordinal, card) {
-                fail!(Input, "-ot {text} names CUDA{ordinal}, which is not in use; choose another, or CPU");
+            if let Some(ordinal) = *ordinal
+                && card.is_none()
+            {
+                let device = PLATFORM.device_name(ordinal);
+                return Err(GpuCause::OverrideOnUnusedCard { rule: text.clone(), device }.into());
             }
             targets.push(card.map_or(Device::Cpu, Device::Gpu));
         }
@@ -44,10 +49,7 @@ impl Rules {
         for rule in &settings.overrides {
             let matches_experts = table.layers.iter().any(|layer| is_match(rule, &names_of(layer.block)));
             if !matches_experts && !gguf.tensors().iter().any(|tensor| rule.pattern.is_match(&tensor.name)) {
-                tracing::warn!(
-                    "-ot {} matches no tensor; `preheat inspect --tensors` lists their names",
-                    rule.text
-                );
+                notice(GpuCause::OverrideMatchesNothing { rule: rule.text.clone() });
             }
         }
 
@@ -61,7 +63,7 @@ impl Rules {
         let first_on_gpu = (blocks + 1).saturating_sub(settings.layers.unwrap_or(usize::MAX));
         let stage_rule = |stage: &Stage| {
             let asked = speculation.head.filter(|_| stage.is_draft).and_then(|head| head.may_use_gpu);
-            // The MTP block has the number after the last, and so goes with the head.
+            // The MTP block is numbered after the last block, so by default it goes where the head goes.
             let may_use_gpu = asked.unwrap_or(stage.block.unwrap_or(blocks) >= first_on_gpu);
             target_of(&stage.matrices).or((!may_use_gpu).then_some(Device::Cpu))
         };

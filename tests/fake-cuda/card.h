@@ -11,7 +11,9 @@ struct CardCounts {
     size_t allocations = 0;
     size_t allocations_after_first_launch = 0;
     size_t launches = 0;
-    std::map<std::string, size_t> kernels;
+    // By kernel: its launches, and the most blocks along x that one of them had.
+    std::map<std::string, size_t> kernels, widest_grids;
+    size_t occupancy_queries = 0;
     size_t bytes_uploaded = 0;
     size_t bytes_downloaded = 0;
 };

@@ -219,7 +219,8 @@ Status cuMemAlloc_v2(uintptr_t* address, size_t bytes) {
     return call(__func__, [&] {
         Card& card = state.card();
         require(bytes > 0, ERROR_INVALID_VALUE, "the size is zero");
-        card.require_room(bytes);
+        // A real driver cannot hand out all that it calls free either.
+        card.require_room(bytes + card.overhead_bytes());
         *address = card.memory.allocate(bytes);
         CardCounts& counts = card.counts;
         counts.peak_bytes = std::max(counts.peak_bytes, card.memory.allocated_bytes());
@@ -233,7 +234,7 @@ Status cuMemFree_v2(uintptr_t address) {
         Card& card = state.card();
         require(card.memory.starts_allocation(address), ERROR_INVALID_VALUE,
                 "no allocation of this card starts there");
-        state.scheduler.force(card);
+        // The real call may wait for the card, but need not. Pending work that uses the memory will fail.
         card.memory.free(address);
         card.require_healthy();
     });
@@ -245,8 +246,7 @@ Status cuMemHostRegister_v2(uintptr_t address, size_t bytes, unsigned flags) {
 
 Status cuMemHostUnregister(uintptr_t address) {
     return call(__func__, [&] {
-        // The memory may be unmapped next, even after an error, so no card may still have a copy to make.
-        for (const Card& card : state.cards) state.scheduler.force(card);
+        // This waits for no card. A pending copy that uses the memory will fail.
         state.card();
         state.host_memory.remove(address);
     });
@@ -261,9 +261,15 @@ Status cuMemcpyHtoDAsync_v2(uintptr_t target, const char* source, size_t bytes, 
         bool pinned = state.host_memory.is_pinned(source, bytes, card);
         card.counts.bytes_uploaded += bytes;
         auto upload = [&card, target, bytes](const char* from) {
+            card.require_holds(target, bytes);
             card.memory.with_range(target, bytes, [&](void* to) { std::memcpy(to, from, bytes); });
         };
-        if (pinned) return state.scheduler.submit(stream, [=] { upload(source); });
+        if (pinned) {
+            return state.scheduler.submit(stream, [=, &card] {
+                state.host_memory.require_still_pinned(source, bytes, card);
+                upload(source);
+            });
+        }
 
         stream.staged_bytes += bytes;
         state.scheduler.submit(stream, [&stream, upload, snapshot = std::string(source, bytes)] {
@@ -283,6 +289,8 @@ Status cuMemcpyDtoHAsync_v2(void* target, uintptr_t source, size_t bytes, Handle
         bool pinned = state.host_memory.is_pinned(target, bytes, card);
         card.counts.bytes_downloaded += bytes;
         state.scheduler.submit(stream, [=, &card] {
+            card.require_holds(source, bytes);
+            if (pinned) state.host_memory.require_still_pinned(target, bytes, card);
             card.memory.with_range(source, bytes, [&](void* from) { std::memcpy(target, from, bytes); });
         });
         if (!pinned) state.synchronize(stream, card);
@@ -297,6 +305,7 @@ Status cuMemsetD32Async(uintptr_t target, uint32_t value, size_t words, Handle s
         require(target % 4 == 0 && words <= SIZE_MAX / 4, ERROR_INVALID_VALUE, "not a range of words");
         card.require_holds(target, 4 * words);
         state.scheduler.submit(stream, [=, &card] {
+            card.require_holds(target, 4 * words);
             card.memory.with_range(target, 4 * words,
                                    [&](void* to) { std::fill_n(static_cast<uint32_t*>(to), words, value); });
         });
@@ -339,6 +348,19 @@ Status cuModuleGetFunction(Handle* function, Handle module_handle, const char* n
     });
 }
 
+Status cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Handle function, int threads,
+                                                   size_t dynamic_shared_bytes) {
+    return call(__func__, [&] {
+        Card& card = state.card();
+        const Kernel& kernel = state.functions.find_on(card, function).kernel;
+        require(threads > 0, ERROR_INVALID_VALUE, "a block has no threads");
+        bool can_launch =
+            static_cast<unsigned>(threads) <= kernel.max_threads && dynamic_shared_bytes <= MAX_SHARED_BYTES;
+        *blocks = can_launch ? settings().occupancy : 0;
+        ++card.counts.occupancy_queries;
+    });
+}
+
 Status cuLaunchKernel(Handle function_handle, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                       unsigned block_x, unsigned block_y, unsigned block_z, unsigned dynamic_shared_bytes,
                       Handle stream_handle, void** parameters, void** extra) {
@@ -359,6 +381,8 @@ Status cuLaunchKernel(Handle function_handle, unsigned grid_x, unsigned grid_y, 
         stream.has_launched = state.thread().has_launched = true;
         ++stream.card.counts.launches;
         ++stream.card.counts.kernels[function.name];
+        size_t& widest = stream.card.counts.widest_grids[function.name];
+        widest = std::max<size_t>(widest, grid_x);
     });
 }
 

@@ -10,18 +10,22 @@ class HostMemory {
     size_t peak_bytes = 0;
     // All the registrations that succeeded.
     size_t chunks = 0;
+    // What was not yet resident of those. The calling thread faults it in, and so decides its NUMA node.
+    size_t absent_bytes = 0;
 
     void add(uintptr_t address, size_t bytes, unsigned flags, const Card& card) {
         require(address != 0 && bytes != 0 && flags <= ALL_FLAGS, ERROR_INVALID_VALUE, "a bad argument");
         require(overlapping(address, bytes) == registrations.end(), ERROR_HOST_MEMORY_ALREADY_REGISTERED,
                 "the range overlaps a registered one");
         require(bytes <= settings().pin_limit_bytes - total_bytes, ERROR_OUT_OF_MEMORY);
+        size_t absent = count_absent_bytes(address, bytes);
         require(fault_in(address, bytes, flags & READ_ONLY), ERROR_INVALID_VALUE,
                 "the range is not mapped, or is read-only without the flag for that");
         registrations[address] = {bytes, &card, (flags & PORTABLE) != 0};
         total_bytes += bytes;
         peak_bytes = std::max(peak_bytes, total_bytes);
         ++chunks;
+        absent_bytes += absent;
     }
 
     void remove(uintptr_t address) {
@@ -49,6 +53,12 @@ class HostMemory {
         return found->second.portable || found->second.owner == &card;
     }
 
+    // For the moment when a copy runs whose range was page-locked when it was submitted.
+    void require_still_pinned(const void* start, size_t bytes, const Card& card) const {
+        require(is_pinned(start, bytes, card), ERROR_ILLEGAL_ADDRESS,
+                "host memory was unregistered while a copy that uses it was pending");
+    }
+
   private:
     static constexpr unsigned PORTABLE = 1, READ_ONLY = 8, ALL_FLAGS = 15;
 
@@ -58,6 +68,13 @@ class HostMemory {
         bool portable;
     };
     using Registrations = std::map<uintptr_t, Registration>;
+
+    static size_t count_absent_bytes(uintptr_t address, size_t bytes) {
+        size_t offset = address % PAGE_BYTES;
+        std::vector<unsigned char> pages(round_up(offset + bytes, PAGE_BYTES) / PAGE_BYTES);
+        if (mincore(reinterpret_cast<void*>(address - offset), offset + bytes, pages.data()) != 0) return bytes;
+        return PAGE_BYTES * std::ranges::count_if(pages, [](unsigned char page) { return (page & 1) == 0; });
+    }
 
     // Locking pages makes them resident. Linux before 5.14 cannot do just that, and there anything passes.
     static bool fault_in(uintptr_t address, size_t bytes, bool read_only) {

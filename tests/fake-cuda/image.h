@@ -1,4 +1,4 @@
-// The fake CUBIN, which the fake NVRTC writes and the driver loads: a header, then a shared object.
+// The fake CUBIN or PTX, which the fake NVRTC writes and the driver loads: a header, then a shared object.
 #pragma once
 
 #include <cstdint>
@@ -12,6 +12,8 @@ constexpr char IMAGE_MAGIC[32] = "fake CUBIN " BUILD_ID;
 struct ImageHeader {
     char magic[sizeof IMAGE_MAGIC];
     uint64_t capability;
+    // PTX loads on any later card, and a CUBIN only on later ones of the same major capability.
+    uint64_t is_ptx;
     uint64_t object_bytes;
     uint64_t object_hash;
 };

@@ -41,7 +41,7 @@ class Module {
         require(hash_bytes(object) == header.object_hash, ERROR_INVALID_IMAGE);
 
         long capability = header.capability;
-        require(capability / 10 == card.capability / 10 && capability <= card.capability,
+        require(capability <= card.capability && (header.is_ptx || capability / 10 == card.capability / 10),
                 ERROR_NO_BINARY_FOR_GPU, "the image was compiled for another compute capability");
 
         library.reset(dlopen(("/proc/self/fd/" + std::to_string(descriptor)).c_str(), RTLD_NOW));

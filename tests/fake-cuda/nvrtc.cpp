@@ -1,5 +1,9 @@
 // A test double of NVRTC. It compiles a program with the host's C++ compiler, after prelude.h and with its
-// own ptx.cuh, to a shared object that only the fake driver can load. It keeps the objects beside itself.
+// own ptx.cuh, to a shared object that only the fake driver can load. It keeps the objects in its build folder.
+//
+// A test can make copies of the library that differ from each other, by putting files beside them:
+//   architectures  the compute capabilities that the copy knows, such as 75,86
+//   broken         if this exists, every compilation fails
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <spawn.h>
@@ -41,7 +45,8 @@ struct Program {
     // The program and its headers, by name.
     std::map<std::string, std::string> files;
     std::string log;
-    std::string image;
+    // Only one of these is made.
+    std::string cubin, ptx;
 };
 
 struct Options {
@@ -73,6 +78,29 @@ bool take_prefix(std::string& text, std::initializer_list<std::string_view> pref
     return false;
 }
 
+std::string read_file(const fs::path& path) {
+    std::ifstream file(path, std::ios::binary);
+    if (!file) throw Failure{INTERNAL_ERROR, "fake NVRTC: cannot read " + path.string()};
+    std::ostringstream contents;
+    contents << file.rdbuf();
+    return contents.str();
+}
+
+// Where this copy of the library lies.
+fs::path own_folder() {
+    Dl_info library;
+    dladdr(reinterpret_cast<void*>(own_folder), &library);
+    return fs::absolute(library.dli_fname).parent_path();
+}
+
+std::vector<int> known_architectures() {
+    fs::path path = own_folder() / "architectures";
+    std::string list = fs::exists(path) ? read_file(path) : "50,52,60,61,70,75,80,86,89,90,100,120";
+    std::vector<int> architectures;
+    for (const std::string& entry : split(list, ',')) architectures.push_back(parse_count(entry));
+    return architectures;
+}
+
 Options parse_options(int count, const char* const* texts) {
     Options options;
     for (int index = 0; index < count; ++index) {
@@ -80,7 +108,9 @@ Options parse_options(int count, const char* const* texts) {
         bool known = true;
         if (take_prefix(text, {"--gpu-architecture=", "-arch="})) {
             options.makes_cubin = text.starts_with("sm_");
-            known = take_prefix(text, {"sm_", "compute_"}) && (options.capability = parse_count(text)) >= 50;
+            known = take_prefix(text, {"sm_", "compute_"});
+            options.capability = parse_count(text);
+            known = known && std::ranges::count(known_architectures(), options.capability) > 0;
         } else if (take_prefix(text, {"--std=", "-std="})) {
             options.flags.push_back("-std=" + text);
         } else if (take_prefix(text, {"--define-macro=", "-D"})) {
@@ -97,19 +127,7 @@ Options parse_options(int count, const char* const* texts) {
     return options;
 }
 
-fs::path build_folder() {
-    Dl_info library;
-    dladdr(reinterpret_cast<void*>(build_folder), &library);
-    return fs::absolute(library.dli_fname).parent_path();
-}
-
-std::string read_file(const fs::path& path) {
-    std::ifstream file(path, std::ios::binary);
-    if (!file) throw Failure{INTERNAL_ERROR, "fake NVRTC: cannot read " + path.string()};
-    std::ostringstream contents;
-    contents << file.rdbuf();
-    return contents.str();
-}
+fs::path build_folder() { return BUILD_FOLDER; }
 
 void write_file(const fs::path& path, const std::string& contents) {
     fs::create_directories(path.parent_path());
@@ -195,6 +213,7 @@ void widen_types(std::string& source) {
 }
 
 void compile(Program& program, Options options) {
+    if (fs::exists(own_folder() / "broken")) throw Failure{INTERNAL_ERROR, "fake NVRTC: this copy is broken"};
     widen_types(program.files[program.name]);
     if (program.files.contains("ptx.cuh")) program.files["ptx.cuh"] = read_file(build_folder() / "ptx.cuh");
     // Unless the source asks for the architecture, one object serves them all.
@@ -203,10 +222,12 @@ void compile(Program& program, Options options) {
         options.flags.push_back("-D__CUDA_ARCH__=" + std::to_string(options.capability * 10));
     }
     std::string object = build_object(program, options.flags);
-    if (!options.makes_cubin) return;
-    ImageHeader header = {{}, static_cast<uint64_t>(options.capability), object.size(), hash_bytes(object)};
+    ImageHeader header = {
+        {}, static_cast<uint64_t>(options.capability), !options.makes_cubin, object.size(), hash_bytes(object)};
     std::memcpy(header.magic, IMAGE_MAGIC, sizeof header.magic);
-    program.image = std::string(reinterpret_cast<const char*>(&header), sizeof header) + object;
+    std::string image = std::string(reinterpret_cast<const char*>(&header), sizeof header) + object;
+    if (options.makes_cubin) program.cubin = image;
+    else program.ptx = image + '\0';
 }
 
 // The files are written under their names, which must not lead out of the folder.
@@ -228,8 +249,18 @@ extern "C" {
 
 // The minor version changes with these sources, so a cache of CUBINs that is keyed by it is never stale.
 Result nvrtcVersion(int* major, int* minor) {
-    *major = 0;
+    *major = 12;
     *minor = hash_bytes(BUILD_ID) % 1'000'000'000;
+    return SUCCESS;
+}
+
+Result nvrtcGetNumSupportedArchs(int* count) {
+    *count = known_architectures().size();
+    return SUCCESS;
+}
+
+Result nvrtcGetSupportedArchs(int* architectures) {
+    std::ranges::copy(known_architectures(), architectures);
     return SUCCESS;
 }
 
@@ -272,7 +303,8 @@ Result nvrtcDestroyProgram(Program** program) {
 Result nvrtcCompileProgram(Program* program, int option_count, const char* const* options) {
     if (!program) return INVALID_PROGRAM;
     program->log.clear();
-    program->image.clear();
+    program->cubin.clear();
+    program->ptx.clear();
     try {
         compile(*program, parse_options(option_count, options));
         return SUCCESS;
@@ -295,11 +327,20 @@ Result nvrtcGetProgramLog(Program* program, char* log) {
 }
 
 Result nvrtcGetCUBINSize(Program* program, size_t* bytes) {
-    return with_program(program, bytes, [&] { *bytes = program->image.size(); });
+    return with_program(program, bytes, [&] { *bytes = program->cubin.size(); });
 }
 
 Result nvrtcGetCUBIN(Program* program, char* image) {
-    return with_program(program, image, [&] { std::ranges::copy(program->image, image); });
+    return with_program(program, image, [&] { std::ranges::copy(program->cubin, image); });
+}
+
+// The size counts the final NUL.
+Result nvrtcGetPTXSize(Program* program, size_t* bytes) {
+    return with_program(program, bytes, [&] { *bytes = program->ptx.size(); });
+}
+
+Result nvrtcGetPTX(Program* program, char* image) {
+    return with_program(program, image, [&] { std::ranges::copy(program->ptx, image); });
 }
 
 }  // extern "C"

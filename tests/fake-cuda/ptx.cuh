@@ -1,4 +1,4 @@
-// Stands in for kernels/ptx.cuh, which says what each of these means.
+// Stands in for kernels/gpu/cuda/ptx.cuh, which says what each of these means.
 #pragma once
 
 // The second macro is there so that a `name` which is itself a macro expands before it is pasted.

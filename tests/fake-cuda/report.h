@@ -5,18 +5,25 @@
 
 namespace fake {
 
+inline void write_by_kernel(FILE* file, const char* key, const std::map<std::string, size_t>& counts) {
+    std::fprintf(file, R"("%s":{)", key);
+    const char* separator = "";
+    for (const auto& [name, count] : counts) {
+        std::fprintf(file, R"(%s"%s":%zu)", separator, name.c_str(), count);
+        separator = ",";
+    }
+    std::fputs("},", file);
+}
+
 inline void write_card(FILE* file, const CardCounts& counts) {
     std::fprintf(file,
                  R"({"opened":%s,"peak_bytes":%zu,"allocations":%zu,"allocations_after_first_launch":%zu,)"
-                 R"("launches":%zu,"kernels":{)",
+                 R"("launches":%zu,"occupancy_queries":%zu,)",
                  counts.opened ? "true" : "false", counts.peak_bytes, counts.allocations,
-                 counts.allocations_after_first_launch, counts.launches);
-    const char* separator = "";
-    for (const auto& [name, launches] : counts.kernels) {
-        std::fprintf(file, R"(%s"%s":%zu)", separator, name.c_str(), launches);
-        separator = ",";
-    }
-    std::fprintf(file, R"(},"bytes_uploaded":%zu,"bytes_downloaded":%zu})", counts.bytes_uploaded,
+                 counts.allocations_after_first_launch, counts.launches, counts.occupancy_queries);
+    write_by_kernel(file, "kernels", counts.kernels);
+    write_by_kernel(file, "widest_grids", counts.widest_grids);
+    std::fprintf(file, R"("bytes_uploaded":%zu,"bytes_downloaded":%zu})", counts.bytes_uploaded,
                  counts.bytes_downloaded);
 }
 
@@ -32,9 +39,10 @@ inline void write_counts(FILE* file) {
     }
     std::fprintf(file,
                  R"(],"host_synchronizations":%zu,"background_synchronizations":%zu,)"
-                 R"("pinned_peak_bytes":%zu,"pinned_chunks":%zu})"
+                 R"("pinned_peak_bytes":%zu,"pinned_chunks":%zu,"pinned_absent_bytes":%zu})"
                  "\n",
-                 host, background, state.host_memory.peak_bytes, state.host_memory.chunks);
+                 host, background, state.host_memory.peak_bytes, state.host_memory.chunks,
+                 state.host_memory.absent_bytes);
 }
 
 // Arranges for the report to be written when this process exits, and not when a fork of it does.

@@ -85,6 +85,7 @@ struct Settings {
     std::vector<size_t> taken_bytes = Variable{"FAKE_CUDA_TAKEN"}.sizes();
     std::vector<long> capabilities = Variable{"FAKE_CUDA_CAPABILITY"}.counts();
     size_t pin_limit_bytes = SIZE_MAX;
+    long occupancy = 3;
     Schedule schedule = Variable{"FAKE_CUDA_SCHEDULE"}.choice<Schedule>({"laziest", "newest-first"});
     Plant plant = Variable{"FAKE_CUDA_PLANT"}.choice<Plant>(
         {"none", "missing-wait", "early-reuse", "missing-barrier", "wrong-mma"});
@@ -98,6 +99,7 @@ struct Settings {
         long last_capability = capabilities.empty() ? 86 : capabilities.back();
         capabilities.resize(card_bytes.size(), last_capability);
         for (size_t bytes : Variable{"FAKE_CUDA_PIN_LIMIT"}.sizes()) pin_limit_bytes = bytes;
+        for (long blocks : Variable{"FAKE_CUDA_OCCUPANCY"}.counts()) occupancy = blocks;
 
         Variable failure{"FAKE_CUDA_FAIL"};
         if (failure.value.empty()) return;

@@ -1,49 +1,87 @@
-//! An open card with its kernels loaded, which is when its free memory is worth asking about.
+//! An open card with its kernels loaded. Only then does its free memory say what is left for a model.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 
+use super::PLATFORM;
 use super::compute::kernels;
-use super::cuda::{Nvrtc, cubin};
-use super::driver::{Context, Driver, Facts, Function, Module};
-use crate::error::{Result, fail};
+use super::driver::{Context, Function};
+use super::platform::{Facts, Runtime};
+use crate::error::Result;
 use preheat_quant::TensorType;
 
-/// The first with `dp4a`.
-const OLDEST_CAPABILITY: u32 = 61;
+/// The driver is asked for a kernel's occupancy once for each step of shared memory, up to the 48 KiB of a block.
+const SHARED_STEP_BYTES: usize = 1024;
+const SHARED_STEPS: usize = 48 + 1;
 
 #[derive(Debug)]
 pub struct Card {
     pub facts: Facts,
     pub free_bytes: u64,
     pub total_bytes: u64,
+    name: String,
+    ordinal: usize,
     pub(super) context: Arc<Context>,
-    /// The types that its kernels were compiled for.
+    /// The tensor types that its kernels were compiled for.
     pub(super) types: BTreeSet<TensorType>,
     /// In the order of [`kernels::NAMES`].
     pub(super) functions: Vec<Function>,
-    _module: Module,
+    /// The driver's answers, by kernel and by step of shared memory. Each has the threads that were asked about in
+    /// its upper 16 bits and the blocks in its lower 16, or is 0 if the driver has not been asked.
+    occupancies: Vec<[AtomicU32; SHARED_STEPS]>,
 }
 
 impl Card {
-    pub fn open(driver: Driver, ordinal: usize, nvrtc: &Nvrtc, types: &BTreeSet<TensorType>) -> Result<Self> {
-        let context = driver.open(ordinal)?;
-        let facts = context.facts()?;
-        if facts.capability < OLDEST_CAPABILITY {
-            fail!(Gpu, "CUDA{ordinal} ({}) is older than compute capability 6.1", facts.name);
-        }
-        let module = Module::load(&context, &cubin::build(nvrtc, facts.capability, types)?)?;
-        let functions = kernels::NAMES.iter().map(|name| module.function(name)).collect::<Result<_>>()?;
-        let (free_bytes, total_bytes) = context.memory_bytes()?;
-        Ok(Self { facts, free_bytes, total_bytes, context, types: types.clone(), functions, _module: module })
+    /// Opens a card, with kernels for weights of these types.
+    pub fn open(runtime: &dyn Runtime, ordinal: usize, types: &BTreeSet<TensorType>) -> Result<Self> {
+        let context = Context::new(runtime.open(ordinal, types)?);
+        let functions =
+            kernels::NAMES.iter().map(|name| context.function(name)).collect::<Result<Vec<_>>>()?;
+        let (free_bytes, total_bytes) = context.driver.memory_bytes()?;
+        Ok(Self {
+            facts: context.driver.facts()?,
+            free_bytes,
+            total_bytes,
+            name: PLATFORM.device_name(ordinal),
+            ordinal,
+            context,
+            types: types.clone(),
+            occupancies: functions.iter().map(|_| [const { AtomicU32::new(0) }; SHARED_STEPS]).collect(),
+            functions,
+        })
     }
 
-    /// The `N` of `CUDAN`.
+    /// The device name, by which users know it.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    // TRANSITIONAL
     pub fn ordinal(&self) -> usize {
-        self.context.ordinal
+        self.ordinal
     }
 
     pub fn has_tensor_cores(&self) -> bool {
-        self.facts.capability >= 75
+        self.facts.has_tensor_cores
+    }
+
+    /// How many blocks of the kernel with this index can run at once on one multiprocessor: at least one.
+    ///
+    /// It allocates nothing, and calls the driver only for a size that it has not seen, so every launch may ask.
+    pub fn blocks_per_multiprocessor(&self, kernel: usize, threads: usize, shared_bytes: usize) -> usize {
+        let step = shared_bytes.div_ceil(SHARED_STEP_BYTES).min(SHARED_STEPS - 1);
+        let entry = &self.occupancies[kernel][step];
+        let known = entry.load(Ordering::Relaxed) as usize;
+        if known >> 16 == threads {
+            return known & 0xffff;
+        }
+        // SAFETY: the function is one of this card's.
+        let answer =
+            unsafe { self.context.occupancy(self.functions[kernel], threads, step * SHARED_STEP_BYTES) };
+        // If the card has failed, the launch will report it.
+        let blocks = answer.unwrap_or(1).clamp(1, 0xffff);
+        entry.store((threads << 16 | blocks) as u32, Ordering::Relaxed);
+        blocks
     }
 }

@@ -2,44 +2,43 @@
 //! this way too, so no peer access is needed.
 
 use std::ops::Range;
-use std::sync::Once;
+use std::sync::Arc;
 
 use super::card::Card;
-use super::driver::{Address, Event, PageLock, Stream};
+use super::driver::{Address, Event, Stream, wait_for_all_cards};
+use super::page_lock::PageLock;
 use crate::error::Result;
 use crate::ledger::Block;
 
-/// Page-locks `memory` for all cards. If that is refused, copies still work but block, and it warns once.
-///
-/// # Safety
-/// The memory must outlive the lock, and no copy may span two locks.
-pub unsafe fn page_lock(card: &Card, memory: *mut [u8]) -> Option<PageLock> {
-    static WARNING: Once = Once::new();
-    // SAFETY: the caller's promise is the same.
-    let lock = unsafe { PageLock::new(&card.context, memory) };
-    if lock.is_err() {
-        WARNING.call_once(|| {
-            tracing::warn!("the driver will not page-lock more host memory, so copies to the GPUs are slower; lower --ram to leave it room");
-        });
-    }
-    lock.ok()
-}
+/// The parts of an inbox start on cache lines, which also aligns them for any type.
+const PART_ALIGNMENT: usize = 64;
 
 /// Host memory that a stream may be using, and that is therefore reached only through pointers.
+///
+/// It is page-locked if the driver allows. Dropping it waits for every card, so it outlives all copies that use it.
 pub struct HostBuffer {
-    _lock: Option<PageLock>,
-    _memory: Block<u8>,
     all: *mut [u8],
+    _memory: Arc<Block<u8>>,
+    _lock: Option<PageLock>,
 }
 
 // SAFETY: the pointer is to memory that the buffer owns.
 unsafe impl Send for HostBuffer {}
 
+impl Drop for HostBuffer {
+    /// A driver may also put off a copy of pageable memory, so this does not leave the wait to the lock.
+    fn drop(&mut self) {
+        wait_for_all_cards();
+    }
+}
+
 impl HostBuffer {
     pub fn new(card: &Card, mut memory: Block<u8>) -> Self {
         let all = std::ptr::from_mut::<[u8]>(&mut memory);
-        // SAFETY: the lock is dropped first.
-        Self { _lock: unsafe { page_lock(card, all) }, _memory: memory, all }
+        let memory = Arc::new(memory);
+        // SAFETY: a block's bytes stay mapped, and in their place, for as long as the block lives.
+        let lock = unsafe { PageLock::new(card, memory.clone(), all) };
+        Self { all, _memory: memory, _lock: lock }
     }
 
     pub fn bytes(&self) -> usize {
@@ -52,10 +51,12 @@ impl HostBuffer {
     }
 }
 
-/// What the host sends to a card. Parts are handed out one after another until the card has caught up.
+/// What the host sends to a card. Each message takes the next part of the buffer, which is used from its start again
+/// once the card has fetched all of them.
 pub struct Inbox {
     buffer: HostBuffer,
     used_bytes: usize,
+    /// Passed when the card has fetched the last message.
     posted: Event,
 }
 
@@ -75,12 +76,13 @@ impl Inbox {
         let bytes = count * size_of::<T>();
         if bytes == 0 {
             return Ok(());
-        } else if self.used_bytes + bytes > self.buffer.bytes() {
+        }
+        if self.used_bytes + bytes > self.buffer.bytes() {
             self.posted.wait()?;
         }
         let start = if self.posted.has_passed()? { 0 } else { self.used_bytes };
         let part = self.buffer.part(start..start + bytes);
-        self.used_bytes = (start + bytes).next_multiple_of(64);
+        self.used_bytes = (start + bytes).next_multiple_of(PART_ALIGNMENT);
         // SAFETY: no copy is reading this part, and none but this will until the event has passed.
         unsafe {
             fill(bytemuck::cast_slice_mut(&mut *part))?;
@@ -94,6 +96,7 @@ impl Inbox {
 pub struct Outbox {
     buffer: HostBuffer,
     bytes: usize,
+    /// Passed when the contents have arrived in the buffer.
     pub sent: Event,
 }
 
@@ -102,11 +105,12 @@ impl Outbox {
         Ok(Self { buffer: HostBuffer::new(card, memory), bytes: 0, sent: Event::new(&card.context)? })
     }
 
-    /// Has the stream replace the contents by these runs of bytes, one after another.
+    /// Has the stream replace the contents by these runs of the card's memory, each an address and a length.
     pub fn send(&mut self, stream: &Stream, runs: impl Iterator<Item = (Address, usize)>) -> Result<()> {
         self.bytes = 0;
-        for (from, bytes) in runs.filter(|run| run.1 > 0) {
-            // SAFETY: the host reads only after the event, and the stream waits for any card that still does.
+        for (from, bytes) in runs.filter(|&(_, bytes)| bytes > 0) {
+            // SAFETY: the host reads the buffer only after `sent` has passed. If another card is still fetching the
+            // old contents, `forward` has made this stream wait for it.
             unsafe { stream.download(from, self.buffer.part(self.bytes..self.bytes + bytes)) }?;
             self.bytes += bytes;
         }
@@ -120,10 +124,11 @@ impl Outbox {
         Ok(bytemuck::cast_slice(unsafe { &*self.buffer.part(0..self.bytes) }))
     }
 
-    /// Has another card's stream fetch the contents, and holds `own` back until then. The host does not wait.
+    /// Has `other`, a stream of another card, copy the contents to `to`. The sender's stream, `own`, is held back until
+    /// that is done, which `fetched` marks. The host does not wait.
     pub fn forward(&self, own: &Stream, other: &Stream, to: Address, fetched: &Event) -> Result<()> {
         other.follow(&self.sent)?;
-        // SAFETY: only `own` writes to the buffer, and all streams are drained before any buffer is dropped.
+        // SAFETY: only `own` writes to the buffer, and it waits for this copy. So does the buffer, if it is dropped.
         unsafe { other.upload(self.buffer.part(0..self.bytes), to) }?;
         other.record(fetched)?;
         own.follow(fetched)

@@ -10,71 +10,79 @@ use super::driver::{Address, Event, Slab};
 use super::uploader::Uploader;
 use crate::error::{IoContext, Result};
 
-/// The most errands that a card has under way.
+/// The most jobs that a card has under way.
 pub const MAX_UPLOAD_JOBS: usize = 16;
 const STACK_BYTES: usize = 1024 * 1024;
 
-/// One expert's matrices to copy, each with its place on the card.
+/// One expert to copy between the host and a card.
 pub struct UploadJob {
+    /// Comes back in the job's report.
     pub tag: u32,
+    /// Each matrix's place on the host and on the card.
     pub matrices: [(*mut [u8], Address); 3],
     pub to_card: bool,
 }
 
-// SAFETY: `UploadWorker::send` has its caller keep the memory for the errand.
-unsafe impl Send for UploadJob {}
+/// A job on its way to the thread, with what keeps its host memory allocated.
+struct Submission {
+    job: UploadJob,
+    _owner: Arc<dyn Send + Sync>,
+}
 
+// SAFETY: the job's pointers are to the owner's memory, and whoever submits it rules out other access.
+unsafe impl Send for Submission {}
+
+/// Dropping it waits for the jobs that were submitted.
 pub struct UploadWorker {
-    errands: Option<Sender<UploadJob>>,
+    /// `None` only while the worker is dropped: closing the channel is what ends the thread.
+    jobs: Option<Sender<Submission>>,
     reports: Receiver<(u32, Result<()>)>,
     thread: Option<JoinHandle<()>>,
-    /// UploadJobs may outlast the card's other work.
+    /// The slots lie in it, and a job may outlast everything else that uses the card.
     _slab: Arc<Slab>,
 }
 
 impl UploadWorker {
-    /// No errand starts before `vacated`, which the compute stream passes when it is done with the slot.
-    pub fn start(
-        mut uploader: Uploader,
-        slab: Arc<Slab>,
-        locked: Range<usize>,
-        vacated: Arc<Event>,
-    ) -> Result<Self> {
-        let ((errands, inbox), (outbox, reports)) =
-            (bounded::<UploadJob>(MAX_UPLOAD_JOBS), bounded(MAX_UPLOAD_JOBS));
-        uploader.locked = locked;
-        let mut run = move |errand: &UploadJob| {
-            uploader.stream.follow(&vacated)?;
-            // SAFETY: the sender keeps the memory until the report, which comes after the stream is drained.
-            let copied = errand.matrices.iter().try_for_each(|&(host, card)| unsafe {
-                if errand.to_card {
-                    uploader.upload(&*host, card)
-                } else {
-                    uploader.download(card, &mut *host)
-                }
-            });
-            copied.and(uploader.stream.drain())
+    /// Each job first waits for `vacated`, which the compute stream passes when no kernel uses the slot any more.
+    pub fn spawn(mut uploader: Uploader, slab: Arc<Slab>, vacated: Arc<Event>) -> Result<Self> {
+        let (jobs, submitted) = bounded::<Submission>(MAX_UPLOAD_JOBS);
+        let (finished, reports) = bounded(MAX_UPLOAD_JOBS);
+        let work = move || {
+            for submission in submitted {
+                let result = submission.run(&mut uploader, &vacated);
+                _ = finished.send((submission.job.tag, result));
+            }
         };
-        let work = move || inbox.iter().for_each(|errand| _ = outbox.send((errand.tag, run(&errand))));
-        let thread = std::thread::Builder::new().name("courier".into()).stack_size(STACK_BYTES).spawn(work);
-        Ok(Self {
-            errands: Some(errands),
-            reports,
-            thread: Some(thread.doing(|| "start a thread".into())?),
-            _slab: slab,
-        })
+        let builder = std::thread::Builder::new().name("upload worker".into()).stack_size(STACK_BYTES);
+        let thread = builder.spawn(work).doing(|| "start a thread".into())?;
+        Ok(Self { jobs: Some(jobs), reports, thread: Some(thread), _slab: slab })
     }
 
-    /// At most [`MAX_UPLOAD_JOBS`] may be unreported.
+    // TRANSITIONAL
+    pub fn start(uploader: Uploader, slab: Arc<Slab>, _: Range<usize>, vacated: Arc<Event>) -> Result<Self> {
+        Self::spawn(uploader, slab, vacated)
+    }
+
+    /// Starts a job, and holds `owner` until it has ended. At most [`MAX_UPLOAD_JOBS`] may be unreported.
     ///
     /// # Safety
-    /// The host memory must stay valid until the errand is reported or the courier is dropped, and until then
-    /// nothing may write to it, nor read it if it is the destination.
-    pub unsafe fn send(&self, errand: UploadJob) {
-        _ = self.errands.as_ref().map(|errands| errands.send(errand));
+    /// The job's host memory must stay valid for as long as `owner` lives. Until the job is reported or the worker is
+    /// dropped, nothing else may write to that memory, nor read it if it is the destination.
+    pub unsafe fn submit(&self, job: UploadJob, owner: Arc<dyn Send + Sync>) {
+        if let Some(jobs) = &self.jobs {
+            _ = jobs.send(Submission { job, _owner: owner });
+        }
     }
 
-    /// The tag and the result of an errand whose copies have all ended.
+    // TRANSITIONAL
+    /// # Safety
+    /// As for `submit`, and the caller keeps the memory.
+    pub unsafe fn send(&self, job: UploadJob) {
+        // SAFETY: the caller keeps the memory.
+        unsafe { self.submit(job, self._slab.clone()) }
+    }
+
+    /// The tag and the result of a job whose copies have all ended.
     pub fn report(&self) -> Option<(u32, Result<()>)> {
         self.reports.try_recv().ok()
     }
@@ -82,7 +90,29 @@ impl UploadWorker {
 
 impl Drop for UploadWorker {
     fn drop(&mut self) {
-        self.errands = None;
-        _ = self.thread.take().map(JoinHandle::join);
+        self.jobs = None;
+        if let Some(thread) = self.thread.take() {
+            _ = thread.join();
+        }
+    }
+}
+
+impl Submission {
+    /// When this returns, no copy is under way, even after a failure.
+    fn run(&self, uploader: &mut Uploader, vacated: &Event) -> Result<()> {
+        uploader.stream.follow(vacated)?;
+        let started = self.job.matrices.iter().try_for_each(|&(host, card)| {
+            // SAFETY: the owner keeps the memory, the submitter rules out other access until the job is reported,
+            // and the stream is drained before that.
+            unsafe {
+                if self.job.to_card {
+                    uploader.upload(&*host, card)
+                } else {
+                    uploader.download(card, &mut *host)
+                }
+            }
+        });
+        let drained = uploader.stream.drain();
+        started.and(drained)
     }
 }

@@ -5,38 +5,37 @@ use std::ops::Range;
 
 use super::card::Card;
 use super::driver::{Address, Event, Stream};
+use super::page_lock::is_page_locked;
 use super::staging::HostBuffer;
 use crate::error::Result;
 use crate::ledger::Block;
 
 pub struct Uploader {
-    /// First, so that it is drained before the ring goes.
     pub stream: Stream,
     ring: HostBuffer,
-    /// For each piece: its last copy.
+    /// For each piece of the ring: passed when its last copy has ended.
     copied: [Event; 2],
     next_piece: usize,
-    /// Host addresses that are page-locked, and so need no ring.
+    // TRANSITIONAL: it is ignored.
     pub locked: Range<usize>,
-    /// Whether a copy from there may be under way.
+    /// Whether a copy straight from the caller's memory may be under way.
     borrows: bool,
 }
 
 impl Uploader {
     pub fn new(card: &Card, ring: Block<u8>) -> Result<Self> {
         let context = &card.context;
-        let (stream, copied) = (Stream::new(context)?, [Event::new(context)?, Event::new(context)?]);
         Ok(Self {
-            stream,
+            stream: Stream::new(context)?,
             ring: HostBuffer::new(card, ring),
-            copied,
+            copied: [Event::new(context)?, Event::new(context)?],
             next_piece: 0,
             locked: 0..0,
             borrows: false,
         })
     }
 
-    /// Uploads `bytes` bytes, which `fill` provides a piece at a time, given how many came before.
+    /// Uploads `bytes` bytes, which `fill` writes a piece at a time. It is told how many bytes came before.
     pub fn upload_with(
         &mut self,
         to: Address,
@@ -45,10 +44,11 @@ impl Uploader {
     ) -> Result<()> {
         let piece_bytes = self.ring.bytes() / 2;
         for done in (0..bytes).step_by(piece_bytes) {
-            let (start, copied) = (self.next_piece * piece_bytes, &self.copied[self.next_piece]);
+            let start = self.next_piece * piece_bytes;
+            let copied = &self.copied[self.next_piece];
             let piece = self.ring.part(start..start + piece_bytes.min(bytes - done));
             copied.wait()?;
-            // SAFETY: the piece's last copy has ended, and the event guards this one.
+            // SAFETY: the piece's last copy has ended, and it is not written again until this one has.
             unsafe {
                 fill(done, &mut *piece)?;
                 self.stream.upload(piece, to + done as u64)?;
@@ -59,12 +59,14 @@ impl Uploader {
         Ok(())
     }
 
+    /// Uploads straight from `from` if that is page-locked, and through the ring if not.
+    ///
     /// # Safety
     /// `from` must stay valid and unchanged until [`release_sources`](Self::release_sources) has returned.
     pub unsafe fn upload(&mut self, from: &[u8], to: Address) -> Result<()> {
-        if self.locked.contains(&from.as_ptr().addr()) {
+        if is_page_locked(from) {
             self.borrows = true;
-            // SAFETY: the caller's promise is the same.
+            // SAFETY: the caller keeps the memory until `release_sources` has drained the stream.
             return unsafe { self.stream.upload(from, to) };
         }
         self.upload_copy(from, to)
@@ -85,7 +87,9 @@ impl Uploader {
 
     /// Copies from the card, and waits.
     pub fn download(&mut self, from: Address, to: &mut [u8]) -> Result<()> {
-        // SAFETY: the stream is drained before `to` is given back.
-        unsafe { self.stream.download(from, to) }.and(self.stream.drain())
+        // SAFETY: the stream is drained before `to` is given back, even after a failure.
+        let started = unsafe { self.stream.download(from, to) };
+        let drained = self.stream.drain();
+        started.and(drained)
     }
 }

@@ -1,13 +1,18 @@
 //! The driver's functions. Their signatures are checked against cudarc's, but they return a plain number: a newer
 //! driver has codes that cudarc's enum lacks, and such a value of an enum would be undefined behaviour.
 
-use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::mem::ManuallyDrop;
 use std::sync::LazyLock;
 
 use cudarc::driver::sys::{
     self, CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUfunction, CUmodule, CUresult,
     CUstream,
 };
+use libloading::Library;
+
+/// The driver installs the first. The second may be a toolkit's stub, which exists only to be linked against.
+const LIBRARIES: [&str; 2] = ["libcuda.so.1", "libcuda.so"];
 
 pub type Status = u32;
 
@@ -15,6 +20,20 @@ pub const SUCCESS: Status = CUresult::CUDA_SUCCESS as Status;
 pub const NO_DEVICE: Status = CUresult::CUDA_ERROR_NO_DEVICE as Status;
 pub const NOT_READY: Status = CUresult::CUDA_ERROR_NOT_READY as Status;
 pub const OUT_OF_MEMORY: Status = CUresult::CUDA_ERROR_OUT_OF_MEMORY as Status;
+
+/// What keeps the driver from being loaded.
+pub enum Missing {
+    Library,
+    Function(&'static str),
+}
+
+/// # Safety
+/// `F` must be the function's signature.
+unsafe fn function<F: Copy>(library: &Library, name: &'static str) -> Result<F, Missing> {
+    // SAFETY: the caller vouches for the type.
+    let symbol = unsafe { library.get::<F>(name.as_bytes()) };
+    symbol.map(|symbol| *symbol).map_err(|_| Missing::Function(name))
+}
 
 macro_rules! calls {
     ($($name:ident($($argument:ty),*);)+) => {
@@ -26,15 +45,16 @@ macro_rules! calls {
 
         $(const _: unsafe fn($($argument),*) -> CUresult = sys::$name;)+
 
-        fn load() -> Result<Calls, Option<&'static str>> {
-            // SAFETY: this is NVIDIA's library, which stays loaded, and each function has the type that it declares.
+        fn load() -> Result<Calls, Missing> {
+            // SAFETY: this is NVIDIA's library, whose initializers ask nothing of the caller.
+            let library = LIBRARIES.into_iter().find_map(|name| unsafe { Library::new(name) }.ok());
+            // It is never unloaded, so its functions stay valid.
+            let library = ManuallyDrop::new(library.ok_or(Missing::Library)?);
+            // SAFETY: each function has the type that NVIDIA's header declares.
             unsafe {
-                if !sys::is_culib_present() {
-                    return Err(None);
-                }
                 Ok(Calls {
-                    cuGetErrorName: *sys::culib().get(&b"cuGetErrorName"[..]).map_err(|_| "cuGetErrorName")?,
-                    $($name: *sys::culib().get(stringify!($name).as_bytes()).map_err(|_| stringify!($name))?),+
+                    cuGetErrorName: function(&library, "cuGetErrorName")?,
+                    $($name: function(&library, stringify!($name))?),+
                 })
             }
         }
@@ -51,6 +71,7 @@ calls! {
     cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
     cuDevicePrimaryCtxRelease_v2(CUdevice);
     cuCtxSetCurrent(CUcontext);
+    cuCtxSynchronize();
     cuMemGetInfo_v2(*mut usize, *mut usize);
     cuMemAlloc_v2(*mut CUdeviceptr, usize);
     cuMemFree_v2(CUdeviceptr);
@@ -59,6 +80,7 @@ calls! {
     cuModuleLoadData(*mut CUmodule, *const c_void);
     cuModuleUnload(CUmodule);
     cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
+    cuOccupancyMaxActiveBlocksPerMultiprocessor(*mut c_int, CUfunction, c_int, usize);
     cuLaunchKernel(
         CUfunction, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, CUstream, *mut *mut c_void,
         *mut *mut c_void
@@ -77,10 +99,20 @@ calls! {
     cuMemsetD32Async(CUdeviceptr, c_uint, usize, CUstream);
 }
 
-/// The error has the name of a function that the library lacks, or none if there is no library.
-pub static CALLS: LazyLock<Result<Calls, Option<&'static str>>> = LazyLock::new(load);
+pub static CALLS: LazyLock<Result<Calls, Missing>> = LazyLock::new(load);
 
-/// Once the driver has started.
+/// The functions of a driver that is known to have been loaded.
 pub fn calls() -> &'static Calls {
-    CALLS.as_ref().expect("a driver that started has every function")
+    let Ok(calls) = &*CALLS else { unreachable!("a driver that started has every function") };
+    calls
+}
+
+/// The driver's own name for a status, such as `CUDA_ERROR_OUT_OF_MEMORY`.
+pub fn status_name(status: Status) -> String {
+    let mut name = std::ptr::null();
+    // SAFETY: the driver gives a string that lives as long as it is loaded, or null.
+    unsafe {
+        (calls().cuGetErrorName)(status, &mut name);
+        if name.is_null() { format!("error {status}") } else { CStr::from_ptr(name).to_string_lossy().into() }
+    }
 }

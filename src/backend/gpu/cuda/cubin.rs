@@ -1,153 +1,130 @@
-//! Builds the kernels for a card and for a model's tensor types, and keeps the result on disk.
+//! Builds the kernels for a target and for a model's tensor types, and keeps the result on disk.
 //!
-//! A cached file is a line that gives its format, the SHA-256 of the CUBIN, and the CUBIN. Its name is a hash of
-//! all that went into it. Whatever is wrong with the cache only costs a compilation.
+//! A cached file is a line that gives its format, the SHA-256 of the image, and the image: a CUBIN, or PTX. Its name
+//! has a hash of all that went into it. Whatever is wrong with the cache only costs a compilation.
 
 use std::collections::BTreeSet;
-use std::fmt::Write;
 
 use sha2::{Digest, Sha256};
 
-use super::nvrtc::Nvrtc;
-use crate::backend::gpu::compute::kernels::ARGUMENT_SIZES;
+use super::nvrtc::{Image, Nvrtc, Target};
+use super::source::{SOURCES, codebooks_source, main_source};
 use crate::error::Result;
 use crate::storage::{cache_folder, save};
-use preheat_quant::{TensorType, codebooks};
+use preheat_quant::TensorType;
 
 const FORMAT: &[u8] = b"preheat-cubin 1\n";
 
-macro_rules! sources {
-    ($($name:literal),+) => { &[$(($name, include_str!(concat!("../../../../kernels/gpu/cuda/", $name)))),+] };
-}
-
-const SOURCES: &[(&str, &str)] = sources![
-    "preheat.cu",
-    "attention.cuh",
-    "blocks.cuh",
-    "cache.cuh",
-    "common.cuh",
-    "delta.cuh",
-    "linear_types.cuh",
-    "table_types.cuh",
-    "formats.cuh",
-    "matvec.cuh",
-    "picking.cuh",
-    "ptx.cuh",
-    "route.cuh",
-    "rows.cuh",
-    "streams.cuh",
-    "tiled.cuh"
-];
-
-/// The text that NVRTC starts from.
-fn main_source(types: &BTreeSet<TensorType>) -> String {
-    let list: String = types.iter().map(|kind| format!(" X({kind})")).collect();
-    let mut source = format!("#define TYPES(X){list}\n#include \"preheat.cu\"\n");
-    for (name, bytes) in ARGUMENT_SIZES {
-        _ = writeln!(source, "static_assert(sizeof({name}) == {bytes}, \"{name} differs from the host's\");");
-    }
-    source
-}
-
-/// The tables of `quant`, as a header.
-fn codebooks_source() -> String {
-    use codebooks::*;
-    let words = |bytes: &[u8]| {
-        bytes
-            .as_chunks()
-            .0
-            .iter()
-            .map(|&word| format!("{}u", u32::from_le_bytes(word)))
-            .collect::<Vec<_>>()
-            .join(",")
-    };
-    let mut source = String::from("#pragma once\n");
-    for (name, values) in [("IQ4", IQ4_VALUES), ("FP4", FP4_VALUES)] {
-        _ = writeln!(source, "#define {name}_VALUES make_uint4({})", words(bytemuck::cast_slice(&values)));
-    }
-    for (name, levels, magnitudes, width) in [
-        ("IQ1", IQ1.as_flattened(), [0, 8, 16, 0, 0, 0, 0, 0], 8),
-        ("IQ2_XXS", IQ2_XXS.as_flattened(), IQ2_MAGNITUDES, 8),
-        ("IQ2_XS", IQ2_XS.as_flattened(), IQ2_MAGNITUDES, 8),
-        ("IQ2_S", IQ2_S.as_flattened(), IQ2_MAGNITUDES, 8),
-        ("IQ3_XXS", IQ3_XXS.as_flattened(), IQ3_XXS_MAGNITUDES, 4),
-        ("IQ3_S", IQ3_S.as_flattened(), IQ3_S_MAGNITUDES, 4),
-    ] {
-        let bytes: Vec<_> = levels.iter().map(|&level| magnitudes[usize::from(level)]).collect();
-        let (kind, entries) = match width {
-            8 => ("uint2", bytes.chunks(8).map(|entry| format!("{{{}}},", words(entry))).collect()),
-            _ => ("u32", words(&bytes)),
-        };
-        _ = writeln!(source, "__device__ const {kind} {name}_BOOK[] = {{{entries}}};");
-    }
-    source
-}
-
-fn compile(nvrtc: &Nvrtc, source: &str, options: &[String]) -> Result<Vec<u8>> {
-    nvrtc.compile(source, &[SOURCES, &[("codebooks.cuh", &codebooks_source())]].concat(), options)
-}
-
-fn options(capability: u32) -> Vec<String> {
-    let fixed = ["--std=c++17", "--device-as-default-execution-space"].map(String::from);
-    fixed.into_iter().chain([format!("--gpu-architecture=sm_{capability}")]).collect()
-}
-
-pub fn build(nvrtc: &Nvrtc, capability: u32, types: &BTreeSet<TensorType>) -> Result<Vec<u8>> {
-    let (source, options) = (main_source(types), options(capability));
-    let key = Sha256::digest(format!(
-        "{:?}",
-        (FORMAT, &source, SOURCES, codebooks_source(), &options, nvrtc.version)
-    ));
-    let path = cache_folder().map(|folder| folder.join(format!("kernels/sm_{capability}-{key:.32x}.cubin")));
-    let intact = |file: Vec<u8>| {
-        let (hash, cubin) = file.strip_prefix(FORMAT)?.split_at_checked(Sha256::output_size())?;
-        (*Sha256::digest(cubin) == *hash).then(|| cubin.to_vec())
-    };
-    if let Some(cubin) = path.as_ref().and_then(|path| std::fs::read(path).ok()).and_then(intact) {
-        return Ok(cubin);
+pub fn build(nvrtc: &Nvrtc, target: Target, types: &BTreeSet<TensorType>) -> Result<Image> {
+    let source = main_source(types);
+    let options = options(target);
+    let inputs = (FORMAT, &source, SOURCES, codebooks_source(), &options, nvrtc.version);
+    let key = Sha256::digest(format!("{inputs:?}"));
+    let path = cache_folder().map(|folder| folder.join(format!("kernels/{target}-{key:.32x}.cubin")));
+    if let Some(path) = &path
+        && let Ok(file) = std::fs::read(path)
+        && let Some(image) = unpack(&file)
+    {
+        return Ok(image);
     }
 
-    tracing::info!("compiling the GPU kernels for sm_{capability}; later starts find them in the cache");
-    let cubin = compile(nvrtc, &source, &options)?;
-    let file = [FORMAT, &Sha256::digest(&cubin), &cubin].concat();
-    if let Some(Err(error)) = path.map(|path| save(&path, |out| out.write_all(&file))) {
+    tracing::info!("compiling the GPU kernels for {target}; later starts find them in the cache");
+    let image = compile(nvrtc, &source, &options, target)?;
+    if let Some(path) = &path
+        && let Err(error) = save(path, |out| out.write_all(&pack(&image)))
+    {
         tracing::warn!("the GPU kernels are not cached: {error}. Choose another folder with PREHEAT_CACHE");
     }
-    Ok(cubin)
+    Ok(image)
+}
+
+fn options(target: Target) -> Vec<String> {
+    vec![
+        "--std=c++17".into(),
+        "--device-as-default-execution-space".into(),
+        format!("--gpu-architecture={target}"),
+    ]
+}
+
+fn compile(nvrtc: &Nvrtc, source: &str, options: &[String], target: Target) -> Result<Image> {
+    let codebooks = codebooks_source();
+    let headers = [SOURCES, &[("codebooks.cuh", &codebooks)]].concat();
+    nvrtc.compile(source, &headers, options, target)
+}
+
+fn pack(image: &Image) -> Vec<u8> {
+    [FORMAT, &Sha256::digest(&image.0), &image.0].concat()
+}
+
+/// `None` if the file is damaged, or of another format.
+fn unpack(file: &[u8]) -> Option<Image> {
+    let (hash, image) = file.strip_prefix(FORMAT)?.split_at_checked(Sha256::output_size())?;
+    (*Sha256::digest(image) == *hash).then(|| Image(image.to_vec()))
 }
 
 #[cfg(test)]
 mod tests {
+    use super::super::compilers::Compilers;
     use super::*;
+    use crate::needs::Need;
+
+    /// The newest major version of CUDA that the kernels are known to build with.
+    const NEWEST_MAJOR: i32 = 13;
+
+    /// The machine's NVRTC. If `PREHEAT_NVRTC` names one, it must load.
+    fn real_compilers() -> Option<Compilers> {
+        match Compilers::find(NEWEST_MAJOR) {
+            Err(_) if std::env::var_os("PREHEAT_NVRTC").is_none() => {
+                Need::Nvrtc.skip();
+                None
+            }
+            compilers => Some(compilers.unwrap()),
+        }
+    }
+
+    #[test]
+    fn a_file_of_format_1_opens_unless_it_is_damaged() {
+        // The hash is that of "abc".
+        let file = b"preheat-cubin 1\n\
+            \xba\x78\x16\xbf\x8f\x01\xcf\xea\x41\x41\x40\xde\x5d\xae\x22\x23\
+            \xb0\x03\x61\xa3\x96\x17\x7a\x9c\xb4\x10\xff\x61\xf2\x00\x15\xad\
+            abc";
+        let image = unpack(file).unwrap();
+        assert_eq!(image.0, b"abc");
+        assert_eq!(pack(&image), file);
+        for length in 0..file.len() {
+            assert!(unpack(&file[..length]).is_none(), "{length}");
+        }
+    }
 
     #[test]
     fn the_real_compiler_builds_every_kernel_without_spills() {
-        let nvrtc = match Nvrtc::find(13) {
-            Err(error) if std::env::var_os("PREHEAT_NVRTC").is_none() => {
-                // Past the harness, which hides a passing test's words.
-                return std::io::Write::write_fmt(
-                    &mut std::io::stderr(),
-                    format_args!("skipped the build for real cards: {error}\n"),
-                )
-                .unwrap();
-            }
-            nvrtc => nvrtc.unwrap(),
-        };
-        let types = TensorType::supported().collect();
-        let source = main_source(&types);
-        let build = |capability| {
+        let Some(compilers) = real_compilers() else { return };
+        let source = main_source(&TensorType::supported().collect());
+        let build = |nvrtc: &Nvrtc, target: Target| {
             let strict = ["warn-on-spills", "warn-on-local-memory-usage", "warning-as-error"];
-            let options =
-                [options(capability), strict.map(|option| format!("--ptxas-options=--{option}")).into()]
-                    .concat();
-            let cubin =
-                compile(&nvrtc, &source, &options).unwrap_or_else(|error| panic!("sm_{capability}: {error}"));
-            assert!(cubin.starts_with(b"\x7fELF"));
+            let mut options = options(target);
+            options.extend(strict.map(|option| format!("--ptxas-options=--{option}")));
+            let image = compile(nvrtc, &source, &options, target).unwrap();
+            assert!(image.0.starts_with(b"\x7fELF"), "{target}");
         };
+        let nvrtc = compilers.usable().next().unwrap();
         std::thread::scope(|scope| {
             for capability in [75, 86, 90, 120] {
-                scope.spawn(move || build(capability));
+                scope.spawn(move || build(nvrtc, Target::Cubin(capability)));
             }
         });
+    }
+
+    #[test]
+    fn the_real_compiler_lists_its_cards_and_makes_ptx_that_ends_with_a_zero() {
+        let Some(compilers) = real_compilers() else { return };
+        let nvrtc = compilers.usable().next().unwrap();
+        assert!(nvrtc.capabilities.contains(&86), "{:?}", nvrtc.capabilities);
+        let target = Target::Ptx(90);
+        let image =
+            compile(nvrtc, &main_source(&[TensorType::F32].into()), &options(target), target).unwrap();
+        let text = std::ffi::CStr::from_bytes_with_nul(&image.0).unwrap().to_str().unwrap();
+        assert!(text.contains(".target sm_90\n") && text.contains(".entry "));
     }
 }

@@ -1,0 +1,102 @@
+//! Chooses, for each card, among the copies of NVRTC that the machine has.
+//!
+//! No one version knows every card: NVRTC 13 has dropped those before sm_75, and sm_120 needs NVRTC 12.8.
+
+use std::cell::OnceCell;
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use super::nvrtc::{Image, Nvrtc, Target};
+use super::search::{self, INSTALL_REMEDY, LIBRARY};
+use super::{OLDEST_CAPABILITY, OLDEST_MAJOR, cubin};
+use crate::error::{Error, Result, fail};
+use crate::os::path_variable;
+use preheat_quant::TensorType;
+
+pub struct Compilers {
+    /// In the order of preference. Each is large, so it is loaded only when those before it will not do.
+    candidates: Vec<Candidate>,
+    /// The driver cannot load what an NVRTC of a later major version makes.
+    driver_major: i32,
+}
+
+struct Candidate {
+    path: PathBuf,
+    /// Holds `None` if it was tried, and is of no use.
+    loaded: OnceCell<Option<Nvrtc>>,
+}
+
+impl Compilers {
+    /// Finds the NVRTC that `PREHEAT_NVRTC` names, or else all that suit a driver for CUDA `driver_major`. There is at
+    /// least one.
+    pub fn find(driver_major: i32) -> Result<Self> {
+        if let Some(named) = path_variable("PREHEAT_NVRTC") {
+            let path = search::entries_starting_with(&named, LIBRARY).into_iter().next().unwrap_or(named);
+            let nvrtc = Nvrtc::open(&path).map_err(|error| Error::Gpu(format!("PREHEAT_NVRTC: {error}")))?;
+            return Ok(Self {
+                candidates: vec![Candidate { path, loaded: Some(nvrtc).into() }],
+                driver_major,
+            });
+        }
+        let paths = search::candidates(driver_major).into_iter();
+        let candidates = paths.map(|path| Candidate { path, loaded: OnceCell::new() }).collect();
+        let compilers = Self { candidates, driver_major };
+        if compilers.usable().next().is_some() {
+            return Ok(compilers);
+        }
+        let missing = "NVRTC, which compiles the GPU kernels, is missing";
+        match search::in_working_directory() {
+            Some(path) => {
+                fail!(Gpu, "{missing}; to use the one in this folder, set PREHEAT_NVRTC={}", path.display())
+            }
+            None => fail!(Gpu, "{missing}; {INSTALL_REMEDY}"),
+        }
+    }
+
+    /// Loads each candidate as it is reached.
+    pub fn usable(&self) -> impl Iterator<Item = &Nvrtc> {
+        let suits_the_driver = |nvrtc: &Nvrtc| (OLDEST_MAJOR..=self.driver_major).contains(&nvrtc.version.0);
+        self.candidates.iter().filter_map(move |Candidate { path, loaded }| {
+            loaded.get_or_init(|| Nvrtc::open(path).ok().filter(suits_the_driver)).as_ref()
+        })
+    }
+
+    /// Builds the kernels for a card. Each NVRTC that knows the card is tried for machine code. After that, PTX for an
+    /// earlier card is tried, the latest first, and the driver compiles it for this one.
+    pub fn build(&self, capability: u32, types: &BTreeSet<TensorType>) -> Result<Image> {
+        let native = self.usable().filter(|nvrtc| nvrtc.capabilities.contains(&capability));
+        let native = native.map(|nvrtc| (nvrtc, Target::Cubin(capability)));
+        // This loads every NVRTC, so it is put off until it is needed.
+        let portable = std::iter::once_with(|| self.portable_targets(capability)).flatten();
+        let mut first_failure = None;
+        for (nvrtc, target) in native.chain(portable) {
+            match cubin::build(nvrtc, target, types) {
+                Ok(image) => return Ok(image),
+                Err(error) => _ = first_failure.get_or_insert(error),
+            }
+        }
+        if let Some(error) = first_failure {
+            return Err(error);
+        }
+        let found: Vec<_> = self.usable().map(ToString::to_string).collect();
+        fail!(
+            Gpu,
+            "no NVRTC that was found ({}) compiles for sm_{capability}; install NVRTC 12 with `pip install \
+             nvidia-cuda-nvrtc-cu12`",
+            found.join(" and ")
+        )
+    }
+
+    /// Each NVRTC that does not know the card, with the latest earlier card that it does know. The latest come first.
+    fn portable_targets(&self, capability: u32) -> Vec<(&Nvrtc, Target)> {
+        let mut latest = Vec::new();
+        for nvrtc in self.usable().filter(|nvrtc| !nvrtc.capabilities.contains(&capability)) {
+            let earlier =
+                nvrtc.capabilities.iter().filter(|known| (OLDEST_CAPABILITY..capability).contains(known));
+            latest.extend(earlier.max().map(|&known| (nvrtc, known)));
+        }
+        latest.sort_by_key(|&(_, known)| Reverse(known));
+        latest.into_iter().map(|(nvrtc, known)| (nvrtc, Target::Ptx(known))).collect()
+    }
+}

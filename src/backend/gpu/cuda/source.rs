@@ -1,0 +1,75 @@
+//! The text that the kernels are compiled from.
+
+use std::collections::BTreeSet;
+use std::fmt::Write;
+
+use crate::backend::gpu::compute::kernels::ARGUMENT_SIZES;
+use preheat_quant::{TensorType, codebooks};
+
+macro_rules! sources {
+    ($($name:literal),+) => { &[$(($name, include_str!(concat!("../../../../kernels/gpu/cuda/", $name)))),+] };
+}
+
+/// The files of `kernels/gpu/cuda`, each with its name.
+pub const SOURCES: &[(&str, &str)] = sources![
+    "preheat.cu",
+    "attention.cuh",
+    "blocks.cuh",
+    "cache.cuh",
+    "common.cuh",
+    "delta.cuh",
+    "linear_types.cuh",
+    "table_types.cuh",
+    "formats.cuh",
+    "matvec.cuh",
+    "picking.cuh",
+    "ptx.cuh",
+    "route.cuh",
+    "rows.cuh",
+    "streams.cuh",
+    "tiled.cuh"
+];
+
+/// The text that NVRTC starts from.
+pub fn main_source(types: &BTreeSet<TensorType>) -> String {
+    let list: String = types.iter().map(|kind| format!(" X({kind})")).collect();
+    let mut source = format!("#define TYPES(X){list}\n#include \"preheat.cu\"\n");
+    for (name, bytes) in ARGUMENT_SIZES {
+        _ = writeln!(source, "static_assert(sizeof({name}) == {bytes}, \"{name} differs from the host's\");");
+    }
+    source
+}
+
+/// The tables of `quant`, as a header.
+pub fn codebooks_source() -> String {
+    use codebooks::*;
+    let words = |bytes: &[u8]| {
+        bytes
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&word| format!("{}u", u32::from_le_bytes(word)))
+            .collect::<Vec<_>>()
+            .join(",")
+    };
+    let mut source = String::from("#pragma once\n");
+    for (name, values) in [("IQ4", IQ4_VALUES), ("FP4", FP4_VALUES)] {
+        _ = writeln!(source, "#define {name}_VALUES make_uint4({})", words(bytemuck::cast_slice(&values)));
+    }
+    for (name, levels, magnitudes, width) in [
+        ("IQ1", IQ1.as_flattened(), [0, 8, 16, 0, 0, 0, 0, 0], 8),
+        ("IQ2_XXS", IQ2_XXS.as_flattened(), IQ2_MAGNITUDES, 8),
+        ("IQ2_XS", IQ2_XS.as_flattened(), IQ2_MAGNITUDES, 8),
+        ("IQ2_S", IQ2_S.as_flattened(), IQ2_MAGNITUDES, 8),
+        ("IQ3_XXS", IQ3_XXS.as_flattened(), IQ3_XXS_MAGNITUDES, 4),
+        ("IQ3_S", IQ3_S.as_flattened(), IQ3_S_MAGNITUDES, 4),
+    ] {
+        let bytes: Vec<_> = levels.iter().map(|&level| magnitudes[usize::from(level)]).collect();
+        let (kind, entries) = match width {
+            8 => ("uint2", bytes.chunks(8).map(|entry| format!("{{{}}},", words(entry))).collect()),
+            _ => ("u32", words(&bytes)),
+        };
+        _ = writeln!(source, "__device__ const {kind} {name}_BOOK[] = {{{entries}}};");
+    }
+    source
+}

@@ -1,0 +1,194 @@
+//! Device memory, streams and events of any platform, as types that own what they stand for.
+//!
+//! They may be dropped in any order. Each keeps its card open, and memory waits for the work that may be using it
+//! before it is freed.
+
+use std::ffi::CStr;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use bytemuck::Pod;
+
+pub use super::platform::Address;
+use super::platform::{CardDriver, Handle, LaunchShape};
+use crate::error::Result;
+
+/// Every card that the process has open, for whichever model.
+static OPEN_CARDS: Mutex<Vec<Weak<Context>>> = Mutex::new(Vec::new());
+
+/// Makes the host wait for all the work that any card has been given so far.
+///
+/// Host memory calls this before it is freed, since any card may be copying it. A card that cannot be waited for is
+/// lost, and copies nothing more. Nor does one that is being closed, since each of its streams has been drained.
+pub fn wait_for_all_cards() {
+    let cards = OPEN_CARDS.lock().unwrap_or_else(PoisonError::into_inner).clone();
+    for context in cards.iter().filter_map(Weak::upgrade) {
+        _ = context.driver.synchronize();
+    }
+}
+
+/// An open card. It is closed, and its kernels are unloaded, when the last thing that was made on it is dropped.
+#[derive(Debug)]
+pub struct Context {
+    pub(super) driver: Box<dyn CardDriver>,
+}
+
+impl Context {
+    pub fn new(driver: Box<dyn CardDriver>) -> Arc<Self> {
+        let context = Arc::new(Self { driver });
+        let mut cards = OPEN_CARDS.lock().unwrap_or_else(PoisonError::into_inner);
+        cards.retain(|card| card.strong_count() > 0);
+        cards.push(Arc::downgrade(&context));
+        context
+    }
+
+    pub fn function(&self, name: &CStr) -> Result<Function> {
+        self.driver.kernel(name).map(Function)
+    }
+
+    /// How many blocks of this size can run at once on one multiprocessor.
+    ///
+    /// # Safety
+    /// The function must be one of this card's.
+    pub unsafe fn occupancy(&self, function: Function, threads: usize, shared_bytes: usize) -> Result<usize> {
+        // SAFETY: the kernel is this card's, and lives as long as the card is open.
+        unsafe { self.driver.occupancy(function.0, threads, shared_bytes) }
+    }
+}
+
+/// A kernel on one card.
+#[derive(Clone, Copy, Debug)]
+pub struct Function(Handle);
+
+/// One allocation on a card. Dropping it waits for all of that card's work.
+#[derive(Debug)]
+pub struct Slab {
+    context: Arc<Context>,
+    start: Address,
+}
+
+impl Slab {
+    pub fn new(context: &Arc<Context>, bytes: u64) -> Result<Self> {
+        Ok(Self { start: context.driver.allocate(bytes)?, context: Arc::clone(context) })
+    }
+
+    pub fn address(&self) -> Address {
+        self.start
+    }
+}
+
+impl Drop for Slab {
+    fn drop(&mut self) {
+        _ = self.context.driver.synchronize();
+        // SAFETY: the allocation is ours. Only its own card can reach it, and that card's work has ended.
+        unsafe { self.context.driver.free(self.start) };
+    }
+}
+
+/// A point in a stream. Until it is recorded, it counts as passed.
+#[derive(Debug)]
+pub struct Event {
+    context: Arc<Context>,
+    handle: Handle,
+}
+
+impl Event {
+    pub fn new(context: &Arc<Context>) -> Result<Self> {
+        Ok(Self { handle: context.driver.create_event()?, context: Arc::clone(context) })
+    }
+
+    pub fn has_passed(&self) -> Result<bool> {
+        // SAFETY: the event is ours.
+        unsafe { self.context.driver.query_event(self.handle) }
+    }
+
+    /// Makes the host wait until it has passed.
+    pub fn wait(&self) -> Result<()> {
+        if self.has_passed()? {
+            return Ok(());
+        }
+        // SAFETY: the event is ours.
+        unsafe { self.context.driver.synchronize_event(self.handle) }
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours, and is not used again.
+        unsafe { self.context.driver.destroy_event(self.handle) };
+    }
+}
+
+/// Work that a card does in order. Dropping it waits for that work.
+#[derive(Debug)]
+pub struct Stream {
+    context: Arc<Context>,
+    handle: Handle,
+}
+
+impl Stream {
+    pub fn new(context: &Arc<Context>) -> Result<Self> {
+        Ok(Self { handle: context.driver.create_stream()?, context: Arc::clone(context) })
+    }
+
+    /// Makes the host wait for all of its work.
+    pub fn drain(&self) -> Result<()> {
+        // SAFETY: the stream is ours.
+        unsafe { self.context.driver.synchronize_stream(self.handle) }
+    }
+
+    /// Makes an event of the same card stand for the stream's present end.
+    pub fn record(&self, event: &Event) -> Result<()> {
+        assert!(Arc::ptr_eq(&self.context, &event.context), "an event is recorded on its own card");
+        // SAFETY: both are live, and of this card.
+        unsafe { self.context.driver.record_event(self.handle, event.handle) }
+    }
+
+    /// Holds later work back until the event, as it is recorded now, has passed. It may be another card's.
+    pub fn follow(&self, event: &Event) -> Result<()> {
+        // SAFETY: both are live, and all cards are of one platform.
+        unsafe { self.context.driver.wait_for_event(self.handle, event.handle) }
+    }
+
+    /// Sets `count` words of 32 bits on the card.
+    pub fn set_words(&self, to: Address, value: u32, count: usize) -> Result<()> {
+        // SAFETY: the stream is ours, and no host memory is touched.
+        unsafe { self.context.driver.set_words(self.handle, to, value, count) }
+    }
+
+    /// # Safety
+    /// `from` must stay valid and unchanged until the stream has passed this point.
+    pub unsafe fn upload(&self, from: *const [u8], to: Address) -> Result<()> {
+        // SAFETY: the stream is ours, and the caller vouches for the memory.
+        unsafe { self.context.driver.upload(self.handle, from, to) }
+    }
+
+    /// # Safety
+    /// `to` must stay valid and unused until the stream has passed this point.
+    pub unsafe fn download(&self, from: Address, to: *mut [u8]) -> Result<()> {
+        // SAFETY: the stream is ours, and the caller vouches for the memory.
+        unsafe { self.context.driver.download(self.handle, from, to) }
+    }
+
+    /// # Safety
+    /// The function must be one of this card's, and take one struct with the layout of `arguments`.
+    pub unsafe fn launch(
+        &self,
+        function: Function,
+        grid: [usize; 3],
+        threads: usize,
+        shared_bytes: usize,
+        arguments: &impl Pod,
+    ) -> Result<()> {
+        let shape = LaunchShape { grid, threads, shared_bytes };
+        // SAFETY: the stream is ours and keeps the card's kernels loaded. The caller vouches for the rest.
+        unsafe { self.context.driver.launch(self.handle, function.0, shape, bytemuck::bytes_of(arguments)) }
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        _ = self.drain();
+        // SAFETY: the stream is ours, and is not used again.
+        unsafe { self.context.driver.destroy_stream(self.handle) };
+    }
+}

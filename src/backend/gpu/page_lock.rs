@@ -1,0 +1,69 @@
+//! Page-locked host memory, which the cards copy to and from by DMA while the host goes on.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Once, PoisonError, RwLock};
+
+use super::card::Card;
+use super::driver::{Context, wait_for_all_cards};
+use crate::error::{GpuCause, notice};
+
+/// The end address of each range that is locked, by its start address.
+static LOCKED_RANGES: RwLock<BTreeMap<usize, usize>> = RwLock::new(BTreeMap::new());
+
+/// Whether all of `memory` lies within one lock, as a copy by DMA requires.
+pub fn is_page_locked(memory: &[u8]) -> bool {
+    let start = memory.as_ptr().addr();
+    let ranges = LOCKED_RANGES.read().unwrap_or_else(PoisonError::into_inner);
+    ranges.range(..=start).next_back().is_some_and(|(_, &end)| start + memory.len() <= end)
+}
+
+/// Keeps a range of host memory allocated and page-locked for all cards.
+///
+/// Dropping it waits for every card first, so the memory outlives all copies that were started while it was locked.
+pub struct PageLock {
+    context: Arc<Context>,
+    start: *mut u8,
+    _owner: Arc<dyn Send + Sync>,
+}
+
+// SAFETY: the pointer is only handed to the driver, which any thread may call.
+unsafe impl Send for PageLock {}
+// SAFETY: a shared reference gives access to nothing.
+unsafe impl Sync for PageLock {}
+
+impl PageLock {
+    /// Locks `memory`. If the driver refuses, copies still work but make the host wait, and the first refusal in the
+    /// process gives a warning.
+    ///
+    /// # Safety
+    /// `memory` must stay mapped for as long as `owner` lives.
+    pub unsafe fn new(card: &Card, owner: Arc<dyn Send + Sync>, memory: *mut [u8]) -> Option<Self> {
+        static WARNING: Once = Once::new();
+        // SAFETY: the lock holds the owner until it has unlocked the memory.
+        if unsafe { card.context.driver.page_lock(memory) }.is_err() {
+            WARNING.call_once(|| notice(GpuCause::PageLockRefused));
+            return None;
+        }
+        let start = memory.cast::<u8>();
+        let mut ranges = LOCKED_RANGES.write().unwrap_or_else(PoisonError::into_inner);
+        ranges.insert(start.addr(), start.addr() + memory.len());
+        Some(Self { context: Arc::clone(&card.context), start, _owner: owner })
+    }
+}
+
+impl Drop for PageLock {
+    fn drop(&mut self) {
+        LOCKED_RANGES.write().unwrap_or_else(PoisonError::into_inner).remove(&self.start.addr());
+        wait_for_all_cards();
+        // SAFETY: this card locked the range, and every copy has ended.
+        unsafe { self.context.driver.page_unlock(self.start) };
+    }
+}
+
+// TRANSITIONAL
+/// # Safety
+/// The memory must outlive the lock.
+pub unsafe fn page_lock(card: &Card, memory: *mut [u8]) -> Option<PageLock> {
+    // SAFETY: the caller keeps the memory.
+    unsafe { PageLock::new(card, Arc::new(()), memory) }
+}

@@ -1,0 +1,196 @@
+//! The seam between what all GPUs share and the programming interface of one maker.
+//!
+//! A back end implements the three traits here, and `mod.rs` chooses it. The traits deal in raw handles and own
+//! nothing. `driver.rs` wraps them in types that do, so ownership and waiting are written once for all back ends.
+
+use std::collections::BTreeSet;
+use std::ffi::CStr;
+use std::fmt::Debug;
+
+use crate::error::Result;
+use preheat_quant::TensorType;
+
+/// An address in a card's memory. 0 is null.
+pub type Address = u64;
+
+/// A stream, an event or a kernel, as its back end knows it.
+#[derive(Clone, Copy, Debug)]
+pub struct Handle(pub usize);
+
+/// A programming interface for GPUs, whether or not this machine has it.
+pub trait Platform: Sync {
+    /// What its device names begin with, as in llama.cpp.
+    fn name(&self) -> &'static str;
+
+    /// Who makes its cards.
+    fn maker(&self) -> &'static str;
+
+    /// The maker's program that shows what uses a card.
+    fn monitor(&self) -> &'static str;
+
+    /// What compiles its kernels.
+    fn compiler_name(&self) -> &'static str;
+
+    /// Whether such a card is on the PCI bus, with or without a driver.
+    fn machine_has_a_card(&self) -> bool;
+
+    /// Loads and starts the driver on the first call. It opens no card.
+    fn driver(&self) -> Result<DriverFacts, Absence>;
+
+    /// Finds what the kernels are compiled with. That takes host memory until the result is dropped.
+    fn runtime(&self) -> Result<Box<dyn Runtime>>;
+
+    /// The name by which users know a card.
+    fn device_name(&self, ordinal: usize) -> String {
+        format!("{}{ordinal}", self.name())
+    }
+
+    /// The ordinal in a device name, which may be in any letter case. The card need not exist.
+    fn parse_device_name(&self, name: &str) -> Option<usize> {
+        let (prefix, ordinal) = name.split_at_checked(self.name().len())?;
+        if prefix.eq_ignore_ascii_case(self.name()) { ordinal.parse().ok() } else { None }
+    }
+}
+
+/// What a driver that has started says of itself.
+#[derive(Clone, Debug)]
+pub struct DriverFacts {
+    /// The newest version of the platform that it supports, with the platform's name.
+    pub version: String,
+    /// At least one.
+    pub cards: usize,
+}
+
+/// Why a platform has no card to offer.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{reason}")]
+pub struct Absence {
+    /// The cause, and what to install or check.
+    pub reason: String,
+    /// Whether the machine seems to have such a card, so that the user should be told without having asked.
+    pub is_surprising: bool,
+}
+
+/// A driver together with the means to build kernels for its cards.
+pub trait Runtime {
+    /// The version and the place of each compiler that was found, the preferred one first.
+    fn compilers(&self) -> Vec<String>;
+
+    /// Opens a card, and loads the kernels for weights of these types.
+    fn open(&self, ordinal: usize, types: &BTreeSet<TensorType>) -> Result<Box<dyn CardDriver>>;
+}
+
+/// What a card says of itself.
+#[derive(Clone, Debug)]
+pub struct Facts {
+    /// The product's name.
+    pub name: String,
+    /// Its instruction set, as its compiler calls it.
+    pub architecture: String,
+    /// Whether it has matrix units for 8-bit integers.
+    pub has_tensor_cores: bool,
+    pub multiprocessors: usize,
+    /// The number of its PCI bus.
+    pub bus: u32,
+    /// The bandwidth of its memory in bytes a second, from the clock and the width. 0 if it does not say.
+    pub peak_speed: f64,
+}
+
+/// The shape of a kernel launch.
+#[derive(Clone, Copy, Debug)]
+pub struct LaunchShape {
+    /// The number of blocks in each dimension.
+    pub grid: [usize; 3],
+    /// The threads of a block.
+    pub threads: usize,
+    /// The dynamic shared memory of a block.
+    pub shared_bytes: usize,
+}
+
+/// The driver's calls for one open card. Any thread may make them, and several at once. Dropping it closes the card.
+///
+/// A stream does its work in order, and while the host goes on. An event marks a point in a stream, and counts as
+/// passed until it is first recorded. The methods that free something report nothing: they fail only on a card that
+/// is lost, which an earlier call has reported.
+///
+/// # Safety
+/// For every `unsafe` method: each handle must be of the kind that its name says, must come from this card unless the
+/// method says otherwise, and must not have been destroyed.
+pub trait CardDriver: Debug + Send + Sync {
+    fn facts(&self) -> Result<Facts>;
+
+    /// The free bytes of its memory, and the total.
+    fn memory_bytes(&self) -> Result<(u64, u64)>;
+
+    /// Makes the host wait for the work of all the card's streams.
+    fn synchronize(&self) -> Result<()>;
+
+    fn allocate(&self, bytes: u64) -> Result<Address>;
+
+    /// # Safety
+    /// `start` must come from [`allocate`](Self::allocate), and no work that uses the memory may be pending.
+    unsafe fn free(&self, start: Address);
+
+    /// Page-locks host memory for all cards of the platform.
+    ///
+    /// # Safety
+    /// The memory must stay mapped until it is unlocked.
+    unsafe fn page_lock(&self, memory: *mut [u8]) -> Result<()>;
+
+    /// # Safety
+    /// A range that this card has locked must begin at `start`, and no copy that uses it may be pending.
+    unsafe fn page_unlock(&self, start: *mut u8);
+
+    fn create_event(&self) -> Result<Handle>;
+
+    /// Streams that are waiting for the event are not affected.
+    unsafe fn destroy_event(&self, event: Handle);
+
+    /// Whether the event has passed.
+    unsafe fn query_event(&self, event: Handle) -> Result<bool>;
+
+    /// Makes the host wait until the event has passed.
+    unsafe fn synchronize_event(&self, event: Handle) -> Result<()>;
+
+    fn create_stream(&self) -> Result<Handle>;
+
+    unsafe fn destroy_stream(&self, stream: Handle);
+
+    /// Makes the host wait for all of the stream's work.
+    unsafe fn synchronize_stream(&self, stream: Handle) -> Result<()>;
+
+    unsafe fn record_event(&self, stream: Handle, event: Handle) -> Result<()>;
+
+    /// Holds the stream's later work back until the event, as it is recorded now, has passed. The event may belong
+    /// to any card of the platform.
+    unsafe fn wait_for_event(&self, stream: Handle, event: Handle) -> Result<()>;
+
+    /// Sets `count` words of 32 bits.
+    unsafe fn set_words(&self, stream: Handle, to: Address, value: u32, count: usize) -> Result<()>;
+
+    /// # Safety
+    /// `from` must stay valid and unchanged until the stream has passed this point.
+    unsafe fn upload(&self, stream: Handle, from: *const [u8], to: Address) -> Result<()>;
+
+    /// # Safety
+    /// `to` must stay valid and unused until the stream has passed this point.
+    unsafe fn download(&self, stream: Handle, from: Address, to: *mut [u8]) -> Result<()>;
+
+    /// Finds a kernel, which lives as long as the card is open. Whatever memory it needs is taken now.
+    fn kernel(&self, name: &CStr) -> Result<Handle>;
+
+    /// How many blocks of this size can run at once on one multiprocessor.
+    unsafe fn occupancy(&self, kernel: Handle, threads: usize, shared_bytes: usize) -> Result<usize>;
+
+    /// The arguments are copied during the call.
+    ///
+    /// # Safety
+    /// `arguments` must be the bytes of the one struct that the kernel takes.
+    unsafe fn launch(
+        &self,
+        stream: Handle,
+        kernel: Handle,
+        shape: LaunchShape,
+        arguments: &[u8],
+    ) -> Result<()>;
+}
