@@ -36,8 +36,9 @@ pub use system::pages::{
 };
 pub use system::pci::gpu_vendor_ids;
 pub use system::process::{
-    ADDRESS_SPACE_HINT, LOCK_LIMIT_HINT, address_space_left_bytes, allow_many_files, bytes_read_from_disk,
-    lockable_bytes, pin_current_thread, resident_bytes, return_freed_memory, seconds_since_process_start,
+    ADDRESS_SPACE_HINT, ADDRESS_SPACE_LIMIT_NAME, LOCK_LIMIT_HINT, address_space_left_bytes,
+    allow_many_files, bytes_read_from_disk, lockable_bytes, pin_current_thread, resident_bytes,
+    return_freed_memory, seconds_since_process_start,
 };
 #[cfg(feature = "server")]
 pub use system::server::{StopSignals, set_send_timeout};
@@ -48,21 +49,4 @@ pub use system::subprocess::{exceeded_time_limit, is_subprocess, limit_own_resou
 /// The path in an environment variable, unless the variable is unset or empty.
 pub fn path_variable(name: &str) -> Option<PathBuf> {
     std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
-}
-
-// TRANSITIONAL
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Vendor {
-    Nvidia,
-    Amd,
-}
-
-// TRANSITIONAL
-pub fn gpu_vendors() -> Vec<Vendor> {
-    let vendor = |id| match id {
-        0x10de => Some(Vendor::Nvidia),
-        0x1002 => Some(Vendor::Amd),
-        _ => None,
-    };
-    gpu_vendor_ids().into_iter().filter_map(vendor).collect()
 }

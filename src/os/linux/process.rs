@@ -11,6 +11,8 @@ use super::kernel_files::{MAX_CPUS, field_bytes, read_text};
 
 /// How a user raises [`lockable_bytes`].
 pub const LOCK_LIMIT_HINT: &str = "raise it with `ulimit -l` or LimitMEMLOCK=";
+/// What users call the limit behind [`address_space_left_bytes`].
+pub const ADDRESS_SPACE_LIMIT_NAME: &str = "the address-space limit (ulimit -v)";
 /// How a user raises [`address_space_left_bytes`].
 pub const ADDRESS_SPACE_HINT: &str = "raise it with `ulimit -v`";
 
