@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::json;
 
 use super::flags::ModelFlags;
-use super::terminal;
+use super::{remedy, terminal};
 use crate::engine::Source;
 use crate::error::Result;
 use crate::gguf::{Number, Tensor, Value};
@@ -28,7 +28,7 @@ pub fn main(arguments: Arguments) -> Result<()> {
     let source = Source::open(&arguments.model.path()?)?;
     let (gguf, grid) = (&source.files.gguf, source.table.grid);
     let unlimited = Settings { ram_bytes: Some(u64::MAX), context: Some(1), ..Settings::default() };
-    let obstacle = source.plan(&unlimited, true).err().map(|error| error.to_string());
+    let obstacle = source.plan(&unlimited, true).err().map(|error| remedy::explain(&error));
 
     if arguments.json {
         let tensor = |Tensor { name, kind, shape, extent }: &Tensor| json!({ "name": name, "type": kind.to_string(), "shape": shape, "bytes": extent.bytes, "file": extent.shard, "offset": extent.offset });

@@ -1,5 +1,7 @@
 //! `preheat pull`: downloads a model, and prints its path.
 
+use clap::builder::{ValueParser, ValueParserFactory};
+
 use super::{load, terminal};
 use crate::error::Result;
 use crate::hub::{Freshness, Reference};
@@ -13,6 +15,18 @@ pub struct Arguments {
     /// The same, as the other commands take it (also -hf)
     #[arg(long, value_name = "USER/REPO[:QUANT]")]
     hf_repo: Option<Reference>,
+}
+
+/// Makes every flag that takes a repository point to `-m` when it is given a file instead.
+impl ValueParserFactory for Reference {
+    type Parser = ValueParser;
+
+    fn value_parser() -> ValueParser {
+        ValueParser::new(|text: &str| match text.parse::<Self>() {
+            Err(why) if text.ends_with(".gguf") => Err(format!("{why} (a local file takes -m)")),
+            result => result,
+        })
+    }
 }
 
 pub fn main(Arguments { repository, hf_repo }: Arguments) -> Result<()> {

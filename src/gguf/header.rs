@@ -139,7 +139,7 @@ impl Parser<'_> {
         let name = self.shard.path.display();
         let start = std::io::BufRead::fill_buf(&mut self.input).doing(|| format!("read {name}"))?;
         if start.is_empty() || !(start.starts_with(&MAGIC) || MAGIC.starts_with(start)) {
-            fail!(Model, "{name} is {}", identify::describe(start));
+            return Err(identify::not_gguf(&self.shard.path, start));
         }
         self.u32()?;
         match self.u32()? {

@@ -1,29 +1,44 @@
-//! Says what a file is when it is not the GGUF that it was taken for.
+//! Says what a file is when it was given as a GGUF but does not begin with GGUF's magic number.
 
-/// Completes "FILE is …" from the file's first bytes, with the remedy.
-pub fn describe(start: &[u8]) -> &'static str {
+use std::path::Path;
+
+use crate::error::{Error, FileCause};
+
+const GGML_MAGICS: &[&[u8]] = &[b"lmgg", b"fmgg", b"tjgg"];
+const ZIP_MAGIC: &[u8] = b"PK\x03\x04";
+/// Those of gzip, Zstandard and xz.
+const COMPRESSION_MAGICS: &[&[u8]] = &[b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ"];
+
+/// The error for the file at `path`, whose first bytes are `start`.
+pub fn not_gguf(path: &Path, start: &[u8]) -> Error {
     let text = String::from_utf8_lossy(start).to_ascii_lowercase();
     let text = text.trim_start_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
-    let starts = |magics: &[&[u8]]| magics.iter().any(|magic| start.starts_with(magic));
-    if start.is_empty() {
+    if text.starts_with("version https://git-lfs") {
+        return FileCause::GitLfsPointer(path.into()).into();
+    }
+    // A safetensors file begins with the 64-bit length of a JSON header. That length may look like `<` or `{`,
+    // so this check comes before those for text.
+    if start.get(4..10).is_some_and(|bytes| bytes == b"\0\0\0\0{\"") {
+        return FileCause::Safetensors(path.into()).into();
+    }
+    if text.starts_with('<') {
+        return FileCause::HtmlPage(path.into()).into();
+    }
+    let starts_with_any = |magics: &[&[u8]]| magics.iter().any(|magic| start.starts_with(magic));
+    let description = if start.is_empty() {
         "empty (0 bytes); download it again"
-    } else if text.starts_with("version https://git-lfs") {
-        "a Git LFS pointer, not the model; run `git lfs pull`, or download it with `preheat pull`"
-    } else if start.get(4..10).is_some_and(|bytes| bytes == b"\0\0\0\0{\"") {
-        "a safetensors file, not a GGUF; pass its repository with -hf, or convert it to GGUF"
-    } else if text.starts_with('<') {
-        "an HTML page, not a model; download from the file's /resolve/ link, or use `preheat pull`"
     } else if text.starts_with('{') {
         "JSON text (often a server's error message), not a model; download it again"
-    } else if starts(&[b"lmgg", b"fmgg", b"tjgg"]) {
+    } else if starts_with_any(GGML_MAGICS) {
         "in the GGML format that came before GGUF; download a GGUF of this model"
-    } else if starts(&[b"PK\x03\x04"]) {
+    } else if start.starts_with(ZIP_MAGIC) {
         "a zip archive or a PyTorch checkpoint, not a GGUF; unpack or convert it"
-    } else if starts(&[b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ"]) {
+    } else if starts_with_any(COMPRESSION_MAGICS) {
         "compressed; unpack it first"
     } else if start.iter().all(|&byte| byte == 0) {
         "full of zeros where its header should be, as an unfinished download is; download it again"
     } else {
         "not a GGUF file: it does not begin with the letters GGUF; check the path"
-    }
+    };
+    Error::Model(format!("{} is {description}", path.display()))
 }

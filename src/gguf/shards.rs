@@ -2,12 +2,13 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
+use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::Shard;
 use super::header::{self, Header};
-use crate::error::{IoContext, Result, fail};
+use crate::error::{FileCause, IoContext, Result, fail};
 
 const SUFFIX_BYTES: usize = "-00001-of-00003.gguf".len();
 
@@ -20,25 +21,54 @@ pub fn shard_name(prefix: &str, number: usize, count: usize) -> String {
 pub fn split_shard_name(name: &str) -> Option<(&str, usize, usize)> {
     let (prefix, suffix) = name.split_at_checked(name.len().checked_sub(SUFFIX_BYTES)?)?;
     let (number, count) = suffix.strip_prefix('-')?.strip_suffix(".gguf")?.split_once("-of-")?;
-    let (number, count) = (number.parse().ok()?, count.parse().ok()?);
-    (shard_name("", number, count) == suffix && (1..=count).contains(&number))
-        .then_some((prefix, number, count))
+    let number = number.parse().ok()?;
+    let count = count.parse().ok()?;
+    // Writing the numbers again rules out other spellings that parse, such as `+0001`.
+    let is_valid = shard_name("", number, count) == suffix && (1..=count).contains(&number);
+    is_valid.then_some((prefix, number, count))
 }
 
-/// Opens `path` and, if it is a shard, the others, in order.
+/// Opens `path` and, if it is one shard of several, all of them in order.
 pub fn open_all(path: &Path, prepare: fn(&File)) -> Result<Vec<(Shard, Header)>> {
-    let given = open(path, prepare)?;
-    let (number, count) = place(&given.1)?;
+    let (shard, header) = open(path, prepare)?;
+    let (number, count) = number_and_count(&header)?;
     if count <= 1 {
-        return Ok(vec![given]);
+        return Ok(vec![(shard, header)]);
     }
-    // A link may carry the shard's name (as in the hub's cache) or point to the file that does.
-    let named = |path: &Path| sibling_paths(path, number, count);
-    let Some(paths) = named(path).or_else(|| named(&path.canonicalize().ok()?)) else {
-        let (name, wanted) = (path.display(), shard_name("NAME", number, count));
+    let mut shards = Vec::new();
+    for (path, number) in find_shards(path, number, count)?.iter().zip(1..) {
+        let (shard, header) = open(path, prepare)?;
+        let (found_number, found_count) = number_and_count(&header)?;
+        if found_number != number || found_count != count {
+            fail!(
+                Model,
+                "{} holds shard {found_number} of {found_count}, not {number} of {count}; download it again",
+                path.display()
+            );
+        }
+        shards.push((shard, header));
+    }
+    Ok(shards)
+}
+
+/// A shard's number (from 1) and the number of shards, as its own header gives them.
+fn number_and_count(header: &Header) -> Result<(usize, usize)> {
+    let index = header.metadata.get::<u32>("split.no")?.unwrap_or(0);
+    let count = header.metadata.get("split.count")?.unwrap_or(1);
+    Ok((index as usize + 1, count))
+}
+
+/// The paths of all shards, given that `path` is shard `number` of `count`. Each of them exists.
+fn find_shards(path: &Path, number: usize, count: usize) -> Result<Vec<PathBuf>> {
+    // If `path` is a symbolic link, the shard's name may be the link's (as in the hub's cache) or its target's.
+    let paths =
+        sibling_paths(path, number, count).or_else(|| sibling_paths(&path.canonicalize().ok()?, number, count));
+    let Some(paths) = paths else {
         fail!(
             Model,
-            "{name} is shard {number} of {count}; name it {wanted}, so that the others can be found"
+            "{} is shard {number} of {count}; name it {}, so that the others can be found",
+            path.display(),
+            shard_name("NAME", number, count)
         );
     };
     let missing: Vec<_> =
@@ -50,26 +80,13 @@ pub fn open_all(path: &Path, prepare: fn(&File)) -> Result<Vec<(Shard, Header)>>
             "the model is split into {count} files, and these are missing: {list}; download them too"
         );
     }
-    let open_numbered = |(path, number): (&PathBuf, usize)| {
-        let (shard, header) = open(path, prepare)?;
-        let (found, of) = place(&header)?;
-        if (found, of) != (number, count) {
-            let name = path.display();
-            fail!(Model, "{name} holds shard {found} of {of}, not {number} of {count}; download it again");
-        }
-        Ok((shard, header))
-    };
-    paths.iter().zip(1..).map(open_numbered).collect()
+    Ok(paths)
 }
 
-/// A shard's number (from 1) and the count, by its own header.
-fn place(header: &Header) -> Result<(usize, usize)> {
-    let index = header.metadata.get::<u32>("split.no")?.unwrap_or(0);
-    Ok((index as usize + 1, header.metadata.get("split.count")?.unwrap_or(1)))
-}
-
+/// `path` with each shard's number in turn, or `None` if it is not named as shard `number` of `count` is.
 fn sibling_paths(path: &Path, number: usize, count: usize) -> Option<Vec<PathBuf>> {
     let suffix = shard_name("", number, count);
+    // The count comes from the file. This refuses one of over five digits, which also bounds the list below.
     split_shard_name(&suffix)?;
     let prefix = path.as_os_str().as_bytes().strip_suffix(suffix.as_bytes())?;
     let sibling =
@@ -79,18 +96,18 @@ fn sibling_paths(path: &Path, number: usize, count: usize) -> Option<Vec<PathBuf
 
 fn open(path: &Path, prepare: fn(&File)) -> Result<(Shard, Header)> {
     let name = path.display();
-    // Looked at before it is opened, because opening a named pipe would block.
-    let facts = match std::fs::metadata(path) {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+    // The file's type is checked before it is opened, because opening a named pipe would block.
+    let info = match std::fs::metadata(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => {
             if let Ok(target) = path.read_link() {
                 fail!(Input, "{name} is a link to {}, which is not there; mend the link", target.display());
             }
-            fail!(Input, "there is no file {name}; check the path, or download a model with -hf USER/REPO")
+            return Err(FileCause::NotFound(path.into()).into());
         }
-        facts => facts.doing(|| format!("open {name}"))?,
+        result => result.doing(|| format!("open {name}"))?,
     };
-    if !facts.is_file() {
-        let what = if facts.is_dir() { "a folder" } else { "not a regular file" };
+    if !info.is_file() {
+        let what = if info.is_dir() { "a folder" } else { "not a regular file" };
         fail!(Input, "{name} is {what}; give the path of a .gguf file");
     }
     let file = File::open(path).doing(|| format!("open {name}"))?;

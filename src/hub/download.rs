@@ -130,7 +130,7 @@ impl<'a> Downloader<'a> {
             failures = if partial.bytes > bytes_before { 1 } else { failures + 1 };
             self.client.pause_or_give_up(failure, failures, ATTEMPTS).map_err(|failure| match failure {
                 Failure::Unavailable { why, .. } => {
-                    Error::Hub(format!("{why}; the same command will then resume {}", file.path))
+                    Error::Hub(format!("{why}; the download of {} will then resume", file.path))
                 }
                 Failure::Final(error) => error,
             })?;

@@ -11,7 +11,8 @@ const MAX_NAME_BYTES: usize = 96;
 pub struct Reference {
     pub(super) user: String,
     pub(super) name: String,
-    /// A quant such as `Q4_K_M`, or a file's name. It is only ever compared.
+    /// A quant such as `Q4_K_M`, or a file's name. It is only compared with the repository's file names, and never
+    /// becomes part of a URL or a path.
     pub(super) quant: Option<String>,
 }
 
@@ -22,8 +23,9 @@ impl Reference {
     }
 }
 
-/// `--` is refused because the cache writes the slash so.
-fn is_name(name: &str) -> bool {
+/// Whether this can be a user's or a repository's name. It may not contain `--`, which stands for the slash in the
+/// names of the cache's folders.
+fn is_valid_name(name: &str) -> bool {
     (1..=MAX_NAME_BYTES).contains(&name.len())
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
         && !name.starts_with(['-', '.'])
@@ -36,20 +38,23 @@ impl FromStr for Reference {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let wrong = |why: &str| format!("{text:?} {why}; write USER/REPO or USER/REPO:QUANT");
+        let invalid = |why: &str| format!("{text:?} {why}; write USER/REPO or USER/REPO:QUANT");
         if text.contains("://") {
-            return Err(wrong("is a web address"));
+            return Err(invalid("is a web address"));
         }
-        let (repository, quant) = text.split_once(':').map_or((text, None), |(a, b)| (a, Some(b)));
-        let Some((user, name)) = repository.split_once('/').filter(|&(a, b)| is_name(a) && is_name(b)) else {
-            let hint = if text.ends_with(".gguf") { " (a local file takes -m)" } else { "" };
-            return Err(wrong(&format!("is not a repository's name{hint}")));
+        let (repository, quant) = match text.split_once(':') {
+            Some((repository, quant)) => (repository, Some(quant)),
+            None => (text, None),
         };
+        let (user, name) = repository.split_once('/').unwrap_or_default();
+        if !is_valid_name(user) || !is_valid_name(name) {
+            return Err(invalid("is not a repository's name"));
+        }
         if quant.is_some_and(|quant| quant.is_empty() || quant.contains(|c: char| c.is_control() || c == ':'))
         {
-            return Err(wrong("has no quant after its colon"));
+            return Err(invalid("has no quant after its colon"));
         }
-        // llama.cpp and Ollama spell the default `:latest`.
+        // llama.cpp and Ollama write `:latest` for the default quant.
         let quant = quant.filter(|quant| !quant.eq_ignore_ascii_case("latest"));
         Ok(Self { user: user.into(), name: name.into(), quant: quant.map(Into::into) })
     }
@@ -58,7 +63,10 @@ impl FromStr for Reference {
 impl fmt::Display for Reference {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(&self.repository())?;
-        self.quant.iter().try_for_each(|quant| write!(out, ":{quant}"))
+        if let Some(quant) = &self.quant {
+            write!(out, ":{quant}")?;
+        }
+        Ok(())
     }
 }
 

@@ -19,7 +19,7 @@ impl Tool {
     pub fn new(tool: &Value) -> Result<Self> {
         let function = &tool["function"];
         let Some(name) = function["name"].as_str().filter(|name| !name.is_empty()) else {
-            fail!(Input, "a tool has no name; give it one in function.name");
+            fail!(Input, "a tool's function has no name; give it one");
         };
         let parameters = match &function["parameters"] {
             Value::Null => json!({"type": "object", "properties": {}}),

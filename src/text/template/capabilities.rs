@@ -1,6 +1,5 @@
-//! From messages as OpenAI's clients send them to the shapes that one template was written for.
-//!
-//! Templates disagree on those shapes and declare none, so they are found by rendering a few tiny chats.
+//! Template capabilities: what form of messages and tools a template expects, and the rewriting of a chat from
+//! OpenAI's format into that form. `probe` detects them.
 
 use std::collections::HashMap;
 
@@ -8,163 +7,124 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
-use super::json::to_text;
+use super::json;
 use crate::error::{Result, fail};
 
-/// Mistral's templates refuse a call's id unless it has this many characters.
+/// Mistral's templates refuse a tool call's id unless it has this many characters.
 const SHORT_ID_LENGTH: usize = 9;
 
-/// Where a template looks for an assistant's reasoning.
+/// Where in an assistant's message a template looks for the reasoning.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-enum Reasoning {
-    /// In `reasoning_content`, if anywhere.
+pub enum ReasoningField {
+    /// In `reasoning_content`. Templates that show no reasoning get it there too.
     #[default]
-    Usual,
-    /// In `thinking`, as gpt-oss's does.
+    ReasoningContent,
+    /// In `thinking`, as gpt-oss's template does.
     Thinking,
-    /// In a part of the content, as Mistral's do.
-    Part,
+    /// In a content part of the type `thinking`, as Mistral's templates do.
+    ContentPart,
 }
 
-/// What a template expects. The default is what `transformers` documents.
+/// The default is the form that `transformers` documents.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Capabilities {
-    /// A call's arguments are JSON text, not an object.
-    text_arguments: bool,
-    /// The content beside calls must be none if there is no text.
-    null_content: bool,
-    short_ids: bool,
-    /// Each tool must have a description and parameters.
-    whole_tools: bool,
-    /// A user's content may be a list of parts.
-    reads_parts: bool,
-    knows_developer: bool,
-    reasoning: Reasoning,
+    /// A tool call's arguments must be a string of JSON, not an object.
+    pub requires_string_arguments: bool,
+    /// A message with tool calls and no text must have null content, not an empty string.
+    pub requires_null_content: bool,
+    /// A tool call's id must have [`SHORT_ID_LENGTH`] characters.
+    pub requires_short_ids: bool,
+    /// Each tool must have a description and parameters, which OpenAI's format makes optional.
+    pub requires_tool_defaults: bool,
+    /// A user's content may be a list of typed parts, such as `{"type": "text", "text": …}`.
+    pub supports_typed_content: bool,
+    /// If not, a `developer` message becomes a `system` message.
+    pub supports_developer_role: bool,
+    pub reasoning_field: ReasoningField,
 }
 
 impl Capabilities {
-    /// `render` gives the text for some messages and tools, or `None` if the template fails on them.
-    pub fn find(source: &str, render: impl Fn(&[Value], &[Value]) -> Option<String>) -> Self {
-        // What a template writes when it takes an object for text.
-        let is_dumped = |text: &str| text.contains("'probe");
-        let length = |capabilities: &Self, messages: &[Value], tool: &Value, wanted: &str| {
-            let text = render(&capabilities.messages(messages).ok()?, std::slice::from_ref(tool))?;
-            (text.contains(wanted) && !is_dumped(&text)).then_some(text.len())
-        };
-        let shows = |capabilities: &Self, messages: &[Value], tool: &Value, wanted: &str| {
-            length(capabilities, messages, tool, wanted).is_some()
-        };
-        let bare_tool = json!({"type": "function", "function": {"name": "f"}});
-        let tool = complete(&bare_tool);
-        let call = json!({
-            "id": "call_of_a_probe", "type": "function",
-            "function": {"name": "f", "arguments": {"key": "probe_value"}},
-        });
-        let chat = [
-            json!({"role": "user", "content": "probe_question"}),
-            json!({"role": "assistant", "reasoning_content": "probe_reasoning", "tool_calls": [call]}),
-            json!({"role": "tool", "tool_call_id": call["id"], "content": "result"}),
-        ];
-        let parts = [json!({"role": "user", "content": [{"type": "text", "text": "probe_part"}]})];
-        let advice = [json!({"role": "developer", "content": "probe_advice"}), chat[0].clone()];
-
-        let usual = Self {
-            // DeepSeek V3.2's names the role, and then leaves its message out.
-            knows_developer: ["'developer'", "\"developer\""].iter().any(|role| source.contains(role))
-                && shows(&Self { knows_developer: true, ..Self::default() }, &advice, &tool, "probe_advice"),
-            whole_tools: !shows(&Self::default(), &chat[..1], &bare_tool, "probe_question"),
-            reads_parts: shows(&Self { reads_parts: true, ..Self::default() }, &parts, &tool, "probe_part"),
-            ..Self::default()
-        };
-        let for_calls = (0..8).map(|bits| Self {
-            text_arguments: bits & 1 != 0,
-            null_content: bits & 2 != 0,
-            short_ids: bits & 4 != 0,
-            ..usual
-        });
-        // The wrong one of none and empty text may only add something: the word None, or an empty turn.
-        let capabilities = for_calls
-            .filter_map(|capabilities| {
-                Some((capabilities, length(&capabilities, &chat, &tool, "probe_value")?))
-            })
-            .min_by_key(|&(capabilities, length)| {
-                (capabilities.short_ids, capabilities.text_arguments, length)
-            })
-            .map_or(usual, |(capabilities, _)| capabilities);
-        [Reasoning::Usual, Reasoning::Thinking, Reasoning::Part]
-            .map(|reasoning| Self { reasoning, ..capabilities })
-            .into_iter()
-            .find(|capabilities| shows(capabilities, &chat, &tool, "probe_reasoning"))
-            .unwrap_or(capabilities)
+    pub fn adapt_tools(&self, tools: &[Value]) -> Vec<Value> {
+        if self.requires_tool_defaults { tools.iter().map(with_tool_defaults).collect() } else { tools.to_vec() }
     }
 
-    pub fn tools(&self, tools: &[Value]) -> Vec<Value> {
-        tools.iter().map(|tool| if self.whole_tools { complete(tool) } else { tool.clone() }).collect()
+    /// Rewrites messages for the template. A malformed one is an error that gives its index.
+    pub fn adapt_messages(&self, messages: &[Value]) -> Result<Vec<Value>> {
+        let mut adapted = Vec::with_capacity(messages.len());
+        for (index, message) in messages.iter().enumerate() {
+            adapted.push(self.adapt_message(index, message)?);
+        }
+        sort_tool_results(&mut adapted);
+        Ok(adapted)
     }
 
-    pub fn messages(&self, messages: &[Value]) -> Result<Vec<Value>> {
-        let adapted = messages.iter().enumerate().map(|(index, message)| self.message(index, message));
-        let mut messages = adapted.collect::<Result<Vec<_>>>()?;
-        order_results(&mut messages);
-        Ok(messages)
-    }
-
-    fn message(&self, index: usize, message: &Value) -> Result<Value> {
-        let (Some(fields), Some(role)) = (message.as_object(), message["role"].as_str()) else {
+    fn adapt_message(&self, index: usize, message: &Value) -> Result<Value> {
+        let Some(role) = message["role"].as_str() else {
             fail!(Input, "messages[{index}] must be an object with a role");
         };
-        // Templates ask whether a field is there, and clients send the unused ones as null or empty.
-        let mut fields: Map<String, Value> = fields.clone();
-        fields.retain(|name, value| !(value.is_null() || name == "tool_calls" && *value == json!([])));
-        if role == "developer" && !self.knows_developer {
+        let mut fields: Map<String, Value> = message.as_object().cloned().unwrap_or_default();
+        // Templates test whether a field is present, but clients send unused fields as null or empty.
+        fields.retain(|name, value| !(value.is_null() || (name == "tool_calls" && *value == json!([]))));
+        if role == "developer" && !self.supports_developer_role {
             fields["role"] = "system".into();
         }
         self.shorten_id(fields.get_mut("tool_call_id"));
-        let has_calls = match fields.get_mut("tool_calls") {
-            None => false,
-            Some(Value::Array(calls)) if calls.iter().all(|call| call["function"]["name"].is_string()) => {
-                calls.iter_mut().for_each(|call| self.adapt_call(call));
-                true
-            }
-            Some(_) => {
-                fail!(Input, "messages[{index}].tool_calls must be a list of calls with function.name")
-            }
-        };
+        let has_calls = fields.contains_key("tool_calls");
+        if let Some(calls) = fields.get_mut("tool_calls") {
+            self.adapt_calls(index, calls)?;
+        }
 
-        let text = text_of(index, &message["content"])?;
-        let reasoning = ["reasoning_content", "reasoning"].iter().find_map(|&name| message[name].as_str());
+        let text = content_text(index, &message["content"])?;
         let mut content = match &message["content"] {
-            Value::Array(parts) if self.reads_parts && role == "user" && !parts.is_empty() => json!(parts),
-            _ if self.null_content && has_calls && text.is_empty() => Value::Null,
+            Value::Array(parts) if self.supports_typed_content && role == "user" && !parts.is_empty() => {
+                json!(parts)
+            }
+            _ if self.requires_null_content && has_calls && text.is_empty() => Value::Null,
             _ => json!(text),
         };
-        match (reasoning.filter(|reasoning| role == "assistant" && !reasoning.is_empty()), self.reasoning) {
-            (None, _) => {}
-            (Some(reasoning), Reasoning::Usual) => {
-                _ = fields.insert("reasoning_content".into(), reasoning.into())
-            }
-            // Beside a call, that template takes the content for the reasoning, and refuses to have both.
-            (Some(_), Reasoning::Thinking) if has_calls && !text.is_empty() => {}
-            (Some(reasoning), Reasoning::Thinking) => _ = fields.insert("thinking".into(), reasoning.into()),
-            (Some(reasoning), Reasoning::Part) => {
-                content =
-                    json!([{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": text}]);
+        let reasoning = message["reasoning_content"].as_str().or(message["reasoning"].as_str()).unwrap_or("");
+        if role == "assistant" && !reasoning.is_empty() {
+            match self.reasoning_field {
+                ReasoningField::ReasoningContent => {
+                    fields.insert("reasoning_content".into(), reasoning.into());
+                }
+                // In a message with a tool call, gpt-oss's template writes the content as the reasoning, and it
+                // raises an exception if `thinking` is there as well.
+                ReasoningField::Thinking if has_calls && !text.is_empty() => {}
+                ReasoningField::Thinking => {
+                    fields.insert("thinking".into(), reasoning.into());
+                }
+                ReasoningField::ContentPart => {
+                    content =
+                        json!([{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": text}]);
+                }
             }
         }
         fields.insert("content".into(), content);
         Ok(fields.into())
     }
 
-    fn adapt_call(&self, call: &mut Value) {
-        self.shorten_id(call.get_mut("id"));
-        let arguments = &mut call["function"]["arguments"];
+    /// Rewrites the `tool_calls` of the message at `index`.
+    fn adapt_calls(&self, index: usize, calls: &mut Value) -> Result<()> {
+        let has_name = |call: &Value| call["function"]["name"].is_string();
+        let Some(calls) = calls.as_array_mut().filter(|calls| calls.iter().all(has_name)) else {
+            fail!(Input, "messages[{index}].tool_calls must be a list of calls with function.name");
+        };
+        for call in calls {
+            self.shorten_id(call.get_mut("id"));
+            self.adapt_arguments(&mut call["function"]["arguments"]);
+        }
+        Ok(())
+    }
+
+    fn adapt_arguments(&self, arguments: &mut Value) {
         if arguments.is_null() || arguments.as_str().is_some_and(|text| text.trim().is_empty()) {
             *arguments = json!({});
         }
-        // Text that is no JSON object, such as a call that was cut short, stays as it is.
+        // A string that is not a JSON object, such as the arguments of a truncated call, stays as it is.
         let adapted = match arguments.as_str() {
-            None if self.text_arguments => to_text(arguments).map(Value::String),
-            Some(text) if !self.text_arguments => serde_json::from_str(text).ok().map(Value::Object),
+            None if self.requires_string_arguments => json::to_text(arguments).map(Value::String),
+            Some(text) if !self.requires_string_arguments => serde_json::from_str(text).ok().map(Value::Object),
             _ => None,
         };
         if let Some(adapted) = adapted {
@@ -172,10 +132,11 @@ impl Capabilities {
         }
     }
 
-    /// A hash, so that a call and its result still match, in this request and the next.
+    /// The short id is a hash of the long one. So a call and its result still match, and the prompt is the same in
+    /// the next request, which the prompt cache needs.
     fn shorten_id(&self, id: Option<&mut Value>) {
         if let Some(Value::String(id)) = id
-            && self.short_ids
+            && self.requires_short_ids
             && id.chars().count() != SHORT_ID_LENGTH
         {
             let hash = Sha256::digest(id.as_bytes());
@@ -184,22 +145,22 @@ impl Capabilities {
     }
 }
 
-/// Puts each run of results in the order of its calls. Most templates write no ids, so that order is all that
-/// tells the model which result is whose.
-fn order_results(messages: &mut [Value]) {
+/// Puts the tool results that follow a message in the order of that message's calls. Most templates write no ids,
+/// so only the order tells the model which result belongs to which call. If a result matches no call, none moves.
+fn sort_tool_results(messages: &mut [Value]) {
     for turn in messages.chunk_by_mut(|_, next| next["role"] == "tool") {
-        let [asking, results @ ..] = turn else { continue };
-        let calls = asking["tool_calls"].as_array().into_iter().flatten();
-        let places: HashMap<_, _> = calls.filter_map(|call| call["id"].as_str()).zip(0..).collect();
-        let place = |result: &Value| places.get(result["tool_call_id"].as_str()?).copied();
-        if results.iter().all(|result| place(result).is_some()) {
-            results.sort_by_key::<Option<usize>, _>(place);
+        let [caller, results @ ..] = turn else { continue };
+        let calls = caller["tool_calls"].as_array().into_iter().flatten();
+        let positions: HashMap<&str, usize> = calls.filter_map(|call| call["id"].as_str()).zip(0..).collect();
+        let position = |result: &Value| positions.get(result["tool_call_id"].as_str()?).copied();
+        if results.iter().all(|result| position(result).is_some()) {
+            results.sort_by_key(position);
         }
     }
 }
 
-/// Fills in what OpenAI's shape lets a tool leave out.
-fn complete(tool: &Value) -> Value {
+/// A tool with an empty description and empty parameters in place of any that it lacks.
+pub fn with_tool_defaults(tool: &Value) -> Value {
     let mut tool = tool.clone();
     if let Some(Value::Object(function)) = tool.get_mut("function") {
         for (name, empty) in
@@ -213,8 +174,8 @@ fn complete(tool: &Value) -> Value {
     tool
 }
 
-/// Parts are joined by line ends, as in llama.cpp.
-fn text_of(index: usize, content: &Value) -> Result<String> {
+/// The content of the message at `index` as one string. Text parts are joined by newlines, as in llama.cpp.
+fn content_text(index: usize, content: &Value) -> Result<String> {
     let parts = match content {
         Value::Null => return Ok(String::new()),
         Value::String(text) => return Ok(text.clone()),

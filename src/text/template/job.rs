@@ -1,9 +1,9 @@
-//! All that runs a template's code, as jobs that can be sent to another process.
+//! Everything that executes a template's code. It is described as a serializable [`Job`], so that it can be done in
+//! another process.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::error::Error as _;
-use std::io;
 
 use minijinja::value::{Serde, Value};
 use minijinja::{Environment, ErrorKind};
@@ -11,20 +11,22 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
 
 use super::capabilities::Capabilities;
-use super::{Chat, REMEDY, dialect};
-use crate::size::{MIB, Size};
+use super::dialect::{self, RaisedException};
+use super::output::{LimitedOutput, MAX_OUTPUT_BYTES};
+use super::{Chat, probe};
+use crate::error::{Error, FileCause};
 
+/// The instructions that a template may execute for one chat. MiniJinja calls them fuel.
 const MAX_STEPS: u64 = 50_000_000;
-const MAX_OUTPUT: Size = Size(64 * MIB);
-/// For each of the tiny chats that show a template's capabilities.
+/// The same limit for each of the tiny chats by which a template's capabilities are detected.
 const MAX_PROBE_STEPS: u64 = 200_000;
 
-/// The name by which the engine's messages call the template.
+/// The name by which MiniJinja's messages call the template.
 const NAME: &str = "template";
 
-/// A template, with the texts that its model gives it.
+/// A template's source, with the two variables that come from its model.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Program {
+pub struct Template {
     pub source: String,
     pub bos_token: String,
     pub eos_token: String,
@@ -32,14 +34,14 @@ pub struct Program {
 
 #[derive(Serialize, Deserialize)]
 pub struct Job<'a> {
-    pub program: Cow<'a, Program>,
-    /// Without one, the job is to find the template's capabilities.
-    pub turn: Option<Turn<'a>>,
+    pub template: Cow<'a, Template>,
+    /// The chat to render. Without one, the job is to load the template, which detects its capabilities.
+    pub chat: Option<ChatInput<'a>>,
 }
 
-/// A chat to render.
+/// A chat as the client sent it, with the capabilities that say how to adapt it to the template.
 #[derive(Serialize, Deserialize)]
-pub struct Turn<'a> {
+pub struct ChatInput<'a> {
     pub capabilities: Capabilities,
     pub messages: Cow<'a, [Json]>,
     pub tools: Cow<'a, [Json]>,
@@ -47,29 +49,65 @@ pub struct Turn<'a> {
     pub add_generation_prompt: bool,
 }
 
-/// The template's capabilities and the chat's text, or a message.
-pub type Outcome = Result<(Capabilities, String), String>;
+#[derive(Serialize, Deserialize)]
+pub struct JobOutput {
+    pub capabilities: Capabilities,
+    /// The rendered chat, which is empty if the job had none.
+    pub text: String,
+}
 
-impl Job<'_> {
-    pub fn run(&self) -> Outcome {
-        let broken = |error| format!("the chat template is not valid: {error}; {REMEDY}");
-        let mut environment = self.program.compile().map_err(broken)?;
-        let Some(Turn { capabilities, messages, tools, variables, add_generation_prompt }) = &self.turn
-        else {
-            environment.set_fuel(Some(MAX_PROBE_STEPS));
-            let capabilities = Capabilities::find(&self.program.source, |messages, tools| {
-                render(&environment, &Chat { messages, tools, variables: &Map::new() }, true).ok()
-            });
-            return Ok((capabilities, String::new()));
-        };
-        environment.set_fuel(Some(MAX_STEPS));
-        let messages = &capabilities.messages(messages).map_err(|error| error.to_string())?;
-        let chat = Chat { messages, tools: &capabilities.tools(tools), variables };
-        Ok((*capabilities, render(&environment, &chat, *add_generation_prompt).map_err(explain)?))
+/// Why a job failed. Unlike [`Error`], this can be sent from one process to another.
+#[derive(Serialize, Deserialize)]
+pub enum Failure {
+    /// The chat is malformed, or the template rejects it. The text says how.
+    BadChat(String),
+    /// The template is broken, or went beyond a limit.
+    Template(FileCause),
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::BadChat(message) => Self::Input(message),
+            Failure::Template(cause) => cause.into(),
+        }
     }
 }
 
-impl Program {
+// TRANSITIONAL
+pub type Outcome = Result<Result<JobOutput, Failure>, String>;
+
+impl Job<'_> {
+    // TRANSITIONAL
+    pub fn run(&self) -> Outcome {
+        Ok(self.execute())
+    }
+
+    /// Does the job in this process.
+    pub fn execute(&self) -> Result<JobOutput, Failure> {
+        let mut environment = self
+            .template
+            .compile()
+            .map_err(|error| Failure::Template(FileCause::TemplateSyntax(error.to_string())))?;
+        let Some(input) = &self.chat else {
+            environment.set_fuel(Some(MAX_PROBE_STEPS));
+            let capabilities = probe::detect_capabilities(&self.template.source, &|messages, tools| {
+                render(&environment, &Chat { messages, tools, variables: &Map::new() }, true).ok()
+            });
+            return Ok(JobOutput { capabilities, text: String::new() });
+        };
+        environment.set_fuel(Some(MAX_STEPS));
+        let capabilities = input.capabilities;
+        let messages =
+            capabilities.adapt_messages(&input.messages).map_err(|error| Failure::BadChat(error.to_string()))?;
+        let tools = capabilities.adapt_tools(&input.tools);
+        let chat = Chat { messages: &messages, tools: &tools, variables: &input.variables };
+        let text = render(&environment, &chat, input.add_generation_prompt).map_err(render_failure)?;
+        Ok(JobOutput { capabilities, text })
+    }
+}
+
+impl Template {
     fn compile(&self) -> Result<Environment<'static>, minijinja::Error> {
         let mut environment = dialect::environment()?;
         environment.add_global("bos_token", self.bos_token.clone());
@@ -84,12 +122,14 @@ fn render(
     chat: &Chat,
     add_generation_prompt: bool,
 ) -> Result<String, minijinja::Error> {
-    // `transformers` always passes tools and documents, and templates tell none from undefined.
+    // `transformers` passes `tools` and `documents` as none when there are none, and templates tell that apart
+    // from an undefined variable. A request's variables may give `documents`, but cannot replace the chat.
+    let tools = if chat.tools.is_empty() { None } else { Some(chat.tools) };
     let mut variables = BTreeMap::from([("documents", Value::from(()))]);
     variables.extend(chat.variables.iter().map(|(name, value)| (name.as_str(), Value::from(Serde(value)))));
     variables.extend([
         ("messages", Value::from(Serde(chat.messages))),
-        ("tools", Value::from(Serde(Some(chat.tools).filter(|tools| !tools.is_empty())))),
+        ("tools", Value::from(Serde(tools))),
         ("add_generation_prompt", Value::from(add_generation_prompt)),
     ]);
     let mut output = LimitedOutput::default();
@@ -97,44 +137,14 @@ fn render(
     Ok(output.into_string())
 }
 
-fn explain(error: minijinja::Error) -> String {
+fn render_failure(error: minijinja::Error) -> Failure {
     let mut causes = std::iter::successors(error.source(), |&cause| cause.source());
-    let refusal = causes.find_map(|cause| cause.downcast_ref::<dialect::Refusal>());
-    match (refusal, error.kind()) {
-        (Some(refusal), _) => format!("the chat template refuses these messages: {refusal}"),
-        (_, ErrorKind::OutOfFuel) => {
-            format!("the chat template did not finish within {MAX_STEPS} steps; shorten the chat ({REMEDY})")
-        }
-        (_, ErrorKind::WriteFailure) => {
-            format!(
-                "the chat template wrote more than the limit of {MAX_OUTPUT}; shorten the chat ({REMEDY})"
-            )
-        }
-        _ => format!(
-            "the chat template failed on these messages: {error}; check them and the tools ({REMEDY})"
-        ),
+    if let Some(exception) = causes.find_map(|cause| cause.downcast_ref::<RaisedException>()) {
+        return Failure::BadChat(format!("the chat template refuses these messages: {exception}"));
     }
-}
-
-/// Refuses to grow beyond [`MAX_OUTPUT`].
-#[derive(Default)]
-pub struct LimitedOutput(Vec<u8>);
-
-impl LimitedOutput {
-    pub fn into_string(self) -> String {
-        String::from_utf8(self.0).expect("only whole strings are written")
-    }
-}
-
-impl io::Write for LimitedOutput {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if (self.0.len() + bytes.len()) as u64 > MAX_OUTPUT.0 {
-            return Err(io::Error::other(format!("more than {MAX_OUTPUT} of text")));
-        }
-        self.0.write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
+    Failure::Template(match error.kind() {
+        ErrorKind::OutOfFuel => FileCause::TemplateTooManySteps { limit_steps: MAX_STEPS },
+        ErrorKind::WriteFailure => FileCause::TemplateOutputTooLarge { limit_bytes: MAX_OUTPUT_BYTES },
+        _ => FileCause::TemplateRuntime(error.to_string()),
+    })
 }

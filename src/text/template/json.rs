@@ -1,4 +1,5 @@
-//! The `tojson` filter of `transformers`, which is Python's `json.dumps`. A model knows JSON with that spacing.
+//! The `tojson` filter of `transformers`, which is Python's `json.dumps`. Models were trained on JSON with exactly
+//! that spacing and escaping, and MiniJinja's own filter differs in both.
 
 use std::io::{self, Write};
 
@@ -6,9 +7,9 @@ use minijinja::Error;
 use minijinja::value::{Kwargs, Serde, Value, ValueKind};
 
 use super::dialect::invalid;
-use super::job::LimitedOutput;
+use super::output::LimitedOutput;
 
-/// Also stops at a namespace that contains itself.
+/// The limit on nesting. It also ends the recursion into a namespace that contains itself.
 const MAX_DEPTH: usize = 128;
 const MAX_INDENT: usize = 1024;
 
@@ -19,13 +20,18 @@ pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
         Some(width) => " ".repeat(width.clamp(0, MAX_INDENT as i64) as usize),
         None => indent.to_string(),
     });
-    let (comma, colon) = match option("separators")? {
-        Some(pair) => (pair.get_item_by_index(0)?.to_string(), pair.get_item_by_index(1)?.to_string()),
-        None => (if indent.is_some() { "," } else { ", " }.to_owned(), ": ".to_owned()),
-    };
     let flag = |name| option(name).map(|value| value.is_some_and(|value| value.is_true()));
-    let style =
-        Style { indent, comma, colon, ensure_ascii: flag("ensure_ascii")?, sort_keys: flag("sort_keys")? };
+    let mut style = Style {
+        item_separator: if indent.is_some() { "," } else { ", " }.to_owned(),
+        key_separator: ": ".to_owned(),
+        indent,
+        ensure_ascii: flag("ensure_ascii")?,
+        sort_keys: flag("sort_keys")?,
+    };
+    if let Some(separators) = option("separators")? {
+        style.item_separator = separators.get_item_by_index(0)?.to_string();
+        style.key_separator = separators.get_item_by_index(1)?.to_string();
+    }
     options.assert_all_used()?;
 
     let mut out = LimitedOutput::default();
@@ -38,10 +44,11 @@ pub fn to_text(value: &serde_json::Value) -> Option<String> {
     tojson(&Value::from(Serde(value)), Kwargs::from_iter::<[(&str, Value); 0]>([])).ok()
 }
 
+/// The options of `json.dumps`, under its names.
 struct Style {
     indent: Option<String>,
-    comma: String,
-    colon: String,
+    item_separator: String,
+    key_separator: String,
     ensure_ascii: bool,
     sort_keys: bool,
 }
@@ -67,13 +74,16 @@ impl Style {
         out.write_all(if is_map { b"{" } else { b"[" })?;
         for (position, item) in items.iter().enumerate() {
             if position > 0 {
-                out.write_all(self.comma.as_bytes())?;
+                out.write_all(self.item_separator.as_bytes())?;
             }
             self.break_line(depth + 1, out)?;
             if is_map {
-                let key = item.as_str().map_or_else(|| scalar(item), |key| Ok(key.to_owned()))?;
+                let key = match item.as_str() {
+                    Some(key) => key.to_owned(),
+                    None => scalar(item)?,
+                };
                 self.write_string(&key, out)?;
-                out.write_all(self.colon.as_bytes())?;
+                out.write_all(self.key_separator.as_bytes())?;
                 self.write(&value.get_item(item).map_err(io::Error::other)?, depth + 1, out)?;
             } else {
                 self.write(item, depth + 1, out)?;
@@ -88,7 +98,10 @@ impl Style {
     fn break_line(&self, depth: usize, out: &mut impl Write) -> io::Result<()> {
         let Some(indent) = &self.indent else { return Ok(()) };
         out.write_all(b"\n")?;
-        (0..depth).try_for_each(|_| out.write_all(indent.as_bytes()))
+        for _ in 0..depth {
+            out.write_all(indent.as_bytes())?;
+        }
+        Ok(())
     }
 
     fn write_string(&self, text: &str, out: &mut impl Write) -> io::Result<()> {
@@ -96,10 +109,13 @@ impl Style {
         if !self.ensure_ascii {
             return out.write_all(quoted.as_bytes());
         }
-        quoted.encode_utf16().try_for_each(|unit| match unit {
-            ..0x7F => out.write_all(&[unit as u8]),
-            _ => write!(out, "\\u{unit:04x}"),
-        })
+        for unit in quoted.encode_utf16() {
+            match unit {
+                ..0x7F => out.write_all(&[unit as u8])?,
+                _ => write!(out, "\\u{unit:04x}")?,
+            }
+        }
+        Ok(())
     }
 }
 
@@ -108,15 +124,18 @@ fn scalar(value: &Value) -> io::Result<String> {
         ValueKind::None => "null".to_owned(),
         ValueKind::Bool => value.is_true().to_string(),
         ValueKind::Number if value.is_integer() => value.to_string(),
-        ValueKind::Number => float(f64::try_from(value.clone()).map_err(io::Error::other)?),
+        ValueKind::Number => python_float(f64::try_from(value.clone()).map_err(io::Error::other)?),
         kind => return Err(io::Error::other(format!("a value of the type {kind}"))),
     })
 }
 
-/// Rust and Python choose the same digits and the same notation, but Python signs and pads the exponent.
-pub fn float(number: f64) -> String {
+/// A float as Python prints it. Rust's `{:?}` has the same digits and notation, but Python gives the exponent a sign
+/// and at least two digits.
+pub fn python_float(number: f64) -> String {
     let text = format!("{number:?}").replace("inf", "Infinity");
     let Some((digits, exponent)) = text.split_once('e') else { return text };
-    let (sign, size) = exponent.strip_prefix('-').map_or(('+', exponent), |size| ('-', size));
-    format!("{digits}e{sign}{size:0>2}")
+    match exponent.strip_prefix('-') {
+        Some(magnitude) => format!("{digits}e-{magnitude:0>2}"),
+        None => format!("{digits}e+{exponent:0>2}"),
+    }
 }

@@ -1,4 +1,5 @@
-//! A list that a template may change. Kimi's templates queue the ids of calls in one.
+//! A list with Python's `append` and `pop`, which MiniJinja's immutable lists lack. Kimi's templates keep the ids
+//! of tool calls in one.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -8,17 +9,17 @@ use minijinja::{Error, ErrorKind, State};
 
 use super::dialect::invalid;
 
-/// Holds no containers, so it cannot come to hold itself.
+/// It takes only strings, numbers and booleans, so that a template cannot make a list that contains itself.
 #[derive(Debug, Default)]
-pub struct List(Mutex<VecDeque<Value>>);
+pub struct MutableList(Mutex<VecDeque<Value>>);
 
-impl List {
+impl MutableList {
     fn items(&self) -> MutexGuard<'_, VecDeque<Value>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Object for List {
+impl Object for MutableList {
     fn repr(self: &Arc<Self>) -> ObjectRepr {
         ObjectRepr::Seq
     }
@@ -48,7 +49,9 @@ impl Object for List {
             }
             "pop" => {
                 let (index,): (Option<isize>,) = from_args(arguments)?;
-                let (index, mut items) = (index.unwrap_or(-1), self.items());
+                let index = index.unwrap_or(-1);
+                let mut items = self.items();
+                // As in Python, a negative index counts from the end.
                 let start = if index < 0 { items.len() } else { 0 };
                 let item = start.checked_add_signed(index).and_then(|index| items.remove(index));
                 item.ok_or_else(|| invalid("pop found no such item"))

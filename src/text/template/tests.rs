@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::*;
+use crate::error::Kind;
 use crate::text::recorded;
 
 fn tokenizer() -> Tokenizer {
@@ -31,13 +32,15 @@ struct RecordedChat {
     messages: Vec<Json>,
     tools: Vec<Json>,
     variables: Map<String, Json>,
-    opens: bool,
+    #[serde(rename = "opens")]
+    add_generation_prompt: bool,
 }
 
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Outcome {
     Text(String),
+    /// The template calls `raise_exception` with this message.
     Refusal(String),
     /// Python fails, so there is nothing to compare with.
     Failure(String),
@@ -46,15 +49,20 @@ enum Outcome {
 /// What `scripts/render_chats.py` prints: the chats, and each file's outcomes.
 type Rendered = (Vec<RecordedChat>, Vec<(String, Vec<Outcome>)>);
 
-/// Returns how many outcomes could not be compared.
+/// Renders each chat with each template in `folder`, and asserts that the outcome is Python's. Returns how many
+/// outcomes could not be compared because Python failed.
 fn compare(folder: &Path, (chats, files): Rendered) -> usize {
-    let (tokenizer, mut equal, mut different) = (tokenizer(), 0, 0);
+    let tokenizer = tokenizer();
+    let mut equal = 0;
+    let mut different = 0;
     for (file, outcomes) in &files {
+        assert_eq!(outcomes.len(), chats.len(), "{file}");
         let source = std::fs::read_to_string(folder.join(file)).unwrap();
         let template = ChatTemplate::from_source(&source, &tokenizer).unwrap();
         for (index, (chat, outcome)) in chats.iter().zip(outcomes).enumerate() {
-            let RecordedChat { messages, tools, variables, opens } = chat;
-            match (template.render_chat(&Chat { messages, tools, variables }, *opens), outcome) {
+            let RecordedChat { messages, tools, variables, add_generation_prompt } = chat;
+            let result = template.render_chat(&Chat { messages, tools, variables }, *add_generation_prompt);
+            match (result, outcome) {
                 (Ok(text), Outcome::Text(wanted)) if text == *wanted => equal += 1,
                 (Err(error), Outcome::Refusal(why)) if error.to_string().ends_with(why) => equal += 1,
                 (result, Outcome::Failure(why)) => {
@@ -68,12 +76,13 @@ fn compare(folder: &Path, (chats, files): Rendered) -> usize {
         }
     }
     println!("{} templates, {equal} equal outcomes", files.len());
-    assert!(different == 0 && equal > files.len());
+    assert_eq!(different, 0);
+    assert!(equal > files.len());
     files.len() * chats.len() - equal
 }
 
 #[test]
-fn each_template_gets_the_shapes_that_it_expects() {
+fn each_template_gets_messages_in_the_form_that_it_expects() {
     assert_eq!(compare(&recorded::path("templates"), recorded::json("chats.json")), 0);
 }
 
@@ -91,17 +100,19 @@ fn real_templates_render_as_transformers_does() {
 #[test]
 fn each_name_gives_llama_cpps_text() {
     let (messages, cases): (Vec<Json>, Vec<(String, [String; 2])>) = recorded::json("named.json");
-    assert!(named::names().eq(cases.iter().map(|(name, _)| name)));
+    assert!(builtin::names().eq(cases.iter().map(|(name, _)| name)));
     let chat = Chat { messages: &messages, tools: &[], variables: &Map::new() };
     for (name, texts) in cases {
         let template = ChatTemplate::choose(Some(&name), &Metadata::default(), &tokenizer()).unwrap();
-        assert_eq!([false, true].map(|opens| template.render_chat(&chat, opens).unwrap()), texts, "{name}");
+        let [without_generation_prompt, with_generation_prompt] = texts;
+        assert_eq!(template.render_chat(&chat, false).unwrap(), without_generation_prompt, "{name}");
+        assert_eq!(template.render_chat(&chat, true).unwrap(), with_generation_prompt, "{name}");
     }
 }
 
 #[test]
 fn replies_under_the_name_gpt_oss_are_read_by_channel() {
-    assert!(crate::text::reply::Format::detect(&named::source("gpt-oss").unwrap()).has_channels);
+    assert!(crate::text::reply::Format::detect(&builtin::source("gpt-oss").unwrap()).has_channels);
 }
 
 #[test]
@@ -123,7 +134,7 @@ fn variables_do_not_replace_the_chat() {
 }
 
 #[test]
-fn a_call_that_was_cut_short_is_shown_or_is_the_chats_fault() {
+fn a_truncated_call_is_rendered_or_is_an_input_error() {
     let chat =
         [json!({"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{\"a"}}]})];
     let each_call = |body| {
@@ -131,14 +142,16 @@ fn a_call_that_was_cut_short_is_shown_or_is_the_chats_fault() {
     };
     assert_eq!(render(&each_call("{{ c.function.arguments | tojson }}"), &chat).unwrap(), r#""{\"a""#);
     let error = render(&each_call("{{ c.function.arguments.items() | list | tojson }}"), &chat).unwrap_err();
-    assert!(matches!(error, Error::Input(_)), "{error}");
+    assert_eq!(error.kind(), Kind::Input, "{error}");
 }
 
 #[test]
 fn results_come_in_the_order_of_their_calls() {
-    let asking = |ids: [&str; 2]| json!({"role": "assistant", "tool_calls": ids.map(|id| json!({"id": id, "function": {"name": "f"}}))});
+    let call = |id: &str| json!({"id": id, "function": {"name": "f"}});
+    let calls = |ids: [&str; 2]| json!({"role": "assistant", "tool_calls": ids.map(call)});
     let result = |id: &str| json!({"role": "tool", "tool_call_id": id, "content": id});
-    let chat = [asking(["b", "a"]), result("a"), result("b"), asking(["c", "d"]), result("d"), result("x")];
+    // The last result matches no call, so the second turn's results stay as they are.
+    let chat = [calls(["b", "a"]), result("a"), result("b"), calls(["c", "d"]), result("d"), result("x")];
     assert_eq!(render("{% for m in messages %}{{ m.content }}{% endfor %}", &chat).unwrap(), "badx");
 }
 
@@ -160,10 +173,9 @@ fn malformed_messages_are_refused_with_their_place() {
     ];
     for (message, cause) in cases {
         let error = render("{{ 1 }}", &[json!({"role": "user"}), message]).unwrap_err();
-        assert!(
-            matches!(&error, Error::Input(text) if text.contains(cause) && text.contains("[1]")),
-            "{error}"
-        );
+        assert_eq!(error.kind(), Kind::Input, "{error}");
+        assert!(error.to_string().contains("messages[1]"), "{error}");
+        assert!(error.to_string().contains(cause), "{error}");
     }
 }
 
@@ -176,7 +188,8 @@ fn a_file_without_a_template_gets_chatml() {
 
 #[test]
 fn a_chat_has_one_bos_whether_or_not_the_template_writes_it() {
-    let (tokenizer, mut metadata) = (tokenizer(), Metadata::default());
+    let tokenizer = tokenizer();
+    let mut metadata = Metadata::default();
     for source in ["{{ bos_token + eos_token }}", "{{ eos_token if add_generation_prompt }}"] {
         metadata.set("tokenizer.chat_template", source);
         let template = ChatTemplate::choose(None, &metadata, &tokenizer).unwrap();
@@ -185,11 +198,19 @@ fn a_chat_has_one_bos_whether_or_not_the_template_writes_it() {
 }
 
 #[test]
-fn a_refusal_is_the_chats_fault_even_from_a_macro() {
+fn a_raised_exception_is_an_input_error_even_from_a_macro() {
     let source =
         "{% macro check() %}{{ raise_exception('Roles must alternate') }}{% endmacro %}{{ check() }}";
     let error = render(source, &[]).unwrap_err();
-    assert!(matches!(&error, Error::Input(text) if text.ends_with(": Roles must alternate")), "{error}");
+    assert_eq!(error.kind(), Kind::Input, "{error}");
+    assert!(error.to_string().ends_with(": Roles must alternate"), "{error}");
+}
+
+#[test]
+fn a_template_that_cannot_load_is_the_models_fault() {
+    for source in ["{% if %}", &"a".repeat(2 * MIB as usize)] {
+        assert_eq!(ChatTemplate::from_source(source, &tokenizer()).unwrap_err().kind(), Kind::Model);
+    }
 }
 
 #[test]
@@ -209,5 +230,6 @@ fn broken_and_endless_templates_are_errors() {
     for (source, cause) in cases {
         let message = render(source, &[]).unwrap_err().to_string();
         assert!(message.contains(cause), "{message}");
+        assert!(!message.contains("--"), "only the command line may name a flag: {message}");
     }
 }

@@ -140,8 +140,13 @@ impl Tokenizer {
         self.vocabulary.pieces.get(id as usize).unwrap_or_default()
     }
 
-    /// As [`Self::piece`], but a control token gives its text, such as `<|im_end|>`.
+    // TRANSITIONAL
     pub fn spelling(&self, id: u32) -> &[u8] {
+        self.piece_with_special(id)
+    }
+
+    /// Like [`Self::piece`], but a control token gives its text, such as `<|im_end|>`.
+    pub fn piece_with_special(&self, id: u32) -> &[u8] {
         if self.is_control(id) { self.vocabulary.spellings.get(id) } else { self.piece(id) }
     }
 
@@ -155,10 +160,19 @@ impl Tokenizer {
         self.vocabulary.kinds.len()
     }
 
-    /// The text of BOS and of EOS, for a template to write; empty where there is no such token.
-    pub(super) fn bos_and_eos_text(&self) -> [String; 2] {
-        let text = |id| String::from_utf8_lossy(self.vocabulary.spellings.get(id)).into_owned();
-        [self.vocabulary.bos, self.vocabulary.eos].map(|id| id.map(text).unwrap_or_default())
+    /// The text of the BOS token, for a template to write. It is empty if there is no such token.
+    pub(super) fn bos_text(&self) -> String {
+        self.text_or_empty(self.vocabulary.bos)
+    }
+
+    /// The text of the EOS token, for a template to write. It is empty if there is no such token.
+    pub(super) fn eos_text(&self) -> String {
+        self.text_or_empty(self.vocabulary.eos)
+    }
+
+    fn text_or_empty(&self, id: Option<u32>) -> String {
+        let Some(id) = id else { return String::new() };
+        String::from_utf8_lossy(self.vocabulary.spellings.get(id)).into_owned()
     }
 }
 
