@@ -1,4 +1,7 @@
-//! Parses one file's header. No count in it is believed until the bytes that it implies are known to exist.
+//! Parses one file's header.
+//!
+//! The file is untrusted. Nothing is allocated for a count or a length until the file is known to be large enough to
+//! hold that much.
 
 use std::io::{BufReader, Read};
 
@@ -15,8 +18,8 @@ const MAX_TENSORS: u64 = 1 << 20;
 const MAX_NAME_BYTES: u64 = (1 << 16) - 1;
 const MAX_DIMENSIONS: u32 = 4;
 const MAX_NESTING: usize = 8;
-/// Inner lists cost more memory than their bytes in the file, so they have a limit of their own.
-const MAX_INNER_LISTS: u64 = 1 << 20;
+/// An array inside an array takes more memory than its bytes in the file, so their number has a limit of its own.
+const MAX_NESTED_ARRAYS: u64 = 1 << 20;
 
 pub struct Header {
     pub version: u32,
@@ -25,12 +28,13 @@ pub struct Header {
 }
 
 pub fn read(shard: &Shard) -> Result<Header> {
-    let input = BufReader::with_capacity(MIB as usize, Paced { file: &shard.file, bytes_read: 0 });
-    let mut parser = Parser { shard, input, position: 0, inner_lists: 0 };
+    let input = BufReader::with_capacity(MIB as usize, GradualReader { file: &shard.file, bytes_read: 0 });
+    let mut parser = Parser { shard, input, position: 0, nested_arrays: 0 };
     let version = parser.version()?;
-    let (tensor_count, key_count) = (parser.u64()?, parser.u64()?);
-    parser.at_most(tensor_count, MAX_TENSORS, "tensors")?;
-    parser.at_most(key_count, MAX_KEYS, "keys")?;
+    let tensor_count = parser.u64()?;
+    let key_count = parser.u64()?;
+    parser.check_limit(tensor_count, MAX_TENSORS, "tensors")?;
+    parser.check_limit(key_count, MAX_KEYS, "keys")?;
 
     let mut metadata = Metadata::default();
     for _ in 0..key_count {
@@ -44,29 +48,33 @@ pub fn read(shard: &Shard) -> Result<Header> {
     for _ in 0..tensor_count {
         tensors.push(parser.tensor(alignment)?);
     }
-    parser.locate(&mut tensors, alignment)?;
+    parser.resolve_offsets(&mut tensors, alignment)?;
     Ok(Header { version, metadata, tensors })
 }
 
-/// Reads in steps that grow with what has been read: a large header takes few reads, and little beyond a
-/// header is drawn into the page cache, where `status` would count it.
-struct Paced<'a> {
+/// Limits each read to an eighth of what has been read so far. A large header still takes few reads, but little of
+/// the tensor data behind it is pulled into the page cache, where it would be reported as resident.
+struct GradualReader<'a> {
     file: &'a std::fs::File,
     bytes_read: usize,
 }
 
-impl Read for Paced<'_> {
+impl Read for GradualReader<'_> {
     fn read(&mut self, out: &mut [u8]) -> std::io::Result<usize> {
         let step = (self.bytes_read / 8).max(4096).min(out.len());
-        self.file.read(&mut out[..step]).inspect(|bytes| self.bytes_read += bytes)
+        let bytes = self.file.read(&mut out[..step])?;
+        self.bytes_read += bytes;
+        Ok(bytes)
     }
 }
 
 struct Parser<'a> {
     shard: &'a Shard,
-    input: BufReader<Paced<'a>>,
+    input: BufReader<GradualReader<'a>>,
+    /// The offset in the file of the next byte to parse.
     position: u64,
-    inner_lists: u64,
+    /// How many arrays inside arrays the header has declared so far.
+    nested_arrays: u64,
 }
 
 impl Parser<'_> {
@@ -74,25 +82,28 @@ impl Parser<'_> {
         Error::Model(format!("{} is damaged: {why}; download it again", self.shard.path.display()))
     }
 
-    fn cut_short(&self, part: &str, needed: u64) -> Error {
-        let (name, bytes) = (self.shard.path.display(), self.shard.bytes);
+    /// `what_needs` is "header needs" or "tensors need".
+    fn truncated(&self, what_needs: &str, needed: u64) -> Error {
+        let name = self.shard.path.display();
+        let bytes = self.shard.bytes;
         Error::Model(format!(
-            "{name} is cut short: it has {bytes} bytes, and its {part} at least {needed}; download it again"
+            "{name} is cut short: it has {bytes} bytes, and its {what_needs} at least {needed}; download it again"
         ))
     }
 
-    fn at_most(&self, count: u64, limit: u64, what: &str) -> Result<()> {
+    fn check_limit(&self, count: u64, limit: u64, what: &str) -> Result<()> {
         if count > limit {
             return Err(self.damaged(format!("it claims {count} {what}, and the limit is {limit}")));
         }
         Ok(())
     }
 
-    /// Checks that `count` items of at least `item_bytes` each can follow.
-    fn expect(&self, count: u64, item_bytes: u64) -> Result<()> {
+    /// Checks that `count` items of at least `item_bytes` each fit in the rest of the file, and within the
+    /// limit on a header's size.
+    fn check_room(&self, count: u64, item_bytes: u64) -> Result<()> {
         match count.checked_mul(item_bytes).and_then(|bytes| bytes.checked_add(self.position)) {
             Some(end) if end <= MAX_HEADER_BYTES.min(self.shard.bytes) => Ok(()),
-            Some(end) if end <= MAX_HEADER_BYTES => Err(self.cut_short("header needs", end)),
+            Some(end) if end <= MAX_HEADER_BYTES => Err(self.truncated("header needs", end)),
             _ => Err(self.damaged(format!(
                 "a length of {count} at byte {} makes its header larger than the limit of {}",
                 self.position,
@@ -102,23 +113,26 @@ impl Parser<'_> {
     }
 
     fn fill(&mut self, out: &mut [u8]) -> Result<()> {
-        self.expect(out.len() as u64, 1)?;
+        self.check_room(out.len() as u64, 1)?;
         self.position += out.len() as u64;
         self.input.read_exact(out).doing(|| format!("read {}", self.shard.path.display()))
     }
 
     fn u32(&mut self) -> Result<u32> {
         let mut bytes = [0; 4];
-        self.fill(&mut bytes).map(|()| u32::from_le_bytes(bytes))
+        self.fill(&mut bytes)?;
+        Ok(u32::from_le_bytes(bytes))
     }
 
     fn u64(&mut self) -> Result<u64> {
         let mut bytes = [0; 8];
-        self.fill(&mut bytes).map(|()| u64::from_le_bytes(bytes))
+        self.fill(&mut bytes)?;
+        Ok(u64::from_le_bytes(bytes))
     }
 
+    /// Replaces the contents of `out` with the next `count` items of `item_bytes` each.
     fn bytes(&mut self, count: u64, item_bytes: usize, out: &mut Vec<u8>) -> Result<()> {
-        self.expect(count, item_bytes as u64)?;
+        self.check_room(count, item_bytes as u64)?;
         out.resize(count as usize * item_bytes, 0);
         self.fill(out)
     }
@@ -131,17 +145,20 @@ impl Parser<'_> {
 
     fn name(&mut self) -> Result<String> {
         let length = self.u64()?;
-        self.at_most(length, MAX_NAME_BYTES, "bytes in a name")?;
+        self.check_limit(length, MAX_NAME_BYTES, "bytes in a name")?;
         self.text(length)
     }
 
+    /// Checks the magic number, and reads the version that follows it.
     fn version(&mut self) -> Result<u32> {
         let name = self.shard.path.display();
         let start = std::io::BufRead::fill_buf(&mut self.input).doing(|| format!("read {name}"))?;
-        if start.is_empty() || !(start.starts_with(&MAGIC) || MAGIC.starts_with(start)) {
+        // A file that ends inside the magic number is reported as truncated, by the next read.
+        let ends_inside_magic = !start.is_empty() && MAGIC.starts_with(start);
+        if !start.starts_with(&MAGIC) && !ends_inside_magic {
             return Err(identify::not_gguf(&self.shard.path, start));
         }
-        self.u32()?;
+        let _magic = self.u32()?;
         match self.u32()? {
             version @ (2 | 3) => Ok(version),
             version if (1..=3).contains(&version.swap_bytes()) => fail!(
@@ -160,10 +177,14 @@ impl Parser<'_> {
 
     fn value(&mut self) -> Result<Value> {
         match self.u32()? {
-            STRING_ID => self.u64().and_then(|length| self.text(length)).map(Value::String),
+            STRING_ID => {
+                let length = self.u64()?;
+                self.text(length).map(Value::String)
+            }
             ARRAY_ID => self.array(1).map(Value::Array),
             id => {
-                let (kind, mut bytes) = (self.number_kind(id)?, [0; 8]);
+                let kind = self.number_kind(id)?;
+                let mut bytes = [0; 8];
                 self.fill(&mut bytes[..kind.bytes()])?;
                 Ok(Value::Number(kind.decode(&bytes)))
             }
@@ -171,12 +192,13 @@ impl Parser<'_> {
     }
 
     fn array(&mut self, depth: usize) -> Result<Array> {
-        self.at_most(depth as u64, MAX_NESTING as u64, "levels of lists")?;
-        let (id, count) = (self.u32()?, self.u64()?);
+        self.check_limit(depth as u64, MAX_NESTING as u64, "levels of lists")?;
+        let id = self.u32()?;
+        let count = self.u64()?;
         let mut bytes = Vec::new();
         match id {
             STRING_ID => {
-                self.expect(count, 8)?;
+                self.check_room(count, 8)?;
                 let mut strings = Strings::default();
                 for _ in 0..count {
                     let length = self.u64()?;
@@ -186,8 +208,8 @@ impl Parser<'_> {
                 Ok(Array::Strings(strings))
             }
             ARRAY_ID => {
-                self.inner_lists = self.inner_lists.saturating_add(count);
-                self.at_most(self.inner_lists, MAX_INNER_LISTS, "lists within lists")?;
+                self.nested_arrays = self.nested_arrays.saturating_add(count);
+                self.check_limit(self.nested_arrays, MAX_NESTED_ARRAYS, "lists within lists")?;
                 (0..count).map(|_| self.array(depth + 1)).collect::<Result<_>>().map(Array::Arrays)
             }
             id => {
@@ -198,13 +220,14 @@ impl Parser<'_> {
         }
     }
 
-    /// One entry of the table, with its offset still counted from the start of the data.
+    /// Reads one tensor's description. Its offset is still relative to the start of the tensor data.
     fn tensor(&mut self, alignment: u64) -> Result<Tensor> {
         let name = self.name()?;
         let dimensions = self.u32()?;
-        self.at_most(dimensions.into(), MAX_DIMENSIONS.into(), &format!("dimensions for {name:?}"))?;
+        self.check_limit(dimensions.into(), MAX_DIMENSIONS.into(), &format!("dimensions for {name:?}"))?;
         let shape = (0..dimensions).map(|_| self.u64()).collect::<Result<Vec<_>>>()?;
-        let (id, offset) = (self.u32()?, self.u64()?);
+        let id = self.u32()?;
+        let offset = self.u64()?;
         let Some(kind) = TensorType::from_id(id) else {
             fail!(
                 Model,
@@ -221,8 +244,9 @@ impl Parser<'_> {
         Ok(Tensor { name, kind, shape, extent: Extent { shard: 0, offset, bytes } })
     }
 
-    /// Turns offsets into file positions, and checks that the tensors lie apart and within the file.
-    fn locate(&self, tensors: &mut [Tensor], alignment: u64) -> Result<()> {
+    /// Makes the tensors' offsets relative to the start of the file, and checks that no two tensors overlap and that
+    /// all lie within the file.
+    fn resolve_offsets(&self, tensors: &mut [Tensor], alignment: u64) -> Result<()> {
         let data_start = self.position.next_multiple_of(alignment);
         let mut order: Vec<_> = tensors.iter_mut().collect();
         order.sort_by_key(|tensor| tensor.extent);
@@ -239,7 +263,7 @@ impl Parser<'_> {
             end = extent.end();
         }
         if end > self.shard.bytes {
-            return Err(self.cut_short("tensors need", end));
+            return Err(self.truncated("tensors need", end));
         }
         Ok(())
     }

@@ -3,18 +3,19 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, fail};
 
+/// Defines [`Number`] and [`NumberKind`] from one list of variants, Rust types and GGUF type ids.
 macro_rules! numbers {
     ($($name:ident($rust:ty) = $id:literal,)+) => {
-        /// The type of a [`Number`], with GGUF's number for it.
+        /// The type of a [`Number`]. The discriminant is its type id in a GGUF file.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[allow(missing_docs)]
         pub enum NumberKind {
             $($name = $id,)+
         }
 
-        /// A value of fixed size. A boolean is its byte.
+        /// A scalar value. A boolean is kept as the byte that the file holds.
         #[derive(Clone, Copy, Debug, PartialEq)]
         #[allow(missing_docs)]
         pub enum Number {
@@ -99,10 +100,11 @@ impl Number {
     }
 }
 
-/// A list of strings in one allocation. They are bytes, since some vocabularies hold invalid UTF-8.
+/// A list of strings, stored end to end in one buffer. They are byte strings, since some vocabularies hold invalid UTF-8.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Strings {
     bytes: Vec<u8>,
+    /// For each string, the offset in `bytes` at which it ends.
     ends: Vec<usize>,
 }
 
@@ -126,7 +128,7 @@ impl Strings {
     /// The string at `index`.
     pub fn get(&self, index: usize) -> Option<&[u8]> {
         let end = *self.ends.get(index)?;
-        let start = index.checked_sub(1).map_or(0, |before| self.ends[before]);
+        let start = if index == 0 { 0 } else { self.ends[index - 1] };
         Some(&self.bytes[start..end])
     }
 
@@ -139,7 +141,9 @@ impl Strings {
 impl<S: AsRef<[u8]>> FromIterator<S> for Strings {
     fn from_iter<I: IntoIterator<Item = S>>(strings: I) -> Self {
         let mut list = Self::default();
-        strings.into_iter().for_each(|string| list.push(string.as_ref()));
+        for string in strings {
+            list.push(string.as_ref());
+        }
         list
     }
 }
@@ -197,6 +201,7 @@ impl fmt::Display for Value {
     }
 }
 
+/// Implements `From` for [`Value`], for each of these Rust types and for slices of them.
 macro_rules! values_from {
     ($($rust:ty => $name:ident),+) => {$(
         impl From<$rust> for Value {
@@ -208,7 +213,9 @@ macro_rules! values_from {
         impl From<&[$rust]> for Value {
             fn from(values: &[$rust]) -> Self {
                 let mut bytes = Vec::new();
-                values.iter().for_each(|&value| Number::$name(value.into()).encode(&mut bytes));
+                for &value in values {
+                    Number::$name(value.into()).encode(&mut bytes);
+                }
                 Self::Array(Array::Numbers(NumberKind::$name, bytes))
             }
         }
@@ -231,13 +238,14 @@ impl From<Strings> for Value {
 
 /// A Rust type that a [`Value`] can be read as. Integers convert between widths when they fit.
 pub trait FromValue<'a>: Sized {
-    /// The type, for a message.
+    /// How an error describes this type: it completes "the key must be …".
     const EXPECTED: &'static str;
 
     /// The value as this type, if it is one.
     fn from_value(value: &'a Value) -> Option<Self>;
 }
 
+/// Implements [`FromValue`] from lines of: the Rust type, its description, and how to convert a matching value.
 macro_rules! from_value {
     ($($rust:ty, $expected:literal, $pattern:pat => $result:expr;)+) => {$(
         impl<'a> FromValue<'a> for $rust {
@@ -293,13 +301,11 @@ impl Metadata {
 
     /// A key's value, or `None` if it is absent. A value of another type is an error, never absence.
     pub fn get<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<Option<T>> {
-        let read = |value| {
-            T::from_value(value).ok_or_else(|| {
-                let expected = T::EXPECTED;
-                Error::Model(format!("the model's {key} is {value} but must be {expected}; convert it again"))
-            })
-        };
-        self.0.get(key).map(read).transpose()
+        let Some(value) = self.0.get(key) else { return Ok(None) };
+        match T::from_value(value) {
+            Some(converted) => Ok(Some(converted)),
+            None => fail!(Model, "the model's {key} is {value} but must be {}; convert it again", T::EXPECTED),
+        }
     }
 
     /// The value of a key that must be present.

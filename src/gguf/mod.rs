@@ -1,6 +1,7 @@
 //! The GGUF container: reading versions 2 and 3, whole or in shards, and writing version 3.
 //!
-//! Only headers are read here. A [`Gguf`] that opened has every tensor inside its file.
+//! Opening a model reads only its headers. It also checks that every tensor lies inside its file, so the rest of
+//! the program can trust a [`Gguf`]'s offsets and sizes.
 
 mod header;
 mod identify;
@@ -19,10 +20,11 @@ pub use metadata::{Array, FromValue, Metadata, Number, NumberKind, Strings, Valu
 pub use shards::{shard_name, split_shard_name};
 pub use writer::{TensorSpec, Writer};
 
-use crate::error::{IoContext, Result, fail};
+use crate::error::{Error, IoContext, Result, fail};
 use preheat_quant::TensorType;
 
 const MAGIC: [u8; 4] = *b"GGUF";
+const DEFAULT_ALIGNMENT: u32 = 32;
 
 /// A tensor's description, and where its bytes are.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,37 +33,37 @@ pub struct Tensor {
     pub name: String,
     /// How its values are stored.
     pub kind: TensorType,
-    /// Sizes from the fastest-changing dimension: the length of a row comes first.
+    /// The dimensions in ggml's order (`ne`): the length of a row comes first.
     pub shape: Vec<u64>,
     /// Where its bytes are.
     pub extent: Extent,
 }
 
 impl Tensor {
-    /// The `N` of `blk.N`.
+    /// The `N` in a name that begins with `blk.N.`, which is the tensor's layer.
     pub(crate) fn block(&self) -> Option<usize> {
         self.name.strip_prefix("blk.")?.split_once('.')?.0.parse().ok()
     }
 }
 
-/// A run of bytes in one shard.
+/// A contiguous range of bytes in one shard.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Extent {
     /// An index into [`Gguf::shards`].
     pub shard: usize,
-    /// From the start of that file.
+    /// Where the range begins, in bytes from the start of that file.
     pub offset: u64,
     /// The length.
     pub bytes: u64,
 }
 
 impl Extent {
-    /// The offset of the first byte after this run.
+    /// The offset of the first byte after this range.
     pub fn end(self) -> u64 {
         self.offset + self.bytes
     }
 
-    /// `bytes` bytes that begin `skip` bytes into this run.
+    /// The range of length `bytes` that begins `skip` bytes into this one.
     pub fn part(self, skip: u64, bytes: u64) -> Self {
         Self { offset: self.offset + skip, bytes, ..self }
     }
@@ -70,7 +72,7 @@ impl Extent {
 /// One file of a model, open for reading only.
 #[derive(Debug)]
 pub struct Shard {
-    /// As the user gave it, or as derived from that.
+    /// The path that the user gave, or that path with this shard's number.
     pub path: PathBuf,
     /// The open file.
     pub file: File,
@@ -96,7 +98,7 @@ impl Gguf {
         Self::open_with(path, |_| ())
     }
 
-    /// As [`open`](Self::open), calling `prepare` on each file before anything is read from it.
+    /// Like [`open`](Self::open), but calls `prepare` on each file before anything is read from it.
     pub fn open_with(path: &Path, prepare: fn(&File)) -> Result<Self> {
         let mut files = shards::open_all(path, prepare)?.into_iter();
         let (shard, header) = files.next().expect("a model has at least one file");
@@ -114,10 +116,11 @@ impl Gguf {
         if let Some(expected) = model.metadata.get::<usize>("split.tensors.count")?
             && expected != model.tensors.len()
         {
-            let (name, found) = (path.display(), model.tensors.len());
             fail!(
                 Model,
-                "the shards of {name} hold {found} tensors, not {expected}; download all of them again"
+                "the shards of {} hold {} tensors, not {expected}; download all of them again",
+                path.display(),
+                model.tensors.len()
             );
         }
         Ok(model)
@@ -146,20 +149,20 @@ impl Gguf {
         self.by_name.get(name).map(|&index| &self.tensors[index])
     }
 
-    /// The first of the blocks that only draft further tokens (the *nextn* ones), if there are any.
+    /// The index of the first multi-token prediction (MTP, or *nextn*) block, if the model has any. Those blocks
+    /// come last and are counted in `block_count`, but only speculative decoding runs them.
     pub(crate) fn first_draft_block(&self) -> Result<Option<usize>> {
         let Some(architecture) = self.metadata.get::<&str>("general.architecture")? else { return Ok(None) };
-        let [blocks, drafts] =
-            ["block_count", "nextn_predict_layers"].map(|key| format!("{architecture}.{key}"));
-        match self.metadata.get::<usize>(&drafts)? {
-            None | Some(0) => Ok(None),
-            Some(count) => match self.metadata.require::<usize>(&blocks)?.checked_sub(count) {
-                None | Some(0) => {
-                    fail!(Model, "the model's {drafts} leaves none of its blocks; convert it again")
-                }
-                first => Ok(first),
-            },
+        let draft_key = format!("{architecture}.nextn_predict_layers");
+        let draft_blocks = self.metadata.get::<usize>(&draft_key)?.unwrap_or(0);
+        if draft_blocks == 0 {
+            return Ok(None);
         }
+        let all_blocks = self.metadata.require::<usize>(&format!("{architecture}.block_count"))?;
+        if draft_blocks >= all_blocks {
+            fail!(Model, "the model's {draft_key} leaves none of its blocks; convert it again");
+        }
+        Ok(Some(all_blocks - draft_blocks))
     }
 
     /// The files, in order.
@@ -184,8 +187,8 @@ impl Gguf {
 
 impl Shard {
     /// The error for a file that no longer has the bytes that it had when it was opened.
-    pub fn shrank(&self) -> crate::error::Error {
-        crate::error::Error::Model(format!(
+    pub fn shrank(&self) -> Error {
+        Error::Model(format!(
             "{} shrank while in use (it had {} bytes); wait until it is whole, then start again",
             self.path.display(),
             self.bytes
@@ -193,25 +196,28 @@ impl Shard {
     }
 }
 
-/// The bytes of a tensor, or why it cannot exist.
+/// The size of a tensor's data. An error completes a sentence that begins with the tensor's name.
 fn tensor_bytes(kind: TensorType, shape: &[u64]) -> Result<u64, String> {
-    let (block_weights, block_bytes) = (kind.block().0 as u64, kind.block().1 as u64);
+    let (block_weights, block_bytes) = kind.block();
+    let block_weights = block_weights as u64;
     let row = shape.first().copied().unwrap_or(1);
     if !row.is_multiple_of(block_weights) {
         return Err(format!(
             "has rows of {row} weights, which {kind} cannot hold in blocks of {block_weights}"
         ));
     }
-    let sizes = shape.iter().skip(1).copied().chain([block_bytes]);
-    let bytes = { sizes }.try_fold(row / block_weights, u64::checked_mul);
-    bytes
+    let blocks = shape.iter().skip(1).copied().try_fold(row / block_weights, u64::checked_mul);
+    // File offsets are signed, so no file can hold more than `i64::MAX` bytes.
+    blocks
+        .and_then(|blocks| blocks.checked_mul(block_bytes as u64))
         .filter(|&bytes| bytes <= i64::MAX as u64)
         .ok_or_else(|| format!("has the impossible shape {shape:?}"))
 }
 
-/// The alignment of tensor data. The specification asks for a multiple of 8, and ggml for a power of two.
+/// The alignment of tensor data. The specification asks for a multiple of 8 and ggml for a power of two, so either is
+/// accepted.
 fn alignment(metadata: &Metadata) -> Result<u64> {
-    let bytes = metadata.get::<u32>("general.alignment")?.unwrap_or(32);
+    let bytes = metadata.get::<u32>("general.alignment")?.unwrap_or(DEFAULT_ALIGNMENT);
     if bytes == 0 || !(bytes.is_multiple_of(8) || bytes.is_power_of_two()) {
         fail!(Model, "general.alignment is {bytes}, which is neither a multiple of 8 nor a power of two");
     }

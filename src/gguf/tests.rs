@@ -1,3 +1,5 @@
+//! Files that the writer made are read back, whole and with damage.
+
 use proptest::prelude::*;
 
 use super::*;
@@ -18,7 +20,9 @@ fn sample_metadata() -> Metadata {
 fn encode(metadata: &Metadata, names: &[&str]) -> Vec<u8> {
     let spec = |name: &&str| TensorSpec { name: name.to_string(), kind: TensorType::F32, shape: vec![3] };
     let mut writer = Writer::new(Vec::new(), metadata, &names.iter().map(spec).collect::<Vec<_>>()).unwrap();
-    names.iter().for_each(|name| writer.write(&[name.as_bytes()[0]; 12]).unwrap());
+    for name in names {
+        writer.write(&[name.as_bytes()[0]; 12]).unwrap();
+    }
     writer.finish().unwrap()
 }
 
@@ -29,7 +33,7 @@ fn open(bytes: &[u8]) -> Result<Gguf> {
     Gguf::open(&path)
 }
 
-fn refusal(bytes: &[u8]) -> String {
+fn open_error(bytes: &[u8]) -> String {
     open(bytes).unwrap_err().to_string()
 }
 
@@ -47,7 +51,8 @@ fn what_is_written_is_read_at_any_alignment_and_version() {
         let mut bytes = encode(&metadata, &["a", "b"]);
         bytes[4] = version;
         let model = open(&bytes).unwrap();
-        assert_eq!((&model.metadata, model.version), (&metadata, version.into()));
+        assert_eq!(model.metadata, metadata);
+        assert_eq!(model.version, u32::from(version));
         assert_eq!(model.tensor("b").unwrap().extent.offset % u64::from(alignment), 0);
         assert_holds(&model, "a");
         assert_holds(&model, "b");
@@ -69,10 +74,10 @@ fn a_file_cut_anywhere_is_named_with_both_sizes() {
     let whole = encode(&sample_metadata(), &["a", "b"]);
     let needed = open(&whole).unwrap().tensor("b").unwrap().extent.end() as usize;
     for length in 1..needed {
-        let message = refusal(&whole[..length]);
+        let message = open_error(&whole[..length]);
         assert!(message.contains(&format!("model.gguf is cut short: it has {length} bytes")), "{message}");
     }
-    assert!(refusal(&whole[..needed - 1]).contains(&format!("at least {needed}")));
+    assert!(open_error(&whole[..needed - 1]).contains(&format!("at least {needed}")));
 }
 
 #[test]
@@ -87,19 +92,24 @@ fn other_kinds_of_file_are_named() {
         (b"anything else", "not a GGUF"),
     ];
     for (bytes, expected) in cases {
-        assert!(refusal(bytes).contains(expected), "{expected}: {}", refusal(bytes));
+        assert!(open_error(bytes).contains(expected), "{expected}: {}", open_error(bytes));
     }
 }
 
 #[test]
-fn a_table_that_lies_is_refused() {
+fn an_impossible_count_or_tensor_is_refused() {
     let whole = encode(&Metadata::default(), &["a", "b"]);
-    // After 24 bytes of counts, an entry is a name (9 bytes), dimensions (4), a size (8), a type (4), an offset.
-    let (size, kind, offset) = (24 + 33 + 13, 24 + 33 + 21, 24 + 33 + 25);
+    // The magic number, the version and the two counts take 24 bytes. Each tensor then has its name's length (8),
+    // its name (1), the number of dimensions (4), one dimension (8), its type (4) and its offset (8).
+    let second_tensor = 24 + 33;
+    let name = second_tensor + 8;
+    let size = name + 1 + 4;
+    let kind = size + 8;
+    let offset = kind + 4;
     let cases: [(usize, &[u8], &str); 9] = [
         (8, &u64::MAX.to_le_bytes(), "tensors, and the limit"),
         (16, &u64::MAX.to_le_bytes(), "keys, and the limit"),
-        (24 + 33 + 8, b"a", "repeats the tensor"),
+        (name, b"a", "repeats the tensor"),
         (size, &u64::MAX.to_le_bytes(), "impossible shape"),
         (kind, &[200], "\"b\" in"),
         (kind, &[8], "blocks of 32"),
@@ -110,7 +120,7 @@ fn a_table_that_lies_is_refused() {
     for (at, patch, expected) in cases {
         let mut bytes = whole.clone();
         bytes[at..at + patch.len()].copy_from_slice(patch);
-        assert!(refusal(&bytes).contains(expected), "{expected}: {}", refusal(&bytes));
+        assert!(open_error(&bytes).contains(expected), "{expected}: {}", open_error(&bytes));
     }
 }
 
@@ -119,7 +129,7 @@ fn deep_nesting_is_refused() {
     let deep = (0..20).fold(Array::Arrays(Vec::new()), |inner, _| Array::Arrays(vec![inner]));
     let mut metadata = Metadata::default();
     metadata.set("deep", Value::Array(deep));
-    assert!(refusal(&encode(&metadata, &[])).contains("levels of lists"));
+    assert!(open_error(&encode(&metadata, &[])).contains("levels of lists"));
 }
 
 #[test]
@@ -138,12 +148,15 @@ fn shards_are_found_from_any_of_them_and_missing_ones_are_all_named() {
     for given in [path(1), path(3), link] {
         let model = Gguf::open(&given).unwrap();
         assert_eq!(model.metadata.require::<&str>("general.architecture").unwrap(), "test");
-        ["a", "b", "c", "d"].into_iter().for_each(|name| assert_holds(&model, name));
+        for name in ["a", "b", "c", "d"] {
+            assert_holds(&model, name);
+        }
     }
 
     std::fs::copy(path(2), path(4)).unwrap();
     assert!(Gguf::open(&path(1)).unwrap_err().to_string().contains("holds shard 2 of 4, not 4 of 4"));
-    [1, 4].into_iter().for_each(|number| std::fs::remove_file(path(number)).unwrap());
+    std::fs::remove_file(path(1)).unwrap();
+    std::fs::remove_file(path(4)).unwrap();
     let message = Gguf::open(&path(2)).unwrap_err().to_string();
     assert!(message.contains("00001-of-00004") && message.contains("00004-of-00004"), "{message}");
 }
@@ -166,8 +179,10 @@ proptest! {
         for (at, byte) in patches.into_iter().take(3) {
             *at.get_mut(&mut bytes) = byte;
         }
-        for tensor in open(&bytes).iter().flat_map(Gguf::tensors) {
-            prop_assert!(tensor.extent.end() <= bytes.len() as u64);
+        if let Ok(model) = open(&bytes) {
+            for tensor in model.tensors() {
+                prop_assert!(tensor.extent.end() <= bytes.len() as u64);
+            }
         }
     }
 }

@@ -16,17 +16,17 @@ pub struct TensorSpec {
     pub name: String,
     /// How its values are stored.
     pub kind: TensorType,
-    /// Sizes from the fastest-changing dimension: the length of a row comes first.
+    /// The dimensions in ggml's order (`ne`): the length of a row comes first.
     pub shape: Vec<u64>,
 }
 
-/// Writes the header at once, then takes the tensors' bytes in the order of the table.
+/// Writes the header at once, then takes the tensors' bytes in the order in which the tensors were listed.
 pub struct Writer<W> {
     out: W,
     alignment: u64,
     position: u64,
-    /// The bytes still owed for each tensor that is not complete.
-    owed: VecDeque<u64>,
+    /// For each tensor that is not complete, in order, how many of its bytes are still to come.
+    remaining_bytes: VecDeque<u64>,
 }
 
 fn invalid(why: String) -> io::Error {
@@ -46,7 +46,8 @@ impl<W: Write> Writer<W> {
             put_value(value, &mut header);
         }
 
-        let (mut owed, mut offset) = (VecDeque::new(), 0u64);
+        let mut remaining_bytes = VecDeque::new();
+        let mut offset = 0u64;
         for TensorSpec { name, kind, shape } in tensors {
             put_string(name.as_bytes(), &mut header);
             header.extend((shape.len() as u32).to_le_bytes());
@@ -57,10 +58,12 @@ impl<W: Write> Writer<W> {
             offset = offset
                 .checked_add(bytes.next_multiple_of(alignment))
                 .ok_or_else(|| invalid("the tensors are larger than any file".into()))?;
-            owed.extend((bytes > 0).then_some(bytes));
+            if bytes > 0 {
+                remaining_bytes.push_back(bytes);
+            }
         }
         out.write_all(&header)?;
-        let mut writer = Self { out, alignment, position: header.len() as u64, owed };
+        let mut writer = Self { out, alignment, position: header.len() as u64, remaining_bytes };
         writer.pad()?;
         Ok(writer)
     }
@@ -70,14 +73,14 @@ impl<W: Write> Writer<W> {
         if bytes.is_empty() {
             return Ok(());
         }
-        let Some(owed) = self.owed.front_mut().filter(|owed| **owed >= bytes.len() as u64) else {
+        let Some(remaining_bytes) = self.remaining_bytes.front_mut().filter(|remaining_bytes| **remaining_bytes >= bytes.len() as u64) else {
             return Err(invalid("more bytes than the tensor's shape allows".into()));
         };
         self.out.write_all(bytes)?;
         self.position += bytes.len() as u64;
-        *owed -= bytes.len() as u64;
-        if *owed == 0 {
-            self.owed.pop_front();
+        *remaining_bytes -= bytes.len() as u64;
+        if *remaining_bytes == 0 {
+            self.remaining_bytes.pop_front();
             self.pad()?;
         }
         Ok(())
@@ -85,8 +88,8 @@ impl<W: Write> Writer<W> {
 
     /// Checks that every tensor is complete, flushes, and returns the output.
     pub fn finish(mut self) -> io::Result<W> {
-        if !self.owed.is_empty() {
-            return Err(invalid(format!("{} tensors were left incomplete", self.owed.len())));
+        if !self.remaining_bytes.is_empty() {
+            return Err(invalid(format!("{} tensors were left incomplete", self.remaining_bytes.len())));
         }
         self.out.flush()?;
         Ok(self.out)
@@ -135,7 +138,15 @@ fn put_array(array: &Array, out: &mut Vec<u8>) {
     put_count(array.len(), out);
     match array {
         Array::Numbers(_, bytes) => out.extend(bytes),
-        Array::Strings(strings) => strings.iter().for_each(|string| put_string(string, out)),
-        Array::Arrays(arrays) => arrays.iter().for_each(|array| put_array(array, out)),
+        Array::Strings(strings) => {
+            for string in strings.iter() {
+                put_string(string, out);
+            }
+        }
+        Array::Arrays(arrays) => {
+            for array in arrays {
+                put_array(array, out);
+            }
+        }
     }
 }

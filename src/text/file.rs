@@ -2,7 +2,7 @@
 
 const REMEDY: &str = "save it as UTF-8 text";
 
-/// Decodes UTF-8, or UTF-16 with a byte-order mark, and drops the mark. Line ends and white space stay.
+/// Decodes UTF-8, or UTF-16 with a byte-order mark, and drops the mark. Line endings and whitespace are kept.
 ///
 /// The error completes the sentence "FILE …" with the cause, its byte offset and the remedy.
 pub fn decode_file(bytes: &[u8]) -> Result<String, String> {
@@ -36,10 +36,11 @@ fn decode_utf8(bytes: &[u8]) -> Result<String, String> {
     })
 }
 
-/// Whether there are several zero bytes, nearly all in the same half of a 16-bit unit.
+/// In UTF-16, mostly Latin text has many zero bytes, nearly all at even offsets or nearly all at odd ones.
 fn looks_like_utf16(bytes: &[u8]) -> bool {
-    let zeros = |half| bytes.iter().skip(half).step_by(2).filter(|&&byte| byte == 0).count();
-    let (even, odd) = (zeros(0), zeros(1));
+    let count_zeros = |first| bytes.iter().skip(first).step_by(2).filter(|&&byte| byte == 0).count();
+    let even = count_zeros(0);
+    let odd = count_zeros(1);
     bytes.len().is_multiple_of(2) && even.max(odd) > 1 + 4 * even.min(odd)
 }
 

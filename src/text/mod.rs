@@ -1,4 +1,5 @@
-//! From text to tokens and back: the tokenizer, chat templates, prompt files and streamed UTF-8.
+//! From text to tokens and back: the tokenizer, chat templates, prompt files, streamed UTF-8, and the parsing of
+//! replies into reasoning, content and tool calls.
 
 mod file;
 pub mod reply;

@@ -1,6 +1,6 @@
-//! Text from bytes that arrive in pieces, since a token may end inside a character.
+//! Incremental UTF-8 decoding. Generated text needs it, because a token may end in the middle of a character.
 
-/// Decodes UTF-8 piece by piece. However the bytes are cut, the parts add up to
+/// Decodes UTF-8 piece by piece. However the bytes are split, the outputs joined together equal
 /// [`String::from_utf8_lossy`] of the whole.
 #[derive(Clone, Debug, Default)]
 pub struct Utf8Stream {
@@ -12,11 +12,13 @@ impl Utf8Stream {
     /// Takes more bytes, and returns the text that no later byte can change.
     pub fn push(&mut self, bytes: &[u8]) -> String {
         self.pending.extend_from_slice(bytes);
-        let tail = self.pending.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
-        let unfinished = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
-        let settled = self.pending.len() - if unfinished { tail.len() } else { 0 };
-        let text = String::from_utf8_lossy(&self.pending[..settled]).into_owned();
-        self.pending.drain(..settled);
+        let invalid_tail = self.pending.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+        // An error without a length means that the input ended early, so more bytes could still make it valid.
+        let is_incomplete = str::from_utf8(invalid_tail).is_err_and(|error| error.error_len().is_none());
+        let held_back = if is_incomplete { invalid_tail.len() } else { 0 };
+        let ready = self.pending.len() - held_back;
+        let text = String::from_utf8_lossy(&self.pending[..ready]).into_owned();
+        self.pending.drain(..ready);
         text
     }
 

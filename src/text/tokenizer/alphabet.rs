@@ -1,30 +1,32 @@
-//! How a vocabulary spells text.
+//! A vocabulary does not store its tokens as plain text. This converts between plain text and the stored form.
 
-/// SentencePiece's sign for a space.
-const SPACE_SIGN: &str = "▁";
+/// What SentencePiece writes for a space.
+const ESCAPED_SPACE: &str = "▁";
 
-/// The character for each byte: itself if it is visible in Latin-1, else the next free one from U+0100.
-const CHARACTERS: [char; 256] = {
+/// GPT-2's `bytes_to_unicode` table. A byte that is a visible character in Latin-1 stands for itself, and the others
+/// get the code points from U+0100 on, in order.
+const BYTE_TO_CHAR: [char; 256] = {
     let mut characters = ['\0'; 256];
-    let (mut byte, mut spare) = (0, 0x100);
+    let mut next_unused = 0x100;
+    let mut byte = 0;
     while byte < 256 {
         if matches!(byte, 0x21..=0x7E | 0xA1..=0xAC | 0xAE..=0xFF) {
             characters[byte] = byte as u8 as char;
         } else {
-            characters[byte] = char::from_u32(spare).unwrap();
-            spare += 1;
+            characters[byte] = char::from_u32(next_unused).unwrap();
+            next_unused += 1;
         }
         byte += 1;
     }
     characters
 };
 
-/// The inverse of [`CHARACTERS`], by code point.
-const BYTES: [Option<u8>; 0x144] = {
+/// The inverse of [`BYTE_TO_CHAR`], by code point.
+const CHAR_TO_BYTE: [Option<u8>; 0x144] = {
     let mut bytes = [None; 0x144];
     let mut byte = 0;
     while byte < 256 {
-        bytes[CHARACTERS[byte] as usize] = Some(byte as u8);
+        bytes[BYTE_TO_CHAR[byte] as usize] = Some(byte as u8);
         byte += 1;
     }
     bytes
@@ -33,28 +35,29 @@ const BYTES: [Option<u8>; 0x144] = {
 /// The characters in which ordinary tokens and merges are written.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Alphabet {
-    /// GPT-2's: one visible character for each byte.
-    Bytes,
-    /// SentencePiece's: the text itself with a sign for each space, and tokens such as `<0x0A>` for the rest.
-    Characters,
+    /// GPT-2's byte-level BPE, which writes each byte as one visible character.
+    ByteLevel,
+    /// SentencePiece's, which writes text as it is, with `▁` for a space. A character that has no token falls back
+    /// to byte tokens such as `<0x0A>`.
+    SentencePiece,
 }
 
 impl Alphabet {
-    /// Appends the spelling of `text`.
-    pub fn spell(self, text: &str, out: &mut String) {
+    /// Appends plain `text` to `out`, in the form in which the vocabulary stores it.
+    pub fn encode(self, text: &str, out: &mut String) {
         match self {
-            Self::Bytes => out.extend(text.bytes().map(|byte| CHARACTERS[usize::from(byte)])),
-            Self::Characters => out.push_str(&text.replace(' ', SPACE_SIGN)),
+            Self::ByteLevel => out.extend(text.bytes().map(|byte| BYTE_TO_CHAR[usize::from(byte)])),
+            Self::SentencePiece => out.push_str(&text.replace(' ', ESCAPED_SPACE)),
         }
     }
 
-    /// Appends the bytes that `spelling` stands for. What is not in the alphabet stands for itself.
-    pub fn read(self, spelling: &[u8], out: &mut Vec<u8>) {
-        for chunk in spelling.utf8_chunks() {
+    /// Appends the bytes that a stored token stands for. A character outside the alphabet stands for itself.
+    pub fn decode(self, token_text: &[u8], out: &mut Vec<u8>) {
+        for chunk in token_text.utf8_chunks() {
             for character in chunk.valid().chars() {
                 let byte = match self {
-                    Self::Bytes => BYTES.get(character as usize).copied().flatten(),
-                    Self::Characters => SPACE_SIGN.starts_with(character).then_some(b' '),
+                    Self::ByteLevel => CHAR_TO_BYTE.get(character as usize).copied().flatten(),
+                    Self::SentencePiece => ESCAPED_SPACE.starts_with(character).then_some(b' '),
                 };
                 match byte {
                     Some(byte) => out.push(byte),
@@ -67,7 +70,7 @@ impl Alphabet {
 }
 
 /// The byte that a token such as `<0x0A>` stands for.
-pub fn byte_of_token(spelling: &[u8]) -> Option<u8> {
-    let digits = spelling.strip_prefix(b"<0x")?.strip_suffix(b">")?;
+pub fn byte_of_token(token_text: &[u8]) -> Option<u8> {
+    let digits = token_text.strip_prefix(b"<0x")?.strip_suffix(b">")?;
     u8::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
 }

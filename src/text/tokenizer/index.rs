@@ -6,15 +6,16 @@ use hashbrown::{DefaultHashBuilder, HashTable};
 
 use crate::gguf::Strings;
 
-/// Tokens or merges. The table holds only positions, so nothing is allocated per string.
-pub struct Index {
+/// A vocabulary's tokens or merges, with a hash table from a string to its position. The table holds only the
+/// positions, so nothing is allocated for each string.
+pub struct StringIndex {
     strings: Strings,
     positions: HashTable<u32>,
     hasher: DefaultHashBuilder,
 }
 
-impl Index {
-    /// Of equal strings, the first is the one that is found.
+impl StringIndex {
+    /// If a string occurs twice, [`Self::find`] gives its first position.
     pub fn new(strings: &Strings) -> Self {
         let hasher = DefaultHashBuilder::default();
         let mut positions = HashTable::with_capacity(strings.len());
@@ -30,7 +31,7 @@ impl Index {
 
     /// The bytes that [`Self::new`] allocates beside its copy of the strings.
     pub fn table_bytes(count: usize) -> usize {
-        // A power of two of slots, at most seven eighths full, each with a control byte.
+        // A hashbrown table has a power of two of buckets, is at most 7/8 full, and adds a control byte to each.
         (count * 8 / 7).next_power_of_two() * (size_of::<u32>() + 1)
     }
 
@@ -38,7 +39,7 @@ impl Index {
         self.positions.find(self.hasher.hash_one(string), |&position| self.get(position) == string).copied()
     }
 
-    /// Empty beyond the end of the list.
+    /// The string at `position`, or an empty one if that is beyond the end of the list.
     pub fn get(&self, position: u32) -> &[u8] {
         self.strings.get(position as usize).unwrap_or_default()
     }

@@ -1,112 +1,123 @@
-//! The loop that BPE and SentencePiece share: join the best pair of neighbours until none is left.
+//! The merge loop that BPE and SentencePiece share. A word starts as one *symbol* for each character. The best-ranked
+//! pair of adjacent symbols, a *bigram*, is merged into one symbol, again and again until no bigram has a rank.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 
-/// Marks a byte at which no symbol starts, and the lack of a symbol before the first.
+/// An offset that stands for "no symbol".
 const NONE: u32 = u32::MAX;
 
-/// Up to this many bytes, one heap is the quickest queue for a word.
-const SHORT_WORD: usize = 128;
+/// For a word of up to this many bytes, a plain heap is the fastest queue.
+const SHORT_WORD_BYTES: usize = 128;
 
-/// Where the symbol that starts at a byte ends, and where the one before it starts.
+/// The symbols form a doubly linked list, in an array that is indexed by the byte offset at which each starts.
 #[derive(Clone, Copy)]
 struct Symbol {
+    /// Where the symbol before this one starts, or [`NONE`] for the first.
     previous: u32,
+    /// Where this symbol ends and the next starts, or [`NONE`] if no symbol starts at this offset.
     end: u32,
 }
 
-/// Two neighbours that may be joined. The order of the fields puts the leftmost of the best rank first.
+/// Two adjacent symbols that may be merged. The derived order puts the lowest rank first, and then the leftmost.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Pair {
+struct Bigram {
     rank: u32,
     start: u32,
     end: u32,
 }
 
-/// Gives pairs in their order. With one heap for a long word, each would cost more the longer the word is. So
-/// pairs wait in a list for each rank, which is sorted when its turn comes: it is made of sorted runs, whose
-/// number depends on the vocabulary and not on the text.
+/// A priority queue of bigrams whose cost for each one does not grow with the length of the word.
+///
+/// A single heap would take logarithmic time. Here, bigrams wait in one bucket for each rank, and a bucket is sorted
+/// when it is reached. That takes linear time, because a bucket consists of sorted runs whose number depends on the
+/// vocabulary and not on the text.
 #[derive(Default)]
-struct Queue {
-    /// The rank whose turn it is, and its pairs with the first at the end.
+struct BigramQueue {
+    /// The rank of the bucket that is being emptied.
     rank: u32,
-    current: Vec<Pair>,
-    /// New pairs of that rank or a better one.
-    urgent: BinaryHeap<Reverse<Pair>>,
-    later: BTreeMap<u32, Vec<Pair>>,
+    /// What is left of that bucket, sorted so that the next bigram is last.
+    current: Vec<Bigram>,
+    /// Bigrams of that rank or a lower one that arrived after the bucket was sorted.
+    heap: BinaryHeap<Reverse<Bigram>>,
+    /// The buckets of the higher ranks.
+    later: BTreeMap<u32, Vec<Bigram>>,
 }
 
-impl Queue {
-    fn push(&mut self, pair: Option<Pair>) {
-        match pair {
-            Some(pair) if pair.rank <= self.rank => self.urgent.push(Reverse(pair)),
-            Some(pair) => self.later.entry(pair.rank).or_default().push(pair),
+impl BigramQueue {
+    fn push(&mut self, bigram: Option<Bigram>) {
+        match bigram {
+            Some(bigram) if bigram.rank <= self.rank => self.heap.push(Reverse(bigram)),
+            Some(bigram) => self.later.entry(bigram.rank).or_default().push(bigram),
             None => {}
         }
     }
 
-    fn pop(&mut self) -> Option<Pair> {
-        if self.current.is_empty() && self.urgent.is_empty() {
-            (self.rank, self.current) = self.later.pop_first()?;
+    fn pop(&mut self) -> Option<Bigram> {
+        if self.current.is_empty() && self.heap.is_empty() {
+            let (rank, bucket) = self.later.pop_first()?;
+            self.rank = rank;
+            self.current = bucket;
             self.current.sort_by(|a, b| b.cmp(a));
         }
-        match (self.current.last(), self.urgent.peek()) {
-            (Some(current), Some(Reverse(urgent))) if current < urgent => self.current.pop(),
-            (_, Some(_)) => self.urgent.pop().map(|Reverse(pair)| pair),
+        match (self.current.last(), self.heap.peek()) {
+            (Some(current), Some(Reverse(top))) if current < top => self.current.pop(),
+            (_, Some(_)) => self.heap.pop().map(|Reverse(bigram)| bigram),
             (_, None) => self.current.pop(),
         }
     }
 }
 
-/// Scratch space, kept from word to word.
+/// The buffers of the merge loop, which are reused from word to word.
 #[derive(Default)]
 pub struct Merger {
     symbols: Vec<Symbol>,
-    pairs: Queue,
+    queue: BigramQueue,
 }
 
 impl Merger {
-    /// Cuts `word`, which is under 4 GiB, into characters, joins them, and returns the symbols that remain.
+    /// Merges the characters of `word`, which must be under 4 GiB, and returns the symbols that remain.
     ///
-    /// `rank` gets the bytes of two neighbours and the length of the first. The lowest rank is joined first.
+    /// `rank` gets the bytes of a bigram and the length of its left symbol. It returns `None` if the two cannot be
+    /// merged, and otherwise their rank, of which the lowest is merged first.
     pub fn merge<'a>(
         &'a mut self,
         word: &'a str,
         mut rank: impl FnMut(&[u8], usize) -> Option<u32>,
     ) -> impl Iterator<Item = &'a [u8]> {
-        let Self { symbols, pairs } = self;
+        let Self { symbols, queue } = self;
         let bytes = word.as_bytes();
-        // A `start` of `NONE` is out of range, and so gives no pair.
-        let mut pair = |start: u32, middle: u32, end: u32| {
-            // Ranks start at 1 here, so that a long word begins with all of its pairs in the lists.
+        // A `start` of `NONE` is out of range, and so gives no bigram.
+        let mut bigram = |start: u32, middle: u32, end: u32| {
             let rank = rank(bytes.get(start as usize..end as usize)?, (middle - start) as usize)?;
-            Some(Pair { rank: rank + 1, start, end })
+            Some(Bigram { rank: rank + 1, start, end })
         };
 
-        pairs.rank = if bytes.len() <= SHORT_WORD { u32::MAX } else { 0 };
+        // With the highest rank, every bigram goes to the heap. With 0, all start in the buckets, since the ranks
+        // above were shifted to begin at 1.
+        queue.rank = if bytes.len() <= SHORT_WORD_BYTES { u32::MAX } else { 0 };
         symbols.clear();
         symbols.resize(bytes.len(), Symbol { previous: NONE, end: NONE });
         let mut previous = NONE;
         for (start, character) in word.char_indices() {
             let end = (start + character.len_utf8()) as u32;
             symbols[start] = Symbol { previous, end };
-            pairs.push(pair(previous, start as u32, end));
+            queue.push(bigram(previous, start as u32, end));
             previous = start as u32;
         }
 
-        while let Some(Pair { start, end, .. }) = pairs.pop() {
+        while let Some(Bigram { start, end, .. }) = queue.pop() {
             let Symbol { previous, end: middle } = symbols[start as usize];
-            // A pair stays in the queue after one of its halves has joined another neighbour.
+            // The bigram is stale if one of its symbols has been merged with another neighbour since it was queued.
             let Some(right) = symbols.get_mut(middle as usize).filter(|right| right.end == end) else {
                 continue;
             };
             right.end = NONE;
             symbols[start as usize].end = end;
-            pairs.push(pair(previous, start, end));
+            queue.push(bigram(previous, start, end));
             if let Some(next) = symbols.get_mut(end as usize) {
                 next.previous = start;
-                pairs.push(pair(start, end, next.end));
+                queue.push(bigram(start, end, next.end));
             }
         }
 

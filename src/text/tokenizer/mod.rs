@@ -1,24 +1,24 @@
 //! The tokenizer, built from a GGUF file's own vocabulary. Its ids equal llama.cpp's.
 //!
-//! Text is cut at special tokens, then into words. A word is spelled in the vocabulary's alphabet, its
-//! characters are merged, and each symbol that remains is looked up.
+//! A text is split at its special tokens, and then into words by the pre-tokenizer. Each word is converted to the
+//! vocabulary's alphabet, its characters are merged, and each symbol that remains is looked up in the vocabulary.
 
 mod alphabet;
 mod index;
 mod merge;
+mod pre_tokenizer;
 mod special;
 #[cfg(test)]
 mod tests;
 mod vocabulary;
-mod words;
 
 use alphabet::Alphabet;
-use index::Index;
+use index::StringIndex;
 use merge::Merger;
 pub use special::Special;
-use special::{Fragment, SpecialFinder};
-use vocabulary::{Kind, TOKENS_KEY, Vocabulary, read_list, read_per_token};
-use words::{Cutter, Family};
+use special::{Fragment, SpecialTokenFinder};
+use vocabulary::{TokenType, TOKENS_KEY, Vocabulary, read_list, read_per_token};
+use pre_tokenizer::{Splitter, PreTokenizer};
 
 use crate::error::{Result, fail};
 use crate::gguf::{Array, Metadata, Strings, Value};
@@ -26,31 +26,35 @@ use crate::size::{GIB, MIB, Size};
 
 const MERGES_KEY: &str = "tokenizer.ggml.merges";
 
-/// Spelling at most triples a text, and offsets into it are 32 bits wide.
+/// Converting a text to an alphabet can triple its size, and the merge loop's offsets have 32 bits.
 const MAX_TEXT: Size = Size(GIB);
 
-/// Which neighbours are merged, and in what order.
-enum Rules {
-    /// Those in a list of `LEFT RIGHT` lines, in its order, and only within a word.
-    Bpe { merges: Index, cutters: Vec<Cutter>, whole_words: bool },
-    /// Any two that spell a token, the one with the highest score first.
-    SentencePiece { ranks: Vec<u32>, space_prefix: bool },
+/// The ids of BOS and EOS in a SentencePiece vocabulary whose file does not name them.
+const SENTENCE_PIECE_BOS_AND_EOS: (u32, u32) = (1, 2);
+
+/// Decides which adjacent symbols are merged, and in what order.
+enum Algorithm {
+    /// Merges the pairs that `merges` lists as `LEFT RIGHT`, in the order of that list, and only within a word.
+    Bpe { merges: StringIndex, splitters: Vec<Splitter>, ignore_merges: bool },
+    /// Merges any two symbols that together are a token, the token with the highest score first. `ranks` has each
+    /// token's place in that order.
+    SentencePiece { ranks: Vec<u32>, add_space_prefix: bool },
 }
 
 /// Turns text into token ids, and ids into bytes.
 pub struct Tokenizer {
     vocabulary: Vocabulary,
-    specials: SpecialFinder,
+    special_tokens: SpecialTokenFinder,
     alphabet: Alphabet,
-    rules: Rules,
+    algorithm: Algorithm,
     adds_bos: bool,
 }
 
 impl Tokenizer {
     /// Builds the tokenizer that the `tokenizer.ggml.*` keys describe.
     pub fn from_metadata(metadata: &Metadata) -> Result<Self> {
-        let says_bos = metadata.get::<bool>("tokenizer.ggml.add_bos_token")?;
-        let (alphabet, rules, usual_ids, adds_bos) = match metadata.require("tokenizer.ggml.model")? {
+        let add_bos_token = metadata.get::<bool>("tokenizer.ggml.add_bos_token")?;
+        match metadata.require("tokenizer.ggml.model")? {
             "gpt2" => {
                 let name = metadata.get("tokenizer.ggml.pre")?.unwrap_or_else(|| {
                     tracing::warn!(
@@ -58,26 +62,36 @@ impl Tokenizer {
                     );
                     "default"
                 });
-                let family = Family::named(name)?;
-                (Alphabet::Bytes, Rules::bpe(metadata, &family)?, None, says_bos.unwrap_or(family.adds_bos))
+                let pre_tokenizer = PreTokenizer::named(name)?;
+                let algorithm = Algorithm::bpe(metadata, &pre_tokenizer)?;
+                Self::new(metadata, Alphabet::ByteLevel, algorithm, add_bos_token.unwrap_or(pre_tokenizer.adds_bos))
             }
-            // Gemma 4 needs BOS, although its first files said that it does not.
-            "gemma4" => (Alphabet::Characters, Rules::bpe(metadata, &Family::gemma4())?, None, true),
-            "llama" => (
-                Alphabet::Characters,
-                Rules::sentence_piece(metadata)?,
-                Some((1, 2)),
-                says_bos.unwrap_or(true),
-            ),
+            "gemma4" => {
+                let algorithm = Algorithm::bpe(metadata, &PreTokenizer::gemma4())?;
+                // Gemma 4 needs BOS, although its first files said that it does not.
+                Self::new(metadata, Alphabet::SentencePiece, algorithm, true)
+            }
+            "llama" => {
+                let algorithm = Algorithm::sentence_piece(metadata)?;
+                Self::new(metadata, Alphabet::SentencePiece, algorithm, add_bos_token.unwrap_or(true))
+            }
             other => fail!(
                 Model,
                 "the model's tokenizer (tokenizer.ggml.model) is {other:?}, and preheat implements only \
                  \"gpt2\", \"llama\" and \"gemma4\""
             ),
+        }
+    }
+
+    fn new(metadata: &Metadata, alphabet: Alphabet, algorithm: Algorithm, wants_bos: bool) -> Result<Self> {
+        let default_ids = match algorithm {
+            Algorithm::Bpe { .. } => None,
+            Algorithm::SentencePiece { .. } => Some(SENTENCE_PIECE_BOS_AND_EOS),
         };
-        let vocabulary = Vocabulary::read(metadata, alphabet, usual_ids)?;
-        let adds_bos = adds_bos && vocabulary.bos.is_some();
-        Ok(Self { specials: SpecialFinder::new(&vocabulary), vocabulary, alphabet, rules, adds_bos })
+        let vocabulary = Vocabulary::read(metadata, alphabet, default_ids)?;
+        let special_tokens = SpecialTokenFinder::new(&vocabulary);
+        let adds_bos = wants_bos && vocabulary.bos.is_some();
+        Ok(Self { vocabulary, special_tokens, alphabet, algorithm, adds_bos })
     }
 
     /// The ids of `text`, with no BOS added.
@@ -87,17 +101,17 @@ impl Tokenizer {
             fail!(Input, "the text has {size}, and at most {MAX_TEXT} can be tokenized at once; split it");
         }
         let mut encoder = Encoder::default();
-        for fragment in self.specials.split(&self.vocabulary, text, special) {
-            match (fragment, &self.rules) {
+        for fragment in self.special_tokens.split(&self.vocabulary, text, special) {
+            match (fragment, &self.algorithm) {
                 (Fragment::Token(id), _) => encoder.ids.push(id),
-                (Fragment::Text(text), Rules::Bpe { cutters, .. }) => {
-                    words::cut(cutters, text, &mut |word| encoder.add_word(self, word));
+                (Fragment::Text(text), Algorithm::Bpe { splitters, .. }) => {
+                    pre_tokenizer::split(splitters, text, &mut |word| encoder.add_word(self, word));
                 }
-                (Fragment::Text(text), Rules::SentencePiece { .. }) => encoder.add_word(self, text),
+                (Fragment::Text(text), Algorithm::SentencePiece { .. }) => encoder.add_word(self, text),
             }
         }
-        if encoder.lost_bytes > 0 {
-            let count = encoder.lost_bytes;
+        if encoder.dropped_bytes > 0 {
+            let count = encoder.dropped_bytes;
             tracing::warn!("left out {count} bytes of the text for which the model has no token");
         }
         Ok(encoder.ids)
@@ -107,9 +121,11 @@ impl Tokenizer {
     /// whether or not the text starts with it.
     pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
         let mut ids = self.encode(text, Special::Parse)?;
-        if let Some(bos) = self.bos().filter(|_| self.adds_bos) {
-            let written = ids.iter().take_while(|&&id| id == bos).count();
-            ids.splice(..written, [bos]);
+        if self.adds_bos
+            && let Some(bos) = self.bos()
+        {
+            let leading_bos_count = ids.iter().take_while(|&&id| id == bos).count();
+            ids.splice(..leading_bos_count, [bos]);
         }
         Ok(ids)
     }
@@ -124,18 +140,18 @@ impl Tokenizer {
         self.adds_bos
     }
 
-    /// The tokens at which generation stops, in ascending order.
+    /// The end-of-generation (EOG) tokens, such as EOS and EOT, in ascending order.
     pub fn end_tokens(&self) -> &[u32] {
-        &self.vocabulary.ends
+        &self.vocabulary.eog
     }
 
-    /// The tokens that the file says must never be generated, such as Gemma 4's marks for images and sound.
+    /// The tokens that the file says must never be generated, such as Gemma 4's image and audio markers.
     pub fn suppressed_tokens(&self) -> &[u32] {
         &self.vocabulary.suppressed
     }
 
-    /// The bytes to show for a token, which may be part of a character. Empty for a control token, and for
-    /// an id beyond the vocabulary.
+    /// The bytes that a token decodes to, which may be only part of a character. They are empty for a control token,
+    /// and for an id beyond the vocabulary.
     pub fn piece(&self, id: u32) -> &[u8] {
         self.vocabulary.pieces.get(id as usize).unwrap_or_default()
     }
@@ -147,17 +163,17 @@ impl Tokenizer {
 
     /// Like [`Self::piece`], but a control token gives its text, such as `<|im_end|>`.
     pub fn piece_with_special(&self, id: u32) -> &[u8] {
-        if self.is_control(id) { self.vocabulary.spellings.get(id) } else { self.piece(id) }
+        if self.is_control(id) { self.vocabulary.texts.get(id) } else { self.piece(id) }
     }
 
-    /// Whether a token is a mark that is never shown.
+    /// Whether this is a control token, such as `<|im_end|>`, which decodes to nothing.
     pub fn is_control(&self, id: u32) -> bool {
-        self.vocabulary.kinds.get(id as usize) == Some(&Kind::Control)
+        self.vocabulary.types.get(id as usize) == Some(&TokenType::Control)
     }
 
     /// How many tokens there are. A model may have more logits than this.
     pub fn len(&self) -> usize {
-        self.vocabulary.kinds.len()
+        self.vocabulary.types.len()
     }
 
     /// The text of the BOS token, for a template to write. It is empty if there is no such token.
@@ -172,14 +188,14 @@ impl Tokenizer {
 
     fn text_or_empty(&self, id: Option<u32>) -> String {
         let Some(id) = id else { return String::new() };
-        String::from_utf8_lossy(self.vocabulary.spellings.get(id)).into_owned()
+        String::from_utf8_lossy(self.vocabulary.texts.get(id)).into_owned()
     }
 }
 
-impl Rules {
-    fn bpe(metadata: &Metadata, family: &Family) -> Result<Self> {
-        let merges = Index::new(read_list(metadata, MERGES_KEY)?);
-        Ok(Self::Bpe { merges, cutters: family.compile()?, whole_words: family.whole_words })
+impl Algorithm {
+    fn bpe(metadata: &Metadata, pre_tokenizer: &PreTokenizer) -> Result<Self> {
+        let merges = StringIndex::new(read_list(metadata, MERGES_KEY)?);
+        Ok(Self::Bpe { merges, splitters: pre_tokenizer.compile()?, ignore_merges: pre_tokenizer.ignore_merges })
     }
 
     fn sentence_piece(metadata: &Metadata) -> Result<Self> {
@@ -187,10 +203,10 @@ impl Rules {
         let scores: Vec<f32> = read_per_token(metadata, "tokenizer.ggml.scores", count, 0.0)?;
         let mut descending = scores.clone();
         descending.sort_unstable_by(|a, b| b.total_cmp(a));
-        // A rank counts the better scores, so equal scores tie and the leftmost pair wins.
+        // A token's rank is the number of higher scores. So equal scores get equal ranks, and the leftmost pair wins.
         let ranks = scores.iter().map(|score| descending.partition_point(|other| other > score) as u32);
-        let space_prefix = metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
-        Ok(Self::SentencePiece { ranks: ranks.collect(), space_prefix })
+        let add_space_prefix = metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
+        Ok(Self::SentencePiece { ranks: ranks.collect(), add_space_prefix })
     }
 }
 
@@ -198,47 +214,55 @@ impl Rules {
 #[derive(Default)]
 struct Encoder {
     ids: Vec<u32>,
-    lost_bytes: usize,
-    spelling: String,
-    merge_line: Vec<u8>,
+    /// How many bytes of the text have no token.
+    dropped_bytes: usize,
+    /// The current word, in the vocabulary's alphabet.
+    word: String,
+    /// A pair of symbols, written as in the list of merges.
+    merge_key: Vec<u8>,
     merger: Merger,
 }
 
 impl Encoder {
     fn add_word(&mut self, tokenizer: &Tokenizer, word: &str) {
-        let Tokenizer { vocabulary: Vocabulary { spellings, .. }, alphabet, rules, .. } = tokenizer;
-        self.spelling.clear();
-        if let Rules::SentencePiece { space_prefix: true, .. } = rules {
-            alphabet.spell(" ", &mut self.spelling);
+        let Tokenizer { vocabulary, alphabet, algorithm, .. } = tokenizer;
+        self.word.clear();
+        if let Algorithm::SentencePiece { add_space_prefix: true, .. } = algorithm {
+            alphabet.encode(" ", &mut self.word);
         }
-        alphabet.spell(word, &mut self.spelling);
+        alphabet.encode(word, &mut self.word);
 
-        // Gemma's runs of line ends are tokens that its merges do not reach. Other BPE spells them otherwise.
-        if let Rules::Bpe { whole_words, .. } = rules
-            && (*whole_words || self.spelling.starts_with('\n'))
-            && let Some(id) = spellings.find(self.spelling.as_bytes())
+        // Gemma 4 has tokens for runs of newlines that its merges never produce, so those are looked up whole too.
+        // No other BPE word starts with `\n`, because the byte-level alphabet writes it as another character.
+        if let Algorithm::Bpe { ignore_merges, .. } = algorithm
+            && (*ignore_merges || self.word.starts_with('\n'))
+            && let Some(id) = vocabulary.texts.find(self.word.as_bytes())
         {
-            return self.ids.push(id);
+            self.ids.push(id);
+            return;
         }
 
-        let line = &mut self.merge_line;
-        let rank = |pair: &[u8], middle: usize| match rules {
-            Rules::Bpe { merges, .. } => {
-                line.clear();
-                [&pair[..middle], b" ", &pair[middle..]].iter().for_each(|part| line.extend_from_slice(part));
-                merges.find(line)
+        let key = &mut self.merge_key;
+        let rank = |bigram: &[u8], left_length: usize| match algorithm {
+            Algorithm::Bpe { merges, .. } => {
+                key.clear();
+                key.extend_from_slice(&bigram[..left_length]);
+                key.push(b' ');
+                key.extend_from_slice(&bigram[left_length..]);
+                merges.find(key)
             }
-            Rules::SentencePiece { ranks, .. } => spellings.find(pair).map(|id| ranks[id as usize]),
+            Algorithm::SentencePiece { ranks, .. } => vocabulary.texts.find(bigram).map(|id| ranks[id as usize]),
         };
-        for symbol in self.merger.merge(&self.spelling, rank) {
-            match (spellings.find(symbol), alphabet) {
+        for symbol in self.merger.merge(&self.word, rank) {
+            match (vocabulary.texts.find(symbol), alphabet) {
                 (Some(id), _) => self.ids.push(id),
-                (None, Alphabet::Bytes) => self.lost_bytes += 1,
-                (None, Alphabet::Characters) => {
+                (None, Alphabet::ByteLevel) => self.dropped_bytes += 1,
+                // This is SentencePiece's byte fallback.
+                (None, Alphabet::SentencePiece) => {
                     for byte in symbol {
-                        match spellings.find(format!("<0x{byte:02X}>").as_bytes()) {
+                        match vocabulary.texts.find(format!("<0x{byte:02X}>").as_bytes()) {
                             Some(id) => self.ids.push(id),
-                            None => self.lost_bytes += 1,
+                            None => self.dropped_bytes += 1,
                         }
                     }
                 }
@@ -252,18 +276,19 @@ impl Encoder {
 pub fn memory_bytes(metadata: &Metadata) -> u64 {
     /// The compiled patterns, their caches, and the code and Unicode tables that are paged in for them.
     const FIXED_BYTES: u64 = 5 * MIB;
-    /// A token's kind and rank, and the numbers from which those are made.
+    /// A token's type and rank, and the temporary lists of types and scores from which those are made.
     const BYTES_PER_TOKEN: usize = 16;
 
     let list_bytes =
         |list: &Strings| list.iter().map(|string| string.len() + size_of::<usize>()).sum::<usize>();
     let key_bytes = |(key, value): (&str, &Value)| match value {
-        // The tokens are held as the metadata, the index and the pieces; the merges as the first two.
+        // There are three copies of the tokens: in the metadata, in the index, and decoded as pieces. The merges are
+        // only in the first two.
         Value::Array(Array::Strings(list)) => match key {
             TOKENS_KEY => {
-                3 * list_bytes(list) + Index::table_bytes(list.len()) + BYTES_PER_TOKEN * list.len()
+                3 * list_bytes(list) + StringIndex::table_bytes(list.len()) + BYTES_PER_TOKEN * list.len()
             }
-            MERGES_KEY => 2 * list_bytes(list) + Index::table_bytes(list.len()),
+            MERGES_KEY => 2 * list_bytes(list) + StringIndex::table_bytes(list.len()),
             _ => list_bytes(list),
         },
         Value::Array(Array::Numbers(_, bytes)) => bytes.len(),

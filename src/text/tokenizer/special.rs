@@ -1,10 +1,10 @@
-//! Finds the tokens that are matched by their text, such as `<|im_start|>`, before any merging.
+//! Splits a text at its special tokens, such as `<|im_start|>`. They are matched as whole strings, before any merging.
 
 use std::collections::BTreeMap;
 
-use super::vocabulary::{Kind, Vocabulary};
+use super::vocabulary::{TokenType, Vocabulary};
 
-/// What to make of the text of a control token.
+/// Whether the text of a control token becomes that token. It is llama.cpp's `parse_special`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Special {
     /// It becomes that token, as a prompt needs.
@@ -16,57 +16,67 @@ pub enum Special {
 #[derive(Clone, Copy)]
 pub enum Fragment<'a> {
     Token(u32),
-    /// Never empty.
+    /// The text between two special tokens, which is never empty.
     Text(&'a str),
 }
 
-/// For each length that a special token has, the bytes with which one of that length starts.
-///
-/// Where two overlap, the longer wins even if it starts later, as in llama.cpp. So the text is scanned once
-/// for each length, of which there are a few dozen however many special tokens there are.
-pub struct SpecialFinder(BTreeMap<usize, [bool; 256]>);
+/// Where two special tokens overlap in a text, the longer wins even if it starts later, as in llama.cpp. So the text
+/// is scanned once for each length that a special token has, longest first. There are only a few dozen such lengths,
+/// however many special tokens there are.
+pub struct SpecialTokenFinder {
+    /// For each of those lengths, which bytes begin a special token of that length.
+    first_bytes_by_length: BTreeMap<usize, [bool; 256]>,
+}
 
-impl SpecialFinder {
+impl SpecialTokenFinder {
     pub fn new(vocabulary: &Vocabulary) -> Self {
-        let mut first_bytes = BTreeMap::new();
-        for (id, kind) in (0..).zip(&vocabulary.kinds) {
-            if matches!(kind, Kind::Control | Kind::UserDefined)
-                && let spelling @ [first, ..] = vocabulary.spellings.get(id)
+        let mut first_bytes_by_length = BTreeMap::new();
+        for (id, token_type) in (0..).zip(&vocabulary.types) {
+            if matches!(token_type, TokenType::Control | TokenType::UserDefined)
+                && let text @ [first, ..] = vocabulary.texts.get(id)
             {
-                first_bytes.entry(spelling.len()).or_insert([false; 256])[usize::from(*first)] = true;
+                let first_bytes = first_bytes_by_length.entry(text.len()).or_insert([false; 256]);
+                first_bytes[usize::from(*first)] = true;
             }
         }
-        Self(first_bytes)
+        Self { first_bytes_by_length }
     }
 
     pub fn split<'a>(&self, vocabulary: &Vocabulary, text: &'a str, special: Special) -> Vec<Fragment<'a>> {
-        let wanted = |id: &u32| match vocabulary.kinds[*id as usize] {
-            Kind::Control => special == Special::Parse,
-            kind => kind == Kind::UserDefined,
+        let is_matched = |id: &u32| match vocabulary.types[*id as usize] {
+            TokenType::Control => special == Special::Parse,
+            other => other == TokenType::UserDefined,
         };
-        let fragment = |text: &'a str| (!text.is_empty()).then_some(Fragment::Text(text));
-        let mut fragments = Vec::from_iter(fragment(text));
-        for (&length, first_bytes) in self.0.iter().rev() {
+        let mut fragments = Vec::new();
+        push_text(&mut fragments, text);
+        for (&length, first_bytes) in self.first_bytes_by_length.iter().rev() {
+            // Gives the offset and the id of the first special token of this length.
             let find = |text: &str| {
                 let mut starts = text.bytes().enumerate().filter(|&(_, byte)| first_bytes[usize::from(byte)]);
                 starts.find_map(|(start, _)| {
-                    let id = vocabulary.spellings.find(text.get(start..start + length)?.as_bytes());
-                    Some((start, id.filter(wanted)?))
+                    let id = vocabulary.texts.find(text.get(start..start + length)?.as_bytes());
+                    Some((start, id.filter(is_matched)?))
                 })
             };
-            for coarse in std::mem::take(&mut fragments) {
-                let Fragment::Text(mut rest) = coarse else {
-                    fragments.push(coarse);
+            for fragment in std::mem::take(&mut fragments) {
+                let Fragment::Text(mut rest) = fragment else {
+                    fragments.push(fragment);
                     continue;
                 };
                 while let Some((start, id)) = find(rest) {
-                    fragments.extend(fragment(&rest[..start]));
+                    push_text(&mut fragments, &rest[..start]);
                     fragments.push(Fragment::Token(id));
                     rest = &rest[start + length..];
                 }
-                fragments.extend(fragment(rest));
+                push_text(&mut fragments, rest);
             }
         }
         fragments
+    }
+}
+
+fn push_text<'a>(fragments: &mut Vec<Fragment<'a>>, text: &'a str) {
+    if !text.is_empty() {
+        fragments.push(Fragment::Text(text));
     }
 }

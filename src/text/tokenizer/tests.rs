@@ -18,7 +18,9 @@ const THINK: u32 = 4;
 #[derive(serde::Deserialize)]
 struct Case {
     model: String,
+    /// The pre-tokenizers that all give these ids.
     names: Vec<String>,
+    /// Whether special tokens are parsed.
     parse: bool,
     ids: Vec<u32>,
 }
@@ -34,7 +36,7 @@ fn tokenizer(model: &str, pre: &str) -> Tokenizer {
     Tokenizer::from_metadata(&metadata(model, pre)).unwrap()
 }
 
-fn shown(tokenizer: &Tokenizer, ids: &[u32]) -> String {
+fn decode(tokenizer: &Tokenizer, ids: &[u32]) -> String {
     String::from_utf8(ids.iter().flat_map(|&id| tokenizer.piece(id)).copied().collect()).unwrap()
 }
 
@@ -43,6 +45,7 @@ fn ids_equal_the_recorded_ones() {
     let (sample, cases): (String, Vec<Case>) = recorded::json("ids.json");
     assert!(cases.len() > 10);
     for case in cases {
+        assert!(!case.names.is_empty());
         for name in &case.names {
             let tokenizer = tokenizer(&case.model, name);
             let ids = if case.parse {
@@ -64,15 +67,15 @@ fn ids_equal_llama_cpps_on_its_own_vocabularies() {
     for name in names.split(' ') {
         let path = format!("{folder}/ggml-vocab-{name}.gguf");
         let tokenizer = Tokenizer::from_metadata(&Gguf::open(Path::new(&path)).unwrap().metadata).unwrap();
-        let [texts, results] =
-            ["inp", "out"].map(|end| std::fs::read_to_string(format!("{path}.{end}")).unwrap());
+        let texts = std::fs::read_to_string(format!("{path}.inp")).unwrap();
+        let results = std::fs::read_to_string(format!("{path}.out")).unwrap();
         let texts: Vec<&str> = texts.split_terminator("\n__ggml_vocab_test__\n").collect();
         assert_eq!(texts.len(), results.lines().count(), "{name}");
         for (text, result) in texts.into_iter().zip(results.lines()) {
             let expected: Vec<u32> = result.split_whitespace().map(|id| id.parse().unwrap()).collect();
             assert_eq!(tokenizer.encode(text, Special::AsText).unwrap(), expected, "{name}: {text:?}");
             let prefix = if ["llama-spm", "phi-3"].contains(&name) && !text.is_empty() { " " } else { "" };
-            assert_eq!(shown(&tokenizer, &expected), format!("{prefix}{text}"), "{name}");
+            assert_eq!(decode(&tokenizer, &expected), format!("{prefix}{text}"), "{name}");
         }
     }
 }
@@ -85,7 +88,7 @@ fn pieces_add_up_to_the_text() {
         let tokenizer = tokenizer(model, pre);
         proptest!(|(text in r"[ \r\n\ta-e'0-9\x00\u{80}-\u{24FF}\u{1F980}]{1,60}")| {
             let ids = tokenizer.encode(&text, Special::AsText).unwrap();
-            prop_assert_eq!(shown(&tokenizer, &ids), format!("{prefix}{text}"));
+            prop_assert_eq!(decode(&tokenizer, &ids), format!("{prefix}{text}"));
         });
     }
 }
@@ -102,21 +105,29 @@ fn long_runs_do_not_take_quadratic_time() {
             let ids = tokenizer.encode(&text, Special::Parse).unwrap();
             // This takes hundredths of a second; quadratic work would take minutes.
             assert!(start.elapsed() < Duration::from_secs(10), "{model} {pre} {unit:?}");
-            assert!(shown(&tokenizer, &ids).ends_with('!'));
+            // SentencePiece puts a space before each stretch of ordinary text, also after a special token.
+            let expected = match (model, unit) {
+                ("llama", "<think>") => text.replace('!', " !"),
+                ("llama", _) => format!(" {text}"),
+                _ => text,
+            };
+            assert!(decode(&tokenizer, &ids) == expected, "{model} {pre} {unit:?}");
         }
     }
 }
 
 #[test]
-fn a_long_word_is_merged_as_if_each_pair_were_searched_for() {
-    // Ranks tie, and a new pair is as often better as worse than the one that made it.
+fn a_long_word_is_merged_as_by_a_naive_search_for_the_best_pair() {
+    // The ranks are hashes. So many of them tie, and a merge creates pairs of both lower and higher rank than its own.
     proptest!(|(word in "[ab]{100,300}", seed in 1u32..1000)| {
         let rank = |pair: &[u8]| {
             let hash = pair.iter().fold(seed, |hash, &byte| (hash * 31 + u32::from(byte)) % 1009);
             (hash % 5 != 0).then_some(hash % 17)
         };
         let mut symbols: Vec<Vec<u8>> = word.bytes().map(|byte| vec![byte]).collect();
-        while let Some((_, at)) = symbols.windows(2).zip(0..).filter_map(|(two, at)| Some((rank(&two.concat())?, at))).min() {
+        loop {
+            let ranked = symbols.windows(2).zip(0..).filter_map(|(pair, at)| Some((rank(&pair.concat())?, at)));
+            let Some((_, at)) = ranked.min() else { break };
             let right = symbols.remove(at + 1);
             symbols[at].extend(right);
         }
@@ -148,11 +159,7 @@ fn end_tokens_are_found_by_key_and_by_text_and_not_shown() {
     metadata.set("tokenizer.ggml.eom_token_id", 100u32);
     let tokenizer = Tokenizer::from_metadata(&metadata).unwrap();
     assert_eq!(tokenizer.end_tokens(), [EOS, IM_END, 100]);
-    assert!(tokenizer.end_tokens().contains(&IM_END) && !tokenizer.end_tokens().contains(&BOS));
-    assert_eq!(
-        shown(&tokenizer, &[BOS, THINK, IM_END, tokenizer.vocabulary.kinds.len() as u32, u32::MAX]),
-        "<think>"
-    );
+    assert_eq!(decode(&tokenizer, &[BOS, THINK, IM_END, tokenizer.len() as u32, u32::MAX]), "<think>");
 }
 
 #[test]
@@ -162,7 +169,7 @@ fn gpt_oss_goes_on_after_its_reasoning() {
     metadata.set("tokenizer.ggml.token_type", &[3i32; 4][..]);
     let tokenizer = Tokenizer::from_metadata(&metadata).unwrap();
     assert_eq!(tokenizer.end_tokens(), [2, 3]);
-    assert_eq!(shown(&tokenizer, &[0, 1, 2, 3]), "<|end|><|channel|>");
+    assert_eq!(decode(&tokenizer, &[0, 1, 2, 3]), "<|end|><|channel|>");
 }
 
 #[test]
@@ -170,7 +177,7 @@ fn the_token_in_deepseek_s_tags_is_shown() {
     let mut metadata = metadata("gpt2", "deepseek-v3");
     metadata.set(TOKENS_KEY, Strings::from_iter(["<｜User｜>", "｜DSML｜"]));
     metadata.set("tokenizer.ggml.token_type", &[3i32; 2][..]);
-    assert_eq!(shown(&Tokenizer::from_metadata(&metadata).unwrap(), &[0, 1]), "｜DSML｜");
+    assert_eq!(decode(&Tokenizer::from_metadata(&metadata).unwrap(), &[0, 1]), "｜DSML｜");
 }
 
 #[test]
@@ -199,11 +206,11 @@ fn each_family_ends_at_its_own_tokens() {
 }
 
 #[test]
-fn only_control_tokens_are_spelled_otherwise_than_shown() {
+fn only_control_tokens_have_another_piece_with_special() {
     let tokenizer = tokenizer("llama", "");
     assert_eq!([IM_END, THINK, u32::MAX].map(|id| tokenizer.is_control(id)), [true, false, false]);
-    assert_eq!(tokenizer.spelling(IM_END), b"<|im_end|>");
-    assert!((THINK..=tokenizer.len() as u32).all(|id| tokenizer.spelling(id) == tokenizer.piece(id)));
+    assert_eq!(tokenizer.piece_with_special(IM_END), b"<|im_end|>");
+    assert!((THINK..=tokenizer.len() as u32).all(|id| tokenizer.piece_with_special(id) == tokenizer.piece(id)));
 }
 
 #[test]
@@ -215,18 +222,18 @@ fn suppressed_tokens_are_those_of_the_file_that_exist() {
 
 #[test]
 fn what_cannot_be_read_is_refused_by_name() {
-    let refusal = |metadata: &Metadata| Tokenizer::from_metadata(metadata).err().unwrap().to_string();
-    assert!(refusal(&metadata("gpt2", "novel")).contains("\"novel\""));
-    assert!(refusal(&metadata("bert", "")).contains("\"bert\""));
+    let error_for = |metadata: &Metadata| Tokenizer::from_metadata(metadata).err().unwrap().to_string();
+    assert!(error_for(&metadata("gpt2", "novel")).contains("\"novel\""));
+    assert!(error_for(&metadata("bert", "")).contains("\"bert\""));
     for key in ["tokenizer.ggml.model", TOKENS_KEY, MERGES_KEY] {
         let mut metadata = metadata("gpt2", "qwen2");
         metadata.remove(key);
-        assert!(refusal(&metadata).contains(key));
+        assert!(error_for(&metadata).contains(key));
     }
     for key in ["tokenizer.ggml.token_type", "tokenizer.ggml.scores"] {
         let mut metadata = metadata("llama", "");
         metadata.set(key, &[1i32; 3][..]);
-        assert!(refusal(&metadata).contains(&format!("{key} has 3 entries")));
+        assert!(error_for(&metadata).contains(&format!("{key} has 3 entries")));
     }
 }
 

@@ -1,7 +1,8 @@
-//! The tokens of a file: their spelling, their kind, and which of them start and end a text.
+//! A model's tokens: their texts, their types, and which of them are BOS, EOS and the other end-of-generation (EOG)
+//! tokens.
 
 use super::alphabet::{Alphabet, byte_of_token};
-use super::index::Index;
+use super::index::StringIndex;
 use crate::error::{Result, fail};
 use crate::gguf::{FromValue, Metadata, Strings};
 
@@ -10,18 +11,19 @@ pub const TOKENS_KEY: &str = "tokenizer.ggml.tokens";
 /// The most tokens or merges that a file may have. The largest vocabularies have about 260,000 tokens.
 const MAX_ENTRIES: usize = 1 << 24;
 
-/// Files name one or two end tokens, where models use more. These are the ones that llama.cpp knows.
+/// A file names only one or two EOG tokens, but models use more. These are the ones that llama.cpp recognizes by text.
 #[rustfmt::skip]
-const END_TEXTS: &[&str] = &[
+const EOG_TEXTS: &[&str] = &[
     "</s>", "<eos>", "[EOS]", "<EOT>", "_<EOT>", "[EOT]", "[e~[", "<turn|>", "<end_of_turn>",
     "<end_of_utterance>", "<|end|>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>",
     "<|eom_id|>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>",
     "<｜end▁of▁sentence｜>",
 ];
 
-/// The markers for filling in code: the name in the key, whether it ends a text, and its usual spellings.
+/// The fill-in-the-middle (FIM) tokens. Each has its role as in `tokenizer.ggml.ROLE_token_id`, whether it ends
+/// generation, and the texts by which it is found if the file lacks that key.
 #[rustfmt::skip]
-const FILL_MARKERS: &[(&str, bool, &[&str])] = &[
+const FIM_TOKENS: &[(&str, bool, &[&str])] = &[
     ("fim_pre", false, &["<|fim_prefix|>", "<fim-prefix>", "<fim_prefix>", "<｜fim▁begin｜>", "<PRE>", "▁<PRE>",
         "<|code_prefix|>", "<|prefix|>"]),
     ("fim_suf", false, &["<|fim_suffix|>", "<fim-suffix>", "<fim_suffix>", "<｜fim▁hole｜>", "<SUF>", "▁<SUF>",
@@ -33,25 +35,27 @@ const FILL_MARKERS: &[(&str, bool, &[&str])] = &[
     ("fim_sep", true, &["<|file_sep|>"]),
 ];
 
-/// gpt-oss and DeepSeek frame the parts of a reply with these, so a reader of the reply must see them.
-const FRAME_TEXTS: &[&str] = &["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "｜DSML｜"];
+/// gpt-oss and DeepSeek mark the parts of a reply with these. They are made visible even if the file says that they
+/// are control tokens, so that the reply's parser sees them.
+const REPLY_MARKERS: &[&str] = &["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "｜DSML｜"];
 
-/// How a token is found in text, and how it is shown.
+/// A token's type, which decides how it is matched in a text and what it decodes to.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
-    /// Made by merging, and spelled in the alphabet.
+pub enum TokenType {
+    /// It results from merging, and its text is in the vocabulary's [`Alphabet`].
     Normal,
-    /// Found by its text if the caller allows it, and never shown.
+    /// It is matched as a whole string if the caller parses special tokens, and it decodes to nothing.
     Control,
-    /// Always found by its text, and shown as it is.
+    /// It is always matched as a whole string, and it decodes to that string.
     UserDefined,
-    /// One byte, spelled as in `<0x0A>`.
+    /// It stands for one byte, and its text is like `<0x0A>`.
     Byte,
-    /// Padding.
+    /// It only pads the vocabulary, and decodes to nothing.
     Unused,
 }
 
-impl Kind {
+impl TokenType {
+    /// Reads a value of `tokenizer.ggml.token_type`. The unknown token, type 2, is treated as a control token.
     fn from_file(token_type: u32) -> Self {
         match token_type {
             1 => Self::Normal,
@@ -64,118 +68,134 @@ impl Kind {
 }
 
 pub struct Vocabulary {
-    pub spellings: Index,
-    pub kinds: Vec<Kind>,
-    /// What each token shows.
+    /// Each token's text, as the file stores it.
+    pub texts: StringIndex,
+    pub types: Vec<TokenType>,
+    /// The bytes that each token decodes to.
     pub pieces: Strings,
     pub bos: Option<u32>,
     pub eos: Option<u32>,
-    /// In ascending order.
-    pub ends: Vec<u32>,
+    /// The end-of-generation tokens, in ascending order.
+    pub eog: Vec<u32>,
+    /// The tokens that must never be generated.
     pub suppressed: Vec<u32>,
 }
 
 impl Vocabulary {
-    /// `usual_ids` are BOS and EOS for a file that does not name them.
-    pub fn read(metadata: &Metadata, alphabet: Alphabet, usual_ids: Option<(u32, u32)>) -> Result<Self> {
+    /// `default_ids` are BOS and EOS for a file that does not name them.
+    pub fn read(metadata: &Metadata, alphabet: Alphabet, default_ids: Option<(u32, u32)>) -> Result<Self> {
         let tokens = read_list(metadata, TOKENS_KEY)?;
         let types = read_per_token(metadata, "tokenizer.ggml.token_type", tokens.len(), 1)?;
-        let suppressed = metadata.get::<Vec<i64>>("tokenizer.ggml.suppress_tokens")?.unwrap_or_default();
-        let suppressed =
-            suppressed.into_iter().filter(|id| (0..tokens.len() as i64).contains(id)).map(|id| id as u32);
+        let mut suppressed = metadata.get::<Vec<i64>>("tokenizer.ggml.suppress_tokens")?.unwrap_or_default();
+        suppressed.retain(|id| (0..tokens.len() as i64).contains(id));
         let mut vocabulary = Self {
-            spellings: Index::new(tokens),
-            kinds: types.into_iter().map(Kind::from_file).collect(),
+            texts: StringIndex::new(tokens),
+            types: types.into_iter().map(TokenType::from_file).collect(),
             pieces: Strings::default(),
             bos: None,
             eos: None,
-            ends: Vec::new(),
-            suppressed: suppressed.collect(),
+            eog: Vec::new(),
+            suppressed: suppressed.into_iter().map(|id| id as u32).collect(),
         };
-        let (bos, eos) = usual_ids.filter(|&(bos, eos)| (bos.max(eos) as usize) < tokens.len()).unzip();
-        vocabulary.bos = vocabulary.named_id(metadata, "bos")?.or(bos);
-        vocabulary.eos = vocabulary.named_id(metadata, "eos")?.or(eos);
-        vocabulary.find_ends(metadata)?;
-        vocabulary.correct_shown_tokens();
+        vocabulary.bos = vocabulary.id_from_key(metadata, "bos")?;
+        vocabulary.eos = vocabulary.id_from_key(metadata, "eos")?;
+        if let Some((bos, eos)) = default_ids
+            && (bos.max(eos) as usize) < tokens.len()
+        {
+            vocabulary.bos.get_or_insert(bos);
+            vocabulary.eos.get_or_insert(eos);
+        }
+        vocabulary.find_eog_tokens(metadata)?;
+        vocabulary.make_reply_markers_visible();
 
         let mut piece = Vec::new();
-        for (spelling, kind) in tokens.iter().zip(&vocabulary.kinds) {
+        for (text, token_type) in tokens.iter().zip(&vocabulary.types) {
             piece.clear();
-            match kind {
-                Kind::Normal => alphabet.read(spelling, &mut piece),
-                Kind::UserDefined => piece.extend_from_slice(spelling),
-                Kind::Byte => piece.extend(byte_of_token(spelling)),
-                Kind::Control | Kind::Unused => {}
+            match token_type {
+                TokenType::Normal => alphabet.decode(text, &mut piece),
+                TokenType::UserDefined => piece.extend_from_slice(text),
+                TokenType::Byte => piece.extend(byte_of_token(text)),
+                TokenType::Control | TokenType::Unused => {}
             }
             vocabulary.pieces.push(&piece);
         }
         Ok(vocabulary)
     }
 
-    fn id(&self, spelling: &str) -> Option<u32> {
-        self.spellings.find(spelling.as_bytes())
+    fn id(&self, text: &str) -> Option<u32> {
+        self.texts.find(text.as_bytes())
     }
 
     /// The token that the file names for a role. Converters write an id out of range to say that there is none.
-    fn named_id(&self, metadata: &Metadata, role: &str) -> Result<Option<u32>> {
+    fn id_from_key(&self, metadata: &Metadata, role: &str) -> Result<Option<u32>> {
         let key = format!("tokenizer.ggml.{role}_token_id");
         let Some(id) = metadata.get::<i64>(&key)? else { return Ok(None) };
-        let valid = u32::try_from(id).ok().filter(|&id| (id as usize) < self.kinds.len());
+        let valid = u32::try_from(id).ok().filter(|&id| (id as usize) < self.types.len());
         if valid.is_none() {
-            tracing::warn!("ignoring {key}: there is no token {id} among {}", self.kinds.len());
+            tracing::warn!("ignoring {key}: there is no token {id} among {}", self.types.len());
         }
         Ok(valid)
     }
 
-    /// Marks the first of these spellings that is a token as a control token, which converters often fail to.
-    fn find_control(&mut self, spellings: &[&str]) -> Option<u32> {
-        let id = spellings.iter().find_map(|spelling| self.id(spelling))?;
-        self.kinds[id as usize] = Kind::Control;
+    /// Finds the first of `texts` that is a token, and makes it a control token, which converters often fail to do.
+    fn mark_as_control(&mut self, texts: &[&str]) -> Option<u32> {
+        let id = texts.iter().find_map(|text| self.id(text))?;
+        self.types[id as usize] = TokenType::Control;
         Some(id)
     }
 
-    fn find_ends(&mut self, metadata: &Metadata) -> Result<()> {
-        let mut ends: Vec<u32> = END_TEXTS.iter().filter_map(|text| self.find_control(&[text])).collect();
-        ends.extend(
-            [self.eos, self.named_id(metadata, "eot")?, self.named_id(metadata, "eom")?].iter().flatten(),
-        );
-        // GLM ends its turn by opening the next, and older files name only one of these. In other families
-        // `<|user|>` is no end.
+    fn find_eog_tokens(&mut self, metadata: &Metadata) -> Result<()> {
+        let mut eog: Vec<u32> = EOG_TEXTS.iter().filter_map(|text| self.mark_as_control(&[text])).collect();
+        eog.extend(self.eos);
+        eog.extend(self.id_from_key(metadata, "eot")?);
+        eog.extend(self.id_from_key(metadata, "eom")?);
+        // GLM, known by its `[gMASK]`, ends its turn by opening the next one, and older files name only one of the
+        // two tokens that do so. In other families `<|user|>` does not end generation.
         if self.id("[gMASK]").is_some() {
-            ends.extend(["<|user|>", "<|observation|>"].iter().filter_map(|text| self.find_control(&[text])));
+            eog.extend(self.mark_as_control(&["<|user|>"]));
+            eog.extend(self.mark_as_control(&["<|observation|>"]));
         }
-        for &(role, ends_text, spellings) in FILL_MARKERS {
-            let id = self.named_id(metadata, role)?.or_else(|| self.find_control(spellings));
-            ends.extend(id.filter(|_| ends_text));
+        for &(role, is_eog, texts) in FIM_TOKENS {
+            let id = self.id_from_key(metadata, role)?.or_else(|| self.mark_as_control(texts));
+            if is_eog {
+                eog.extend(id);
+            }
         }
-        ends.sort_unstable();
-        ends.dedup();
-        self.ends = ends;
+        eog.sort_unstable();
+        eog.dedup();
+        self.eog = eog;
         Ok(())
     }
 
-    /// Some families use as part of a reply what is a control token or an end elsewhere.
-    fn correct_shown_tokens(&mut self) {
-        let has_any = |texts: &[&str]| texts.iter().any(|text| self.id(text).is_some());
-        let mut shown: Vec<_> = FRAME_TEXTS.iter().map(|&text| (text, Kind::UserDefined)).collect();
-        if has_any(&["<|call|>", "<|calls|>"]) && has_any(&["<|return|>", "<|flush|>"]) {
-            // In gpt-oss it closes the reasoning, and the answer follows.
-            shown.push(("<|end|>", Kind::UserDefined));
+    /// Some families write, in the middle of a reply, what is a control token or an EOG token in other families.
+    fn make_reply_markers_visible(&mut self) {
+        for text in REPLY_MARKERS {
+            self.make_visible(text, TokenType::UserDefined);
         }
-        if has_any(&["<|tool_response>"]) {
-            // In Gemma 4 it is an HTML tag.
-            shown.push(("</s>", Kind::Normal));
+        // In gpt-oss, `<|end|>` closes the reasoning, and the answer follows.
+        if self.has_any(&["<|call|>", "<|calls|>"]) && self.has_any(&["<|return|>", "<|flush|>"]) {
+            self.make_visible("<|end|>", TokenType::UserDefined);
         }
-        for (text, kind) in shown {
-            if let Some(id) = self.id(text) {
-                self.kinds[id as usize] = kind;
-                self.ends.retain(|&end| end != id);
-            }
+        // In Gemma 4, `</s>` is an HTML tag.
+        if self.has_any(&["<|tool_response>"]) {
+            self.make_visible("</s>", TokenType::Normal);
+        }
+    }
+
+    fn has_any(&self, texts: &[&str]) -> bool {
+        texts.iter().any(|text| self.id(text).is_some())
+    }
+
+    /// If `text` is a token, gives it this type and takes it out of the EOG tokens.
+    fn make_visible(&mut self, text: &str, token_type: TokenType) {
+        if let Some(id) = self.id(text) {
+            self.types[id as usize] = token_type;
+            self.eog.retain(|&other| other != id);
         }
     }
 }
 
-/// The tokens or the merges.
+/// Reads the list of tokens or of merges, and checks its length.
 pub fn read_list<'a>(metadata: &'a Metadata, key: &str) -> Result<&'a Strings> {
     let list: &Strings = metadata.require(key)?;
     if list.len() > MAX_ENTRIES {
@@ -188,12 +208,12 @@ pub fn read_list<'a>(metadata: &'a Metadata, key: &str) -> Result<&'a Strings> {
     Ok(list)
 }
 
-/// One number for each of `count` tokens: from the file, or else `usual`.
-pub fn read_per_token<T>(metadata: &Metadata, key: &str, count: usize, usual: T) -> Result<Vec<T>>
+/// Reads a list with one number for each of `count` tokens. If the key is absent, every token gets `default`.
+pub fn read_per_token<T>(metadata: &Metadata, key: &str, count: usize, default: T) -> Result<Vec<T>>
 where
     T: Clone + for<'any> FromValue<'any>,
 {
-    let mut values = metadata.get::<Vec<T>>(key)?.unwrap_or_else(|| vec![usual; count]);
+    let mut values = metadata.get::<Vec<T>>(key)?.unwrap_or_else(|| vec![default; count]);
     if values.len() < count {
         fail!(Model, "the model's {key} has {} entries for {count} tokens; convert it again", values.len());
     }
