@@ -304,7 +304,9 @@ impl Metadata {
         let Some(value) = self.0.get(key) else { return Ok(None) };
         match T::from_value(value) {
             Some(converted) => Ok(Some(converted)),
-            None => fail!(Model, "the model's {key} is {value} but must be {}; convert it again", T::EXPECTED),
+            None => {
+                fail!(Model, "the model's {key} is {value} but must be {}; convert it again", T::EXPECTED)
+            }
         }
     }
 

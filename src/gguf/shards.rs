@@ -61,8 +61,8 @@ fn number_and_count(header: &Header) -> Result<(usize, usize)> {
 /// The paths of all shards, given that `path` is shard `number` of `count`. Each of them exists.
 fn find_shards(path: &Path, number: usize, count: usize) -> Result<Vec<PathBuf>> {
     // If `path` is a symbolic link, the shard's name may be the link's (as in the hub's cache) or its target's.
-    let paths =
-        sibling_paths(path, number, count).or_else(|| sibling_paths(&path.canonicalize().ok()?, number, count));
+    let paths = sibling_paths(path, number, count)
+        .or_else(|| sibling_paths(&path.canonicalize().ok()?, number, count));
     let Some(paths) = paths else {
         fail!(
             Model,

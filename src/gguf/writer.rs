@@ -73,7 +73,11 @@ impl<W: Write> Writer<W> {
         if bytes.is_empty() {
             return Ok(());
         }
-        let Some(remaining_bytes) = self.remaining_bytes.front_mut().filter(|remaining_bytes| **remaining_bytes >= bytes.len() as u64) else {
+        let Some(remaining_bytes) = self
+            .remaining_bytes
+            .front_mut()
+            .filter(|remaining_bytes| **remaining_bytes >= bytes.len() as u64)
+        else {
             return Err(invalid("more bytes than the tensor's shape allows".into()));
         };
         self.out.write_all(bytes)?;

@@ -1,44 +1,52 @@
-//! How each family writes its reasoning and its tool calls. The parser and the grammars both follow this table.
+//! How each model family writes its reasoning and its tool calls. The parser and the grammars both follow this table.
 //!
-//! Texts have the whitespace that the family's template writes. A grammar demands it, and the parser takes any.
+//! The texts here have the whitespace that the family's template writes. A grammar enforces exactly that whitespace,
+//! while the parser accepts any.
 
-use Step::{Close, Gemma, Header, Id, Json, Name, Object, Text};
+use Element::{ChannelHeader, Closing, GemmaArguments, Id, JsonArguments, JsonCall, Name, Text};
 
-/// A part of a call.
+/// One element of a tool call's syntax. A call is a fixed sequence of these.
 #[derive(Debug)]
-pub enum Step {
+pub enum Element {
+    /// Fixed text that must be there.
     Text(&'static str),
-    /// Text after the arguments, which models sometimes leave out.
-    Close(&'static str),
-    /// The tool's name, up to this character or whitespace.
+    /// Fixed text after the arguments. The parser does without it, because models sometimes leave it out.
+    Closing(&'static str),
+    /// The tool's name, which ends at this character, at `<` or at whitespace.
     Name(char),
-    /// A marker and an id that is of no use to us, if they are there; and the two in Lark's syntax.
+    /// An optional id of the call, which the parser skips. The first field is the marker before the id, and the
+    /// second is the Lark grammar for the marker and the id together.
     Id(&'static str, &'static str),
-    /// The rest of a channel's header.
-    Header,
+    /// The rest of a gpt-oss message's header, up to and including [`channel::BODY`].
+    ChannelHeader,
     /// The arguments, as a JSON object.
-    Json,
-    /// A JSON object with `name`, and with the arguments under this key.
-    Object(&'static str),
-    Pairs(Pairs),
-    /// The arguments as in JSON, but with bare keys, and with raw strings between two of [`GEMMA_QUOTE`].
-    Gemma,
+    JsonArguments,
+    /// The whole call as a JSON object, which has a `name`, and the arguments under this key.
+    JsonCall(&'static str),
+    /// The arguments, each between XML-like tags.
+    TaggedArguments(ArgumentTags),
+    /// The arguments in Gemma 4's syntax. It is like JSON, but keys have no quotes, and a string is written without
+    /// escapes between two [`GEMMA_QUOTE`]s.
+    GemmaArguments,
 }
 
-/// Arguments in tags. A string is written raw, and any other value as JSON.
+/// The tags around each argument, as in `<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>`. A string value is
+/// written without quotes or escapes, and any other value as JSON.
 #[derive(Debug)]
-pub struct Pairs {
+pub struct ArgumentTags {
     pub before_key: &'static str,
     pub before_value: &'static str,
-    /// Stands for `before_value` if the value is JSON, in a format that tells the two apart.
+    /// In a format whose tags say whether a value is a string, this replaces `before_value` for the other values.
     pub before_json: Option<&'static str>,
     pub after_value: &'static str,
+    /// The tag that follows the last argument.
     pub end: &'static str,
 }
 
 pub const GEMMA_QUOTE: &str = "<|\"|>";
 
-/// The markers of gpt-oss, whose reply is a series of messages, each with a header that names its channel.
+/// The markers of gpt-oss's Harmony format. A reply is a series of messages, and the header of each names a channel:
+/// `analysis` for reasoning, `commentary` for tool calls, and `final` for the answer.
 pub mod channel {
     pub const START: &str = "<|start|>assistant";
     pub const HEADER: &str = "<|channel|>";
@@ -47,92 +55,96 @@ pub mod channel {
     pub const JSON_BODY: &str = " <|constrain|>json<|message|>";
 }
 
+/// The syntax of one family's replies. A *marker* is a fixed text with a meaning in it, such as `<think>`.
 #[derive(Debug)]
 pub struct Format {
     pub name: &'static str,
-    /// A template that holds all of these has this format.
-    signs: &'static [&'static str],
-    /// What opens and what closes the reasoning.
+    /// A chat template whose source contains all of these has this format.
+    template_markers: &'static [&'static str],
+    /// The markers that open and close the reasoning.
     pub thinking: [&'static str; 2],
-    /// What comes before a call, or before a list of calls. The first is the usual one.
+    /// The markers that may come before a call, or before a list of calls. A grammar enforces the first.
     pub openers: &'static [&'static str],
-    /// How a call starts that has no opener. It counts only if it names a tool that was offered.
-    pub bare_starts: &'static [&'static str],
-    /// What opens and what closes the list, if one opener serves several calls.
-    pub list: Option<[&'static str; 2]>,
-    /// What stands between two calls; `None` if a turn has only one.
-    pub between: Option<&'static str>,
-    pub call: &'static [Step],
-    /// Markers around the content, which are left out of it.
-    pub frames: &'static [&'static str],
+    /// The ways in which a call without an opener begins. Such text may well be ordinary content, so it counts as a
+    /// call only if it names one of the request's tools.
+    pub unmarked_starts: &'static [&'static str],
+    /// The texts that open and close the list of calls, in a format where one opener serves several calls.
+    pub list_brackets: Option<[&'static str; 2]>,
+    /// The text between two calls, or `None` if a turn can have only one call.
+    pub separator: Option<&'static str>,
+    /// The syntax of one call, after its opener.
+    pub call: &'static [Element],
+    /// Markers around the content, such as Granite's `<response>`, which the parser drops.
+    pub content_wrappers: &'static [&'static str],
+    /// Whether this is gpt-oss's format, which [`channel`] describes.
     pub has_channels: bool,
 }
 
 const HERMES: Format = Format {
     name: "Hermes",
-    signs: &[],
+    template_markers: &[],
     thinking: ["<think>", "</think>"],
     openers: &["<tool_call>"],
-    bare_starts: &[],
-    list: None,
-    between: Some("\n"),
-    call: &[Text("\n"), Object("arguments"), Close("\n</tool_call>")],
-    frames: &[],
+    unmarked_starts: &[],
+    list_brackets: None,
+    separator: Some("\n"),
+    call: &[Text("\n"), JsonCall("arguments"), Closing("\n</tool_call>")],
+    content_wrappers: &[],
     has_channels: false,
 };
 
 const GRANITE: Format = Format {
     name: "Granite 3",
-    signs: &["<|tool_call|>"],
+    template_markers: &["<|tool_call|>"],
     openers: &["<|tool_call|>", "<tool_call>"],
-    list: Some(["[", "]"]),
-    between: Some(", "),
-    call: &[Object("arguments")],
+    list_brackets: Some(["[", "]"]),
+    separator: Some(", "),
+    call: &[JsonCall("arguments")],
     ..HERMES
 };
 
 const MISTRAL: Format = Format {
     name: "Mistral",
-    signs: &["[TOOL_CALLS]", "[ARGS]"],
+    template_markers: &["[TOOL_CALLS]", "[ARGS]"],
     thinking: ["[THINK]", "[/THINK]"],
     openers: &["[TOOL_CALLS]"],
-    between: Some(""),
-    call: &[Name('['), Id("[CALL_ID]", r#"("[CALL_ID]" /[a-zA-Z0-9]{9}/)?"#), Text("[ARGS]"), Json],
+    separator: Some(""),
+    call: &[Name('['), Id("[CALL_ID]", r#"("[CALL_ID]" /[a-zA-Z0-9]{9}/)?"#), Text("[ARGS]"), JsonArguments],
     ..HERMES
 };
 
 const DEEPSEEK: Format = Format {
     name: "DeepSeek V3.1",
-    signs: &["<｜tool▁calls▁begin｜>"],
+    template_markers: &["<｜tool▁calls▁begin｜>"],
     openers: &["<｜tool▁calls▁begin｜>"],
-    list: Some(["", "<｜tool▁calls▁end｜>"]),
-    between: Some(""),
+    list_brackets: Some(["", "<｜tool▁calls▁end｜>"]),
+    separator: Some(""),
     call: &[
         Text("<｜tool▁call▁begin｜>"),
         Name('<'),
         Text("<｜tool▁sep｜>"),
-        Json,
-        Close("<｜tool▁call▁end｜>"),
+        JsonArguments,
+        Closing("<｜tool▁call▁end｜>"),
     ],
     ..HERMES
 };
 
-const fn pairs([before_key, before_value, after_value, end]: [&'static str; 4]) -> Step {
-    Step::Pairs(Pairs { before_key, before_value, before_json: None, after_value, end })
+const fn tagged([before_key, before_value, after_value, end]: [&'static str; 4]) -> Element {
+    Element::TaggedArguments(ArgumentTags { before_key, before_value, before_json: None, after_value, end })
 }
 
 /// The markup of DeepSeek from V3.2 on, in which `｜DSML｜` is one token.
 const DSML: Format = Format {
     name: "DeepSeek V4",
-    signs: &["｜DSML｜"],
+    template_markers: &["｜DSML｜"],
     openers: &["<｜DSML｜tool_calls>"],
-    list: Some(["", "\n</｜DSML｜tool_calls>"]),
-    between: Some(""),
+    list_brackets: Some(["", "\n</｜DSML｜tool_calls>"]),
+    separator: Some(""),
     call: &[
         Text("\n<｜DSML｜invoke name=\""),
         Name('"'),
         Text("\">"),
-        Step::Pairs(Pairs {
+        Element::TaggedArguments(ArgumentTags {
             before_key: "\n<｜DSML｜parameter name=\"",
             before_value: "\" string=\"true\">",
             before_json: Some("\" string=\"false\">"),
@@ -143,137 +155,139 @@ const DSML: Format = Format {
     ..HERMES
 };
 
-/// The first whose signs a template has is its format.
+/// A template has the first of these formats whose markers it contains, so the more specific ones come first.
 #[rustfmt::skip]
 pub static FORMATS: &[Format] = &[
     Format {
         name: "gpt-oss",
-        signs: &[channel::HEADER, channel::BODY],
+        template_markers: &[channel::HEADER, channel::BODY],
         thinking: ["<|channel|>analysis<|message|>", "<|end|>"],
         openers: &["<|channel|>commentary to=functions.", "<|channel|>analysis to=functions.", "to=functions."],
-        between: None,
-        call: &[Name('<'), Header, Json],
-        frames: &[channel::START, "<|end|>"],
+        separator: None,
+        call: &[Name('<'), ChannelHeader, JsonArguments],
+        content_wrappers: &[channel::START, "<|end|>"],
         has_channels: true,
         ..HERMES
     },
     Format {
         name: "Gemma 4",
-        signs: &["<|tool_call>"],
+        template_markers: &["<|tool_call>"],
         thinking: ["<|channel>thought", "<channel|>"],
         openers: &["<|tool_call>"],
-        between: Some(""),
-        call: &[Text("call:"), Name('{'), Gemma, Close("<tool_call|>")],
+        separator: Some(""),
+        call: &[Text("call:"), Name('{'), GemmaArguments, Closing("<tool_call|>")],
         ..HERMES
     },
     Format {
         name: "DeepSeek V3.2",
-        signs: &["｜DSML｜", "function_calls"],
+        template_markers: &["｜DSML｜", "function_calls"],
         openers: &["<｜DSML｜function_calls>"],
-        list: Some(["", "\n</｜DSML｜function_calls>"]),
+        list_brackets: Some(["", "\n</｜DSML｜function_calls>"]),
         ..DSML
     },
     DSML,
     Format {
         name: "MiniMax-M2",
-        signs: &["<minimax:tool_call>"],
+        template_markers: &["<minimax:tool_call>"],
         openers: &["<minimax:tool_call>"],
-        list: Some(["", "\n</minimax:tool_call>"]),
-        between: Some(""),
+        list_brackets: Some(["", "\n</minimax:tool_call>"]),
+        separator: Some(""),
         call: &[Text("\n<invoke name=\""), Name('"'), Text("\">"),
-            pairs(["\n<parameter name=\"", "\">", "</parameter>", "\n</invoke>"])],
+            tagged(["\n<parameter name=\"", "\">", "</parameter>", "\n</invoke>"])],
         ..HERMES
     },
     Format {
         name: "GLM 4.5",
-        signs: &["</arg_key>\n<arg_value>"],
-        call: &[Name('<'), pairs(["\n<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>", "\n</tool_call>"])],
+        template_markers: &["</arg_key>\n<arg_value>"],
+        call: &[Name('<'), tagged(["\n<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>", "\n</tool_call>"])],
         ..HERMES
     },
     Format {
         name: "GLM 4.7",
-        signs: &["<arg_key>"],
-        between: Some(""),
-        call: &[Name('<'), pairs(["<arg_key>", "</arg_key><arg_value>", "</arg_value>", "</tool_call>"])],
+        template_markers: &["<arg_key>"],
+        separator: Some(""),
+        call: &[Name('<'), tagged(["<arg_key>", "</arg_key><arg_value>", "</arg_value>", "</tool_call>"])],
         ..HERMES
     },
     Format {
         name: "Qwen XML",
-        signs: &["<function=", "<parameter="],
-        bare_starts: &["<function="],
+        template_markers: &["<function=", "<parameter="],
+        unmarked_starts: &["<function="],
         call: &[Text("\n<function="), Name('>'), Text(">"),
-            pairs(["\n<parameter=", ">\n", "\n</parameter>", "\n</function>"]), Close("\n</tool_call>")],
+            tagged(["\n<parameter=", ">\n", "\n</parameter>", "\n</function>"]), Closing("\n</tool_call>")],
         ..HERMES
     },
     Format {
         name: "Kimi K2",
-        signs: &["<|tool_calls_section_begin|>"],
+        template_markers: &["<|tool_calls_section_begin|>"],
         openers: &["<|tool_calls_section_begin|>"],
-        list: Some(["", "<|tool_calls_section_end|>"]),
-        between: Some(""),
+        list_brackets: Some(["", "<|tool_calls_section_end|>"]),
+        separator: Some(""),
         call: &[Text("<|tool_call_begin|>functions."), Name(':'), Id(":", r#"":" /[0-9]{1,4}/"#),
-            Text("<|tool_call_argument_begin|>"), Json, Close("<|tool_call_end|>")],
+            Text("<|tool_call_argument_begin|>"), JsonArguments, Closing("<|tool_call_end|>")],
         ..HERMES
     },
     Format {
         name: "DeepSeek V3",
-        signs: &["<｜tool▁calls▁begin｜>", "```json"],
-        between: Some("\n"),
-        call: &[Text("<｜tool▁call▁begin｜>function<｜tool▁sep｜>"), Name('`'), Text("\n```json\n"), Json,
-            Close("\n```"), Close("<｜tool▁call▁end｜>")],
+        template_markers: &["<｜tool▁calls▁begin｜>", "```json"],
+        separator: Some("\n"),
+        call: &[Text("<｜tool▁call▁begin｜>function<｜tool▁sep｜>"), Name('`'), Text("\n```json\n"), JsonArguments,
+            Closing("\n```"), Closing("<｜tool▁call▁end｜>")],
         ..DEEPSEEK
     },
     DEEPSEEK,
     MISTRAL,
     Format {
         name: "Mistral list",
-        signs: &["[TOOL_CALLS]"],
+        template_markers: &["[TOOL_CALLS]"],
         thinking: MISTRAL.thinking,
         openers: MISTRAL.openers,
         ..GRANITE
     },
     Format {
         name: "Granite 3.3",
-        signs: &["<|tool_call|>", "<response>"],
-        frames: &["<response>", "</response>"],
+        template_markers: &["<|tool_call|>", "<response>"],
+        content_wrappers: &["<response>", "</response>"],
         ..GRANITE
     },
     GRANITE,
     Format {
         name: "Llama 3",
-        signs: &["<|start_header_id|>", "ipython"],
+        template_markers: &["<|start_header_id|>", "ipython"],
         openers: &[],
-        bare_starts: &["{\"name\"", "{\"type\": \"function\""],
-        between: None,
-        call: &[Object("parameters")],
+        unmarked_starts: &["{\"name\"", "{\"type\": \"function\""],
+        separator: None,
+        call: &[JsonCall("parameters")],
         ..HERMES
     },
 ];
 
 impl Format {
-    /// The format that a chat template teaches its model; Hermes's if it shows no other.
+    /// The format in which a chat template writes replies, and in which its model will therefore write them. If the
+    /// template has the markers of no other format, this is Hermes's.
     pub fn detect(template_source: &str) -> &'static Self {
-        let fits = |format: &&Self| format.signs.iter().all(|sign| template_source.contains(sign));
-        FORMATS.iter().find(fits).unwrap_or(&HERMES)
+        let matches =
+            |format: &&Self| format.template_markers.iter().all(|marker| template_source.contains(marker));
+        FORMATS.iter().find(matches).unwrap_or(&HERMES)
     }
 
     /// Every text that marks reasoning or content.
     pub fn prose_markers(&self) -> Vec<&'static str> {
         let channels: &[&str] = if self.has_channels { &[channel::JSON_BODY] } else { &[] };
-        [&self.thinking, self.frames, channels].concat()
+        [&self.thinking, self.content_wrappers, channels].concat()
     }
 
     /// Every text that marks a part of a call.
     pub fn call_markers(&self) -> Vec<&'static str> {
-        let mut markers = [self.openers, &self.list.unwrap_or_default()].concat();
-        for step in self.call {
-            match step {
-                Text(text) | Close(text) | Id(text, _) => markers.push(text),
-                Step::Pairs(tags) => {
+        let mut markers = [self.openers, &self.list_brackets.unwrap_or_default()].concat();
+        for element in self.call {
+            match element {
+                Text(text) | Closing(text) | Id(text, _) => markers.push(text),
+                Element::TaggedArguments(tags) => {
                     markers.extend([tags.before_key, tags.before_value, tags.after_value, tags.end]);
                 }
-                Gemma => markers.push(GEMMA_QUOTE),
-                Name(_) | Header | Json | Object(_) => {}
+                GemmaArguments => markers.push(GEMMA_QUOTE),
+                Name(_) | ChannelHeader | JsonArguments | JsonCall(_) => {}
             }
         }
         markers
@@ -290,8 +304,8 @@ impl Format {
         Self::all().find(|format| format.name == name).unwrap()
     }
 
-    /// The least that a template with this format and with reasoning holds.
+    /// The shortest text that is detected as a template with this format and with reasoning.
     pub fn template(&self) -> String {
-        [self.signs, &self.thinking].concat().join(" ")
+        [self.template_markers, &self.thinking].concat().join(" ")
     }
 }

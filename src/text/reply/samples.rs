@@ -5,7 +5,7 @@ use serde_json::Value;
 
 #[derive(Deserialize)]
 pub struct Recorded {
-    /// Its name is `write`.
+    /// The tool that every call in the samples uses. Its name is `write`.
     pub tool: Value,
     pub samples: Vec<Sample>,
 }
@@ -14,15 +14,18 @@ pub struct Recorded {
 pub struct Sample {
     pub template: String,
     pub format: String,
-    /// Its end only.
+    /// The last part of the prompt, which shows whether it opens the reasoning.
     pub prompt: String,
+    /// The reply as the template writes it. The fields below are what the parser must get from it.
     pub text: String,
     pub reasoning: String,
     pub content: String,
-    /// Of each call.
+    /// The arguments of each call, in order.
     pub arguments: Vec<Value>,
 }
 
 pub fn recorded() -> Recorded {
-    serde_json::from_str(include_str!("../../../tests/data/replies.json")).unwrap()
+    let recorded: Recorded = serde_json::from_str(include_str!("../../../tests/data/replies.json")).unwrap();
+    assert!(!recorded.samples.is_empty());
+    recorded
 }

@@ -1,19 +1,19 @@
-//! Stop strings in text that arrives in pieces.
+//! Finds stop strings in streamed text, where one may be spread over several tokens.
 
 use crate::error::{Result, fail};
 
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 
-/// Passes text on up to the stop string that is complete first; of two that end together, the longer.
+/// Passes text on until a stop string is complete. If two are complete at the same byte, the longer one counts.
 pub struct Stops {
     stops: Vec<String>,
-    /// The start of a stop string.
+    /// The end of the text so far, which is held back because it may be the start of a stop string.
     held: String,
 }
 
 impl Stops {
-    /// An empty string stops nothing.
+    /// Empty stop strings are ignored.
     pub fn new(mut stops: Vec<String>) -> Result<Self> {
         stops.retain(|stop| !stop.is_empty());
         if stops.len() > MAX_STOPS || stops.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
@@ -25,7 +25,8 @@ impl Stops {
         Ok(Self { stops, held: String::new() })
     }
 
-    /// The text that is certain to come before any stop string, and the one that was found.
+    /// Takes more text. Returns the text that is now certain to come before any stop string, and the stop string if
+    /// one was found.
     pub fn push(&mut self, text: &str) -> (String, Option<String>) {
         let mut text = self.flush() + text;
         let found = self.stops.iter().filter_map(|stop| Some((text.find(stop)?, stop)));
@@ -33,17 +34,18 @@ impl Stops {
             text.truncate(start);
             return (text, Some(stop.clone()));
         }
-        let start_of = |stop: &String| {
+        // Gives the offset of the longest end of the text that is a prefix of `stop`.
+        let partial_match = |stop: &String| {
             let mut starts = text.len().saturating_sub(stop.len())..text.len();
             starts.find(|&start| stop.as_bytes().starts_with(&text.as_bytes()[start..]))
         };
-        if let Some(start) = self.stops.iter().filter_map(start_of).min() {
+        if let Some(start) = self.stops.iter().filter_map(partial_match).min() {
             self.held = text.split_off(start);
         }
         (text, None)
     }
 
-    /// Gives up what was held back.
+    /// Returns the text that was held back, for when no more will follow it.
     pub fn flush(&mut self) -> String {
         std::mem::take(&mut self.held)
     }

@@ -15,7 +15,7 @@ use super::*;
 struct Message {
     reasoning: String,
     content: String,
-    /// Names and arguments.
+    /// Each call's name and arguments.
     calls: Vec<(String, String)>,
 }
 
@@ -34,9 +34,12 @@ fn parse_pieces<'a>(
     let format = Format::named(format);
     let mut parser =
         Parser::new(format, format.thinking_after(prompt), vec![Tool::new(tool).unwrap()], false);
-    let (mut parts, mut message) = (Vec::new(), Message::default());
-    pieces.for_each(|piece| parser.push(piece, false, &mut parts));
+    let mut parts = Vec::new();
+    for piece in pieces {
+        parser.push(piece, false, &mut parts);
+    }
     parser.push("", true, &mut parts);
+    let mut message = Message::default();
     for part in parts {
         match part {
             Part::Reasoning(text) => message.reasoning += &text,
@@ -58,7 +61,7 @@ fn parse(format: &str, text: &str) -> Message {
     parse_with(format, "", &json!({"function": {"name": "f"}}), text)
 }
 
-/// With a call of `f` for each of the arguments.
+/// A message with one call of the tool `f` for each item of `arguments`.
 fn message(reasoning: &str, content: &str, arguments: &[&str]) -> Message {
     let calls = arguments.iter().map(|&arguments| ("f".into(), arguments.into())).collect();
     Message { reasoning: reasoning.into(), content: content.into(), calls }
@@ -69,12 +72,9 @@ fn what_real_templates_write_gives_the_message_back() {
     let recorded = recorded();
     for sample in &recorded.samples {
         let found = parse_with(&sample.format, &sample.prompt, &recorded.tool, &sample.text);
-        assert_eq!(
-            (&found.reasoning, &found.content, &found.arguments()),
-            (&sample.reasoning, &sample.content, &sample.arguments),
-            "{}",
-            sample.template
-        );
+        assert_eq!(found.reasoning, sample.reasoning, "{}", sample.template);
+        assert_eq!(found.content, sample.content, "{}", sample.template);
+        assert_eq!(found.arguments(), sample.arguments, "{}", sample.template);
         assert!(found.calls.iter().all(|(name, _)| name == "write"), "{}", sample.template);
     }
 }
@@ -92,23 +92,30 @@ fn real_templates_show_their_format() {
 
 #[test]
 fn no_format_hides_another() {
-    Format::all().for_each(|format| assert_eq!(Format::detect(&format.template()).name, format.name));
+    for format in Format::all() {
+        assert_eq!(Format::detect(&format.template()).name, format.name);
+    }
 }
 
 #[test]
-fn a_call_cut_short_is_content() {
+fn a_truncated_call_is_content() {
     let recorded = recorded();
+    let mut cuts_inside_argument = 0;
     for sample in recorded.samples.iter().filter(|sample| !sample.arguments.is_empty()) {
         for (cut, _) in sample.text.char_indices() {
             let text = &sample.text[..cut];
             let found = parse_pieces(&sample.format, &sample.prompt, &recorded.tool, [text].into_iter());
             assert!(sample.arguments.starts_with(&found.arguments()), "{text}");
+            // The recorded calls have this text in the middle of an argument.
             if text.ends_with("&amp;") {
-                assert!(found.calls.is_empty() && found.content.contains("write"), "{text}");
+                cuts_inside_argument += 1;
+                assert!(found.calls.is_empty(), "{text}");
+                assert!(found.content.contains("write"), "{text}");
                 assert!(found.content.ends_with("&amp;"), "{text}");
             }
         }
     }
+    assert!(cuts_inside_argument > 0);
 }
 
 #[test]
@@ -221,14 +228,17 @@ fn time_is_linear_and_nesting_is_limited() {
         ("Qwen XML", "", "<function="),
         ("Hermes", "", " \n\n "),
     ] {
-        let (text, began) = (start.to_owned() + &repeated.repeat(400_000 / repeated.len()), Instant::now());
+        let text = start.to_owned() + &repeated.repeat(400_000 / repeated.len());
+        let began = Instant::now();
         assert!(parse(format, &text) == message("", &text, &[]), "{format}: {repeated}");
         assert!(began.elapsed() < Duration::from_secs(20), "{format}: {repeated}");
     }
 }
 
+/// The text that gets through these stop strings, and the one that ended it.
 fn stopped<'a>(stops: &[String], pieces: impl IntoIterator<Item = &'a str>) -> (String, Option<String>) {
-    let (mut stops, mut shown) = (Stops::new(stops.to_vec()).unwrap(), String::new());
+    let mut stops = Stops::new(stops.to_vec()).unwrap();
+    let mut shown = String::new();
     for piece in pieces {
         let (text, stop) = stops.push(piece);
         shown += &text;
@@ -267,15 +277,19 @@ proptest! {
             let at = text.floor_char_boundary(at.index(text.len() + 1));
             text.replace_range(at..text.floor_char_boundary(at + length), insert.get::<&str>(&noise));
         }
-        let (mut rest, mut widths) = (&text[..], widths.iter().cycle());
-        let pieces = std::iter::from_fn(|| {
-            let piece;
-            (piece, rest) = rest.split_at(rest.ceil_char_boundary(*widths.next()?));
-            (!piece.is_empty()).then_some(piece)
-        });
+        let mut pieces = Vec::new();
+        let mut rest = &text[..];
+        for &width in widths.iter().cycle() {
+            if rest.is_empty() {
+                break;
+            }
+            let (piece, after) = rest.split_at(rest.ceil_char_boundary(width));
+            pieces.push(piece);
+            rest = after;
+        }
         let whole = parse_with(&sample.format, &sample.prompt, &recorded.tool, &text);
         prop_assert!(whole.arguments().iter().all(Value::is_object));
-        prop_assert_eq!(parse_pieces(&sample.format, &sample.prompt, &recorded.tool, pieces), whole);
+        prop_assert_eq!(parse_pieces(&sample.format, &sample.prompt, &recorded.tool, pieces.into_iter()), whole);
     }
 
     #[test]
@@ -283,7 +297,10 @@ proptest! {
         let whole = pieces.concat();
         let (shown, stop) = stopped(&stops, pieces.iter().map(String::as_str));
         prop_assert!(stops.iter().all(|stop| !shown.contains(stop)));
-        prop_assert!(stop.as_ref().map_or(whole == shown, |stop| whole.starts_with(&(shown.clone() + stop))));
+        match &stop {
+            Some(stop) => prop_assert!(whole.starts_with(&(shown.clone() + stop))),
+            None => prop_assert_eq!(&shown, &whole),
+        }
         prop_assert_eq!((shown, stop), stopped(&stops, [&whole[..]]));
     }
 }

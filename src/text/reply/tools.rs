@@ -1,10 +1,12 @@
-//! The tools that a request offers, and what their schemas say about an argument's type.
+//! The tools that a request offers, and what their JSON schemas say about an argument's type.
+//!
+//! A *leaf* schema is one that describes values itself, and is not a `$ref` or a union of other schemas.
 
 use serde_json::{Value, json};
 
 use crate::error::{Result, fail};
 
-/// How many schemas are looked at for one argument, since references can form a loop.
+/// The limit on the schemas that are visited for one argument. It is needed because references can form a cycle.
 const MAX_ALTERNATIVES: usize = 256;
 
 #[derive(Clone, Debug)]
@@ -15,7 +17,7 @@ pub struct Tool {
 }
 
 impl Tool {
-    /// Reads a tool in OpenAI's shape.
+    /// Reads a tool in OpenAI's format.
     pub fn new(tool: &Value) -> Result<Self> {
         let function = &tool["function"];
         let Some(name) = function["name"].as_str().filter(|name| !name.is_empty()) else {
@@ -31,48 +33,59 @@ impl Tool {
         Ok(Self { name: name.into(), parameters })
     }
 
-    /// What a part of the schema refers to, if it is a reference.
-    pub fn target(&self, schema: &Value) -> Option<&Value> {
+    /// The schema that `schema` refers to, if it is a `$ref` to another part of this tool's parameters.
+    pub fn resolve_ref(&self, schema: &Value) -> Option<&Value> {
         self.parameters.pointer(schema["$ref"].as_str()?.strip_prefix('#')?)
     }
 
     /// The schema that lists the arguments.
     pub fn root(&self) -> &Value {
-        self.target(&self.parameters).unwrap_or(&self.parameters)
+        self.resolve_ref(&self.parameters).unwrap_or(&self.parameters)
     }
 
-    /// The plain schemas among which a part of the schema chooses, through references and unions.
+    /// The leaf schemas of which a value must match one, found by following the references and unions in `schema`.
     pub fn alternatives<'a>(&'a self, schema: &'a Value) -> Vec<&'a Value> {
-        let (mut open, mut plain) = (vec![schema], Vec::<&Value>::new());
+        let mut to_visit = vec![schema];
+        let mut leaves: Vec<&Value> = Vec::new();
         for _ in 0..MAX_ALTERNATIVES {
-            let Some(schema) = open.pop() else { break };
-            let only = schema["allOf"].as_array().filter(|parts| parts.len() == 1);
-            match (self.target(schema), schema["anyOf"].as_array().or(schema["oneOf"].as_array()).or(only)) {
-                (Some(target), _) => open.push(target),
-                (None, Some(union)) if schema["type"].is_null() => open.extend(union.iter().rev()),
-                _ if plain.iter().any(|&seen| std::ptr::eq(seen, schema)) => {}
-                _ => plain.push(schema),
+            let Some(schema) = to_visit.pop() else { break };
+            if let Some(target) = self.resolve_ref(schema) {
+                to_visit.push(target);
+            } else if let Some(members) = union_members(schema) {
+                to_visit.extend(members.iter().rev());
+            } else if !leaves.iter().any(|&leaf| std::ptr::eq(leaf, schema)) {
+                leaves.push(schema);
             }
         }
-        plain
+        leaves
     }
 
-    /// Whether the schema lets an argument have the type of `value`.
+    /// Whether the schema lets the argument `key` have the JSON type that `value` has.
     pub fn allows(&self, key: &str, value: &Value) -> bool {
-        let allows = |schema| match constants(schema) {
+        let allows = |leaf| match constants(leaf) {
             Some(constants) => constants.iter().any(|constant| type_of(constant) == type_of(value)),
-            None => types(schema).iter().any(|name| name.replace("integer", "number") == type_of(value)),
+            None => types(leaf).iter().any(|name| name.replace("integer", "number") == type_of(value)),
         };
         self.alternatives(&self.root()["properties"][key]).into_iter().any(allows)
     }
 }
 
-/// The values that a plain schema lists, if it does.
+/// The members of an `anyOf` or a `oneOf`, or the only member of an `allOf`. A schema with a `type` of its own is
+/// taken as a leaf, whatever else it has.
+fn union_members(schema: &Value) -> Option<&Vec<Value>> {
+    if !schema["type"].is_null() {
+        return None;
+    }
+    let single_all_of = schema["allOf"].as_array().filter(|members| members.len() == 1);
+    schema["anyOf"].as_array().or(schema["oneOf"].as_array()).or(single_all_of)
+}
+
+/// The values in a leaf schema's `const` or `enum`, if it has one.
 pub fn constants(schema: &Value) -> Option<&[Value]> {
     schema.get("const").map(std::slice::from_ref).or(schema["enum"].as_array().map(Vec::as_slice))
 }
 
-/// The types that a plain schema allows.
+/// The names of the types that a leaf schema allows.
 pub fn types(schema: &Value) -> Vec<&str> {
     match &schema["type"] {
         Value::String(name) => vec![name],
@@ -82,22 +95,25 @@ pub fn types(schema: &Value) -> Vec<&str> {
     }
 }
 
-/// What is left of a plain schema if only its strings are allowed, or only its other values.
-pub fn narrowed(schema: &Value, is_text: bool) -> Option<Value> {
-    let (key, kept): (_, Vec<Value>) = match constants(schema) {
-        Some(all) => ("enum", all.iter().filter(|value| value.is_string() == is_text).cloned().collect()),
+/// A leaf schema restricted to its strings if `keep_strings`, and otherwise to its values that are not strings.
+/// Returns `None` if no value is left.
+pub fn narrowed(schema: &Value, keep_strings: bool) -> Option<Value> {
+    let (keyword, kept): (&str, Vec<Value>) = match constants(schema) {
+        Some(all) => {
+            ("enum", all.iter().filter(|value| value.is_string() == keep_strings).cloned().collect())
+        }
         None => {
-            let names = types(schema).into_iter().filter(|&name| (name == "string") == is_text);
+            let names = types(schema).into_iter().filter(|&name| (name == "string") == keep_strings);
             ("type", names.map(Value::from).collect())
         }
     };
     if kept.is_empty() {
         return None;
     }
-    let mut part = schema.as_object().cloned().unwrap_or_default();
-    part.remove("const");
-    part.insert(key.into(), kept.into());
-    Some(part.into())
+    let mut narrowed = schema.as_object().cloned().unwrap_or_default();
+    narrowed.remove("const");
+    narrowed.insert(keyword.into(), kept.into());
+    Some(narrowed.into())
 }
 
 fn type_of(value: &Value) -> &'static str {

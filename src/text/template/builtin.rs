@@ -16,7 +16,11 @@ struct Builtin {
 }
 
 impl Builtin {
-    const fn new(names: &'static [&'static str], message: &'static str, generation_prompt: &'static str) -> Self {
+    const fn new(
+        names: &'static [&'static str],
+        message: &'static str,
+        generation_prompt: &'static str,
+    ) -> Self {
         Self { names, prefix: "", message, generation_prompt, reply_marker: "" }
     }
 }

@@ -45,7 +45,11 @@ pub struct Capabilities {
 
 impl Capabilities {
     pub fn adapt_tools(&self, tools: &[Value]) -> Vec<Value> {
-        if self.requires_tool_defaults { tools.iter().map(with_tool_defaults).collect() } else { tools.to_vec() }
+        if self.requires_tool_defaults {
+            tools.iter().map(with_tool_defaults).collect()
+        } else {
+            tools.to_vec()
+        }
     }
 
     /// Rewrites messages for the template. A malformed one is an error that gives its index.
@@ -124,7 +128,9 @@ impl Capabilities {
         // A string that is not a JSON object, such as the arguments of a truncated call, stays as it is.
         let adapted = match arguments.as_str() {
             None if self.requires_string_arguments => json::to_text(arguments).map(Value::String),
-            Some(text) if !self.requires_string_arguments => serde_json::from_str(text).ok().map(Value::Object),
+            Some(text) if !self.requires_string_arguments => {
+                serde_json::from_str(text).ok().map(Value::Object)
+            }
             _ => None,
         };
         if let Some(adapted) = adapted {

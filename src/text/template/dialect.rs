@@ -21,8 +21,9 @@ pub fn environment() -> Result<Environment<'static>, Error> {
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_filter("tojson", super::json::tojson);
     environment.add_filter("string", |value: &Value| with_python_floats(value).to_string());
-    environment
-        .set_formatter(|out, state, value| minijinja::escape_formatter(out, state, &with_python_floats(value)));
+    environment.set_formatter(|out, state, value| {
+        minijinja::escape_formatter(out, state, &with_python_floats(value))
+    });
     environment.add_function("namespace", namespace);
     environment.add_function("raise_exception", raise_exception);
     environment.add_function("strftime_now", strftime_now);

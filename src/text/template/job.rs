@@ -98,8 +98,9 @@ impl Job<'_> {
         };
         environment.set_fuel(Some(MAX_STEPS));
         let capabilities = input.capabilities;
-        let messages =
-            capabilities.adapt_messages(&input.messages).map_err(|error| Failure::BadChat(error.to_string()))?;
+        let messages = capabilities
+            .adapt_messages(&input.messages)
+            .map_err(|error| Failure::BadChat(error.to_string()))?;
         let tools = capabilities.adapt_tools(&input.tools);
         let chat = Chat { messages: &messages, tools: &tools, variables: &input.variables };
         let text = render(&environment, &chat, input.add_generation_prompt).map_err(render_failure)?;

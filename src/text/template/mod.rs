@@ -78,8 +78,11 @@ impl ChatTemplate {
         if jinja.len() as u64 > MAX_SOURCE_BYTES {
             return Err(FileCause::TemplateTooLarge { limit_bytes: MAX_SOURCE_BYTES }.into());
         }
-        let template =
-            Template { source: jinja.into(), bos_token: tokenizer.bos_text(), eos_token: tokenizer.eos_text() };
+        let template = Template {
+            source: jinja.into(),
+            bos_token: tokenizer.bos_text(),
+            eos_token: tokenizer.eos_text(),
+        };
         let job = Job { template: Cow::Borrowed(&template), chat: None };
         let capabilities = run(&job)?.capabilities;
         Ok(Self { template, capabilities, tools_warning: Once::new() })

@@ -15,10 +15,10 @@ mod vocabulary;
 use alphabet::Alphabet;
 use index::StringIndex;
 use merge::Merger;
+use pre_tokenizer::{PreTokenizer, Splitter};
 pub use special::Special;
 use special::{Fragment, SpecialTokenFinder};
-use vocabulary::{TokenType, TOKENS_KEY, Vocabulary, read_list, read_per_token};
-use pre_tokenizer::{Splitter, PreTokenizer};
+use vocabulary::{TOKENS_KEY, TokenType, Vocabulary, read_list, read_per_token};
 
 use crate::error::{Result, fail};
 use crate::gguf::{Array, Metadata, Strings, Value};
@@ -64,7 +64,12 @@ impl Tokenizer {
                 });
                 let pre_tokenizer = PreTokenizer::named(name)?;
                 let algorithm = Algorithm::bpe(metadata, &pre_tokenizer)?;
-                Self::new(metadata, Alphabet::ByteLevel, algorithm, add_bos_token.unwrap_or(pre_tokenizer.adds_bos))
+                Self::new(
+                    metadata,
+                    Alphabet::ByteLevel,
+                    algorithm,
+                    add_bos_token.unwrap_or(pre_tokenizer.adds_bos),
+                )
             }
             "gemma4" => {
                 let algorithm = Algorithm::bpe(metadata, &PreTokenizer::gemma4())?;
@@ -195,7 +200,11 @@ impl Tokenizer {
 impl Algorithm {
     fn bpe(metadata: &Metadata, pre_tokenizer: &PreTokenizer) -> Result<Self> {
         let merges = StringIndex::new(read_list(metadata, MERGES_KEY)?);
-        Ok(Self::Bpe { merges, splitters: pre_tokenizer.compile()?, ignore_merges: pre_tokenizer.ignore_merges })
+        Ok(Self::Bpe {
+            merges,
+            splitters: pre_tokenizer.compile()?,
+            ignore_merges: pre_tokenizer.ignore_merges,
+        })
     }
 
     fn sentence_piece(metadata: &Metadata) -> Result<Self> {
@@ -251,7 +260,9 @@ impl Encoder {
                 key.extend_from_slice(&bigram[left_length..]);
                 merges.find(key)
             }
-            Algorithm::SentencePiece { ranks, .. } => vocabulary.texts.find(bigram).map(|id| ranks[id as usize]),
+            Algorithm::SentencePiece { ranks, .. } => {
+                vocabulary.texts.find(bigram).map(|id| ranks[id as usize])
+            }
         };
         for symbol in self.merger.merge(&self.word, rank) {
             match (vocabulary.texts.find(symbol), alphabet) {

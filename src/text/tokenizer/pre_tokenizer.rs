@@ -93,7 +93,9 @@ impl PreTokenizer {
             ))],
             "tekken" => gpt4(&cased_words(""), 1, "/"),
             "gpt-4o" | "llama4" | "minimax-m2" => gpt4(&cased_words(&format!("(?:{CONTRACTION})?")), 3, "/"),
-            "kimi-k2" => gpt4(&format!(r"{KIMI_HAN}+|{WORD_PREFIX}[\pL--{KIMI_HAN}]+(?:{CONTRACTION})?"), 3, ""),
+            "kimi-k2" => {
+                gpt4(&format!(r"{KIMI_HAN}+|{WORD_PREFIX}[\pL--{KIMI_HAN}]+(?:{CONTRACTION})?"), 3, "")
+            }
             "deepseek-coder" => [r"[\r\n]", r"\s?\pL+", r"\s?\pP+", DEEPSEEK_CJK, r"\pN"].map(pattern).into(),
             "deepseek-llm" => {
                 let punctuation =

@@ -210,7 +210,9 @@ fn only_control_tokens_have_another_piece_with_special() {
     let tokenizer = tokenizer("llama", "");
     assert_eq!([IM_END, THINK, u32::MAX].map(|id| tokenizer.is_control(id)), [true, false, false]);
     assert_eq!(tokenizer.piece_with_special(IM_END), b"<|im_end|>");
-    assert!((THINK..=tokenizer.len() as u32).all(|id| tokenizer.piece_with_special(id) == tokenizer.piece(id)));
+    assert!(
+        (THINK..=tokenizer.len() as u32).all(|id| tokenizer.piece_with_special(id) == tokenizer.piece(id))
+    );
 }
 
 #[test]
