@@ -14,8 +14,8 @@ const LAYERS: usize = 65;
 const EXPERTS_PER_LAYER: [usize; 3] = [48, 128, 384];
 const TOP_K: usize = 8;
 const TOKENS: usize = 4000;
-/// The chance that a guess is right, as measured one layer ahead on Granite MoE.
-const GUESS_ACCURACY: f64 = 0.89;
+/// The chance that a prediction is right, as measured one layer ahead on Granite MoE.
+const PREDICTION_ACCURACY: f64 = 0.89;
 /// The chance, for each token and layer, that two experts trade their popularity.
 const DRIFT: f64 = 0.5;
 const ROUNDS: usize = 5;
@@ -30,12 +30,15 @@ fn choose(chosen: &mut Vec<u16>, by_popularity: &[u16], random: &mut impl Rng) {
     }
 }
 
-/// The routers' choices, and the guesses at them.
+/// The routers' choices, and the predictions of them.
 fn traces(per_layer: usize) -> [Trace; 2] {
     let random = &mut ChaCha8Rng::seed_from_u64(0);
     let mut layers = vec![(0..per_layer as u16).collect::<Vec<_>>(); LAYERS];
-    layers.iter_mut().for_each(|by_popularity| by_popularity.shuffle(random));
-    let (mut choices, mut guesses) = (Vec::new(), Vec::new());
+    for by_popularity in &mut layers {
+        by_popularity.shuffle(random);
+    }
+    let mut choices = Vec::new();
+    let mut predictions = Vec::new();
     for _ in 0..TOKENS {
         for by_popularity in &mut layers {
             if random.random_bool(DRIFT) {
@@ -44,22 +47,23 @@ fn traces(per_layer: usize) -> [Trace; 2] {
             let mut chosen = Vec::new();
             choose(&mut chosen, by_popularity, random);
             choices.extend_from_slice(&chosen);
-            chosen.retain(|_| random.random_bool(GUESS_ACCURACY));
+            chosen.retain(|_| random.random_bool(PREDICTION_ACCURACY));
             choose(&mut chosen, by_popularity, random);
-            guesses.extend(chosen);
+            predictions.extend(chosen);
         }
     }
-    [choices, guesses]
+    [choices, predictions]
         .map(|experts| Trace::new(&[TOKENS, LAYERS, TOP_K], experts, None).expect("it is valid"))
 }
 
 fn main() {
     println!("{LAYERS} layers, top-{TOP_K}, a quarter resident, {TOKENS} tokens, median of {ROUNDS} rounds");
     for per_layer in EXPERTS_PER_LAYER {
-        let ([choices, guesses], experts) = (traces(per_layer), LAYERS * per_layer);
+        let [choices, predictions] = traces(per_layer);
+        let experts = LAYERS * per_layer;
         let mut rounds = [(); ROUNDS].map(|()| {
             let start = Instant::now();
-            let hit_rate = choices.hit_rate_with_guesses(experts / 4, Some(&guesses));
+            let hit_rate = choices.hit_rate_with_predictions(experts / 4, Some(&predictions));
             (start.elapsed(), hit_rate)
         });
         rounds.sort_by_key(|round| round.0);

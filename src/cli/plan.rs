@@ -9,10 +9,11 @@ use super::terminal;
 use crate::backend::Device;
 use crate::engine::Source;
 use crate::error::Result;
-use crate::ledger::{Item, Ledger};
-use crate::placement::{Layout, Plan};
+use crate::ledger::{Item, Ledger, PAGE_TABLE_ENTRY_BYTES};
+use crate::os;
+use crate::placement::{BudgetOrigin, Layout, Plan, Resources};
 use crate::settings::{CacheType, CacheTypes, Settings, Tier};
-use crate::size::Size;
+use crate::size::{KIB, Size};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -42,6 +43,14 @@ pub fn json(plan: &Plan, settings: &Settings) -> Value {
     Report { plan, settings }.json()
 }
 
+/// Where the host's budget comes from, in terms of the flags.
+pub fn budget_origin(resources: &Resources) -> &str {
+    match &resources.budget_origin {
+        BudgetOrigin::Asked => "--ram",
+        BudgetOrigin::Available(explanation) => explanation,
+    }
+}
+
 struct Report<'a> {
     plan: &'a Plan,
     settings: &'a Settings,
@@ -51,7 +60,7 @@ fn row(name: &str, bytes: u64, why: &str) -> Result<()> {
     terminal::line(format_args!("  {name:<16}{:>11}  {why}", Size(bytes)))
 }
 
-fn describe(types: CacheTypes) -> String {
+fn describe_cache(types: CacheTypes) -> String {
     let [keys, values] = [types.keys, types.values].map(CacheType::name);
     if keys == values { keys.into() } else { format!("{keys} keys and {values} values") }
 }
@@ -61,6 +70,7 @@ impl Report<'_> {
         device.card().map_or(&self.plan.price.host, |card| &self.plan.price.gpus[card])
     }
 
+    /// What each NUMA node holds.
     fn node_bytes(&self) -> u64 {
         self.plan.price.host.total_bytes().div_ceil(self.plan.resources.nodes.len().max(1) as u64)
     }
@@ -73,69 +83,105 @@ impl Report<'_> {
         (blocks, stages.into_iter().any(|stage| stage.block.is_none()))
     }
 
-    fn device_json(&self, device: Device, budget_bytes: u64, experts: usize, more: Value) -> Value {
-        let item = |(item, bytes): (Item, u64)| json!({ "name": item.name(), "bytes": bytes, "why": self.why(item, device) });
-        let (ledger, (layers, head)) = (self.ledger(device), self.blocks_on(device));
-        let mut all = json!({
+    /// The fields that the host and the cards have in common.
+    fn device_json(&self, device: Device, budget_bytes: u64, experts: usize) -> Value {
+        let ledger = self.ledger(device);
+        let (layers, head) = self.blocks_on(device);
+        let items = ledger.lines().map(
+            |(item, bytes)| json!({ "name": item.name(), "bytes": bytes, "why": self.why(item, device) }),
+        );
+        let balance = ledger.balance();
+        let reclaimable =
+            balance.reclaimable().map(|(kind, bytes)| json!({ "name": kind.name(), "bytes": bytes }));
+        let balance_with = |unused_bytes: u64| {
+            json!({
+                "reserved_bytes": balance.reserved_bytes(),
+                "unused_bytes": unused_bytes,
+                "reclaimable_bytes": balance.reclaimable_bytes(),
+            })
+        };
+        json!({
             "total_bytes": ledger.total_bytes(),
             "expert_bytes": ledger.bytes(Item::Experts),
             "budget_bytes": budget_bytes,
             "experts": experts,
             "layers": layers,
             "head": head,
-            "items": ledger.lines().map(item).collect::<Vec<_>>(),
-        });
-        more.as_object().into_iter().flatten().for_each(|(key, value)| all[key] = value.clone());
-        all
+            "items": Value::from_iter(items),
+            "empty_context": balance_with(ledger.context_bytes()),
+            "full_context": balance_with(0),
+            "reclaimable": Value::from_iter(reclaimable),
+        })
     }
 
     fn json(&self) -> Value {
         let Plan { layout, resources, .. } = self.plan;
-        let nodes =
-            resources.nodes.iter().map(|node| json!({ "id": node.id, "total_bytes": self.node_bytes() }));
-        let host = json!({ "tier": layout.tier.name(), "nodes": nodes.collect::<Vec<_>>() });
+        let mut host = self.device_json(Device::Cpu, resources.budget_bytes, layout.slots.count());
+        host["tier"] = layout.tier.name().into();
+        host["nodes"] = resources
+            .nodes
+            .iter()
+            .map(|node| json!({ "id": node.id, "total_bytes": self.node_bytes() }))
+            .collect();
         let gpus = resources.cards.budgets.iter().enumerate().map(|(index, card)| {
-            let more = json!({ "device": format!("CUDA{}", card.ordinal), "name": card.name() });
-            self.device_json(Device::Gpu(index), card.budget_bytes, layout.gpus.slots.count_on(index), more)
+            let mut gpu =
+                self.device_json(Device::Gpu(index), card.budget_bytes, layout.gpus.slots.count_on(index));
+            gpu["device"] = card.device_name().into();
+            gpu["name"] = card.name().into();
+            gpu
         });
         json!({
             "context": layout.context,
             "batch": layout.batch,
             "threads": resources.threads,
-            "host": self.device_json(Device::Cpu, resources.budget_bytes, layout.slots.count(), host),
-            "gpus": gpus.collect::<Vec<_>>(),
+            "host": host,
+            "gpus": Value::from_iter(gpus),
         })
     }
 
-    fn print_device(&self, device: Device, budget_bytes: u64, budget_reason: &str) -> Result<()> {
+    fn print_device(&self, device: Device, budget_bytes: u64, budget_origin: &str) -> Result<()> {
         let ledger = self.ledger(device);
-        ledger.lines().try_for_each(|(item, bytes)| row(item.name(), bytes, &self.why(item, device)))?;
-        row("total", ledger.total_bytes(), &format!("of {} ({budget_reason})", Size(budget_bytes)))
+        for (item, bytes) in ledger.lines() {
+            row(item.name(), bytes, &self.why(item, device))?;
+        }
+        row("total", ledger.total_bytes(), &format!("of {} ({budget_origin})", Size(budget_bytes)))?;
+        if ledger.total_bytes() == 0 {
+            return Ok(());
+        }
+        let balance = ledger.balance();
+        let with_empty_context = Size(balance.reserved_bytes().saturating_sub(ledger.context_bytes()));
+        let why = format!(
+            "in use with a full context, and {with_empty_context} with an empty one; the other {} is reclaimable",
+            Size(balance.reclaimable_bytes())
+        );
+        row("reserved", balance.reserved_bytes(), &why)
     }
 
     fn print(&self, source: &Source) -> Result<()> {
-        let Plan { layout, resources, price } = self.plan;
+        let resources = &self.plan.resources;
         for (index, card) in resources.cards.budgets.iter().enumerate() {
-            terminal::line(format_args!("CUDA{} ({})", card.ordinal, card.name()))?;
+            terminal::line(format_args!("{} ({})", card.device_name(), card.name()))?;
             self.print_device(Device::Gpu(index), card.budget_bytes, &card.budget_reason)?;
         }
         terminal::line(format_args!("Host memory, with {} threads", resources.threads))?;
-        self.print_device(Device::Cpu, resources.budget_bytes, &resources.budget_reason)?;
+        self.print_device(Device::Cpu, resources.budget_bytes, budget_origin(resources))?;
         for node in &resources.nodes {
             let why = format!("of {}: an equal share of each matrix's rows", Size(node.available_bytes));
             row(&format!("NUMA node {}", node.id), self.node_bytes(), &why)?;
         }
+        self.print_disk(source)
+    }
+
+    fn print_disk(&self, source: &Source) -> Result<()> {
+        let Plan { layout, price, .. } = self.plan;
         terminal::line("Disk")?;
-        if let count @ 1.. =
-            layout.slots.grid.count().saturating_sub(layout.slots.count() + layout.gpus.slots.count())
-        {
+        let count =
+            layout.slots.grid.count().saturating_sub(layout.slots.count() + layout.gpus.slots.count());
+        if count > 0 {
             let held_bytes: u64 =
                 price.gpus.iter().chain([&price.host]).map(|ledger| ledger.bytes(Item::Experts)).sum();
-            row(
-                "experts",
-                source.table.total_bytes().saturating_sub(held_bytes),
-                &format!("{count}, read when they are routed to"),
-            )?;
+            let bytes = source.table.total_bytes().saturating_sub(held_bytes);
+            row("experts", bytes, &format!("{count}, read when they are routed to"))?;
         }
         for (name, tensor) in
             [("embedding", "token_embd.weight"), ("n-gram table", "per_layer_token_embd.weight")]
@@ -147,19 +193,27 @@ impl Report<'_> {
         Ok(())
     }
 
-    /// As in "layers 0-11, 14 and the head".
+    /// Names the dense layers on `device`, as in "layers 0-11, 14 and the head".
     fn describe_layers(&self, device: Device) -> String {
         let (blocks, head) = self.blocks_on(device);
         let run = |run: &[usize]| {
             if let [first, .., last] = run { format!("{first}-{last}") } else { run[0].to_string() }
         };
         let runs: Vec<_> = blocks.chunk_by(|a, b| a + 1 == *b).map(run).collect();
-        let layers = (!runs.is_empty()).then(|| format!("layers {}", runs.join(", ")));
-        layers.into_iter().chain(head.then(|| "the head".into())).collect::<Vec<_>>().join(" and ")
+        let mut parts = Vec::new();
+        if !runs.is_empty() {
+            parts.push(format!("layers {}", runs.join(", ")));
+        }
+        if head {
+            parts.push("the head".into());
+        }
+        parts.join(" and ")
     }
 
+    /// The explanation beside one line of the plan.
     fn why(&self, item: Item, device: Device) -> String {
-        let (Layout { context, batch, tier, slots, gpus }, settings) = (&self.plan.layout, self.settings);
+        let Layout { context, batch, tier, slots, gpus } = &self.plan.layout;
+        let settings = self.settings;
         let origin = |given: bool, flag: &str| {
             if given { format!("from {flag}") } else { format!("set {flag} to change") }
         };
@@ -176,7 +230,8 @@ impl Report<'_> {
             Tier::Pinned if settings.expert_ram_bytes.is_some() => "under --expert-ram",
             Tier::Pinned => "since the model does not fit",
         };
-        let (tier, has_gpus) = (tier.name(), !self.plan.price.gpus.is_empty());
+        let tier = tier.name();
+        let has_gpus = !self.plan.price.gpus.is_empty();
         match (item, device) {
             (Item::DenseWeights, Device::Gpu(_)) => self.describe_layers(device),
             (Item::DenseWeights, _) if has_gpus => format!("{}, in the {tier}", self.describe_layers(device)),
@@ -196,12 +251,15 @@ impl Report<'_> {
             (Item::PromptCache, _) => "saved pages and states, taken only as it fills".into(),
             (Item::KvCache, _) => {
                 let origin = origin(settings.context.is_some(), "-c");
-                format!("{}, for a context of {context} ({origin})", describe(settings.cache_types))
+                format!("{}, for a context of {context} ({origin})", describe_cache(settings.cache_types))
             }
             (Item::DraftWeights, _) => "the MTP block, without any routed experts".into(),
             (Item::DraftCache, _) => match settings.speculation.head {
                 Some(head) => {
-                    format!("the MTP block's, {}, for a context of {context}", describe(head.cache_types))
+                    format!(
+                        "the MTP block's, {}, for a context of {context}",
+                        describe_cache(head.cache_types)
+                    )
                 }
                 None => "for taking back a wrong draft".into(),
             },
@@ -226,7 +284,9 @@ impl Report<'_> {
                     if has_gpus { format!(", {work} and the GPU driver") } else { format!(" and {work}") };
                 format!("code, threads, the vocabulary{last}")
             }
-            (Item::PageTables, _) => "8 bytes for each 4 KiB of the above".into(),
+            (Item::PageTables, _) => {
+                format!("{PAGE_TABLE_ENTRY_BYTES} bytes for each {} KiB of the above", os::page_bytes() / KIB)
+            }
         }
     }
 }

@@ -1,7 +1,5 @@
 //! `preheat replay`: what more memory would buy, from the trace that `run --trace` saves.
 
-use std::ffi::OsString;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -10,6 +8,7 @@ use serde_json::json;
 use super::{load, npy, terminal};
 use crate::engine::{self, Engine, Source, TokenCosts};
 use crate::error::{Error, IoContext, Result, fail};
+use crate::os;
 use crate::residency::{Grid, Trace};
 use crate::settings::Settings;
 use crate::size::Size;
@@ -17,8 +16,8 @@ use crate::storage::{self, write_atomically};
 
 /// The shares of the experts that are tried, in sixteenths.
 const SIXTEENTHS: [usize; 10] = [1, 2, 3, 4, 6, 8, 10, 12, 14, 16];
-const NOTE_FORMAT: &str = "preheat-trace";
-const NOTE_VERSION: u32 = 1;
+const SIDECAR_FORMAT: &str = "preheat-trace";
+const SIDECAR_VERSION: u32 = 1;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -38,9 +37,9 @@ pub struct Arguments {
     json: bool,
 }
 
-/// Kept beside a trace, whose format has no room for it.
+/// A JSON file beside a trace that names its model, since the `.npy` format has no room for that.
 #[derive(Serialize, Deserialize)]
-struct Note {
+struct Sidecar {
     format: String,
     version: u32,
     model: String,
@@ -49,7 +48,7 @@ struct Note {
     model_bytes: Option<Vec<u8>>,
 }
 
-fn note_path(trace: &Path) -> PathBuf {
+fn sidecar_path(trace: &Path) -> PathBuf {
     trace.with_added_extension("json")
 }
 
@@ -57,16 +56,18 @@ fn note_path(trace: &Path) -> PathBuf {
 pub fn check_trace_path(path: &Path, source: &Source) -> Result<()> {
     if source.table.grid.count() == 0 {
         fail!(Input, "a dense model has no routing to trace; drop --trace");
-    } else if path.is_dir()
-        || path.parent().is_some_and(|folder| !folder.as_os_str().is_empty() && !folder.is_dir())
+    }
+    if path.is_dir() || path.parent().is_some_and(|folder| !folder.as_os_str().is_empty() && !folder.is_dir())
     {
         fail!(Input, "cannot write the trace to {}; give a file in a folder that exists", path.display());
     }
-    [path, &note_path(path)].into_iter().try_for_each(|path| load::check_output(path, source))
+    load::check_output(path, source)?;
+    load::check_output(&sidecar_path(path), source)
 }
 
 pub fn save_trace(path: &Path, engine: &Engine) -> Result<()> {
-    let (Source { files, table }, choices) = (engine.source(), engine.trace().unwrap_or_default());
+    let Source { files, table } = engine.source();
+    let choices = engine.trace().unwrap_or_default();
     let Grid { layers, top_k, .. } = table.grid;
     let save = |path: &Path, parts: &[&[u8]]| {
         write_atomically(path, |out| {
@@ -78,21 +79,23 @@ pub fn save_trace(path: &Path, engine: &Engine) -> Result<()> {
     };
     let header = npy::header(npy::UINT16, &[choices.len() / (layers * top_k), layers, top_k]);
     save(path, &[&header, bytemuck::cast_slice(choices)])?;
+    // A trace that went to a pipe or a device gets no sidecar.
     if !path.is_file() {
         return Ok(());
     }
     let model = std::path::absolute(files.gguf.path()).unwrap_or_default();
-    let model_bytes = model.to_str().is_none().then(|| model.as_os_str().as_bytes().to_vec());
+    let model_bytes = model.to_str().is_none().then(|| os::path_to_bytes(&model));
     let model = model.to_string_lossy().into_owned();
-    let note = json!(Note { format: NOTE_FORMAT.into(), version: NOTE_VERSION, model, model_bytes });
-    save(&note_path(path), &[note.to_string().as_bytes()])
+    let sidecar =
+        json!(Sidecar { format: SIDECAR_FORMAT.into(), version: SIDECAR_VERSION, model, model_bytes });
+    save(&sidecar_path(path), &[sidecar.to_string().as_bytes()])
 }
 
-/// The model that the trace's note names, if there is one and the model is still there.
-fn noted_model(trace: &Path) -> Option<PathBuf> {
-    let note: Note = serde_json::from_slice(&load::read_bytes(&note_path(trace)).ok()?).ok()?;
-    let model = OsString::from_vec(note.model_bytes.unwrap_or(note.model.into()));
-    Some(PathBuf::from(model)).filter(|model| note.version == NOTE_VERSION && model.is_file())
+/// The model that the trace's sidecar names, if there is one and the model is still there.
+fn model_of_trace(trace: &Path) -> Option<PathBuf> {
+    let sidecar: Sidecar = serde_json::from_slice(&load::read_bytes(&sidecar_path(trace)).ok()?).ok()?;
+    let model = os::path_from_bytes(sidecar.model_bytes.unwrap_or(sidecar.model.into()));
+    (sidecar.version == SIDECAR_VERSION && model.is_file()).then_some(model)
 }
 
 /// What a token costs, taking it to be bound by memory for what is resident and by the disk for the rest.
@@ -105,16 +108,16 @@ struct Costs {
 
 impl Costs {
     fn new(source: &Source, arguments: &Arguments) -> Result<Self> {
-        let memory_speed =
-            || engine::measure_peaks(&Settings::default()).map(|peaks| Size(peaks.bytes_per_second as u64));
-        Ok(Self {
-            all_expert_bytes: source.table.total_bytes() as f64,
-            token: source.token_costs(),
-            disk_speed: arguments
-                .disk_speed
-                .map_or_else(|| storage::measure_disk_speed(&source.files), Ok)?,
-            memory_speed: arguments.memory_speed.map_or_else(memory_speed, Ok)?,
-        })
+        let disk_speed = match arguments.disk_speed {
+            Some(speed) => speed,
+            None => storage::measure_disk_speed(&source.files)?,
+        };
+        let memory_speed = match arguments.memory_speed {
+            Some(speed) => speed,
+            None => Size(engine::measure_peaks(&Settings::default())?.bytes_per_second as u64),
+        };
+        let all_expert_bytes = source.table.total_bytes() as f64;
+        Ok(Self { all_expert_bytes, token: source.token_costs(), disk_speed, memory_speed })
     }
 
     fn tokens_per_second(&self, hit_rate: f64) -> f64 {
@@ -123,40 +126,84 @@ impl Costs {
     }
 }
 
+/// How one policy does with one size of cache.
+#[derive(Serialize)]
+struct PolicyResult {
+    hit_rate: f64,
+    /// `None` without the model.
+    tokens_per_second: Option<f64>,
+}
+
+#[derive(Serialize)]
+struct VramResult {
+    hit_rate: f64,
+    /// The number of promotions divided by the number of uses.
+    promoted_share: f64,
+}
+
+/// The results for one size of cache. The fields' names are those of the JSON output.
+#[derive(Serialize)]
+struct Row {
+    /// The share of the experts that the cache holds.
+    share: f64,
+    /// `None` without the model.
+    expert_bytes: Option<u64>,
+    preheat: PolicyResult,
+    lru: PolicyResult,
+    belady: PolicyResult,
+    vram: VramResult,
+}
+
+impl Row {
+    fn new(trace: &Trace, slots: usize, costs: Option<&Costs>) -> Self {
+        let share = slots as f64 / trace.grid().count() as f64;
+        let result = |hit_rate| PolicyResult {
+            hit_rate,
+            tokens_per_second: costs.map(|costs| costs.tokens_per_second(hit_rate)),
+        };
+        let vram = trace.in_vram(&[slots]);
+        Self {
+            share,
+            expert_bytes: costs.map(|costs| (costs.all_expert_bytes * share) as u64),
+            preheat: result(trace.hit_rate(slots)),
+            lru: result(trace.lru_hit_rate(slots)),
+            belady: result(trace.optimal_hit_rate(slots)),
+            vram: VramResult { hit_rate: vram.hit_rate(), promoted_share: vram.moved_share },
+        }
+    }
+
+    fn print(&self) -> Result<()> {
+        let share = terminal::percent(self.share);
+        let bytes = self.expert_bytes.map_or("-".into(), |bytes| Size(bytes).to_string());
+        let mut line = format!("{share:>7}{bytes:>12}");
+        for result in [&self.preheat, &self.lru, &self.belady] {
+            let speed = result.tokens_per_second.map_or("-".into(), |speed| format!("{speed:.2}/s"));
+            line += &format!("{:>9}{speed:>10}", terminal::percent(result.hit_rate));
+        }
+        let hit_rate = terminal::percent(self.vram.hit_rate);
+        let promoted = terminal::percent(self.vram.promoted_share);
+        terminal::line(format_args!("{line}{hit_rate:>10}{promoted:>10}"))
+    }
+}
+
 pub fn main(arguments: Arguments) -> Result<()> {
-    let flawed = |why| {
+    let bad_trace = |why| {
         Error::Input(format!("{} {why}; make a trace with `preheat run --trace`", arguments.trace.display()))
     };
-    let (shape, choices) = npy::read_uint16(&load::read_bytes(&arguments.trace)?).map_err(flawed)?;
-    let model = arguments.model.clone().or_else(|| noted_model(&arguments.trace));
+    let (shape, choices) = npy::read_uint16(&load::read_bytes(&arguments.trace)?).map_err(bad_trace)?;
+    let model = arguments.model.clone().or_else(|| model_of_trace(&arguments.trace));
     let source = model.map(|path| Source::open(&path)).transpose()?;
     let trace =
-        Trace::new(&shape, choices, source.as_ref().map(|source| source.table.grid)).map_err(flawed)?;
+        Trace::new(&shape, choices, source.as_ref().map(|source| source.table.grid)).map_err(bad_trace)?;
     let costs = source.map(|source| Costs::new(&source, &arguments)).transpose()?;
 
     let total = trace.grid().count();
     let mut slot_counts = SIXTEENTHS.map(|sixteenths| (total * sixteenths / 16).max(2).min(total)).to_vec();
     slot_counts.dedup();
-    let rows = slot_counts.into_iter().map(|slots| {
-        let share = slots as f64 / total as f64;
-        let bytes = costs.as_ref().map(|costs| (costs.all_expert_bytes * share) as u64);
-        let hit_rates = [trace.hit_rate(slots), trace.lru_hit_rate(slots), trace.optimal_hit_rate(slots)];
-        (
-            share,
-            bytes,
-            hit_rates.map(|rate| (rate, costs.as_ref().map(|costs| costs.tokens_per_second(rate)))),
-            trace.in_vram(&[slots]),
-        )
-    });
+    let rows = slot_counts.into_iter().map(|slots| Row::new(&trace, slots, costs.as_ref()));
 
     if arguments.json {
-        let rows = rows.map(|(share, bytes, results, vram)| {
-            let [ours, lru, belady] =
-                results.map(|(rate, speed)| json!({ "hit_rate": rate, "tokens_per_second": speed }));
-            let vram = json!({ "hit_rate": vram.hit_rate(), "promoted_share": vram.moved_share });
-            json!({ "share": share, "expert_bytes": bytes, "preheat": ours, "lru": lru, "belady": belady, "vram": vram })
-        });
-        return terminal::line(serde_json::Value::from_iter(rows));
+        return terminal::line(json!(Vec::from_iter(rows)));
     }
     terminal::line(format_args!(
         "Hit rate and expected tokens per second over {} tokens, from an empty cache",
@@ -166,17 +213,8 @@ pub fn main(arguments: Arguments) -> Result<()> {
         "{:>7}{:>12}{:>19}{:>19}{:>19}{:>10}{:>10}",
         "experts", "memory", "preheat", "LRU", "Belady", "as VRAM", "promoted"
     ))?;
-    for (share, bytes, results, vram) in rows {
-        let cells = results.map(|(rate, speed)| {
-            format!(
-                "{:>9}{:>10}",
-                terminal::percent(rate),
-                speed.map_or("-".into(), |speed| format!("{speed:.2}/s"))
-            )
-        });
-        let bytes = bytes.map_or("-".into(), |bytes| Size(bytes).to_string());
-        let [share, hit_rate, moved] = [share, vram.hit_rate(), vram.moved_share].map(terminal::percent);
-        terminal::line(format_args!("{share:>7}{bytes:>12}{}{hit_rate:>10}{moved:>10}", cells.concat()))?;
+    for row in rows {
+        row.print()?;
     }
     terminal::line(match costs {
         Some(Costs { disk_speed, memory_speed, .. }) => {

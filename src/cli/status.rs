@@ -12,7 +12,7 @@ use crate::size::Size;
 /// From unused to more than twice as used as the average expert.
 const SHADES: [char; 4] = ['░', '▒', '▓', '█'];
 const LABEL_WIDTH: usize = 5;
-const USUAL_COLUMNS: usize = 160;
+const DEFAULT_COLUMNS: usize = 160;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -27,7 +27,8 @@ pub struct Arguments {
 
 pub fn main(arguments: Arguments) -> Result<()> {
     let Source { files, table } = Source::open(&arguments.model.existing_path()?)?;
-    let (grid, total) = (table.grid, table.grid.count());
+    let grid = table.grid;
+    let total = grid.count();
     let cached: Option<Vec<bool>> =
         grid.ids().map(|expert| table.all_of(expert, |extent| files.is_cached(extent))).collect();
     let resident =
@@ -39,11 +40,12 @@ pub fn main(arguments: Arguments) -> Result<()> {
         return terminal::line(
             json!({ "experts_total": total, "experts_resident": resident.map(|all| all.len()) }),
         );
-    } else if total == 0 {
+    }
+    if total == 0 {
         return terminal::line("a dense model, with no experts");
     }
 
-    let counts = Profile::open(&arguments.profile.path(), &files, &table)?.1;
+    let (_, counts) = Profile::open(&arguments.profile.path(), &files, &table)?;
     if cached.is_some() || counts.tokens > 0 {
         draw(&table, cached.as_deref(), &counts)?;
     }
@@ -53,7 +55,8 @@ pub fn main(arguments: Arguments) -> Result<()> {
         ));
     };
     let bytes = Size(resident.iter().map(|&expert| table.layer_of(expert).expert_bytes()).sum());
-    let (count, share) = (resident.len(), terminal::percent(resident.len() as f64 / total as f64));
+    let count = resident.len();
+    let share = terminal::percent(count as f64 / total as f64);
     let all_bytes = Size(table.total_bytes());
     terminal::line(format_args!(
         "{count} of {total} experts are in the page cache ({share}; {bytes} of {all_bytes})"
@@ -72,10 +75,11 @@ pub fn main(arguments: Arguments) -> Result<()> {
     Ok(())
 }
 
-/// A row for each layer and a cell for each expert.
+/// Prints a row for each layer, with a cell for each expert. `cached` is `None` if the kernel will not say.
 fn draw(table: &ExpertTable, cached: Option<&[bool]>, counts: &Counts) -> Result<()> {
     let grid = table.grid;
     let cell = |expert: ExpertId| {
+        // This is 1 for an expert that is used as often as the average.
         let heat = counts.rate(expert) * grid.per_layer as f64 / grid.top_k as f64;
         let shade = [0.5, 1.0, 2.0].iter().filter(|&&step| heat >= step).count();
         match cached.is_none_or(|cached| cached[expert.index()]) {
@@ -85,7 +89,8 @@ fn draw(table: &ExpertTable, cached: Option<&[bool]>, counts: &Counts) -> Result
             false => '·',
         }
     };
-    let columns = console::Term::stdout().size_checked().map_or(USUAL_COLUMNS, |(_, columns)| columns.into());
+    let columns =
+        console::Term::stdout().size_checked().map_or(DEFAULT_COLUMNS, |(_, columns)| columns.into());
     let width = columns.saturating_sub(LABEL_WIDTH + 1).max(8) / 8 * 8;
     terminal::line("layer experts")?;
     for (index, layer) in table.layers.iter().enumerate() {

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::flags::LoadFlags;
 use super::speculation_flags::SpeculationFlags;
-use super::{load, terminal};
+use super::{load, plan, terminal};
 use crate::engine::Generator;
 use crate::engine::reply::{Replier, ReplyOptions};
 use crate::engine::sampling::Sampling;
@@ -53,11 +53,11 @@ pub fn main(arguments: Arguments) -> Result<()> {
             "an arena would end with this command, so warmup fills the page cache; a later run adopts it"
         );
     }
-    // VRAM would end with it too. Each run fills the cards at its own load.
+    // What is in VRAM would be lost when this command ends, so no GPU is used. Each run fills the cards itself.
     let gpus = GpuSettings { ordinals: Some(Vec::new()), ..GpuSettings::default() };
     let settings = Settings { tier: Some(Tier::PageCache), gpus, ..settings };
     let plan = source.plan(&settings, false)?;
-    let budget = format!("{} ({})", Size(plan.resources.budget_bytes), plan.resources.budget_reason);
+    let budget = format!("{} ({})", Size(plan.resources.budget_bytes), plan::budget_origin(&plan.resources));
 
     let meter = &Meter::default();
     let mut engine = load::with_progress(meter, || load::load(source, &settings, plan, meter))?;
@@ -69,7 +69,8 @@ pub fn main(arguments: Arguments) -> Result<()> {
     let report = load::with_progress(meter, || {
         engine.warm(if arguments.verify { Reach::All } else { Reach::Budget }, meter)
     })?;
-    let (seconds, bytes_read) = (start.elapsed().as_secs_f64(), engine.tally().disk_bytes);
+    let seconds = start.elapsed().as_secs_f64();
+    let bytes_read = engine.tally().disk_bytes;
 
     if arguments.json {
         terminal::line(json!({
@@ -80,7 +81,8 @@ pub fn main(arguments: Arguments) -> Result<()> {
             "seconds": seconds,
         }))?;
     } else {
-        let (coverage, rate) = (load::coverage(&report), Size((bytes_read as f64 / seconds) as u64));
+        let coverage = load::coverage(&report);
+        let rate = Size((bytes_read as f64 / seconds) as u64);
         terminal::line(format_args!("{coverage}; read {} in {seconds:.1} s ({rate}/s)", Size(bytes_read)))?;
     }
     let slots = &engine.plan().layout.slots;
@@ -123,6 +125,7 @@ fn learn(engine: &mut Engine, tokenizer: Tokenizer, prompts: &[Vec<u32>], tokens
     Ok(())
 }
 
+/// Reads back the experts that the kernel evicts, until another process moves the model into its own memory.
 fn hold(engine: &mut Engine) -> Result<()> {
     terminal::note("holding the experts warm; stop with Ctrl-C");
     for round in 0.. {

@@ -1,4 +1,4 @@
-//! Loading: reserves what the plan lists, and reads the dense weights.
+//! Loading: books the plan in the ledger, allocates what it lists, and reads the dense weights.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -7,33 +7,26 @@ use super::batching::Limits;
 use super::{Engine, Meter, Source, break_even, setup};
 use crate::backend::Device;
 use crate::backend::gpu::Gpu;
-use crate::error::Result;
+use crate::error::{BudgetCause, Result, notice};
 use crate::ledger::Ledger;
 use crate::model::Part;
 use crate::os;
-use crate::placement::Plan;
-use crate::residency::{Pager, Profile, Store};
+use crate::placement::{Layout, Plan};
+use crate::residency::{PageLockOptions, Pager, Profile, Store};
 use crate::settings::{Settings, Tier};
-use crate::storage::{self, Granularity, Mapping, Reader};
+use crate::storage::{self, Files, Granularity, Mapping, Reader};
 
 impl Engine {
     /// Reserves all that the plan lists, and reads the dense weights. The experts are left to [`Engine::warm`]
     /// or to their first use.
     pub fn load(source: Source, settings: &Settings, plan: Plan, meter: &Meter) -> Result<Self> {
-        let (Source { files, table }, Plan { layout, resources, .. }) = (&source, &plan);
-        let nodes: Vec<_> = resources.nodes.iter().map(|node| node.id).collect();
-        let whole = layout.slots.holds_all() && nodes.len() <= 1;
-        let mapping = match layout.tier {
-            Tier::PageCache => Some(Arc::new(Mapping::new(
-                files,
-                if whole { Granularity::Huge } else { Granularity::Exact },
-            )?)),
-            Tier::Pinned => {
-                files.announce_arena();
-                None
-            }
-        };
-        let mut ledger = Ledger::real(nodes.len() <= 1);
+        // The account comes first, so that a load that fails frees its memory before it gives the bytes back.
+        let account = plan.open_account()?;
+        let Source { files, table } = &source;
+        let Plan { layout, resources, .. } = &plan;
+        let is_split_over_nodes = resources.nodes.len() > 1;
+        let mapping = map_files(files, layout, is_split_over_nodes)?;
+        let mut ledger = Ledger::real(!is_split_over_nodes);
         let setup::Parts { mut devices, model, caches, routings, arena } =
             source.set_up(settings, resources, layout, mapping.clone(), &mut ledger)?;
         debug_assert!(ledger.lines().eq(plan.price.host.lines()));
@@ -44,24 +37,36 @@ impl Engine {
             );
         }
 
+        let nodes: Vec<_> = resources.nodes.iter().map(|node| node.id).collect();
         let queue = storage::open_queue(files, mapping.as_ref(), settings.io, !nodes.is_empty())?;
         let reader = Reader::new(queue, files, nodes, Arc::clone(&meter.bytes));
-        let store = arena.map(Store::Pinned).or(mapping.map(Store::PageCache)).expect("one for each tier");
+        let store = match arena {
+            Some(arena) => Store::Pinned(arena),
+            None => Store::PageCache(mapping.expect("the tier that has no arena maps the files")),
+        };
         let (profile, counts) = Profile::open(&settings.profile, files, table)?;
         let mut pager = Pager::new(files, table, &layout.slots, store, reader, counts, !settings.no_prefetch);
         if devices.gpus.iter().any(Gpu::takes_experts) {
-            pager.add_cards(&layout.slots, &layout.gpus.slots, &mut devices.gpus)?;
+            let page_lock = PageLockOptions {
+                cap_bytes: resources.page_lock_bytes,
+                nodes: &resources.nodes,
+                threads: resources.threads,
+            };
+            pager.add_cards(&layout.slots, &layout.gpus.slots, &mut devices.gpus, page_lock)?;
         }
-        // The calling thread leads the team, and is pinned last so that no other inherits its CPUs.
-        if let Some(Err(cause)) = resources.nodes.first().map(|node| os::pin_current_thread(&node.cpus)) {
+        // The calling thread is the first worker of the thread pool. It is pinned only now, so that the threads that
+        // were started above do not inherit its CPUs.
+        if let Some(node) = resources.nodes.first()
+            && let Err(cause) = os::pin_current_thread(&node.cpus)
+        {
             tracing::warn!("cannot keep threads on their NUMA nodes ({cause}); they run anywhere");
         }
-        match settings.lock {
-            true if layout.tier == Tier::PageCache && !layout.slots.holds_all() => {
-                tracing::warn!("--mlock is ignored: a mapped model that does not fit has to give pages back");
+        if settings.lock {
+            if layout.tier == Tier::PageCache && !layout.slots.holds_all() {
+                notice(BudgetCause::LockIgnored);
+            } else {
+                pager.lock_in_memory(devices.cpu.dense().region());
             }
-            true => pager.lock_with(devices.cpu.dense().region())?,
-            false => {}
         }
 
         let is_pinned = layout.tier == Tier::Pinned;
@@ -69,7 +74,10 @@ impl Engine {
         let gpu_bytes: u64 = devices.gpus.iter().map(Gpu::dense_bytes).sum();
         meter.total_bytes.fetch_add(devices.cpu.dense().total_bytes() + gpu_bytes, Ordering::Relaxed);
         devices.cpu.dense().load(files, pager.idle_reader()?)?;
-        devices.gpus.iter_mut().try_for_each(|gpu| gpu.load(is_pinned, &meter.bytes))?;
+        for gpu in &mut devices.gpus {
+            gpu.load(is_pinned, &meter.bytes)?;
+        }
+
         let trace =
             settings.trace.then(|| Vec::with_capacity(layout.context * table.grid.layers * table.grid.top_k));
         let limits = Limits {
@@ -98,6 +106,22 @@ impl Engine {
             length: 0,
             last_position: 0,
             trace,
+            _account: account,
         })
     }
 }
+
+/// Maps the files if the weights are to stay in the page cache.
+fn map_files(files: &Arc<Files>, layout: &Layout, is_split_over_nodes: bool) -> Result<Option<Arc<Mapping>>> {
+    if layout.tier == Tier::Pinned {
+        // This tells any process that is holding the model in the page cache to stop.
+        files.announce_arena();
+        return Ok(None);
+    }
+    let wants_whole_file = layout.slots.holds_all() && !is_split_over_nodes;
+    let granularity = if wants_whole_file { Granularity::Huge } else { Granularity::Exact };
+    Ok(Some(Arc::new(Mapping::new(files, granularity)?)))
+}
+
+#[cfg(test)]
+mod tests;

@@ -26,6 +26,7 @@ pub use warmup::{Reach, WarmupReport};
 
 use crate::backend::{Devices, Routing};
 use crate::error::{Result, fail};
+use crate::ledger::Account;
 use crate::model::{Caches, Model, Run};
 use crate::placement::Plan;
 use crate::residency::{Pager, Profile, Tally};
@@ -64,6 +65,8 @@ pub struct Engine {
     last_position: usize,
     /// Its routing, if that is being recorded: `[tokens, routed layers, top_k]`.
     trace: Option<Vec<u16>>,
+    /// Declared last, so that the ledger gets the bytes back only after the memory has been freed.
+    _account: Account,
 }
 
 impl Engine {

@@ -8,11 +8,11 @@ use crate::backend::cpu::{Cpu, Threads};
 use crate::backend::gpu::Gpu;
 use crate::backend::{Devices, Routing};
 use crate::error::Result;
-use crate::ledger::{Item, Ledger};
+use crate::ledger::{Item, Ledger, SharedLedger};
 use crate::model::{Caches, Capacity, Drafting, Loader, Model, Part};
-use crate::os::Machine;
+use crate::os::{self, Machine};
 use crate::placement::{Cards, Layout, Plan, Planner, Price, Resources};
-use crate::residency::{Arena, ExpertTable, Policy, Promoter};
+use crate::residency::{Arena, ExpertTable, Policy, Promoter, Slots};
 use crate::settings::{MAX_DRAFT, Settings, Tier};
 use crate::size::{GIB, MIB};
 use crate::storage::{DenseWeights, Files, Mapping};
@@ -23,26 +23,26 @@ use preheat_quant::TensorType;
 const LOGIT_ROWS: usize = 64;
 /// The executable, its libraries, the heap's slack and the reading threads: measured, with room to spare.
 const PROGRAM_BYTES: u64 = 20 * MIB;
-/// A tensor's entry in the header, the model's handle to it and its transfer.
+/// For each tensor: its entry in the header, the model's handle to it, and its read request.
 const BYTES_PER_TENSOR: u64 = 512;
-/// The sampler's tables.
-const BYTES_PER_WORD: u64 = 32;
-/// A token of the context as an id, as text and in the tokenizer's work lists.
+/// For each token of the vocabulary: the sampler's tables.
+const BYTES_PER_VOCABULARY_TOKEN: u64 = 32;
+/// For each token of the context: its id, its text, and its entries in the tokenizer's work lists.
 const BYTES_PER_POSITION: u64 = 128;
-/// A huge page of a mapped file may reach this far beyond the tensors on either side of a gap.
-const HUGE_PAGE_BYTES: u64 = 2 * MIB;
 
-/// Unless it is given, the prompt cache takes one part in so many of the memory, up to llama.cpp's default.
-const PROMPT_CACHE_PARTS: u64 = 32;
-const USUAL_PROMPT_CACHE_BYTES: u64 = 8 * GIB;
+/// By default, a server's prompt cache takes the budget divided by this, up to llama.cpp's default size.
+const PROMPT_CACHE_DIVISOR: u64 = 32;
+const DEFAULT_PROMPT_CACHE_BYTES: u64 = 8 * GIB;
 
+/// The most that saved KV pages and states may take.
 pub(super) fn prompt_cache_bytes(settings: &Settings, resources: &Resources, caches: &Caches) -> u64 {
-    let usual = USUAL_PROMPT_CACHE_BYTES.min(resources.budget_bytes / PROMPT_CACHE_PARTS);
-    match (settings.serving, caches.bytes(Part::State(0))) {
-        (Some(serving), _) => serving.cache_bytes.unwrap_or(usual),
-        (None, state_bytes @ 1..) if settings.reuses_prompts => saving_cost(state_bytes),
-        (None, _) => 0,
+    if let Some(serving) = settings.serving {
+        let default = DEFAULT_PROMPT_CACHE_BYTES.min(resources.budget_bytes / PROMPT_CACHE_DIVISOR);
+        return serving.cache_bytes.unwrap_or(default);
     }
+    // A single sequence keeps its pages in place, and needs to save only one recurrent or sliding-window state.
+    let state_bytes = caches.bytes(Part::State(0));
+    if settings.reuses_prompts && state_bytes > 0 { saving_cost(state_bytes) } else { 0 }
 }
 
 /// A model's files, and what their headers say of its experts.
@@ -52,6 +52,7 @@ pub struct Source {
     pub table: Arc<ExpertTable>,
 }
 
+/// What the set-up builds. Its weights have not been read yet.
 pub(super) struct Parts {
     pub devices: Devices,
     pub model: Model,
@@ -65,7 +66,7 @@ impl Source {
         Self::open_for(path, &Settings::default())
     }
 
-    /// With the experts of the MTP block, if the settings draft with it.
+    /// Opens a model, and lists the experts of its MTP block too if the settings draft with that block.
     pub fn open_for(path: &std::path::Path, settings: &Settings) -> Result<Self> {
         let files = Files::open(path)?;
         let read = if settings.speculation.head.is_some() {
@@ -82,10 +83,17 @@ impl Source {
         metadata.require(&format!("{}.context_length", metadata.require::<&str>("general.architecture")?))
     }
 
-    /// Decides what goes where, reading no weights. With `what_if`, `--ram` and `--vram` may describe another machine.
+    /// Decides what goes where for a model that has the process's memory to itself. It reads no weights. With
+    /// `what_if`, the settings' sizes of RAM and VRAM may describe another machine.
     pub fn plan(&self, settings: &Settings, what_if: bool) -> Result<Plan> {
-        let (machine, gguf) = (Machine::detect(), &self.files.gguf);
-        // The self-test needs F32, whatever the model has.
+        self.plan_on(&SharedLedger::default(), settings, what_if)
+    }
+
+    /// The same, within what the models on `ledger` leave free. Loading the plan opens an account there.
+    pub fn plan_on(&self, ledger: &SharedLedger, settings: &Settings, what_if: bool) -> Result<Plan> {
+        let machine = Machine::detect();
+        let gguf = &self.files.gguf;
+        // The GPUs' self-test needs the F32 kernels, whatever types the model has.
         let types = gguf
             .tensors()
             .iter()
@@ -93,21 +101,27 @@ impl Source {
             .filter(|kind| kind.is_supported())
             .chain([TensorType::F32]);
         let cards = Cards::open(&settings.gpus, &types.collect(), what_if)?;
-        let resources = &Resources::new(&machine, cards, settings, what_if);
+        let resources = &Resources::new(&machine, cards, ledger, settings, what_if);
         let price = |layout: &Layout| {
             let mut host = Ledger::dry();
             let Parts { devices, model, .. } = self.set_up(settings, resources, layout, None, &mut host)?;
-            Ok(Price {
-                host,
-                gpus: devices.gpus.iter().map(|gpu| gpu.ledger().clone()).collect(),
-                stages: model.stages,
-            })
+            let gpus = devices.gpus.iter().map(|gpu| gpu.ledger().clone()).collect();
+            Ok(Price { host, gpus, stages: model.stages })
         };
-        let (trained_context, file_bytes) = (self.trained_context()?, self.files.total_bytes());
-        Planner { gguf, table: &self.table, trained_context, file_bytes, settings, resources, price: &price }
-            .plan()
+        let planner = Planner {
+            gguf,
+            table: &self.table,
+            trained_context: self.trained_context()?,
+            file_bytes: self.files.total_bytes(),
+            settings,
+            resources,
+            price: &price,
+        };
+        planner.plan()
     }
 
+    /// Builds the model for a layout, and enters all its host memory in `ledger`. If the ledger is dry, nothing large
+    /// is allocated and the parts cannot run.
     pub(super) fn set_up(
         &self,
         settings: &Settings,
@@ -116,7 +130,51 @@ impl Source {
         mapping: Option<Arc<Mapping>>,
         ledger: &mut Ledger,
     ) -> Result<Parts> {
-        let (gguf, grid) = (&self.files.gguf, self.table.grid);
+        let mut devices = self.new_devices(settings, resources, layout, mapping)?;
+        let sequences = settings.serving.map_or(1, |serving| serving.sequences);
+        let head = settings.speculation.head;
+        let draft_tokens = settings.speculation.most_tokens();
+        // Decode needs a row of logits for each sequence, and the drafts of all sequences share `MAX_DRAFT` more.
+        let decode_rows = sequences + MAX_DRAFT.min(sequences * draft_tokens);
+        let logit_rows = if settings.all_logits { LOGIT_ROWS } else { decode_rows }.min(layout.batch);
+        let mut loader =
+            Loader::new(&self.files, &self.table, &mut devices, &layout.gpus.stages, ledger, layout.batch)?;
+        let types = head.map(|head| head.cache_types).unwrap_or_default();
+        loader.drafting = Drafting { tokens: draft_tokens, head: head.is_some(), types };
+        let mut model = Model::load(loader, logit_rows)?;
+        let lists_pages = settings.serving.is_some() || settings.reuses_prompts;
+        let capacity =
+            Capacity { context: layout.context, sequences, lists_pages, types: settings.cache_types };
+        let caches = model.new_caches(capacity, &mut devices, ledger)?;
+        devices.commit(ledger)?;
+
+        ledger.count(Item::PromptCache, prompt_cache_bytes(settings, resources, &caches));
+        if lists_pages {
+            // A page of the KV cache passes through a buffer on the host when it is copied.
+            ledger.count(Item::Staging, caches.bytes(Part::Page(0)) as u64);
+        }
+        if settings.speculation.lookup.is_some() {
+            ledger.count(Item::DraftScratch, sequences as u64 * Lookup::bytes(layout.context));
+        }
+        let arena = self.reserve_experts(layout, ledger)?;
+
+        let grid = self.table.grid;
+        let choices = layout.batch * grid.top_k;
+        let routings = [(); 2]
+            .map(|()| Routing::with_capacity(if ledger.is_dry() { 0 } else { choices }, grid.per_layer));
+        ledger.count(Item::Scratch, (routings.len() * choices * Routing::CHOICE_BYTES) as u64);
+        ledger.count(Item::Bookkeeping, self.bookkeeping_bytes(settings, resources, layout));
+        ledger.count(Item::Program, self.program_bytes(settings, resources, model.vocabulary() as u64));
+        Ok(Parts { devices, model, caches, routings, arena })
+    }
+
+    fn new_devices(
+        &self,
+        settings: &Settings,
+        resources: &Resources,
+        layout: &Layout,
+        mapping: Option<Arc<Mapping>>,
+    ) -> Result<Devices> {
         let threads = Threads {
             count: resources.threads,
             nodes: resources.nodes.iter().map(|node| node.cpus.clone()).collect(),
@@ -128,65 +186,49 @@ impl Source {
             gpu.make_room(layout.gpus.room(index, &self.table));
             gpu
         });
-        let mut devices = Devices::new(cpu, gpus.collect());
-        let sequences = settings.serving.map_or(1, |serving| serving.sequences);
-        let (head, tokens) = (settings.speculation.head, settings.speculation.most_tokens());
-        // The sequences share the rows of one longest draft.
-        let decode_rows = sequences + MAX_DRAFT.min(sequences * tokens);
-        let logit_rows = if settings.all_logits { LOGIT_ROWS } else { decode_rows }.min(layout.batch);
-        let mut loader =
-            Loader::new(&self.files, &self.table, &mut devices, &layout.gpus.stages, ledger, layout.batch)?;
-        let types = head.map(|head| head.cache_types).unwrap_or_default();
-        loader.drafting = Drafting { tokens, head: head.is_some(), types };
-        let mut model = Model::load(loader, logit_rows)?;
-        let (context, lists_pages) = (layout.context, settings.serving.is_some() || settings.reuses_prompts);
-        let capacity = Capacity { context, sequences, lists_pages, types: settings.cache_types };
-        let caches = model.new_caches(capacity, &mut devices, ledger)?;
-        devices.commit(ledger)?;
-        ledger.count(Item::PromptCache, prompt_cache_bytes(settings, resources, &caches));
-        if lists_pages {
-            // A page passes through the host when it is copied.
-            ledger.count(Item::Staging, caches.bytes(Part::Page(0)) as u64);
-        }
-        if settings.speculation.lookup.is_some() {
-            ledger.count(Item::DraftScratch, sequences as u64 * Lookup::bytes(context));
-        }
-        if let Some(serving) = settings.serving {
-            ledger.count(
-                Item::Program,
-                serving.own_bytes + serving.own_bytes_per_word * model.vocabulary() as u64,
-            );
-        }
+        Ok(Devices::new(cpu, gpus.collect()))
+    }
 
-        let arena = match layout.tier {
-            Tier::Pinned => Some(Arena::new(&layout.slots, ledger)?),
-            Tier::PageCache => {
-                ledger.count(Item::Experts, layout.slots.expert_bytes());
-                let gaps = 2 * gguf.shards().len() as u64 + 2;
-                ledger.count(Item::Padding, (gaps * HUGE_PAGE_BYTES).min(self.files.total_bytes()));
-                None
-            }
-        };
-
-        let choices = layout.batch * grid.top_k;
-        let routings = [(); 2]
-            .map(|()| Routing::with_capacity(if ledger.is_dry() { 0 } else { choices }, grid.per_layer));
-        ledger.count(Item::Scratch, (routings.len() * choices * Routing::CHOICE_BYTES) as u64);
-        ledger.count(Item::Bookkeeping, grid.count() as u64 * Policy::BYTES_PER_EXPERT);
-        if !devices.gpus.is_empty() {
-            ledger.count(Item::Bookkeeping, grid.count() as u64 * Promoter::BYTES_PER_EXPERT);
-            ledger.count(Item::Program, resources.cards.driver_bytes);
+    /// Enters the host's slots for experts in the ledger. Only the pinned tier has an arena to allocate.
+    fn reserve_experts(&self, layout: &Layout, ledger: &mut Ledger) -> Result<Option<Arena>> {
+        ledger.reserve_experts(Slots::smallest_budget(&self.table));
+        if layout.tier == Tier::Pinned {
+            return Arena::new(&layout.slots, ledger).map(Some);
         }
-        ledger.count(Item::Bookkeeping, gguf.tensors().len() as u64 * BYTES_PER_TENSOR);
-        ledger.count(Item::Bookkeeping, layout.context as u64 * BYTES_PER_POSITION);
+        ledger.count(Item::Experts, layout.slots.expert_bytes());
+        // A huge page of the mapping can reach beyond the counted tensors: at both ends of each shard, and at both
+        // ends of the embedding, which is not resident.
+        let edges = 2 * self.files.gguf.shards().len() as u64 + 2;
+        ledger.count(Item::Padding, (edges * os::huge_page_bytes()).min(self.files.total_bytes()));
+        Ok(None)
+    }
+
+    /// The tables on the heap that grow with the experts, the tensors and the context.
+    fn bookkeeping_bytes(&self, settings: &Settings, resources: &Resources, layout: &Layout) -> u64 {
+        let grid = self.table.grid;
+        let mut bytes_per_expert = Policy::BYTES_PER_EXPERT;
+        if !resources.cards.budgets.is_empty() {
+            bytes_per_expert += Promoter::BYTES_PER_EXPERT;
+        }
+        let mut bytes_per_position = BYTES_PER_POSITION;
         if settings.trace {
-            ledger.count(
-                Item::Bookkeeping,
-                (layout.context * grid.layers * grid.top_k * size_of::<u16>()) as u64,
-            );
+            bytes_per_position += (grid.layers * grid.top_k * size_of::<u16>()) as u64;
         }
-        ledger.count(Item::Program, PROGRAM_BYTES + text::memory_bytes(&gguf.metadata));
-        ledger.count(Item::Program, model.vocabulary() as u64 * BYTES_PER_WORD);
-        Ok(Parts { devices, model, caches, routings, arena })
+        grid.count() as u64 * bytes_per_expert
+            + self.files.gguf.tensors().len() as u64 * BYTES_PER_TENSOR
+            + layout.context as u64 * bytes_per_position
+    }
+
+    /// What the process takes around the model: its code, the tokenizer, the sampler, a server and the GPU driver.
+    fn program_bytes(&self, settings: &Settings, resources: &Resources, vocabulary: u64) -> u64 {
+        let mut bytes = PROGRAM_BYTES + text::memory_bytes(&self.files.gguf.metadata);
+        bytes += vocabulary * (BYTES_PER_VOCABULARY_TOKEN + settings.grammar_bytes_per_token);
+        if let Some(serving) = settings.serving {
+            bytes += serving.own_bytes + vocabulary * serving.own_bytes_per_word;
+        }
+        if !resources.cards.budgets.is_empty() {
+            bytes += resources.cards.driver_bytes;
+        }
+        bytes
     }
 }

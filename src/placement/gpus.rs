@@ -1,39 +1,44 @@
-//! What goes on each GPU. Dense layers and their KV caches are split by bytes, and what is left of each card
-//! becomes slots for experts.
+//! What goes on each GPU. Dense layers and their KV caches are split between the cards by their size, and what is
+//! left of each card becomes slots for experts.
 
 use super::cards::CardBudget;
+use super::planner::{KV_CACHE_DIVISOR, PAGING_BATCH, SCRATCH_DIVISOR, largest};
 use super::rules::Rules;
-use super::{KV_CACHE_PARTS, Layout, PAGING_BATCH, Planner, Price, SCRATCH_PARTS, cache_bytes, largest};
+use super::{Layout, Planner, Price};
 use crate::backend::Device;
 use crate::backend::gpu::{ExpertRoom, FEW_TOKENS};
-use crate::error::{Result, fail};
+use crate::error::{BudgetCause, Result};
 use crate::ledger::{Item, Ledger};
 use crate::model::Stage;
 use crate::residency::{ExpertTable, LayerCards, SlotSize, VramSlots};
 use crate::settings::USUAL_BATCH;
 use crate::size::{MIB, Size};
 
-/// A streaming buffer holds several experts, so that one launch has enough work, within these limits.
-const MOST_STREAM_SLOTS: u64 = 8;
-const STREAM_BUFFER_BYTES: u64 = 32 * MIB;
-const STREAM_BUFFER_PARTS: u64 = 64;
-/// Cards that hold less than one part in so many of a model make little difference.
-const TRIFLING_PARTS: u64 = 8;
+/// Prefill streams experts through two buffers on a card. Each holds several experts, so that one launch has enough
+/// work, but no more than this many, this many bytes, and the card's budget divided by the third number.
+const MAX_STREAM_SLOTS: u64 = 8;
+const MAX_STREAM_BUFFER_BYTES: u64 = 32 * MIB;
+const STREAM_BUFFER_DIVISOR: u64 = 64;
+/// Cards that together hold less than the model's size divided by this make little difference to its speed.
+const NEGLIGIBLE_DIVISOR: u64 = 8;
+/// The batch shrinks below this size only if the cards would otherwise get no work at all.
+const SMALL_BATCH: usize = USUAL_BATCH / 4;
 
-/// What a card does for experts.
+/// What a card does for routed experts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Role {
+    /// Whether experts are promoted to it.
     pub has_slots: bool,
-    /// In each of its two buffers for prefill.
+    /// How many experts each of its two streaming buffers holds.
     pub stream_slots: usize,
 }
 
-/// The default leaves everything on the CPU.
+/// The GPUs' part of a layout. The default leaves everything on the CPU.
 #[derive(Clone, Debug, Default)]
 pub struct GpuLayout {
     /// The device of each stage.
     pub stages: Vec<Device>,
-    /// By card.
+    /// The role of each card.
     pub roles: Vec<Role>,
     pub slots: VramSlots,
 }
@@ -44,6 +49,15 @@ impl GpuLayout {
             || self.roles.get(card).is_some_and(|&role| role != Role::default())
     }
 
+    pub(super) fn has_any_work(&self) -> bool {
+        (0..self.roles.len()).any(|card| self.has_work(card))
+    }
+
+    fn stages_on_cpu(&self) -> usize {
+        self.stages.iter().filter(|&&device| device == Device::Cpu).count()
+    }
+
+    /// What `card` has to set aside for experts.
     pub fn room(&self, card: usize, table: &ExpertTable) -> ExpertRoom {
         let Role { has_slots, stream_slots } = self.roles.get(card).copied().unwrap_or_default();
         let SlotSize { expert_bytes, slot_bytes } = self.slots.size_on(card);
@@ -62,6 +76,15 @@ fn largest_slot_bytes(table: &ExpertTable) -> u64 {
     SlotSize::of_layers(table).iter().map(|size| size.slot_bytes).max().unwrap_or(0)
 }
 
+/// Which cards may have slots for which layers' experts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum SlotRules {
+    /// Those that the user's rules and the cards' roles allow.
+    Applied,
+    /// Any card for any layer. This is only for telling users what their rules cost.
+    Ignored,
+}
+
 pub struct GpuPlanner<'a> {
     planner: &'a Planner<'a>,
     cards: &'a [CardBudget],
@@ -70,258 +93,287 @@ pub struct GpuPlanner<'a> {
 
 impl<'a> GpuPlanner<'a> {
     pub fn new(planner: &'a Planner<'a>, layout: &Layout) -> Result<Self> {
-        let (cards, stages) = (&planner.resources.cards, (planner.price)(layout)?.stages);
+        let cards = &planner.resources.cards;
+        let stages = (planner.price)(layout)?.stages;
         let rules = Rules::new(planner.settings, cards, planner.gguf, planner.table, &stages)?;
         Ok(Self { planner, cards: &cards.budgets, rules })
     }
 
-    /// Settles the context, the batch and the dense layers of a layout that has everything on the CPU.
-    pub fn place(&self, layout: &mut Layout) -> Result<()> {
-        let Planner { settings, table, resources, .. } = self.planner;
-        let holds_all = |gpus: &GpuLayout| gpus.slots.count() == table.grid.count();
-        let on_cpu = |gpus: &GpuLayout| gpus.stages.iter().filter(|&&device| device == Device::Cpu).count();
-        let scratch_is_modest = |price: &Price| {
-            price
-                .gpus
-                .iter()
-                .zip(self.cards)
-                .all(|(ledger, card)| ledger.bytes(Item::Scratch) <= card.budget_bytes / SCRATCH_PARTS)
-        };
-
+    /// Takes a layout that has everything on the CPU, and chooses its context, its batch size and the device of each
+    /// stage. The cards get their slots later, from [`add_slots`](Self::add_slots).
+    pub fn place_stages(&self, layout: &mut Layout) -> Result<()> {
+        let settings = self.planner.settings;
         if settings.context.is_none() {
-            // The cache may push no layer off the GPUs, and take only its share of the memory from the experts.
-            let floor = self.planner.smallest_context(layout);
-            let fewest_on_cpu = on_cpu(&self.split(&layout.with_context(floor), false)?.0);
-            let kv_limit =
-                resources.budget_bytes.saturating_add(resources.cards.total_bytes()) / KV_CACHE_PARTS;
-            let context = self.planner.largest_context(layout, floor, |candidate| {
-                let (gpus, price) = self.split(candidate, false)?;
-                let kv_bytes: u64 = price.gpus.iter().chain([&price.host]).map(cache_bytes).sum();
-                Ok(on_cpu(&gpus) <= fewest_on_cpu
-                    && (kv_bytes <= kv_limit || holds_all(&self.with_slots(gpus, &price))))
-            })?;
-            *layout = layout.with_context(context);
+            *layout = layout.with_context(self.choose_context(layout)?);
         }
 
         let (gpus, price) = self.split(layout, false)?;
-        // An upload pays only with enough tokens an expert.
-        let streams = !holds_all(&self.with_slots(gpus, &price));
-        let floor = layout.batch.min(USUAL_BATCH / 4);
-        let mut batch =
-            self.planner.batch_up_to(if streams { PAGING_BATCH } else { USUAL_BATCH }, layout.context);
+        let streams = !self.holds_all_experts(gpus, &price);
+        // Uploading an expert pays only if enough tokens use it, so streaming calls for a larger batch.
+        let preferred_batch = if streams { PAGING_BATCH } else { USUAL_BATCH };
+        let mut batch = self.planner.batch_up_to(preferred_batch, layout.context);
+        let tolerable_batch = layout.batch.min(SMALL_BATCH);
         loop {
             let (gpus, price) = self.split(&Layout { batch, ..layout.clone() }, streams)?;
-            let has_work = (0..self.cards.len()).any(|card| gpus.has_work(card));
-            let is_last = batch == 1 || settings.batch.is_some();
-            if !has_work && is_last || has_work && batch < floor && self.is_trifling(&gpus, &price) {
-                let (stages, roles) =
-                    (vec![Device::Cpu; gpus.stages.len()], vec![Role::default(); gpus.roles.len()]);
-                layout.gpus = GpuLayout { stages, roles, ..gpus };
+            let can_shrink = settings.batch.is_none() && batch > 1;
+            let has_work = gpus.has_any_work();
+            let is_better_without = if has_work {
+                batch < tolerable_batch && self.is_negligible(&gpus, &price)
+            } else {
+                !can_shrink
+            };
+            if is_better_without {
+                layout.gpus = gpus;
+                layout.gpus.stages.fill(Device::Cpu);
+                layout.gpus.roles.fill(Role::default());
                 return Ok(());
             }
-            let is_usable = |card: usize| gpus.has_work(card) || self.cards[card].budget_bytes == 0;
-            let is_good = scratch_is_modest(&price) && (0..self.cards.len()).all(is_usable);
-            if has_work && (is_good || is_last || batch <= USUAL_BATCH / 4) {
-                (layout.batch, layout.gpus) = (batch, gpus);
+            if has_work && (self.suits_every_card(&gpus, &price) || !can_shrink || batch <= SMALL_BATCH) {
+                layout.batch = batch;
+                layout.gpus = gpus;
                 return Ok(());
             }
             batch = batch.next_power_of_two() / 2;
         }
     }
 
-    /// Whether the cards hold too little to be worth what a tiny batch would cost the CPU.
-    fn is_trifling(&self, gpus: &GpuLayout, price: &Price) -> bool {
-        let slots = self.with_slots(gpus.clone(), price).slots;
-        let held = |(card, ledger): (usize, &Ledger)| {
-            ledger.bytes(Item::DenseWeights) + slots.size_on(card).expert_bytes
-        };
-        let is_asked_for = self.rules.stages.iter().flatten().any(|device| device.card().is_some());
-        price.gpus.iter().enumerate().map(held).sum::<u64>() < self.planner.file_bytes / TRIFLING_PARTS
-            && !is_asked_for
+    /// The longest context whose KV cache pushes no layer off the GPUs, and either keeps to its share of all memory
+    /// or displaces no expert.
+    fn choose_context(&self, layout: &Layout) -> Result<usize> {
+        let resources = self.planner.resources;
+        let floor = self.planner.smallest_context(layout);
+        let (at_floor, _) = self.split(&layout.with_context(floor), false)?;
+        let all_memory_bytes = resources.budget_bytes.saturating_add(resources.cards.total_bytes());
+        self.planner.largest_context(layout, floor, |candidate| {
+            let (gpus, price) = self.split(candidate, false)?;
+            let kv_bytes: u64 = price.gpus.iter().chain([&price.host]).map(Ledger::context_bytes).sum();
+            Ok(gpus.stages_on_cpu() <= at_floor.stages_on_cpu()
+                && (kv_bytes <= all_memory_bytes / KV_CACHE_DIVISOR || self.holds_all_experts(gpus, &price)))
+        })
     }
 
-    /// Gives the cards their slots, once the host has had its say on the context and the batch.
-    pub fn finish(&self, layout: &mut Layout) -> Result<()> {
+    fn holds_all_experts(&self, gpus: GpuLayout, price: &Price) -> bool {
+        self.with_slots(gpus, price).slots.count() == self.planner.table.grid.count()
+    }
+
+    /// Whether every card that has a budget has work, and spends no more than its share on scratch.
+    fn suits_every_card(&self, gpus: &GpuLayout, price: &Price) -> bool {
+        self.cards.iter().enumerate().all(|(index, card)| {
+            let scratch_is_small =
+                price.gpus[index].bytes(Item::Scratch) <= card.budget_bytes / SCRATCH_DIVISOR;
+            scratch_is_small && (gpus.has_work(index) || card.budget_bytes == 0)
+        })
+    }
+
+    /// Whether the cards hold too little to be worth what a tiny batch would cost the CPU.
+    fn is_negligible(&self, gpus: &GpuLayout, price: &Price) -> bool {
+        let slots = self.with_slots(gpus.clone(), price).slots;
+        let weight_bytes = |(card, ledger): (usize, &Ledger)| {
+            ledger.bytes(Item::DenseWeights) + slots.size_on(card).expert_bytes
+        };
+        let held_bytes: u64 = price.gpus.iter().enumerate().map(weight_bytes).sum();
+        let is_asked_for = self.rules.stages.iter().flatten().any(|device| device.card().is_some());
+        held_bytes < self.planner.file_bytes / NEGLIGIBLE_DIVISOR && !is_asked_for
+    }
+
+    /// Turns what is left of each card into slots. It comes last, since the host may have lowered the context or the
+    /// batch size.
+    pub fn add_slots(&self, layout: &mut Layout) -> Result<()> {
         let price = (self.planner.price)(layout)?;
         layout.gpus = self.with_slots(std::mem::take(&mut layout.gpus), &price);
-
-        let (gpus, total) = (&layout.gpus, self.planner.table.grid.count());
-        for (index, CardBudget { ordinal, budget_bytes, budget_reason, card, .. }) in
-            self.cards.iter().enumerate()
-        {
-            if !gpus.has_work(index) && (card.is_some() || *budget_bytes > 0) {
-                tracing::warn!(
-                    "leaving CUDA{ordinal} out: nothing is placed in its {} ({budget_reason})",
-                    Size(*budget_bytes)
-                );
-            }
-        }
-        let pushed_off = gpus
-            .stages
-            .iter()
-            .zip(&self.rules.stages)
-            .filter(|&(&device, rule)| device == Device::Cpu && rule.is_none());
-        if let count @ 1.. = pushed_off.count() {
-            tracing::info!(
-                "{count} of {} dense layers run on the CPU, since they do not fit on the GPUs; a smaller -c makes room",
-                gpus.stages.len()
-            );
-        }
-        if let count @ 1.. = self.rules.expert_cards.iter().filter(|&&cards| cards == 0).count() {
-            let unrestricted = self.slots(gpus, &price, |_| u32::MAX, true).count();
-            tracing::info!(
-                "the flags keep the experts of {count} layers off the GPUs, so they are never promoted. Without those \
-                 flags, VRAM would hold the hottest {unrestricted} of all {total} experts, and not {} of the other layers'",
-                gpus.slots.count()
-            );
-        }
+        self.report_what_stays_on_the_host(&layout.gpus, &price);
         Ok(())
     }
 
+    fn report_what_stays_on_the_host(&self, gpus: &GpuLayout, price: &Price) {
+        for (index, card) in self.cards.iter().enumerate() {
+            if !gpus.has_work(index) && (card.card.is_some() || card.budget_bytes > 0) {
+                tracing::warn!(
+                    "leaving {} out: nothing is placed in its {} ({})",
+                    card.device_name(),
+                    Size(card.budget_bytes),
+                    card.budget_reason
+                );
+            }
+        }
+        let stages = gpus.stages.iter().zip(&self.rules.stages);
+        let count = stages.filter(|&(&device, rule)| device == Device::Cpu && rule.is_none()).count();
+        if count > 0 {
+            BudgetCause::DenseLayersOnCpu { count, total: gpus.stages.len() }.inform();
+        }
+        let layers = self.rules.expert_cards.iter().filter(|&&cards| cards == 0).count();
+        if layers > 0 {
+            let cause = BudgetCause::ExpertsKeptOffGpus {
+                layers,
+                experts: self.planner.table.grid.count(),
+                slots: gpus.slots.count(),
+                unrestricted_slots: self.slots(gpus, price, SlotRules::Ignored).count(),
+            };
+            cause.inform();
+        }
+    }
+
     fn with_slots(&self, mut gpus: GpuLayout, price: &Price) -> GpuLayout {
-        gpus.slots = self.slots(&gpus, price, |layer| self.rules.expert_cards[layer], false);
+        gpus.slots = self.slots(&gpus, price, SlotRules::Applied);
         for (card, role) in gpus.roles.iter_mut().enumerate() {
             role.has_slots = gpus.slots.count_on(card) > 0;
         }
         gpus
     }
 
-    /// `price` is that of `gpus` without slots.
-    fn slots(
-        &self,
-        gpus: &GpuLayout,
-        price: &Price,
-        allowed: impl Fn(usize) -> u32,
-        on_any_card: bool,
-    ) -> VramSlots {
+    /// The slots that fit in what the cards have left. `price` is that of `gpus` without slots.
+    fn slots(&self, gpus: &GpuLayout, price: &Price, rules: SlotRules) -> VramSlots {
         let table = self.planner.table;
-        let routed = price.stages.iter().filter_map(|stage| Some((stage.routed_layer?, stage.device)));
-        let layers = routed.map(|(layer, device)| LayerCards { own: device.card(), allowed: allowed(layer) });
-        let budget = |(index, card): (usize, &CardBudget)| match on_any_card || gpus.roles[index].has_slots {
-            true => SlotSize {
-                expert_bytes: card.expert_cap_bytes,
-                slot_bytes: card.budget_bytes.saturating_sub(price.gpus[index].total_bytes()),
-            },
-            false => SlotSize::default(),
+        let layer_cards = |stage: &Stage| {
+            let layer = stage.routed_layer?;
+            let allowed = if rules == SlotRules::Ignored { u32::MAX } else { self.rules.expert_cards[layer] };
+            Some(LayerCards { own: stage.device.card(), allowed })
+        };
+        let layers = price.stages.iter().filter_map(layer_cards).collect();
+        let budget = |(index, card): (usize, &CardBudget)| {
+            if rules == SlotRules::Applied && !gpus.roles[index].has_slots {
+                return SlotSize::default();
+            }
+            let slot_bytes = card.budget_bytes.saturating_sub(price.gpus[index].total_bytes());
+            SlotSize { expert_bytes: card.expert_cap_bytes, slot_bytes }
         };
         let budgets: Vec<_> = self.cards.iter().enumerate().map(budget).collect();
-        VramSlots::new(table.grid, &SlotSize::of_layers(table), layers.collect(), &budgets)
+        VramSlots::new(table.grid, &SlotSize::of_layers(table), layers, &budgets)
     }
 
-    /// Places the stages so that every card keeps its budget, and returns that with its price.
+    /// Places the stages so that every card keeps its budget, and returns that placement with its price. With
+    /// `streams`, cards also get the buffers through which prefill streams experts.
     fn split(&self, layout: &Layout, streams: bool) -> Result<(GpuLayout, Price)> {
         let stages = (self.planner.price)(&Layout { gpus: GpuLayout::default(), ..layout.clone() })?.stages;
-        let slot_bytes = largest_slot_bytes(self.planner.table).max(1);
-        let wish = |(index, card): (usize, &CardBudget)| {
-            let buffer_bytes = STREAM_BUFFER_BYTES.min(card.budget_bytes / STREAM_BUFFER_PARTS);
-            let stream_slots = (buffer_bytes / slot_bytes).clamp(1, MOST_STREAM_SLOTS) as usize;
-            let is_allowed = self.rules.expert_cards.iter().any(|cards| cards >> index & 1 == 1);
-            Role {
-                has_slots: is_allowed && card.expert_cap_bytes > 0,
-                stream_slots: if streams && layout.batch > FEW_TOKENS { stream_slots } else { 0 },
-            }
-        };
-        let mut wishes: Vec<_> = self.cards.iter().enumerate().map(wish).collect();
-        let mut rooms: Vec<_> = self.cards.iter().map(|card| card.budget_bytes).collect();
-
+        let mut wanted_roles = self.wanted_roles(streams && layout.batch > FEW_TOKENS);
+        let mut room_bytes: Vec<_> = self.cards.iter().map(|card| card.budget_bytes).collect();
         loop {
-            let devices = self.assign(&stages, &rooms);
-            // A layer streams through its own card, and one on the CPU through the first that can.
-            let is_home = |card: usize| {
-                stages
-                    .iter()
-                    .zip(&devices)
-                    .any(|(stage, &device)| stage.routed_layer.is_some() && device == Device::Gpu(card))
-            };
-            let fallback = (0..wishes.len())
-                .filter(|&card| wishes[card].stream_slots > 0)
-                .max_by_key(|&card| (is_home(card), self.cards[card].budget_bytes));
-            let role = |(card, &wish): (usize, &Role)| {
-                if is_home(card) || Some(card) == fallback { wish } else { Role { stream_slots: 0, ..wish } }
-            };
-            let gpus = GpuLayout {
-                roles: wishes.iter().enumerate().map(role).collect(),
-                stages: devices,
-                slots: VramSlots::default(),
-            };
+            let devices = self.assign(&stages, &room_bytes);
+            let roles = self.needed_roles(&wanted_roles, &stages, &devices);
+            let gpus = GpuLayout { stages: devices, roles, slots: VramSlots::default() };
             let price = (self.planner.price)(&Layout { gpus: gpus.clone(), ..layout.clone() })?;
 
-            let excess =
-                |card: usize| price.gpus[card].total_bytes().saturating_sub(self.cards[card].budget_bytes);
-            let Some(card) = (0..rooms.len()).find(|&card| excess(card) > 0) else {
+            let is_over_budget =
+                |&card: &usize| price.gpus[card].total_bytes() > self.cards[card].budget_bytes;
+            let Some(card) = (0..self.cards.len()).find(is_over_budget) else {
                 return Ok((gpus, price));
             };
-            let is_movable = |&index: &usize| {
-                gpus.stages[index] == Device::Gpu(card) && self.rules.stages[index].is_none()
-            };
-            let movable_bytes: u64 =
-                (0..stages.len()).filter(is_movable).map(|index| stages[index].bytes).sum();
-            let fixed_bytes: u64 = (0..stages.len())
-                .filter(|&index| self.rules.stages[index] == Some(Device::Gpu(card)))
-                .map(|index| stages[index].bytes)
-                .sum();
+            let excess_bytes = price.gpus[card].total_bytes() - self.cards[card].budget_bytes;
+            let mut fixed_bytes = 0;
+            let mut movable_bytes = 0;
+            for (index, stage) in stages.iter().enumerate() {
+                match self.rules.stages[index] {
+                    Some(device) if device == Device::Gpu(card) => fixed_bytes += stage.bytes,
+                    None if gpus.stages[index] == Device::Gpu(card) => movable_bytes += stage.bytes,
+                    _ => {}
+                }
+            }
+
+            // The card gives up stages first, then streaming, and then its slots.
             if movable_bytes > 0 {
-                rooms[card] = fixed_bytes + movable_bytes.saturating_sub(excess(card));
-            } else if wishes[card].stream_slots > 0 {
-                wishes[card].stream_slots = 0;
-            } else if !std::mem::take(&mut wishes[card].has_slots) {
-                let ordinal = self.cards[card].ordinal;
-                fail!(
-                    Memory,
-                    "what -ot puts on CUDA{ordinal} is {} too large for it; put less there, or lower -c",
-                    Size(excess(card))
-                );
+                room_bytes[card] = fixed_bytes + movable_bytes.saturating_sub(excess_bytes);
+            } else if wanted_roles[card].stream_slots > 0 {
+                wanted_roles[card].stream_slots = 0;
+            } else if wanted_roles[card].has_slots {
+                wanted_roles[card].has_slots = false;
+            } else {
+                let device = self.cards[card].device_name();
+                return Err(BudgetCause::OverridesTooLarge { device, excess_bytes }.into());
             }
         }
     }
 
-    /// From the head backwards, each card takes a run of stages, up to its share of their bytes and its room.
-    fn assign(&self, stages: &[Stage], rooms: &[u64]) -> Vec<Device> {
-        const FULL: u64 = 1 << 50;
-        let settings = &self.planner.settings.gpus;
-        let share_of = |card: usize| match settings.shares.iter().any(|&share| share > 0.0) {
-            true => settings.shares.get(card).copied().unwrap_or(0.0),
-            false => self.cards[card].budget_bytes as f64,
+    /// The role that each card would take if it had room.
+    fn wanted_roles(&self, streams: bool) -> Vec<Role> {
+        let slot_bytes = largest_slot_bytes(self.planner.table).max(1);
+        let role = |(index, card): (usize, &CardBudget)| {
+            let buffer_bytes = MAX_STREAM_BUFFER_BYTES.min(card.budget_bytes / STREAM_BUFFER_DIVISOR);
+            let stream_slots = (buffer_bytes / slot_bytes).clamp(1, MAX_STREAM_SLOTS) as usize;
+            let may_hold_experts = self.rules.expert_cards.iter().any(|cards| cards >> index & 1 == 1);
+            Role {
+                has_slots: may_hold_experts && card.expert_cap_bytes > 0,
+                stream_slots: if streams { stream_slots } else { 0 },
+            }
         };
-        let all_shares = (0..rooms.len()).map(share_of).sum::<f64>().max(f64::MIN_POSITIVE);
-        let mut order: Vec<_> = (0..rooms.len()).rev().collect();
-        order.sort_by_key(|&card| Some(card) != settings.main);
+        self.cards.iter().enumerate().map(role).collect()
+    }
 
-        let assign_up_to = |total_bytes: u64| {
-            let mut left: Vec<_> = (0..rooms.len())
-                .map(|card| rooms[card].min((total_bytes as f64 * share_of(card) / all_shares) as u64))
-                .collect();
-            for (stage, card) in stages
-                .iter()
-                .zip(&self.rules.stages)
-                .filter_map(|(stage, rule)| Some((stage, (*rule)?.card()?)))
-            {
-                left[card] = left[card].saturating_sub(stage.bytes);
-            }
-            let (mut devices, mut turn) = (Vec::new(), 0);
-            for (stage, &rule) in stages.iter().zip(&self.rules.stages).rev() {
-                // A stage too large for every card left is passed over, since smaller ones may follow.
-                let taker = (turn..order.len()).find(|&turn| stage.bytes <= left[order[turn]]);
-                devices.push(rule.or_else(|| {
-                    turn = taker?;
-                    left[order[turn]] -= stage.bytes;
-                    Some(Device::Gpu(order[turn]))
-                }));
-            }
-            devices.into_iter().rev().map(Option::unwrap_or_default).collect::<Vec<_>>()
+    /// Takes the streaming buffers from the cards that would never use them. A routed layer streams through its own
+    /// card, and all layers on the CPU stream through one card: the largest, of those with a routed layer if any.
+    fn needed_roles(&self, wanted: &[Role], stages: &[Stage], devices: &[Device]) -> Vec<Role> {
+        let has_routed_layer = |card: usize| {
+            let mut placed = stages.iter().zip(devices);
+            placed.any(|(stage, &device)| stage.routed_layer.is_some() && device == Device::Gpu(card))
         };
+        let card_for_cpu_layers = (0..wanted.len())
+            .filter(|&card| wanted[card].stream_slots > 0)
+            .max_by_key(|&card| (has_routed_layer(card), self.cards[card].budget_bytes));
+        let mut roles = wanted.to_vec();
+        for (card, role) in roles.iter_mut().enumerate() {
+            if !has_routed_layer(card) && Some(card) != card_for_cpu_layers {
+                role.stream_slots = 0;
+            }
+        }
+        roles
+    }
+
+    /// Gives each stage a device, so that as many bytes as possible are on the cards, divided by the cards' shares.
+    fn assign(&self, stages: &[Stage], room_bytes: &[u64]) -> Vec<Device> {
+        const UNLIMITED_BYTES: u64 = 1 << 50;
         let placed_bytes = |total_bytes| -> u64 {
-            stages
-                .iter()
-                .zip(assign_up_to(total_bytes))
-                .filter(|(_, device)| *device != Device::Cpu)
-                .map(|(stage, _)| stage.bytes)
-                .sum()
+            let placed = stages.iter().zip(self.assign_up_to(stages, room_bytes, total_bytes));
+            placed.filter(|&(_, device)| device != Device::Cpu).map(|(stage, _)| stage.bytes).sum()
         };
-        // The shares are of the least total that places as much as any.
-        let most = placed_bytes(FULL);
-        let too_little = largest(0, FULL, |total_bytes| Ok(placed_bytes(total_bytes) < most)).unwrap_or(FULL);
+        // With no limit, the first card would fill up before the next gets anything. So the shares are taken of
+        // the smallest total that places as many bytes as no limit does.
+        let most_bytes = placed_bytes(UNLIMITED_BYTES);
+        let too_little =
+            largest(0, UNLIMITED_BYTES, |total_bytes| Ok(placed_bytes(total_bytes) < most_bytes))
+                .unwrap_or(UNLIMITED_BYTES);
         let enough = too_little + too_little / 1000 + 2;
-        assign_up_to(if placed_bytes(enough) >= most { enough } else { FULL })
+        let total_bytes = if placed_bytes(enough) >= most_bytes { enough } else { UNLIMITED_BYTES };
+        self.assign_up_to(stages, room_bytes, total_bytes)
+    }
+
+    /// From the head backwards, each card takes a run of stages, up to its share of `total_bytes` and its room.
+    fn assign_up_to(&self, stages: &[Stage], room_bytes: &[u64], total_bytes: u64) -> Vec<Device> {
+        let settings = &self.planner.settings.gpus;
+        let cards = 0..self.cards.len();
+        let has_shares = settings.shares.iter().any(|&share| share > 0.0);
+        let share_of = |card: usize| {
+            if has_shares {
+                settings.shares.get(card).copied().unwrap_or(0.0)
+            } else {
+                self.cards[card].budget_bytes as f64
+            }
+        };
+        let all_shares = cards.clone().map(share_of).sum::<f64>().max(f64::MIN_POSITIVE);
+        let limit_of =
+            |card: usize| room_bytes[card].min((total_bytes as f64 * share_of(card) / all_shares) as u64);
+        let mut left_bytes: Vec<_> = cards.clone().map(limit_of).collect();
+        for (stage, rule) in stages.iter().zip(&self.rules.stages) {
+            if let Some(Device::Gpu(card)) = *rule {
+                left_bytes[card] = left_bytes[card].saturating_sub(stage.bytes);
+            }
+        }
+
+        // The main GPU takes the head, and the others follow from the last to the first.
+        let mut order: Vec<_> = cards.rev().collect();
+        order.sort_by_key(|&card| Some(card) != settings.main);
+        let mut open_cards = &order[..];
+        let mut devices = vec![Device::Cpu; stages.len()];
+        for (index, stage) in stages.iter().enumerate().rev() {
+            if let Some(device) = self.rules.stages[index] {
+                devices[index] = device;
+                continue;
+            }
+            // A stage that is too large for every open card stays on the CPU, and smaller ones may still follow.
+            if let Some(position) = open_cards.iter().position(|&card| stage.bytes <= left_bytes[card]) {
+                open_cards = &open_cards[position..];
+                left_bytes[open_cards[0]] -= stage.bytes;
+                devices[index] = Device::Gpu(open_cards[0]);
+            }
+        }
+        devices
     }
 }

@@ -1,17 +1,17 @@
-//! How much each expert is used: lately, which decides evictions, and ever, which is saved as the profile.
+//! How much each expert is used. Recent use, its *heat*, decides evictions. Long-term use is saved as the profile.
 
 use std::f64::consts::LN_2;
 
 use super::table::{ExpertId, Grid};
 
-/// The half-life in tokens is this many times the tokens between two uses of an average expert.
+/// The half-life of a use is the number of tokens in which an average expert is used this many times.
 const HALF_LIFE_USES: f64 = 8.0;
 
 /// Long-term counts, as a profile keeps them.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Counts {
     pub tokens: u64,
-    /// By expert.
+    /// How many of those tokens used each expert.
     pub uses: Vec<u64>,
 }
 
@@ -26,13 +26,15 @@ impl Counts {
     }
 }
 
-/// Use counts that decay. Each is kept as the logarithm of a sum in which later uses weigh more, so time
-/// passes without touching any of them and their order changes only on a use.
+/// Counts of uses that decay exponentially.
+///
+/// Instead of decaying every count on each token, later uses get ever larger weights. An expert's *score* is the
+/// base-2 logarithm of its weighted sum, so it changes only when the expert is used, and never overflows.
 pub struct Heat {
     half_life_tokens: f64,
-    /// In half-lives.
+    /// The tokens so far, in half-lives. A use now has a weight of 2 to this power.
     now: f64,
-    levels: Vec<f64>,
+    scores: Vec<f64>,
     pub counts: Counts,
 }
 
@@ -40,39 +42,44 @@ impl Heat {
     /// Starts each expert as hot as it would be after a long time at its rate in `counts`.
     pub fn new(grid: Grid, counts: Counts) -> Self {
         let half_life_tokens = HALF_LIFE_USES * grid.per_layer as f64 / grid.top_k.max(1) as f64;
-        let levels =
+        let scores =
             grid.ids().map(|expert| (counts.rate(expert) * half_life_tokens / LN_2).log2()).collect();
-        Self { half_life_tokens, now: 0.0, levels, counts }
+        Self { half_life_tokens, now: 0.0, scores, counts }
     }
 
-    /// Comparable between experts and over time. It is minus infinity for an expert never used.
-    pub fn level(&self, expert: ExpertId) -> f64 {
-        self.levels[expert.index()]
+    /// Scores can be compared between experts and over time. A score is minus infinity for an expert never used.
+    pub fn score(&self, expert: ExpertId) -> f64 {
+        self.scores[expert.index()]
     }
 
     /// The decayed count of its uses.
     pub fn uses(&self, expert: ExpertId) -> f64 {
-        (self.level(expert) - self.now).exp2()
+        (self.score(expert) - self.now).exp2()
     }
 
-    /// The level that `expert` would have with `uses` more uses now.
-    pub fn level_with(&self, expert: ExpertId, uses: f64) -> f64 {
-        let (old, new) = (self.level(expert), self.now + uses.log2());
+    /// The score that `expert` would have with `uses` more uses now.
+    pub fn score_with(&self, expert: ExpertId, uses: f64) -> f64 {
+        let old = self.score(expert);
+        let new = self.now + uses.log2();
+        // This is log2(2^old + 2^new), computed without overflow.
         old.max(new) + (-(old - new).abs()).exp2().ln_1p() / LN_2
     }
 
-    pub fn warm(&mut self, expert: ExpertId, uses: f64) {
-        self.levels[expert.index()] = self.level_with(expert, uses);
+    /// Raises the score as if by `uses` uses now, and leaves the long-term counts alone.
+    pub fn add_uses(&mut self, expert: ExpertId, uses: f64) {
+        self.scores[expert.index()] = self.score_with(expert, uses);
     }
 
     /// Counts `uses` uses, spread evenly over the last `tokens` tokens.
     pub fn record(&mut self, expert: ExpertId, uses: usize, tokens: usize) {
+        // The share of a count that is lost over so many tokens.
         let decayed = |tokens: usize| -(-LN_2 * tokens as f64 / self.half_life_tokens).exp_m1();
         let mean_weight = if tokens == 1 { 1.0 } else { decayed(tokens) / decayed(1) / tokens as f64 };
-        self.warm(expert, uses as f64 * mean_weight);
+        self.add_uses(expert, uses as f64 * mean_weight);
         self.counts.uses[expert.index()] += uses as u64;
     }
 
+    /// Lets all heat decay by `tokens` tokens.
     pub fn advance(&mut self, tokens: usize) {
         self.now += tokens as f64 / self.half_life_tokens;
         self.counts.tokens += tokens as u64;
@@ -92,8 +99,8 @@ mod tests {
         heat.record(ExpertId(0), 1, 1);
         heat.advance(32);
         heat.record(ExpertId(1), 1, 1);
-        assert!((heat.level(ExpertId(0)) - heat.level(ExpertId(1))).abs() < 1e-12);
-        assert!(heat.level(ExpertId(2)) < heat.level(ExpertId(1)));
+        assert!((heat.score(ExpertId(0)) - heat.score(ExpertId(1))).abs() < 1e-12);
+        assert!(heat.score(ExpertId(2)) < heat.score(ExpertId(1)));
     }
 
     #[test]
@@ -104,6 +111,6 @@ mod tests {
             heat.record(ExpertId(0), 1, 1);
         }
         heat.record(ExpertId(1), 100, 100);
-        assert!((heat.level(ExpertId(0)) - heat.level(ExpertId(1))).abs() < 1e-9);
+        assert!((heat.score(ExpertId(0)) - heat.score(ExpertId(1))).abs() < 1e-9);
     }
 }

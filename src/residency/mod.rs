@@ -1,10 +1,12 @@
 //! Where each expert is, how hot it is, and what moves next.
 //!
-//! The [`policy`] decides and the [`Pager`] acts. One routed layer is [`Pager::request`], then
-//! [`Pager::serve`].
+//! The [`Policy`] decides for the host and the [`Promoter`] for the GPUs. Both are pure state machines, and the
+//! [`Pager`] carries out their decisions. A routed layer calls [`Pager::request`] and then [`Pager::serve`].
 
+mod eviction;
 mod governor;
 mod heat;
+mod page_lock;
 mod pager;
 mod policy;
 mod profile;
@@ -15,12 +17,14 @@ mod store;
 mod table;
 #[cfg(test)]
 mod tests;
-mod victims;
 mod vram;
 mod vram_slots;
 
 pub use heat::Counts;
-pub use pager::{Pager, Tally};
+pub use page_lock::PageLockOptions;
+// TRANSITIONAL
+pub use pager::PagerStats as Tally;
+pub use pager::{Pager, PagerStats};
 pub use policy::Policy;
 pub use profile::Profile;
 pub use promoter::Promoter;

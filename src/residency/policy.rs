@@ -1,93 +1,104 @@
-//! What moves next: a state machine from events to commands, with no clock, thread or file in it.
+//! Decides which experts the host keeps. It is a state machine from events to commands, with no clock, thread or
+//! file in it.
 //!
-//! An expert that compute wants is *leased* until it is released. Only an expert that is resident and that
-//! nothing has a claim on can be evicted, and the coldest goes first. Each event costs a logarithm of the
+//! An expert that compute wants is *leased* until it is released. An expert can be evicted only if it is resident
+//! and has no claim on it, and the one with the lowest score goes first. The cost of an event is logarithmic in the
 //! number of slots.
 
 use std::collections::VecDeque;
 
+use super::eviction::EvictionHeaps;
 use super::heat::{Counts, Heat};
 use super::slots::Slots;
 use super::table::{ExpertId, Grid};
-use super::victims::Victims;
 use crate::storage::Priority;
 
-/// A layer's misses stream through at most this many slots, if that is enough for one token.
+/// A layer's misses stream through a ring of at most this many slots, or top-k if that is more. The limit keeps
+/// prefill, which uses nearly every expert once, from evicting the hot ones.
 const RING_SLOTS: usize = 16;
-/// Reads under way at which warmup adds no more.
-const PRELOAD_READS: usize = 96;
-/// Sets what warmup chose above the experts that were never used, so that a scan evicts its own kind.
+/// The most reads into free slots that are under way at once.
+const MAX_FILLING_READS: usize = 96;
+/// A preload counts as this many uses. That ranks what warmup chose above the experts that were never used, so that
+/// a pass over all experts evicts only those.
 const PRELOAD_USES: f64 = 1e-6;
 
-/// A slot's place among those of all classes.
+/// The number of a host slot, counted over all size classes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Slot(pub u32);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command {
-    /// Answered by [`Policy::read_finished`].
+    /// Read the expert into the slot, and answer with [`Policy::read_finished`].
     Read(ExpertId, Slot, Priority),
-    /// Compute now waits for this read.
-    Hurry(ExpertId),
-    /// This read was a wrong guess. It is answered all the same.
+    /// Raise the priority of this expert's read, since compute now waits for it.
+    Prioritize(ExpertId),
+    /// Stop this expert's read, since its prediction was wrong. The read must still be answered.
     Cancel(ExpertId),
+    /// The expert no longer has a slot.
     Evict(ExpertId),
 }
 
-/// Where a routed expert was found.
+/// Where an expert was when the router chose it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Found {
     Resident,
-    /// Resident because it was guessed for this very use.
+    /// It is resident only because it was prefetched for this very use.
     Prefetched,
     Missing,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Place {
+enum Location {
     Disk,
+    /// On its way into the slot, from the disk or from a card.
     Loading(Slot),
     Resident(Slot),
 }
 
+/// Why an expert may not be evicted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Claim {
     None,
-    /// Kept for the next layer, which may want it.
-    Guessed,
-    /// Kept for a later layer of this batch.
+    /// It is prefetched for the next layer, which is predicted to choose it.
+    Predicted,
+    /// It is prefetched for a later layer of this batch, which is known to choose it.
     Expected,
     Leased,
-    /// Leased, and read for this use into one of the ring's slots.
+    /// It is leased, and was read for this use. It counts against the ring.
     Streamed,
 }
 
 pub struct Policy {
     grid: Grid,
     heat: Heat,
-    places: Vec<Place>,
-    claims: Vec<Claim>,
-    /// Whether a copy to a card is reading it.
-    held: Vec<bool>,
     class_by_layer: Vec<usize>,
-    /// By class.
+
+    // These have an entry for each expert.
+    locations: Vec<Location>,
+    claims: Vec<Claim>,
+    is_uploading: Vec<bool>,
+
+    // These have an entry for each size class.
     slot_counts: Vec<usize>,
-    /// Slots that copies to and from cards are using.
-    lent_counts: Vec<usize>,
-    free: Vec<Vec<Slot>>,
-    victims: Victims,
+    /// How many slots are in use by copies to and from the cards.
+    copying_counts: Vec<usize>,
+    free_slots: Vec<Vec<Slot>>,
+    evictable: EvictionHeaps,
 
     /// Leased experts that have no slot yet.
     waiting: VecDeque<ExpertId>,
-    /// Leased experts that compute has yet to take.
+    /// Leased experts that are resident, and that compute has yet to take.
     ready: VecDeque<ExpertId>,
-    guesses: Vec<ExpertId>,
+    /// Experts that are prefetched for a layer that has not been routed yet.
+    prefetched: Vec<ExpertId>,
+    /// Experts that warmup wants, and whose reads have not started.
     preloads: VecDeque<ExpertId>,
-    /// A batch's uses, which count only at its end. Were they counted at once, its first layers would look
-    /// hotter than all that it is about to need.
+    /// A batch's uses, which count only at its end. If they counted at once, the experts of its first layers would
+    /// look hotter than all those that it is about to need.
     batch_uses: Vec<(ExpertId, u32)>,
-    streamed: usize,
-    loading: usize,
+    /// How many experts have a [`Claim::Streamed`].
+    streamed_count: usize,
+    reads_in_flight: usize,
     commands: VecDeque<Command>,
 }
 
@@ -102,22 +113,22 @@ impl Policy {
         Self {
             grid,
             heat: Heat::new(grid, counts),
-            places: vec![Place::Disk; grid.count()],
-            claims: vec![Claim::None; grid.count()],
-            held: vec![false; grid.count()],
             class_by_layer: slots.class_by_layer(),
-            lent_counts: vec![0; slot_counts.len()],
-            free: slot_counts.iter().map(|&count| numbers.by_ref().take(count).collect()).collect(),
-            victims: Victims::new(grid.count(), slot_counts.iter().copied()),
+            locations: vec![Location::Disk; grid.count()],
+            claims: vec![Claim::None; grid.count()],
+            is_uploading: vec![false; grid.count()],
+            copying_counts: vec![0; slot_counts.len()],
+            free_slots: slot_counts.iter().map(|&count| numbers.by_ref().take(count).collect()).collect(),
+            evictable: EvictionHeaps::new(grid.count(), slot_counts.iter().copied()),
             slot_counts,
             waiting: VecDeque::with_capacity(grid.per_layer),
             ready: VecDeque::with_capacity(grid.per_layer),
-            guesses: Vec::with_capacity(grid.per_layer),
+            prefetched: Vec::with_capacity(grid.per_layer),
             preloads: VecDeque::new(),
             batch_uses: Vec::with_capacity(grid.count()),
-            streamed: 0,
-            loading: 0,
-            commands: VecDeque::with_capacity(4 * grid.per_layer + 8 * PRELOAD_READS),
+            streamed_count: 0,
+            reads_in_flight: 0,
+            commands: VecDeque::with_capacity(4 * grid.per_layer + 8 * MAX_FILLING_READS),
         }
     }
 
@@ -126,129 +137,145 @@ impl Policy {
     }
 
     pub fn resident_slot(&self, expert: ExpertId) -> Option<Slot> {
-        if let Place::Resident(slot) = self.places[expert.index()] { Some(slot) } else { None }
+        if let Location::Resident(slot) = self.locations[expert.index()] { Some(slot) } else { None }
     }
 
     pub fn next_command(&mut self) -> Option<Command> {
         self.commands.pop_front()
     }
 
-    /// A leased expert that can be computed with.
+    /// Hands compute the next leased expert that is resident.
     pub fn next_ready(&mut self) -> Option<(ExpertId, Slot)> {
-        self.ready.pop_front().and_then(|expert| Some((expert, self.resident_slot(expert)?)))
+        let expert = self.ready.pop_front()?;
+        Some((expert, self.resident_slot(expert)?))
     }
 
-    /// The first of `wishes` that there are slots for, in their order.
-    pub fn those_that_fit(&self, wishes: impl Iterator<Item = ExpertId>) -> Vec<ExpertId> {
-        let mut room = self.slot_counts.clone();
-        let mut take_room =
-            |class: usize| room[class].checked_sub(1).map(|left| room[class] = left).is_some();
-        wishes.filter(|&expert| take_room(self.class_of(expert))).collect()
+    /// The first of `candidates`, in their order, that would fit if all slots were free.
+    pub fn those_that_fit(&self, candidates: impl Iterator<Item = ExpertId>) -> Vec<ExpertId> {
+        let mut slots_left = self.slot_counts.clone();
+        let mut fitting = Vec::new();
+        for expert in candidates {
+            let class = self.class_of(expert);
+            if slots_left[class] > 0 {
+                slots_left[class] -= 1;
+                fitting.push(expert);
+            }
+        }
+        fitting
     }
 
     /// Event: a batch of `tokens` used `expert` `uses` times.
     pub fn used(&mut self, expert: ExpertId, uses: usize, tokens: usize) {
         match tokens {
-            1 => self.reheat(expert, |heat| heat.record(expert, 1, 1)),
+            1 => self.update_score(expert, |heat| heat.record(expert, 1, 1)),
             _ => self.batch_uses.push((expert, uses as u32)),
         }
     }
 
-    /// Event: a batch is through all layers.
+    /// Event: a batch has gone through all layers.
     pub fn batch_finished(&mut self, tokens: usize) {
-        self.drop_guesses(Claim::Expected);
+        self.end_prefetches(Claim::Expected);
         self.heat.advance(tokens);
         self.count_uses(tokens);
     }
 
-    /// Event: a batch is through the MTP block. No time passes, since the model has yet to see its tokens.
+    /// Event: a batch has gone through the MTP block. No heat decays, since the model has yet to see its tokens.
     pub fn count_uses(&mut self, tokens: usize) {
         while let Some((expert, uses)) = self.batch_uses.pop() {
-            self.reheat(expert, |heat| heat.record(expert, uses as usize, tokens));
+            self.update_score(expert, |heat| heat.record(expert, uses as usize, tokens));
         }
     }
 
-    /// Event: the router chose `expert`. After all of a layer's, [`layer_routed`](Self::layer_routed) follows.
+    /// Event: the router chose `expert`. [`layer_routed`](Self::layer_routed) must follow the layer's last lease.
     pub fn lease(&mut self, expert: ExpertId) -> Found {
-        let claim = std::mem::replace(&mut self.claims[expert.index()], Claim::Leased);
-        let was_guessed = matches!(claim, Claim::Guessed | Claim::Expected);
-        match self.places[expert.index()] {
-            Place::Resident(_) => {
-                self.victims.remove(self.class_of(expert), expert);
+        let earlier_claim = std::mem::replace(&mut self.claims[expert.index()], Claim::Leased);
+        match self.locations[expert.index()] {
+            Location::Resident(_) => {
+                self.evictable.remove(self.class_of(expert), expert);
                 self.ready.push_back(expert);
-                return if was_guessed { Found::Prefetched } else { Found::Resident };
+                let was_prefetched = matches!(earlier_claim, Claim::Predicted | Claim::Expected);
+                if was_prefetched { Found::Prefetched } else { Found::Resident }
             }
-            Place::Loading(_) => self.commands.push_back(Command::Hurry(expert)),
-            Place::Disk => self.waiting.push_back(expert),
+            Location::Loading(_) => {
+                self.commands.push_back(Command::Prioritize(expert));
+                Found::Missing
+            }
+            Location::Disk => {
+                self.waiting.push_back(expert);
+                Found::Missing
+            }
         }
-        Found::Missing
     }
 
-    /// Event: the layer's choices are complete, so the guesses that it did not lease were wrong.
+    /// Event: the layer has leased all its experts, so any other prediction for it was wrong.
     pub fn layer_routed(&mut self) {
-        self.drop_guesses(Claim::Guessed);
+        self.end_prefetches(Claim::Predicted);
         self.start_reads();
     }
 
-    /// Drops the early claims of this kind, and forgets all but those for later layers.
-    fn drop_guesses(&mut self, kind: Claim) {
-        for index in (0..self.guesses.len()).rev() {
-            let expert = self.guesses[index];
+    /// Cancels the prefetches that still have a claim of this kind. Only those for later layers stay on the list.
+    fn end_prefetches(&mut self, kind: Claim) {
+        for index in (0..self.prefetched.len()).rev() {
+            let expert = self.prefetched[index];
             if self.claims[expert.index()] == kind {
-                if let Place::Loading(_) = self.places[expert.index()] {
+                if let Location::Loading(_) = self.locations[expert.index()] {
                     self.commands.push_back(Command::Cancel(expert));
                 }
                 self.drop_claim(expert);
             }
         }
-        self.guesses.retain(|expert| self.claims[expert.index()] == Claim::Expected);
+        self.prefetched.retain(|expert| self.claims[expert.index()] == Claim::Expected);
     }
 
-    /// Event: the next layer may want `expert`. It gets a slot only from a colder one than a use would make it.
+    /// Event: the next layer is predicted to choose `expert`. It may evict only an expert that is colder than it
+    /// would be after that use.
     pub fn predicted(&mut self, expert: ExpertId, priority: Priority) {
-        self.read_early(expert, priority, self.heat.level_with(expert, 1.0), Claim::Guessed);
+        self.prefetch(expert, priority, self.heat.score_with(expert, 1.0), Claim::Predicted);
     }
 
-    /// Event: a layer of this batch will want `expert`.
+    /// Event: a later layer of this batch is known to choose `expert`.
     pub fn expected(&mut self, expert: ExpertId) {
-        self.read_early(expert, Priority::Expected, f64::INFINITY, Claim::Expected);
+        self.prefetch(expert, Priority::Expected, f64::INFINITY, Claim::Expected);
     }
 
-    fn read_early(&mut self, expert: ExpertId, priority: Priority, level: f64, claim: Claim) {
+    fn prefetch(&mut self, expert: ExpertId, priority: Priority, score: f64, claim: Claim) {
         let limit = self.ring_slots(expert).min(self.slot_counts[self.class_of(expert)] / 4);
-        if self.places[expert.index()] == Place::Disk
-            && self.guesses.len() < limit
-            && self.read(expert, priority, level)
+        if self.locations[expert.index()] == Location::Disk
+            && self.prefetched.len() < limit
+            && self.start_read(expert, priority, score)
         {
             self.claims[expert.index()] = claim;
-            self.guesses.push(expert);
+            self.prefetched.push(expert);
         }
     }
 
-    /// Event: warmup wants these, in this order. They take free slots, or those of colder experts.
+    /// Event: warmup wants these experts, in this order. They take free slots, or those of colder experts.
     pub fn preload(&mut self, experts: &[ExpertId]) {
         for &expert in experts {
-            self.reheat(expert, |heat| heat.warm(expert, PRELOAD_USES));
+            self.update_score(expert, |heat| heat.add_uses(expert, PRELOAD_USES));
         }
         self.preloads.extend(experts);
         self.start_reads();
     }
 
-    /// Event: a read is over, whole or not. If it failed for a leased expert, the lease is gone.
-    pub fn read_finished(&mut self, expert: ExpertId, whole: bool) {
-        let Place::Loading(slot) = self.places[expert.index()] else {
-            unreachable!("only a read can finish")
+    /// Event: a read has ended. If it failed or was cancelled, the expert loses its slot and any lease.
+    pub fn read_finished(&mut self, expert: ExpertId, succeeded: bool) {
+        let Location::Loading(slot) = self.locations[expert.index()] else {
+            unreachable!("only a read that was started can finish")
         };
-        self.loading -= 1;
-        self.places[expert.index()] = if whole { Place::Resident(slot) } else { Place::Disk };
-        if !whole {
+        self.reads_in_flight -= 1;
+        if succeeded {
+            self.locations[expert.index()] = Location::Resident(slot);
+            match self.claims[expert.index()] {
+                Claim::Leased | Claim::Streamed => self.ready.push_back(expert),
+                Claim::Predicted | Claim::Expected => {}
+                Claim::None => self.drop_claim(expert),
+            }
+        } else {
             let class = self.class_of(expert);
-            self.free[class].push(slot);
-        }
-        match self.claims[expert.index()] {
-            Claim::Leased | Claim::Streamed if whole => self.ready.push_back(expert),
-            Claim::Guessed | Claim::Expected if whole => {}
-            _ => self.drop_claim(expert),
+            self.locations[expert.index()] = Location::Disk;
+            self.free_slots[class].push(slot);
+            self.drop_claim(expert);
         }
         self.start_reads();
     }
@@ -259,59 +286,64 @@ impl Policy {
         self.start_reads();
     }
 
-    /// Event, between batches: a card wants to copy `expert`. Returns whether it is here, and will stay until it
-    /// is [let go](Self::let_go).
-    pub fn hold(&mut self, expert: ExpertId) -> bool {
+    /// Event, between batches: a card wants to upload `expert`. Returns whether it may, in which case the expert
+    /// keeps its slot until [`upload_finished`](Self::upload_finished).
+    pub fn begin_upload(&mut self, expert: ExpertId) -> bool {
         let class = self.class_of(expert);
-        let can_hold = self.can_lend(class) && self.victims.remove(class, expert);
-        self.held[expert.index()] |= can_hold;
-        self.lent_counts[class] += usize::from(can_hold);
-        can_hold
-    }
-
-    /// Event, between batches: the card has `expert`. With `forget`, the host no longer needs it.
-    pub fn let_go(&mut self, expert: ExpertId, forget: bool) {
-        let class = self.class_of(expert);
-        self.held[expert.index()] = false;
-        self.lent_counts[class] -= 1;
-        self.drop_claim(expert);
-        if forget {
-            self.forget(expert);
+        if !self.has_slot_for_a_copy(class) || !self.evictable.remove(class, expert) {
+            return false;
         }
+        self.is_uploading[expert.index()] = true;
+        self.copying_counts[class] += 1;
+        true
     }
 
-    /// Event: `expert`, unless something has a claim on it, is not worth its slot any more.
-    pub fn forget(&mut self, expert: ExpertId) {
+    /// Event, between batches: the card has `expert`, so the host may evict it again.
+    pub fn upload_finished(&mut self, expert: ExpertId) {
         let class = self.class_of(expert);
-        let slot = self.evict(class, expert);
-        self.free[class].extend(slot);
+        self.is_uploading[expert.index()] = false;
+        self.copying_counts[class] -= 1;
+        self.drop_claim(expert);
     }
 
-    /// Event: a card is giving `expert` up. If it is worth a slot, this returns one for the card to copy it to,
-    /// after which it is [taken in](Self::taken_in). Until then it must be neither leased nor predicted.
-    pub fn take_in(&mut self, expert: ExpertId) -> Option<Slot> {
+    /// Event: a card is demoting `expert`. If it is worth a host slot, this returns the slot to download it into.
+    /// It must be neither leased nor predicted until [`download_finished`](Self::download_finished).
+    pub fn begin_download(&mut self, expert: ExpertId) -> Option<Slot> {
         let class = self.class_of(expert);
-        if self.places[expert.index()] != Place::Disk || !self.can_lend(class) {
+        if self.locations[expert.index()] != Location::Disk || !self.has_slot_for_a_copy(class) {
             return None;
         }
-        let slot = self.free[class].pop().or_else(|| self.evict_below(class, self.heat.level(expert)))?;
-        self.places[expert.index()] = Place::Loading(slot);
-        self.lent_counts[class] += 1;
+        let slot = self.take_slot(class, self.heat.score(expert))?;
+        self.locations[expert.index()] = Location::Loading(slot);
+        self.copying_counts[class] += 1;
         Some(slot)
     }
 
-    pub fn taken_in(&mut self, expert: ExpertId) {
-        let Place::Loading(slot) = self.places[expert.index()] else { unreachable!("it was given a slot") };
-        self.places[expert.index()] = Place::Resident(slot);
-        self.let_go(expert, false);
+    /// Event, between batches: the demoted `expert` is in its host slot.
+    pub fn download_finished(&mut self, expert: ExpertId) {
+        let Location::Loading(slot) = self.locations[expert.index()] else {
+            unreachable!("only a download that was begun can finish")
+        };
+        let class = self.class_of(expert);
+        self.locations[expert.index()] = Location::Resident(slot);
+        self.copying_counts[class] -= 1;
+        self.drop_claim(expert);
     }
 
-    /// Half of a class stays with compute, which therefore never waits for a card's copy.
-    fn can_lend(&self, class: usize) -> bool {
-        self.lent_counts[class] < self.slot_counts[class] / 2
+    /// Copies may use only half of a class's slots, so that compute never has to wait for one.
+    fn has_slot_for_a_copy(&self, class: usize) -> bool {
+        self.copying_counts[class] < self.slot_counts[class] / 2
     }
 
-    /// Event: the batch failed, so all that it held is given up. Reads under way still finish.
+    /// Event: the host no longer needs `expert`. Its slot becomes free, unless the expert is in use.
+    pub fn evict(&mut self, expert: ExpertId) {
+        let class = self.class_of(expert);
+        if let Some(slot) = self.take_slot_of(expert) {
+            self.free_slots[class].push(slot);
+        }
+    }
+
+    /// Event: the batch failed, so all its claims are dropped. The reads that are under way still finish.
     pub fn abandon(&mut self) {
         for expert in self.grid.ids() {
             if self.claims[expert.index()] != Claim::None {
@@ -320,7 +352,7 @@ impl Policy {
         }
         self.waiting.clear();
         self.ready.clear();
-        self.guesses.clear();
+        self.prefetched.clear();
         self.preloads.clear();
         self.batch_uses.clear();
     }
@@ -333,62 +365,72 @@ impl Policy {
         RING_SLOTS.min(self.slot_counts[self.class_of(expert)] / 8).max(self.grid.top_k)
     }
 
-    fn reheat(&mut self, expert: ExpertId, change: impl FnOnce(&mut Heat)) {
+    /// Changes an expert's heat, and its place in the eviction order with it.
+    fn update_score(&mut self, expert: ExpertId, change: impl FnOnce(&mut Heat)) {
         let class = self.class_of(expert);
         change(&mut self.heat);
-        if self.victims.remove(class, expert) {
-            self.victims.insert(class, expert, self.heat.level(expert));
+        if self.evictable.remove(class, expert) {
+            self.evictable.insert(class, expert, self.heat.score(expert));
         }
     }
 
+    /// Clears an expert's claim, and makes it evictable if it is resident and no card is uploading it.
     fn drop_claim(&mut self, expert: ExpertId) {
-        let claim = std::mem::replace(&mut self.claims[expert.index()], Claim::None);
-        self.streamed -= usize::from(claim == Claim::Streamed);
-        if self.resident_slot(expert).is_some() && !self.held[expert.index()] {
-            self.victims.insert(self.class_of(expert), expert, self.heat.level(expert));
+        if self.claims[expert.index()] == Claim::Streamed {
+            self.streamed_count -= 1;
+        }
+        self.claims[expert.index()] = Claim::None;
+        if self.resident_slot(expert).is_some() && !self.is_uploading[expert.index()] {
+            self.evictable.insert(self.class_of(expert), expert, self.heat.score(expert));
         }
     }
 
+    /// Starts the reads of leased experts as far as there are slots, and then those of warmup.
     fn start_reads(&mut self) {
         while let Some(&expert) = self.waiting.front() {
-            let displaces = self.free[self.class_of(expert)].is_empty();
-            let limit = if displaces { self.ring_slots(expert) } else { PRELOAD_READS };
-            if self.streamed >= limit || !self.read(expert, Priority::Needed, f64::INFINITY) {
+            let would_evict = self.free_slots[self.class_of(expert)].is_empty();
+            let limit = if would_evict { self.ring_slots(expert) } else { MAX_FILLING_READS };
+            if self.streamed_count >= limit || !self.start_read(expert, Priority::Needed, f64::INFINITY) {
                 return;
             }
             self.waiting.pop_front();
             self.claims[expert.index()] = Claim::Streamed;
-            self.streamed += 1;
+            self.streamed_count += 1;
         }
-        while self.loading < PRELOAD_READS
+        while self.reads_in_flight < MAX_FILLING_READS
             && let Some(expert) = self.preloads.pop_front()
         {
-            if self.places[expert.index()] == Place::Disk {
-                self.read(expert, Priority::Expected, self.heat.level(expert));
+            if self.locations[expert.index()] == Location::Disk {
+                self.start_read(expert, Priority::Expected, self.heat.score(expert));
             }
         }
     }
 
-    /// Starts a read into a free slot, or into that of an expert below `level`. Returns whether there was one.
-    fn read(&mut self, expert: ExpertId, priority: Priority, level: f64) -> bool {
-        let class = self.class_of(expert);
-        let Some(slot) = self.free[class].pop().or_else(|| self.evict_below(class, level)) else {
-            return false;
-        };
-        self.places[expert.index()] = Place::Loading(slot);
-        self.loading += 1;
+    /// Starts a read if a slot can be had for an expert with `score`, and returns whether it did.
+    fn start_read(&mut self, expert: ExpertId, priority: Priority, score: f64) -> bool {
+        let Some(slot) = self.take_slot(self.class_of(expert), score) else { return false };
+        self.locations[expert.index()] = Location::Loading(slot);
+        self.reads_in_flight += 1;
         self.commands.push_back(Command::Read(expert, slot, priority));
         true
     }
 
-    fn evict_below(&mut self, class: usize, level: f64) -> Option<Slot> {
-        let (_, victim) = self.victims.coldest(class).filter(|coldest| coldest.0 < level)?;
-        self.evict(class, victim)
+    /// Takes a free slot, or else evicts the coldest expert if its score is below `score`.
+    fn take_slot(&mut self, class: usize, score: f64) -> Option<Slot> {
+        if let Some(slot) = self.free_slots[class].pop() {
+            return Some(slot);
+        }
+        let (lowest_score, victim) = self.evictable.coldest(class)?;
+        if lowest_score < score { self.take_slot_of(victim) } else { None }
     }
 
-    fn evict(&mut self, class: usize, victim: ExpertId) -> Option<Slot> {
-        let slot = self.victims.remove(class, victim).then(|| self.resident_slot(victim))?;
-        self.places[victim.index()] = Place::Disk;
+    /// Evicts `victim` if it is evictable, and returns the slot that it had.
+    fn take_slot_of(&mut self, victim: ExpertId) -> Option<Slot> {
+        if !self.evictable.remove(self.class_of(victim), victim) {
+            return None;
+        }
+        let slot = self.resident_slot(victim);
+        self.locations[victim.index()] = Location::Disk;
         self.commands.push_back(Command::Evict(victim));
         slot
     }

@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 
 use super::heat::Counts;
 use super::table::{ExpertTable, Grid, RoutedLayer};
-use crate::error::Result;
+use crate::error::{BudgetCause, Result, notice};
 use crate::settings::ProfilePath;
 use crate::size::MIB;
 use crate::storage::{self, Files};
@@ -18,16 +18,16 @@ use crate::storage::{self, Files};
 const FORMAT: &str = "preheat-profile";
 const VERSION: u32 = 1;
 const MAX_FILE_BYTES: u64 = 64 * MIB;
-/// Beyond this many tokens the counts are halved, so that a change of capabilities shows in time.
+/// Beyond this many tokens the counts are halved, so that the profile follows a change in how the model is used.
 const MAX_TOKENS: u64 = 1 << 20;
 
 #[derive(Serialize, Deserialize)]
-struct Stored {
+struct ProfileFile {
     format: String,
     version: u32,
     model: String,
     tokens: u64,
-    /// By routed layer and expert.
+    /// The count of uses, indexed by routed layer and then by expert.
     uses: Vec<Vec<u64>>,
     /// The same for the MTP block, if it was loaded.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -43,6 +43,7 @@ struct Versioned {
 pub struct Profile {
     /// `None` if there is nowhere to save it.
     path: Option<PathBuf>,
+    /// The model's [`fingerprint`].
     model: String,
     grid: Grid,
     own_layers: usize,
@@ -50,9 +51,10 @@ pub struct Profile {
 }
 
 impl Profile {
-    /// The model's profile, and what it has counted so far.
+    /// Opens the model's profile, and returns it with the counts that it has so far.
     pub fn open(choice: &ProfilePath, files: &Files, table: &ExpertTable) -> Result<(Self, Counts)> {
-        let (model, grid) = (fingerprint(files, table)?, table.grid);
+        let model = fingerprint(files, table)?;
+        let grid = table.grid;
         let path = match choice {
             _ if grid.count() == 0 => None,
             ProfilePath::Nowhere => None,
@@ -63,43 +65,50 @@ impl Profile {
         };
         let own_layers = table.own_layers().len();
         let mut profile = Self { path, model, grid, own_layers, unsaved_notice: Once::new() };
-        let counts = profile.path.take().and_then(|path| {
-            let (counts, keep) = match profile.read(&path) {
-                Ok(counts) => (counts, false),
-                Err(flaw) => (None, flaw.report(&path, choice)),
-            };
-            profile.path = Some(path).filter(|_| !keep);
-            counts
-        });
+        let mut counts = None;
+        if let Some(path) = &profile.path {
+            match profile.read(path) {
+                Ok(stored) => counts = stored,
+                Err(problem) => {
+                    let must_keep_file = problem.report(path, choice);
+                    if must_keep_file {
+                        profile.path = None;
+                    }
+                }
+            }
+        }
         Ok((profile, counts.unwrap_or_else(|| Counts::new(grid))))
     }
 
-    fn read(&self, path: &Path) -> Result<Option<Counts>, Flaw> {
+    fn read(&self, path: &Path) -> Result<Option<Counts>, Problem> {
         match path.metadata() {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
-            Ok(facts) if !facts.is_file() || facts.len() > MAX_FILE_BYTES => return Err(Flaw::Foreign),
+            Ok(metadata) if !metadata.is_file() || metadata.len() > MAX_FILE_BYTES => {
+                return Err(Problem::Foreign);
+            }
             _ => {}
         }
-        let bytes = std::fs::read(path).map_err(Flaw::Unreadable)?;
+        let bytes = std::fs::read(path).map_err(Problem::Unreadable)?;
+        // A file that was cut short within this opening counts as damaged, and not as foreign.
         let opening = format!("{{\"format\":\"{FORMAT}\"");
         if !bytes.iter().zip(opening.as_bytes()).all(|(found, expected)| found == expected) {
-            return Err(Flaw::Foreign);
+            return Err(Problem::Foreign);
         }
-        match serde_json::from_slice(&bytes).map_err(|_| Flaw::Damaged)? {
+        match serde_json::from_slice(&bytes).map_err(|_| Problem::Damaged)? {
             Versioned { version: VERSION } => {}
-            Versioned { version } => return Err(Flaw::OtherVersion(version)),
+            Versioned { version } => return Err(Problem::OtherVersion(version)),
         }
-        let Stored { model, tokens, uses, draft_uses, .. } =
-            serde_json::from_slice(&bytes).map_err(|_| Flaw::Damaged)?;
+        let ProfileFile { model, tokens, uses, draft_uses, .. } =
+            serde_json::from_slice(&bytes).map_err(|_| Problem::Damaged)?;
         let fits =
             |layer: &Vec<u64>| layer.len() == self.grid.per_layer && layer.iter().all(|&uses| uses <= tokens);
         if model != self.model {
-            return Err(Flaw::Stale);
+            return Err(Problem::Stale);
         } else if tokens > MAX_TOKENS
             || uses.len() != self.own_layers
             || !uses.iter().chain(&draft_uses).all(fits)
         {
-            return Err(Flaw::Damaged);
+            return Err(Problem::Damaged);
         }
         let mut uses = [uses.concat(), draft_uses.concat()].concat();
         uses.resize(self.grid.count(), 0);
@@ -111,7 +120,7 @@ impl Profile {
         let halvings = counts.tokens.div_ceil(MAX_TOKENS).next_power_of_two().ilog2();
         let aged = |layer: &[u64]| layer.iter().map(|uses| uses.min(&counts.tokens) >> halvings).collect();
         let (uses, draft_uses) = counts.uses.split_at(self.own_layers * self.grid.per_layer);
-        let stored = Stored {
+        let file = ProfileFile {
             format: FORMAT.into(),
             version: VERSION,
             model: self.model.clone(),
@@ -119,27 +128,26 @@ impl Profile {
             uses: uses.chunks(self.grid.per_layer).map(aged).collect(),
             draft_uses: draft_uses.chunks(self.grid.per_layer).map(aged).collect(),
         };
-        if let Err(error) = storage::save(path, |out| Ok(serde_json::to_writer(out, &stored)?)) {
-            // A chat saves after each answer.
-            self.unsaved_notice.call_once(|| {
-                tracing::warn!(
-                    "the profile is not saved: {error}. Choose a place with --profile, or use --no-profile"
-                );
-            });
+        if let Err(error) = storage::save(path, |out| Ok(serde_json::to_writer(out, &file)?)) {
+            // A chat saves after each answer, and should not repeat the warning each time.
+            self.unsaved_notice
+                .call_once(|| notice(BudgetCause::ProfileNotSaved { cause: error.to_string() }));
         }
     }
 }
 
-enum Flaw {
+/// Why a profile cannot be used.
+enum Problem {
     Unreadable(std::io::Error),
-    /// Not something that preheat wrote.
+    /// The file is not one that preheat wrote.
     Foreign,
     OtherVersion(u32),
     Damaged,
+    /// It is the profile of another model.
     Stale,
 }
 
-impl Flaw {
+impl Problem {
     /// Gives notice, and returns whether the file must be kept because it may be of value to someone.
     fn report(self, path: &Path, choice: &ProfilePath) -> bool {
         let (problem, keep) = match self {
@@ -162,21 +170,21 @@ impl Flaw {
 fn profile_folder() -> Option<PathBuf> {
     let folder = storage::cache_folder();
     if folder.is_none() {
-        tracing::warn!(
-            "there is no home folder to keep the profile in; set PREHEAT_CACHE, or use --no-profile"
-        );
+        notice(BudgetCause::NoProfileFolder);
     }
     folder
 }
 
-/// Names a model by its experts' shapes and the start of its first router, which tells two fine-tunes apart.
+/// A hash that identifies a model by its experts' shapes and the start of its first router, which tells two fine-tunes apart.
 /// Renaming, splitting or moving the files keeps it.
 fn fingerprint(files: &Files, table: &ExpertTable) -> Result<String> {
     const ROUTER_BYTES: u64 = 1024;
     let mut hash = Sha256::new();
     for layer in table.own_layers() {
         let sizes = [layer.block as u64, table.grid.per_layer as u64, layer.expert_bytes()];
-        sizes.iter().for_each(|size| hash.update(size.to_le_bytes()));
+        for size in sizes {
+            hash.update(size.to_le_bytes());
+        }
     }
     let router = |layer: &RoutedLayer| files.gguf.tensor(&format!("blk.{}.ffn_gate_inp.weight", layer.block));
     if let Some(router) = table.own_layers().iter().find_map(router) {

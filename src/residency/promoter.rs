@@ -1,61 +1,65 @@
-//! Which experts live in VRAM, and on which card. Like the host's policy it has no clock, thread or card in it,
-//! and it ranks by the same heat.
+//! Decides which experts live in VRAM, and on which card. Like the host's policy, it has no clock, thread or card
+//! in it, and it ranks experts by the same heat.
 //!
-//! An expert that missed takes a free slot, or that of one whose decayed count of uses it leads by a margin.
-//! Swaps spend a credit that grows with the bytes used, which bounds the traffic whatever the routing does.
+//! An expert that missed VRAM takes a free slot, or the slot of an expert that is clearly colder. Each such swap
+//! spends a credit that grows with the bytes that tokens use, which bounds the traffic whatever the routing does.
 
+use super::eviction::EvictionHeaps;
 use super::heat::Heat;
 use super::table::{ExpertId, Grid};
-use super::victims::Victims;
 use super::vram_slots::VramSlots;
 
-/// The lead, in uses, for which an expert displaces another.
+/// An expert displaces another only if it has this many more recent uses.
 const HYSTERESIS_USES: f64 = 1.5;
-/// In choosing a card, these count as so many uses of the expert that would leave: not being the layer's own
-/// card, and having all of the recent load.
-const GUEST_USES: f64 = 1.0;
+/// The cost of putting an expert on a card is the recent uses of the expert that it displaces, plus these two.
+/// The first is added on a card that does not run the expert's layer, since activations must travel there.
+const REMOTE_CARD_USES: f64 = 1.0;
+/// The second is added in proportion to the card's share of the recent load.
 const LOAD_USES: f64 = 1.0;
-/// Of the bytes that tokens use, the share that swaps may move.
+/// Swaps may move this share of the bytes that tokens use.
 const TRAFFIC_SHARE: f64 = 0.025;
-/// The credit at the start and at most, in experts of the largest size.
+/// The credit for swaps at the start and at most, in experts of the largest size.
 const FIRST_CREDIT: f64 = 4.0;
-const MOST_CREDIT: f64 = 256.0;
-/// What remains of the load after each batch.
+const MAX_CREDIT: f64 = 256.0;
+/// Each card's load is multiplied by this after every batch.
 const LOAD_DECAY: f64 = 0.97;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct VramSlot {
     pub card: usize,
-    /// In bytes, among the card's slots.
+    /// Bytes from the start of the card's first slot.
     pub offset: u64,
 }
 
-/// Answered by [`Promoter::vacated`] if there is an expert to demote, and then by [`Promoter::arrived`].
+/// A decision to move an expert into VRAM. It is answered by [`Promoter::vacated`] if it demotes an expert, and then
+/// by [`Promoter::arrived`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Promotion {
     pub expert: ExpertId,
     pub slot: VramSlot,
-    /// It stays usable until the slot is vacated.
+    /// The expert that has the slot now. It stays usable until the slot is vacated.
     pub demoted: Option<ExpertId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Seat {
-    None,
-    /// It missed in this batch.
-    Wished,
-    Promised,
-    Taken(VramSlot),
+enum State {
+    Absent,
+    /// It missed VRAM in this batch, and is considered for promotion at the batch's end.
+    Candidate,
+    /// Its promotion is under way.
+    Arriving,
+    Resident(VramSlot),
 }
 
 pub struct Promoter {
     slots: VramSlots,
-    seats: Vec<Seat>,
-    /// These two have an entry for each card and class.
-    free: Vec<Vec<u64>>,
-    victims: Victims,
-    wishes: Vec<ExpertId>,
-    /// By card: uses served, decayed.
+    /// The state of each expert.
+    states: Vec<State>,
+    /// The offsets of the free slots in each *pool*, which is one size class on one card.
+    free_offsets: Vec<Vec<u64>>,
+    evictable: EvictionHeaps,
+    candidates: Vec<ExpertId>,
+    /// For each card, the decayed count of the uses that it served.
     loads: Vec<f64>,
     credit_bytes: f64,
 }
@@ -65,33 +69,33 @@ impl Promoter {
     pub const BYTES_PER_EXPERT: u64 = 64;
 
     pub fn new(slots: &VramSlots) -> Self {
-        let (mut free, experts) = (Vec::new(), slots.grid.count());
+        let experts = slots.grid.count();
+        let mut free_offsets: Vec<Vec<u64>> = Vec::new();
         for counts in &slots.counts {
-            let mut end = 0;
+            let mut start = 0;
             for (&count, class) in counts.iter().zip(&slots.classes) {
-                free.push(
-                    (0..count as u64).rev().map(|index| end + index * class.slot_bytes).collect::<Vec<_>>(),
-                );
-                end += count as u64 * class.slot_bytes;
+                free_offsets
+                    .push((0..count as u64).rev().map(|index| start + index * class.slot_bytes).collect());
+                start += count as u64 * class.slot_bytes;
             }
         }
         Self {
-            seats: vec![Seat::None; experts],
-            victims: Victims::new(experts, free.iter().map(Vec::len)),
-            free,
-            wishes: Vec::with_capacity(experts),
+            states: vec![State::Absent; experts],
+            evictable: EvictionHeaps::new(experts, free_offsets.iter().map(Vec::len)),
+            free_offsets,
+            candidates: Vec::with_capacity(experts),
             loads: vec![0.0; slots.counts.len()],
-            credit_bytes: FIRST_CREDIT * largest_bytes(slots),
+            credit_bytes: FIRST_CREDIT * largest_expert_bytes(slots),
             slots: slots.clone(),
         }
     }
 
-    pub fn grid(&self) -> Grid {
+    fn grid(&self) -> Grid {
         self.slots.grid
     }
 
     pub fn slot_of(&self, expert: ExpertId) -> Option<VramSlot> {
-        if let Seat::Taken(slot) = self.seats[expert.index()] { Some(slot) } else { None }
+        if let State::Resident(slot) = self.states[expert.index()] { Some(slot) } else { None }
     }
 
     fn class_of(&self, expert: ExpertId) -> usize {
@@ -109,131 +113,161 @@ impl Promoter {
     /// Event: a batch used `expert` `uses` times.
     pub fn used(&mut self, expert: ExpertId, uses: usize) {
         self.credit_bytes += TRAFFIC_SHARE * uses as f64 * self.bytes_of(expert);
-        match self.seats[expert.index()] {
-            Seat::Taken(slot) => self.loads[slot.card] += uses as f64,
-            Seat::None => {
-                self.seats[expert.index()] = Seat::Wished;
-                self.wishes.push(expert);
+        match self.states[expert.index()] {
+            State::Resident(slot) => self.loads[slot.card] += uses as f64,
+            State::Absent => {
+                self.states[expert.index()] = State::Candidate;
+                self.candidates.push(expert);
             }
-            Seat::Wished | Seat::Promised => {}
+            State::Candidate | State::Arriving => {}
         }
     }
 
-    /// Event: a batch is over. Offers promotions to `start`, the hottest first, which says whether it takes each.
-    pub fn batch_finished<C>(
-        &mut self,
-        context: &mut C,
-        heat: impl Fn(&C) -> &Heat,
-        mut start: impl FnMut(&mut C, Promotion) -> bool,
-    ) {
-        self.credit_bytes = self.credit_bytes.min(MOST_CREDIT * largest_bytes(&self.slots));
-        self.loads.iter_mut().for_each(|load| *load *= LOAD_DECAY);
-        self.wishes.sort_unstable_by(|&a, &b| heat(context).level(a).total_cmp(&heat(context).level(b)));
-        while let Some(expert) = self.wishes.pop() {
-            self.seats[expert.index()] = Seat::None;
-            if let Some(promotion) = self.propose(expert, heat(context))
-                && start(context, promotion)
-            {
-                self.promise(promotion);
-            }
+    /// Event: a batch is over. The caller then takes promotions from [`next_promotion`](Self::next_promotion) until
+    /// there are no more.
+    pub fn batch_finished(&mut self, heat: &Heat) {
+        self.credit_bytes = self.credit_bytes.min(MAX_CREDIT * largest_expert_bytes(&self.slots));
+        for load in &mut self.loads {
+            *load *= LOAD_DECAY;
         }
+        self.candidates.sort_unstable_by(|&a, &b| heat.score(a).total_cmp(&heat.score(b)));
     }
 
-    fn propose(&mut self, expert: ExpertId, heat: &Heat) -> Option<Promotion> {
-        let (cards, all_load) =
-            (self.slots.layers[self.grid().layer_of(expert)], self.loads.iter().sum::<f64>());
-        let mut best: Option<(f64, Promotion)> = None;
+    /// Proposes a promotion for the hottest remaining candidate that deserves one. The proposal lapses unless the
+    /// caller answers with [`started`](Self::started) before it asks for the next.
+    pub fn next_promotion(&mut self, heat: &Heat) -> Option<Promotion> {
+        while let Some(expert) = self.candidates.pop() {
+            self.states[expert.index()] = State::Absent;
+            if let Some(promotion) = self.cheapest_promotion(expert, heat) {
+                return Some(promotion);
+            }
+        }
+        None
+    }
+
+    fn cheapest_promotion(&mut self, expert: ExpertId, heat: &Heat) -> Option<Promotion> {
+        let cards = self.slots.layers[self.grid().layer_of(expert)];
+        let total_load = self.loads.iter().sum::<f64>().max(1.0);
+        let mut cheapest = None;
+        let mut lowest_cost = f64::INFINITY;
         for card in (0..self.loads.len()).filter(|&card| cards.allows(card)) {
-            let pool = self.pool(card, expert);
-            let (loss, offset, demoted) = match self.free[pool].last() {
-                // Better than displacing any expert.
-                Some(&offset) => (-GUEST_USES - LOAD_USES, offset, None),
-                None if self.credit_bytes < self.bytes_of(expert) => continue,
-                None => match self.coldest(pool, heat) {
-                    Some((victim, slot)) if heat.uses(expert) >= heat.uses(victim) + HYSTERESIS_USES => {
-                        (heat.uses(victim), slot.offset, Some(victim))
-                    }
-                    _ => continue,
-                },
+            let Some(promotion) = self.promotion_to(card, expert, heat) else { continue };
+            let displaced_uses = match promotion.demoted {
+                Some(victim) => heat.uses(victim),
+                // This makes a free slot on any card at least as good as displacing an expert.
+                None => -REMOTE_CARD_USES - LOAD_USES,
             };
-            let guest = if cards.own == Some(card) { 0.0 } else { GUEST_USES };
-            let cost = loss + guest + LOAD_USES * self.loads[card] / all_load.max(1.0);
-            if best.is_none_or(|best| cost < best.0) {
-                best = Some((cost, Promotion { expert, slot: VramSlot { card, offset }, demoted }));
+            let remote_uses = if cards.own == Some(card) { 0.0 } else { REMOTE_CARD_USES };
+            let cost = displaced_uses + remote_uses + LOAD_USES * self.loads[card] / total_load;
+            if cost < lowest_cost {
+                lowest_cost = cost;
+                cheapest = Some(promotion);
             }
         }
-        best.map(|best| best.1)
+        cheapest
     }
 
-    /// A level only ever rises, so the heap is brought up to date only at its top.
-    fn coldest(&mut self, pool: usize, heat: &Heat) -> Option<(ExpertId, VramSlot)> {
+    /// A promotion into a free slot of `card`, or else into the slot of its coldest expert if that swap is worth it.
+    fn promotion_to(&mut self, card: usize, expert: ExpertId, heat: &Heat) -> Option<Promotion> {
+        if let Some(promotion) = self.promotion_to_free_slot(card, expert) {
+            return Some(promotion);
+        }
+        if self.credit_bytes < self.bytes_of(expert) {
+            return None;
+        }
+        let victim = self.coldest(self.pool(card, expert), heat)?;
+        let is_worth_it = heat.uses(expert) >= heat.uses(victim) + HYSTERESIS_USES;
+        is_worth_it.then_some(Promotion { expert, slot: self.slot_of(victim)?, demoted: Some(victim) })
+    }
+
+    fn promotion_to_free_slot(&self, card: usize, expert: ExpertId) -> Option<Promotion> {
+        let &offset = self.free_offsets[self.pool(card, expert)].last()?;
+        Some(Promotion { expert, slot: VramSlot { card, offset }, demoted: None })
+    }
+
+    /// The heaps are not updated on each use, so their scores may be stale. A score only ever rises, which makes it
+    /// enough to refresh the top entry until it is current.
+    fn coldest(&mut self, pool: usize, heat: &Heat) -> Option<ExpertId> {
         loop {
-            let (level, expert) = self.victims.coldest(pool)?;
-            if level == heat.level(expert) {
-                return Some((expert, self.slot_of(expert)?));
+            let (score, expert) = self.evictable.coldest(pool)?;
+            if score == heat.score(expert) {
+                return Some(expert);
             }
-            self.victims.remove(pool, expert);
-            self.victims.insert(pool, expert, heat.level(expert));
+            self.evictable.remove(pool, expert);
+            self.evictable.insert(pool, expert, heat.score(expert));
         }
     }
 
-    fn promise(&mut self, Promotion { expert, slot, demoted }: Promotion) {
+    /// Event: the caller has started the promotion that was last proposed.
+    pub fn started(&mut self, Promotion { expert, slot, demoted }: Promotion) {
         let pool = self.pool(slot.card, expert);
-        self.seats[expert.index()] = Seat::Promised;
-        match demoted {
-            Some(victim) => {
-                self.victims.remove(pool, victim);
-                self.credit_bytes -= self.bytes_of(expert);
-            }
-            None => _ = self.free[pool].pop(),
+        self.states[expert.index()] = State::Arriving;
+        if let Some(victim) = demoted {
+            self.evictable.remove(pool, victim);
+            self.credit_bytes -= self.bytes_of(expert);
+        } else {
+            self.free_offsets[pool].pop();
         }
     }
 
-    /// Event: the demoted expert has left the slot table.
+    /// Event: the demoted expert has left the card's slot table.
     pub fn vacated(&mut self, demoted: ExpertId) {
-        self.seats[demoted.index()] = Seat::None;
+        self.states[demoted.index()] = State::Absent;
     }
 
-    /// Event: the expert is in its slot, and in the slot table.
+    /// Event: the expert is in its slot, and in the card's slot table.
     pub fn arrived(&mut self, Promotion { expert, slot, .. }: Promotion) {
-        self.seats[expert.index()] = Seat::Taken(slot);
-        self.victims.insert(self.pool(slot.card, expert), expert, f64::NEG_INFINITY);
+        self.states[expert.index()] = State::Resident(slot);
+        self.evictable.insert(self.pool(slot.card, expert), expert, f64::NEG_INFINITY);
     }
 
-    /// Event: warmup fills the free slots with the first of `ranking` that there are slots for.
-    pub fn seat(&mut self, ranking: &[ExpertId]) -> Vec<Promotion> {
-        let (grid, cards) = (self.grid(), self.loads.len());
-        let mut room: Vec<usize> = vec![0; self.slots.classes.len()];
-        self.free.iter().zip((0..room.len()).cycle()).for_each(|(free, class)| room[class] += free.len());
-        let is_candidate = |&&expert: &&ExpertId| {
-            self.seats[expert.index()] == Seat::None && self.slots.layers[grid.layer_of(expert)].allowed != 0
-        };
-        let (chosen, others): (Vec<ExpertId>, Vec<_>) =
-            ranking.iter().filter(is_candidate).partition(|&&expert| {
-                let room = &mut room[self.class_of(expert)];
-                room.checked_sub(1).map(|left| *room = left).is_some()
-            });
+    /// Event: warmup fills the free slots with the first experts of `ranking`. The promotions count as started.
+    pub fn fill_free_slots(&mut self, ranking: &[ExpertId]) -> Vec<Promotion> {
+        let mut free_by_class = vec![0; self.slots.classes.len()];
+        for (pool, offsets) in self.free_offsets.iter().enumerate() {
+            free_by_class[pool % self.slots.classes.len()] += offsets.len();
+        }
+        let mut chosen = Vec::new();
+        let mut runners_up = Vec::new();
+        for &expert in ranking {
+            let cards = self.slots.layers[self.grid().layer_of(expert)];
+            if self.states[expert.index()] != State::Absent || cards.allowed == 0 {
+                continue;
+            }
+            let free = &mut free_by_class[self.class_of(expert)];
+            if *free > 0 {
+                *free -= 1;
+                chosen.push(expert);
+            } else {
+                runners_up.push(expert);
+            }
+        }
 
-        // Own cards first, so that no guest takes such a place. The others fill what restrictions left empty.
+        // Experts go to their own layer's card first, so that no other expert takes their place there. The
+        // runners-up fill the slots that the chosen ones are not allowed to use.
         let mut promotions = Vec::new();
-        for (experts, own_only) in [(&chosen, true), (&chosen, false), (&others, false)] {
+        for (experts, own_card_only) in [(&chosen, true), (&chosen, false), (&runners_up, false)] {
             for &expert in experts {
-                let layer = self.slots.layers[grid.layer_of(expert)];
-                let is_open = |&card: &usize| layer.allows(card) && (!own_only || layer.own == Some(card));
-                let emptiest =
-                    (0..cards).filter(is_open).max_by_key(|&card| self.free[self.pool(card, expert)].len());
-                if let Some(card) = emptiest.filter(|_| self.seats[expert.index()] == Seat::None)
-                    && let Some(&offset) = self.free[self.pool(card, expert)].last()
+                if self.states[expert.index()] == State::Absent
+                    && let Some(promotion) = self.promotion_to_emptiest_card(expert, own_card_only)
                 {
-                    promotions.push(Promotion { expert, slot: VramSlot { card, offset }, demoted: None });
-                    self.promise(promotions[promotions.len() - 1]);
+                    self.started(promotion);
+                    promotions.push(promotion);
                 }
             }
         }
         promotions
     }
+
+    fn promotion_to_emptiest_card(&self, expert: ExpertId, own_card_only: bool) -> Option<Promotion> {
+        let cards = self.slots.layers[self.grid().layer_of(expert)];
+        let card = (0..self.loads.len())
+            .filter(|&card| cards.allows(card) && (!own_card_only || cards.own == Some(card)))
+            .max_by_key(|&card| self.free_offsets[self.pool(card, expert)].len())?;
+        self.promotion_to_free_slot(card, expert)
+    }
 }
 
-fn largest_bytes(slots: &VramSlots) -> f64 {
+fn largest_expert_bytes(slots: &VramSlots) -> f64 {
     slots.classes.last().map_or(0.0, |class| class.expert_bytes as f64)
 }

@@ -1,19 +1,20 @@
-//! How a budget becomes slots. Experts differ in size between layers, so slots come in size classes.
+//! How a budget of host memory becomes slots. Experts differ in size between layers, so slots come in size classes.
 
 use super::table::{ExpertTable, Grid};
-use crate::ledger::PAGE_BYTES;
+use crate::storage;
 
-/// One expert in use, and one in flight.
+/// The pager needs one slot for the expert in use, and one for the expert being read.
 const FEWEST_SLOTS: usize = 2;
-/// A class with fewer slots than this could hardly keep anything hot, and joins its neighbour.
+/// A class with fewer slots than this could hardly keep anything hot, and is merged with its neighbour.
 const USEFUL_SLOTS: usize = 16;
 
+/// Slots of one size, and the routed layers whose experts use them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SizeClass {
     pub layers: Vec<usize>,
-    /// Of its largest expert.
+    /// The size of its largest expert.
     pub expert_bytes: u64,
-    /// With room to align each matrix for a direct read.
+    /// The size of a slot, which has room to align each matrix for a direct read.
     pub slot_bytes: u64,
     pub slots: usize,
 }
@@ -26,18 +27,19 @@ pub struct Slots {
 }
 
 impl Slots {
-    /// The least that the experts can run in.
+    /// The fewest bytes of slots with which the model can run.
     pub fn smallest_budget(table: &ExpertTable) -> u64 {
         let largest = table.layers.iter().map(|layer| layer.expert_bytes()).max().unwrap_or(0);
         table.total_bytes().min(FEWEST_SLOTS as u64 * largest)
     }
 
-    /// Gives each class the same share of its experts, within a budget of at least the smallest.
+    /// Gives each class slots for the same share of its experts. The budget must be at least
+    /// [`smallest_budget`](Self::smallest_budget).
     pub fn new(table: &ExpertTable, budget_bytes: u64) -> Self {
         let class_of = |(layer, sizes): (usize, [u64; 3])| SizeClass {
             layers: vec![layer],
             expert_bytes: sizes.iter().sum(),
-            slot_bytes: sizes.iter().map(|bytes| bytes.next_multiple_of(PAGE_BYTES) + PAGE_BYTES).sum(),
+            slot_bytes: sizes.into_iter().map(storage::window_capacity).sum(),
             slots: 0,
         };
         let classes = table.layers.iter().map(|layer| layer.matrix_bytes()).enumerate().map(class_of);
@@ -56,31 +58,31 @@ impl Slots {
         classes.dedup_by(|later, earlier| {
             let same = later.expert_bytes == earlier.expert_bytes;
             if same {
-                earlier.absorb(later);
+                earlier.merge(later);
             }
             same
         });
         let mut plan = Self { grid, classes };
         loop {
-            plan.share_out(budget_bytes);
-            let starved = |class: &SizeClass| class.slots < USEFUL_SLOTS.min(plan.experts_in(class));
-            match plan.classes.iter().position(starved) {
+            plan.divide_budget(budget_bytes);
+            let is_too_small = |class: &SizeClass| class.slots < USEFUL_SLOTS.min(plan.experts_in(class));
+            match plan.classes.iter().position(is_too_small) {
                 Some(index) if plan.classes.len() > 1 => {
                     let smaller = index.min(plan.classes.len() - 2);
                     let mut class = plan.classes.remove(smaller);
-                    plan.classes[smaller].absorb(&mut class);
+                    plan.classes[smaller].merge(&mut class);
                 }
                 _ => return plan,
             }
         }
     }
 
-    fn share_out(&mut self, budget_bytes: u64) {
+    fn divide_budget(&mut self, budget_bytes: u64) {
         let per_layer = self.grid.per_layer;
         let bytes_of =
             |class: &SizeClass| u128::from(class.expert_bytes) * (class.layers.len() * per_layer) as u128;
-        let (mut wanted, mut left): (u128, u128) =
-            (self.classes.iter().map(bytes_of).sum(), budget_bytes.into());
+        let mut wanted: u128 = self.classes.iter().map(bytes_of).sum();
+        let mut left = u128::from(budget_bytes);
         // What rounding leaves over in one class goes to the next, which has smaller experts.
         for class in self.classes.iter_mut().rev() {
             let experts = (class.layers.len() * per_layer) as u128;
@@ -102,7 +104,7 @@ impl Slots {
         self.count() == self.grid.count()
     }
 
-    /// What the experts in the slots take at most.
+    /// The most bytes that the experts in the slots can have, without the slots' padding.
     pub fn expert_bytes(&self) -> u64 {
         self.classes.iter().map(|class| class.slots as u64 * class.expert_bytes).sum()
     }
@@ -111,14 +113,16 @@ impl Slots {
     pub fn class_by_layer(&self) -> Vec<usize> {
         let mut indices = vec![0; self.grid.layers];
         for (index, class) in self.classes.iter().enumerate() {
-            class.layers.iter().for_each(|&layer| indices[layer] = index);
+            for &layer in &class.layers {
+                indices[layer] = index;
+            }
         }
         indices
     }
 }
 
 impl SizeClass {
-    fn absorb(&mut self, other: &mut Self) {
+    fn merge(&mut self, other: &mut Self) {
         self.layers.append(&mut other.layers);
         self.expert_bytes = self.expert_bytes.max(other.expert_bytes);
         self.slot_bytes = self.slot_bytes.max(other.slot_bytes);
@@ -145,6 +149,7 @@ mod tests {
             let plan = Slots::from_classes(grid, sizes.iter().enumerate().map(class).collect(), budget);
             prop_assert!(plan.expert_bytes() <= budget);
             prop_assert_eq!(plan.holds_all(), budget >= total);
+            prop_assert_eq!(plan.class_by_layer().len(), sizes.len());
             for (layer, class) in plan.class_by_layer().into_iter().enumerate() {
                 prop_assert!(plan.classes[class].slots >= 2 && plan.classes[class].expert_bytes >= sizes[layer]);
             }

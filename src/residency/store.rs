@@ -1,4 +1,4 @@
-//! The memory behind the slots: the mapped file, or an arena of our own.
+//! The memory behind the host's slots: the mapped file, or an arena of our own.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -6,144 +6,154 @@ use std::sync::Arc;
 use super::policy::Slot;
 use super::slots::Slots;
 use crate::backend::Gated;
-use crate::backend::gpu::{self, Card, PageLock};
+use crate::backend::gpu::PageLock;
 use crate::error::Result;
 use crate::gguf::Extent;
-use crate::ledger::{Block, Item, Ledger};
-use crate::storage::{self, Mapping, Target, Transfer, window_of};
-
-/// An arena is page-locked in parts, so that a refusal leaves the earlier ones locked.
-const FEWEST_LOCKS: usize = 8;
-const LARGEST_LOCK_BYTES: usize = 1 << 30;
+use crate::ledger::{Item, Ledger};
+use crate::os::{self, Allocation, IoBuffer};
+use crate::storage::{Destination, Mapping, ReadRequest, window_of};
 
 pub enum Store {
-    /// A slot is only the right to keep an expert mapped.
+    /// The mapped file. A slot has no memory of its own here: it is the right to keep one expert's pages resident.
     PageCache(Arc<Mapping>),
     Pinned(Arena),
 }
 
+/// One allocation, divided into slots. A slot holds the aligned window of each of an expert's matrices, one after
+/// another.
 pub struct Arena {
-    /// Only `start` reaches it, since reads write to some slots while compute borrows others.
-    _memory: Block<u8>,
-    start: *mut u8,
-    /// Where each slot begins, and then where the last ends.
-    offsets: Vec<usize>,
+    pub(super) allocation: Arc<Allocation>,
+    /// Each slot's memory, or `None` while a read owns it. The arena of a dry set-up has no buffers.
+    pub(super) buffers: Vec<Option<IoBuffer>>,
+    /// Where each slot begins, and then where the last one ends.
+    pub(super) offsets: Vec<usize>,
+    /// The first slots may be page-locked for the cards.
+    pub(super) page_locks: Vec<PageLock>,
 }
-
-// SAFETY: `start` points into memory that the arena owns.
-unsafe impl Send for Arena {}
 
 impl Arena {
     pub fn new(slots: &Slots, ledger: &mut Ledger) -> Result<Self> {
         let mut offsets = vec![0];
+        let mut end = 0;
         for class in &slots.classes {
-            let start = offsets[offsets.len() - 1];
-            offsets.extend((1..=class.slots).map(|count| start + count * class.slot_bytes as usize));
+            for _ in 0..class.slots {
+                end += class.slot_bytes as usize;
+                offsets.push(end);
+            }
         }
-        let bytes = offsets[offsets.len() - 1];
-        let mut memory = ledger.allocate_padded(Item::Experts, bytes, bytes as u64 - slots.expert_bytes())?;
-        Ok(Self { start: memory.as_mut_ptr(), _memory: memory, offsets })
+        let padding_bytes = end as u64 - slots.expert_bytes();
+        let mut rest = IoBuffer::new(ledger.allocate_padded::<u8>(Item::Experts, end, padding_bytes)?);
+        let mut buffers = Vec::new();
+        if !ledger.is_dry() {
+            buffers.extend(offsets.windows(2).map(|slot| Some(rest.split_to(slot[1] - slot[0]))));
+        }
+        Ok(Self { allocation: Arc::new(rest.allocation().clone()), buffers, offsets, page_locks: Vec::new() })
     }
 
-    /// Each matrix with the address of its window. The windows follow each other in the slot.
-    fn windows(&self, extents: Gated<Extent>, slot: Slot) -> Gated<(Extent, *mut u8)> {
-        let mut end = self.offsets[slot.0 as usize];
-        let windows = extents.map(|extent| {
-            let start = end;
-            end += window_of(extent).bytes as usize;
-            (extent, self.start.wrapping_add(start))
-        });
-        assert!(end <= self.offsets[slot.0 as usize + 1]);
-        windows
+    fn buffer(&self, slot: Slot) -> &[u8] {
+        self.buffers[slot.0 as usize].as_ref().expect("a slot is not used while it is being read into")
     }
 }
 
+/// Where each matrix of an expert lies within its slot.
+fn matrix_ranges(extents: Gated<Extent>) -> Gated<Range<usize>> {
+    let mut window_start = 0;
+    extents.map(|extent| {
+        let window = window_of(extent);
+        let start = window_start + (extent.offset - window.offset) as usize;
+        window_start += window.bytes as usize;
+        start..start + extent.bytes as usize
+    })
+}
+
 impl Store {
-    /// How to bring an expert into a slot. With `adopt`, an arena takes it from the page cache.
-    pub fn transfers(&self, extents: Gated<Extent>, slot: Slot, adopt: bool) -> [Transfer; 3] {
-        match self {
-            Self::PageCache(_) => extents.map(|extent| Transfer { extent, target: Target::PageCache }),
-            Self::Pinned(arena) => arena
-                .windows(extents, slot)
-                .map(|(extent, window)| Transfer { extent, target: Target::Memory { window, adopt } }),
-        }
-        .into_array()
+    pub fn is_arena(&self) -> bool {
+        matches!(self, Self::Pinned(_))
     }
 
-    /// Where the expert in `slot` lies. Only an arena's memory may be written to.
+    /// The read that brings an expert into `slot`. It owns the slot's memory until [`put_back`](Self::put_back).
+    /// With `adopt`, an arena copies the expert from the page cache instead of reading it directly.
+    pub fn read_request(&mut self, extents: Gated<Extent>, slot: Slot, adopt: bool) -> ReadRequest {
+        let destination = match self {
+            Self::PageCache(_) => Destination::PageCache,
+            Self::Pinned(arena) => {
+                let buffer = arena.buffers[slot.0 as usize].take().expect("a slot has one read at a time");
+                Destination::Buffer { buffer, adopt }
+            }
+        };
+        ReadRequest::new(&extents.into_array(), destination)
+    }
+
+    /// Takes back the memory of a slot whose read has ended.
+    pub fn put_back(&mut self, buffer: Option<IoBuffer>) {
+        if let Self::Pinned(arena) = self
+            && let Some(buffer) = buffer
+        {
+            let slot = arena.offsets.partition_point(|&offset| offset < buffer.offset());
+            arena.buffers[slot] = Some(buffer);
+        }
+    }
+
+    /// The matrices of the expert that has been read into `slot`.
+    pub fn bytes(&self, extents: Gated<Extent>, slot: Slot) -> Gated<&[u8]> {
+        match self {
+            Self::PageCache(mapping) => extents.map(|extent| mapping.bytes(extent)),
+            Self::Pinned(arena) => matrix_ranges(extents).map(|range| &arena.buffer(slot)[range]),
+        }
+    }
+
+    /// The same as raw memory, for a copy to or from a card. Only an arena's memory may be written to.
     pub fn memory(&self, extents: Gated<Extent>, slot: Slot) -> Gated<*mut [u8]> {
         match self {
             Self::PageCache(mapping) => {
                 extents.map(|extent| std::ptr::from_ref(mapping.bytes(extent)).cast_mut())
             }
-            Self::Pinned(arena) => arena.windows(extents, slot).map(|(extent, window)| {
-                let skip = (extent.offset - window_of(extent).offset) as usize;
-                std::ptr::slice_from_raw_parts_mut(window.wrapping_add(skip), extent.bytes as usize)
-            }),
-        }
-    }
-
-    /// # Safety
-    /// No read into `slot` may be under way while the result lives.
-    pub unsafe fn bytes(&self, extents: Gated<Extent>, slot: Slot) -> Gated<&[u8]> {
-        // SAFETY: the memory is the store's, and the caller rules out writers.
-        self.memory(extents, slot).map(|memory| unsafe { &*memory })
-    }
-
-    /// Page-locks an arena for the cards, in chunks of whole slots and for as far as the driver allows. Returns
-    /// the locks and the addresses that they cover.
-    ///
-    /// # Safety
-    /// The store must outlive the locks.
-    pub unsafe fn page_lock(&self, card: &Card) -> (Vec<PageLock>, Range<usize>) {
-        let Self::Pinned(Arena { start, offsets, .. }) = self else { return (Vec::new(), 0..0) };
-        let (total, mut locks, mut done) = (offsets[offsets.len() - 1], Vec::new(), 0);
-        let chunk_bytes = total.div_ceil(FEWEST_LOCKS).min(LARGEST_LOCK_BYTES);
-        while done < total {
-            let end = offsets[offsets.partition_point(|&offset| offset < total.min(done + chunk_bytes))];
-            let chunk = std::ptr::slice_from_raw_parts_mut(start.wrapping_add(done), end - done);
-            // SAFETY: the caller keeps the memory, and a copy stays within a slot.
-            let Some(lock) = (unsafe { gpu::page_lock(card, chunk) }) else { break };
-            locks.push(lock);
-            done = end;
-        }
-        (locks, start.addr()..start.addr() + done)
-    }
-
-    pub fn evict(&self, extents: Gated<Extent>) {
-        if let Self::PageCache(mapping) = self {
-            extents.map(|extent| mapping.evict(extent));
-        }
-    }
-
-    /// Asks the kernel whether the expert that was put in `slot` is in memory. `None` if it will not say.
-    ///
-    /// # Safety
-    /// No read into `slot` may be under way.
-    pub unsafe fn is_resident(&self, extents: Gated<Extent>, slot: Slot) -> Option<bool> {
-        match self {
-            Self::PageCache(mapping) => extents
-                .into_array()
-                .into_iter()
-                .try_fold(true, |all, extent| Some(all && mapping.is_resident(extent)?)),
-            Self::Pinned(_) => {
-                // SAFETY: the caller's promise is the same.
-                Some(unsafe { self.bytes(extents, slot) }.into_array().into_iter().all(storage::is_in_memory))
+            Self::Pinned(arena) => {
+                let index = slot.0 as usize;
+                let slot_start = arena.allocation.as_ptr().cast::<u8>().wrapping_add(arena.offsets[index]);
+                matrix_ranges(extents).map(|range| {
+                    assert!(arena.offsets[index] + range.end <= arena.offsets[index + 1]);
+                    std::ptr::slice_from_raw_parts_mut(slot_start.wrapping_add(range.start), range.len())
+                })
             }
         }
     }
 
-    /// The memory to lock, so that the store stays in RAM.
-    ///
-    /// # Safety
-    /// No read may be under way while the result lives.
-    pub unsafe fn regions(&self) -> Vec<&[u8]> {
+    /// A handle that keeps all of the store's memory mapped, for a copy that may outlast the store.
+    pub fn owner(&self) -> Arc<dyn Send + Sync> {
         match self {
-            Self::PageCache(mapping) => mapping.regions().collect(),
-            // SAFETY: that is the arena's memory, and the caller rules out writers.
-            Self::Pinned(arena) => vec![unsafe {
-                std::slice::from_raw_parts(arena.start, arena.offsets[arena.offsets.len() - 1])
-            }],
+            Self::PageCache(mapping) => mapping.clone(),
+            Self::Pinned(arena) => arena.allocation.clone(),
+        }
+    }
+
+    /// Gives the pages of an evicted expert back to the system. An arena keeps them for the slot's next expert.
+    pub fn evict(&self, extents: Gated<Extent>) {
+        if let Self::PageCache(mapping) = self {
+            for extent in extents.into_array() {
+                mapping.evict(extent);
+            }
+        }
+    }
+
+    /// Asks the kernel whether the expert that was read into `slot` is still in memory. `None` if it will not say.
+    pub fn is_resident(&self, extents: Gated<Extent>, slot: Slot) -> Option<bool> {
+        let Self::PageCache(mapping) = self else {
+            return Some(self.bytes(extents, slot).into_array().into_iter().all(os::is_in_memory));
+        };
+        for extent in extents.into_array() {
+            if !mapping.is_resident(extent)? {
+                return Some(false);
+            }
+        }
+        Some(true)
+    }
+
+    /// The memory to lock, so that the store stays in RAM.
+    pub fn regions(&self) -> Vec<*const [u8]> {
+        match self {
+            Self::PageCache(mapping) => mapping.regions().map(std::ptr::from_ref).collect(),
+            Self::Pinned(arena) => vec![arena.allocation.as_ptr().cast_const()],
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Where in the files each expert lies. It comes from tensor names alone, whatever the architecture.
+//! Where in the files each expert lies. The table is built from tensor names alone, whatever the architecture.
 
 use crate::backend::{Gated, MatrixShape};
 use crate::error::{Result, fail};
@@ -8,7 +8,7 @@ use crate::gguf::{Extent, Gguf, Tensor};
 const MAX_EXPERTS_PER_LAYER: u64 = 1 << 16;
 pub const MAX_EXPERTS: usize = 1 << 22;
 
-/// An expert's place among all of a model's, layer by layer.
+/// An expert's number among all of a model's experts, counted layer by layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ExpertId(pub u32);
 
@@ -18,7 +18,7 @@ impl ExpertId {
     }
 }
 
-/// How many experts there are. Layers are the routed ones only.
+/// How many experts a model has, and how many each token uses. Only routed layers count as layers here.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Grid {
     pub layers: usize,
@@ -53,9 +53,9 @@ pub struct RoutedLayer {
     /// The `N` of `blk.N`.
     pub block: usize,
     pub matrices: Gated<MatrixShape>,
-    /// The tensors that hold them: two if gate and up are fused.
+    /// The names of the tensors that hold the matrices. There are only two if gate and up are fused.
     pub tensors: Vec<String>,
-    /// The first expert's matrices, and the bytes from each to the next expert's.
+    /// For each matrix, where the first expert's lies, and the stride in bytes to the next expert's.
     first: Gated<(Extent, u64)>,
 }
 
@@ -73,24 +73,24 @@ impl RoutedLayer {
 pub struct ExpertTable {
     pub grid: Grid,
     pub layers: Vec<RoutedLayer>,
-    /// How many of the last of them belong to the MTP block: one at most.
+    /// 1 if the last of the layers is that of the MTP block, and otherwise 0.
     pub draft_layers: usize,
 }
 
 impl ExpertTable {
-    /// The experts of the model's own layers.
+    /// Lists the experts of the model's own layers, without any MTP block.
     pub fn read(gguf: &Gguf) -> Result<Self> {
         Self::of_blocks(gguf, gguf.first_draft_block()?.unwrap_or(usize::MAX))
     }
 
-    /// With those of its first MTP block too.
+    /// Lists those of the model's first MTP block as well.
     pub fn read_with_draft(gguf: &Gguf) -> Result<Self> {
         let Some(block) = gguf.first_draft_block()? else { return Self::read(gguf) };
         let table = Self::of_blocks(gguf, block + 1)?;
         Ok(Self { draft_layers: table.layers.iter().filter(|layer| layer.block == block).count(), ..table })
     }
 
-    /// Without the draft's.
+    /// The routed layers without that of the MTP block.
     pub fn own_layers(&self) -> &[RoutedLayer] {
         &self.layers[..self.layers.len() - self.draft_layers]
     }
@@ -138,10 +138,15 @@ impl ExpertTable {
 
     /// Whether `test` holds for all of an expert, or `None` if it cannot tell for some part.
     pub fn all_of(&self, expert: ExpertId, test: impl Fn(Extent) -> Option<bool>) -> Option<bool> {
-        self.extents(expert).into_array().into_iter().try_fold(true, |all, extent| Some(all && test(extent)?))
+        for extent in self.extents(expert).into_array() {
+            if !test(extent)? {
+                return Some(false);
+            }
+        }
+        Some(true)
     }
 
-    /// How people are told of an expert.
+    /// Names an expert in a message.
     pub fn describe(&self, expert: ExpertId) -> String {
         format!("expert {} of layer {}", self.grid.index_in_layer(expert), self.layer_of(expert).block)
     }
@@ -170,7 +175,8 @@ fn routed_layer(gguf: &Gguf, block: usize, down: &Tensor, experts: u64) -> Resul
         }
         Ok(tensor)
     };
-    // Each matrix as its tensor and, of the matrices that an expert has there, its place and their number.
+    // Each matrix is given as (tensor, position, count). An expert has `count` matrices in that tensor, which is 2
+    // if gate and up are fused, and this matrix is the one at `position`.
     let parts = match (find("gate_up", 2 * inner)?, find("gate", inner)?, find("up", inner)?) {
         (Some(fused), None, None) => Gated { gate: (fused, 0, 2), up: (fused, 1, 2), down: (down, 0, 1) },
         (None, Some(gate), Some(up)) => Gated { gate: (gate, 0, 1), up: (up, 0, 1), down: (down, 0, 1) },
@@ -181,14 +187,14 @@ fn routed_layer(gguf: &Gguf, block: usize, down: &Tensor, experts: u64) -> Resul
     };
     let mut tensors = parts.into_array().map(|(tensor, ..)| tensor.name.clone()).to_vec();
     tensors.dedup();
-    let matrices = parts.map(|(tensor, _, sharing)| MatrixShape {
+    let matrices = parts.map(|(tensor, _, count)| MatrixShape {
         kind: tensor.kind,
         width: tensor.shape[0] as usize,
-        rows: (tensor.shape[1] / sharing) as usize,
+        rows: (tensor.shape[1] / count) as usize,
     });
-    let first = parts.map(|(tensor, place, sharing)| {
+    let first = parts.map(|(tensor, position, count)| {
         let stride = tensor.extent.bytes / experts;
-        (tensor.extent.part(place * stride / sharing, stride / sharing), stride)
+        (tensor.extent.part(position * stride / count, stride / count), stride)
     });
     Ok(RoutedLayer { block, matrices, tensors, first })
 }

@@ -1,15 +1,17 @@
 //! Carries out promotions, between batches and without ever waiting for one.
 //!
-//! A promotion holds the expert's host copy while a courier uploads it, and the slot table changes only when the
-//! courier reports. Where RAM is short the tiers are exclusive: an expert that arrives gives up its host copy,
-//! and one that is demoted is first copied back, if the host has a colder one to make room.
+//! While a card's upload worker copies an expert, the expert keeps its host slot. The card's slot table changes
+//! only when the worker reports that the copy has ended.
+//!
+//! If RAM cannot hold all experts, the tiers are *exclusive*: an expert that arrives in VRAM gives up its host slot,
+//! and one that is demoted is first downloaded, provided that the host has a free slot or a colder expert.
 
-use super::policy::Policy;
+use super::policy::{Policy, Slot};
 use super::promoter::{Promoter, Promotion, VramSlot};
 use super::store::Store;
 use super::table::{ExpertId, ExpertTable};
 use super::vram_slots::VramSlots;
-use crate::backend::gpu::{Gpu, MAX_UPLOAD_JOBS, PageLock, UploadJob, UploadWorker};
+use crate::backend::gpu::{Gpu, MAX_UPLOAD_JOBS, UploadJob, UploadWorker};
 use crate::error::Result;
 use crate::settings::MAX_GPUS;
 
@@ -20,151 +22,157 @@ pub struct Host<'a> {
     pub table: &'a ExpertTable,
 }
 
-/// Running totals, by card.
+/// Running totals for each card.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct VramTally {
-    /// Choices of an expert that the card held.
+pub struct VramStats {
+    /// How often a token chose an expert that the card held.
     pub uses: [u64; MAX_GPUS],
     pub promotions: [u64; MAX_GPUS],
 }
 
 pub struct Vram {
     pub promoter: Promoter,
-    pub tally: VramTally,
-    moves: Moves,
-    /// After the couriers, which copy from what they lock.
-    _locks: Vec<PageLock>,
+    pub stats: VramStats,
+    /// One for each card.
+    queues: Vec<JobQueue>,
+    is_exclusive: bool,
 }
 
-struct Moves {
-    /// By card, with its promotions under way.
-    couriers: Vec<(Option<UploadWorker>, Vec<Promotion>)>,
-    exclusive: bool,
+/// One card's upload worker, and the promotions for which it has a job.
+struct JobQueue {
+    /// `None` if the card has no slots.
+    worker: Option<UploadWorker>,
+    /// The job of a promotion that still names a demoted expert is that expert's download.
+    in_flight: Vec<Promotion>,
 }
 
 impl Vram {
-    pub fn new(slots: &VramSlots, store: &Store, gpus: &mut [Gpu], exclusive: bool) -> Result<Self> {
-        let card = gpus.iter().filter(|gpu| gpu.takes_experts()).find_map(Gpu::card);
-        // SAFETY: the pager drops this before its store.
-        let (locks, locked) = card.map_or((Vec::new(), 0..0), |card| unsafe { store.page_lock(card) });
-        let courier = |gpu: &mut Gpu| {
-            Ok((gpu.start_upload_worker(locked.clone())?, Vec::with_capacity(MAX_UPLOAD_JOBS)))
-        };
-        let moves = Moves { couriers: gpus.iter_mut().map(courier).collect::<Result<_>>()?, exclusive };
-        Ok(Self { promoter: Promoter::new(slots), tally: VramTally::default(), moves, _locks: locks })
+    pub fn new(slots: &VramSlots, gpus: &mut [Gpu], is_exclusive: bool) -> Result<Self> {
+        let mut queues = Vec::new();
+        for gpu in gpus {
+            let worker = gpu.start_upload_worker(0..0)?;
+            queues.push(JobQueue { worker, in_flight: Vec::with_capacity(MAX_UPLOAD_JOBS) });
+        }
+        let promoter = Promoter::new(slots);
+        Ok(Self { promoter, stats: VramStats::default(), queues, is_exclusive })
     }
 
     pub fn is_exclusive(&self) -> bool {
-        self.moves.exclusive
+        self.is_exclusive
     }
 
-    /// A batch used `expert` `uses` times.
+    /// Event: a batch used `expert` `uses` times.
     pub fn used(&mut self, expert: ExpertId, uses: usize) {
         self.promoter.used(expert, uses);
-        self.promoter.slot_of(expert).into_iter().for_each(|slot| self.tally.uses[slot.card] += uses as u64);
+        if let Some(slot) = self.promoter.slot_of(expert) {
+            self.stats.uses[slot.card] += uses as u64;
+        }
     }
 
-    /// Takes in what the couriers have done, and sends them out again.
+    /// Applies the jobs that have finished, and starts the promotions that the last batch has earned.
     pub fn advance(&mut self, mut host: Host, gpus: &mut [Gpu]) -> Result<()> {
-        let Self { promoter, moves, tally, .. } = self;
         for (card, gpu) in gpus.iter_mut().enumerate() {
-            while let Some((tag, result)) = moves.couriers[card].0.as_ref().and_then(UploadWorker::report) {
-                result?;
-                let under_way = &mut moves.couriers[card].1;
-                let at = under_way.iter().position(|each| each.expert.0 == tag).expect("it was sent");
-                let promotion = under_way.swap_remove(at);
-                if let Some(demoted) = promotion.demoted {
-                    host.policy.taken_in(demoted);
-                    promoter.vacated(demoted);
-                    moves.upload(&host, gpu, promotion)?;
-                } else {
-                    gpu.set_slot(promotion.expert.index(), Some(promotion.slot.offset))?;
-                    promoter.arrived(promotion);
-                    host.policy.let_go(promotion.expert, moves.exclusive);
-                    tally.promotions[card] += 1;
+            while let Some(promotion) = self.queues[card].next_finished()? {
+                self.job_finished(&mut host, gpu, promotion)?;
+            }
+        }
+        self.promoter.batch_finished(host.policy.heat());
+        while let Some(promotion) = self.promoter.next_promotion(host.policy.heat()) {
+            let card = promotion.slot.card;
+            if self.queues[card].in_flight.len() < MAX_UPLOAD_JOBS
+                && host.policy.begin_upload(promotion.expert)
+            {
+                self.promoter.started(promotion);
+                if !self.start_download(&mut host, &gpus[card], promotion) {
+                    self.start_upload(&host, &mut gpus[card], promotion)?;
                 }
             }
         }
-
-        let (mut vacated, mut count, mut result) = ([ExpertId(0); MAX_GPUS * MAX_UPLOAD_JOBS], 0, Ok(()));
-        promoter.batch_finished(
-            &mut host,
-            |host| host.policy.heat(),
-            |host, promotion| {
-                let card = promotion.slot.card;
-                if result.is_err()
-                    || moves.couriers[card].1.len() == MAX_UPLOAD_JOBS
-                    || !host.policy.hold(promotion.expert)
-                {
-                    return false;
-                }
-                if !moves.copy_back(host, &gpus[card], promotion) {
-                    result = moves.upload(host, &mut gpus[card], promotion);
-                    promotion
-                        .demoted
-                        .into_iter()
-                        .for_each(|demoted| (vacated[count], count) = (demoted, count + 1));
-                }
-                true
-            },
-        );
-        vacated[..count].iter().for_each(|&demoted| promoter.vacated(demoted));
-        result
-    }
-}
-
-impl Moves {
-    /// Starts saving the demoted expert to the host, if that is possible and worth it.
-    fn copy_back(&mut self, host: &mut Host, gpu: &Gpu, promotion: Promotion) -> bool {
-        let wanted = promotion.demoted.filter(|_| self.exclusive && matches!(host.store, Store::Pinned(_)));
-        let Some((demoted, slot)) = wanted.and_then(|demoted| Some((demoted, host.policy.take_in(demoted)?)))
-        else {
-            return false;
-        };
-        let memory = host.store.memory(host.table.extents(demoted), slot);
-        self.send(
-            promotion,
-            errand_matrices(host.table, gpu, demoted, promotion.slot, memory.into_array()),
-            false,
-        );
-        true
-    }
-
-    /// Takes the demoted expert out of the slot table, and starts the upload of the held one.
-    fn upload(
-        &mut self,
-        host: &Host,
-        gpu: &mut Gpu,
-        promotion @ Promotion { expert, slot, demoted }: Promotion,
-    ) -> Result<()> {
-        demoted.map_or(Ok(()), |demoted| gpu.set_slot(demoted.index(), None))?;
-        let held = host.policy.resident_slot(expert).expect("it is held");
-        let memory = host.store.memory(host.table.extents(expert), held);
-        self.send(
-            Promotion { demoted: None, ..promotion },
-            errand_matrices(host.table, gpu, expert, slot, memory.into_array()),
-            true,
-        );
         Ok(())
     }
 
-    fn send(&mut self, promotion: Promotion, matrices: [(*mut [u8], u64); 3], to_card: bool) {
-        let (courier, under_way) = &mut self.couriers[promotion.slot.card];
-        under_way.push(promotion);
-        let errand = UploadJob { tag: promotion.expert.0, matrices, to_card };
-        // SAFETY: the policy gives the host slot to no other expert until it is let go or taken in, and only an
-        // arena's slot, which nothing reads before then, is ever written to.
-        unsafe { courier.as_ref().expect("a card with slots has a courier").send(errand) };
+    fn job_finished(&mut self, host: &mut Host, gpu: &mut Gpu, promotion: Promotion) -> Result<()> {
+        let Promotion { expert, slot, demoted } = promotion;
+        if let Some(demoted) = demoted {
+            host.policy.download_finished(demoted);
+            return self.start_upload(host, gpu, promotion);
+        }
+        gpu.set_slot(expert.index(), Some(slot.offset))?;
+        self.promoter.arrived(promotion);
+        host.policy.upload_finished(expert);
+        if self.is_exclusive {
+            host.policy.evict(expert);
+        }
+        self.stats.promotions[slot.card] += 1;
+        Ok(())
+    }
+
+    /// Starts saving the demoted expert to the host, if that is possible and worth it. Returns whether it did.
+    fn start_download(&mut self, host: &mut Host, gpu: &Gpu, promotion: Promotion) -> bool {
+        if self.is_exclusive
+            && host.store.is_arena()
+            && let Some(demoted) = promotion.demoted
+            && let Some(host_slot) = host.policy.begin_download(demoted)
+        {
+            let matrices = job_matrices(host, gpu, demoted, host_slot, promotion.slot);
+            self.queues[promotion.slot.card].submit(host.store, promotion, matrices, false);
+            return true;
+        }
+        false
+    }
+
+    /// Takes the demoted expert out of the card's slot table, and starts uploading the promoted one.
+    fn start_upload(&mut self, host: &Host, gpu: &mut Gpu, promotion: Promotion) -> Result<()> {
+        let Promotion { expert, slot, demoted } = promotion;
+        if let Some(demoted) = demoted {
+            gpu.set_slot(demoted.index(), None)?;
+            self.promoter.vacated(demoted);
+        }
+        let host_slot = host.policy.resident_slot(expert).expect("it keeps its slot during the upload");
+        let matrices = job_matrices(host, gpu, expert, host_slot, slot);
+        self.queues[slot.card].submit(host.store, Promotion { demoted: None, ..promotion }, matrices, true);
+        Ok(())
     }
 }
 
-fn errand_matrices(
-    table: &ExpertTable,
+impl JobQueue {
+    fn submit(
+        &mut self,
+        store: &Store,
+        promotion: Promotion,
+        matrices: [(*mut [u8], u64); 3],
+        to_card: bool,
+    ) {
+        self.in_flight.push(promotion);
+        let worker = self.worker.as_ref().expect("a card with slots has an upload worker");
+        // SAFETY: the matrices lie in the store's memory, which its owner keeps mapped. The policy gives the host slot
+        // to no other expert until it is told that the copy has finished.
+        // A download writes only to an arena's slot, which nothing reads before then.
+        unsafe { worker.submit(UploadJob { tag: promotion.expert.0, matrices, to_card }, store.owner()) };
+    }
+
+    /// A promotion whose job has finished, if there is one. It does not block.
+    fn next_finished(&mut self) -> Result<Option<Promotion>> {
+        let Some((tag, result)) = self.worker.as_ref().and_then(UploadWorker::report) else {
+            return Ok(None);
+        };
+        result?;
+        let position = self.in_flight.iter().position(|promotion| promotion.expert.0 == tag);
+        Ok(Some(
+            self.in_flight.swap_remove(position.expect("a worker reports only the jobs that it was given")),
+        ))
+    }
+}
+
+/// Pairs the host memory of each of an expert's matrices with its address on the card.
+fn job_matrices(
+    host: &Host,
     gpu: &Gpu,
     expert: ExpertId,
+    host_slot: Slot,
     slot: VramSlot,
-    memory: [*mut [u8]; 3],
 ) -> [(*mut [u8], u64); 3] {
-    let addresses = gpu.addresses(slot.offset, table.layer_of(expert).matrices).into_array();
+    let memory = host.store.memory(host.table.extents(expert), host_slot).into_array();
+    let addresses = gpu.addresses(slot.offset, host.table.layer_of(expert).matrices).into_array();
     std::array::from_fn(|matrix| (memory[matrix], addresses[matrix]))
 }

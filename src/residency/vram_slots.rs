@@ -1,4 +1,4 @@
-//! How the cards' spare memory becomes slots. A class is the experts of one size.
+//! How the cards' spare memory becomes slots. A size class here is all the experts of exactly one size.
 
 use super::table::{ExpertTable, Grid};
 use crate::backend::gpu;
@@ -8,7 +8,7 @@ use crate::backend::gpu;
 pub struct LayerCards {
     /// The card with the layer's dense weights, on which its experts cost no transfer.
     pub own: Option<usize>,
-    /// A bit for each card.
+    /// A bit for each card that may hold them.
     pub allowed: u32,
 }
 
@@ -26,6 +26,7 @@ pub struct SlotSize {
 }
 
 impl SlotSize {
+    /// The size of an expert in each routed layer.
     pub fn of_layers(table: &ExpertTable) -> Vec<Self> {
         let size = |layer: &super::RoutedLayer| Self {
             expert_bytes: layer.expert_bytes(),
@@ -35,13 +36,14 @@ impl SlotSize {
     }
 }
 
+/// The slots on all cards.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct VramSlots {
     pub grid: Grid,
     pub layers: Vec<LayerCards>,
     pub classes: Vec<SlotSize>,
     pub class_by_layer: Vec<usize>,
-    /// By card and class.
+    /// The number of slots, indexed by card and then by class.
     pub counts: Vec<Vec<usize>>,
 }
 
@@ -54,7 +56,9 @@ impl VramSlots {
         classes.dedup();
         let class_by_layer: Vec<_> =
             sizes.iter().map(|size| classes.partition_point(|class| class < size)).collect();
-        let (mut counts, mut budgets) = (vec![vec![0; classes.len()]; budgets.len()], budgets.to_vec());
+        let mut counts = vec![vec![0; classes.len()]; budgets.len()];
+        let mut budgets = budgets.to_vec();
+        // For each layer, the number of its experts that no card has a slot for yet.
         let mut unplaced = vec![grid.per_layer; grid.layers];
 
         for own_only in [true, false] {
@@ -64,7 +68,8 @@ impl VramSlots {
                 };
                 let mut open: Vec<_> = (0..grid.layers).filter(wanted).collect();
                 while !open.is_empty() {
-                    // The layers that have the most left over get a slot in each round.
+                    // In each round, the layers with the most unplaced experts get one slot each. A layer
+                    // drops out when it needs no more, or its next slot does not fit.
                     let most = open.iter().map(|&layer| unplaced[layer]).max().unwrap_or(0);
                     open.retain(|&layer| {
                         let SlotSize { expert_bytes, slot_bytes } = sizes[layer];
@@ -72,10 +77,8 @@ impl VramSlots {
                             && expert_bytes <= budget.expert_bytes
                             && slot_bytes <= budget.slot_bytes;
                         if fits && unplaced[layer] == most {
-                            *budget = SlotSize {
-                                expert_bytes: budget.expert_bytes - expert_bytes,
-                                slot_bytes: budget.slot_bytes - slot_bytes,
-                            };
+                            budget.expert_bytes -= expert_bytes;
+                            budget.slot_bytes -= slot_bytes;
                             unplaced[layer] -= 1;
                             counts[card][class_by_layer[layer]] += 1;
                         }
@@ -95,7 +98,7 @@ impl VramSlots {
         self.counts.iter().flatten().sum()
     }
 
-    /// Of all of a card's slots.
+    /// The total size of a card's slots.
     pub fn size_on(&self, card: usize) -> SlotSize {
         let counts = self.counts.get(card).into_iter().flatten().zip(&self.classes);
         counts.fold(SlotSize::default(), |sum, (&count, class)| SlotSize {

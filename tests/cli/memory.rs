@@ -1,5 +1,7 @@
 //! The plan holds: what it promises is not exceeded, and what it refuses comes with flags that fit.
 
+use serde_json::{Value, json};
+
 use crate::support::machine::{MADE_UP, Machine};
 use crate::support::model::Model;
 use crate::support::page_cache::PageCache;
@@ -18,17 +20,51 @@ fn the_plan_lists_all_that_it_adds_up() {
     let model = Model::recorded("qwen3moe-mixed");
     let sandbox = Sandbox::new(&model);
     let plan = sandbox.on_model("plan --json -c 256").json();
-    let (host, items) = (&plan["host"], plan["host"]["items"].as_array().unwrap());
-    assert_eq!((&plan["context"], &plan["gpus"]), (&256.into(), &serde_json::json!([])));
+    let host = &plan["host"];
+    let items = host["items"].as_array().unwrap();
+    assert_eq!(plan["context"], 256);
+    assert_eq!(plan["gpus"], json!([]));
     assert_eq!(host["expert_bytes"], model.expert_bytes());
     assert_eq!(number(&host["total_bytes"]), items.iter().map(|item| number(&item["bytes"])).sum::<f64>());
     let cache = items.iter().find(|item| item["name"] == "KV cache").unwrap();
-    let (layers, halves, width) = (3, 2, 128);
-    assert_eq!(cache["bytes"], 256 * layers * halves * width * size_of::<u16>());
+    let layers = 3;
+    let keys_and_values = 2 * 128;
+    assert_eq!(cache["bytes"], 256 * layers * keys_and_values * size_of::<u16>());
     assert_mentions(
         &sandbox.on_model("plan --ram 4T").succeeds().stdout,
         &["KV cache", "all 24", "of 4.00 TiB"],
     );
+}
+
+/// The bytes of one line of a device's plan.
+fn line_bytes(device: &Value, name: &str) -> u64 {
+    let line = device["items"].as_array().unwrap().iter().find(|item| item["name"] == name);
+    line.map_or(0, |line| line["bytes"].as_u64().unwrap())
+}
+
+#[test]
+fn the_plan_divides_each_device_into_reserved_and_reclaimable_bytes() {
+    const EXPERT_BYTES: u64 = 192 * 1024;
+    let sandbox = Sandbox::new(&large_model());
+    let flags = "-c 4096 --cache-ram 3 --vram 64M --expert-vram 6M --expert-ram 12M";
+    let plan = sandbox.on_model(&format!("plan --json {flags}")).json();
+    assert!(line_bytes(&plan["gpus"][0], "KV cache") > 0, "{plan}");
+    // The host cannot run without two slots, but a card needs none.
+    let devices = [(&plan["host"], 12 * MIB - 2 * EXPERT_BYTES, 3 * MIB), (&plan["gpus"][0], 6 * MIB, 0)];
+    for (device, expert_bytes, prompt_bytes) in devices {
+        let in_order = json!([{ "name": "experts", "bytes": expert_bytes }, { "name": "saved prompts", "bytes": prompt_bytes }]);
+        assert_eq!(device["reclaimable"], in_order);
+        for (end, unused_bytes) in [("empty_context", line_bytes(device, "KV cache")), ("full_context", 0)] {
+            let expected = json!({
+                "reserved_bytes": device["total_bytes"].as_u64().unwrap() - expert_bytes - prompt_bytes,
+                "unused_bytes": unused_bytes,
+                "reclaimable_bytes": expert_bytes + prompt_bytes,
+            });
+            assert_eq!(device[end], expected);
+        }
+    }
+    let text = sandbox.on_model(&format!("plan {flags}")).succeeds().stdout;
+    assert_mentions(&text, &["with an empty one", "6.00 MiB is reclaimable", "14.6 MiB is reclaimable"]);
 }
 
 #[test]
@@ -127,7 +163,8 @@ fn weights_are_spread_over_four_nodes_and_not_copied() {
     let host =
         |flags| sandbox.on_model(&format!("plan --json -c 512 {MADE_UP} {flags}")).json()["host"].take();
     Machine::with_nodes(&sandbox, &[GIB; 4]);
-    let (spread, unspread) = (host("--numa distribute"), host(""));
+    let spread = host("--numa distribute");
+    let unspread = host("");
     assert_eq!(spread["expert_bytes"], model.expert_bytes());
     assert!(number(&spread["total_bytes"]) < number(&unspread["total_bytes"]) + MIB as f64);
     let mut chat = sandbox.on_model(&format!("run -c 512 {MADE_UP} --numa distribute --no-mmap")).start();
@@ -139,4 +176,46 @@ fn weights_are_spread_over_four_nodes_and_not_copied() {
     let nodes = tight["nodes"].as_array().unwrap();
     assert_eq!(nodes.len(), 4);
     assert!(nodes.iter().all(|node| number(&node["total_bytes"]) <= (10 * MIB) as f64), "{tight}");
+}
+
+/// An arena, and a card that holds few of the experts and streams the others in prefill.
+const ARENA_AND_CARD: &str = "--no-mmap --expert-vram 1M --upload-tokens 1 --no-profile -c 64";
+
+#[test]
+fn an_arena_is_placed_on_its_nodes_before_it_is_page_locked() {
+    let model = large_model();
+    let Some(sandbox) = Sandbox::new(&model).with_fake_cards("64M") else { return };
+    Machine::with_nodes(&sandbox, &[GIB; 2]);
+    // Without an arena, only the staging buffers are locked. No thread owns their pages.
+    let expected = sandbox.generate(&ARENA_AND_CARD.replace("--no-mmap", "")).json();
+    let staging_bytes = sandbox.report().count("pinned_peak_bytes");
+    for flags in ["", "--no-warmup", "--numa distribute", "--numa distribute --no-warmup"] {
+        let answer = sandbox.generate(&format!("{MADE_UP} {ARENA_AND_CARD} {flags}")).json();
+        let report = sandbox.report();
+        assert!(
+            report.count("pinned_peak_bytes") >= staging_bytes + model.expert_bytes(),
+            "{flags}: {report:?}"
+        );
+        assert!(report.count("pinned_absent_bytes") <= staging_bytes, "{flags}: {report:?}");
+        assert_eq!(answer["tokens"], expected["tokens"], "{flags}");
+    }
+}
+
+#[test]
+fn no_more_than_half_of_the_memory_is_page_locked_for_an_arena() {
+    // 144 MiB of experts.
+    let model = Model::with_large_experts(256);
+    let Some(sandbox) = Sandbox::new(&model).with_fake_cards("64M") else { return };
+    let run = |memory_bytes: u64| {
+        let meminfo = format!("MemTotal: {0} kB\nMemAvailable: {0} kB", memory_bytes / 1024);
+        Machine::new(&sandbox, 2).file("proc/meminfo", meminfo);
+        let output = sandbox.generate(&format!("{MADE_UP} {ARENA_AND_CARD} --no-warmup")).succeeds();
+        (output, sandbox.report().count("pinned_peak_bytes"))
+    };
+    let (uncapped, all_bytes) = run(GIB);
+    assert!(!uncapped.stderr.contains("page-locked"), "{}", uncapped.stderr);
+    let (capped, capped_bytes) = run(256 * MIB);
+    assert_mentions(&capped.stderr, &["only 128.0 MiB of the 153.0 MiB", "page-locked"]);
+    assert!((25 * MIB..26 * MIB).contains(&(all_bytes - capped_bytes)), "{all_bytes} and {capped_bytes}");
+    assert_eq!(capped.json()["tokens"], uncapped.json()["tokens"]);
 }

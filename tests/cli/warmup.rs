@@ -5,11 +5,12 @@ use std::os::unix::process::ExitStatusExt;
 use serde_json::{Value, json};
 
 use crate::support::model::Model;
+use crate::support::needs::Need;
 use crate::support::page_cache::PageCache;
 use crate::support::process::{is_root, wait_until};
 use crate::support::reference::Reference;
 use crate::support::sandbox::Sandbox;
-use crate::support::{MIB, assert_mentions, number, skip};
+use crate::support::{MIB, assert_mentions, number};
 
 const EXPERTS: usize = 48;
 
@@ -55,8 +56,11 @@ fn every_expert_is_warmed_though_the_router_always_picks_the_same() {
             model.tensors.iter().find_map(|(spec, _)| Some(spec.name.split_once("nextn.")?.0.to_owned()));
         model.tensors.retain(|(spec, _)| !draft.as_ref().is_some_and(|draft| spec.name.starts_with(draft)));
         let routers = model.tensors.iter_mut().filter(|(spec, _)| spec.name.ends_with("ffn_gate_inp.weight"));
-        routers.for_each(|(_, bytes)| bytes.fill(0));
-        let (sandbox, total) = (Sandbox::new(&model), model.expert_count() as usize);
+        for (_, bytes) in routers {
+            bytes.fill(0);
+        }
+        let sandbox = Sandbox::new(&model);
+        let total = model.expert_count() as usize;
         let cache = PageCache::cold(&sandbox.model());
         assert_eq!(counts(&sandbox.on_model("warmup --json").json()), [total; 3], "{name}");
         assert!(cache.is_none_or(|cache| cache.resident_experts().len() == total), "{name}");
@@ -114,7 +118,7 @@ fn an_expert_that_gives_nan_is_named() {
     }
     let sandbox = Sandbox::new(&model);
     for command in ["warmup --verify", "warmup --verify --expert-ram 100K", "run -p hello"] {
-        sandbox.on_model(command).fails(&["NaN: expert 7 of layer 0, expert 5 of layer 2."]);
+        sandbox.on_model(command).fails(&["NaN: expert 7 of layer 0, expert 5 of layer 2", "--no-warmup"]);
     }
 }
 
@@ -155,7 +159,7 @@ fn a_signal_ends_the_program_at_once() {
 #[test]
 fn a_user_who_does_not_own_the_file_is_told_the_truth() {
     if !is_root() {
-        return skip("only root can run the program as another user");
+        return Need::Root.skip();
     }
     let sandbox = sandbox();
     let Some(cache) = PageCache::cold(&sandbox.model()) else { return };
@@ -166,7 +170,7 @@ fn a_user_who_does_not_own_the_file_is_told_the_truth() {
     assert_resident(&sandbox, &cache, 0);
 
     let [_, run, resident] = counts(&sandbox.on_model("warmup --json --expert-ram 3M").unprivileged().json());
-    assert!(resident == run && resident < EXPERTS);
+    assert!(resident == run && (1..EXPERTS).contains(&resident));
     assert_resident(&sandbox, &cache, resident);
     assert_eq!(counts(&sandbox.on_model("warmup --json").unprivileged().json()), [EXPERTS; 3]);
     assert_resident(&sandbox, &cache, EXPERTS);

@@ -1,7 +1,37 @@
-//! Remedies for what can go wrong when a model is fitted into memory and placed on devices.
+//! Remedies for what can go wrong when a model is fitted into memory, placed on devices and warmed.
 
 use crate::error::BudgetCause;
+use crate::size::Size;
 
 pub fn remedy(cause: &BudgetCause) -> String {
-    match *cause {}
+    match cause {
+        BudgetCause::AllocationRefused { .. } => "lower --ram or -c".into(),
+        BudgetCause::DoesNotFit { needed_bytes, fitting_context, fitting_batch, .. } => {
+            let more_ram = format!("--ram {} on a machine that has it", Size(*needed_bytes).as_flag());
+            let batch = fitting_batch.map(|batch| format!(" -ub {batch}")).unwrap_or_default();
+            match fitting_context {
+                Some(context) => format!("it would fit with -c {context}{batch}, or with {more_ram}"),
+                None => format!("it would fit with {more_ram}"),
+            }
+        }
+        BudgetCause::TakenByOtherModels { .. } => "load it again, or unload another model".into(),
+        BudgetCause::RamCapTooHigh { .. } => "lower --ram, or leave it out".into(),
+        BudgetCause::ExpertCapTooLow { smallest_bytes, .. } => {
+            format!("for --expert-ram, use at least {}", Size(*smallest_bytes).as_flag())
+        }
+        BudgetCause::ContextOutOfRange { .. } => "set one with -c".into(),
+        BudgetCause::TextTooLong { .. } => "shorten it, or raise -c".into(),
+        BudgetCause::OverridesTooLarge { .. } => "put less there with -ot, or lower -c".into(),
+        BudgetCause::DenseLayersOnCpu { .. } => "a smaller -c makes room".into(),
+        BudgetCause::ExpertsKeptOffGpus { experts, slots, unrestricted_slots, .. } => format!(
+            "without the flags that ask for that, VRAM would hold the hottest {unrestricted_slots} of all \
+             {experts} experts, and not {slots} of the other layers'"
+        ),
+        BudgetCause::LockIgnored => "--mlock is ignored unless you load with --no-mmap".into(),
+        BudgetCause::ProfileNotSaved { .. } => "choose a place with --profile, or use --no-profile".into(),
+        BudgetCause::NoProfileFolder => "set PREHEAT_CACHE, or use --no-profile".into(),
+        BudgetCause::ExpertsGiveNan { .. } => {
+            "download the model again, or run it anyway with --no-warmup".into()
+        }
+    }
 }

@@ -1,19 +1,20 @@
 //! The pager and the reader on a simulated disk. [`Rig::run`] checks the bytes and the budget of every batch.
 
 use std::collections::BTreeSet;
-use std::io::Write;
 
 use rand::Rng;
 
 use super::super::{ExpertId, Slots};
 use super::rig::{Batch, GRID, Model, ONE_SIZE, Rig, THREE_SIZES};
 use super::{for_seeds, one_of};
+use crate::needs::Need;
 use crate::settings::Tier;
 use crate::storage::simulated::Faults;
 
 /// From two experts of the largest size to all of them.
 fn any_budget(model: &Model, random: &mut impl Rng) -> u64 {
-    let (least, all) = (Slots::smallest_budget(&model.table), model.table.total_bytes());
+    let least = Slots::smallest_budget(&model.table);
+    let all = model.table.total_bytes();
     let most = one_of(&[least, 3 * least, all / 3, all, 2 * all], random);
     random.random_range(least..=most)
 }
@@ -24,20 +25,21 @@ fn slow_disk(random: &mut impl Rng) -> Faults {
 
 #[test]
 fn compute_gets_the_files_bytes_at_any_budget_from_any_disk() {
-    let (model, mut class_counts) = (Model::new(THREE_SIZES), BTreeSet::new());
+    let model = Model::new(THREE_SIZES);
+    let mut class_counts = BTreeSet::new();
     for_seeds(150, |random| {
         let tier = if random.random_ratio(1, 25) { Tier::PageCache } else { Tier::Pinned };
         let mut rig = Rig::new(&model, tier, any_budget(&model, random), Faults::harmless(random), random);
         class_counts.insert(rig.slots.classes.len());
         // Warmup's reads are still under way when the first batches come.
         if random.random() {
-            let wanted = rig.pager.worth_keeping().1;
+            let wanted = rig.pager.choose_for_warmup().1;
             rig.pager.preload(&wanted).unwrap();
         }
         for _ in 0..12 {
             rig.run(&Batch::any(random)).unwrap();
         }
-        rig.pager.settle().unwrap();
+        rig.pager.wait_for_reads().unwrap();
         assert!(rig.disk.is_idle());
     });
     assert!(class_counts.contains(&1) && class_counts.contains(&3), "{class_counts:?}");
@@ -61,17 +63,19 @@ fn a_preload_fills_every_slot_with_one_read_each() {
     let model = Model::new(THREE_SIZES);
     for_seeds(20, |random| {
         let mut rig = Rig::new(&model, Tier::Pinned, any_budget(&model, random), slow_disk(random), random);
-        let wanted = rig.pager.worth_keeping().1;
+        let wanted = rig.pager.choose_for_warmup().1;
         rig.pager.preload(&wanted).unwrap();
-        rig.pager.settle().unwrap();
-        assert_eq!((wanted.len(), &rig.take_reads()), (rig.slots.count(), &wanted));
+        rig.pager.wait_for_reads().unwrap();
+        assert_eq!(wanted.len(), rig.slots.count());
+        assert_eq!(rig.take_reads(), wanted);
         assert_eq!(rig.resident(), wanted.into_iter().collect());
     });
 }
 
 #[test]
 fn a_failed_read_is_an_error_and_loses_no_slot() {
-    let (model, mut errors) = (Model::new(THREE_SIZES), 0);
+    let model = Model::new(THREE_SIZES);
+    let mut errors = 0;
     for_seeds(100, |random| {
         let faults = Faults { failed: one_of(&[0.003, 0.05, 1.0], random), ..Faults::harmless(random) };
         let mut rig = Rig::new(&model, Tier::Pinned, any_budget(&model, random), faults, random);
@@ -86,7 +90,7 @@ fn a_failed_read_is_an_error_and_loses_no_slot() {
         // The disk recovers. Reads that had failed by then may yet be reported, each at most once.
         rig.disk.state().faults.failed = 0.0;
         let failures = rig.disk.state().failures;
-        reported += (0..=failures).take_while(|_| rig.pager.settle().is_err()).count();
+        reported += (0..=failures).take_while(|_| rig.pager.wait_for_reads().is_err()).count();
         assert!(
             reported <= failures && (reported > 0) == (failures > 0),
             "{reported} of {failures} reported"
@@ -94,7 +98,7 @@ fn a_failed_read_is_an_error_and_loses_no_slot() {
         errors += reported;
 
         rig.run(&Batch::new(200, |_| 0.0, 0.0, random)).unwrap();
-        rig.pager.settle().unwrap();
+        rig.pager.wait_for_reads().unwrap();
         assert_eq!(rig.resident().len(), rig.slots.count());
     });
     assert!(errors > 100);
@@ -104,9 +108,7 @@ fn a_failed_read_is_an_error_and_loses_no_slot() {
 fn refused_direct_reads_are_not_tried_again() {
     let model = Model::new(ONE_SIZE);
     if !model.file.has_direct() {
-        // Not `eprintln`, whose output the harness hides when a test passes.
-        return writeln!(std::io::stderr(), "skipped: refused direct reads; TMPDIR has no direct I/O")
-            .unwrap();
+        return Need::TmpdirDirectIo.skip();
     }
     for_seeds(5, |random| {
         let faults = Faults { refuses_direct: true, ..Faults::harmless(random) };
@@ -126,9 +128,10 @@ fn a_batch_reads_each_expert_at_most_once() {
     for_seeds(60, |random| {
         let mut rig = Rig::new(&model, Tier::Pinned, any_budget(&model, random), slow_disk(random), random);
         for tokens in [100, 1, 7, 100] {
-            let (batch, before) = (Batch::new(tokens, |_| 0.0, 0.5, random), rig.resident());
+            let batch = Batch::new(tokens, |_| 0.0, 0.5, random);
+            let before = rig.resident();
             rig.run(&batch).unwrap();
-            rig.pager.settle().unwrap();
+            rig.pager.wait_for_reads().unwrap();
             let reads = rig.take_reads();
             let read: BTreeSet<_> = reads.iter().copied().collect();
             assert_eq!(reads.len(), read.len(), "an expert was read twice for {tokens} tokens");
@@ -144,7 +147,7 @@ fn a_batch_reads_each_expert_at_most_once() {
 const HOT_PER_LAYER: usize = 8;
 const HOT: usize = HOT_PER_LAYER * GRID.layers;
 
-fn likes_the_hot(index: usize) -> f32 {
+fn bias_to_the_hot(index: usize) -> f32 {
     f32::from(index < HOT_PER_LAYER)
 }
 
@@ -158,7 +161,7 @@ fn heated<'a>(model: &'a Model, spare_slots: usize, random: &mut impl Rng) -> Ri
     let budget_bytes = (HOT + spare_slots) as u64 * model.table.layers[0].expert_bytes();
     let mut rig = Rig::new(model, Tier::Pinned, budget_bytes, slow_disk(random), random);
     for _ in 0..40 {
-        rig.run(&Batch::new(1, likes_the_hot, 0.0, random)).unwrap();
+        rig.run(&Batch::new(1, bias_to_the_hot, 0.0, random)).unwrap();
     }
     assert_eq!(hot_residents(&rig), HOT);
     rig
@@ -173,7 +176,7 @@ fn prefill_does_not_flush_the_hot_set() {
         rig.take_reads();
         rig.run(&Batch::new(one_of(&[50, 2000], random), |_| 0.0, 0.3, random)).unwrap();
         assert!(rig.take_reads().len() > 2 * HOT);
-        // An eighth of the slots is the ring, and as many may hold the next layer's guesses.
+        // An eighth of the slots is the ring, and as many may hold the next layer's predictions.
         let passing_slots = 2 * (rig.slots.count() / 8);
         let kept = hot_residents(&rig);
         assert!(kept >= HOT.min(rig.slots.count() - passing_slots), "{kept} kept with {spare_slots} spare");
@@ -181,16 +184,16 @@ fn prefill_does_not_flush_the_hot_set() {
 }
 
 #[test]
-fn wrong_guesses_evict_nothing_hot() {
+fn wrong_predictions_evict_nothing_hot() {
     let model = Model::new(ONE_SIZE);
     for_seeds(30, |random| {
         let spare_slots = one_of(&[0, 1, 6], random);
         let mut rig = heated(&model, spare_slots, random);
         rig.take_reads();
         for _ in 0..20 {
-            rig.run(&Batch::new(1, likes_the_hot, 50.0, random)).unwrap();
+            rig.run(&Batch::new(1, bias_to_the_hot, 50.0, random)).unwrap();
             assert_eq!(hot_residents(&rig), HOT);
         }
-        assert_eq!(rig.take_reads().is_empty(), spare_slots == 0, "guesses should use spare slots only");
+        assert_eq!(rig.take_reads().is_empty(), spare_slots == 0, "predictions should use spare slots only");
     });
 }

@@ -14,7 +14,7 @@ use crate::storage::Priority;
 const GRID: Grid = Grid { layers: 4, per_layer: 40, top_k: 3 };
 
 /// What the commands so far have done. Even layers are one size class, and odd layers another.
-struct World {
+struct Simulation {
     policy: Policy,
     slots_by_class: [std::ops::Range<u32>; 2],
     holders: BTreeMap<u32, ExpertId>,
@@ -25,7 +25,7 @@ struct World {
     computing: BTreeSet<ExpertId>,
 }
 
-impl World {
+impl Simulation {
     fn new(random: &mut impl Rng) -> Self {
         let counts = [(); 2].map(|()| one_of(&[2, 3, 4, 9, 30, 80], random));
         let class = |index: usize| SizeClass {
@@ -53,8 +53,8 @@ impl World {
         self.holders.remove(&self.slot_of(expert).expect("it has a slot"));
     }
 
-    /// Checks and carries out the commands, and returns who was evicted.
-    fn obey(&mut self) -> Vec<ExpertId> {
+    /// Checks and carries out the commands, and returns the experts that were evicted.
+    fn run_commands(&mut self) -> Vec<ExpertId> {
         let mut evicted = Vec::new();
         while let Some(command) = self.policy.next_command() {
             match command {
@@ -65,7 +65,7 @@ impl World {
                     assert_eq!(priority == Priority::Needed, self.leased.contains(&expert), "{command:?}");
                     self.loading.insert(expert);
                 }
-                Command::Hurry(expert) => {
+                Command::Prioritize(expert) => {
                     assert!(self.loading.contains(&expert) && self.leased.contains(&expert), "{command:?}");
                     self.cancelled.remove(&expert);
                 }
@@ -85,20 +85,23 @@ impl World {
 
     fn route(&mut self, experts: &[ExpertId], tokens: usize) {
         for &expert in experts {
-            let is_at_hand = self.slot_of(expert).is_some() && !self.loading.contains(&expert);
-            assert_eq!(self.policy.lease(expert) != Found::Missing, is_at_hand);
+            let is_resident = self.slot_of(expert).is_some() && !self.loading.contains(&expert);
+            assert_eq!(self.policy.lease(expert) != Found::Missing, is_resident);
             self.policy.used(expert, 1, tokens);
             self.leased.insert(expert);
         }
         self.policy.layer_routed();
-        self.obey();
+        self.run_commands();
     }
 
-    fn guess(&mut self, expert: ExpertId, priority: Priority) {
+    fn predict(&mut self, expert: ExpertId, priority: Priority) {
         self.policy.predicted(expert, priority);
-        for victim in self.obey() {
+        for victim in self.run_commands() {
             let heat = self.policy.heat();
-            assert!(heat.level(victim) < heat.level_with(expert, 1.0), "a guess evicted a hotter expert");
+            assert!(
+                heat.score(victim) < heat.score_with(expert, 1.0),
+                "a prediction evicted a hotter expert"
+            );
         }
     }
 
@@ -116,21 +119,21 @@ impl World {
                 self.policy.release(expert);
             } else {
                 let has_failed = random.random_ratio(1, 200);
-                let is_whole = !(has_failed || self.cancelled.remove(&expert) && random.random());
+                let has_succeeded = !(has_failed || self.cancelled.remove(&expert) && random.random());
                 self.loading.remove(&expert);
-                if !is_whole {
+                if !has_succeeded {
                     self.cancelled.remove(&expert);
                     self.vacate(expert);
                 }
-                self.policy.read_finished(expert, is_whole);
+                self.policy.read_finished(expert, has_succeeded);
                 if has_failed {
-                    self.obey();
+                    self.run_commands();
                     self.policy.abandon();
                     self.leased.clear();
                     self.computing.clear();
                 }
             }
-            self.obey();
+            self.run_commands();
         }
     }
 }
@@ -144,36 +147,37 @@ fn some_experts(layer: usize, count: usize, random: &mut impl Rng) -> Vec<Expert
 #[test]
 fn no_slot_is_reused_while_leased_or_in_flight_and_every_lease_is_served() {
     for_seeds(400, |random| {
-        let mut world = World::new(random);
+        let mut simulation = Simulation::new(random);
         for _ in 0..30 {
             if random.random_ratio(1, 15) {
-                let mut wishes: Vec<_> = GRID.ids().collect();
-                wishes.shuffle(random);
-                world.policy.preload(&world.policy.those_that_fit(wishes.into_iter()));
-                world.obey();
+                let mut candidates: Vec<_> = GRID.ids().collect();
+                candidates.shuffle(random);
+                simulation.policy.preload(&simulation.policy.those_that_fit(candidates.into_iter()));
+                simulation.run_commands();
             }
-            let (tokens, count, priority) = match random.random_ratio(1, 5) {
-                true => (64, random.random_range(GRID.top_k..=GRID.per_layer), Priority::Expected),
-                false => (1, GRID.top_k, Priority::Guessed),
-            };
+            let is_prefill = random.random_ratio(1, 5);
+            let tokens = if is_prefill { 64 } else { 1 };
+            let count =
+                if is_prefill { random.random_range(GRID.top_k..=GRID.per_layer) } else { GRID.top_k };
+            let priority = if is_prefill { Priority::Expected } else { Priority::Predicted };
             let chosen = [0, 1, 2, 3].map(|layer| some_experts(layer, count, random));
-            // Hashed layers, of which the last may not need all that it announced.
+            // Layers that route by a hash announce their experts in advance. The last may not use them all.
             let announced = [&chosen[0], &chosen[2], &some_experts(3, count, random)];
             for &expert in announced.into_iter().flatten().filter(|_| random.random()) {
-                world.policy.expected(expert);
-                world.obey();
+                simulation.policy.expected(expert);
+                simulation.run_commands();
             }
             for (layer, experts) in chosen.iter().enumerate() {
-                world.route(experts, tokens);
+                simulation.route(experts, tokens);
                 if layer + 1 < GRID.layers {
-                    some_experts(layer + 1, count, random)
-                        .into_iter()
-                        .for_each(|id| world.guess(id, priority));
+                    for expert in some_experts(layer + 1, count, random) {
+                        simulation.predict(expert, priority);
+                    }
                 }
-                world.serve(random);
+                simulation.serve(random);
             }
-            world.policy.batch_finished(tokens);
-            world.obey();
+            simulation.policy.batch_finished(tokens);
+            simulation.run_commands();
         }
     });
 }
@@ -182,13 +186,13 @@ fn no_slot_is_reused_while_leased_or_in_flight_and_every_lease_is_served() {
 fn an_expert_that_a_later_layer_is_sure_to_want_is_read_at_once_and_kept() {
     let class = SizeClass { layers: vec![0, 1, 2, 3], expert_bytes: 1, slot_bytes: 1, slots: 16 };
     let mut policy = Policy::new(&Slots { grid: GRID, classes: vec![class] }, Counts::new(GRID));
-    let [guessed, sure] = [1, 2].map(|layer| GRID.id(layer, 0));
+    let [predicted, sure] = [1, 2].map(|layer| GRID.id(layer, 0));
     policy.expected(sure);
-    policy.predicted(guessed, Priority::Guessed);
+    policy.predicted(predicted, Priority::Predicted);
     policy.layer_routed();
     let commands: Vec<_> = std::iter::from_fn(|| policy.next_command()).collect();
     assert!(
-        matches!(commands[..], [Command::Read(first, ..), _, Command::Cancel(last)] if (first, last) == (sure, guessed))
+        matches!(commands[..], [Command::Read(first, ..), _, Command::Cancel(last)] if first == sure && last == predicted)
     );
     policy.read_finished(sure, true);
     policy.layer_routed();

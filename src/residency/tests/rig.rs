@@ -10,10 +10,10 @@ use super::super::{Arena, Counts, ExpertId, ExpertTable, Grid, Pager, Slots, Sto
 use crate::backend::{ExpertWork, Routing, RoutingRule};
 use crate::error::Result;
 use crate::gguf::{Metadata, TensorSpec};
-use crate::ledger::{Item, Ledger, PAGE_BYTES};
+use crate::ledger::{Item, Ledger};
 use crate::settings::Tier;
 use crate::storage::simulated::{Disk, Faults, TestFile};
-use crate::storage::{Granularity, Mapping, window_of};
+use crate::storage::{DIRECT_READ_ALIGNMENT, Granularity, Mapping, window_of};
 use preheat_quant::TensorType;
 
 pub const GRID: Grid = Grid { layers: 6, per_layer: 27, top_k: 4 };
@@ -38,7 +38,8 @@ pub struct Model {
 
 impl Model {
     pub fn new(layers: Layers) -> Self {
-        let (mut metadata, mut tensors) = (Metadata::default(), Vec::new());
+        let mut metadata = Metadata::default();
+        let mut tensors = Vec::new();
         metadata.set("general.architecture", "test");
         metadata.set("test.expert_used_count", GRID.top_k as u32);
         let mut random = ChaCha8Rng::seed_from_u64(0);
@@ -58,7 +59,10 @@ impl Model {
             }
         }
         let file = TestFile::new(&metadata, tensors);
-        assert!(!file.files.total_bytes().is_multiple_of(PAGE_BYTES), "the last page should be partial");
+        assert!(
+            !file.files.total_bytes().is_multiple_of(DIRECT_READ_ALIGNMENT),
+            "the last page should be partial"
+        );
         Self { table: Arc::new(ExpertTable::read(&file.files.gguf).unwrap()), file }
     }
 
@@ -67,36 +71,37 @@ impl Model {
     }
 }
 
-/// What the routers choose in a batch, and what is guessed one layer ahead.
+/// What the routers choose in a batch, and what is predicted one layer ahead.
 pub struct Batch {
     tokens: usize,
     pub routings: Vec<Routing>,
-    guesses: Vec<Routing>,
+    predictions: Vec<Routing>,
 }
 
 impl Batch {
-    /// Scores are `liking` for an expert's index plus noise below 1. A guess has up to `error` more noise.
-    pub fn new(tokens: usize, liking: impl Fn(usize) -> f32, error: f32, random: &mut impl Rng) -> Self {
+    /// Scores are `bias` for an expert's index plus noise below 1. A prediction has up to `error` more noise.
+    pub fn new(tokens: usize, bias: impl Fn(usize) -> f32, error: f32, random: &mut impl Rng) -> Self {
         let route = |scores: &[f32]| {
             let mut routing = Routing::default();
             routing.choose(scores, GRID.per_layer, RoutingRule::plain(GRID.top_k), None);
             routing
         };
         let layer = |_| {
-            let score = |index| liking(index % GRID.per_layer) + random.random::<f32>();
+            let score = |index| bias(index % GRID.per_layer) + random.random::<f32>();
             let mut scores: Vec<_> = (0..tokens * GRID.per_layer).map(score).collect();
             let routing = route(&scores);
             scores.iter_mut().for_each(|score| *score += error * random.random::<f32>());
             (routing, route(&scores))
         };
-        let (routings, guesses) = (0..GRID.layers).map(layer).unzip();
-        Self { tokens, routings, guesses }
+        let (routings, predictions) = (0..GRID.layers).map(layer).unzip();
+        Self { tokens, routings, predictions }
     }
 
-    /// Mostly decode, with routing that is skewed towards some expert, and guesses from perfect to useless.
+    /// Mostly decode, with routing that is skewed towards some expert, and predictions from perfect to useless.
     pub fn any(random: &mut impl Rng) -> Self {
         let tokens = super::one_of(&[1, 1, 1, 1, 2, 5, 40], random);
-        let (shift, error) = (random.random_range(0..4), super::one_of(&[0.0, 0.3, 50.0], random));
+        let shift = random.random_range(0..4);
+        let error = super::one_of(&[0.0, 0.3, 50.0], random);
         Self::new(tokens, |index| 1.0 / ((index + shift) % GRID.per_layer + 1) as f32, error, random)
     }
 }
@@ -117,16 +122,15 @@ impl<'a> Rig<'a> {
         faults: Faults,
         random: &mut impl Rng,
     ) -> Self {
-        let (files, slots) = (&model.file.files, Slots::new(&model.table, budget_bytes));
+        let files = &model.file.files;
+        let slots = Slots::new(&model.table, budget_bytes);
         let mut ledger = Ledger::real(false);
         let store = match tier {
             Tier::Pinned => Store::Pinned(Arena::new(&slots, &mut ledger).unwrap()),
             Tier::PageCache => Store::PageCache(Arc::new(Mapping::new(files, Granularity::Exact).unwrap())),
         };
         assert!(ledger.bytes(Item::Experts) <= budget_bytes);
-        // SAFETY: no read has begun.
-        let memory = unsafe { store.regions() }[0].as_ptr_range();
-        let (disk, reader) = Disk::with_reader(&model.file, memory, Vec::new(), faults, random.random());
+        let (disk, reader) = Disk::open(&model.file, Vec::new(), faults, random.random());
         let pager = Pager::new(files, &model.table, &slots, store, reader, Counts::new(GRID), true);
         Self { model, pager, disk, slots, budget_bytes }
     }
@@ -142,11 +146,12 @@ impl<'a> Rig<'a> {
     }
 
     fn run_layer(&mut self, batch: &Batch, layer: usize) -> Result<()> {
-        let (Model { file, table }, routing) = (self.model, &batch.routings[layer]);
+        let Model { file, table } = self.model;
+        let routing = &batch.routings[layer];
         self.pager.request(layer, routing, Some(batch.tokens))?;
-        // Whatever the governor says, so that there are guesses throughout.
-        if let Some(guess) = batch.guesses.get(layer + 1) {
-            self.pager.predict(layer + 1, guess, 0);
+        // The governor is not asked, so that every batch has predictions.
+        if let Some(prediction) = batch.predictions.get(layer + 1) {
+            self.pager.predict(layer + 1, prediction, 0);
         }
         let mut servings = vec![0; routing.groups().len()];
         self.pager.serve(routing, |wave| {
@@ -168,7 +173,8 @@ impl<'a> Rig<'a> {
         in_memory.chain(self.pager.evicted(GRID.ids())).collect()
     }
 
-    /// The expert of each read that was begun since the last call. It takes a disk that makes no read repeat.
+    /// The expert of each read that was begun since the last call. A read is recognized by the start of its
+    /// gate matrix, and all other pieces are left out. The disk must not make any piece repeat.
     pub fn take_reads(&self) -> Vec<ExpertId> {
         let start_of = |expert| window_of(self.model.table.extents(expert).gate).offset;
         let submitted = std::mem::take(&mut self.disk.state().submitted);
