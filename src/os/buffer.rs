@@ -57,17 +57,6 @@ impl IoBuffer {
         Self { allocation: Allocation(Arc::new(Owner { memory, bytes })), offset: 0, length: bytes.len() }
     }
 
-    // TRANSITIONAL
-    /// # Safety
-    /// The memory must outlive the buffer, and nothing else may use it.
-    pub unsafe fn from_raw(start: *mut u8, length: usize) -> Self {
-        static ALL: std::sync::LazyLock<Allocation> = std::sync::LazyLock::new(|| {
-            let bytes = NonNull::slice_from_raw_parts(NonNull::dangling(), 0);
-            Allocation(Arc::new(Owner { memory: Box::into_raw(Box::new(())), bytes }))
-        });
-        Self { allocation: ALL.clone(), offset: start.expose_provenance() - 1, length }
-    }
-
     pub fn allocation(&self) -> &Allocation {
         &self.allocation
     }
