@@ -13,7 +13,7 @@ pub struct Arguments {
 }
 
 pub fn main(Arguments { shell }: Arguments) -> Result<()> {
-    // Into memory first, since the generator panics if it cannot write.
+    // The script is generated into memory, because the generator panics if a write fails, as on a closed pipe.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut super::Arguments::command(), "preheat", &mut script);
     terminal::write(String::from_utf8_lossy(&script))

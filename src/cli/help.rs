@@ -1,15 +1,16 @@
-//! What `-h` and `--help` add to the flags' own words: examples, and a short list.
+//! Adds examples to each subcommand's help, and keeps `-h` short by showing only the common flags.
 
 use clap::Command;
 
-const FIRST_EXAMPLES: [&str; 4] = [
+/// The examples under `preheat --help`.
+const TOP_LEVEL_EXAMPLES: [&str; 4] = [
     "run -hf ibm-granite/granite-3.1-1b-a400m-instruct -p 'Explain how a heat pump works.'",
     "serve -m model.gguf",
     "plan -m model.gguf --ram 16G",
     "help run",
 ];
 
-/// Each begins with its subcommand.
+/// The examples under the subcommands' help. The first word of each says whose it is.
 const EXAMPLES: &[&str] = &[
     "run -m model.gguf",
     "run -m model.gguf -p 'Explain how a heat pump works.' --ram 16G",
@@ -33,22 +34,30 @@ const EXAMPLES: &[&str] = &[
     "completions fish > ~/.config/fish/completions/preheat.fish",
 ];
 
-/// Of the flags under a heading, `-h` shows only these.
+/// The flags that `-h` shows besides a subcommand's own, which have no heading. `--help` shows all flags.
 const COMMON_FLAGS: &str = "model hf-repo ram expert-ram ctx-size cache-type-k cache-type-v device vram \
-                            parallel predict reasoning temp seed spec-type";
+                            parallel predict reasoning json-schema temp seed spec-type";
 
-fn listing<'a>(examples: impl Iterator<Item = &'a &'a str>) -> String {
-    examples.fold("Examples:".into(), |text, example| format!("{text}\n  preheat {example}"))
+/// A subcommand with fewer flags than this shows all of them under `-h`.
+const FEW_FLAGS: usize = 10;
+
+fn examples_section<'a>(examples: impl Iterator<Item = &'a str>) -> String {
+    let mut text = String::from("Examples:");
+    for example in examples {
+        text += "\n  preheat ";
+        text += example;
+    }
+    text
 }
 
 pub fn with_help(root: Command) -> Command {
-    root.after_help(listing(FIRST_EXAMPLES.iter())).mut_subcommands(|command| {
-        let examples =
-            listing(EXAMPLES.iter().filter(|line| line.split(' ').next() == Some(command.get_name())));
-        let is_small = command.get_arguments().count() < 10;
+    root.after_help(examples_section(TOP_LEVEL_EXAMPLES.into_iter())).mut_subcommands(|command| {
+        let is_own = |example: &&str| example.split(' ').next() == Some(command.get_name());
+        let examples = examples_section(EXAMPLES.iter().copied().filter(is_own));
+        let has_few_flags = command.get_arguments().count() < FEW_FLAGS;
         command.after_help(examples).mut_args(|flag| {
             let is_common = COMMON_FLAGS.split(' ').any(|name| Some(name) == flag.get_long());
-            let is_shown = is_small || is_common || flag.get_help_heading().is_none();
+            let is_shown = has_few_flags || is_common || flag.get_help_heading().is_none();
             flag.hide_short_help(!is_shown)
         })
     })
@@ -61,17 +70,29 @@ mod tests {
     use super::super::{Arguments, llama_flags};
     use super::*;
 
+    /// The arguments that a shell would make of an example, which may have single quotes and a redirection.
+    fn shell_words(example: &str) -> Vec<&str> {
+        let command = example.split(" > ").next().unwrap();
+        let mut words = vec!["preheat"];
+        for (index, part) in command.split('\'').enumerate() {
+            let is_quoted = index % 2 == 1;
+            if is_quoted {
+                words.push(part);
+            } else {
+                words.extend(part.split_whitespace());
+            }
+        }
+        words
+    }
+
     #[test]
     fn every_command_has_an_example_that_parses_and_a_short_help() {
         let root = with_help(Arguments::command());
-        for example in EXAMPLES.iter().chain(&FIRST_EXAMPLES[..3]) {
-            let command = example.split(" > ").next().unwrap().split('\'').zip([false, true].repeat(2));
-            let words = command.flat_map(|(part, is_quoted)| match is_quoted {
-                true => vec![part],
-                false => part.split_whitespace().collect(),
-            });
-            let line = llama_flags::translate(&root, ["preheat"].into_iter().chain(words).map(Into::into));
-            assert!(line.refusal().is_none() && line.notices().count() == 0, "{example}");
+        // clap reports a request for help as an error, so that example is left out.
+        for example in EXAMPLES.iter().chain(&TOP_LEVEL_EXAMPLES).filter(|line| !line.starts_with("help ")) {
+            let line = llama_flags::translate(&root, shell_words(example).into_iter().map(Into::into));
+            assert_eq!(line.refusal(), None, "{example}");
+            assert_eq!(line.notices().count(), 0, "{example}");
             root.clone().try_get_matches_from(line.arguments).unwrap();
         }
         for command in root.get_subcommands() {

@@ -8,7 +8,7 @@ use super::flags::ModelFlags;
 use super::{remedy, terminal};
 use crate::engine::Source;
 use crate::error::Result;
-use crate::gguf::{Number, Tensor, Value};
+use crate::gguf::{Gguf, Number, Tensor, Value};
 use crate::settings::Settings;
 use crate::size::Size;
 
@@ -26,24 +26,24 @@ pub struct Arguments {
 
 pub fn main(arguments: Arguments) -> Result<()> {
     let source = Source::open(&arguments.model.path()?)?;
-    let (gguf, grid) = (&source.files.gguf, source.table.grid);
+    // The plan has unlimited memory and the smallest context, so it fails only if no machine could run the model.
     let unlimited = Settings { ram_bytes: Some(u64::MAX), context: Some(1), ..Settings::default() };
-    let obstacle = source.plan(&unlimited, true).err().map(|error| remedy::explain(&error));
-
+    let cannot_run = source.plan(&unlimited, true).err().map(|error| remedy::explain(&error));
     if arguments.json {
-        let tensor = |Tensor { name, kind, shape, extent }: &Tensor| json!({ "name": name, "type": kind.to_string(), "shape": shape, "bytes": extent.bytes, "file": extent.shard, "offset": extent.offset });
-        return terminal::line(json!({
-            "version": gguf.version,
-            "files": gguf.shards().iter().map(|shard| shard.path.to_string_lossy()).collect::<Vec<_>>(),
-            "bytes": source.files.total_bytes(),
-            "experts_total": grid.count(),
-            "expert_bytes": source.table.total_bytes(),
-            "cannot_run": obstacle,
-            "metadata": gguf.metadata.iter().map(|(key, value)| (key, to_json(value))).collect::<BTreeMap<_, _>>(),
-            "tensors": gguf.tensors().iter().map(tensor).collect::<Vec<_>>(),
-        }));
+        return terminal::line(json_report(&source, cannot_run));
     }
+    let gguf = &source.files.gguf;
+    print_summary(&source, cannot_run)?;
+    print_types(gguf)?;
+    print_metadata(gguf)?;
+    if arguments.tensors {
+        print_tensors(gguf)?;
+    }
+    Ok(())
+}
 
+fn print_summary(source: &Source, cannot_run: Option<String>) -> Result<()> {
+    let gguf = &source.files.gguf;
     for shard in gguf.shards() {
         terminal::line(format_args!(
             "{}: GGUF version {}, {}",
@@ -52,45 +52,90 @@ pub fn main(arguments: Arguments) -> Result<()> {
             Size(shard.bytes)
         ))?;
     }
+    let grid = source.table.grid;
     if grid.count() > 0 {
-        let (count, bytes) = (grid.count(), Size(source.table.total_bytes()));
-        let (layers, per_layer, top_k) = (grid.layers, grid.per_layer, grid.top_k);
         terminal::line(format_args!(
-            "{count} experts in {bytes}: {layers} routed layers use {top_k} of {per_layer} each"
+            "{} experts in {}: {} routed layers use {} of {} each",
+            grid.count(),
+            Size(source.table.total_bytes()),
+            grid.layers,
+            grid.top_k,
+            grid.per_layer
         ))?;
     }
-    terminal::line(
-        obstacle.map_or("preheat can run it".into(), |why| format!("preheat cannot run it: {why}")),
-    )?;
+    match cannot_run {
+        Some(why) => terminal::line(format_args!("preheat cannot run it: {why}")),
+        None => terminal::line("preheat can run it"),
+    }
+}
 
+/// Prints how many tensors there are of each type, and their size.
+fn print_types(gguf: &Gguf) -> Result<()> {
     terminal::line("\nTypes")?;
-    let mut types = BTreeMap::new();
+    let mut totals = BTreeMap::new();
     for tensor in gguf.tensors() {
-        let (count, bytes) = types.entry(tensor.kind).or_insert((0, 0));
-        (*count, *bytes) = (*count + 1, *bytes + tensor.extent.bytes);
+        let (count, bytes) = totals.entry(tensor.kind).or_insert((0, 0));
+        *count += 1;
+        *bytes += tensor.extent.bytes;
     }
-    for (kind, (count, bytes)) in types {
+    for (kind, (count, bytes)) in totals {
         terminal::line(format_args!("  {kind:<8}{count:>6} tensors{:>12}", Size(bytes)))?;
-    }
-    terminal::line("\nMetadata")?;
-    for (key, value) in gguf.metadata.iter() {
-        terminal::line(format_args!("  {} = {value}", key.escape_debug()))?;
-    }
-    if arguments.tensors {
-        terminal::line("\nTensors")?;
-        for Tensor { name, kind, shape, extent } in gguf.tensors() {
-            let name = name.escape_debug().to_string();
-            terminal::line(format_args!("  {name:<40}{kind:<8}{:>11}  {shape:?}", Size(extent.bytes)))?;
-        }
     }
     Ok(())
 }
 
-fn to_json(value: &Value) -> serde_json::Value {
+fn print_metadata(gguf: &Gguf) -> Result<()> {
+    terminal::line("\nMetadata")?;
+    for (key, value) in gguf.metadata.iter() {
+        terminal::line(format_args!("  {} = {value}", key.escape_debug()))?;
+    }
+    Ok(())
+}
+
+fn print_tensors(gguf: &Gguf) -> Result<()> {
+    terminal::line("\nTensors")?;
+    for Tensor { name, kind, shape, extent } in gguf.tensors() {
+        let name = name.escape_debug().to_string();
+        terminal::line(format_args!("  {name:<40}{kind:<8}{:>11}  {shape:?}", Size(extent.bytes)))?;
+    }
+    Ok(())
+}
+
+fn json_report(source: &Source, cannot_run: Option<String>) -> serde_json::Value {
+    let gguf = &source.files.gguf;
+    let files: Vec<_> = gguf.shards().iter().map(|shard| shard.path.to_string_lossy()).collect();
+    let metadata: BTreeMap<_, _> =
+        gguf.metadata.iter().map(|(key, value)| (key, value_json(value))).collect();
+    let tensors: Vec<_> = gguf.tensors().iter().map(tensor_json).collect();
+    json!({
+        "version": gguf.version,
+        "files": files,
+        "bytes": source.files.total_bytes(),
+        "experts_total": source.table.grid.count(),
+        "expert_bytes": source.table.total_bytes(),
+        "cannot_run": cannot_run,
+        "metadata": metadata,
+        "tensors": tensors,
+    })
+}
+
+fn tensor_json(tensor: &Tensor) -> serde_json::Value {
+    json!({
+        "name": tensor.name,
+        "type": tensor.kind.to_string(),
+        "shape": tensor.shape,
+        "bytes": tensor.extent.bytes,
+        "file": tensor.extent.shard,
+        "offset": tensor.extent.offset,
+    })
+}
+
+fn value_json(value: &Value) -> serde_json::Value {
     match value {
         Value::String(text) => json!(text),
         Value::Array(array) => json!({ "length": array.len() }),
         Value::Number(Number::Bool(byte)) => json!(*byte != 0),
+        // Going through text keeps an f32's shortest digits. NaN and infinity are not JSON, and become null.
         Value::Number(number) => number.to_string().parse().unwrap_or_default(),
     }
 }

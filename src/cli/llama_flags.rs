@@ -1,14 +1,17 @@
-//! Lets llama.cpp's command lines through: its single-dash names, underscores for hyphens, and flags that
-//! preheat lacks. Those are dropped with a notice where that cannot change the result, and refused where it can.
+//! Rewrites a llama.cpp command line into one that clap can parse.
+//!
+//! It translates multi-letter flags with a single dash, such as `-ngl`, and underscores in place of hyphens. A flag that
+//! preheat lacks is dropped with a warning if that cannot change the result, and refused if it can.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::iter::Peekable;
 
 use clap::Command;
 
 use crate::settings::CacheType;
 
-/// llama.cpp's name, and ours.
+/// Each of llama.cpp's names that clap cannot take as an alias, and the flag that it stands for.
 const ALIASES: &[(&str, &str)] = &[
     ("-hf", "--hf-repo"),
     ("-hfr", "--hf-repo"),
@@ -35,6 +38,7 @@ const ALIASES: &[(&str, &str)] = &[
     ("-np", "--parallel"),
     ("-cram", "--cache-ram"),
     ("-rea", "--reasoning"),
+    ("-jf", "--json-schema-file"),
     ("-sys", "--system-prompt"),
     ("-no-cnv", "--raw"),
     ("--no-conversation", "--raw"),
@@ -46,212 +50,276 @@ const ALIASES: &[(&str, &str)] = &[
     ("--direct-io", "--load-mode=dio"),
 ];
 
+/// How many values follow a flag.
 #[derive(Clone, Copy)]
-enum Value {
+enum Arity {
     None,
     One,
-    /// One, unless a flag or nothing follows.
-    Perhaps,
+    /// One, unless the next argument is a flag or there is none.
+    Optional,
 }
 
+/// What to do with a flag that a subcommand lacks.
 #[derive(Clone, Copy)]
-enum Verdict {
-    /// With the reason.
+enum Handling {
+    /// Drop it, and warn with this reason.
     Ignore(&'static str),
-    /// With the remedy, unless the value is one of these, which ask for what preheat does anyway.
+    /// Refuse it with this remedy. The listed values ask for what preheat does anyway, so with one of them the flag is
+    /// dropped silently.
     Refuse(&'static str, &'static [&'static str]),
 }
 
-const NO_EFFECT: Verdict = Verdict::Ignore("they have no effect in preheat");
-const NO_DRAFTS: Verdict =
-    Verdict::Ignore("only run and serve speculate, from the model's MTP head or the context");
+const NO_EFFECT: Handling = Handling::Ignore("they have no effect in preheat");
+const NO_DRAFTS: Handling =
+    Handling::Ignore("only run and serve speculate, from the model's MTP head or the context");
 const OTHER_SAMPLER: &str = "use --temp, --top-k, --top-p, --min-p and the penalties";
 
-/// Names that are separated by spaces. One that ends in `*` stands for all that begin so.
-const FOREIGN: &[(&str, Value, Verdict)] = &[
+/// llama.cpp's flags that some or all subcommands lack. A subcommand's own flag of the same name wins over this table.
+///
+/// Each row has names that are separated by spaces, and a name that ends in `*` is a prefix. The first match counts.
+const UNSUPPORTED: &[(&str, Arity, Handling)] = &[
     (
         "-nkvo --no-kv-offload",
-        Value::None,
-        Verdict::Ignore("a KV cache stays with its layer; -ngl moves both"),
+        Arity::None,
+        Handling::Ignore("a KV cache stays with its layer; -ngl moves both"),
     ),
-    ("-fa --flash-attn --log-colors --color", Value::Perhaps, NO_EFFECT),
+    ("-fa --flash-attn --log-colors --color", Arity::Optional, NO_EFFECT),
     (
         "--parallel -tb --threads-batch -lv --verbosity --log-verbosity --log-file --prio --poll",
-        Value::One,
+        Arity::One,
         NO_EFFECT,
     ),
     (
         "--jinja -cnv --conversation -st --single-turn --no-display-prompt --simple-io --no-escape",
-        Value::None,
+        Arity::None,
         NO_EFFECT,
     ),
     (
         "--repack --no-repack -nr -kvu --kv-unified --no-context-shift --no-perf --warmup",
-        Value::None,
+        Arity::None,
         NO_EFFECT,
     ),
-    ("--log-disable --log-timestamps --no-log-timestamps --log-prefix", Value::None, NO_EFFECT),
+    ("--log-disable --log-timestamps --no-log-timestamps --log-prefix", Arity::None, NO_EFFECT),
     (
         "--metrics --slots --no-slots --props -cb --cont-batching -nocb --no-cont-batching --cache-prompt \
          --swa-full --webui --no-webui --no-ui --no-mmproj --prefill-assistant --no-kv-unified",
-        Value::None,
+        Arity::None,
         NO_EFFECT,
     ),
     (
         "--threads-http -to --timeout --cache-reuse -sps --slot-prompt-similarity --slot-save-path --keep",
-        Value::One,
+        Arity::One,
         NO_EFFECT,
     ),
     (
         "-ctxcp --ctx-checkpoints --swa-checkpoints",
-        Value::One,
-        Verdict::Ignore("there are as many checkpoints as --cache-ram holds"),
+        Arity::One,
+        Handling::Ignore("there are as many checkpoints as --cache-ram holds"),
     ),
     (
         "--reasoning-format",
-        Value::One,
-        Verdict::Refuse("thoughts always go to reasoning_content; drop the flag", &["auto", "deepseek"]),
+        Arity::One,
+        Handling::Refuse("thoughts always go to reasoning_content; drop the flag", &["auto", "deepseek"]),
     ),
-    ("--ssl-* --api-prefix --path", Value::One, Verdict::Refuse("put a reverse proxy in front", &[])),
-    ("-mm --mmproj", Value::One, Verdict::Refuse("preheat reads only text; drop the flag", &[])),
+    ("--ssl-* --api-prefix --path", Arity::One, Handling::Refuse("put a reverse proxy in front", &[])),
+    ("-mm --mmproj", Arity::One, Handling::Refuse("preheat reads only text; drop the flag", &[])),
     (
         "--embedding --embeddings --rerank --reranking",
-        Value::None,
-        Verdict::Refuse("preheat only generates text; drop the flag", &[]),
+        Arity::None,
+        Handling::Refuse("preheat only generates text; drop the flag", &[]),
     ),
     (
         "--spec-default --spec-draft-cpu-moe --cpu-moe-draft --spec-draft-backend-sampling --no-spec-*",
-        Value::None,
+        Arity::None,
         NO_DRAFTS,
     ),
     (
         "--draft --draft-n --draft-max --draft-min --draft-n-min",
-        Value::One,
-        Verdict::Ignore("they are now --spec-draft-n-max and --spec-draft-n-min"),
+        Arity::One,
+        Handling::Ignore("they are now --spec-draft-n-max and --spec-draft-n-min"),
     ),
     (
         "--spec-* --draft-* -md --model-draft -hfd -hfrd --hf-repo-draft -devd --device-draft -td --threads-draft -tbd \
          -otd -ncmoed --cache-type-k-draft --cache-type-v-draft --gpu-layers-draft --n-gpu-layers-draft",
-        Value::One,
+        Arity::One,
         NO_DRAFTS,
     ),
     (
         "--rope-* --yarn-*",
-        Value::One,
-        Verdict::Refuse("the model's own rope settings apply; drop the flag", &[]),
+        Arity::One,
+        Handling::Refuse("the model's own RoPE settings apply; drop the flag", &[]),
     ),
     (
         "--lora --lora-scaled --control-vector",
-        Value::One,
-        Verdict::Refuse("merge it into the model first", &[]),
+        Arity::One,
+        Handling::Refuse("merge it into the model first", &[]),
     ),
     (
         "--mirostat --dry-multiplier --xtc-probability",
-        Value::One,
-        Verdict::Refuse(OTHER_SAMPLER, &["0", "0.0"]),
+        Arity::One,
+        Handling::Refuse(OTHER_SAMPLER, &["0", "0.0"]),
     ),
-    ("--typical", Value::One, Verdict::Refuse(OTHER_SAMPLER, &["1", "1.0"])),
-    ("--samplers -l --logit-bias", Value::One, Verdict::Refuse(OTHER_SAMPLER, &[])),
+    ("--typical", Arity::One, Handling::Refuse(OTHER_SAMPLER, &["1", "1.0"])),
+    ("--samplers -l --logit-bias", Arity::One, Handling::Refuse(OTHER_SAMPLER, &[])),
     (
-        "--grammar --grammar-file -j --json-schema",
-        Value::One,
-        Verdict::Refuse("ask for the format in the prompt", &[]),
+        "--grammar --grammar-file -j --json-schema --json-schema-file",
+        Arity::One,
+        Handling::Refuse("run and serve take a JSON schema with --json-schema", &[]),
     ),
-    ("--override-kv", Value::One, Verdict::Refuse("change the key in a copy of the model", &[])),
+    ("--override-kv", Arity::One, Handling::Refuse("change the key in a copy of the model", &[])),
     (
         "--models-preset --models-dir --models-max",
-        Value::One,
-        Verdict::Refuse("choose one model with -m", &[]),
+        Arity::One,
+        Handling::Refuse("choose one model with -m", &[]),
     ),
-    ("--context-shift", Value::None, Verdict::Refuse("raise -c instead", &[])),
+    ("--context-shift", Arity::None, Handling::Refuse("raise -c instead", &[])),
     (
         "-e --escape",
-        Value::None,
-        Verdict::Refuse("the prompt is taken as it is; write $'a\\nb' in the shell", &[]),
+        Arity::None,
+        Handling::Refuse("the prompt is taken as it is; write $'a\\nb' in the shell", &[]),
     ),
 ];
 
 #[derive(Default)]
 pub struct Translated {
     pub arguments: Vec<OsString>,
-    /// Flags by the reason.
+    /// The flags that were dropped, grouped by the reason.
     ignored: BTreeMap<&'static str, Vec<String>>,
+    /// The flags that were refused, each with its remedy.
     refused: Vec<String>,
 }
 
 impl Translated {
     /// One message for all the refused flags.
     pub fn refusal(&self) -> Option<String> {
-        (!self.refused.is_empty())
-            .then(|| format!("these flags are not supported: {}", self.refused.join("; ")))
+        if self.refused.is_empty() {
+            return None;
+        }
+        Some(format!("these flags are not supported: {}", self.refused.join("; ")))
     }
 
+    /// One warning for each reason for which flags were dropped.
     pub fn notices(&self) -> impl Iterator<Item = String> {
         self.ignored.iter().map(|(reason, flags)| format!("ignoring {}: {reason}", flags.join(", ")))
     }
 }
 
+/// Translates a whole command line, whose first argument is the program's name. `root` describes the subcommands and
+/// their own flags.
 pub fn translate(root: &Command, arguments: impl Iterator<Item = OsString>) -> Translated {
-    let (mut out, mut command, mut arguments) = (Translated::default(), root, arguments.peekable());
-    // The word after one may be its value.
-    let mut has_unknown_flag = false;
-    out.arguments.extend(arguments.next());
-    while let Some(argument) = arguments.next() {
-        let Some(text) = argument.to_str().filter(|text| text.starts_with('-') && *text != "--") else {
-            command = command.find_subcommand(&argument).unwrap_or(command);
-            let (ends_flags, word) = (argument == "--", argument.to_string_lossy());
-            if word.ends_with(".gguf") && own_flag(command, "--model").is_some() && !has_unknown_flag {
-                out.refused.push(format!("{word} without a flag (put -m before it)"));
+    let mut translator = Translator {
+        input: arguments.peekable(),
+        command: root,
+        has_unknown_flag: false,
+        out: Translated::default(),
+    };
+    translator.out.arguments.extend(translator.input.next());
+    while let Some(argument) = translator.input.next() {
+        match argument.to_str() {
+            // Nothing after `--` is a flag.
+            Some("--") => {
+                translator.out.arguments.push(argument);
+                translator.out.arguments.extend(translator.input.by_ref());
             }
-            out.arguments.push(argument);
-            out.arguments.extend(arguments.by_ref().take(if ends_flags { usize::MAX } else { 0 }));
-            continue;
-        };
-        let (name, attached) = text.split_once('=').map_or((text, None), |(name, value)| (name, Some(value)));
-        let typed = name;
-        let name = if name.starts_with("--") { name.replace('_', "-") } else { name.to_owned() };
-        let name = ALIASES.iter().find(|(theirs, _)| *theirs == name).map_or(&*name, |(_, ours)| ours);
-        let mut next_value = |kind| match kind {
-            _ if attached.is_some() => None,
-            Value::None => None,
-            Value::One => arguments.next(),
-            Value::Perhaps => arguments.next_if(|next| !next.as_encoded_bytes().starts_with(b"-")),
-        };
+            Some(text) if text.starts_with('-') => translator.flag(text),
+            _ => translator.positional(argument),
+        }
+    }
+    translator.out
+}
 
-        match (own_flag(command, name), foreign_flag(name)) {
-            (None, Some((kind, verdict))) => {
-                let value = next_value(kind).map(|value| value.to_string_lossy().into_owned());
+struct Translator<'a, I: Iterator> {
+    input: Peekable<I>,
+    /// The subcommand that the line has named, or the root until it names one.
+    command: &'a Command,
+    /// Whether the line had a flag of unknown arity. An argument that looks positional may then be that flag's value.
+    has_unknown_flag: bool,
+    out: Translated,
+}
+
+impl<I: Iterator<Item = OsString>> Translator<'_, I> {
+    fn positional(&mut self, argument: OsString) {
+        if let Some(subcommand) = self.command.find_subcommand(&argument) {
+            self.command = subcommand;
+        }
+        let word = argument.to_string_lossy();
+        let takes_model = own_flag_arity(self.command, "--model").is_some();
+        if word.ends_with(".gguf") && takes_model && !self.has_unknown_flag {
+            self.out.refused.push(format!("{word} without a flag (put -m before it)"));
+        }
+        self.out.arguments.push(argument);
+    }
+
+    /// Translates one flag, which may have its value attached with `=`.
+    fn flag(&mut self, text: &str) {
+        let (typed_name, attached) = match text.split_once('=') {
+            Some((name, value)) => (name, Some(value)),
+            None => (text, None),
+        };
+        let name = canonical_name(typed_name);
+        match (own_flag_arity(self.command, &name), unsupported_flag(&name)) {
+            (None, Some((arity, handling))) => {
+                let value =
+                    self.take_value(arity, attached).map(|value| value.to_string_lossy().into_owned());
                 let value = attached.or(value.as_deref()).unwrap_or_default();
-                match verdict {
-                    Verdict::Ignore(reason) => out.ignored.entry(reason).or_default().push(typed.into()),
-                    Verdict::Refuse(_, harmless) if harmless.contains(&value) => {}
-                    Verdict::Refuse(remedy, _) => {
-                        out.refused.push(format!("{} ({remedy})", [name, value].join(" ").trim()))
+                match handling {
+                    Handling::Ignore(reason) => {
+                        self.out.ignored.entry(reason).or_default().push(typed_name.into())
+                    }
+                    Handling::Refuse(_, harmless) if harmless.contains(&value) => {}
+                    Handling::Refuse(remedy, _) => {
+                        let flag = format!("{name} {value}");
+                        self.out.refused.push(format!("{} ({remedy})", flag.trim()));
                     }
                 }
             }
-            // Left alone, `-top` would be read as `-t op`, and the message would not name it.
-            (None, None) if is_single_dash_word(command, name) => {
-                out.refused.push(format!("{name} (see --help)"))
+            // clap would read an unknown `-top` as `-t op`, and its message would not name the flag.
+            (None, None) if is_single_dash_word(self.command, &name) => {
+                self.out.refused.push(format!("{name} (see --help)"));
             }
-            (own, _) => {
-                has_unknown_flag |= own.is_none();
-                let value = next_value(own.unwrap_or(Value::None));
-                // Checked here, so that it is in the one message with the other refusals.
-                if let Some(text) = attached.or(value.as_ref().and_then(|value| value.to_str())) {
-                    out.refused
-                        .extend(foreign_value(name, text).map(|remedy| format!("{typed} {text} ({remedy})")));
+            // clap gets the subcommand's own flags, and those that nobody knows, which it will report.
+            (arity, _) => {
+                self.has_unknown_flag |= arity.is_none();
+                let value = self.take_value(arity.unwrap_or(Arity::None), attached);
+                // The value is checked here and not by clap, so that all refusals come in one message.
+                if let Some(text) = attached.or(value.as_ref().and_then(|value| value.to_str()))
+                    && let Some(remedy) = unsupported_value(&name, text)
+                {
+                    self.out.refused.push(format!("{typed_name} {text} ({remedy})"));
                 }
-                out.arguments.push(attached.map_or(name.into(), |value| format!("{name}={value}").into()));
-                out.arguments.extend(value);
+                match attached {
+                    Some(attached) => self.out.arguments.push(format!("{name}={attached}").into()),
+                    None => self.out.arguments.push(name.into()),
+                }
+                self.out.arguments.extend(value);
             }
         }
     }
-    out
+
+    /// Takes the next argument if it is the value of a flag. It is not if the flag has a value attached.
+    fn take_value(&mut self, arity: Arity, attached: Option<&str>) -> Option<OsString> {
+        if attached.is_some() {
+            return None;
+        }
+        match arity {
+            Arity::None => None,
+            Arity::One => self.input.next(),
+            Arity::Optional => self.input.next_if(|next| !next.as_encoded_bytes().starts_with(b"-")),
+        }
+    }
 }
 
-/// The remedy, if llama.cpp takes this value for one of our own flags and we do not.
-fn foreign_value(name: &str, value: &str) -> Option<String> {
+/// A flag's name as clap knows it: with hyphens for underscores, and with [`ALIASES`] applied.
+fn canonical_name(typed: &str) -> String {
+    let name = if typed.starts_with("--") { typed.replace('_', "-") } else { typed.to_owned() };
+    match ALIASES.iter().find(|(alias, _)| *alias == name) {
+        Some((_, flag)) => (*flag).to_owned(),
+        None => name,
+    }
+}
+
+/// The remedy, if this is a value that llama.cpp takes for one of preheat's own flags, but preheat does not.
+fn unsupported_value(name: &str, value: &str) -> Option<String> {
     match name {
         "--device" => super::gpu_flags::devices(value).err(),
         "--cache-type-k" | "--cache-type-v" if CacheType::from_name(value).is_none() => {
@@ -261,8 +329,8 @@ fn foreign_value(name: &str, value: &str) -> Option<String> {
     }
 }
 
-/// Whether one of our own flags is followed by a value, which must then be left as it is.
-fn own_flag(command: &Command, name: &str) -> Option<Value> {
+/// The arity of a flag, if `command` has it. Its value must be passed on untranslated, even if it looks like a flag.
+fn own_flag_arity(command: &Command, name: &str) -> Option<Arity> {
     let is_named = |flag: &&clap::Arg| match name.strip_prefix("--") {
         Some(long) => {
             flag.get_long() == Some(long) || flag.get_all_aliases().is_some_and(|all| all.contains(&long))
@@ -270,21 +338,22 @@ fn own_flag(command: &Command, name: &str) -> Option<Value> {
         None => flag.get_short().is_some_and(|short| name == format!("-{short}")),
     };
     command.get_arguments().find(is_named).map(|flag| match flag.get_num_args() {
-        _ if !flag.get_action().takes_values() => Value::None,
-        Some(range) if range.min_values() == 0 => Value::Perhaps,
-        _ => Value::One,
+        _ if !flag.get_action().takes_values() => Arity::None,
+        Some(range) if range.min_values() == 0 => Arity::Optional,
+        _ => Arity::One,
     })
 }
 
-fn foreign_flag(name: &str) -> Option<(Value, Verdict)> {
-    let matches =
-        |pattern: &str| pattern.strip_suffix('*').map_or(pattern == name, |start| name.starts_with(start));
-    FOREIGN
-        .iter()
-        .find(|(names, ..)| names.split(' ').any(matches))
-        .map(|&(_, value, verdict)| (value, verdict))
+fn unsupported_flag(name: &str) -> Option<(Arity, Handling)> {
+    let matches = |pattern: &str| match pattern.strip_suffix('*') {
+        Some(prefix) => name.starts_with(prefix),
+        None => pattern == name,
+    };
+    let &(_, arity, handling) = UNSUPPORTED.iter().find(|(names, ..)| names.split(' ').any(matches))?;
+    Some((arity, handling))
 }
 
+/// Whether `name` looks like one of llama.cpp's multi-letter flags, such as `-top`, given to a subcommand.
 fn is_single_dash_word(command: &Command, name: &str) -> bool {
     !command.has_subcommands() && name.len() > 2 && name[1..].bytes().all(|byte| byte.is_ascii_lowercase())
 }
@@ -313,7 +382,8 @@ mod tests {
             line,
             "preheat run --hf-repo a/b --ubatch-size=7 --presence-penalty 0 -p -ngl --top-k=-1 -n -1 --fit -t2"
         );
-        assert!(out.refusal().is_none() && out.notices().count() == 0);
+        assert_eq!(out.refusal(), None);
+        assert_eq!(out.notices().count(), 0);
     }
 
     #[test]
@@ -322,9 +392,8 @@ mod tests {
             "preheat run -np 1 -fa -m x -fa on --jinja --mirostat 0 -md small.gguf --spec-draft-poll 1",
         );
         assert_eq!(line, "preheat run -m x");
-        assert!(
-            out.notices().any(|notice| notice.contains("-np, -fa, -fa, --jinja")) && out.refusal().is_none()
-        );
+        assert!(out.notices().any(|notice| notice.contains("-np, -fa, -fa, --jinja")));
+        assert_eq!(out.refusal(), None);
     }
 
     #[test]

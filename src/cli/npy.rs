@@ -6,13 +6,19 @@ const ALIGNMENT: usize = 64;
 pub const FLOAT32: &str = "<f4";
 pub const UINT16: &str = "<u2";
 
-/// What comes before the values of an array of at least two dimensions.
-pub fn header(kind: &str, shape: &[usize]) -> Vec<u8> {
+/// The header of an array with at least two dimensions. `dtype` is NumPy's name for the type of its values.
+pub fn header(dtype: &str, shape: &[usize]) -> Vec<u8> {
+    const VERSION: [u8; 2] = [1, 0];
     let shape: Vec<_> = shape.iter().map(usize::to_string).collect();
-    let text = format!("{{'descr': '{kind}', 'fortran_order': False, 'shape': ({}), }}", shape.join(", "));
-    let before_text = MAGIC.len() + 4;
-    let length = (before_text + text.len() + 1).next_multiple_of(ALIGNMENT) - before_text;
-    [MAGIC, &[1, 0], &(length as u16).to_le_bytes(), format!("{text:<0$}\n", length - 1).as_bytes()].concat()
+    let mut text =
+        format!("{{'descr': '{dtype}', 'fortran_order': False, 'shape': ({}), }}", shape.join(", "));
+    // The text is padded with spaces and ends in a newline, so that the values begin at an aligned offset.
+    let text_offset = MAGIC.len() + VERSION.len() + size_of::<u16>();
+    while !(text_offset + text.len() + 1).is_multiple_of(ALIGNMENT) {
+        text.push(' ');
+    }
+    text.push('\n');
+    [MAGIC, &VERSION, &(text.len() as u16).to_le_bytes(), text.as_bytes()].concat()
 }
 
 /// The shape and the values of a uint16 array. An error completes the sentence "FILE …".
@@ -22,17 +28,23 @@ pub fn read_uint16(file: &[u8]) -> Result<(Vec<usize>, Vec<u16>), String> {
     if !text.contains(&format!("'descr':'{UINT16}'")) || !text.contains("'fortran_order':False") {
         return Err("does not hold little-endian uint16 values in C order".into());
     }
-    let sizes = text.split_once("'shape':(").and_then(|(_, rest)| rest.split_once(')'));
-    let shape =
-        sizes.and_then(|(sizes, _)| sizes.split_terminator(',').map(|size| size.parse().ok()).collect());
-    let shape: Vec<usize> = shape.ok_or("has no shape in its header")?;
-    if shape.iter().try_fold(size_of::<u16>(), |bytes, &size| bytes.checked_mul(size)) != Some(data.len()) {
+    let shape = parse_shape(&text).ok_or("has no shape in its header")?;
+    let expected_bytes = shape.iter().try_fold(size_of::<u16>(), |bytes, &size| bytes.checked_mul(size));
+    if expected_bytes != Some(data.len()) {
         return Err(format!("has {} bytes of values, which do not make the shape {shape:?}", data.len()));
     }
     Ok((shape, data.as_chunks().0.iter().map(|&bytes| u16::from_le_bytes(bytes)).collect()))
 }
 
-/// The header's text and the data.
+/// The shape in a header's text, from which all whitespace has been removed.
+fn parse_shape(text: &str) -> Option<Vec<usize>> {
+    let (_, rest) = text.split_once("'shape':(")?;
+    let (sizes, _) = rest.split_once(')')?;
+    sizes.split_terminator(',').map(|size| size.parse().ok()).collect()
+}
+
+/// Splits a file into its header's text and its data. After the magic string come two bytes of version, and then the
+/// text's length: in 16 bits in version 1, and in 32 bits in versions 2 and 3.
 fn split(file: &[u8]) -> Option<(&[u8], &[u8])> {
     match file.strip_prefix(MAGIC)? {
         [1, _, a, b, rest @ ..] => rest.split_at_checked(u16::from_le_bytes([*a, *b]).into()),

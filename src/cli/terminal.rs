@@ -1,4 +1,4 @@
-//! Results go to standard output. Notices and progress go to standard error, as a bar on a terminal and as
+//! Results go to standard output. NoteFormatter and progress go to standard error, as a bar on a terminal and as
 //! an occasional line in a log.
 
 use std::fmt::{self, Display};
@@ -28,36 +28,38 @@ pub fn line(text: impl Display) -> Result<()> {
     write(format_args!("{text}\n"))
 }
 
-/// A line on standard error. There is nobody to tell if that fails.
+/// Writes a line to standard error. A failure is ignored, since there is nowhere left to report it.
 pub fn note(text: impl Display) {
     let mut out = console::Term::stderr();
     if out.is_term() {
-        // A progress bar may be there. It draws itself again on the next line.
+        // A progress bar may be on the current line. It is erased, and redraws itself below the note.
         _ = out.clear_line();
     }
     _ = out.write_all(format!("{text}\n").as_bytes());
 }
 
+/// Shows the `tracing` events of the whole program on standard error.
 pub fn start_logging(verbose: bool) {
     let level = if verbose { Level::DEBUG } else { Level::INFO };
     _ = tracing_subscriber::fmt()
         .with_max_level(level)
-        .event_format(Notices)
+        .event_format(NoteFormatter)
         .with_writer(std::io::sink)
         .try_init();
 }
 
-/// Shows each event as a [`note`].
-struct Notices;
+/// Prints each event itself, as a [`note`], so that it does not collide with a progress bar. It writes nothing to the
+/// subscriber's own writer.
+struct NoteFormatter;
 
 impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static> FormatEvent<S, N>
-    for Notices
+    for NoteFormatter
 {
     fn format_event(&self, context: &FmtContext<'_, S, N>, _: Writer<'_>, event: &Event<'_>) -> fmt::Result {
         let mut text = String::from(if *event.metadata().level() <= Level::WARN { "warning: " } else { "" });
-        let mut explained = Explained(None);
-        event.record(&mut explained);
-        match explained.0 {
+        let mut visitor = CauseVisitor(None);
+        event.record(&mut visitor);
+        match visitor.0 {
             Some(message) => text += &message,
             None => context.format_fields(Writer::new(&mut text), event)?,
         }
@@ -67,9 +69,9 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
 }
 
 /// Finds an event's typed cause, and keeps its message with the remedy.
-struct Explained(Option<String>);
+struct CauseVisitor(Option<String>);
 
-impl Visit for Explained {
+impl Visit for CauseVisitor {
     fn record_error(&mut self, _: &Field, error: &(dyn std::error::Error + 'static)) {
         self.0 = error.downcast_ref::<Cause>().map(super::remedy::explain_cause);
     }
@@ -77,16 +79,19 @@ impl Visit for Explained {
     fn record_debug(&mut self, _: &Field, _: &dyn fmt::Debug) {}
 }
 
+/// A share from 0 to 1 as a percentage. It is rounded down, so that 100% is shown only when nothing is missing.
 pub fn percent(share: f64) -> String {
-    // Rounded down, so that 100% means all.
     format!("{:.1}%", (share * 1000.0).floor() / 10.0)
 }
 
-/// One long step, measured in bytes.
+/// Shows the progress of one long step that is measured in bytes.
 pub struct Progress {
     activity: String,
     bar: ProgressBar,
-    start: (Instant, u64),
+    started: Instant,
+    /// The bytes that were already done at the start, which do not count towards the rate.
+    initial_bytes: u64,
+    /// When the next line is due, if standard error is not a terminal.
     next_log: Instant,
 }
 
@@ -95,22 +100,32 @@ impl Progress {
         let style = ProgressStyle::with_template("{prefix} {wide_bar} {msg}").expect("the template is valid");
         let bar = ProgressBar::new(0).with_style(style).with_prefix(activity.to_owned());
         let now = Instant::now();
-        Self { activity: activity.into(), bar, start: (now, done_bytes), next_log: now + FIRST_LOG_AFTER }
+        Self {
+            activity: activity.into(),
+            bar,
+            started: now,
+            initial_bytes: done_bytes,
+            next_log: now + FIRST_LOG_AFTER,
+        }
     }
 
     pub fn activity(&self) -> &str {
         &self.activity
     }
 
-    /// `detail` comes after the bytes.
+    /// Updates the bar, or writes a line if one is due. `detail` is shown after the byte counts.
     pub fn show(&mut self, done_bytes: u64, total_bytes: u64, detail: &str) {
-        let (now, done_bytes) = (Instant::now(), done_bytes.min(total_bytes));
+        let now = Instant::now();
         if self.bar.is_hidden() && now < self.next_log {
             return;
         }
-        let rate = done_bytes.saturating_sub(self.start.1) as f64 / (now - self.start.0).as_secs_f64();
-        let left = Duration::try_from_secs_f64((total_bytes - done_bytes) as f64 / rate);
-        let left = left.map_or(String::new(), |left| format!(", {:#} left", HumanDuration(left)));
+        let done_bytes = done_bytes.min(total_bytes);
+        let rate = done_bytes.saturating_sub(self.initial_bytes) as f64 / (now - self.started).as_secs_f64();
+        // While the rate is zero, there is no estimate of the time left.
+        let left = match Duration::try_from_secs_f64((total_bytes - done_bytes) as f64 / rate) {
+            Ok(duration) => format!(", {:#} left", HumanDuration(duration)),
+            Err(_) => String::new(),
+        };
         let text =
             format!("{} of {}{detail}, {}/s{left}", Size(done_bytes), Size(total_bytes), Size(rate as u64));
         if self.bar.is_hidden() {

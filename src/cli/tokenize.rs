@@ -27,9 +27,12 @@ pub struct Arguments {
 }
 
 pub fn main(arguments: Arguments) -> Result<()> {
-    let text =
-        arguments.file.as_deref().map(load::read_text).transpose()?.or(arguments.prompt).unwrap_or_default();
-    let tokenizer = Tokenizer::from_metadata(&Gguf::open(&arguments.model.path()?)?.metadata)?;
+    let text = match &arguments.file {
+        Some(path) => load::read_text(path)?,
+        None => arguments.prompt.unwrap_or_default(),
+    };
+    let gguf = Gguf::open(&arguments.model.path()?)?;
+    let tokenizer = Tokenizer::from_metadata(&gguf.metadata)?;
     let special = if arguments.no_parse_special { Special::AsText } else { Special::Parse };
     terminal::line(serde_json::Value::from(tokenizer.encode(&text, special)?))
 }

@@ -13,7 +13,6 @@ mod writer;
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 pub use metadata::{Array, FromValue, Metadata, Number, NumberKind, Strings, Value};
@@ -21,6 +20,7 @@ pub use shards::{shard_name, split_shard_name};
 pub use writer::{TensorSpec, Writer};
 
 use crate::error::{Error, IoContext, Result, fail};
+use crate::os::PositionalIo;
 use preheat_quant::TensorType;
 
 const MAGIC: [u8; 4] = *b"GGUF";

@@ -1,14 +1,13 @@
 //! Finds and checks the files of a split model, which are named `PREFIX-00001-of-00003.gguf`.
 
-use std::ffi::OsStr;
 use std::fs::File;
 use std::io::ErrorKind;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::Shard;
 use super::header::{self, Header};
 use crate::error::{FileCause, IoContext, Result, fail};
+use crate::os;
 
 const SUFFIX_BYTES: usize = "-00001-of-00003.gguf".len();
 
@@ -88,9 +87,9 @@ fn sibling_paths(path: &Path, number: usize, count: usize) -> Option<Vec<PathBuf
     let suffix = shard_name("", number, count);
     // The count comes from the file. This refuses one of over five digits, which also bounds the list below.
     split_shard_name(&suffix)?;
-    let prefix = path.as_os_str().as_bytes().strip_suffix(suffix.as_bytes())?;
-    let sibling =
-        |number| OsStr::from_bytes(&[prefix, shard_name("", number, count).as_bytes()].concat()).into();
+    let name = os::path_to_bytes(path);
+    let prefix = name.strip_suffix(suffix.as_bytes())?;
+    let sibling = |number| os::path_from_bytes([prefix, shard_name("", number, count).as_bytes()].concat());
     Some((1..=count).map(sibling).collect())
 }
 

@@ -144,7 +144,7 @@ fn shards_are_found_from_any_of_them_and_missing_ones_are_all_named() {
         std::fs::write(path(index + 1), encode(&metadata, names)).unwrap();
     }
     let link = folder.path().join("link.gguf");
-    std::os::unix::fs::symlink(path(2), &link).unwrap();
+    crate::os::symlink_file(path(2), &link).unwrap();
     for given in [path(1), path(3), link] {
         let model = Gguf::open(&given).unwrap();
         assert_eq!(model.metadata.require::<&str>("general.architecture").unwrap(), "test");

@@ -1,5 +1,7 @@
-//! One repository's place in the cache that Hugging Face's clients share: `blobs/` named by checksum,
-//! `snapshots/COMMIT/` of links to them, and `refs/main`.
+//! One repository's folders in the cache that Hugging Face's clients share.
+//!
+//! `blobs/` holds each file's content under its checksum. `snapshots/COMMIT/` holds symbolic links to the blobs under
+//! the files' own names. `refs/main` holds the commit that is current.
 
 use std::cmp::Reverse;
 use std::path::{Path, PathBuf};
@@ -13,12 +15,12 @@ use crate::error::{IoContext, Result};
 pub struct Repository {
     folder: PathBuf,
     lock_folder: PathBuf,
-    /// Outside `folder`, so that imports outlive the deletion of their sources.
+    /// Where imported models go. It is outside `folder`, so that deleting the safetensors leaves the import.
     pub import_folder: PathBuf,
 }
 
 impl Repository {
-    /// Creates nothing.
+    /// Only works out the paths. No folder is created until something is written.
     pub fn new(settings: &Settings, reference: &Reference) -> Self {
         let name = format!("models--{}--{}", reference.user, reference.name);
         Self {
@@ -28,7 +30,7 @@ impl Repository {
         }
     }
 
-    /// The folder of contents.
+    /// The folder that holds the files' contents.
     pub fn blobs(&self) -> PathBuf {
         self.folder.join("blobs")
     }
@@ -60,8 +62,9 @@ impl Repository {
         disk::create_parent(&link)?;
         disk::if_present(fs::remove_file(&link)).doing(action)?;
         let target = format!("{}blobs/{}", "../".repeat(path.split('/').count() + 1), checksum.as_str());
-        match std::os::unix::fs::symlink(target, &link) {
-            // exFAT and some network shares have no links. The other clients move the blob there too.
+        match crate::os::symlink_file(target, &link) {
+            // exFAT and some network shares have no symbolic links. There the blob itself is moved into the snapshot,
+            // as Hugging Face's own client does.
             Err(error)
                 if matches!(error.kind(), io::ErrorKind::PermissionDenied | io::ErrorKind::Unsupported) =>
             {
@@ -76,11 +79,14 @@ impl Repository {
         disk::write_text(&self.folder.join("refs/main"), commit)
     }
 
-    /// The cached commits: that of `main`, then the newest. Earlier ones count because fetching one quant
-    /// moves `main` away from the others. Those fetched for another branch may be another model, and do not.
+    /// The cached commits that may be used, with that of `main` first and the others from newest to oldest.
+    ///
+    /// Older commits are included because downloading one quant moves `main` on, and the quants downloaded earlier
+    /// stay under their commits. A commit that another branch points to is left out, as it may be another model.
     pub fn commits(&self) -> Result<Vec<String>> {
         let refs = self.folder.join("refs");
-        let (mut main, mut other_branches) = (None, Vec::new());
+        let mut main = None;
+        let mut other_branches = Vec::new();
         for name in files_under(&refs)? {
             let commit = disk::read_text(&refs.join(&name))?.map(|text| text.trim().to_owned());
             if name == "main" {
@@ -93,7 +99,7 @@ impl Repository {
         let mut commits = names_in(&self.folder.join("snapshots"))?;
         commits.retain(|commit| is_hash(commit) && (is_main(commit) || !other_branches.contains(commit)));
         commits.sort_by_cached_key(|commit| {
-            let modified = fs::metadata(self.snapshot(commit)).and_then(|facts| facts.modified());
+            let modified = fs::metadata(self.snapshot(commit)).and_then(|info| info.modified());
             Reverse((is_main(commit), modified.ok()))
         });
         Ok(commits)
@@ -104,7 +110,7 @@ impl Repository {
         files_under(&self.snapshot(commit))
     }
 
-    /// What is cached of the first of [`Self::commits`], as if the hub had listed it.
+    /// A listing of the cached files of the first of [`Self::commits`], to stand in for the hub's.
     pub fn newest_listing(&self) -> Result<Option<Listing>> {
         let Some(commit) = self.commits()?.into_iter().next() else { return Ok(None) };
         let entry = |path: String| {
@@ -121,10 +127,15 @@ impl Repository {
 /// The names in a folder, which need not exist.
 fn names_in(folder: &Path) -> Result<Vec<String>> {
     let list = || -> io::Result<Vec<_>> {
-        let entries = disk::if_present(fs::read_dir(folder))?.into_iter().flatten();
-        entries
-            .filter_map(|entry| entry.map(|entry| entry.file_name().into_string().ok()).transpose())
-            .collect()
+        let mut names = Vec::new();
+        let Some(entries) = disk::if_present(fs::read_dir(folder))? else { return Ok(names) };
+        for entry in entries {
+            // A name that is not UTF-8 cannot have come from the hub.
+            if let Ok(name) = entry?.file_name().into_string() {
+                names.push(name);
+            }
+        }
+        Ok(names)
     };
     list().doing(|| format!("list {}", folder.display()))
 }

@@ -1,4 +1,5 @@
-//! HTTP for the hub: redirects that keep the token at home, retries, and what each refusal means.
+//! The HTTP client for the hub. It follows redirects without leaking the token to other hosts, retries with
+//! exponential backoff, and turns each error status into a message with a remedy.
 
 use std::io::Read;
 use std::ops::Range;
@@ -14,49 +15,52 @@ use crate::error::{Error, Result, fail};
 use crate::size::{MIB, Size};
 
 const MAX_REDIRECTS: usize = 10;
-/// A page of a thousand files takes under 1 MiB.
+/// The limit on an API response. A listing's page of a thousand files takes under 1 MiB.
 const MAX_REPLY_BYTES: u64 = 64 * MIB;
+/// How much of the server's own error message is quoted.
 const MAX_QUOTED_CHARACTERS: usize = 300;
+/// The longest wait before a retry. If the server asks for a longer one, the request fails instead.
 const MAX_PAUSE: Duration = Duration::from_secs(60);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const LOG_IN: &str = "set HF_TOKEN or run `hf auth login`";
 
 /// Why a request failed.
 #[derive(Debug)]
 pub enum Failure {
-    /// The network or the server is out of order, so another try or the cache may help.
-    Unavailable {
+    /// The network or the server is down or overloaded, so a retry may succeed, and a cached model may stand in.
+    Transient {
         /// The cause and the remedy.
         why: String,
-        /// How long the server asked to be left alone.
+        /// How long the server asked the client to wait before it tries again.
         retry_after: Option<Duration>,
     },
     /// Trying again would change nothing.
-    Final(Error),
+    Permanent(Error),
 }
 
 impl Failure {
-    /// The hub's answer is a refusal, or makes no sense.
-    pub fn refused(message: String) -> Self {
-        Self::Final(Error::Hub(message))
+    /// The hub refused the request, or its response is invalid.
+    pub fn permanent(message: String) -> Self {
+        Self::Permanent(Error::Hub(message))
     }
 }
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Self::Final(error)
+        Self::Permanent(error)
     }
 }
 
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
         match failure {
-            Failure::Unavailable { why, .. } => Self::Hub(why),
-            Failure::Final(error) => error,
+            Failure::Transient { why, .. } => Self::Hub(why),
+            Failure::Permanent(error) => error,
         }
     }
 }
 
-/// Makes requests of one hub.
+/// Sends requests to one hub.
 pub struct Client {
     agent: Agent,
     endpoint: Uri,
@@ -67,9 +71,9 @@ pub struct Client {
 }
 
 impl Client {
-    /// Checks the address and the token.
+    /// Checks that the endpoint and the token are well formed.
     pub fn new(settings: &Settings) -> Result<Self> {
-        let Some(endpoint) = web_address(&settings.endpoint).filter(|uri| uri.query().is_none()) else {
+        let Some(endpoint) = parse_http_url(&settings.endpoint).filter(|uri| uri.query().is_none()) else {
             fail!(Input, "HF_ENDPOINT is {:?}; write it as https://HOST, or unset it", settings.endpoint);
         };
         if settings.token.as_ref().is_some_and(|token| !token.bytes().all(|byte| byte.is_ascii_graphic())) {
@@ -93,50 +97,52 @@ impl Client {
         Ok(Self { agent: config.new_agent(), endpoint, token, offline, retry_pause, request_bytes })
     }
 
-    /// The address of `path`, which is percent-encoded already, on the hub.
-    pub fn address(&self, path: &str) -> Result<Uri, Failure> {
-        follow(&self.endpoint, &format!("{}/{path}", self.endpoint.path().trim_end_matches('/')))
+    /// The URL of `path` on the hub. `path` must already be percent-encoded.
+    pub fn url(&self, path: &str) -> Result<Uri, Failure> {
+        resolve_link(&self.endpoint, &format!("{}/{path}", self.endpoint.path().trim_end_matches('/')))
     }
 
-    /// One try at a successful response, which may hold only the start of `wanted`, or the whole file.
-    /// Messages name `subject`.
-    pub fn get(&self, address: &Uri, wanted: Range<u64>, subject: &str) -> Result<Response<Body>, Failure> {
+    /// Sends one GET request, follows its redirects, and returns the response if it is a success.
+    ///
+    /// `wanted` is the byte range of a file, or empty for an API call. The response may hold only the start of that
+    /// range, or the whole file if the server ignores ranges. `subject` is what an error says was requested.
+    pub fn get(&self, url: &Uri, wanted: Range<u64>, subject: &str) -> Result<Response<Body>, Failure> {
         if self.offline {
             let why = "HF_HUB_OFFLINE (or TRANSFORMERS_OFFLINE) forbids asking the hub; unset it to download"
                 .into();
-            return Err(Failure::Unavailable { why, retry_after: None });
+            return Err(Failure::Transient { why, retry_after: None });
         }
-        let mut address = address.clone();
+        let mut url = url.clone();
         for _ in 0..=MAX_REDIRECTS {
-            let mut request = self.agent.get(&address).header("Accept-Encoding", "identity");
+            let mut request = self.agent.get(&url).header("Accept-Encoding", "identity");
             if wanted.start > 0 || wanted.end > self.request_bytes {
                 let last = wanted.end.min(wanted.start.saturating_add(self.request_bytes)) - 1;
                 request = request.header("Range", format!("bytes={}-{last}", wanted.start));
             }
-            let is_hub = origin(&address) == origin(&self.endpoint);
-            if let Some(token) = self.token.as_ref().filter(|_| is_hub) {
+            let is_hub = origin(&url) == origin(&self.endpoint);
+            if is_hub && let Some(token) = &self.token {
                 request = request.header("Authorization", format!("Bearer {token}"));
             }
-            let response = request.call().map_err(|error| broken_connection(&address, error))?;
+            let response = request.call().map_err(|error| connection_failure(&url, error))?;
             match header(response.headers(), "location") {
-                Some(location) if response.status().is_redirection() => address = follow(&address, location)?,
+                Some(location) if response.status().is_redirection() => url = resolve_link(&url, location)?,
                 _ if response.status().is_success() => return Ok(response),
-                _ => return Err(self.explain(&response, &address, subject)),
+                _ => return Err(self.failure_for_status(&response, &url, subject)),
             }
         }
-        Err(Failure::refused(format!("the hub redirects {subject} in a circle; check HF_ENDPOINT")))
+        Err(Failure::permanent(format!("the hub redirects {subject} in a circle; check HF_ENDPOINT")))
     }
 
-    /// A whole small reply, in up to `attempts` tries.
-    pub fn read(&self, address: &Uri, subject: &str, attempts: u32) -> Result<(HeaderMap, Vec<u8>), Failure> {
+    /// The headers and the whole body of an API response, in up to `attempts` tries.
+    pub fn read(&self, url: &Uri, subject: &str, attempts: u32) -> Result<(HeaderMap, Vec<u8>), Failure> {
         let attempt = || {
-            let (head, body) = self.get(address, 0..0, subject)?.into_parts();
+            let (head, body) = self.get(url, 0..0, subject)?.into_parts();
             let mut bytes = Vec::new();
             let mut body = body.into_reader().take(MAX_REPLY_BYTES + 1);
-            body.read_to_end(&mut bytes).map_err(|error| broken_connection(address, error))?;
+            body.read_to_end(&mut bytes).map_err(|error| connection_failure(url, error))?;
             if bytes.len() as u64 > MAX_REPLY_BYTES {
                 let limit = Size(MAX_REPLY_BYTES);
-                return Err(Failure::refused(format!(
+                return Err(Failure::permanent(format!(
                     "the reply on {subject} is over {limit}; check HF_ENDPOINT"
                 )));
             }
@@ -148,15 +154,16 @@ impl Client {
                 Ok(reply) => return Ok(reply),
                 Err(failure) => {
                     failures += 1;
-                    self.pause_or_give_up(failure, failures, attempts)?;
+                    self.back_off(failure, failures, attempts)?;
                 }
             }
         }
     }
 
-    /// Sleeps if another try is worth it after this many `failures` in a row, and otherwise returns the last.
-    pub fn pause_or_give_up(&self, failure: Failure, failures: u32, attempts: u32) -> Result<(), Failure> {
-        let Failure::Unavailable { why, retry_after } = &failure else { return Err(failure) };
+    /// Sleeps before the next try, or returns `failure` if there should be none. `failures` is the number of tries in
+    /// a row that have failed, and `attempts` is the most that are allowed.
+    pub fn back_off(&self, failure: Failure, failures: u32, attempts: u32) -> Result<(), Failure> {
+        let Failure::Transient { why, retry_after } = &failure else { return Err(failure) };
         let pause = retry_after.unwrap_or((self.retry_pause * (1 << failures) / 2).min(MAX_PAUSE));
         if self.offline || failures >= attempts || pause > MAX_PAUSE {
             return Err(failure);
@@ -166,45 +173,48 @@ impl Client {
         Ok(())
     }
 
-    fn explain(&self, response: &Response<Body>, address: &Uri, subject: &str) -> Failure {
-        let (status, headers) = (response.status().as_u16(), response.headers());
+    fn failure_for_status(&self, response: &Response<Body>, url: &Uri, subject: &str) -> Failure {
+        let status = response.status().as_u16();
+        let headers = response.headers();
         let retry_after = seconds_to_wait(headers);
-        let log_in = "set HF_TOKEN or run `hf auth login`";
         let remedy = match status {
             429 => {
-                let wait = retry_after.map_or("a few minutes".into(), |seconds| format!("{seconds} seconds"));
-                let more = if self.token.is_none() {
-                    format!(", or {log_in} for a higher limit")
-                } else {
-                    "".into()
+                let mut remedy = match retry_after {
+                    Some(seconds) => format!("too many requests were made; wait {seconds} seconds"),
+                    None => "too many requests were made; wait a few minutes".to_owned(),
                 };
-                format!("too many requests were made; wait {wait}{more}")
+                if self.token.is_none() {
+                    remedy += &format!(", or {LOG_IN} for a higher limit");
+                }
+                remedy
             }
             408 | 500.. => "the server is in trouble; try again later".into(),
-            _ if origin(address) != origin(&self.endpoint) => {
+            _ if origin(url) != origin(&self.endpoint) => {
                 "the hub redirected there; check that no proxy or firewall blocks that host".into()
             }
             401 | 403 if header(headers, "x-error-code") == Some("GatedRepo") => {
-                format!("the repository is gated; accept its terms on its page, then {log_in}")
+                format!("the repository is gated; accept its terms on its page, then {LOG_IN}")
             }
-            401 if self.token.is_some() => format!("the token is wrong or has expired; {log_in} anew"),
-            401 => format!("it does not exist, or is private or gated; check the spelling, or {log_in}"),
+            401 if self.token.is_some() => format!("the token is wrong or has expired; {LOG_IN} anew"),
+            401 => format!("it does not exist, or is private or gated; check the spelling, or {LOG_IN}"),
             403 => format!(
-                "access is denied; accept the model's terms, and {log_in} with a token that may read it"
+                "access is denied; accept the model's terms, and {LOG_IN} with a token that may read it"
             ),
             404 => {
-                format!("it does not exist, or is private; check the spelling and HF_ENDPOINT, or {log_in}")
+                format!("it does not exist, or is private; check the spelling and HF_ENDPOINT, or {LOG_IN}")
             }
             _ => "check HF_ENDPOINT and the proxy settings".into(),
         };
-        let quote = header(headers, "x-error-message")
-            .map_or(String::new(), |text| format!(" (\"{text:.MAX_QUOTED_CHARACTERS$}\")"));
-        let why = format!("{} answered {status}{quote} for {subject}: {remedy}", origin(address).1);
+        let quote = match header(headers, "x-error-message") {
+            Some(text) => format!(" (\"{text:.MAX_QUOTED_CHARACTERS$}\")"),
+            None => String::new(),
+        };
+        let why = format!("{} answered {status}{quote} for {subject}: {remedy}", origin(url).host);
         match status {
             408 | 429 | 500.. => {
-                Failure::Unavailable { why, retry_after: retry_after.map(Duration::from_secs) }
+                Failure::Transient { why, retry_after: retry_after.map(Duration::from_secs) }
             }
-            _ => Failure::refused(why),
+            _ => Failure::permanent(why),
         }
     }
 }
@@ -214,7 +224,8 @@ pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name)?.to_str().ok()
 }
 
-/// From `Retry-After`, or from the hub's `RateLimit: "api";r=0;t=55`: requests left, and seconds until there are more.
+/// How long the server asks the client to wait. That is in `Retry-After`, or in the hub's own header
+/// `RateLimit: "api";r=0;t=55`, where `r` is the requests that remain and `t` the seconds until the limit resets.
 fn seconds_to_wait(headers: &HeaderMap) -> Option<u64> {
     let until_reset = || {
         let mut parameters = header(headers, "ratelimit")?.split([';', ',']).map(str::trim);
@@ -224,48 +235,64 @@ fn seconds_to_wait(headers: &HeaderMap) -> Option<u64> {
     header(headers, "retry-after").and_then(|seconds| seconds.parse().ok()).or_else(until_reset)
 }
 
-/// Names only the host, since the rest of an address may hold a password or a signature.
-pub fn broken_connection(address: &Uri, cause: impl fmt::Display) -> Failure {
+/// The failure for a connection that could not be made or broke. Its message names only the host, because the rest
+/// of a URL may hold a password or a signature.
+pub fn connection_failure(url: &Uri, cause: impl fmt::Display) -> Failure {
     let cause = cause.to_string();
-    let remedy = if cause.contains("ertificate") {
+    // The TLS library's errors arrive wrapped in I/O errors, so only their text shows what kind they are.
+    let remedy = if cause.to_ascii_lowercase().contains("certificate") {
         "add the issuer to the system's certificates, or name its file in SSL_CERT_FILE"
     } else {
         "check the network, HTTPS_PROXY and HF_ENDPOINT"
     };
-    let why = format!("the connection to {} failed ({cause}); {remedy}", origin(address).1);
-    Failure::Unavailable { why, retry_after: None }
+    let why = format!("the connection to {} failed ({cause}); {remedy}", origin(url).host);
+    Failure::Transient { why, retry_after: None }
 }
 
-/// Where a `link` in the reply from `base` leads. It may not lead from HTTPS to HTTP.
-pub fn follow(base: &Uri, link: &str) -> Result<Uri, Failure> {
-    let (is_secure, host, _) = origin(base);
-    let scheme = if is_secure { "https" } else { "http" };
+/// Resolves a `link` that may be relative to `base`. A link from HTTPS to plain HTTP is refused.
+pub fn resolve_link(base: &Uri, link: &str) -> Result<Uri, Failure> {
+    let Origin { is_https, host, .. } = origin(base);
+    let scheme = if is_https { "https" } else { "http" };
     let authority = base.authority().map_or("", |authority| authority.as_str());
+    let has_scheme = link.split(['/', '?']).next().is_some_and(|start| start.ends_with(':'));
     let absolute = match link.as_bytes() {
         [b'/', b'/', ..] => format!("{scheme}:{link}"),
         [b'/', ..] => format!("{scheme}://{authority}{link}"),
         [b'?', ..] => format!("{scheme}://{authority}{}{link}", base.path()),
-        _ if link.split(['/', '?']).next().is_some_and(|start| start.ends_with(':')) => link.into(),
-        _ => format!(
-            "{scheme}://{authority}{}/{link}",
-            base.path().rsplit_once('/').map_or("", |parts| parts.0)
-        ),
+        _ if has_scheme => link.into(),
+        _ => {
+            let (folder, _) = base.path().rsplit_once('/').unwrap_or_default();
+            format!("{scheme}://{authority}{folder}/{link}")
+        }
     };
-    web_address(&absolute).filter(|next| origin(next).0 || !is_secure).ok_or_else(|| {
-        Failure::refused(format!("{host} points to a malformed or unencrypted address; check HF_ENDPOINT"))
-    })
+    match parse_http_url(&absolute) {
+        Some(url) if origin(&url).is_https || !is_https => Ok(url),
+        _ => Err(Failure::permanent(format!(
+            "{host} points to a malformed or unencrypted address; check HF_ENDPOINT"
+        ))),
+    }
 }
 
-fn web_address(text: &str) -> Option<Uri> {
-    let uri: Uri = text.parse().ok()?;
-    (matches!(uri.scheme_str()?, "http" | "https") && !uri.host()?.is_empty()).then_some(uri)
+/// Parses a URL that has the scheme `http` or `https`, and a host.
+fn parse_http_url(text: &str) -> Option<Uri> {
+    let url: Uri = text.parse().ok()?;
+    let is_http = matches!(url.scheme_str()?, "http" | "https");
+    (is_http && !url.host()?.is_empty()).then_some(url)
 }
 
-/// Whether the address is encrypted, its host and its port.
-fn origin(address: &Uri) -> (bool, String, u16) {
-    let is_secure = address.scheme_str() == Some("https");
-    let host = address.host().unwrap_or_default().to_ascii_lowercase();
-    (is_secure, host, address.port_u16().unwrap_or(if is_secure { 443 } else { 80 }))
+/// A URL's scheme, host and port. The token is sent only where all three are the hub's.
+#[derive(PartialEq, Eq)]
+struct Origin {
+    is_https: bool,
+    host: String,
+    port: u16,
+}
+
+fn origin(url: &Uri) -> Origin {
+    let is_https = url.scheme_str() == Some("https");
+    let host = url.host().unwrap_or_default().to_ascii_lowercase();
+    let port = url.port_u16().unwrap_or(if is_https { 443 } else { 80 });
+    Origin { is_https, host, port }
 }
 
 #[cfg(test)]
@@ -274,7 +301,7 @@ mod tests {
 
     #[test]
     fn resolves_links_but_never_to_plain_http() {
-        let base = web_address("https://hub.test/a/b?c").unwrap();
+        let base = parse_http_url("https://hub.test/a/b?c").unwrap();
         for (link, expected) in [
             ("https://cdn.test/x?y=%2F", "https://cdn.test/x?y=%2F"),
             ("//cdn.test/x", "https://cdn.test/x"),
@@ -282,10 +309,10 @@ mod tests {
             ("?page=2", "https://hub.test/a/b?page=2"),
             ("x", "https://hub.test/a/x"),
         ] {
-            assert_eq!(follow(&base, link).unwrap(), expected);
+            assert_eq!(resolve_link(&base, link).unwrap(), expected);
         }
         for link in ["http://hub.test/a", "ftp://hub.test/a", "/a b"] {
-            assert!(follow(&base, link).is_err(), "{link}");
+            assert!(resolve_link(&base, link).is_err(), "{link}");
         }
     }
 }

@@ -1,9 +1,9 @@
-//! Brings files into the cache: resumed, verified, and by one process at a time.
+//! Downloads files into the cache. A download resumes where it stopped, is verified against its checksum, and is done
+//! by only one process at a time.
 
 use std::fs::{self, File};
 use std::io::Read;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -15,26 +15,27 @@ use super::client::{self, Client, Failure};
 use super::listing::{Checksum, Entry, Listing};
 use super::{Progress, Reference, disk};
 use crate::error::{Error, IoContext, Result, fail};
+use crate::os::PositionalIo;
 use crate::size::MIB;
 
-/// Tries in a row that gain no byte. Their pauses add up to a minute, which outlasts a brief outage.
+/// A download is given up after this many tries in a row that receive nothing. The pauses between them add up to a
+/// minute, which outlasts a brief outage.
 const ATTEMPTS: u32 = 8;
 const BUFFER_BYTES: usize = MIB as usize;
+/// The characters of a file's path that are percent-encoded in a URL.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.');
 
 /// Fetches files of one commit of one repository.
 pub struct Downloader<'a> {
     client: &'a Client,
-    /// Where the files go.
+    /// The repository's place in the cache.
     pub repository: &'a Repository,
-    /// Whose files they are.
     pub reference: &'a Reference,
-    /// Which files there are.
+    /// The commit and its files.
     pub listing: &'a Listing,
 }
 
 impl<'a> Downloader<'a> {
-    /// Fetches nothing yet.
     pub fn new(
         client: &'a Client,
         repository: &'a Repository,
@@ -45,15 +46,19 @@ impl<'a> Downloader<'a> {
     }
 
     /// The folder that downloads fill, and how many more bytes these files will take there.
-    pub fn space_for(&self, files: &[&Entry]) -> (PathBuf, u64) {
-        let missing_bytes = |file: &&Entry| {
-            let blobs = file.checksum.iter().flat_map(|checksum| {
-                [self.repository.blob(checksum), self.repository.partial_blob(checksum)]
-            });
-            let present = blobs.chain([self.path(file)]).filter_map(|path| disk::file_bytes(&path)).max();
-            file.bytes.saturating_sub(present.unwrap_or(0))
-        };
-        (self.repository.blobs(), files.iter().map(missing_bytes).fold(0, u64::saturating_add))
+    pub fn space_needed(&self, files: &[&Entry]) -> (PathBuf, u64) {
+        let mut needed_bytes = 0u64;
+        for file in files {
+            // The file, or the start of it, may already be in any of these places.
+            let mut paths = vec![self.path(file)];
+            if let Some(checksum) = &file.checksum {
+                paths.push(self.repository.blob(checksum));
+                paths.push(self.repository.partial_blob(checksum));
+            }
+            let present_bytes = paths.iter().filter_map(|path| disk::file_bytes(path)).max().unwrap_or(0);
+            needed_bytes = needed_bytes.saturating_add(file.bytes.saturating_sub(present_bytes));
+        }
+        (self.repository.blobs(), needed_bytes)
     }
 
     /// The paths of these files in the snapshot, downloading those that are not there.
@@ -64,8 +69,8 @@ impl<'a> Downloader<'a> {
     /// The path of this file in the snapshot, downloading it if it is not there.
     pub fn fetch(&self, file: &Entry, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
         let path = self.path(file);
-        let is_whole = |path: &PathBuf| disk::file_bytes(path) == Some(file.bytes);
-        if is_whole(&path) {
+        let is_complete = |path: &PathBuf| disk::file_bytes(path) == Some(file.bytes);
+        if is_complete(&path) {
             return Ok(path);
         }
         let Some(checksum) = &file.checksum else {
@@ -77,9 +82,9 @@ impl<'a> Downloader<'a> {
             );
         };
         let _lock = disk::lock(&self.repository.blob_lock(checksum), &file.path)?;
-        // Whoever held the lock may have done the work.
-        if !is_whole(&path) {
-            if !is_whole(&self.repository.blob(checksum)) {
+        // Another process may have downloaded the file while this one waited for the lock.
+        if !is_complete(&path) {
+            if !is_complete(&self.repository.blob(checksum)) {
                 self.download(file, checksum, progress)?;
             }
             self.repository.link(&self.listing.commit, &file.path, checksum)?;
@@ -91,16 +96,19 @@ impl<'a> Downloader<'a> {
         self.repository.snapshot(&self.listing.commit).join(&file.path)
     }
 
+    /// How messages name a file.
     fn subject(&self, file: &Entry) -> String {
         format!("{} in {}", file.path, self.reference.repository())
     }
 
+    /// Downloads a file to its blob. If a resumed download has the wrong checksum, the part that was already there
+    /// may be to blame, so the file is downloaded once more from its start.
     fn download(&self, file: &Entry, checksum: &Checksum, progress: &mut dyn FnMut(Progress)) -> Result<()> {
         loop {
             let mut partial =
-                Partial::open(self.repository.partial_blob(checksum), file, checksum, progress)?;
+                PartialDownload::open(self.repository.partial_blob(checksum), file, checksum, progress)?;
             let is_resumed = partial.bytes > 0;
-            self.complete(file, &mut partial, progress)?;
+            self.receive_with_retries(file, &mut partial, progress)?;
             if partial.digest() == checksum.as_str() {
                 return disk::publish(&partial.file, &partial.path, &self.repository.blob(checksum));
             }
@@ -116,11 +124,11 @@ impl<'a> Downloader<'a> {
         }
     }
 
-    /// Asks for the rest of the file again and again, for as long as that gains anything.
-    fn complete(
+    /// Requests the rest of the file until it is complete, or [`ATTEMPTS`] tries in a row have received nothing.
+    fn receive_with_retries(
         &self,
         file: &Entry,
-        partial: &mut Partial,
+        partial: &mut PartialDownload,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<()> {
         let mut failures = 0;
@@ -128,78 +136,84 @@ impl<'a> Downloader<'a> {
             let bytes_before = partial.bytes;
             let Err(failure) = self.receive(file, partial, progress) else { continue };
             failures = if partial.bytes > bytes_before { 1 } else { failures + 1 };
-            self.client.pause_or_give_up(failure, failures, ATTEMPTS).map_err(|failure| match failure {
-                Failure::Unavailable { why, .. } => {
+            self.client.back_off(failure, failures, ATTEMPTS).map_err(|failure| match failure {
+                Failure::Transient { why, .. } => {
                     Error::Hub(format!("{why}; the download of {} will then resume", file.path))
                 }
-                Failure::Final(error) => error,
+                Failure::Permanent(error) => error,
             })?;
         }
         Ok(())
     }
 
-    /// One request. It starts at the hub each time, since the signed addresses that it redirects to expire.
+    /// Makes one request, and appends what it brings to `partial`. Each request goes to the hub first, because the
+    /// signed URLs to which the hub redirects expire.
     fn receive(
         &self,
         file: &Entry,
-        partial: &mut Partial,
+        partial: &mut PartialDownload,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<(), Failure> {
-        let (repository, commit, subject) =
-            (self.reference.repository(), &self.listing.commit, self.subject(file));
+        let repository = self.reference.repository();
+        let commit = &self.listing.commit;
+        let subject = self.subject(file);
         let encoded = utf8_percent_encode(&file.path, ESCAPED);
-        let address = self.client.address(&format!("{repository}/resolve/{commit}/{encoded}"))?;
-        let response = self.client.get(&address, partial.bytes..file.bytes, &subject)?;
+        let url = self.client.url(&format!("{repository}/resolve/{commit}/{encoded}"))?;
+        let response = self.client.get(&url, partial.bytes..file.bytes, &subject)?;
         let mismatch =
-            || Failure::refused(format!("the hub's reply is not {subject}; check the proxy or mirror"));
-        let is_of_use = |sent: &Range<u64>| sent.contains(&partial.bytes) && sent.end <= file.bytes;
-        let Range { start: mut position, end } =
-            sent_range(&response, file.bytes).filter(is_of_use).ok_or_else(mismatch)?;
+            || Failure::permanent(format!("the hub's reply is not {subject}; check the proxy or mirror"));
+        let sent = sent_range(&response, file.bytes).ok_or_else(mismatch)?;
+        if !sent.contains(&partial.bytes) || sent.end > file.bytes {
+            return Err(mismatch());
+        }
         let is_whole_file = response.status() != StatusCode::PARTIAL_CONTENT;
         if is_whole_file && response.body().content_length().is_some_and(|bytes| bytes != file.bytes) {
             return Err(mismatch());
         }
 
         let activity = format!("downloading {}", file.path);
-        let mut body = response.into_body().into_reader().take(end - position);
+        let mut body = response.into_body().into_reader().take(sent.end - sent.start);
+        let mut position = sent.start;
         let mut buffer = vec![0; BUFFER_BYTES];
         loop {
             progress(Progress { activity: &activity, done_bytes: partial.bytes, total_bytes: file.bytes });
-            if position == end {
+            if position == sent.end {
                 return Ok(());
             }
-            let count = body.read(&mut buffer).map_err(|error| client::broken_connection(&address, error))?;
+            let count = body.read(&mut buffer).map_err(|error| client::connection_failure(&url, error))?;
             if count == 0 {
-                return Err(client::broken_connection(&address, "it closed before the file's end"));
+                return Err(client::connection_failure(&url, "it closed before the file's end"));
             }
-            // A server that ignores Range sends the start again.
-            let known = (partial.bytes - position).min(count as u64) as usize;
-            partial.append(&buffer[known..count])?;
+            // A server that ignores the `Range` header sends the file from its start, so some bytes may be old.
+            let old_bytes = (partial.bytes - position).min(count as u64) as usize;
+            partial.append(&buffer[old_bytes..count])?;
             position += count as u64;
         }
     }
 }
 
-/// The part of a file that a response's body is.
+/// Which bytes of the file a response's body holds, or `None` if its `Content-Range` is missing or malformed.
 fn sent_range<Body>(response: &Response<Body>, file_bytes: u64) -> Option<Range<u64>> {
     if response.status() != StatusCode::PARTIAL_CONTENT {
         return Some(0..file_bytes);
     }
     let range = client::header(response.headers(), "content-range")?.strip_prefix("bytes ")?;
     let (first, last) = range.split('/').next()?.split_once('-')?;
-    Some(first.parse().ok()?..last.parse::<u64>().ok()?.checked_add(1)?)
+    let first: u64 = first.parse().ok()?;
+    let last: u64 = last.parse().ok()?;
+    Some(first..last.checked_add(1)?)
 }
 
-/// The start of a file, and the hash of it so far.
-struct Partial {
+/// The part of a file that has been downloaded, and the running hash of that part.
+struct PartialDownload {
     path: PathBuf,
     file: File,
     bytes: u64,
     hasher: Box<dyn DynDigest>,
 }
 
-impl Partial {
-    /// Takes up what an earlier process left at `path`, if anything.
+impl PartialDownload {
+    /// Opens or creates the file at `path`, and hashes whatever an earlier download left in it.
     fn open(
         path: PathBuf,
         entry: &Entry,
@@ -217,26 +231,26 @@ impl Partial {
         let activity = format!("checking the downloaded part of {}", entry.path);
         let mut buffer = vec![0; BUFFER_BYTES];
         while partial.bytes < total_bytes {
-            let piece = &mut buffer[..(total_bytes - partial.bytes).min(BUFFER_BYTES as u64) as usize];
+            let chunk = &mut buffer[..(total_bytes - partial.bytes).min(BUFFER_BYTES as u64) as usize];
             partial
                 .file
-                .read_exact_at(piece, partial.bytes)
+                .read_exact_at(chunk, partial.bytes)
                 .doing(|| format!("read {}", partial.path.display()))?;
-            partial.absorb(piece);
+            partial.add_to_hash(chunk);
             progress(Progress { activity: &activity, done_bytes: partial.bytes, total_bytes });
         }
         Ok(partial)
     }
 
-    fn append(&mut self, piece: &[u8]) -> Result<()> {
-        self.file.write_all_at(piece, self.bytes).doing(|| disk::writing(&self.path))?;
-        self.absorb(piece);
+    fn append(&mut self, chunk: &[u8]) -> Result<()> {
+        self.file.write_all_at(chunk, self.bytes).doing(|| disk::writing(&self.path))?;
+        self.add_to_hash(chunk);
         Ok(())
     }
 
-    fn absorb(&mut self, piece: &[u8]) {
-        self.hasher.update(piece);
-        self.bytes += piece.len() as u64;
+    fn add_to_hash(&mut self, chunk: &[u8]) {
+        self.hasher.update(chunk);
+        self.bytes += chunk.len() as u64;
     }
 
     fn digest(&mut self) -> String {

@@ -9,17 +9,17 @@ use ureq::http::{HeaderMap, Uri};
 
 use super::Reference;
 use super::client::{self, Client, Failure};
-use crate::error::{Error, Result};
+use crate::error::{Result, fail};
 
-/// The hub puts a thousand files on a page.
+/// The limit on a listing's pages, each of which holds a thousand files.
 const MAX_PAGES: usize = 1000;
-/// Few, so that a machine with no network falls back to its cache promptly.
+/// The tries for each API request. They are few, so that a machine without a network soon falls back to its cache.
 const ATTEMPTS: u32 = 3;
 
 /// What a file's content hashes to, in hexadecimal. It also names the file's blob in the cache.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Checksum {
-    /// For files in large-file storage.
+    /// For files in Git LFS.
     Sha256(String),
     /// For files in git itself: SHA-1 over `blob SIZE\0` and the content.
     GitSha1(String),
@@ -35,7 +35,7 @@ impl Checksum {
         }
     }
 
-    /// The digits.
+    /// The hexadecimal digits.
     pub fn as_str(&self) -> &str {
         let (Self::Sha256(digits) | Self::GitSha1(digits)) = self;
         digits
@@ -45,17 +45,17 @@ impl Checksum {
 /// One file of a repository.
 #[derive(Debug)]
 pub struct Entry {
-    /// Relative, with `/` between folders, and unable to leave the folder that it is joined to.
+    /// A relative path with `/` between folders. It has no `..`, so it cannot leave the folder that it is joined to.
     pub path: String,
     /// Its size.
     pub bytes: u64,
-    /// Absent if the hub masked it.
+    /// `None` if the hub withholds it, as it does in a gated repository.
     pub checksum: Option<Checksum>,
 }
 
 /// A commit and its files.
 pub struct Listing {
-    /// In hexadecimal.
+    /// The commit's hash, in hexadecimal.
     pub commit: String,
     files: BTreeMap<String, Entry>,
 }
@@ -65,18 +65,20 @@ struct Revision {
     sha: String,
 }
 
+/// One item of the hub's `tree` response, which is a file or a folder.
 #[derive(Deserialize)]
 struct TreeNode {
     r#type: String,
     path: String,
     #[serde(flatten)]
-    object: Object,
-    lfs: Option<Object>,
+    object: GitObject,
+    /// For a file in Git LFS, this describes the content, and `object` only the pointer to it.
+    lfs: Option<GitObject>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Object {
+struct GitObject {
     oid: String,
     size: u64,
 }
@@ -90,25 +92,27 @@ impl Listing {
     /// Asks which commit `main` is now, then for that commit's files.
     pub fn fetch(client: &Client, reference: &Reference) -> Result<Self, Failure> {
         let repository = reference.repository();
-        let address = client.address(&format!("api/models/{repository}/revision/main"))?;
-        let (_, Revision { sha: commit }) = read_json(client, &address, &repository)?;
+        let url = client.url(&format!("api/models/{repository}/revision/main"))?;
+        let (_, Revision { sha: commit }) = read_json(client, &url, &repository)?;
         if !is_hash(&commit) {
-            return Err(Failure::refused(format!(
+            return Err(Failure::permanent(format!(
                 "the hub names no valid commit of {repository}; check HF_ENDPOINT"
             )));
         }
 
-        let mut address = client.address(&format!("api/models/{repository}/tree/{commit}?recursive=true"))?;
-        let (mut files, mut visited) = (Vec::new(), HashSet::new());
-        while visited.len() < MAX_PAGES && visited.insert(address.clone()) {
-            let (headers, nodes): (_, Vec<TreeNode>) = read_json(client, &address, &repository)?;
+        let mut url = client.url(&format!("api/models/{repository}/tree/{commit}?recursive=true"))?;
+        let mut files = Vec::new();
+        // The pages are remembered in case their links form a cycle.
+        let mut visited = HashSet::new();
+        while visited.len() < MAX_PAGES && visited.insert(url.clone()) {
+            let (headers, nodes): (_, Vec<TreeNode>) = read_json(client, &url, &repository)?;
             files.extend(nodes.into_iter().filter_map(TreeNode::into_entry));
             match next_page(&headers) {
-                Some(link) => address = client::follow(&address, link)?,
+                Some(link) => url = client::resolve_link(&url, link)?,
                 None => return Ok(Self::new(commit, files)),
             }
         }
-        Err(Failure::refused(format!("the list of files in {repository} does not end; check HF_ENDPOINT")))
+        Err(Failure::permanent(format!("the list of files in {repository} does not end; check HF_ENDPOINT")))
     }
 
     /// Every path, sorted.
@@ -123,11 +127,18 @@ impl Listing {
 
     /// The files at all these paths, or an error that names each one that is missing.
     pub fn require_all(&self, paths: &[impl AsRef<str>]) -> Result<Vec<&Entry>> {
-        let paths = paths.iter().map(AsRef::as_ref);
-        paths.clone().map(|path| self.get(path)).collect::<Option<_>>().ok_or_else(|| {
-            let missing: Vec<_> = paths.filter(|path| self.get(path).is_none()).collect();
-            Error::Hub(format!("the repository lacks {missing:?}; choose another quant or repository"))
-        })
+        let mut files = Vec::new();
+        let mut missing = Vec::new();
+        for path in paths.iter().map(AsRef::as_ref) {
+            match self.get(path) {
+                Some(file) => files.push(file),
+                None => missing.push(path),
+            }
+        }
+        if !missing.is_empty() {
+            fail!(Hub, "the repository lacks {missing:?}; choose another quant or repository");
+        }
+        Ok(files)
     }
 }
 
@@ -142,7 +153,7 @@ impl TreeNode {
             tracing::warn!("ignoring the file {:?}, whose name is not safe to store", self.path);
             return None;
         }
-        let Object { oid, size } = self.lfs.unwrap_or(self.object);
+        let GitObject { oid, size } = self.lfs.unwrap_or(self.object);
         Some(Entry { path: self.path, bytes: size, checksum: Checksum::parse(&oid) })
     }
 }
@@ -154,13 +165,14 @@ pub fn is_hash(text: &str) -> bool {
 
 fn read_json<T: DeserializeOwned>(
     client: &Client,
-    address: &Uri,
+    url: &Uri,
     subject: &str,
 ) -> Result<(HeaderMap, T), Failure> {
-    let (headers, bytes) = client.read(address, subject, ATTEMPTS)?;
-    // A captive portal answers everything with its own page, which is as good as having no network.
+    let (headers, bytes) = client.read(url, subject, ATTEMPTS)?;
+    // A captive portal answers every request with its own page. So a reply that is not the expected JSON counts as a
+    // network failure, which lets the cache stand in.
     let reply = serde_json::from_slice(&bytes)
-        .map_err(|error| client::broken_connection(address, format!("the reply is not a hub's: {error}")))?;
+        .map_err(|error| client::connection_failure(url, format!("the reply is not a hub's: {error}")))?;
     Ok((headers, reply))
 }
 

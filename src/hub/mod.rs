@@ -24,21 +24,21 @@ use client::{Client, Failure};
 use download::Downloader;
 use listing::Listing;
 
-/// Whether a cached model will do.
+/// Whether a cached model may be used without asking the hub for a newer one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Freshness {
     /// A complete cached model is used at once, with no network.
     Cached,
-    /// The hub is asked. The cache serves, with a notice, only if the hub cannot be reached.
+    /// The hub is asked for its latest commit. If it cannot be reached, a cached model is used, with a warning.
     Latest,
 }
 
-/// How far a long step has come. A change of `activity` begins a new step.
+/// The progress of a download or an import. A change of `activity` begins a new step.
 #[derive(Clone, Copy, Debug)]
 pub struct Progress<'a> {
     /// Such as "downloading model.gguf".
     pub activity: &'a str,
-    /// It starts above zero when a download resumes.
+    /// The bytes of this step that are done. The first report is above zero when a download resumes.
     pub done_bytes: u64,
     /// What `done_bytes` will reach.
     pub total_bytes: u64,
@@ -67,8 +67,8 @@ impl Hub {
         let mut found = Vec::new();
         for commit in repository.commits()? {
             let paths = repository.paths(&commit)?;
-            let models = choose::models(paths.iter().map(String::as_str), reference);
-            if let Some(model) = choose::best(&models, reference).first() {
+            let candidates = choose::candidates(paths.iter().map(String::as_str), reference);
+            if let Some(model) = choose::best(&candidates, reference).first() {
                 found.push((model.rank(reference), repository.snapshot(&commit).join(&model.paths[0])));
             }
         }
@@ -78,7 +78,7 @@ impl Hub {
         }
     }
 
-    /// The model's first file, ready to open: downloaded and imported if need be.
+    /// The path of the model's first file, which is downloaded or imported first if that is necessary.
     pub fn obtain(
         &self,
         reference: &Reference,
@@ -93,25 +93,26 @@ impl Hub {
         let repository = Repository::new(&self.settings, reference);
         let listing = match Listing::fetch(&self.client, reference) {
             Ok(listing) => listing,
-            Err(Failure::Final(error)) => return Err(error),
-            Err(Failure::Unavailable { why, .. }) => return self.without_hub(reference, &why, progress),
+            Err(Failure::Permanent(error)) => return Err(error),
+            Err(Failure::Transient { why, .. }) => return self.fall_back_to_cache(reference, &why, progress),
         };
         let downloader = Downloader::new(&self.client, &repository, reference, &listing);
-        let models = choose::models(listing.paths(), reference);
-        let path = if models.is_empty() && import::applies(&listing) {
+        let candidates = choose::candidates(listing.paths(), reference);
+        let path = if candidates.is_empty() && import::has_safetensors(&listing) {
             import::obtain(&downloader, progress)?
         } else {
-            let files = listing.require_all(&choose::one(&models, reference)?.paths)?;
-            disk::require_space(&[downloader.space_for(&files)])?;
+            let files = listing.require_all(&choose::select(&candidates, reference)?.paths)?;
+            disk::require_space(&[downloader.space_needed(&files)])?;
             downloader.fetch_all(&files, progress)?.swap_remove(0)
         };
-        // Last, so that an interrupted update leaves the previous commit in use.
+        // `refs/main` is written last, so that an interrupted update leaves the previous commit in use.
         repository.set_main(&listing.commit)?;
         Ok(path)
     }
 
-    /// Makes do with a cached model, or with cached safetensors that are yet to be imported.
-    fn without_hub(
+    /// Falls back to a cached model, or to cached safetensors that have not been imported yet. `why` says why the hub
+    /// could not be reached.
+    fn fall_back_to_cache(
         &self,
         reference: &Reference,
         why: &str,
@@ -122,11 +123,11 @@ impl Hub {
             return Ok(path);
         }
         let repository = Repository::new(&self.settings, reference);
-        if let Some(listing) = repository.newest_listing()?.filter(import::applies) {
+        if let Some(listing) = repository.newest_listing()?.filter(import::has_safetensors) {
             tracing::warn!("importing the cached {reference}, which may be out of date: {why}");
             match import::obtain(&Downloader::new(&self.client, &repository, reference, &listing), progress) {
                 Ok(path) => return Ok(path),
-                // The cache may hold only some of the files, and then the hub's absence is the real cause.
+                // The cache may hold only some of the files, and then the real cause is that the hub is unreachable.
                 Err(error) => tracing::warn!("the cached files will not do: {error}"),
             }
         }

@@ -11,6 +11,8 @@ use crate::size::GIB;
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_STALL_TIMEOUT: Duration = Duration::from_secs(30);
 const FIRST_RETRY_PAUSE: Duration = Duration::from_millis(500);
+/// A file is requested in ranges of this size.
+///
 /// The hub's storage refuses to send a very large file in one reply; its own client gives the limit as 50 GB.
 const REQUEST_BYTES: u64 = 4 * GIB;
 
@@ -19,7 +21,7 @@ const REQUEST_BYTES: u64 = 4 * GIB;
 pub struct Settings {
     /// The address of the hub or of a mirror.
     pub endpoint: String,
-    /// Sent to `endpoint`, and to no other scheme, host or port.
+    /// The access token, which is sent to `endpoint`, and to no other scheme, host or port.
     pub token: Option<String>,
     /// Holds downloads, in the layout shared with other programs.
     pub cache_folder: PathBuf,
@@ -27,7 +29,7 @@ pub struct Settings {
     pub import_folder: PathBuf,
     /// Whether the network is forbidden.
     pub offline: bool,
-    /// Whether `HTTPS_PROXY` and its kin are obeyed.
+    /// Whether `HTTPS_PROXY` and the other proxy variables are obeyed.
     pub use_proxy_variables: bool,
     /// How long a connection may be silent before it is given up.
     pub stall_timeout: Duration,
@@ -84,10 +86,13 @@ impl Settings {
         let is_on = |value: Option<String>| {
             value.is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_ascii_lowercase()))
         };
-        settings.token = text("HF_TOKEN")
-            .or_else(|| text("HUGGING_FACE_HUB_TOKEN"))
-            .or_else(|| read_token(&path("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token"))))
-            .filter(|token| !token.is_empty() && !is_on(text("HF_HUB_DISABLE_IMPLICIT_TOKEN")));
+        if !is_on(text("HF_HUB_DISABLE_IMPLICIT_TOKEN")) {
+            let token_path = path("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token"));
+            settings.token = text("HF_TOKEN")
+                .or_else(|| text("HUGGING_FACE_HUB_TOKEN"))
+                .or_else(|| read_token(&token_path))
+                .filter(|token| !token.is_empty());
+        }
         settings.offline = is_on(text("HF_HUB_OFFLINE").or_else(|| text("TRANSFORMERS_OFFLINE")));
         if let Some(value) = text("HF_HUB_DOWNLOAD_TIMEOUT") {
             let Ok(seconds @ 1..) = value.parse::<u32>() else {
@@ -102,14 +107,17 @@ impl Settings {
     }
 }
 
-/// An unreadable file is no error: in a shared `HF_HOME` it is another user's, and public models need none.
+/// The token that `hf auth login` stored. An unreadable file gives only a warning, because in a shared `HF_HOME` it
+/// may be another user's, and public models need no token.
 fn read_token(path: &Path) -> Option<String> {
     match fs::read_to_string(path) {
-        Ok(token) => return Some(token.trim().into()),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-        Err(error) => tracing::warn!("going on without a token: cannot read {}: {error}", path.display()),
+        Ok(token) => Some(token.trim().into()),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+        Err(error) => {
+            tracing::warn!("going on without a token: cannot read {}: {error}", path.display());
+            None
+        }
     }
-    None
 }
 
 #[cfg(test)]

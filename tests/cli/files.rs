@@ -38,6 +38,7 @@ fn a_later_shard_finds_the_vocabulary_in_the_first() {
     let sandbox = Sandbox::new(&Model::small());
     let shards = Model::small().write_shards(sandbox.folder(), 3);
     let split = sandbox.generate(&format!("-m {}", shards[1])).json();
+    assert!(split["text"].is_string());
     assert_eq!(split["text"], sandbox.generate("").json()["text"]);
 }
 
@@ -69,14 +70,16 @@ fn what_is_not_a_model_is_called_what_it_is() {
         sandbox.write("other.gguf", contents);
         assert_all_refuse(&sandbox, "other.gguf", &["other.gguf", description]);
     }
-    assert_all_refuse(&sandbox, "absent.gguf", &["no file absent.gguf"]);
+    assert_all_refuse(&sandbox, "absent.gguf", &["no file absent.gguf; check the path", "-hf USER/REPO"]);
     assert_all_refuse(&sandbox, ".", &["a folder"]);
 }
 
 #[test]
 fn an_unknown_type_is_refused_by_tensor_and_number() {
-    let (sandbox, name) = (Sandbox::new(&Model::small()), "blk.1.ffn_up_exps.weight");
+    let sandbox = Sandbox::new(&Model::small());
+    let name = "blk.1.ffn_up_exps.weight";
     let mut bytes = sandbox.read("model.gguf");
+    // The name is followed by the number of dimensions, the three dimensions, and then the type.
     let type_offset = end_of(&bytes, name) + size_of::<u32>() + 3 * size_of::<u64>();
     bytes[type_offset] = 213;
     sandbox.write("model.gguf", bytes);
@@ -85,7 +88,8 @@ fn an_unknown_type_is_refused_by_tensor_and_number() {
 
 #[test]
 fn a_type_without_kernels_is_refused_before_weights_are_read() {
-    let (mut model, name) = (Model::with_large_experts(8), "blk.2.ffn_down_exps.weight");
+    let mut model = Model::with_large_experts(8);
+    let name = "blk.2.ffn_down_exps.weight";
     model.retype(name, TensorType::I16);
     let sandbox = Sandbox::new(&model);
     let cache = PageCache::cold(&sandbox.model());
@@ -117,8 +121,12 @@ fn a_model_that_shrinks_in_use_ends_in_a_message() {
         "--expert-ram 1M --io pread",
         "--expert-ram 1M --load-mode mmap",
     ] {
-        // A mapping reads a cut last page as zeros, with no fault. An arena has its own copy of that page.
-        for within_last_page in [false, true].into_iter().filter(|within| !within || flags.contains("mmap")) {
+        for within_last_page in [false, true] {
+            // If the file loses only part of its last page, a mapping reads zeros there and gets no fault. That case
+            // needs a check of its own, but not with an arena, which has its own copy of the page.
+            if within_last_page && !flags.contains("mmap") {
+                continue;
+            }
             let sandbox = Sandbox::new(&model);
             let mut chat = sandbox.on_model(&format!("run -n 4 --json {flags}")).start();
             chat.type_line("one");
@@ -126,13 +134,23 @@ fn a_model_that_shrinks_in_use_ends_in_a_message() {
             let embedding = Gguf::open(&sandbox.model()).unwrap().tensor("token_embd.weight").unwrap().extent;
             let file = fs::File::options().write(true).open(sandbox.model()).unwrap();
             // The embedding stays, so that the pass gets as far as the weights that are gone.
-            file.set_len(if within_last_page { file.metadata().unwrap().len() - 1 } else { embedding.end() })
-                .unwrap();
+            let length = if within_last_page { file.metadata().unwrap().len() - 1 } else { embedding.end() };
+            file.set_len(length).unwrap();
             chat.type_line("two");
             let (status, rest) = chat.finish();
-            assert_eq!((status.code(), rest.lines().count()), (Some(1), 1), "{flags}: {status}, {rest}");
+            assert_eq!(status.code(), Some(1), "{flags}: {status}, {rest}");
+            assert_eq!(rest.lines().count(), 1, "{flags}: {rest}");
             assert_mentions(&rest, &["error: model.gguf shrank"]);
         }
+    }
+}
+
+#[test]
+fn a_file_given_as_a_repository_points_to_the_flag_for_files() {
+    let sandbox = Sandbox::new(&Model::small());
+    for command in ["pull model.gguf", "run -hf model.gguf"] {
+        let message = sandbox.preheat(command).exits_with(2).stderr;
+        assert_mentions(&message, &["not a repository's name", "a local file takes -m"]);
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -10,19 +9,20 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
 use crate::error::{Error, IoContext, Result, fail};
+use crate::os::PositionalIo;
 use preheat_quant::TensorType;
 
-/// The format's own limit.
+/// The limit that the safetensors format itself sets.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// A file begins with its header's length.
 const LENGTH_BYTES: u64 = size_of::<u64>() as u64;
 
 /// The tensors of one or more files.
-pub struct Checkpoint(BTreeMap<String, Stored>);
+pub struct Checkpoint(BTreeMap<String, SourceTensor>);
 
-/// A float tensor that lies inside its file.
-pub struct Stored {
-    /// Sizes from the slowest-changing dimension: the length of a row comes last.
+/// A float tensor in a safetensors file. Its data is known to lie inside that file.
+pub struct SourceTensor {
+    /// The dimensions in PyTorch's order, which is the reverse of ggml's: the length of a row comes last.
     pub shape: Vec<u64>,
     kind: TensorType,
     file: Arc<(File, PathBuf)>,
@@ -46,8 +46,8 @@ impl Checkpoint {
                 };
                 let shape = info.shape.iter().map(|&size| size as u64).collect();
                 let offset = data_offset + info.data_offsets.0 as u64;
-                if tensors.insert(name.clone(), Stored { shape, kind, file: file.clone(), offset }).is_some()
-                {
+                let tensor = SourceTensor { shape, kind, file: file.clone(), offset };
+                if tensors.insert(name.clone(), tensor).is_some() {
                     fail!(Model, "the tensor {name:?} is in two files");
                 }
             }
@@ -61,19 +61,20 @@ impl Checkpoint {
     }
 
     /// The tensor with this name.
-    pub fn require(&self, name: &str) -> Result<&Stored> {
+    pub fn require(&self, name: &str) -> Result<&SourceTensor> {
         self.0.get(name).ok_or_else(|| Error::Model(format!("it lacks the tensor {name}")))
     }
 }
 
-impl Stored {
-    /// The values of these rows, which are counted through all outer dimensions.
+impl SourceTensor {
+    /// The values of these rows, one row after another. Rows are numbered as if the tensor were flattened to a matrix.
     pub fn read_rows(&self, rows: &[u64]) -> Result<Vec<f32>> {
         let (file, path) = &*self.file;
         let row_weights = self.shape.last().map_or(1, |&size| size as usize);
         let row_bytes = self.kind.bytes_for(row_weights);
         let mut bytes = vec![0; rows.len() * row_bytes];
         let mut filled = 0;
+        // Consecutive rows are fetched in one read.
         for run in rows.chunk_by(|row, next| row + 1 == *next) {
             let piece = &mut bytes[filled..][..run.len() * row_bytes];
             let offset = self.offset + run[0] * row_bytes as u64;
@@ -86,7 +87,7 @@ impl Stored {
     }
 }
 
-/// The table of tensors, and the offset that its own offsets count from.
+/// The file's list of tensors, and the file offset at which their data begins.
 fn read_header(file: &File, path: &Path) -> Result<(Metadata, u64)> {
     let action = || format!("read {}", path.display());
     let damaged =
@@ -103,7 +104,8 @@ fn read_header(file: &File, path: &Path) -> Result<(Metadata, u64)> {
     file.read_exact_at(&mut json, LENGTH_BYTES).doing(action)?;
     // Parsing also checks that the tensors follow one another and are as large as their shapes.
     let header: Metadata = serde_json::from_slice(&json).map_err(|error| damaged(&error.to_string()))?;
-    let (expected, found) = (header.data_len() as u64, rest_bytes - header_bytes);
+    let expected = header.data_len() as u64;
+    let found = rest_bytes - header_bytes;
     if expected != found {
         return Err(damaged(&format!("it has {found} bytes of weights, not {expected}")));
     }

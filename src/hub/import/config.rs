@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, fail};
 
 /// Keys that concern only training or bookkeeping.
 const WITHOUT_EFFECT: [&str; 11] = [
@@ -19,26 +19,29 @@ const WITHOUT_EFFECT: [&str; 11] = [
     "use_cache",
 ];
 
-/// The keys that are yet to be read. A null counts as absent.
+/// The keys of `config.json` that have not been read yet. Reading a key removes it, and a null counts as absent.
 pub struct Config(Map<String, Value>);
 
 impl Config {
-    /// From the file's object.
+    /// `keys` is the file's top-level object.
     pub fn new(mut keys: Map<String, Value>) -> Self {
         keys.retain(|key, value| !value.is_null() && !WITHOUT_EFFECT.contains(&key.as_str()));
         Self(keys)
     }
 
-    /// Takes a key's value, which `read` must accept as `expected`.
+    /// Removes a key, and converts its value with `read`. If `read` refuses it, the error says that it must be
+    /// `expected`.
     pub fn take<T>(
         &mut self,
         key: &str,
         expected: &str,
         read: impl Fn(&Value) -> Option<T>,
     ) -> Result<Option<T>> {
-        let wrong =
-            |value| Error::Model(format!("config.json has {key} = {value}, and preheat needs {expected}"));
-        self.0.remove(key).map(|value| read(&value).ok_or_else(|| wrong(value))).transpose()
+        let Some(value) = self.0.remove(key) else { return Ok(None) };
+        match read(&value) {
+            Some(converted) => Ok(Some(converted)),
+            None => fail!(Model, "config.json has {key} = {value}, and preheat needs {expected}"),
+        }
     }
 
     /// Takes a count from 1 to `limit`.
@@ -53,20 +56,22 @@ impl Config {
         self.count(key, limit)?.ok_or_else(|| Error::Model(format!("config.json lacks {key}")))
     }
 
-    /// Takes a factor. Zero is refused, since in a GGUF it means "not set".
-    pub fn factor(&mut self, key: &str) -> Result<Option<f32>> {
-        self.take(key, "a number above 0", as_factor)
+    /// Takes a number above zero. Zero is refused, since in a GGUF it means "not set".
+    pub fn positive_float(&mut self, key: &str) -> Result<Option<f32>> {
+        self.take(key, "a number above 0", as_positive_float)
     }
 
-    /// Takes a key that must be absent or have the value with which it changes nothing.
-    pub fn require_neutral(&mut self, key: &str, neutral: impl Into<Value>) -> Result<()> {
-        let neutral = neutral.into();
-        let is_neutral =
-            |value: &Value| *value == neutral || value.is_number() && value.as_f64() == neutral.as_f64();
-        self.take(key, &neutral.to_string(), |value| is_neutral(value).then_some(())).map(drop)
+    /// Takes the key of a feature that the import does not implement. It must be absent or have its default value.
+    pub fn require_default(&mut self, key: &str, default: impl Into<Value>) -> Result<()> {
+        let default = default.into();
+        // Numbers are compared as floats, so that 1 and 1.0 are equal.
+        let is_default =
+            |value: &Value| *value == default || (value.is_number() && value.as_f64() == default.as_f64());
+        self.take(key, &default.to_string(), |value| is_default(value).then_some(()))?;
+        Ok(())
     }
 
-    /// Names the keys that nothing read. Fine-tuning tools add their own, so these are not refused.
+    /// Warns of the keys that nothing read. Fine-tuning tools add their own, so these are not refused.
     pub fn finish(self) {
         if !self.0.is_empty() {
             tracing::warn!("ignoring unknown keys in config.json: {:?}", Vec::from_iter(self.0.keys()));
@@ -75,6 +80,6 @@ impl Config {
 }
 
 /// A finite number above zero.
-pub fn as_factor(value: &Value) -> Option<f32> {
+pub fn as_positive_float(value: &Value) -> Option<f32> {
     value.as_f64().map(|value| value as f32).filter(|value| value.is_finite() && *value > 0.0)
 }

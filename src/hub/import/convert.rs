@@ -9,36 +9,48 @@ use std::path::Path;
 use half::f16;
 use rayon::prelude::*;
 
-use super::checkpoint::{Checkpoint, Stored};
+use super::checkpoint::{Checkpoint, SourceTensor};
 use crate::error::{IoContext, Result, fail};
 use crate::gguf::{Metadata, TensorSpec, Writer};
 use crate::hub::disk;
 use preheat_quant::{TensorType, quantize_q8_0};
 
-/// What one thread converts at a time. With `PIECES_PER_THREAD`, it bounds memory to a few MiB a thread.
-const PIECE_WEIGHTS: u64 = 1 << 17;
-const PIECES_PER_THREAD: usize = 8;
+/// How many weights one thread converts at a time. Together with the number of chunks in flight for each thread, this
+/// bounds the memory to a few MiB a thread.
+const CHUNK_WEIGHTS: u64 = 1 << 17;
+const CHUNKS_PER_THREAD: usize = 8;
 
-/// Which row of the source each row of the output is.
+/// Which row of the source tensor each row of the output tensor is copied from.
 #[derive(Clone, Copy)]
-pub enum Rows {
-    /// The same one.
-    All,
-    /// transformers rotates value `i` of a head with value `i + head_width / 2`; a GGUF has them adjacent.
-    RotaryPairs { head_width: u64 },
-    /// Each matrix is two of `rows` rows stacked, and this is the first (0) or the second (1).
-    Half { index: u64, rows: u64 },
+pub enum RowMap {
+    Identity,
+    /// For the query and key projections. In transformers, RoPE rotates element `i` of a head together with element
+    /// `i + head_dim / 2`. In this architecture's GGUF the two are adjacent, so each head's halves are interleaved.
+    RopePermutation {
+        head_dim: u64,
+    },
+    /// Each expert's source matrix is two matrices of `rows` rows, one above the other. This takes the upper one if
+    /// `index` is 0, and the lower one if it is 1.
+    FusedHalf {
+        index: u64,
+        rows: u64,
+    },
 }
 
-impl Rows {
-    fn source(self, row: u64) -> u64 {
+impl RowMap {
+    fn source_row(self, row: u64) -> u64 {
         match self {
-            Self::All => row,
-            Self::RotaryPairs { head_width } => {
-                let within = row % head_width;
-                row - within + within / 2 + within % 2 * (head_width / 2)
+            Self::Identity => row,
+            Self::RopePermutation { head_dim } => {
+                let in_head = row % head_dim;
+                let head_start = row - in_head;
+                let half = in_head % 2;
+                head_start + half * (head_dim / 2) + in_head / 2
             }
-            Self::Half { index, rows } => (row / rows * 2 + index) * rows + row % rows,
+            Self::FusedHalf { index, rows } => {
+                let expert = row / rows;
+                (2 * expert + index) * rows + row % rows
+            }
         }
     }
 }
@@ -48,28 +60,29 @@ pub struct Conversion {
     output: TensorSpec,
     source: String,
     source_shape: Vec<u64>,
-    rows: Rows,
+    rows: RowMap,
 }
 
 impl Conversion {
-    /// `NAME.weight` from all of `source`: Q8_0, or F16 if its rows are no whole number of blocks.
+    /// Converts all of `source` to the tensor `NAME.weight`. Its type is Q8_0, or F16 if the length of a row is not a
+    /// multiple of Q8_0's block size.
     pub fn new(name: &str, source: &str, source_shape: &[u64]) -> Self {
         let shape: Vec<_> = source_shape.iter().rev().copied().collect();
         let has_whole_blocks = shape[0].is_multiple_of(TensorType::Q8_0.block().0 as u64);
         let kind = if has_whole_blocks { TensorType::Q8_0 } else { TensorType::F16 };
         let output = TensorSpec { name: format!("{name}.weight"), kind, shape };
-        Self { output, source: source.into(), source_shape: source_shape.into(), rows: Rows::All }
+        Self { output, source: source.into(), source_shape: source_shape.into(), rows: RowMap::Identity }
     }
 
-    /// The same in F32.
+    /// Stores the output as F32 instead.
     pub fn unquantized(mut self) -> Self {
         self.output.kind = TensorType::F32;
         self
     }
 
-    /// The same from these rows.
-    pub fn taking(mut self, rows: Rows) -> Self {
-        if let Rows::Half { rows, .. } = rows {
+    /// Takes the source's rows as `rows` says, instead of all of them in order.
+    pub fn with_rows(mut self, rows: RowMap) -> Self {
+        if let RowMap::FusedHalf { rows, .. } = rows {
             self.output.shape[1] = rows;
         }
         Self { rows, ..self }
@@ -79,15 +92,17 @@ impl Conversion {
         self.output.shape[1..].iter().product()
     }
 
-    /// The output's rows, in runs of about [`PIECE_WEIGHTS`].
-    fn pieces(&self) -> impl Iterator<Item = Range<u64>> {
-        let (rows, step) = (self.row_count(), PIECE_WEIGHTS.div_ceil(self.output.shape[0]));
+    /// Divides the output's rows into ranges that hold about [`CHUNK_WEIGHTS`] weights each.
+    fn chunks(&self) -> impl Iterator<Item = Range<u64>> {
+        let rows = self.row_count();
+        let step = CHUNK_WEIGHTS.div_ceil(self.output.shape[0]);
         (0..rows).step_by(step as usize).map(move |start| start..rows.min(start + step))
     }
 
-    fn encode(&self, source: &Stored, rows: Range<u64>) -> Result<Vec<u8>> {
-        let values = source.read_rows(&Vec::from_iter(rows.map(|row| self.rows.source(row))))?;
-        // No trained weight comes near this, and quantizing would turn a NaN into a plausible zero.
+    fn encode(&self, source: &SourceTensor, rows: Range<u64>) -> Result<Vec<u8>> {
+        let values = source.read_rows(&Vec::from_iter(rows.map(|row| self.rows.source_row(row))))?;
+        // A weight beyond F16's range, or a NaN, means a damaged file. It must be caught here, because quantizing
+        // would turn a NaN into a plausible zero.
         let limit = f16::MAX.to_f32();
         if let Some(value) = values.iter().find(|value| !(-limit..=limit).contains(*value)) {
             fail!(Model, "the tensor {} holds the impossible weight {value}", self.source);
@@ -117,7 +132,8 @@ pub fn write(
     checkpoint: &Checkpoint,
     tensors: &[Conversion],
     metadata: &Metadata,
-    (file, path): (&File, &Path),
+    file: &File,
+    path: &Path,
     report: &mut dyn FnMut(u64, u64),
 ) -> Result<()> {
     let sources = find_sources(checkpoint, tensors)?;
@@ -125,14 +141,16 @@ pub fn write(
     let specs: Vec<_> = tensors.iter().map(|tensor| tensor.output.clone()).collect();
     let mut writer = Writer::new(BufWriter::new(file), metadata, &specs).doing(action)?;
 
-    let (mut done_bytes, total_bytes) = (0, output_bytes(tensors));
-    let mut pieces = (tensors.iter().zip(sources))
-        .flat_map(|(tensor, source)| tensor.pieces().map(move |rows| (tensor, source, rows)));
+    let total_bytes = output_bytes(tensors);
+    let mut done_bytes = 0;
+    let mut chunks = (tensors.iter().zip(sources))
+        .flat_map(|(tensor, source)| tensor.chunks().map(move |rows| (tensor, source, rows)));
     loop {
         report(done_bytes, total_bytes);
-        let batch: Vec<_> = pieces.by_ref().take(rayon::current_num_threads() * PIECES_PER_THREAD).collect();
+        let batch: Vec<_> = chunks.by_ref().take(rayon::current_num_threads() * CHUNKS_PER_THREAD).collect();
         if batch.is_empty() {
-            return writer.finish().map(drop).doing(action);
+            writer.finish().doing(action)?;
+            return Ok(());
         }
         let encoded = batch.into_par_iter().map(|(tensor, source, rows)| tensor.encode(source, rows));
         for bytes in encoded.collect::<Result<Vec<_>>>()? {
@@ -143,14 +161,15 @@ pub fn write(
 }
 
 /// Each tensor's source. The checkpoint must hold exactly these, in the shapes that the settings imply.
-fn find_sources<'a>(checkpoint: &'a Checkpoint, tensors: &[Conversion]) -> Result<Vec<&'a Stored>> {
+fn find_sources<'a>(checkpoint: &'a Checkpoint, tensors: &[Conversion]) -> Result<Vec<&'a SourceTensor>> {
     let used: HashSet<_> = tensors.iter().map(|tensor| tensor.source.as_str()).collect();
-    // Old versions of transformers saved the rotary frequencies, which follow from the settings.
+    // Old versions of transformers saved RoPE's frequencies, which follow from the settings.
     let is_dropped = |name: &&str| !used.contains(name) && !name.ends_with(".rotary_emb.inv_freq");
     if let Some(name) = checkpoint.names().find(is_dropped) {
         fail!(Model, "the architecture has no place for the tensor {name:?}");
     }
-    let find = |Conversion { source: name, source_shape: expected, .. }: &Conversion| {
+    let mut sources = Vec::new();
+    for Conversion { source: name, source_shape: expected, .. } in tensors {
         let source = checkpoint.require(name)?;
         if source.shape != *expected {
             fail!(
@@ -159,7 +178,7 @@ fn find_sources<'a>(checkpoint: &'a Checkpoint, tensors: &[Conversion]) -> Resul
                 source.shape
             );
         }
-        Ok(source)
-    };
-    tensors.iter().map(find).collect()
+        sources.push(source);
+    }
+    Ok(sources)
 }

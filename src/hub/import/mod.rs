@@ -29,11 +29,12 @@ use granite::Granite;
 
 /// Raise this whenever the same sources would give another file, so that earlier imports are made anew.
 const VERSION_FOLDER: &str = "import-v1";
-/// Holds the fingerprint of the import in use.
+/// The file that holds the [`fingerprint`] of the import in use.
 const CURRENT: &str = "current";
 const QUANT: &str = "Q8_0";
-/// `general.file_type` for a model that is mostly Q8_0, and the version of ggml's block formats.
+/// The value of `general.file_type` for a model that is mostly Q8_0.
 const FILE_TYPE: u32 = 7;
+/// The version of ggml's block formats.
 const QUANTIZATION_VERSION: u32 = 2;
 
 const CONFIG: &str = "config.json";
@@ -42,7 +43,7 @@ const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 const CHAT_TEMPLATE: &str = "chat_template.jinja";
 const WEIGHTS: &str = "model.safetensors";
 const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
-/// The largest tokenizers take some 35 MiB.
+/// The limit on each of the JSON and Jinja files. The largest tokenizers take about 35 MiB.
 const MAX_TEXT_BYTES: u64 = 256 * MIB;
 
 #[derive(Deserialize)]
@@ -51,7 +52,7 @@ struct WeightsIndex {
 }
 
 /// Whether the repository holds a model in safetensors form.
-pub fn applies(listing: &Listing) -> bool {
+pub fn has_safetensors(listing: &Listing) -> bool {
     listing.get(CONFIG).is_some() && listing.get(WEIGHTS).or(listing.get(WEIGHTS_INDEX)).is_some()
 }
 
@@ -60,20 +61,21 @@ pub fn cached(repository: &Repository, reference: &Reference) -> Result<Option<P
     let folder = repository.import_folder.join(VERSION_FOLDER);
     let fingerprint = disk::read_text(&folder.join(CURRENT))?.filter(|text| is_hash(text));
     let path = fingerprint.map(|fingerprint| model_path(&folder, &fingerprint, reference));
-    Ok(path.filter(|path| other_quant(reference).is_none() && path.is_file()))
+    Ok(path.filter(|path| unavailable_quant(reference).is_none() && path.is_file()))
 }
 
-/// The import of the downloader's commit, which is made unless the same sources were imported before.
-pub fn obtain(source: &Downloader, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
-    let folder = source.repository.import_folder.join(VERSION_FOLDER);
-    let fingerprint = fingerprint(source.listing);
-    let path = model_path(&folder, &fingerprint, source.reference);
-    if !path.is_file() || other_quant(source.reference).is_some() {
-        import(source, &folder, &path, progress).map_err(|error| match error {
+/// The path of the GGUF for the downloader's commit. It is imported now, unless the same files were imported before.
+pub fn obtain(downloader: &Downloader, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
+    let folder = downloader.repository.import_folder.join(VERSION_FOLDER);
+    let fingerprint = fingerprint(downloader.listing);
+    let path = model_path(&folder, &fingerprint, downloader.reference);
+    // A request for another quant also goes to `import`, which refuses it once it has checked the architecture.
+    if !path.is_file() || unavailable_quant(downloader.reference).is_some() {
+        import(downloader, &folder, &path, progress).map_err(|error| match error {
             Error::Model(why) => Error::Model(format!(
                 "cannot import {}: {why}; use a GGUF conversion of it (such repositories' names usually end \
                  in -GGUF), or make one with llama.cpp's convert_hf_to_gguf.py",
-                source.reference.repository()
+                downloader.reference.repository()
             )),
             other => other,
         })?;
@@ -82,7 +84,8 @@ pub fn obtain(source: &Downloader, progress: &mut dyn FnMut(Progress)) -> Result
     Ok(path)
 }
 
-fn other_quant(reference: &Reference) -> Option<&String> {
+/// The quant that `reference` asks for, if it is not the one that an import makes.
+fn unavailable_quant(reference: &Reference) -> Option<&String> {
     reference.quant.as_ref().filter(|quant| !quant.eq_ignore_ascii_case(QUANT))
 }
 
@@ -90,12 +93,13 @@ fn model_path(folder: &Path, fingerprint: &str, reference: &Reference) -> PathBu
     folder.join(fingerprint).join(format!("{}-{QUANT}.gguf", reference.name))
 }
 
-/// A hash of the files that an import reads, so that a commit that only edits the model card costs nothing.
+/// A hash of the files that an import reads, so that a commit that only edits the model card causes no new
+/// import.
 fn fingerprint(listing: &Listing) -> String {
     let is_sharded = listing.get(WEIGHTS).is_none();
     let is_source = |path: &&str| {
         [CONFIG, TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, WEIGHTS].contains(path)
-            || is_sharded && (*path == WEIGHTS_INDEX || path.ends_with(".safetensors"))
+            || (is_sharded && (*path == WEIGHTS_INDEX || path.ends_with(".safetensors")))
     };
     let mut hasher = Sha256::new();
     for file in listing.paths().filter(is_source).filter_map(|path| listing.get(path)) {
@@ -105,17 +109,23 @@ fn fingerprint(listing: &Listing) -> String {
     format!("{:x}", hasher.finalize())
 }
 
-fn import(source: &Downloader, folder: &Path, path: &Path, progress: &mut dyn FnMut(Progress)) -> Result<()> {
-    let (model, metadata) = describe(source, progress)?;
-    let weight_paths = match source.listing.get(WEIGHTS) {
+fn import(
+    downloader: &Downloader,
+    folder: &Path,
+    path: &Path,
+    progress: &mut dyn FnMut(Progress),
+) -> Result<()> {
+    let (model, metadata) = read_configuration(downloader, progress)?;
+    let weight_paths = match downloader.listing.get(WEIGHTS) {
         Some(_) => BTreeSet::from([WEIGHTS.to_owned()]),
         None => {
-            read_json::<WeightsIndex>(source, WEIGHTS_INDEX, progress)?.weight_map.into_values().collect()
+            read_json::<WeightsIndex>(downloader, WEIGHTS_INDEX, progress)?.weight_map.into_values().collect()
         }
     };
-    let weights = source.listing.require_all(&Vec::from_iter(weight_paths))?;
+    let weights = downloader.listing.require_all(&Vec::from_iter(weight_paths))?;
 
-    let _lock = disk::lock(&folder.join("lock"), &source.reference.repository())?;
+    let _lock = disk::lock(&folder.join("lock"), &downloader.reference.repository())?;
+    // Another process may have done the import while this one waited for the lock.
     if path.is_file() {
         return Ok(());
     }
@@ -123,61 +133,72 @@ fn import(source: &Downloader, folder: &Path, path: &Path, progress: &mut dyn Fn
     let temporary = folder.join("incomplete");
     disk::if_present(fs::remove_file(&temporary)).doing(|| format!("remove {}", temporary.display()))?;
     let output_bytes = convert::output_bytes(&model.tensors(false));
-    disk::require_space(&[source.space_for(&weights), (temporary.clone(), output_bytes)])?;
+    disk::require_space(&[downloader.space_needed(&weights), (temporary.clone(), output_bytes)])?;
 
-    let checkpoint = Checkpoint::open(&source.fetch_all(&weights, progress)?)?;
+    let checkpoint = Checkpoint::open(&downloader.fetch_all(&weights, progress)?)?;
     let tensors = model.tensors(checkpoint.names().any(|name| name == granite::OUTPUT));
     let file = File::create(&temporary).doing(|| format!("create {}", temporary.display()))?;
-    let activity = format!("importing {} as {QUANT}", source.reference.name);
+    let activity = format!("importing {} as {QUANT}", downloader.reference.name);
     let mut report =
         |done_bytes, total_bytes| progress(Progress { activity: &activity, done_bytes, total_bytes });
-    convert::write(&checkpoint, &tensors, &metadata, (&file, &temporary), &mut report)
-        .and_then(|()| disk::create_parent(path))
-        .and_then(|_| disk::publish(&file, &temporary, path))
-        // Should this fail too, the next import removes the file.
-        .inspect_err(|_| drop(fs::remove_file(&temporary)))
+    let result =
+        convert::write(&checkpoint, &tensors, &metadata, &file, &temporary, &mut report).and_then(|()| {
+            disk::create_parent(path)?;
+            disk::publish(&file, &temporary, path)
+        });
+    if result.is_err() {
+        // If the removal fails too, the next import removes the file.
+        _ = fs::remove_file(&temporary);
+    }
+    result
 }
 
-/// The model's shape and the GGUF's keys, from the small files alone.
-fn describe(source: &Downloader, progress: &mut dyn FnMut(Progress)) -> Result<(Granite, Metadata)> {
-    let mut config = Config::new(read_json(source, CONFIG, progress)?);
+/// Reads the configuration and the tokenizer, but no weights. Returns the model's sizes and the GGUF's metadata.
+fn read_configuration(
+    downloader: &Downloader,
+    progress: &mut dyn FnMut(Progress),
+) -> Result<(Granite, Metadata)> {
+    let mut config = Config::new(read_json(downloader, CONFIG, progress)?);
     let mut metadata = Metadata::default();
     let model = Granite::read(&mut config, &mut metadata)?;
-    if let Some(asked) = other_quant(source.reference) {
-        let repository = source.reference.repository();
+    if let Some(asked) = unavailable_quant(downloader.reference) {
+        let repository = downloader.reference.repository();
         fail!(
             Hub,
             "{repository} has no {asked}, only safetensors that are imported as {QUANT}; leave :{asked} out"
         );
     }
-    let tokenizer = read_json(source, TOKENIZER, progress)?;
-    let tokenizer_config = read_json(source, TOKENIZER_CONFIG, progress)?;
-    let template = source.listing.get(CHAT_TEMPLATE).map(|_| read_text(source, CHAT_TEMPLATE, progress));
-    let sources = vocabulary::Sources { tokenizer, tokenizer_config, template: template.transpose()? };
-    sources.describe(model.vocabulary_size, &mut config, &mut metadata)?;
+    let tokenizer = read_json(downloader, TOKENIZER, progress)?;
+    let tokenizer_config = read_json(downloader, TOKENIZER_CONFIG, progress)?;
+    let template = match downloader.listing.get(CHAT_TEMPLATE) {
+        Some(_) => Some(read_text(downloader, CHAT_TEMPLATE, progress)?),
+        None => None,
+    };
+    let sources = vocabulary::Sources { tokenizer, tokenizer_config, template };
+    sources.write_metadata(model.vocabulary_size, &mut config, &mut metadata)?;
     config.finish();
 
     metadata.set("general.type", "model");
-    metadata.set("general.name", &*source.reference.name);
+    metadata.set("general.name", &*downloader.reference.name);
     metadata.set("general.file_type", FILE_TYPE);
     metadata.set("general.quantization_version", QUANTIZATION_VERSION);
     Ok((model, metadata))
 }
 
-fn read_text(source: &Downloader, name: &str, progress: &mut dyn FnMut(Progress)) -> Result<String> {
-    let Some(file) = source.listing.get(name) else { fail!(Model, "it lacks {name}") };
+fn read_text(downloader: &Downloader, name: &str, progress: &mut dyn FnMut(Progress)) -> Result<String> {
+    let Some(file) = downloader.listing.get(name) else { fail!(Model, "it lacks {name}") };
     if file.bytes > MAX_TEXT_BYTES {
         fail!(Model, "{name} takes {}, and the limit is {}", Size(file.bytes), Size(MAX_TEXT_BYTES));
     }
-    let path = source.fetch(file, progress)?;
+    let path = downloader.fetch(file, progress)?;
     fs::read_to_string(&path).doing(|| format!("read {}", path.display()))
 }
 
 fn read_json<T: DeserializeOwned>(
-    source: &Downloader,
+    downloader: &Downloader,
     name: &str,
     progress: &mut dyn FnMut(Progress),
 ) -> Result<T> {
-    serde_json::from_str(&read_text(source, name, progress)?)
+    serde_json::from_str(&read_text(downloader, name, progress)?)
         .map_err(|error| Error::Model(format!("{name} is not as expected ({error})")))
 }

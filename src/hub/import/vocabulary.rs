@@ -9,7 +9,7 @@ use super::config::Config;
 use crate::error::{Error, Result, fail};
 use crate::gguf::{Metadata, Strings};
 
-/// Each special token's name in transformers and in a GGUF, whose spelling of "separator" this is.
+/// Each special token's name in transformers and in a GGUF. The misspelled "seperator" is GGUF's own.
 const SPECIAL_TOKENS: [(&str, &str); 6] = [
     ("bos", "bos"),
     ("eos", "eos"),
@@ -19,16 +19,16 @@ const SPECIAL_TOKENS: [(&str, &str); 6] = [
     ("mask", "mask"),
 ];
 
-/// The numbers are GGUF's.
+/// The discriminants are the values in `tokenizer.ggml.token_type`.
 #[derive(Clone, Copy)]
-enum TokenKind {
+enum TokenType {
     Normal = 1,
     Control = 3,
     UserDefined = 4,
     Unused = 5,
 }
 
-/// The files that describe a tokenizer.
+/// The files that write_metadata a tokenizer.
 pub struct Sources {
     /// `tokenizer.json`.
     pub tokenizer: Tokenizer,
@@ -38,10 +38,10 @@ pub struct Sources {
     pub template: Option<String>,
 }
 
-/// What matters of `tokenizer.json`.
+/// The parts of `tokenizer.json` that the import reads.
 #[derive(Deserialize)]
 pub struct Tokenizer {
-    model: BytePairModel,
+    model: BpeModel,
     #[serde(default)]
     added_tokens: Vec<NumberedToken>,
     #[serde(default)]
@@ -53,7 +53,7 @@ pub struct Tokenizer {
 }
 
 #[derive(Deserialize)]
-struct BytePairModel {
+struct BpeModel {
     vocab: HashMap<String, u32>,
     merges: Vec<Merge>,
     #[serde(default)]
@@ -88,7 +88,7 @@ struct AddedToken {
     single_word: bool,
 }
 
-/// What matters of `tokenizer_config.json`.
+/// The parts of `tokenizer_config.json` that the import reads.
 #[derive(Deserialize)]
 pub struct TokenizerConfig {
     #[serde(default)]
@@ -113,7 +113,7 @@ struct NamedTemplate {
 
 impl Sources {
     /// Sets the keys for a vocabulary of `size` tokens, and refuses what they cannot express.
-    pub fn describe(&self, size: u32, config: &mut Config, metadata: &mut Metadata) -> Result<()> {
+    pub fn write_metadata(&self, size: u32, config: &mut Config, metadata: &mut Metadata) -> Result<()> {
         if let Some(feature) = self.unsupported_feature() {
             fail!(Model, "its tokenizer uses {feature}, which the import cannot carry over");
         }
@@ -123,14 +123,15 @@ impl Sources {
             Merge::Pair(left, right) => format!("{left} {right}"),
         });
         metadata.set("tokenizer.ggml.model", "gpt2");
-        metadata.set("tokenizer.ggml.pre", self.tokenizer.splitting_rule()?);
+        metadata.set("tokenizer.ggml.pre", self.tokenizer.pre_tokenizer_name()?);
         metadata.set("tokenizer.ggml.tokens", Strings::from_iter(tokens.iter().map(|(text, _)| text)));
-        metadata
-            .set("tokenizer.ggml.token_type", &*Vec::from_iter(tokens.iter().map(|&(_, kind)| kind as i32)));
+        let types: Vec<i32> = tokens.iter().map(|&(_, token_type)| token_type as i32).collect();
+        metadata.set("tokenizer.ggml.token_type", types.as_slice());
         metadata.set("tokenizer.ggml.merges", Strings::from_iter(merges));
         for key in ["add_bos_token", "add_eos_token", "add_space_prefix"] {
             metadata.set(&format!("tokenizer.ggml.{key}"), false);
         }
+        // `tokenizer_config.json` gives a special token by its text, and `config.json` by its id. The text wins.
         for (source, key) in SPECIAL_TOKENS {
             let read_id = |id: &Value| id.as_u64().filter(|&id| id < size.into()).map(|id| id as usize);
             let by_id = config.take(&format!("{source}_token_id"), "the id of one token", read_id)?;
@@ -141,7 +142,7 @@ impl Sources {
                 metadata.set(&format!("tokenizer.ggml.{key}_token_id"), id as u32);
             }
         }
-        self.describe_templates(metadata);
+        self.write_templates(metadata);
         Ok(())
     }
 
@@ -150,6 +151,7 @@ impl Sources {
         listed.chain(self.tokenizer_config.added_tokens_decoder.iter().map(|(&id, token)| (id, token)))
     }
 
+    /// The name of the first feature of the tokenizer that the GGUF's keys would lose, if it uses any.
     fn unsupported_feature(&self) -> Option<&'static str> {
         let Tokenizer { model, normalizer, post_processor, .. } = &self.tokenizer;
         let is_set = |key| self.tokenizer_config.others.get(key).is_some_and(|value| value == true);
@@ -174,15 +176,15 @@ impl Sources {
         features.into_iter().chain(switches).find_map(|(name, is_used)| is_used.then_some(name))
     }
 
-    /// Every token by id. The embedding's spare rows get placeholders.
-    fn tokens(&self, size: u32) -> Result<Vec<(String, TokenKind)>> {
-        let learned = self.tokenizer.model.vocab.iter().map(|(text, &id)| (id, text, TokenKind::Normal));
+    /// Every token, in the order of the ids. Rows of the embedding that have no token get placeholders.
+    fn tokens(&self, size: u32) -> Result<Vec<(String, TokenType)>> {
+        let learned = self.tokenizer.model.vocab.iter().map(|(text, &id)| (id, text, TokenType::Normal));
         let added = self.added_tokens().map(|(id, AddedToken { content, special, .. })| {
             // Publishers often forget to mark their role markers as special.
-            let is_control = *special || content.starts_with("<|") && content.ends_with("|>");
-            (id, content, if is_control { TokenKind::Control } else { TokenKind::UserDefined })
+            let is_control = *special || (content.starts_with("<|") && content.ends_with("|>"));
+            (id, content, if is_control { TokenType::Control } else { TokenType::UserDefined })
         });
-        let mut tokens: Vec<_> = (0..size).map(|id| (format!("[PAD{id}]"), TokenKind::Unused)).collect();
+        let mut tokens: Vec<_> = (0..size).map(|id| (format!("[PAD{id}]"), TokenType::Unused)).collect();
         for (id, text, kind) in learned.chain(added) {
             let Some(token) = tokens.get_mut(id as usize) else {
                 fail!(Model, "the token {text:?} has the id {id}, but vocab_size is {size}");
@@ -192,7 +194,7 @@ impl Sources {
         Ok(tokens)
     }
 
-    fn describe_templates(&self, metadata: &mut Metadata) {
+    fn write_templates(&self, metadata: &mut Metadata) {
         const KEY: &str = "tokenizer.chat_template";
         match (&self.tokenizer_config.chat_template, &self.template) {
             // As in transformers, the separate file wins.
@@ -217,13 +219,14 @@ impl Sources {
 }
 
 impl Tokenizer {
-    /// The GGUF's name for the way that text is split into words.
-    fn splitting_rule(&self) -> Result<&'static str> {
+    /// The value for `tokenizer.ggml.pre`.
+    fn pre_tokenizer_name(&self) -> Result<&'static str> {
         let is_gpt2 = |step: &Value| {
             step["type"] == "ByteLevel" && step["add_prefix_space"] == false && step["use_regex"] != false
         };
         let splits_digits = |step: &Value| step["type"] == "Digits" && step["individual_digits"] == true;
-        // Where no token joins a digit to anything, llama.cpp's converter finds the rule that splits digits off.
+        // If no token joins a digit to another character, splitting off each digit changes no result. llama.cpp's
+        // converter, which recognizes a pre-tokenizer by its results, then writes `refact`, and so does this.
         let joins_digits = || {
             self.model.vocab.keys().any(|text| text.len() > 1 && text.contains(|c: char| c.is_ascii_digit()))
         };
@@ -235,7 +238,8 @@ impl Tokenizer {
     }
 }
 
-/// The steps of a stage that is null, one step, or a sequence under `key`.
+/// The steps of a pre-tokenizer or post-processor. In `tokenizer.json` it is null, a single step, or a `Sequence`
+/// that lists its steps under `key`.
 fn steps<'a>(stage: &'a Value, key: &str) -> &'a [Value] {
     match &stage[key] {
         Value::Array(steps) => steps,

@@ -1,6 +1,5 @@
 //! Downloading GGUF files: the cache's layout, broken transfers, refusals and wrong listings.
 
-use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::time::Duration;
 use std::{fs, thread};
@@ -21,6 +20,7 @@ pub fn one_file() -> Mock {
     Mock::new([(NAME, content(0))])
 }
 
+/// The offset at which each request for a file's content began, in order.
 pub fn offsets(mock: &Mock) -> Vec<usize> {
     mock.state().transfers.iter().map(|&(_, offset)| offset).collect()
 }
@@ -43,10 +43,9 @@ fn stores_every_shard_of_one_quant_in_the_shared_layout() {
     assert_eq!(mock.pull(), snapshot.join(shards[0]));
     assert_eq!(mock.state().transfers, shards.map(|name| (name.to_owned(), 0)));
     assert_eq!(fs::read_to_string(mock.in_cache("refs/main")).unwrap(), commit);
-    // The second name is what `git hash-object` prints for that content.
-    for (shard, blob) in
-        shards.iter().zip([&*sha256(&content(2)), "ce013625030ba8dba906f756967f9e9ca394464a"])
-    {
+    // The second shard is too small for Git LFS, so its blob is named by what `git hash-object` prints for it.
+    let blobs = [&*sha256(&content(2)), "ce013625030ba8dba906f756967f9e9ca394464a"];
+    for (shard, blob) in shards.iter().zip(blobs) {
         assert_eq!(fs::read_link(snapshot.join(shard)).unwrap(), Path::new("../../../blobs").join(blob));
         assert_eq!(fs::read(snapshot.join(shard)).unwrap(), mock.state().files[*shard]);
     }
@@ -66,11 +65,12 @@ fn names_a_shard_that_the_repository_lacks() {
 #[test]
 fn reuses_what_another_client_downloaded() {
     let mock = one_file();
-    let (blob, old) = (mock.in_cache("blobs").join(sha256(&content(0))), "b".repeat(40));
+    let blob = mock.in_cache("blobs").join(sha256(&content(0)));
+    let old = "b".repeat(40);
     let link = mock.in_cache("snapshots").join(&old).join(NAME);
     put(&blob, &content(0));
     fs::create_dir_all(link.parent().unwrap()).unwrap();
-    symlink(&blob, &link).unwrap();
+    crate::os::symlink_file(&blob, &link).unwrap();
     put(&mock.in_cache("refs/pr/1"), old.as_bytes());
     assert_eq!(mock.cached(), None, "another branch may hold another model");
 
@@ -156,7 +156,8 @@ fn gives_up_only_when_nothing_is_gained_and_resumes_later() {
 
 #[test]
 fn takes_up_or_replaces_whatever_was_left_behind() {
-    let (good, bad) = (content(0), content(1));
+    let good = content(0);
+    let bad = content(1);
     let too_long = [&good[..], b"x"].concat();
     for (suffix, left, expected) in [
         (".incomplete", &good[..], &[][..]),

@@ -8,7 +8,7 @@ use safetensors::tensor::TensorView;
 use serde_json::{Value, json};
 
 use super::mock::Mock;
-use crate::gguf::{Gguf, Strings};
+use crate::gguf::{Gguf, Strings, Tensor};
 use crate::hub::Freshness::Cached;
 use preheat_quant::TensorType;
 
@@ -96,32 +96,51 @@ pub fn plain() -> Mock {
     Sources::new().serve(Dtype::BF16, 1)
 }
 
-/// A tensor's type, its shape, and the source row that each of its rows came from.
-fn describe(model: &Gguf, name: &str) -> (TensorType, Vec<u64>, Vec<f32>) {
-    let tensor = model.tensor(name).unwrap();
+/// For each row of a tensor, the source row that it came from. Asserts that every weight of the row says the same,
+/// to within the error of quantizing.
+fn source_rows(model: &Gguf, tensor: &Tensor) -> Vec<u8> {
     let mut bytes = vec![0; tensor.extent.bytes as usize];
-    let mut values = vec![0.0; tensor.shape.iter().product::<u64>() as usize];
+    let mut values = vec![f32::NAN; tensor.shape.iter().product::<u64>() as usize];
     model.read(tensor.extent, &mut bytes).unwrap();
     tensor.kind.dequantize(&bytes, &mut values);
-    let rows = values.iter().step_by(tensor.shape[0] as usize).map(|value| value.round());
-    (tensor.kind, tensor.shape.clone(), rows.collect())
+    let mut rows = Vec::new();
+    for row in values.chunks(tensor.shape[0] as usize) {
+        let source_row = row[0].round() as u8;
+        let expected = f32::from(source_row);
+        for value in row {
+            assert!((value - expected).abs() <= 0.001 * expected, "{}: {row:?}", tensor.name);
+        }
+        rows.push(source_row);
+    }
+    rows
 }
 
 #[test]
 fn rearranges_and_quantizes_tensors() {
     use TensorType::{F16, F32, Q8_0};
+    // A head has four rows, and RoPE's permutation swaps the middle two.
+    let permuted = |heads: u8| (0..heads).flat_map(|head| [0, 2, 1, 3].map(|row| 4 * head + row)).collect();
+    let expected: [(&str, TensorType, Vec<u64>, Vec<u8>); 12] = [
+        ("token_embd", Q8_0, vec![32, 7], (0..7).collect()),
+        ("output_norm", F32, vec![32], vec![0]),
+        ("blk.0.attn_norm", F32, vec![32], vec![0]),
+        ("blk.0.attn_q", Q8_0, vec![32, 32], permuted(8)),
+        ("blk.0.attn_k", Q8_0, vec![32, 8], permuted(2)),
+        ("blk.0.attn_v", Q8_0, vec![32, 8], (0..8).collect()),
+        ("blk.0.attn_output", Q8_0, vec![32, 32], (0..32).collect()),
+        ("blk.0.ffn_norm", F32, vec![32], vec![0]),
+        ("blk.0.ffn_gate_inp", F32, vec![32, 2], vec![0, 1]),
+        ("blk.0.ffn_gate_exps", Q8_0, vec![32, 3, 2], vec![0, 1, 2, 6, 7, 8]),
+        ("blk.0.ffn_up_exps", Q8_0, vec![32, 3, 2], vec![3, 4, 5, 9, 10, 11]),
+        ("blk.0.ffn_down_exps", F16, vec![3, 32, 2], (0..64).collect()),
+    ];
     let model = Gguf::open(&plain().pull()).unwrap();
-    assert_eq!(model.tensors().len(), 12);
-    for (name, kind, shape, rows) in [
-        ("attn_k", Q8_0, vec![32, 8], vec![0u8, 2, 1, 3, 4, 6, 5, 7]),
-        ("attn_v", Q8_0, vec![32, 8], (0..8).collect()),
-        ("ffn_gate_inp", F32, vec![32, 2], vec![0, 1]),
-        ("ffn_gate_exps", Q8_0, vec![32, 3, 2], vec![0, 1, 2, 6, 7, 8]),
-        ("ffn_up_exps", Q8_0, vec![32, 3, 2], vec![3, 4, 5, 9, 10, 11]),
-        ("ffn_down_exps", F16, vec![3, 32, 2], (0..64).collect()),
-    ] {
-        let rows = rows.into_iter().map(f32::from).collect();
-        assert_eq!(describe(&model, &format!("blk.0.{name}.weight")), (kind, shape, rows), "{name}");
+    assert_eq!(model.tensors().len(), expected.len());
+    for (name, kind, shape, rows) in expected {
+        let tensor = model.tensor(&format!("{name}.weight")).unwrap();
+        assert_eq!(tensor.kind, kind, "{name}");
+        assert_eq!(tensor.shape, shape, "{name}");
+        assert_eq!(source_rows(&model, tensor), rows, "{name}");
     }
 }
 
@@ -177,8 +196,8 @@ fn imports_again_only_when_a_source_changes() {
 fn redoes_a_killed_import_from_the_cache_alone() {
     let mut mock = plain();
     let path = mock.pull();
-    let (expected, leftover) =
-        (fs::read(&path).unwrap(), path.parent().unwrap().with_file_name("incomplete"));
+    let expected = fs::read(&path).unwrap();
+    let leftover = path.parent().unwrap().with_file_name("incomplete");
     fs::remove_file(&path).unwrap();
     fs::write(&leftover, vec![1; 2 * expected.len()]).unwrap();
     assert_eq!(mock.cached(), None);
@@ -208,6 +227,7 @@ fn refuses_what_it_would_drop_before_fetching_weights() {
         sources.json[file][key] = value;
         let mock = sources.serve(Dtype::BF16, 1);
         mock.assert_refused(expected);
+        assert!(!mock.state().transfers.is_empty(), "{key}");
         let allowed = if key == "architectures" { "config.json" } else { ".json" };
         assert!(mock.state().transfers.iter().all(|(path, _)| path.ends_with(allowed)), "{key}");
     }

@@ -20,7 +20,7 @@ use crate::hub::{Freshness, Hub, Settings};
 
 pub const REPOSITORY: &str = "user/model";
 const FILES_PER_PAGE: usize = 2;
-/// Files of this size go to large-file storage.
+/// Files of this size or more are in Git LFS, and are served by the second server.
 const LARGE_BYTES: usize = 1000;
 
 /// What goes wrong with one request for a file's content.
@@ -37,7 +37,7 @@ pub struct Request {
     pub is_to_hub: bool,
     pub target: String,
     pub authorization: Option<String>,
-    /// The first byte and the last.
+    /// The offsets of the first and the last byte in the `Range` header.
     pub range: Option<(usize, usize)>,
 }
 
@@ -45,7 +45,7 @@ pub struct Request {
 pub struct State {
     pub commit: String,
     pub files: BTreeMap<String, Vec<u8>>,
-    /// Used up in order.
+    /// Each request for a file's content takes the next of these.
     pub faults: VecDeque<Fault>,
     /// A status and header lines with which every request is answered.
     pub refusal: Option<(u16, &'static str)>,
@@ -114,7 +114,8 @@ pub fn sha256(content: &[u8]) -> String {
 
 fn listen(state: &Arc<Mutex<State>>, is_hub: bool) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (address, state) = (format!("http://{}", listener.local_addr().unwrap()), state.clone());
+    let address = format!("http://{}", listener.local_addr().unwrap());
+    let state = state.clone();
     thread::spawn(move || {
         for stream in listener.incoming().flatten() {
             let state = state.clone();
@@ -150,7 +151,9 @@ fn serve(mut stream: &TcpStream, state: &Mutex<State>, is_to_hub: bool) -> io::R
         Some(Fault::DropAfter(bytes)) => stream.write_all(&body[..bytes]),
         Some(Fault::StallAfter(bytes)) => {
             stream.write_all(&body[..bytes])?;
-            io::copy(&mut stream, &mut io::sink()).map(drop)
+            // The connection stays open and silent until the client closes it.
+            io::copy(&mut stream, &mut io::sink())?;
+            Ok(())
         }
         _ => stream.write_all(&body),
     }
@@ -179,9 +182,11 @@ impl State {
         } else if let Some(cursor) = target.strip_prefix(&tree) {
             self.page(&tree, cursor.strip_prefix("&cursor=").map_or(0, |start| start.parse().unwrap()))
         } else if let Some(path) = target.strip_prefix(&format!("/{REPOSITORY}/resolve/{}/", self.commit)) {
-            let is_large = self.files[&decode(path)].len() >= LARGE_BYTES;
-            let (status, host) = if is_large { (302, &*self.storage_address) } else { (307, "") };
-            reply(status, format!("Location: {host}/content/{path}\r\n"), "")
+            if self.files[&decode(path)].len() >= LARGE_BYTES {
+                reply(302, format!("Location: {}/content/{path}\r\n", self.storage_address), "")
+            } else {
+                reply(307, format!("Location: /content/{path}\r\n"), "")
+            }
         } else if let Some(path) = target.strip_prefix("/content/") {
             self.content(decode(path), request.range)
         } else {
@@ -210,7 +215,8 @@ impl State {
     }
 
     fn content(&mut self, path: String, range: Option<(usize, usize)>) -> Reply {
-        let (mut content, fault) = (self.files[&path].clone(), self.faults.pop_front());
+        let mut content = self.files[&path].clone();
+        let fault = self.faults.pop_front();
         self.transfers.push((path, range.map_or(0, |(first, _)| first)));
         let size = content.len();
         if fault == Some(Fault::Corrupt) {

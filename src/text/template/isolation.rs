@@ -10,8 +10,8 @@ use std::process::Stdio;
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::REMEDY;
-use super::job::{Job, Outcome};
+use super::job::{Failure, Job, Outcome};
+use crate::error::FileCause;
 use crate::os;
 use crate::size::MIB;
 
@@ -39,10 +39,14 @@ fn work() -> io::Result<()> {
     let mut input = Vec::new();
     io::stdin().read_to_end(&mut input)?;
     os::limit_own_resources(MAX_SECONDS, MAX_MEMORY_BYTES + MEMORY_PER_JOB_BYTE * input.len() as u64);
-    let job = serde_json::from_slice::<Job>(&input);
-    let outcome = job.map_err(|error| format!("the chat is too deep for a template ({error}); flatten it"));
+    let outcome = match serde_json::from_slice::<Job>(&input) {
+        Ok(job) => job.execute(),
+        Err(error) => {
+            Err(Failure::BadChat(format!("the chat is too deep for a template ({error}); flatten it")))
+        }
+    };
     let mut output = io::BufWriter::new(io::stdout().lock());
-    serde_json::to_writer(&mut output, &outcome.and_then(|job| job.run()))?;
+    serde_json::to_writer(&mut output, &outcome)?;
     output.flush()
 }
 
@@ -50,13 +54,13 @@ fn work() -> io::Result<()> {
 pub fn run(job: &Job) -> Outcome {
     static WARNING: Once = Once::new();
     if !IS_ISOLATED.load(Ordering::Relaxed) {
-        return job.run();
+        return job.execute();
     }
     run_in_worker(job).unwrap_or_else(|cause| {
         WARNING.call_once(|| {
             tracing::warn!("cannot start a process for the chat template ({cause}); it runs without one");
         });
-        job.run()
+        job.execute()
     })
 }
 
@@ -74,9 +78,11 @@ fn run_in_worker(job: &Job) -> io::Result<Outcome> {
     if let Ok(outcome) = serde_json::from_slice(&output.stdout) {
         return Ok(outcome);
     }
-    Ok(Err(if os::exceeded_time_limit(output.status) {
-        format!("the chat template did not finish within {MAX_SECONDS} s; {REMEDY}")
+    let while_loading = job.chat.is_none();
+    let cause = if os::exceeded_time_limit(output.status) {
+        FileCause::TemplateTimedOut { limit_seconds: MAX_SECONDS, while_loading }
     } else {
-        format!("the chat template ran out of memory or stack ({}); {REMEDY}", output.status)
-    }))
+        FileCause::TemplateCrashed { exit_status: output.status.to_string(), while_loading }
+    };
+    Ok(Err(Failure::Template(cause)))
 }

@@ -74,17 +74,11 @@ impl From<Failure> for Error {
     }
 }
 
-// TRANSITIONAL
-pub type Outcome = Result<Result<JobOutput, Failure>, String>;
+pub type Outcome = Result<JobOutput, Failure>;
 
 impl Job<'_> {
-    // TRANSITIONAL
-    pub fn run(&self) -> Outcome {
-        Ok(self.execute())
-    }
-
     /// Does the job in this process.
-    pub fn execute(&self) -> Result<JobOutput, Failure> {
+    pub fn execute(&self) -> Outcome {
         let mut environment = self
             .template
             .compile()

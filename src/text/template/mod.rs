@@ -22,7 +22,7 @@ use serde_json::{Map, Value as Json};
 
 use self::capabilities::Capabilities;
 pub use self::isolation::isolate_templates;
-use self::job::{ChatInput, Failure, Job, JobOutput, Template};
+use self::job::{ChatInput, Job, Template};
 use super::Tokenizer;
 use crate::error::{FileCause, Result, notice};
 use crate::gguf::Metadata;
@@ -31,9 +31,6 @@ use crate::size::MIB;
 const MAX_SOURCE_BYTES: u64 = MIB;
 /// How much of an unknown template name an error quotes.
 const MAX_QUOTED_BYTES: usize = 80;
-
-// TRANSITIONAL
-const REMEDY: &str = "--chat-template gives another template";
 
 /// A conversation, with messages and tools in the JSON format of OpenAI's chat completions.
 #[derive(Clone, Copy)]
@@ -84,7 +81,7 @@ impl ChatTemplate {
             eos_token: tokenizer.eos_text(),
         };
         let job = Job { template: Cow::Borrowed(&template), chat: None };
-        let capabilities = run(&job)?.capabilities;
+        let capabilities = isolation::run(&job)?.capabilities;
         Ok(Self { template, capabilities, tools_warning: Once::new() })
     }
 
@@ -106,18 +103,13 @@ impl ChatTemplate {
             add_generation_prompt,
         };
         let job = Job { template: Cow::Borrowed(&self.template), chat: Some(chat) };
-        Ok(run(&job)?.text)
+        Ok(isolation::run(&job)?.text)
     }
 
     /// The text that asks for the assistant's next turn, in a chat without tools.
     pub fn prompt(&self, messages: &[Json]) -> Result<String> {
         self.render_chat(&Chat { messages, tools: &[], variables: &Map::new() }, true)
     }
-}
-
-// TRANSITIONAL
-fn run(job: &Job) -> Result<JobOutput, Failure> {
-    isolation::run(job).map_err(Failure::BadChat)?
 }
 
 /// The template in the model's file, or the name `chatml` if there is none.
