@@ -7,10 +7,16 @@ mod fill;
 mod model;
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use model::Model;
+use preheat::unstable::{decoder, feeder};
+use tempfile::NamedTempFile;
 
+use model::{Model, recorded_names};
+
+/// A thread allocates when it starts and when it first waits, which on a busy machine may be after the first passes.
+/// So a case with several threads may take this many rounds to reach one without allocations.
 const MAX_ROUNDS: usize = 8;
 
 struct Counting(AtomicUsize);
@@ -19,12 +25,12 @@ struct Counting(AtomicUsize);
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         self.0.fetch_add(1, SeqCst);
-        // SAFETY: the caller's promise is the same.
+        // SAFETY: `System.alloc` requires what this method requires of its caller.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise is the same.
+        // SAFETY: `System.dealloc` requires what this method requires of its caller.
         unsafe { System.dealloc(pointer, layout) }
     }
 }
@@ -32,50 +38,105 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATIONS: Counting = Counting(AtomicUsize::new(0));
 
-#[test]
-fn decode_and_prefill_allocate_nothing() {
-    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let tokens: Vec<u32> = (0..32).map(|index| index * 37 % 320).collect();
+/// The allocations that all threads make while `work` runs.
+fn allocations_in(work: impl FnOnce()) -> usize {
+    let before = ALLOCATIONS.0.load(SeqCst);
+    work();
+    ALLOCATIONS.0.load(SeqCst) - before
+}
+
+fn write(model: &Model) -> NamedTempFile {
+    let file = NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    model.write(file.path());
+    file
+}
+
+fn command_line<'a>(file: &'a NamedTempFile, flags: &'a str) -> impl Iterator<Item = &'a str> {
+    let path = file.path().to_str().unwrap();
+    ["-m", path, "--no-profile", "--device", "none"].into_iter().chain(flags.split_whitespace())
+}
+
+fn tokens() -> [u32; 48] {
+    std::array::from_fn(|index| index as u32 * 37 % 320)
+}
+
+/// The architectures in `src/model/arch`, which the loader lists when it refuses another.
+fn supported_architectures() -> BTreeSet<String> {
+    let mut model = Model::small();
+    for (key, value) in model.metadata.clone().iter() {
+        model.metadata.set(&key.replace("granitemoe", "abacus"), value.clone());
+    }
+    model.metadata.set("general.architecture", "abacus");
+    let file = write(&model);
+    let refusal = feeder(command_line(&file, "")).err().unwrap().to_string();
+    let (_, list) = refusal.split_once("preheat runs ").unwrap_or_else(|| panic!("{refusal}"));
+    list.split(", ").map(String::from).collect()
+}
+
+/// On one thread, nothing is allocated from the very first pass on.
+fn check_every_architecture() {
+    // Decode and prefill alternate until the context is beyond its first page of 128 positions. By then every sliding
+    // window is full, every indexer has to select, and DeepSeek-V4 has compressed a block of 128.
+    const BATCHES: [usize; 9] = [1, 48, 1, 3, 48, 26, 1, 1, 16];
+    let mut models: Vec<_> = recorded_names().iter().map(|name| Model::recorded(name)).collect();
+    models.push(Model::dense_qwen());
+    let covered: BTreeSet<_> = models.iter().map(|model| model.architecture().to_owned()).collect();
+    assert_eq!(covered, supported_architectures(), "each architecture needs a model in tests/data/models");
+
+    let tokens = tokens();
+    for model in &models {
+        let file = write(model);
+        let mut feed = feeder(command_line(&file, "-t 1")).unwrap();
+        let counts = BATCHES.map(|batch| allocations_in(|| feed(&tokens[..batch]).unwrap()));
+        assert_eq!(counts, [0; BATCHES.len()], "{} in batches of {BATCHES:?}", model.architecture());
+    }
+}
+
+fn check_threads_and_paging() {
+    let tokens = tokens();
     for name in ["granitemoe", "qwen3moe-mixed"] {
-        let (model, path) = (Model::recorded(name), folder.path().join(name));
-        model.write(&path);
+        let model = Model::recorded(name);
+        let file = write(&model);
         let paged = format!("--expert-ram {}", model.expert_bytes() / 3);
         for flags in
             ["", "--no-mmap", &paged, &format!("{paged} --io pread"), &format!("{paged} --load-mode mmap")]
         {
-            let start = ALLOCATIONS.0.load(SeqCst);
-            let line = ["-m", path.to_str().unwrap(), "-t", "2", "--no-profile", "--device", "none"];
-            let mut feed =
-                preheat::unstable::feeder(line.into_iter().chain(flags.split_whitespace())).unwrap();
-            assert!(ALLOCATIONS.0.load(SeqCst) > start, "loading allocates, so nothing is being counted");
-
-            let mut count_in = |batch: usize| {
-                let before = ALLOCATIONS.0.load(SeqCst);
-                tokens.chunks(batch).for_each(|batch| feed(batch).unwrap());
-                ALLOCATIONS.0.load(SeqCst) - before
+            let flags = format!("-t 2 {flags}");
+            let mut feed = feeder(command_line(&file, &flags)).unwrap();
+            let mut count_in_batches_of = |size: usize| {
+                allocations_in(|| tokens[..32].chunks(size).for_each(|batch| feed(batch).unwrap()))
             };
-            // A thread allocates when it starts and when it first waits, which on a busy machine may be late.
             let mut rounds = Vec::with_capacity(MAX_ROUNDS);
             while rounds.last() != Some(&[0, 0]) {
-                assert!(rounds.len() < MAX_ROUNDS, "decode and prefill of {name} with {flags:?}: {rounds:?}");
-                rounds.push([count_in(1), count_in(16)]);
+                assert!(rounds.len() < MAX_ROUNDS, "decode and prefill of {name} with {flags}: {rounds:?}");
+                rounds.push([1, 16].map(&mut count_in_batches_of));
             }
         }
     }
+}
 
-    // With drafts from both sources, within the first page of the context.
-    let path = folder.path().join("qwen35moe");
-    Model::recorded("qwen35moe").write(&path);
-    let flags = "-t 2 --no-profile --device none --spec-type draft-mtp,ngram-mod --spec-adapt off \
-                 --spec-ngram-mod-n-max 3";
-    let mut step =
-        preheat::unstable::decoder(["-m", path.to_str().unwrap()].into_iter().chain(flags.split(' ')))
-            .unwrap();
+/// The scheduler's steps, with drafts from the MTP head and from n-grams. They stay within the context's first page,
+/// since the prompt cache allocates a node for each further one.
+fn check_speculation() {
+    const FLAGS: &str = "-t 2 --spec-type draft-mtp,ngram-mod --spec-adapt off --spec-ngram-mod-n-max 3";
+    let file = write(&Model::recorded("qwen35moe"));
+    let mut step = decoder(command_line(&file, FLAGS)).unwrap();
     let mut rounds = Vec::with_capacity(MAX_ROUNDS);
-    while !matches!(rounds.last(), Some((0, 10..))) {
-        assert!(rounds.len() < MAX_ROUNDS, "allocations and drafted tokens: {rounds:?}");
-        let before = ALLOCATIONS.0.load(SeqCst);
-        let drafted = [(); 3].map(|()| step().unwrap())[2];
-        rounds.push((ALLOCATIONS.0.load(SeqCst) - before, drafted));
+    let mut drafted_tokens = 0;
+    while rounds.last() != Some(&0) || drafted_tokens < 10 {
+        assert!(rounds.len() < MAX_ROUNDS, "{drafted_tokens} drafted tokens, and allocations of {rounds:?}");
+        rounds.push(allocations_in(|| {
+            for _ in 0..3 {
+                drafted_tokens = step().unwrap();
+            }
+        }));
     }
+}
+
+#[test]
+fn decode_and_prefill_allocate_nothing() {
+    assert!(allocations_in(|| drop(std::hint::black_box(Box::new(0)))) > 0, "nothing is being counted");
+    check_every_architecture();
+    check_threads_and_paging();
+    check_speculation();
 }

@@ -30,6 +30,15 @@ pub fn recorded_folder() -> PathBuf {
     project_path("tests/data/models")
 }
 
+/// The names of the models that `scripts/record_logits.py` has recorded, in alphabetical order.
+pub fn recorded_names() -> Vec<String> {
+    let entries = std::fs::read_dir(recorded_folder()).unwrap();
+    let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+    assert!(!names.is_empty(), "there are no recorded models");
+    names.sort();
+    names
+}
+
 impl Model {
     pub fn read(path: &Path) -> Self {
         let gguf = Gguf::open(path).unwrap();
@@ -41,11 +50,11 @@ impl Model {
         })
     }
 
-    /// A header from `tests/data/models`, filled from the seed.
+    /// A header from `tests/data/models`, with the seeded weights that its logits were recorded for.
     pub fn recorded(name: &str) -> Self {
+        let header = std::fs::read(recorded_folder().join(name).join("header.gguf")).unwrap();
         let padded = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&padded, std::fs::read(recorded_folder().join(name).join("header.gguf")).unwrap())
-            .unwrap();
+        std::fs::write(&padded, header).unwrap();
         padded.as_file().set_len(SPARSE_FILE_BYTES).unwrap();
         Self::from_header(&Gguf::open(padded.path()).unwrap(), fill)
     }
@@ -73,6 +82,51 @@ impl Model {
         model
     }
 
+    /// The recorded `qwen35moe` as a dense `qwen35`, with each shared expert as its block's feed-forward network.
+    pub fn dense_qwen() -> Self {
+        let Self { metadata, mut tensors } = Self::recorded("qwen35moe");
+        tensors.retain(|(spec, _)| !spec.name.contains("_exps") && !spec.name.contains("gate_inp"));
+        for (spec, _) in &mut tensors {
+            spec.name = spec.name.replace("_shexp", "");
+        }
+        let mut model = Self { metadata: Metadata::default(), tensors };
+        for (key, value) in metadata.iter().filter(|(key, _)| !key.contains("expert")) {
+            model.metadata.set(&key.replace("qwen35moe", "qwen35"), value.clone());
+        }
+        let hidden = model.tensor("blk.0.ffn_down.weight").0.shape[0] as u32;
+        model.metadata.set("qwen35.feed_forward_length", hidden);
+        model.metadata.set("general.architecture", "qwen35");
+        model
+    }
+
+    pub fn architecture(&self) -> &str {
+        self.metadata.require("general.architecture").unwrap()
+    }
+
+    /// The model with no top-k selection that rounding could change: every token uses every expert, and sparse
+    /// attention sees the whole context. Its logits can be compared on any tokens, with no near-ties to avoid.
+    pub fn with_all_experts_used(mut self) -> Self {
+        const LONGER_THAN_ANY_TEST: u32 = 1024;
+        let architecture = self.architecture().to_owned();
+        let key = |name: &str| format!("{architecture}.{name}");
+        let number = |model: &Self, name: &str| model.metadata.get::<u32>(&key(name)).unwrap();
+        if number(&self, "attention.indexer.top_k").is_some() {
+            self.metadata.set(&key("attention.indexer.top_k"), LONGER_THAN_ANY_TEST);
+        }
+        if let Some(groups) = number(&self, "expert_group_count") {
+            self.metadata.set(&key("expert_group_used_count"), groups);
+        }
+        if let Some(experts) = number(&self, "expert_count") {
+            self.metadata.set(&key("expert_used_count"), experts);
+            // A hash-routed layer has a table that lists each token's experts.
+            for (spec, bytes) in self.tensors.iter_mut().filter(|(spec, _)| spec.kind == TensorType::I32) {
+                spec.shape[0] = experts.into();
+                *bytes = fill(spec);
+            }
+        }
+        self
+    }
+
     fn from_header(gguf: &Gguf, bytes_of: impl Fn(&TensorSpec) -> Vec<u8>) -> Self {
         let tensors = gguf.tensors().iter().map(|tensor| {
             let spec =
@@ -94,6 +148,31 @@ impl Model {
         *bytes = vec![0; kind.bytes_for(spec.shape.iter().product::<u64>() as usize)];
     }
 
+    /// Multiplies each weight of an F32 tensor by the next result of `factor`.
+    pub fn scale(&mut self, name: &str, mut factor: impl FnMut() -> f32) {
+        let (spec, bytes) = self.tensor(name);
+        assert_eq!(spec.kind, TensorType::F32, "{name}");
+        for word in bytes.as_chunks_mut().0 {
+            *word = (f32::from_le_bytes(*word) * factor()).to_le_bytes();
+        }
+    }
+
+    /// The names of the tensors whose names end in `suffix`, in the file's order.
+    pub fn names_ending_in(&self, suffix: &str) -> Vec<String> {
+        self.tensors.iter().map(|(spec, _)| spec.name.clone()).filter(|name| name.ends_with(suffix)).collect()
+    }
+
+    /// The model with the same weights as F32. Products with those do not round the activations to 8 bits.
+    pub fn dequantized(mut self) -> Self {
+        for (spec, bytes) in self.tensors.iter_mut().filter(|(spec, _)| spec.kind.is_quantized()) {
+            let mut values = vec![0.0; spec.shape.iter().product::<u64>() as usize];
+            spec.kind.dequantize(bytes, &mut values);
+            spec.kind = TensorType::F32;
+            *bytes = bytemuck::cast_slice(&values).to_vec();
+        }
+        self
+    }
+
     /// Rounds the F32 tensors with these names to Q8_0.
     pub fn quantize(&mut self, is_chosen: impl Fn(&str) -> bool) {
         for (spec, bytes) in self.tensors.iter_mut().filter(|(spec, _)| is_chosen(&spec.name)) {
@@ -103,7 +182,8 @@ impl Model {
                 let codes = values.iter().map(|value| (value / scale).round() as i8 as u8);
                 half::f16::from_f32(scale).to_le_bytes().into_iter().chain(codes).collect::<Vec<_>>()
             };
-            (spec.kind, *bytes) = (TensorType::Q8_0, values.chunks(32).flat_map(block).collect());
+            spec.kind = TensorType::Q8_0;
+            *bytes = values.chunks(32).flat_map(block).collect();
         }
     }
 
@@ -143,7 +223,7 @@ impl Model {
         write(path, &self.metadata, self.tensors.iter());
     }
 
-    /// Writes `count` shards and returns their names. The first has no tensors, and the others are dealt them
+    /// Writes `count` shards and returns their names. The first has no tensors, and the others take one each
     /// in turn, so that an expert's matrices lie in different files.
     pub fn write_shards(&self, folder: &Path, count: usize) -> Vec<String> {
         let write_shard = |index: usize| {
@@ -163,6 +243,8 @@ impl Model {
 fn write<'a>(path: &Path, metadata: &Metadata, tensors: impl Iterator<Item = &'a (TensorSpec, Vec<u8>)>) {
     let (specs, contents): (Vec<_>, Vec<_>) = tensors.map(|(spec, bytes)| (spec.clone(), bytes)).unzip();
     let mut writer = Writer::new(BufWriter::new(File::create(path).unwrap()), metadata, &specs).unwrap();
-    contents.into_iter().for_each(|bytes| writer.write(bytes).unwrap());
+    for bytes in contents {
+        writer.write(bytes).unwrap();
+    }
     writer.finish().unwrap();
 }
