@@ -7,32 +7,28 @@ use crate::support::hollow::write_hollow;
 use crate::support::model::Model;
 use crate::support::number;
 use crate::support::reference::Reference;
-use crate::support::sandbox::{Sandbox, differences};
+use crate::support::sandbox::{Sandbox, assert_close, varied_tokens};
 
-/// The model as converters wrote it before the two absorbed matrices were split.
-fn with_one_expansion(mut model: Model) -> Model {
-    let names: Vec<_> = model
-        .tensors
-        .iter()
-        .map(|(spec, _)| spec.name.clone())
-        .filter(|name| name.contains("attn_k_b"))
-        .collect();
-    for name in names {
+/// The model in the layout of older converters, which wrote one `attn_kv_b` for `attn_k_b` and `attn_v_b`.
+fn with_joined_kv_b(mut model: Model) -> Model {
+    for name in model.names_ending_in("attn_k_b.weight") {
         let (keys, key_bytes) = model.tensor(&name).clone();
         let (values, value_bytes) = model.tensor(&name.replace("k_b", "v_b")).clone();
-        let [unturned, latent, heads] = [0, 1, 2].map(|index| keys.shape[index] as usize);
-        let (key_words, mut bytes) = (key_bytes.as_chunks::<4>().0, Vec::new());
-        for (head, values) in
-            key_words.chunks(unturned * latent).zip(value_bytes.chunks(value_bytes.len() / heads))
-        {
-            (0..unturned).for_each(|row| bytes.extend(head[row..].iter().step_by(unturned).flatten()));
-            bytes.extend(values);
+        let [nope_width, latent, heads] = [0, 1, 2].map(|index| keys.shape[index] as usize);
+        let key_heads = key_bytes.as_chunks::<4>().0.chunks(nope_width * latent);
+        let value_heads = value_bytes.chunks(value_bytes.len() / heads);
+        let mut bytes = Vec::new();
+        for (key_head, value_head) in key_heads.zip(value_heads) {
+            // `attn_k_b` holds each head's matrix transposed.
+            for row in 0..nope_width {
+                bytes.extend(key_head[row..].iter().step_by(nope_width).flatten());
+            }
+            bytes.extend(value_head);
         }
         let shape = vec![latent as u64, heads as u64 * (keys.shape[0] + values.shape[1])];
+        let joined = TensorSpec { name: name.replace("k_b", "kv_b"), kind: TensorType::F32, shape };
         model.tensors.retain(|(spec, _)| *spec != keys && *spec != values);
-        model
-            .tensors
-            .push((TensorSpec { name: name.replace("k_b", "kv_b"), kind: TensorType::F32, shape }, bytes));
+        model.tensors.push((joined, bytes));
     }
     for key in ["deepseek2.attention.key_length", "deepseek2.attention.value_length"] {
         let width = model.metadata.remove(&format!("{key}_mla")).unwrap();
@@ -42,16 +38,11 @@ fn with_one_expansion(mut model: Model) -> Model {
     model
 }
 
-fn worst(found: &[u32], expected: &[u32]) -> f32 {
-    differences(found, expected).into_iter().max_by(f32::total_cmp).unwrap()
-}
-
 #[test]
 fn an_older_deepseek_file_gives_the_same_logits() {
-    let reference =
-        Reference::recorded().into_iter().find(|reference| reference.name == "deepseek2").unwrap();
+    let reference = Reference::named("deepseek2");
     let sandbox = reference.sandbox();
-    with_one_expansion(reference.model.clone()).write(&sandbox.path("old.gguf"));
+    with_joined_kv_b(reference.model.clone()).write(&sandbox.path("old.gguf"));
     for flags in ["-ub 1", "-ub 7 --no-mmap", "-ub 96"] {
         assert!(
             reference.check(&sandbox, &format!("-m old.gguf {flags}")) == sandbox.logits(flags),
@@ -64,28 +55,27 @@ fn an_older_deepseek_file_gives_the_same_logits() {
 
 #[test]
 fn quantized_latent_attention_agrees_between_layouts_and_devices() {
-    // Every token takes every expert, so that no rounding can change the routing.
-    let mut model = Model::recorded("deepseek2");
-    model.metadata.set("deepseek2.expert_used_count", 16u32);
-    model.metadata.set("deepseek2.expert_group_used_count", 4u32);
-    let mut sandbox = Sandbox::new(&model);
-    let exact = sandbox.logits("-dev none");
-    for (file, mut model) in [("old.gguf", with_one_expansion(model.clone())), ("new.gguf", model)] {
-        model.quantize(|name| ["attn_k_b", "attn_v_b", "attn_kv_b"].iter().any(|part| name.contains(part)));
-        model.write(&sandbox.path(file));
+    // What is left to differ is the rounding of activations, and of the cache, to 8 bits. That moves a logit by up
+    // to 0.1. The logits have a standard deviation of 1.
+    const TOLERANCE: f32 = 0.15;
+    let mut model = Model::recorded("deepseek2").with_all_experts_used();
+    // YaRN makes this model's attention scores so large that they would magnify the rounding several times.
+    for name in model.names_ending_in("attn_q_b.weight") {
+        model.scale(&name, || 0.25);
     }
-    for _ in 0..2 {
-        for flags in ["-m old.gguf -ub 47", "-m new.gguf -ub 47", "-m new.gguf -ub 93 -ctk q8_0"] {
-            // Rounding these sharp scores costs llama.cpp as much.
-            let errors = differences(&sandbox.logits(flags), &exact);
-            let mean = errors.iter().sum::<f32>() / errors.len() as f32;
-            assert!(
-                mean > 0.001 && mean < 0.15 && errors.iter().all(|&error| error < 0.5),
-                "{flags}: {errors:?}"
-            );
+    let old = with_joined_kv_b(model.clone());
+    for (mut model, cases) in [(old, &["-ub 47"][..]), (model, &["-ub 47", "-ub 93 -ctk q8_0"])] {
+        model.quantize(|name| ["attn_k_b", "attn_v_b", "attn_kv_b"].iter().any(|part| name.contains(part)));
+        let exact = Sandbox::new(&model.clone().dequantized()).logits("");
+        let on_cpu = Some(Sandbox::new(&model));
+        let on_card = Sandbox::new(&model).with_fake_cards("64M");
+        for sandbox in on_cpu.iter().chain(&on_card) {
+            for flags in cases {
+                let found = sandbox.logits(flags);
+                assert!(found != exact, "{flags} rounds nothing");
+                assert_close(&found, &exact, TOLERANCE, flags);
+            }
         }
-        let Some(with_cards) = sandbox.with_fake_cards("64M") else { return };
-        sandbox = with_cards;
     }
 }
 
@@ -97,23 +87,21 @@ fn item_bytes(plan: &Value, name: &str) -> u64 {
 
 #[test]
 fn a_window_wraps_around_its_ring_alike_in_any_batch_and_on_a_card() {
-    for (name, key) in [("gpt-oss", "gpt-oss.expert_used_count"), ("gemma4", "gemma4.expert_used_count")] {
-        // Every token takes every expert, so that no rounding can change the routing.
-        let mut model = Model::recorded(name);
-        model.metadata.set(key, 8u32);
-        let (sandbox, tokens) =
-            (Sandbox::new(&model), (0..420).map(|index| index * 37 % 320).collect::<Vec<_>>());
-        sandbox.write_tokens(&tokens);
+    // A few keys and values round to another f16 when sums are added in another order.
+    const TOLERANCE: f32 = 0.01;
+    for name in ["gpt-oss", "gemma4"] {
+        let sandbox = Sandbox::new(&Model::recorded(name).with_all_experts_used());
+        sandbox.write_tokens(&varied_tokens(420));
         let expected = sandbox.logits("-ub 420");
-        assert!(worst(&sandbox.logits("-ub 1"), &expected) < 0.02, "{name}");
+        assert_close(&sandbox.logits("-ub 1"), &expected, TOLERANCE, name);
         let Some(sandbox) = sandbox.with_fake_cards("64M") else { continue };
-        assert!(worst(&sandbox.logits("-ub 139"), &expected) < 0.02, "{name}");
+        assert_close(&sandbox.logits("-ub 139"), &expected, TOLERANCE, name);
     }
 }
 
 #[test]
 fn a_chat_goes_on_from_a_checkpoint_as_from_the_start() {
-    // It leaves the answers out, so each prompt parts from what was generated.
+    // The template leaves the answers out, so the second prompt differs from what was generated after the first.
     const TEMPLATE: &str = "{% for turn in messages if turn.role == 'user' %}{{ turn.content }}{% endfor %}>";
     let turns = ["the quick brown fox jumps over the lazy dog. ".repeat(7), "and then?".into()];
     for name in ["qwen35moe", "gemma4"] {
@@ -123,14 +111,15 @@ fn a_chat_goes_on_from_a_checkpoint_as_from_the_start() {
         let chat = sandbox.on_model(run).stdin(&turns.join("\n")).succeeds();
         let second: Value = serde_json::from_str(chat.stdout.lines().nth(1).unwrap()).unwrap();
         sandbox.write("prompt", turns.concat());
+        assert_eq!(second["tokens"].as_array().unwrap().len(), 12, "{name}");
         assert_eq!(
             second["tokens"],
             sandbox.on_model(&format!("{run} -f prompt")).json()["tokens"],
             "{name}"
         );
-        let computed: f64 =
-            chat.stderr.rsplit_once("prefill ").unwrap().1.split(' ').next().unwrap().parse().unwrap();
-        assert!(computed < 25.0 && number(&second["prompt_tokens"]) > 100.0, "{name}: {}", chat.stderr);
+        let last_prefill = chat.stderr.rsplit_once("prefill ").unwrap().1;
+        let computed_tokens: usize = last_prefill.split(' ').next().unwrap().parse().unwrap();
+        assert!(computed_tokens < 25 && number(&second["prompt_tokens"]) > 100.0, "{name}: {}", chat.stderr);
     }
 }
 
@@ -167,13 +156,13 @@ fn what_is_not_implemented_is_refused_by_name() {
 #[test]
 fn plans_for_the_published_shapes_are_exact() {
     const CARDS: &str = "--ram 64G --vram 16G,16G,32G,32G -c 262144";
-    // A delta net's matrices, and three tokens of its convolution's inputs.
+    // A delta net's state is its matrices, and the last three inputs of its convolution.
     let state = |value_heads: u64| 4 * (value_heads * 128 * 128 + 3 * (2 * 16 + value_heads) * 128);
     for (name, shards, flags, cache_bytes, state_bytes) in [
         ("deepseek-v3", 1, "--ram 768G -dev none", 61 * 32_768 * (512 + 64) * 2, 0),
         ("mistral-small-4", 4, "--ram 128G --vram 32G", 36 * 32_768 * (256 + 64) * 2, 0),
         ("qwen3.6-27b", 1, CARDS, 16 * 262_144 * 4 * (256 + 256) * 2, 48 * state(48)),
-        // A window of 1,024 takes a page more.
+        // The ring of a sliding window of 1,024 positions has one more page of 128.
         (
             "gemma-4-31b",
             1,
@@ -197,7 +186,7 @@ fn plans_for_the_published_shapes_are_exact() {
             [cache_bytes, state_bytes],
             "{name}"
         );
-        // Gemma's norm of the values gets weights of 1.
+        // Gemma normalizes its values without weights, so the loader adds vectors of ones.
         let ones = if name == "gemma-4-31b" { 4 * (50 * 256 + 10 * 512) } else { 0 };
         assert_eq!(item_bytes(&plan, "dense weights"), dense_bytes + ones, "{name}");
         let gpus = plan["gpus"].as_array().unwrap();

@@ -4,10 +4,10 @@ use crate::support::generated::Shape;
 use crate::support::machine::{MADE_UP, Machine};
 use crate::support::model::Model;
 use crate::support::reference::Reference;
-use crate::support::sandbox::{Sandbox, differences};
+use crate::support::sandbox::{Sandbox, assert_close, varied_tokens};
 use crate::support::{GIB, between};
 
-/// The program lists them when it is asked for one that it lacks.
+/// The instruction sets of this CPU, which the program lists when it is asked for one that does not exist.
 fn instruction_sets() -> Vec<String> {
     let refusal =
         Sandbox::new(&Model::small()).on_model("plan PREHEAT_ISA=none").fails(&["PREHEAT_ISA", "scalar"]);
@@ -27,8 +27,8 @@ fn check_kernels(references: &[Reference]) {
         }
         let half = reference.model.expert_bytes() / 2;
         for batch in [1, 7, 96].into_iter().filter(|_| half > 0) {
-            let [whole, paged] = ["-t 1".into(), format!("-t 3 --expert-ram {half}")]
-                .map(|flags| format!("-ub {batch} {flags}"));
+            let whole = format!("-ub {batch} -t 1");
+            let paged = format!("-ub {batch} -t 3 --expert-ram {half}");
             assert!(
                 reference.check(&sandbox, &paged) == sandbox.logits(&whole),
                 "{} with {paged}",
@@ -43,6 +43,7 @@ fn check_layouts(references: &[Reference]) {
     for reference in references {
         let sandbox = reference.sandbox();
         let mut files = reference.model.write_shards(sandbox.folder(), 3);
+        // Any shard names the model. The first and the last are tried.
         files.remove(1);
         if let Some(fused) = reference.model.fused() {
             fused.write(&sandbox.path("fused.gguf"));
@@ -84,8 +85,8 @@ fn check_placements(model: &Model) {
     let sandbox = Sandbox::new(model);
     Machine::with_nodes(&sandbox, &[GIB; 4]);
     let refusal = sandbox.on_model("plan --expert-ram 1").fails(&["--expert-ram"]);
-    let (smallest, all) =
-        (between(&refusal, "use at least ", "K\n").parse::<u64>().unwrap() * 1024, model.expert_bytes());
+    let smallest = between(&refusal, "use at least ", "K\n").parse::<u64>().unwrap() * 1024;
+    let all = model.expert_bytes();
     sandbox.on_model(&format!("plan --expert-ram {}", smallest - 1024)).fails(&["--expert-ram"]);
 
     let mut placements: Vec<_> = [
@@ -132,10 +133,16 @@ fn placement_changes_no_bit_of_a_model_whose_experts_differ_in_size() {
 
 #[test]
 fn a_q8_0_cache_is_half_the_size_and_changes_the_logits_only_a_little() {
+    // Rounding both keys and values moves a logit by up to 0.032. The logits have a standard deviation of 0.7.
+    const TOLERANCE: f32 = 0.05;
     // Every token takes every expert, so that no rounding can change the routing.
-    let sandbox = Sandbox::new(&Shape { head_width: 64, experts: 2, top_k: 2, ..Shape::SMALL }.model());
-    sandbox.write_tokens(&(0..300).map(|index| index * 37 % 320).collect::<Vec<_>>());
+    let mut model = Shape { head_width: 64, experts: 2, top_k: 2, ..Shape::SMALL }.model();
+    // This is the usual scale for heads of 64. The small model's own would magnify the rounding six times.
+    model.metadata.set("granitemoe.attention.scale", 0.125f32);
+    let sandbox = Sandbox::new(&model);
+    sandbox.write_tokens(&varied_tokens(300));
     let exact = sandbox.logits("-ub 99");
+    // A head takes 128 bytes in f16, and two blocks of 34 in q8_0.
     for (flags, bytes) in
         [("-ctk q8_0 -ctv q8_0", 68 + 68), ("-ctk q8_0", 68 + 128), ("--cache-type-v q8_0", 128 + 68)]
     {
@@ -143,9 +150,8 @@ fn a_q8_0_cache_is_half_the_size_and_changes_the_logits_only_a_little() {
         let cache = items.as_array().unwrap().iter().find(|item| item["name"] == "KV cache").unwrap();
         assert_eq!(cache["bytes"], 4 * 512 * 2 * bytes);
         let found = sandbox.logits(&format!("-ub 99 -t 1 {flags}"));
-        let errors = differences(&found, &exact);
-        let mean = errors.iter().sum::<f32>() / errors.len() as f32;
-        assert!(mean > 0.0 && mean < 0.1 && errors.iter().all(|&error| error < 0.4), "{flags}: {errors:?}");
+        assert!(found != exact, "{flags} rounds nothing");
+        assert_close(&found, &exact, TOLERANCE, flags);
         assert!(found == sandbox.logits(&format!("-ub 99 -t 3 --expert-ram 100K {flags}")), "{flags}");
     }
 }

@@ -1,64 +1,193 @@
 //! Sparse attention, hash routing and n-gram tables, beyond what their references cover.
+//!
+//! An indexer selects the top-k blocks by their scores. Where two scores are nearly tied, rounding decides which block
+//! a token attends to, and the token's logits jump. The tests here either rule such ties out or demonstrate them.
 
 use std::fs::File;
 
 use preheat::unstable::{TensorSpec, TensorType, Value, Writer};
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
 
-use crate::support::fill::fill;
 use crate::support::model::Model;
 use crate::support::page_cache::PageCache;
-use crate::support::sandbox::{Sandbox, differences};
+use crate::support::reference::Reference;
+use crate::support::sandbox::{Sandbox, VOCABULARY, assert_close, differences};
 use crate::support::{MIB, number};
 
-const SPARSE: [&str; 4] = ["deepseek4", "glm-dsa", "glm5-next", "qwen4exp"];
-
-/// A recorded model in which every token takes every expert, so that no rounding can change the routing.
-fn unrouted(name: &str, top_k: u32) -> Sandbox {
-    let mut model = Model::recorded(name);
-    let experts: u32 = model.metadata.require(&format!("{name}.expert_count")).unwrap();
-    model.metadata.set(&format!("{name}.expert_used_count"), experts);
-    for (spec, bytes) in model.tensors.iter_mut().filter(|(spec, _)| spec.kind == TensorType::I32) {
-        spec.shape[0] = experts.into();
-        *bytes = fill(spec);
-    }
-    model.metadata.set(&format!("{name}.attention.indexer.top_k"), top_k);
-    Sandbox::new(&model)
+struct Case {
+    name: &'static str,
+    /// Large enough that attention is cut into segments, and small enough that the later tokens must select.
+    top_k: u32,
+    /// The weights that make each indexer's queries.
+    indexer_queries: &'static str,
+    /// For sums that are added in another order, after which a few cached values round to another f16.
+    tolerance: f32,
+    /// For a q8_0 cache against an f16 one. It is about 1.5 times what the rounding was measured to cost.
+    q8_0_tolerance: f32,
 }
 
-/// Rounding may change a pick, and so a few tokens by much: the coarser it is, the more.
-#[track_caller]
-fn assert_mostly_close(found: &[u32], expected: &[u32], tolerance: f32, case: &str) {
-    let errors = differences(found, expected);
-    let far = errors.iter().filter(|error| error.is_nan() || **error > tolerance).count();
-    assert!(far <= errors.len() / if tolerance < 0.05 { 20 } else { 5 }, "{case}: {errors:?}");
+const LATENT_QUERIES: &str = "indexer.attn_q_b.weight";
+
+/// The tolerances differ because attention adds more to the logits of some models than of others.
+const CASES: [Case; 4] = [
+    Case {
+        name: "deepseek4",
+        top_k: 40,
+        indexer_queries: LATENT_QUERIES,
+        tolerance: 0.003,
+        q8_0_tolerance: 0.2,
+    },
+    Case {
+        name: "glm-dsa",
+        top_k: 272,
+        indexer_queries: LATENT_QUERIES,
+        tolerance: 0.002,
+        q8_0_tolerance: 0.16,
+    },
+    Case {
+        name: "glm5-next",
+        top_k: 272,
+        indexer_queries: LATENT_QUERIES,
+        tolerance: 0.001,
+        q8_0_tolerance: 0.025,
+    },
+    Case {
+        name: "qwen4exp",
+        top_k: 272,
+        indexer_queries: "indexer.q_proj.weight",
+        tolerance: 0.0002,
+        q8_0_tolerance: 0.003,
+    },
+];
+
+/// In a context of this length, a card scores its blocks in several parts, and a sliding window's ring wraps around.
+const CONTEXT: u32 = 420;
+/// Three batches of this size leave a last one of three tokens, for which attention is cut into segments.
+const UNEVEN_BATCHES: &str = "-ub 139";
+
+impl Case {
+    /// The model with queries of zeros in every indexer. All scores are then exactly 0, and the earliest blocks win.
+    fn with_fixed_selection(&self) -> Model {
+        let mut model = Model::recorded(self.name).with_all_experts_used();
+        model.metadata.set(&format!("{}.attention.indexer.top_k", self.name), self.top_k);
+        let queries = model.names_ending_in(self.indexer_queries);
+        assert!(!queries.is_empty(), "{} has no indexer", self.name);
+        for name in queries {
+            model.tensor(&name).1.fill(0);
+        }
+        model
+    }
+
+    /// The model in which only the last indexer has its queries, and no later layer attends. A change in a token's
+    /// selection then reaches no other token. Also returns the name of those queries.
+    fn with_one_indexer(&self) -> (Model, String) {
+        let mut model = self.with_fixed_selection();
+        let queries = model.names_ending_in(self.indexer_queries).pop().unwrap();
+        *model.tensor(&queries) = Model::recorded(self.name).tensor(&queries).clone();
+        // The other models have that indexer in their last block.
+        if self.name == "deepseek4" {
+            model.tensor("blk.2.attn_output_b.weight").1.fill(0);
+        }
+        (model, queries)
+    }
+}
+
+fn long_context_sandbox(model: &Model) -> Sandbox {
+    let sandbox = Sandbox::new(model);
+    let tokens: Vec<_> = (0..CONTEXT).map(|index| (index * 37 + index / 50) % VOCABULARY as u32).collect();
+    sandbox.write_tokens(&tokens);
+    sandbox
+}
+
+/// The logits of the whole context in one batch, on one thread of the CPU.
+fn plain_logits(model: &Model) -> Vec<u32> {
+    long_context_sandbox(model).logits(&format!("-ub {CONTEXT} -t 1"))
 }
 
 #[test]
-fn long_contexts_agree_in_any_batch_on_any_threads_and_on_cards() {
-    for name in SPARSE {
-        // Enough lines for segments, more blocks than a card scores at once, and a window that wraps around.
-        let sandbox = unrouted(name, if name == "deepseek4" { 40 } else { 272 });
-        sandbox.write_tokens(&(0..420).map(|index| (index * 37 + index / 50) % 320).collect::<Vec<_>>());
-        let expected = sandbox.logits("-ub 420 -t 1");
-        assert!(sandbox.logits("-ub 420 -t 3") == expected, "{name}");
-        assert_mostly_close(&sandbox.logits("-ub 3"), &expected, 0.02, name);
-        let rounded = sandbox.logits("-ub 139 -ctk q8_0 -ctv q8_0");
-        assert!(rounded != sandbox.logits("-ub 139"), "{name}");
-        assert_mostly_close(&rounded, &expected, 0.2, name);
+fn attention_over_selected_blocks_agrees_in_any_batch_with_any_cache_and_on_cards() {
+    for case in CASES {
+        let name = case.name;
+        let model = case.with_fixed_selection();
+        let expected = plain_logits(&model);
+        let sandbox = long_context_sandbox(&model);
+        assert_close(&sandbox.logits("-ub 3"), &expected, case.tolerance, name);
+
+        let q8_0 = format!("{UNEVEN_BATCHES} -ctk q8_0 -ctv q8_0");
+        let rounded = sandbox.logits(&q8_0);
+        assert!(rounded != sandbox.logits(UNEVEN_BATCHES), "{name} does not round its cache");
+        assert_close(&rounded, &expected, case.q8_0_tolerance, name);
+
         let Some(sandbox) = sandbox.with_fake_cards("64M,64M") else { continue };
-        // The last batch is a few tokens, whose context is cut.
-        assert_mostly_close(&sandbox.logits("-ub 139"), &expected, 0.02, name);
-        assert_mostly_close(&sandbox.logits("-ub 139 -ctk q8_0 -ctv q8_0"), &rounded, 0.05, name);
+        assert_close(&sandbox.logits(UNEVEN_BATCHES), &expected, case.tolerance, name);
+        // Only a few values round to another code on a card, which costs far less than all of the rounding.
+        assert_close(&sandbox.logits(&q8_0), &rounded, case.q8_0_tolerance / 4.0, name);
+    }
+}
+
+/// The positions at which `found` is neither the model's logits nor explained by a near-tie.
+///
+/// An indexer's queries affect nothing but its selection. So if a token's logits become those found once the queries'
+/// weights are changed by a few parts in a thousand, then its scores were nearly tied, and the other block was chosen.
+fn unexplained_positions(case: &Case, found: &[u32], expected: &[u32]) -> Vec<usize> {
+    const LARGEST_CHANGE: f32 = 0.002;
+    const MOST_TRIES: usize = 24;
+    let mut positions: Vec<_> = (0..CONTEXT as usize).collect();
+    let mut keep_far_from = |logits: &[u32]| {
+        let differences = differences(found, logits);
+        positions.retain(|&position| differences[position] > case.tolerance);
+        positions.len()
+    };
+    let mut left = keep_far_from(expected);
+    let mut random = ChaCha8Rng::seed_from_u64(0);
+    for _ in 0..MOST_TRIES {
+        if left == 0 {
+            break;
+        }
+        let (mut model, queries) = case.with_one_indexer();
+        model.scale(&queries, || 1.0 + random.random_range(-LARGEST_CHANGE..LARGEST_CHANGE));
+        left = keep_far_from(&plain_logits(&model));
+    }
+    positions
+}
+
+#[test]
+fn an_indexer_selects_the_same_blocks_everywhere_except_at_near_ties() {
+    for case in CASES {
+        let name = case.name;
+        let (model, queries) = case.with_one_indexer();
+        let expected = plain_logits(&model);
+
+        let mut inverted = model.clone();
+        inverted.scale(&queries, || -1.0);
+        let changes = differences(&plain_logits(&inverted), &expected);
+        let changed_tokens = changes.iter().filter(|&&change| change > case.tolerance).count();
+        assert!(
+            changed_tokens > 100,
+            "a wrong selection in {name} would show at only {changed_tokens} tokens"
+        );
+
+        let check = |sandbox: &Sandbox, flags: &str| {
+            let positions = unexplained_positions(&case, &sandbox.logits(flags), &expected);
+            assert!(positions.is_empty(), "{name} with {flags}: no near-tie explains {positions:?}");
+        };
+        let sandbox = long_context_sandbox(&model);
+        assert!(sandbox.logits(&format!("-ub {CONTEXT} -t 3")) == expected, "{name}");
+        check(&sandbox, "-ub 3");
+        check(&sandbox, &format!("{UNEVEN_BATCHES} PREHEAT_ISA=scalar"));
+        let Some(sandbox) = sandbox.with_fake_cards("64M,64M") else { continue };
+        check(&sandbox, UNEVEN_BATCHES);
     }
 }
 
 #[test]
-fn a_block_on_another_device_shares_the_picks() {
-    let sandbox = unrouted("glm-dsa", 24);
-    let expected = sandbox.logits("");
-    let Some(sandbox) = sandbox.with_fake_cards("64M,64M") else { return };
+fn a_block_on_another_device_shares_the_selection() {
+    // Block 1 uses the selection of block 0. The reference's tokens were drawn to be clear of near-ties.
+    let reference = Reference::named("glm-dsa");
+    let Some(sandbox) = reference.sandbox().with_fake_cards("64M,64M") else { return };
     for flags in ["-ngl 3", "-ot blk.1.attn=CPU", "-ot blk.0.attn=CUDA0,blk.1.attn=CUDA1"] {
-        assert_mostly_close(&sandbox.logits(flags), &expected, 0.02, flags);
+        reference.check(&sandbox, flags);
     }
 }
 
@@ -81,6 +210,7 @@ fn what_cannot_be_right_is_refused_by_name() {
         model.metadata.set(&format!("{name}.{key}"), value);
         Sandbox::new(&model).on_model("plan").fails(&[key]);
     }
+    // A token's row of the hash-routing table names an expert that does not exist, or names one twice.
     for wrong in [[0, 1, 8], [0, 1, -1], [2, 5, 2i32]] {
         let mut model = Model::recorded("deepseek4");
         model.tensor("blk.0.ffn_gate_tid2eid.weight").1[7 * 12..][..12]
@@ -89,7 +219,7 @@ fn what_cannot_be_right_is_refused_by_name() {
     }
 }
 
-/// Writes the model with a table of about `bytes`, in which each head repeats its rows.
+/// Writes the model with an n-gram table of about `bytes`. Each head repeats its rows, of which it has `periods`.
 fn write_large_table(sandbox: &Sandbox, mut model: Model, bytes: u64, periods: [u32; 4]) {
     const TABLE: &str = "per_layer_token_embd.weight";
     const ROW_BYTES: u64 = 64;
@@ -109,11 +239,15 @@ fn write_large_table(sandbox: &Sandbox, mut model: Model, bytes: u64, periods: [
     let mut writer =
         Writer::new(std::io::BufWriter::new(File::create(sandbox.model()).unwrap()), &model.metadata, &specs)
             .unwrap();
-    model.tensors.iter().for_each(|(_, bytes)| writer.write(bytes).unwrap());
+    for (_, bytes) in &model.tensors {
+        writer.write(bytes).unwrap();
+    }
     let mut rest = &small[..];
     for period in periods {
         let rows = rest.split_off(..period as usize * ROW_BYTES as usize).unwrap();
-        (0..repeats).for_each(|_| writer.write(rows).unwrap());
+        for _ in 0..repeats {
+            writer.write(rows).unwrap();
+        }
     }
     writer.finish().unwrap();
 }
@@ -129,7 +263,7 @@ fn an_ngram_table_of_four_times_the_memory_runs_within_it() {
         (0..400).map(|index| char::from(33 + (index * index / 7 % 90) as u8)).collect::<String>(),
     );
     let chat = format!("run -c 512 -ub 256 -f prompt.txt -i --temp 0 --ignore-eos --json --ram {RAM}");
-    let answer = || {
+    let peak_bytes_of_a_chat = || {
         let mut chat =
             sandbox.on_model(&format!("{chat} --chat-template {{{{messages[0].content}}}}")).start();
         chat.wait_for("end of the context");
@@ -140,13 +274,15 @@ fn an_ngram_table_of_four_times_the_memory_runs_within_it() {
     let cache = PageCache::cold(&sandbox.model());
 
     let plan = sandbox.on_model(&format!("plan --json -c 512 -ub 256 --ram {RAM}")).json();
-    let peak_bytes = answer();
+    let peak_bytes = peak_bytes_of_a_chat();
     assert!(
         peak_bytes as f64 <= number(&plan["host"]["total_bytes"]) && peak_bytes <= RAM,
         "{peak_bytes} in {plan}"
     );
     assert!(sandbox.logits(&format!("--ram {RAM}")) == expected);
-    // Its rows were on some 2,000 pages.
-    let cached_bytes = cache.map_or(0, |cache| cache.resident_bytes());
-    assert!(cached_bytes < 3 * MIB, "{cached_bytes}");
+    if let Some(cache) = cache {
+        // The rows that were read lie on some 2,000 pages, which would fill 8 MiB if they stayed cached.
+        let cached_bytes = cache.resident_bytes();
+        assert!(cached_bytes < 3 * MIB, "{cached_bytes}");
+    }
 }

@@ -9,7 +9,7 @@ use super::shell;
 use crate::support::model::Model;
 use crate::support::sandbox::Sandbox;
 
-/// 1 GiB of memory and 5 s of the processor.
+/// Limits a run to 1 GiB of address space and 5 s of CPU time.
 const LIMITS: &str = "ulimit -v 1048576; ulimit -t 5;";
 const RUN: &str = "$preheat run -m model.gguf --raw -p hello -n 2 -t 1 --temp 0";
 const NUMBERS: [&str; 10] =
@@ -30,14 +30,14 @@ fn check<S: Strategy>(cases: u32, inputs: S, test: impl Fn(S::Value)) {
     TestRunner::new(config).run(&inputs, run).unwrap();
 }
 
-/// The file with a few of its first `reach` bytes changed, in place or for a number in text, and perhaps cut short.
-fn damaged(whole: Vec<u8>, reach: usize) -> impl Strategy<Value = Vec<u8>> {
+/// The file with one or two bytes replaced, by another byte or by the text of a number, and perhaps cut short.
+fn damaged(whole: Vec<u8>) -> impl Strategy<Value = Vec<u8>> {
     let patch = prop_oneof![
         any::<u8>().prop_map(|byte| vec![byte]),
         (b'0'..=b'9').prop_map(|digit| vec![digit]),
         select(&NUMBERS[..]).prop_map(|number| number.as_bytes().to_vec()),
     ];
-    (vec((0..reach, patch), 1..3), prop::option::weighted(0.1, any::<Index>())).prop_map(
+    (vec((0..whole.len(), patch), 1..3), prop::option::weighted(0.1, any::<Index>())).prop_map(
         move |(patches, cut)| {
             let mut bytes = whole.clone();
             for (at, patch) in patches {
@@ -56,18 +56,22 @@ fn a_damaged_header_is_run_or_refused() {
     let header_bytes = preheat::unstable::Gguf::open(&sandbox.model()).unwrap().tensors()[0].extent.offset;
     check(150, vec((0..header_bytes as usize, any::<u8>()), 1..3), |patches| {
         let mut bytes = whole.clone();
-        patches.into_iter().for_each(|(at, byte)| bytes[at] = byte);
+        for (at, byte) in patches {
+            bytes[at] = byte;
+        }
         sandbox.write("model.gguf", bytes);
-        shell(&sandbox, &format!("{LIMITS} {RUN} --no-profile")).with(&[0, 1]);
+        shell(&sandbox, &format!("{LIMITS} {RUN} --no-profile")).exits_with(&[0, 1]);
     });
 }
 
 #[test]
 fn a_damaged_profile_never_changes_the_answer() {
     let sandbox = Sandbox::new(&Model::small());
-    let run = || shell(&sandbox, &format!("{LIMITS} {RUN} --expert-ram 200K --profile heat.json")).with(&[0]);
-    let (expected, whole) = (run().stdout, sandbox.read("heat.json"));
-    check(60, damaged(whole.clone(), whole.len()), |bytes| {
+    let run =
+        || shell(&sandbox, &format!("{LIMITS} {RUN} --expert-ram 200K --profile heat.json")).exits_with(&[0]);
+    let expected = run().stdout;
+    assert!(!expected.trim().is_empty());
+    check(60, damaged(sandbox.read("heat.json")), |bytes| {
         sandbox.write("heat.json", bytes);
         assert_eq!(run().stdout, expected);
     });
@@ -78,11 +82,12 @@ fn a_damaged_trace_is_played_or_refused() {
     let sandbox = Sandbox::new(&Model::small());
     sandbox.generate("--trace whole.npy").succeeds();
     let whole = sandbox.read("whole.npy");
-    check(80, (damaged(whole.clone(), whole.len()), any::<bool>()), |(bytes, has_model)| {
+    check(80, (damaged(whole), any::<bool>()), |(bytes, has_model)| {
         sandbox.write("trace.npy", bytes);
         let model = if has_model { "-m model.gguf --disk-speed 1G --memory-speed 9G" } else { "" };
-        let ended = shell(&sandbox, &format!("{LIMITS} $preheat replay trace.npy {model}")).with(&[0, 1]);
-        assert!(ended.status == 0 || ended.stderr.contains("trace.npy"), "{}", ended.stderr);
+        let output =
+            shell(&sandbox, &format!("{LIMITS} $preheat replay trace.npy {model}")).exits_with(&[0, 1]);
+        assert!(output.status == 0 || output.stderr.contains("trace.npy"), "{}", output.stderr);
     });
 }
 
@@ -99,6 +104,6 @@ fn any_values_of_any_flags_are_taken_or_refused() {
     check(250, vec((select(flags), select(values)), 1..3), |pairs| {
         let flags: String = pairs.iter().map(|(flag, value)| format!(" '{flag}={value}'")).collect();
         // Later flags win, and these two bound the work.
-        shell(&sandbox, &format!("{LIMITS} {RUN} {flags} -n 2 -t 1")).with(&[0, 1, 2]);
+        shell(&sandbox, &format!("{LIMITS} {RUN} {flags} -n 2 -t 1")).exits_with(&[0, 1, 2]);
     });
 }

@@ -1,4 +1,4 @@
-//! Rough use: damaged input, full disks, kills, odd paths and users without rights.
+//! Bad input and bad conditions: damaged input, full disks, kills, odd paths and users without rights.
 
 mod damage;
 mod limits;
@@ -10,15 +10,16 @@ use std::process::Command;
 use crate::support::bundle;
 use crate::support::sandbox::Sandbox;
 
-struct Ended {
-    /// As a shell gives it: 128 and a signal's number after a kill.
+struct ShellOutput {
+    /// The exit status. After a kill, the shell gives 128 plus the signal's number.
     status: i32,
     stdout: String,
     stderr: String,
 }
 
-/// Runs shell commands in the sandbox, for limits, quoting and jobs. `$preheat` is the program, for any user.
-fn shell(sandbox: &Sandbox, script: &str) -> Ended {
+/// Runs a shell script in the sandbox, for tests that need `ulimit` or quoting. In it, `$preheat` names the program
+/// by a descriptor, which works for any user.
+fn shell(sandbox: &Sandbox, script: &str) -> ShellOutput {
     let program = bundle().map_or(env!("CARGO_BIN_EXE_preheat").into(), |bundle| bundle.join("preheat"));
     let output = Command::new("/bin/sh")
         .args(["-c", &format!("exec 9<\"$0\"; preheat=/proc/self/fd/9; ulimit -c 0; {script}\nexit $?")])
@@ -31,13 +32,13 @@ fn shell(sandbox: &Sandbox, script: &str) -> Ended {
         .output()
         .unwrap();
     let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into());
-    Ended { status: output.status.code().unwrap(), stdout, stderr }
+    ShellOutput { status: output.status.code().unwrap(), stdout, stderr }
 }
 
-impl Ended {
-    /// It has one of these statuses, and a failure has its message.
+impl ShellOutput {
+    /// Asserts that the exit status is one of these, and that a failure came with an error message.
     #[track_caller]
-    fn with(self, statuses: &[i32]) -> Self {
+    fn exits_with(self, statuses: &[i32]) -> Self {
         assert!(statuses.contains(&self.status), "status {}: {}", self.status, self.stderr);
         assert!(!(1..=2).contains(&self.status) || self.stderr.contains("error: "), "{}", self.stderr);
         self

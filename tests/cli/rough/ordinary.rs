@@ -23,7 +23,7 @@ fn saved_otherwise(text: &str) -> [Vec<u8>; 5] {
 fn a_file_means_the_same_however_it_was_saved() {
     let sandbox = Sandbox::new(&Model::small());
     let prose = "Un café?\nTwo more, 北京.\n";
-    // Each writes `out`, which depends on every token.
+    // Each command writes the file `out`, whose contents depend on every token of the text.
     for (text, command) in [
         (prose, "run -n 2 --temp 0 --no-profile --trace out -f"),
         (prose, "warmup -n 0 --profile out -f"),
@@ -40,6 +40,7 @@ fn a_file_means_the_same_however_it_was_saved() {
             sandbox.read("out")
         };
         let expected = result(text.as_bytes());
+        assert!(!expected.is_empty(), "{command}");
         for (index, bytes) in saved_otherwise(text).iter().enumerate() {
             assert!(result(bytes) == expected, "{command}: form {index}");
         }
@@ -64,16 +65,19 @@ fn paths_may_have_spaces_accents_and_links() {
         symlink(target, sandbox.path(link)).unwrap();
     }
     let run = "$preheat run --raw -n 8 -t 1 --temp 0 --ignore-eos";
-    let expected = shell(&sandbox, &format!("{run} -m model.gguf -p hello")).with(&[0]).stdout;
+    let expected = shell(&sandbox, &format!("{run} -m model.gguf -p hello")).exits_with(&[0]).stdout;
     let files = "-f 'le lien/ma question.txt' --profile 'le profil' --trace 'le lien/tracé 1.npy'";
     // The last name is in Latin-1.
     let latin = r#"ln -s model.gguf "$(printf 'mod\350le')" && "#;
     for (before, model) in
         [("", &*format!("'le lien/{}'", shards[0])), ("", "'un modèle.gguf'"), (latin, "mod?le")]
     {
-        assert_eq!(shell(&sandbox, &format!("{before}{run} -m {model} {files}")).with(&[0]).stdout, expected);
+        assert_eq!(
+            shell(&sandbox, &format!("{before}{run} -m {model} {files}")).exits_with(&[0]).stdout,
+            expected
+        );
         let replay = "$preheat replay 'Mes modèles/tracé 1.npy' --disk-speed 1G --memory-speed 9G";
-        assert!(shell(&sandbox, replay).with(&[0]).stdout.contains("With the disk at"), "{model}");
+        assert!(shell(&sandbox, replay).exits_with(&[0]).stdout.contains("With the disk at"), "{model}");
     }
     assert!(sandbox.path("le profil").is_symlink() && !sandbox.read("ailleurs/ça chauffe.json").is_empty());
 

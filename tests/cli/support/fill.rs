@@ -1,9 +1,9 @@
-//! A tensor's bytes from a seed, its name. `scripts/record_logits.py` makes the very same.
+//! Random weights for a tensor, seeded by its name. `scripts/record_logits.py` makes the same bytes.
 
 use half::{bf16, f16};
 use preheat::unstable::{TensorSpec, TensorType};
 
-/// The offset of each f16 scale in a block, and what makes random bytes have a variance of 1.
+/// The offset of each f16 scale in a block, and the value that gives a block of random bytes a variance of 1.
 fn block_scales(kind: TensorType) -> &'static [(usize, f64)] {
     match kind {
         TensorType::Q8_0 => &[(0, 1.0 / 74.0)],
@@ -17,7 +17,7 @@ fn block_scales(kind: TensorType) -> &'static [(usize, f64)] {
 pub fn fill(TensorSpec { name, kind, shape }: &TensorSpec) -> Vec<u8> {
     let weights = shape.iter().product::<u64>();
     if *kind == TensorType::I32 {
-        // A table of experts, which are neighbours among the first eight.
+        // A hash-routing table. Each token gets consecutive experts among the first eight, wrapping around.
         let expert =
             |index: u64| (random_word(adler32(name), (index / shape[0]) as usize) % 8 + index % shape[0]) % 8;
         return (0..weights).flat_map(|index| (expert(index) as u32).to_le_bytes()).collect();
@@ -27,7 +27,8 @@ pub fn fill(TensorSpec { name, kind, shape }: &TensorSpec) -> Vec<u8> {
         false if name.ends_with(".weight") || name.ends_with(".scale") => (1.0, 0.25),
         false => (if name.ends_with(".ssm_a") { -0.5 } else { 0.0 }, 0.25),
     };
-    let (seed, block_bytes) = (adler32(name), kind.block().1);
+    let seed = adler32(name);
+    let block_bytes = kind.block().1;
     let mut bytes = vec![0; kind.bytes_for(weights as usize)];
     for (index, block) in bytes.chunks_exact_mut(block_bytes).enumerate() {
         let value = || (mean + signed_unit(random_word(seed, index)) * 3f64.sqrt() * deviation) as f32;
@@ -37,7 +38,9 @@ pub fn fill(TensorSpec { name, kind, shape }: &TensorSpec) -> Vec<u8> {
             TensorType::BF16 => block.copy_from_slice(&bf16::from_f32(value()).to_le_bytes()),
             _ => {
                 let word = |offset| random_word(seed, index * block_bytes + offset);
-                block.iter_mut().enumerate().for_each(|(offset, byte)| *byte = word(offset) as u8);
+                for (offset, byte) in block.iter_mut().enumerate() {
+                    *byte = word(offset) as u8;
+                }
                 for &(offset, factor) in block_scales(*kind) {
                     let scale = (1.0 + signed_unit(word(0)) / 2.0) * deviation * factor;
                     block[offset..][..2].copy_from_slice(&f16::from_f32(scale as f32).to_le_bytes());
@@ -64,6 +67,7 @@ fn random_word(seed: u64, index: usize) -> u64 {
     word ^ (word >> 31)
 }
 
+/// A number from -1 up to 1, from the word's top 24 bits.
 fn signed_unit(word: u64) -> f64 {
     (word >> 40) as f64 / f64::from(1 << 23) - 1.0
 }

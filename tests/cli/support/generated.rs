@@ -15,8 +15,9 @@ pub struct Shape {
     pub head_width: u32,
     pub experts: u32,
     pub top_k: u32,
+    /// The hidden width of an expert.
     pub inner: u32,
-    /// A shared expert, and biases in attention.
+    /// Whether each block has a shared expert, and biases in its attention.
     pub extras: bool,
 }
 
@@ -34,7 +35,7 @@ impl Shape {
         extras: false,
     };
 
-    /// It has the small model's vocabulary and context.
+    /// A model of this shape, with the vocabulary and the context of [`Model::small`].
     pub fn model(self) -> Model {
         let Self { kind, blocks, width, heads, kv_heads, head_width, experts, top_k, inner, extras } = self;
         let mut model = Model { tensors: Vec::new(), ..Model::small() };
@@ -62,12 +63,13 @@ impl Shape {
             add("attn_norm.weight", TensorType::F32, &[width]);
             add("ffn_norm.weight", TensorType::F32, &[width]);
             add("ffn_gate_inp.weight", TensorType::F32, &[width, experts]);
-            let (all_heads, shared_heads) = (heads * head_width, kv_heads * head_width);
+            let query_width = heads * head_width;
+            let kv_width = kv_heads * head_width;
             for (part, shape) in [
-                ("q", [width, all_heads]),
-                ("k", [width, shared_heads]),
-                ("v", [width, shared_heads]),
-                ("output", [all_heads, width]),
+                ("q", [width, query_width]),
+                ("k", [width, kv_width]),
+                ("v", [width, kv_width]),
+                ("output", [query_width, width]),
             ] {
                 add(&format!("attn_{part}.weight"), kind, &shape);
                 if extras {

@@ -1,4 +1,4 @@
-//! Files with the headers of published models, and holes for their weights.
+//! Sparse files with the headers of published models. Their weights are holes, so they can be planned but not run.
 
 use std::fs::File;
 
@@ -7,7 +7,8 @@ use preheat::unstable::{Gguf, TensorSpec, Writer, shard_name};
 use super::sandbox::Sandbox;
 use super::{GIB, project_path};
 
-/// Writes a header from `tests/data/headers` as sparse shards, and returns the first one's name and the weights' bytes.
+/// Writes a header from `tests/data/headers` as sparse shards. Returns the name of the first shard, and the size
+/// of the dense weights that loading the model would read.
 pub fn write_hollow(sandbox: &Sandbox, name: &str, shards: usize) -> (String, u64) {
     sandbox.write("header", std::fs::read(project_path(&format!("tests/data/headers/{name}.gguf"))).unwrap());
     File::options().write(true).open(sandbox.path("header")).unwrap().set_len(1024 * GIB).unwrap();

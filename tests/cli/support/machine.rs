@@ -5,13 +5,13 @@ use std::fmt::Display;
 use super::GIB;
 use super::sandbox::Sandbox;
 
-/// The word of a command line that puts the program on the made-up machine.
+/// In a command line, this makes the program read the made-up machine.
 pub const MADE_UP: &str = "PREHEAT_SYSROOT=machine";
 
 pub struct Machine<'a>(&'a Sandbox);
 
 impl<'a> Machine<'a> {
-    /// With 64 GiB of memory, 48 of them available. It replaces the sandbox's last machine.
+    /// A machine with 64 GiB of memory, 48 of them available. It replaces any earlier one in the sandbox.
     pub fn new(sandbox: &'a Sandbox, cpus: usize) -> Self {
         _ = std::fs::remove_dir_all(sandbox.path("machine"));
         let machine = Self(sandbox);
@@ -31,7 +31,7 @@ impl<'a> Machine<'a> {
         )
     }
 
-    /// A machine with one CPU on each node, and so much free memory there.
+    /// A machine with one CPU on each node, and `free_bytes` of memory free on each.
     pub fn with_nodes(sandbox: &'a Sandbox, free_bytes: &[u64]) -> Self {
         let machine = Self::new(sandbox, free_bytes.len());
         machine.file("sys/devices/system/node/online", format!("0-{}", free_bytes.len() - 1));

@@ -67,7 +67,7 @@ impl Need {
             "this test needs {description}; that is missing, though {EXPECT_VARIABLE} lists `{name}`"
         );
         let thread = std::thread::current();
-        format!("skipped [{name}] {}: it needs {description}\n", thread.name().unwrap_or("a test"))
+        format!("skipped {}: it needs {description} [{name}]\n", thread.name().unwrap_or("a test"))
     }
 }
 

@@ -7,10 +7,10 @@ use std::path::Path;
 use memmap2::{Mmap, MmapMut};
 use preheat::unstable::{Extent, Gguf};
 
-use super::skip;
+use super::needs::Need;
 
 pub struct PageCache {
-    /// Only asked about, never read.
+    /// A mapping of the file for `mincore`. Reading it would bring pages into the cache.
     map: Mmap,
     /// Each expert's matrices.
     experts: Vec<[Extent; 3]>,
@@ -25,9 +25,11 @@ fn page_bytes() -> usize {
 }
 
 impl PageCache {
-    /// Evicts a model of one file. Where that cannot be done, it says that the test is skipped.
+    /// Evicts a model of one file from the page cache. Where that cannot be done, it reports a skip and
+    /// returns `None`.
     pub fn cold(path: &Path) -> Option<Self> {
-        let (gguf, file) = (Gguf::open(path).unwrap(), File::open(path).unwrap());
+        let gguf = Gguf::open(path).unwrap();
+        let file = File::open(path).unwrap();
         let mut experts = Vec::new();
         for down in gguf.tensors().iter().filter(|tensor| tensor.name.ends_with("down_exps.weight")) {
             let count = down.shape[2];
@@ -36,7 +38,7 @@ impl PageCache {
             let expert = |index| tensors.map(|all| all.part(index * all.bytes / count, all.bytes / count));
             experts.extend((0..count).map(expert));
         }
-        // SAFETY: the bytes are never read.
+        // SAFETY: the mapping is never read, so a change to the file cannot be observed through it.
         let map = unsafe { Mmap::map(&file) }.unwrap();
         let mut contents = MmapMut::map_anon(map.len() / page_bytes() * page_bytes()).unwrap();
         file.read_exact_at(&mut contents, 0).unwrap();
@@ -45,13 +47,13 @@ impl PageCache {
         let cache = direct.map(|direct| Self { map, experts, contents, direct });
         let cache = cache.filter(|cache| cache.evict() == 0);
         if cache.is_none() {
-            skip("this file system does not let go of cached pages");
+            Need::DirectIo.skip();
         }
         cache
     }
 
-    /// Writes the file over itself directly, which drops even the pages that a process has mapped. Returns how
-    /// many experts stayed.
+    /// Overwrites the file with its own bytes by direct I/O, which evicts even the pages that a process has
+    /// mapped. Returns how many experts are still cached.
     pub fn evict(&self) -> usize {
         self.direct.write_all_at(&self.contents, 0).unwrap();
         self.resident_experts().len()
@@ -71,7 +73,8 @@ impl PageCache {
 
     /// The experts that are wholly cached, numbered through all layers.
     pub fn resident_experts(&self) -> Vec<usize> {
-        let (page_bytes, flags) = (page_bytes(), self.flags());
+        let page_bytes = page_bytes();
+        let flags = self.flags();
         let is_cached = |extent: &Extent| {
             let pages = extent.offset as usize / page_bytes..(extent.end() as usize).div_ceil(page_bytes);
             flags[pages].iter().all(|flag| flag & 1 == 1)

@@ -14,8 +14,8 @@ use assert_cmd::assert::Assert;
 
 use super::{assert_mentions, between};
 
-/// Only so that a hang ends as a failure: no test measures time.
-const PATIENCE: Duration = Duration::from_secs(300);
+/// This only turns a hang into a failure. No test measures time.
+const TIMEOUT: Duration = Duration::from_secs(300);
 const NOBODY: u32 = 65534;
 
 /// The program is started through its descriptor, since another user may not be able to reach its path.
@@ -33,7 +33,7 @@ pub fn is_root() -> bool {
 pub fn wait_until(what: &str, holds: impl Fn() -> bool) {
     let start = Instant::now();
     while !holds() {
-        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        assert!(start.elapsed() < TIMEOUT, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(20));
     }
 }
@@ -42,6 +42,7 @@ fn check(status: i32) -> io::Result<()> {
     if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
+/// A command line of the program that has not been started yet.
 pub struct Preheat {
     command: Command,
     input: String,
@@ -97,7 +98,7 @@ impl Preheat {
         self
     }
 
-    /// As a user who owns nothing, if the tests run as root. Otherwise it changes nothing.
+    /// Runs the program as the user `nobody` if the tests run as root, and otherwise as the present user.
     pub fn unprivileged(self) -> Self {
         // `Command::uid` would give up root before entering the folder.
         // SAFETY: the only pointer is to an empty list.
@@ -125,7 +126,8 @@ impl Preheat {
         self.fail_call(libc::SYS_openat, Some(libc::O_DIRECT), libc::EINVAL)
     }
 
-    /// With a `flag`, only where the call's third argument has it.
+    /// Installs a seccomp filter that makes `call` fail with `error`. With a `flag`, only the calls whose third
+    /// argument has that flag fail.
     fn fail_call(self, call: libc::c_long, flag: Option<i32>, error: i32) -> Self {
         use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W};
         const THIRD_ARGUMENT: usize = std::mem::offset_of!(libc::seccomp_data, args) + 2 * size_of::<u64>();
@@ -156,7 +158,7 @@ impl Preheat {
     #[track_caller]
     pub fn exits_with(self, code: i32) -> Output {
         let mut command = assert_cmd::Command::from_std(self.command);
-        Output::of(&command.timeout(PATIENCE).write_stdin(self.input).assert().code(code))
+        Output::of(&command.timeout(TIMEOUT).write_stdin(self.input).assert().code(code))
     }
 
     #[track_caller]
@@ -169,7 +171,8 @@ impl Preheat {
         self.succeeds().json()
     }
 
-    /// Exits with 1, no result and one message, which has all of `parts`. Returns the message.
+    /// Asserts that the program exits with 1, prints no result, and gives one error that contains all of `parts`.
+    /// Returns that error.
     #[track_caller]
     pub fn fails(self, parts: &[&str]) -> String {
         let Output { stdout, stderr } = self.exits_with(1);
@@ -187,10 +190,10 @@ impl Preheat {
 
     pub fn start(self) -> Running {
         // A shell's background job inherits an ignored SIGINT.
-        // SAFETY: the default action is no code of ours.
-        let hear_interrupts =
+        // SAFETY: restoring the default action installs no handler.
+        let restore_sigint =
             || check((unsafe { libc::signal(libc::SIGINT, libc::SIG_DFL) } == libc::SIG_ERR).into());
-        let mut command = self.before_start(hear_interrupts).command;
+        let mut command = self.before_start(restore_sigint).command;
         let (reader, writer) = io::pipe().unwrap();
         let child = command.stdin(Stdio::piped()).stdout(writer.try_clone().unwrap()).stderr(writer).spawn();
         let (sender, lines) = channel();
@@ -205,17 +208,17 @@ impl Preheat {
 /// The program while it runs. It is killed when this is dropped.
 pub struct Running {
     child: Child,
-    /// Of standard output and standard error together.
+    /// The lines of its standard output and standard error together.
     lines: Receiver<String>,
 }
 
 impl Running {
-    /// The next line that has `part`.
+    /// Waits for the next line that contains `part`, and returns it.
     #[track_caller]
     pub fn wait_for(&mut self, part: &str) -> String {
         let mut passed = Vec::new();
         loop {
-            match self.lines.recv_timeout(PATIENCE) {
+            match self.lines.recv_timeout(TIMEOUT) {
                 Ok(line) if line.contains(part) => return line,
                 Ok(line) => passed.push(line),
                 Err(why) => panic!("{part:?} never came ({why}), after {passed:#?}"),
@@ -235,21 +238,21 @@ impl Running {
     /// Stops it until SIGCONT.
     pub fn pause(&self) {
         self.signal(libc::SIGSTOP);
-        // SAFETY: the status may be null.
+        // SAFETY: `waitpid` accepts a null pointer for the status.
         assert!(unsafe { libc::waitpid(self.child.id() as i32, std::ptr::null_mut(), libc::WUNTRACED) } > 0);
     }
 
-    /// A size from the kernel's table for the process, such as `VmHWM`.
+    /// A size from `/proc/PID/status`, such as `VmHWM`.
     pub fn memory_bytes(&self, key: &str) -> u64 {
-        between(&self.kernel_file("status"), &format!("{key}:"), "kB").trim().parse::<u64>().unwrap() * 1024
+        between(&self.proc_file("status"), &format!("{key}:"), "kB").trim().parse::<u64>().unwrap() * 1024
     }
 
     /// The page faults that had to start a read.
     pub fn major_faults(&self) -> u64 {
-        between(&self.kernel_file("stat"), ") ", "\n").split(' ').nth(9).unwrap().parse().unwrap()
+        between(&self.proc_file("stat"), ") ", "\n").split(' ').nth(9).unwrap().parse().unwrap()
     }
 
-    fn kernel_file(&self, name: &str) -> String {
+    fn proc_file(&self, name: &str) -> String {
         std::fs::read_to_string(format!("/proc/{}/{name}", self.child.id())).unwrap()
     }
 
@@ -258,7 +261,7 @@ impl Running {
         drop(self.child.stdin.take());
         let mut rest = String::new();
         loop {
-            match self.lines.recv_timeout(PATIENCE) {
+            match self.lines.recv_timeout(TIMEOUT) {
                 Ok(line) => rest += &(line + "\n"),
                 Err(RecvTimeoutError::Disconnected) => return (self.child.wait().unwrap(), rest),
                 Err(RecvTimeoutError::Timeout) => panic!("it does not end, after:\n{rest}"),

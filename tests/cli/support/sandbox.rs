@@ -9,6 +9,9 @@ use tempfile::TempDir;
 use super::model::Model;
 use super::process::Preheat;
 
+/// The number of tokens in the vocabulary of every test model.
+pub const VOCABULARY: usize = 320;
+
 /// Commands name its files by relative paths, which work even for a user who cannot reach the folder.
 pub struct Sandbox {
     folder: TempDir,
@@ -16,7 +19,7 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
-    /// With `model` as `model.gguf`. It lies in the build folder, since `/tmp` is often not on a disk.
+    /// A folder with `model` as `model.gguf`. It lies in the build folder, since `/tmp` is often not on a disk.
     pub fn new(model: &Model) -> Self {
         Self::under(&super::bundle().unwrap_or(env!("CARGO_TARGET_TMPDIR").into()), model)
     }
@@ -28,7 +31,7 @@ impl Sandbox {
         model.write(&sandbox.model());
         fs::set_permissions(sandbox.folder(), PermissionsExt::from_mode(0o755)).unwrap();
         fs::set_permissions(sandbox.model(), PermissionsExt::from_mode(0o644)).unwrap();
-        sandbox.write_tokens(&(0..96).map(|index| index * 37 % 320).collect::<Vec<_>>());
+        sandbox.write_tokens(&varied_tokens(96));
         sandbox
     }
 
@@ -54,7 +57,7 @@ impl Sandbox {
         fs::write(path, contents).unwrap();
     }
 
-    /// Sets what [`Sandbox::logits`] feeds.
+    /// Sets the tokens that [`Sandbox::logits`] feeds.
     pub fn write_tokens(&self, tokens: &[u32]) {
         self.write("tokens.json", serde_json::to_vec(tokens).unwrap());
     }
@@ -75,13 +78,18 @@ impl Sandbox {
         self.on_model(&format!("run --raw -p hello -n 24 --temp 0 --ignore-eos --json {flags}"))
     }
 
-    /// Every token's logits, as bits so that they compare exactly. None is NaN.
+    /// Every token's logits, as bits so that they compare exactly. It panics if one is not finite.
     pub fn logits(&self, flags: &str) -> Vec<u32> {
         self.on_model(&format!("logits --tokens tokens.json --out logits.npy {flags}")).succeeds();
         let bits = words(npy_parts(&self.read("logits.npy")).1);
         assert!(!bits.is_empty() && bits.iter().all(|&bits| f32::from_bits(bits).is_finite()), "{flags}");
         bits
     }
+}
+
+/// `count` tokens that step through the whole vocabulary.
+pub fn varied_tokens(count: usize) -> Vec<u32> {
+    (0..count).map(|index| (index * 37 % VOCABULARY) as u32).collect()
 }
 
 /// The header's text and the data of a `.npy` file.
@@ -91,14 +99,36 @@ pub fn npy_parts(file: &[u8]) -> (&str, &[u8]) {
     (str::from_utf8(header).unwrap(), data)
 }
 
+/// Little-endian bytes as 32-bit words.
 pub fn words(bytes: &[u8]) -> Vec<u32> {
-    bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).collect()
+    let (words, rest) = bytes.as_chunks();
+    assert!(rest.is_empty(), "{} bytes are not whole words", bytes.len());
+    words.iter().map(|&word| u32::from_le_bytes(word)).collect()
 }
 
-/// For each token, the largest difference between two sets of logits.
+/// For each token, the largest difference between two sets of logits. It panics unless both sets have the same
+/// whole tokens and every logit is finite, so no result is NaN.
+#[track_caller]
 pub fn differences(found: &[u32], expected: &[u32]) -> Vec<f32> {
-    assert_eq!(found.len(), expected.len());
-    let all: Vec<_> =
-        found.iter().zip(expected).map(|(&a, &b)| (f32::from_bits(a) - f32::from_bits(b)).abs()).collect();
-    all.chunks(320).map(|token| token.iter().copied().max_by(f32::total_cmp).unwrap()).collect()
+    assert_eq!(found.len(), expected.len(), "the numbers of logits differ");
+    assert!(!found.is_empty() && found.len().is_multiple_of(VOCABULARY), "there are {} logits", found.len());
+    let mut largest = vec![0f32; found.len() / VOCABULARY];
+    for (index, (&found, &expected)) in found.iter().zip(expected).enumerate() {
+        let difference = (f32::from_bits(found) - f32::from_bits(expected)).abs();
+        let position = index / VOCABULARY;
+        assert!(difference.is_finite(), "a logit at position {position} is not finite");
+        largest[position] = largest[position].max(difference);
+    }
+    largest
+}
+
+/// Asserts that every logit of every token is within `tolerance` of the expected one.
+#[track_caller]
+pub fn assert_close(found: &[u32], expected: &[u32], tolerance: f32, case: &str) {
+    let differences = differences(found, expected).into_iter().enumerate();
+    let far: Vec<_> = differences.filter(|&(_, difference)| difference > tolerance).collect();
+    assert!(
+        tolerance.is_finite() && far.is_empty(),
+        "{case}: these positions are beyond {tolerance}: {far:?}"
+    );
 }
