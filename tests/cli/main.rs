@@ -2,8 +2,10 @@
 
 mod architectures;
 mod commands;
+mod compatibility;
 mod files;
 mod gpu;
+mod harness;
 mod layout;
 mod library;
 mod logits;
