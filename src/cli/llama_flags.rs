@@ -1,7 +1,7 @@
 //! Rewrites a llama.cpp command line into one that clap can parse.
 //!
-//! It translates multi-letter flags with a single dash, such as `-ngl`, and underscores in place of hyphens. A flag that
-//! preheat lacks is dropped with a warning if that cannot change the result, and refused if it can.
+//! It translates multi-letter flags with a single dash, such as `-ngl`, and underscores in place of hyphens.
+//! A flag that preheat lacks is dropped with a warning if that cannot change the result, and refused if it can.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;

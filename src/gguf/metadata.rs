@@ -100,7 +100,8 @@ impl Number {
     }
 }
 
-/// A list of strings, stored end to end in one buffer. They are byte strings, since some vocabularies hold invalid UTF-8.
+/// A list of strings, stored end to end in one buffer. They are byte strings, since some vocabularies
+/// hold invalid UTF-8.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Strings {
     bytes: Vec<u8>,

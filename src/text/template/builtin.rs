@@ -54,7 +54,8 @@ const BUILTINS: &[Builtin] = &[
         &["gemma"],
         r"'' if role == 'system'
           else '<start_of_turn>model\n' ~ trimmed ~ '<end_of_turn>\n' if role == 'assistant'
-          else '<start_of_turn>' ~ role ~ '\n' ~ (pending.system and pending.system ~ '\n\n') ~ trimmed ~ '<end_of_turn>\n'",
+          else '<start_of_turn>' ~ role ~ '\n' ~ (pending.system and pending.system ~ '\n\n')
+               ~ trimmed ~ '<end_of_turn>\n'",
         r"<start_of_turn>model\n",
     ),
     Builtin::new(&["glmedge"], r"'<|' ~ role ~ '|>\n' ~ text", "<|assistant|>"),
@@ -83,12 +84,14 @@ const BUILTINS: &[Builtin] = &[
     ),
     Builtin::new(
         &["mistral-v1"],
-        r"(' [INST] ' if starts_turn) ~ {'system': text ~ '\n\n', 'user': text ~ ' [/INST]'}.get(role, ' ' ~ text ~ '</s>')",
+        r"(' [INST] ' if starts_turn)
+          ~ {'system': text ~ '\n\n', 'user': text ~ ' [/INST]'}.get(role, ' ' ~ text ~ '</s>')",
         "",
     ),
     Builtin::new(
         &["mistral-v3"],
-        r"('[INST] ' if starts_turn) ~ {'system': text ~ '\n\n', 'user': text ~ '[/INST]'}.get(role, ' ' ~ trimmed ~ '</s>')",
+        r"('[INST] ' if starts_turn)
+          ~ {'system': text ~ '\n\n', 'user': text ~ '[/INST]'}.get(role, ' ' ~ trimmed ~ '</s>')",
         "",
     ),
     Builtin::new(
@@ -124,7 +127,9 @@ const SKELETON: &str = r"{# MARKER #}{{ 'PREFIX' }}
     {%- set trimmed = text.strip(' \t\r\n\u000b\u000c') %}
     {%- set starts_turn = loop.first or loop.previtem.role not in ['system', 'user'] %}
     {{- MESSAGE }}
-    {%- if role != 'assistant' %}{% set pending.system = pending.system ~ trimmed if role == 'system' else '' %}{% endif %}
+    {%- if role != 'assistant' %}
+        {%- set pending.system = pending.system ~ trimmed if role == 'system' else '' %}
+    {%- endif %}
 {%- endfor %}
 {{- 'GENERATION_PROMPT' if add_generation_prompt }}";
 

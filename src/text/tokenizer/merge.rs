@@ -45,6 +45,7 @@ struct BigramQueue {
 }
 
 impl BigramQueue {
+    /// Takes an `Option`, because most callers have two symbols that may or may not form a bigram.
     fn push(&mut self, bigram: Option<Bigram>) {
         match bigram {
             Some(bigram) if bigram.rank <= self.rank => self.heap.push(Reverse(bigram)),
