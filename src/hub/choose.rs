@@ -226,17 +226,16 @@ pub fn select<'a>(candidates: &'a [Candidate], reference: &Reference) -> Result<
         best.first().copied().or_else(|| candidates.iter().find(|model| model.matches(reference)))
     else {
         let labels = Vec::from_iter(candidates.iter().map(Candidate::label).collect::<BTreeSet<_>>());
-        let (Some(requested), Some(example)) = (&reference.quant, labels.first()) else {
+        if let Some(requested) = &reference.quant
+            && let Some(example) = labels.first()
+        {
+            let labels = labels.join(", ");
             fail!(
                 Hub,
-                "{repository} has no model in GGUF or safetensors form; look for a GGUF conversion of it"
+                "{repository} has no {requested}, only {labels}; choose one, as in {repository}:{example}"
             );
-        };
-        let labels = labels.join(", ");
-        fail!(
-            Hub,
-            "{repository} has no {requested}, only {labels}; choose one, as in {repository}:{example}"
-        );
+        }
+        fail!(Hub, "{repository} has no model in GGUF or safetensors form; look for a GGUF conversion of it");
     };
     if let Some(other) = best.iter().find(|other| other.stem != model.stem) {
         let chosen = &model.stem;
