@@ -12,11 +12,20 @@
 //! # Ok::<(), preheat::Error>(())
 //! ```
 //!
-//! Notices are `tracing` events.
+//! For tools, JSON schemas, reasoning, stop strings and cancelling, make a [`Request`] and call [`Model::answer`] or
+//! [`Model::stream`]. [`Plan`] and [`Residency`] show what is where in memory. Notices are `tracing` events.
+//!
+//! The default features `cli`, `server` and `hub` build the command. None of the library's interface needs them.
+
+#![cfg_attr(
+    not(feature = "cli"),
+    allow(dead_code, unused_imports, reason = "the lower modules have parts that only the command calls")
+)]
 
 // `docs/architecture.md` maps the modules. Each uses only those in the groups after its own.
 mod api;
 #[cfg(feature = "cli")]
+#[allow(missing_docs, reason = "only `unstable` exports from it")]
 mod cli;
 
 #[cfg(feature = "server")]
@@ -34,16 +43,20 @@ mod model;
 
 mod moe;
 
+#[allow(missing_docs, reason = "only `unstable` exports from it")]
 mod residency;
 
 mod backend;
 
+#[allow(missing_docs, reason = "only `unstable` exports from it")]
 mod storage;
+#[allow(missing_docs, reason = "only `unstable` exports from it")]
 mod text;
 
 mod gguf;
 
 mod ledger;
+#[allow(missing_docs, reason = "only `unstable` exports from it")]
 mod settings;
 
 mod os;
@@ -55,20 +68,27 @@ mod size;
 #[path = "../tests/cli/support/needs.rs"]
 mod needs;
 
-pub use api::{Answer, Error, Message, Model, Options, Result};
+pub use api::{
+    Answer, CancelToken, ChatMessage, DevicePlan, Error, Event, LayerResidency, Message, Model, Options,
+    Plan, Request, Residency, Result, Stream, TierResidency, Tool, isolate_templates,
+};
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use cli::main;
 pub use engine::WarmupReport;
 pub use engine::sampling::Sampling;
+pub use session::{FinishReason, ToolCall, ToolChoice};
 
 /// What the project's own tests and benchmarks need. It may change in any release.
 #[doc(hidden)]
 pub mod unstable {
     pub use crate::backend::cpu::{instruction_sets, kernel_speed};
     #[cfg(feature = "cli")]
-    pub use crate::cli::{decoder, feeder};
+    pub use crate::cli::{LoadFlags, SamplingFlags, decoder, feeder, read_uint16, translate};
     pub use crate::gguf::{Extent, Gguf, Metadata, Tensor, TensorSpec, Value, Writer, shard_name};
-    pub use crate::residency::Trace;
+    pub use crate::residency::{ExpertTable, Profile, Trace};
+    pub use crate::settings::ProfilePath;
+    pub use crate::storage::Files;
+    pub use crate::text::reply::{Format, Parser, Part, Tool};
     pub use preheat_quant::TensorType;
 }

@@ -1,67 +1,51 @@
-//! The library's interface: load a model, warm it, and generate.
+//! The library's interface. Everything that is public here is released, so it may grow but not change.
 
+mod answer;
 mod error;
+mod memory;
+mod options;
+mod request;
 
 use std::path::Path;
-use std::sync::Arc;
 
-use serde_json::json;
-
-use crate::engine::reply::{Event, Finish, Replier, ReplyOptions};
-use crate::engine::sampling::Sampling;
-use crate::engine::{Engine, Generator, Meter, Reach, Source, WarmupReport};
-use crate::settings::{GpuSettings, MAX_THREADS, ProfilePath, Settings};
-use crate::text::{ChatTemplate, Tokenizer};
+pub use answer::{Answer, Event, Stream};
 pub use error::{Error, Result};
+pub use memory::{DevicePlan, LayerResidency, Plan, Residency, TierResidency};
+pub use options::Options;
+pub use request::{CancelToken, ChatMessage, Message, Request, Tool};
 
-/// How to load a model. The defaults are those of the command.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct Options {
-    /// A cap on the process's resident memory, as `--ram`.
-    pub ram_bytes: Option<u64>,
-    /// Tokens of context, as `-c`.
-    pub context: Option<usize>,
-    /// As `-t`.
-    pub threads: Option<usize>,
-    /// Leaves the GPUs alone.
-    pub cpu_only: bool,
-    /// Neither reads nor saves which experts are hot.
-    pub no_profile: bool,
+use crate::engine::sampling::Sampling;
+use crate::engine::{Engine, Meter, Reach, Source, WarmupReport};
+use crate::session::{Preprocessor, Session};
+
+/// Makes chat templates run in a separate process, with limits on their time and memory.
+///
+/// A chat template is a program that comes with the model file. Without this call it runs in the caller's process. Its
+/// steps and its output are then still limited, but a malicious one can exhaust the memory or the stack.
+///
+/// Call this first in `main`. To render a template, preheat then starts another copy of the running executable, in
+/// which this function does the work and exits. So do not call it from a shared library or from a test harness.
+pub fn isolate_templates() {
+    crate::text::isolate_templates();
 }
 
-/// One turn of a chat.
-#[derive(Clone, Copy, Debug)]
-pub enum Message<'a> {
-    /// Instructions for the whole chat.
-    System(&'a str),
-    /// What the user said.
-    User(&'a str),
-    /// What the model answered.
-    Assistant(&'a str),
+impl Sampling {
+    /// Checks that each value has a meaning. A request is checked in the same way before it starts.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Input`], which names the first field that is out of range.
+    pub fn validate(&self) -> Result<()> {
+        Ok(self.check()?)
+    }
 }
 
-/// What the model wrote.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct Answer {
-    /// Its answer.
-    pub content: String,
-    /// Its thoughts before that, if it is a model that thinks.
-    pub reasoning: String,
-    /// The ids of both, without the one that ended the turn.
-    pub tokens: Vec<u32>,
-    /// Whether the model ended it, and not the limit or the context.
-    pub is_complete: bool,
-}
-
-/// A GGUF model with all the memory that it will need.
+/// A GGUF model with all the memory that it will need. It answers one request at a time.
 pub struct Model {
-    engine: Engine,
-    tokenizer: Arc<Tokenizer>,
-    template: ChatTemplate,
-    replier: Replier,
-    generator: Generator,
+    preprocessor: Preprocessor,
+    session: Session,
+    /// Whether the plan has room for enforcing schemas and tool calls.
+    has_grammar_memory: bool,
 }
 
 impl Model {
@@ -71,39 +55,60 @@ impl Model {
     ///
     /// A model that cannot run or does not fit is refused before any weight is read.
     pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
-        if let Some(threads) =
-            options.threads.filter(|&threads| !(1..=MAX_THREADS).contains(&(threads as u64)))
-        {
-            return Err(Error::Input(format!(
-                "{threads} threads were asked for; use from 1 to {MAX_THREADS}"
-            )));
-        }
-        let settings = Settings {
-            ram_bytes: options.ram_bytes,
-            context: options.context,
-            threads: options.threads,
-            gpus: GpuSettings { ordinals: options.cpu_only.then(Vec::new), ..GpuSettings::default() },
-            profile: if options.no_profile { ProfilePath::Nowhere } else { ProfilePath::Automatic },
-            reuses_prompts: true,
-            ..Settings::default()
-        };
+        let settings = options.settings()?;
         let source = Source::open(path.as_ref())?;
         let plan = source.plan(&settings, false)?;
-        let tokenizer = Arc::new(Tokenizer::from_metadata(&source.files.gguf.metadata)?);
-        let template = ChatTemplate::choose(None, &source.files.gguf.metadata, &tokenizer)?;
-        let engine = Engine::load(source, &settings, plan, &Meter::default())?;
-        let replier = Replier::new(Arc::clone(&tokenizer), template.source(), engine.vocabulary())?;
-        Ok(Self { engine, tokenizer, template, replier, generator: Generator::default() })
+        let preprocessor = Preprocessor::new(&source, options.chat_template.as_deref())?;
+        let session = Session::new(Engine::load(source, &settings, plan, &Meter::default())?);
+        Ok(Self { preprocessor, session, has_grammar_memory: settings.grammar_bytes_per_token > 0 })
     }
 
     /// Reads and runs every expert, or the hottest that fit. Without this, each is read when it is first used.
     pub fn warm(&mut self) -> Result<WarmupReport> {
-        self.generator = Generator::default();
-        Ok(self.engine.warm(Reach::Budget, &Meter::default())?)
+        Ok(self.session.warm(Reach::Budget, &Meter::default())?)
     }
 
-    /// Answers a chat with up to `most_tokens`, and gives `on_text` each piece of the content as it comes. What the
-    /// chat shares with the one before is not computed again.
+    /// The memory plan that the model was loaded with.
+    pub fn plan(&self) -> Plan {
+        Plan::describe(self.session.engine().plan())
+    }
+
+    /// Where each expert is now, and how much it has been used lately.
+    pub fn residency(&self) -> Residency {
+        Residency::describe(self.session.engine().expert_map())
+    }
+
+    /// Starts to answer a request. The model computes on the calling thread, whenever the stream is asked for its next
+    /// event. What the prompt shares with earlier ones is not computed again.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Input`] if the prompt does not fit the context, if the chat template refuses the messages, or if an
+    /// option is invalid. The model stays usable.
+    pub fn stream(&mut self, request: &Request) -> Result<Stream<'_>> {
+        let session_request = request.to_session();
+        if session_request.options.needs_grammar() && !self.has_grammar_memory {
+            return Err(Error::Input(
+                "the memory plan has no room for enforcing a schema or a tool call; \
+                 load the model with Options::reserve_grammar"
+                    .into(),
+            ));
+        }
+        let prepared = self.preprocessor.prepare(session_request, self.session.context())?;
+        Ok(Stream::new(self.session.stream(prepared, request.cancel.flag())))
+    }
+
+    /// Answers a request, and returns when the answer is complete or cancelled.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`stream`](Self::stream), and any failure of the model while it answers.
+    pub fn answer(&mut self, request: &Request) -> Result<Answer> {
+        self.stream(request)?.finish(|_| ())
+    }
+
+    /// Answers a plain chat with up to `most_tokens`, and gives `on_text` each piece of the content as it comes. It is
+    /// a shorthand for [`stream`](Self::stream).
     pub fn generate(
         &mut self,
         messages: &[Message],
@@ -111,31 +116,12 @@ impl Model {
         most_tokens: usize,
         mut on_text: impl FnMut(&str),
     ) -> Result<Answer> {
-        let turn = |message: &Message| match message {
-            Message::System(text) => json!({"role": "system", "content": text}),
-            Message::User(text) => json!({"role": "user", "content": text}),
-            Message::Assistant(text) => json!({"role": "assistant", "content": text}),
-        };
-        let text = self.template.prompt(&messages.iter().map(turn).collect::<Vec<_>>())?;
-        let prompt = self.tokenizer.encode_prompt(&text)?;
-        let options = ReplyOptions { sampling, most_tokens, ..ReplyOptions::default() };
-        let (reply, mut answer) = (self.replier.start(options, &prompt, &text)?, Answer::default());
-        let generation = self.generator.generate(&mut self.engine, &prompt, reply, |event| {
-            match event {
-                Event::Reasoning(text) => answer.reasoning += &text,
-                Event::Content(text) => {
-                    on_text(&text);
-                    answer.content += &text;
-                }
-                Event::ToolCall { .. } | Event::Logprobs { .. } => unreachable!("they were not asked for"),
+        let request =
+            Request { sampling, max_tokens: Some(most_tokens), ..Request::new(messages.iter().copied()) };
+        self.stream(&request)?.finish(|event| {
+            if let Event::Content(text) = event {
+                on_text(&text);
             }
-            Ok(())
-        })?;
-        self.engine.save_profile();
-        Ok(Answer {
-            tokens: generation.tokens,
-            is_complete: generation.finish == Some(Finish::End),
-            ..answer
         })
     }
 }

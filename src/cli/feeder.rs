@@ -1,4 +1,4 @@
-//! A way for a test to run forward passes in its own process, where it can count allocations.
+//! Lets a test run forward passes in its own process, where it can count allocations.
 
 use clap::Parser;
 
@@ -6,7 +6,7 @@ use super::flags::LoadFlags;
 use super::load;
 use super::speculation_flags::SpeculationFlags;
 use crate::engine::batching::{Client, Ending, Request, Runner, Scheduler};
-use crate::engine::speculation::Drafts;
+use crate::engine::speculation::DraftStats;
 use crate::engine::{Engine, Source};
 use crate::error::{Error, Result};
 use crate::settings::Settings;
@@ -31,15 +31,20 @@ fn engine<'a>(flags: impl Iterator<Item = &'a str>) -> Result<Engine> {
 /// Returns a function that appends tokens to the model's sequence.
 pub fn feeder<'a>(flags: impl Iterator<Item = &'a str>) -> Result<impl FnMut(&[u32]) -> Result<()>> {
     let mut engine = engine(flags)?;
-    Ok(move |tokens: &[u32]| engine.feed(tokens).map(drop))
+    let mut position = 0;
+    Ok(move |tokens: &[u32]| {
+        engine.teacher_force(position, tokens, tokens.len().saturating_sub(1), |_, _| Ok(()))?;
+        position += tokens.len();
+        Ok(())
+    })
 }
 
-/// Answers with one of the first two tokens, for ever.
-struct Binary;
+/// Chooses the likelier of the first two tokens and never ends, so that its text repeats and can be drafted.
+struct TwoTokens;
 
-impl Client for Binary {
-    fn is_present(&self) -> bool {
-        true
+impl Client for TwoTokens {
+    fn is_cancelled(&self) -> bool {
+        false
     }
 
     fn start(&mut self, _: usize) {}
@@ -52,7 +57,7 @@ impl Client for Binary {
         Some((logits[1] > logits[0]).into())
     }
 
-    fn verified(&mut self, _: Drafts) {}
+    fn verified(&mut self, _: DraftStats) {}
 
     fn end(self: Box<Self>, _: Ending) {}
 }
@@ -60,13 +65,10 @@ impl Client for Binary {
 /// Returns a function that runs the scheduler's next batch of one request, and gives the tokens drafted so far.
 pub fn decoder<'a>(flags: impl Iterator<Item = &'a str>) -> Result<impl FnMut() -> Result<u64>> {
     let mut engine = engine(flags)?;
-    let (mut scheduler, client) = (Scheduler::new(engine.limits()), Box::new(Binary));
-    scheduler.submit(Request {
-        prompt: vec![0, 1, 1],
-        marks: Vec::new(),
-        most_reused: 0,
-        is_seeded: false,
-        client,
-    });
-    Ok(move || scheduler.step(&mut engine).map(|()| scheduler.load().drafts.drafted))
+    let mut scheduler = Scheduler::new(engine.limits());
+    scheduler.submit(Request::new(vec![0, 1, 1], Box::new(TwoTokens)));
+    Ok(move || {
+        scheduler.step(&mut engine)?;
+        Ok(scheduler.stats().drafts.drafted)
+    })
 }

@@ -18,7 +18,7 @@ pub fn from_one_to(limit: u64) -> RangedU64ValueParser<usize> {
     (1..=limit).into()
 }
 
-/// A bare number is bytes, which a small one cannot have been meant as.
+/// Parses `--ram`. A number without a unit is bytes, so a small one is refused: its unit must have been forgotten.
 fn ram(text: &str) -> Result<Size, String> {
     match text.parse::<f64>() {
         Ok(number) if (1.0..MIB as f64).contains(&number) => {
@@ -82,7 +82,7 @@ enum LoadMode {
     MmapMlock,
 }
 
-/// Everything that loading a model takes, but for the threads, of which `bench` has a list.
+/// The flags for loading a model. The threads are left out, because `bench` takes a list of them.
 #[derive(Args)]
 pub struct EngineFlags {
     #[command(flatten)]
@@ -129,7 +129,7 @@ pub struct EngineFlags {
     /// How the arena is read into
     #[arg(long, value_name = "HOW", default_value = "auto", help_heading = "Reading")]
     io: Io,
-    /// Do not read ahead the experts that the next layer is guessed to want
+    /// Do not prefetch the experts that the next layer is predicted to use
     #[arg(long, help_heading = "Reading")]
     no_prefetch: bool,
     /// Do not warm the experts at load: read each when it is first used

@@ -37,7 +37,10 @@ impl ModelFlags {
     }
 
     fn resolve(&self, from_hub: impl FnOnce(&Reference) -> Result<PathBuf>) -> Result<PathBuf> {
-        self.hf_repo.as_ref().map_or_else(|| Ok(self.model.clone().unwrap_or_default()), from_hub)
+        match &self.hf_repo {
+            Some(reference) => from_hub(reference),
+            None => Ok(self.model.clone().unwrap_or_default()),
+        }
     }
 }
 
@@ -56,6 +59,7 @@ pub fn engine(source: Source, settings: &Settings, no_warmup: bool) -> Result<En
     planned_engine(source, settings, plan, (!no_warmup).then_some(Reach::Budget))
 }
 
+/// Loads by a plan that the caller has made, warms as far as `warmup` says, and says on standard error how it went.
 pub fn planned_engine(
     source: Source,
     settings: &Settings,
@@ -65,7 +69,7 @@ pub fn planned_engine(
     metered_engine(source, settings, plan, warmup, &Meter::default())
 }
 
-/// The same, for a caller that shows the progress elsewhere too.
+/// Like [`planned_engine`], with a meter that the caller can also show elsewhere.
 pub fn metered_engine(
     source: Source,
     settings: &Settings,
@@ -96,7 +100,8 @@ pub fn load(source: Source, settings: &Settings, plan: Plan, meter: &Meter) -> R
     if let ProfilePath::At(path) = &settings.profile {
         check_output(path, &source)?;
     }
-    let (context, trained) = (plan.layout.context, source.trained_context()?);
+    let context = plan.layout.context;
+    let trained = source.trained_context()?;
     if context > trained {
         tracing::warn!(
             "the context of {context} is longer than the {trained} tokens that the model was trained for"
@@ -108,8 +113,9 @@ pub fn load(source: Source, settings: &Settings, plan: Plan, meter: &Meter) -> R
 fn summary(engine: &Engine) -> String {
     let Plan { layout, resources, price } = engine.plan();
     let gpu = |card: usize| {
-        let (ordinal, bytes) = (resources.cards.budgets[card].ordinal, Size(price.gpus[card].total_bytes()));
-        format!("; CUDA{ordinal} holds {bytes}, with {} experts", layout.gpus.slots.count_on(card))
+        let name = resources.cards.budgets[card].device_name();
+        let bytes = Size(price.gpus[card].total_bytes());
+        format!("; {name} holds {bytes}, with {} experts", layout.gpus.slots.count_on(card))
     };
     let gpus: String = (0..price.gpus.len()).filter(|&card| layout.gpus.has_work(card)).map(gpu).collect();
     format!(
@@ -151,7 +157,7 @@ pub fn with_progress<T>(meter: &Meter, work: impl FnOnce() -> Result<T>) -> Resu
         }
     };
     std::thread::scope(|scope| {
-        // If no thread can be had, there is only no progress to see.
+        // If the thread cannot be started, the work goes on without a progress bar.
         _ = std::thread::Builder::new().name("progress".into()).spawn_scoped(scope, draw);
         let _running = running;
         work()
@@ -185,7 +191,7 @@ pub fn read_text(path: &Path) -> Result<String> {
     text::decode_file(&read_bytes(path)?).map_err(|why| Error::Input(format!("{} {why}", path.display())))
 }
 
-/// A file's text as a prompt: with plain line ends, and, as in llama.cpp, without the last.
+/// Reads a file as a prompt. Line ends become `\n`, and the last one is dropped, as in llama.cpp.
 pub fn read_prompt(path: &Path) -> Result<String> {
     let text = read_text(path)?.replace("\r\n", "\n").replace('\r', "\n");
     if text.trim().is_empty() {

@@ -17,7 +17,7 @@ pub struct Arguments {
     /// Where to write float32 [tokens, vocabulary]
     #[arg(long, value_name = "FILE.npy")]
     out: PathBuf,
-    /// Write those of the MTP head, which drafts through each -ub tokens (1 unless given) before the model is fed it
+    /// Write the MTP head's logits. It takes -ub tokens (1 unless given) as a draft before the model computes them
     #[arg(long)]
     mtp: bool,
     #[command(flatten)]
@@ -37,7 +37,8 @@ pub fn main(arguments: Arguments) -> Result<()> {
         if batch > MAX_DRAFT {
             fail!(Input, "-ub is {batch}, and with --mtp it is a draft's length; use at most {MAX_DRAFT}");
         }
-        (settings.batch, settings.speculation.head) = (Some(batch), Some(HeadSettings::of_length(batch)));
+        settings.batch = Some(batch);
+        settings.speculation.head = Some(HeadSettings::of_length(batch));
     }
     let source = Source::open_for(&arguments.load.engine.model.path()?, &settings)?;
     load::check_output(&arguments.out, &source)?;
@@ -48,9 +49,10 @@ pub fn main(arguments: Arguments) -> Result<()> {
         let mut write =
             |bytes: &[u8]| out.write_all(bytes).doing(|| format!("write {}", arguments.out.display()));
         write(&header)?;
-        match arguments.mtp {
-            true => engine.draft_each(&tokens, |logits| write(bytemuck::cast_slice(logits))),
-            false => engine.feed_each(&tokens, 0, |_, logits| write(bytemuck::cast_slice(logits))),
+        if arguments.mtp {
+            engine.teacher_force_head(&tokens, |logits| write(bytemuck::cast_slice(logits)))
+        } else {
+            engine.teacher_force(0, &tokens, 0, |_, logits| write(bytemuck::cast_slice(logits)))
         }
     })
 }

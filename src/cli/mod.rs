@@ -1,5 +1,6 @@
 //! The command line: one file per subcommand, and all terminal output.
 
+mod answer_flags;
 mod bench;
 mod completions;
 mod doctor;
@@ -31,6 +32,9 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 pub use feeder::{decoder, feeder};
+pub use flags::{LoadFlags, SamplingFlags};
+pub use llama_flags::translate;
+pub use npy::read_uint16;
 
 use crate::error::Error;
 
@@ -93,7 +97,9 @@ pub fn main() -> ExitCode {
         Arguments::from_arg_matches(&root.get_matches_from(&translated.arguments))
             .unwrap_or_else(|error| error.exit());
     terminal::start_logging(verbose);
-    translated.notices().for_each(|notice| tracing::warn!("{notice}"));
+    for notice in translated.notices() {
+        tracing::warn!("{notice}");
+    }
 
     let result = match command {
         Command::Run(arguments) => run::main(arguments),
@@ -113,7 +119,7 @@ pub fn main() -> ExitCode {
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
-        // Whoever was reading has all that they wanted.
+        // A closed pipe, as in `preheat run | head`, means that the reader wants no more. It is not a failure.
         Err(Error::Io { cause, .. }) if cause.kind() == std::io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
         Err(error) => {
             terminal::note(format_args!("error: {}", remedy::explain(&error)));

@@ -11,9 +11,9 @@ use crate::engine::{Reach, Source};
 use crate::error::{Result, fail};
 use crate::text::{Special, Tokenizer};
 
-const USUAL_CONTEXT: usize = 512;
-/// With less, no token of the second half has one after it.
-const SMALLEST_CONTEXT: usize = 3;
+const DEFAULT_CONTEXT: usize = 512;
+/// In a shorter chunk, no token of the second half is followed by one to predict.
+const MIN_CONTEXT: usize = 3;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -33,16 +33,17 @@ pub struct Arguments {
 pub fn main(arguments: Arguments) -> Result<()> {
     let text = load::read_prompt(&arguments.file)?;
     let source = Source::open(&arguments.load.engine.model.path()?)?;
-    let settings = arguments.load.settings().for_scoring(USUAL_CONTEXT);
+    let settings = arguments.load.settings().for_scoring(DEFAULT_CONTEXT);
     let plan = source.plan(&settings, false)?;
     let tokenizer = Tokenizer::from_metadata(&source.files.gguf.metadata)?;
     let bos = tokenizer.bos().filter(|_| tokenizer.adds_bos());
     let mut tokens: Vec<_> = bos.into_iter().chain(tokenizer.encode(&text, Special::AsText)?).collect();
 
-    let (context, length) = (plan.layout.context, tokens.len());
+    let context = plan.layout.context;
+    let length = tokens.len();
     let chunks = usize::try_from(arguments.chunks).unwrap_or(usize::MAX).min(length / context);
-    if context < SMALLEST_CONTEXT || arguments.chunks == 0 {
-        fail!(Input, "there would be nothing to score; use at least -c {SMALLEST_CONTEXT} and --chunks 1");
+    if context < MIN_CONTEXT || arguments.chunks == 0 {
+        fail!(Input, "there would be nothing to score; use at least -c {MIN_CONTEXT} and --chunks 1");
     } else if chunks == 0 {
         let name = arguments.file.display();
         fail!(
@@ -57,14 +58,17 @@ pub fn main(arguments: Arguments) -> Result<()> {
         plan,
         (!arguments.load.engine.no_warmup).then_some(Reach::Budget),
     )?;
-    let (mut count, mut sum, mut squares) = (0.0, 0.0, 0.0);
+    let mut count = 0.0;
+    let mut sum = 0.0;
+    let mut squares = 0.0;
     for (index, chunk) in tokens.chunks_exact_mut(context).take(chunks).enumerate() {
         chunk[0] = bos.unwrap_or(chunk[0]);
-        engine.seek(0);
-        engine.feed_each(chunk, context / 2, |position, logits| {
+        engine.teacher_force(0, chunk, context / 2, |position, logits| {
             if let Some(&next) = chunk.get(position + 1) {
-                let surprise = surprise(logits, next);
-                (count, sum, squares) = (count + 1.0, sum + surprise, squares + surprise * surprise);
+                let loss = negative_log_likelihood(logits, next);
+                count += 1.0;
+                sum += loss;
+                squares += loss * loss;
             }
             Ok(())
         })?;
@@ -81,18 +85,16 @@ pub fn main(arguments: Arguments) -> Result<()> {
     let mean = sum / count;
     let perplexity = mean.exp();
     let error = perplexity * ((squares / count - mean * mean).max(0.0) / f64::max(count - 1.0, 1.0)).sqrt();
-    match arguments.json {
-        true => {
-            terminal::line(json!({ "perplexity": perplexity, "standard_error": error, "chunks": chunks }))
-        }
-        false => terminal::line(format_args!(
+    if arguments.json {
+        terminal::line(json!({ "perplexity": perplexity, "standard_error": error, "chunks": chunks }))
+    } else {
+        terminal::line(format_args!(
             "perplexity {perplexity:.4} ± {error:.4} over {chunks} chunks of {context}"
-        )),
+        ))
     }
 }
 
-/// Minus the logarithm of the probability of `token`.
-fn surprise(logits: &[f32], token: u32) -> f64 {
+fn negative_log_likelihood(logits: &[f32], token: u32) -> f64 {
     let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
     let total: f64 = logits.iter().map(|logit| f64::from((logit - largest).exp())).sum();
     total.ln() - f64::from(logits[token as usize] - largest)

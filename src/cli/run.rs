@@ -6,19 +6,20 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
+use super::answer_flags::AnswerFlags;
 use super::flags::{LoadFlags, SamplingFlags};
 use super::speculation_flags::SpeculationFlags;
 use super::template_flags::TemplateFlags;
-use super::{load, replay, terminal};
+use super::{load, remedy, replay, terminal};
 use crate::engine::batching::Runner;
-use crate::engine::reply::{Event, Replier, ReplyOptions};
-use crate::engine::speculation::Drafts;
-use crate::engine::{Engine, Generation, Generator, Reach, Source};
-use crate::error::{Error, IoContext, Result, fail};
+use crate::engine::{Engine, Reach, Source};
+use crate::error::{Error, IoContext, Kind, Result, fail};
 use crate::os;
-use crate::settings::Settings;
+use crate::session::{
+    Event, FinishReason, GRAMMAR_BYTES_PER_TOKEN, Generation, PreparedRequest, Preprocessor, Prompt, Request,
+    RequestOptions, Session, Stream,
+};
 use crate::size::{MIB, Size};
-use crate::text::{ChatTemplate, Tokenizer};
 
 const MAX_LINE_BYTES: u64 = 64 * MIB;
 
@@ -38,6 +39,7 @@ pub struct Arguments {
     interactive: bool,
     /// Continue the prompt as it is, without the chat template
     #[arg(long, conflicts_with_all = ["system_prompt", "interactive", "chat_template", "chat_template_file"])]
+    #[arg(conflicts_with_all = AnswerFlags::FOR_CHATS)]
     raw: bool,
     #[command(flatten)]
     template: TemplateFlags,
@@ -53,122 +55,84 @@ pub struct Arguments {
     #[command(flatten)]
     load: LoadFlags,
     #[command(flatten)]
+    answers: AnswerFlags,
+    #[command(flatten)]
     sampling: SamplingFlags,
     #[command(flatten)]
     speculation: SpeculationFlags,
 }
 
 pub fn main(arguments: Arguments) -> Result<()> {
-    arguments.sampling.sampling().validate()?;
-    let prompt = arguments.file.as_deref().map(load::read_prompt).transpose()?.or(arguments.prompt.clone());
+    let options = arguments.answers.options(&arguments.sampling, arguments.predict)?;
+    let prompt = match &arguments.file {
+        Some(path) => Some(load::read_prompt(path)?),
+        None => arguments.prompt.clone(),
+    };
     if arguments.raw && prompt.is_none() {
         fail!(Input, "--raw continues a prompt; give one with -p or -f");
     }
-    let (trace, reuses_prompts) = (arguments.trace.is_some(), prompt.is_none() || arguments.interactive);
-    let mut speculation = arguments.speculation.settings()?;
-    if speculation.head.take_if(|_| trace).is_some() {
+    let is_interactive = prompt.is_none() || arguments.interactive;
+
+    let mut settings = arguments.load.settings();
+    settings.trace = arguments.trace.is_some();
+    settings.reuses_prompts = is_interactive;
+    settings.speculation = arguments.speculation.settings()?;
+    if settings.trace && settings.speculation.head.is_some() {
         tracing::warn!("ignoring draft-mtp: a trace has the routing of the model's own layers only");
+        settings.speculation.head = None;
     }
-    let settings = Settings { trace, reuses_prompts, speculation, ..arguments.load.settings() };
+    if options.needs_grammar() {
+        settings.grammar_bytes_per_token = GRAMMAR_BYTES_PER_TOKEN;
+    }
     let source = Source::open_for(&arguments.load.engine.model.path()?, &settings)?;
-    arguments.trace.iter().try_for_each(|path| replay::check_trace_path(path, &source))?;
+    if let Some(path) = &arguments.trace {
+        replay::check_trace_path(path, &source)?;
+    }
     let plan = source.plan(&settings, false)?;
 
-    let tokenizer = Arc::new(Tokenizer::from_metadata(&source.files.gguf.metadata)?);
-    let choice = arguments.template.choice()?;
-    let choose = || ChatTemplate::choose(choice.as_deref(), &source.files.gguf.metadata, &tokenizer);
-    let template = (!arguments.raw).then(choose).transpose()?;
-    let messages =
-        arguments.system_prompt.iter().map(|text| json!({"role": "system", "content": text})).collect();
-    let mut chat = Chat { arguments: &arguments, tokenizer, template, messages };
+    let preprocessor = if arguments.raw {
+        Preprocessor::without_template(&source)?
+    } else {
+        Preprocessor::new(&source, arguments.template.choice()?.as_deref())?
+    };
+    let system = arguments.system_prompt.iter().map(|text| json!({"role": "system", "content": text}));
+    let mut chat = Chat { arguments: &arguments, preprocessor, options, messages: system.collect() };
     // A prompt that cannot be answered is refused before the weights are read.
-    let first = prompt.map(|prompt| chat.ask(prompt)).transpose()?;
-    first.iter().try_for_each(|prompt| plan.check_length(prompt.tokens.len()))?;
+    let first = prompt.map(|text| chat.ask(text, plan.layout.context)).transpose()?;
 
     let reach = if first.is_some() { Reach::AtHand } else { Reach::Budget };
     let warmup = (!arguments.load.engine.no_warmup).then_some(reach);
-    let engine = load::planned_engine(source, &settings, plan, warmup)?;
-    let template_source = chat.template.as_ref().map_or("", ChatTemplate::source);
-    let replier = Replier::new(Arc::clone(&chat.tokenizer), template_source, engine.vocabulary())?;
-    let mut speaker = Speaker { engine, replier, generator: Generator::default() };
-    first.into_iter().try_for_each(|prompt| chat.answer(&mut speaker, prompt))?;
-    if reuses_prompts {
-        chat.converse(&mut speaker)?;
+    let mut session = Session::new(load::planned_engine(source, &settings, plan, warmup)?);
+    if let Some(request) = first {
+        chat.answer(&mut session, request)?;
+    }
+    if is_interactive {
+        chat.converse(&mut session)?;
     }
     Ok(())
 }
 
-struct Prompt {
-    text: String,
-    tokens: Vec<u32>,
-}
-
-struct Speaker {
-    engine: Engine,
-    replier: Replier,
-    generator: Generator,
-}
-
-/// An answer as it is written. Its reasoning goes to standard error, so that a pipe gets only the result.
-#[derive(Default)]
-struct Answer {
-    is_shown: bool,
-    reasoning: String,
-    content: String,
-}
-
-impl Answer {
-    fn push(&mut self, event: Event) -> Result<()> {
-        let aside = |text: &str| {
-            _ = console::Term::stderr().write_str(&console::style(text).for_stderr().dim().to_string())
-        };
-        match event {
-            Event::Reasoning(text) => {
-                if self.is_shown {
-                    aside(&text);
-                }
-                self.reasoning += &text;
-            }
-            Event::Content(text) => {
-                if self.is_shown {
-                    if self.content.is_empty() && !self.reasoning.is_empty() {
-                        aside("\n\n");
-                    }
-                    terminal::write(&text)?;
-                }
-                self.content += &text;
-            }
-            Event::ToolCall { .. } | Event::Logprobs { .. } => unreachable!("they were not asked for"),
-        }
-        Ok(())
-    }
-
-    /// The turn for the history. The template decides how much of the reasoning later prompts have.
-    fn message(&self) -> Value {
-        let reasoning = Some(&self.reasoning).filter(|reasoning| !reasoning.is_empty());
-        json!({"role": "assistant", "content": self.content, "reasoning_content": reasoning})
-    }
-}
-
 struct Chat<'a> {
     arguments: &'a Arguments,
-    tokenizer: Arc<Tokenizer>,
-    /// `None` under `--raw`.
-    template: Option<ChatTemplate>,
+    preprocessor: Preprocessor,
+    options: RequestOptions,
     messages: Vec<Value>,
 }
 
 impl Chat<'_> {
-    /// Adds the user's turn, and returns the prompt for the whole conversation.
-    fn ask(&mut self, mut text: String) -> Result<Prompt> {
-        if let Some(template) = &self.template {
+    /// Adds the user's turn, and prepares the request for the whole conversation.
+    fn ask(&mut self, text: String, context: usize) -> Result<PreparedRequest> {
+        let prompt = if self.arguments.raw {
+            Prompt::Text(text)
+        } else {
             self.messages.push(json!({"role": "user", "content": text}));
-            text = template.prompt(&self.messages)?;
-        }
-        Ok(Prompt { tokens: self.tokenizer.encode_prompt(&text)?, text })
+            Prompt::Chat(self.messages.clone())
+        };
+        self.preprocessor.prepare(Request { prompt, options: self.options.clone() }, context)
     }
 
-    fn converse(&mut self, speaker: &mut Speaker) -> Result<()> {
+    /// Answers each line of standard input, until it ends.
+    fn converse(&mut self, session: &mut Session) -> Result<()> {
         let at_keyboard = std::io::stdin().is_terminal();
         if at_keyboard {
             terminal::note("Type a message. /clear starts afresh, and /exit or Ctrl-D ends the chat.");
@@ -177,97 +141,138 @@ impl Chat<'_> {
             if at_keyboard {
                 _ = console::Term::stderr().write_str("\n> ");
             }
-            let mut line = Vec::new();
-            let read = std::io::stdin().lock().take(MAX_LINE_BYTES).read_until(b'\n', &mut line);
-            if read.doing(|| "read standard input".into())? == 0 {
-                return Ok(());
-            }
-            let line = crate::text::decode_file(&line)
-                .map_err(|why| Error::Input(format!("standard input {why}")))?;
+            let Some(line) = read_line()? else { return Ok(()) };
             match line.trim_end_matches(['\r', '\n']) {
                 "" => {}
                 "/exit" => return Ok(()),
                 "/clear" => self.messages.retain(|message| message["role"] == "system"),
-                text => match self.ask(text.into()).and_then(|prompt| self.answer(speaker, prompt)) {
-                    // At a keyboard the conversation is worth more than the one turn that failed.
-                    Err(Error::Input(why)) if at_keyboard => {
-                        self.messages.pop();
-                        terminal::note(format_args!("error: {why}. /clear empties the context"));
+                text => {
+                    let request = self.ask(text.into(), session.context());
+                    match request.and_then(|request| self.answer(session, request)) {
+                        // A person at a keyboard would rather lose the one turn than the whole conversation.
+                        Err(error) if at_keyboard && error.kind() == Kind::Input => {
+                            self.messages.pop();
+                            terminal::note(format_args!(
+                                "error: {}. /clear empties the context",
+                                remedy::explain(&error)
+                            ));
+                        }
+                        result => result?,
                     }
-                    result => result?,
-                },
+                }
             }
         }
     }
 
-    fn answer(&mut self, speaker: &mut Speaker, Prompt { text, tokens: prompt }: Prompt) -> Result<()> {
-        let (Speaker { engine, replier, generator }, arguments) = (speaker, self.arguments);
-        let options = ReplyOptions {
-            sampling: arguments.sampling.sampling(),
-            most_tokens: arguments.predict.try_into().unwrap_or(usize::MAX),
-            ignore_eos: arguments.sampling.ignore_eos,
-            is_chat: self.template.is_some(),
-            ..ReplyOptions::default()
-        };
-        let reply = replier.start(options, &prompt, &text)?;
-        let mut answer = Answer { is_shown: !arguments.json, ..Answer::default() };
+    fn answer(&mut self, session: &mut Session, request: PreparedRequest) -> Result<()> {
         let start_seconds = os::seconds_since_process_start();
-        let generation = generator.generate(engine, &prompt, reply, |event| answer.push(event))?;
-        let text: Vec<u8> =
-            generation.tokens.iter().flat_map(|&token| self.tokenizer.piece(token)).copied().collect();
-
-        let Generation { prefill_tokens, decode_tokens, decode_hit_rate, disk_bytes, .. } = generation;
-        let Drafts { drafted, accepted } = generation.drafts;
-        let [prefill_seconds, decode_seconds] =
-            [generation.prefill_time, generation.decode_time].map(|time| time.as_secs_f64().max(1e-9));
-        let prefill_per_second = prefill_tokens as f64 / prefill_seconds;
-        let decode_per_second = decode_tokens as f64 / decode_seconds;
-        let result = json!({
-            "text": String::from_utf8_lossy(&text),
-            "reasoning": answer.reasoning,
-            "content": answer.content,
-            "tokens": generation.tokens,
-            "prompt_tokens": prompt.len(),
-            "first_token_seconds": start_seconds + prefill_seconds,
-            "prefill_per_second": prefill_per_second,
-            "decode_per_second": decode_per_second,
-            "drafted_tokens": drafted,
-            "accepted_tokens": accepted,
-            "experts": {
-                "decode_hit_rate": decode_hit_rate,
-                "disk_bytes": disk_bytes,
-                "decode_vram_hit_rate": generation.decode_vram_hit_rate,
-                "promotions": generation.promotions,
-                "uses": generation.gpu_uses,
-            },
-        });
-        terminal::line(if arguments.json { result.to_string() } else { String::new() })?;
-        if generation.finish.is_none() {
-            tracing::warn!(
-                "the answer stopped at the end of the context of {}; raise -c",
-                engine.plan().layout.context
-            );
+        let mut stream = session.stream(request, Arc::default());
+        if !self.arguments.json {
+            show(&mut stream)?;
         }
-        let vram = match generation.promotions.iter().sum::<u64>() {
-            _ if engine.plan().layout.gpus.slots.count() == 0 => String::new(),
-            count => {
-                format!(" ({} in VRAM, {count} promoted)", terminal::percent(generation.decode_vram_hit_rate))
-            }
-        };
-        let drafts = match engine.limits().speculation.most_tokens() {
-            0 => String::new(),
-            _ => format!(" ({accepted} of {drafted} drafted were right)"),
-        };
-        terminal::note(format_args!(
-            "prefill {prefill_tokens} tokens at {prefill_per_second:.1}/s, decode {decode_tokens} at \
-             {decode_per_second:.1}/s{drafts}, expert hit rate {}{vram}, {} read from disk",
-            terminal::percent(decode_hit_rate),
-            Size(disk_bytes)
-        ));
+        let generation = stream.finish()?;
+        if self.arguments.json {
+            terminal::line(self.json(&generation, start_seconds))?;
+        } else {
+            terminal::line("")?;
+        }
+        if generation.finish == FinishReason::ContextFull {
+            tracing::warn!("the answer stopped at the end of the context of {}; raise -c", session.context());
+        }
+        let engine = session.engine();
+        terminal::note(summary(&generation, engine));
+        self.messages.push(generation.reply.to_message());
 
-        // After each answer, since a chat usually ends with Ctrl-C.
-        self.messages.push(answer.message());
+        // These are saved after each answer, since a chat usually ends with Ctrl-C.
         engine.save_profile();
-        arguments.trace.iter().try_for_each(|path| replay::save_trace(path, engine))
+        if let Some(path) = &self.arguments.trace {
+            replay::save_trace(path, engine)?;
+        }
+        Ok(())
     }
+
+    /// `start_seconds` is the time from the start of the process to that of the request.
+    fn json(&self, generation: &Generation, start_seconds: f64) -> Value {
+        let Generation { reply, tokens, usage, experts, .. } = generation;
+        let tokenizer = self.preprocessor.tokenizer();
+        let text: Vec<u8> = tokens.iter().flat_map(|&token| tokenizer.piece(token)).copied().collect();
+        json!({
+            "text": String::from_utf8_lossy(&text),
+            "reasoning": reply.reasoning,
+            "content": reply.content,
+            "tokens": tokens,
+            "prompt_tokens": usage.prompt_tokens,
+            "first_token_seconds": start_seconds + usage.prefill_time.as_secs_f64(),
+            "prefill_per_second": usage.prefill_per_second(),
+            "decode_per_second": usage.decode_per_second(),
+            "drafted_tokens": usage.drafts.drafted,
+            "accepted_tokens": usage.drafts.accepted,
+            "experts": {
+                "decode_hit_rate": experts.decode_hit_rate,
+                "disk_bytes": experts.disk_bytes,
+                "decode_vram_hit_rate": experts.decode_vram_hit_rate,
+                "promotions": experts.promotions,
+                "uses": experts.gpu_uses,
+            },
+        })
+    }
+}
+
+/// Reads a line of standard input, or returns `None` at its end.
+fn read_line() -> Result<Option<String>> {
+    let mut line = Vec::new();
+    let read = std::io::stdin().lock().take(MAX_LINE_BYTES).read_until(b'\n', &mut line);
+    if read.doing(|| "read standard input".into())? == 0 {
+        return Ok(None);
+    }
+    let text =
+        crate::text::decode_file(&line).map_err(|why| Error::Input(format!("standard input {why}")))?;
+    Ok(Some(text))
+}
+
+/// Prints an answer as it is written. Its reasoning goes to standard error, so that a pipe gets only the content.
+fn show(stream: &mut Stream) -> Result<()> {
+    let show_dimmed = |text: &str| {
+        _ = console::Term::stderr().write_str(&console::style(text).for_stderr().dim().to_string());
+    };
+    let mut is_after_reasoning = false;
+    while let Some(event) = stream.next_event()? {
+        match event {
+            Event::Reasoning(text) => {
+                show_dimmed(&text);
+                is_after_reasoning = true;
+            }
+            Event::Content(text) => {
+                if is_after_reasoning {
+                    show_dimmed("\n\n");
+                    is_after_reasoning = false;
+                }
+                terminal::write(&text)?;
+            }
+            // No flag of `run` asks for these.
+            Event::ToolCall(_) | Event::Logprobs { .. } => {}
+        }
+    }
+    Ok(())
+}
+
+/// The line that follows each answer, with its speeds and where its experts were.
+fn summary(Generation { usage, experts, .. }: &Generation, engine: &Engine) -> String {
+    let mut line = format!(
+        "prefill {} tokens at {:.1}/s, decode {} at {:.1}/s",
+        usage.prefill_tokens(),
+        usage.prefill_per_second(),
+        usage.decode_tokens(),
+        usage.decode_per_second()
+    );
+    if engine.limits().speculation.most_tokens() > 0 {
+        line += &format!(" ({} of {} drafted were right)", usage.drafts.accepted, usage.drafts.drafted);
+    }
+    line += &format!(", expert hit rate {}", terminal::percent(experts.decode_hit_rate));
+    if engine.plan().layout.gpus.slots.count() > 0 {
+        let promoted: u64 = experts.promotions.iter().sum();
+        line +=
+            &format!(" ({} in VRAM, {promoted} promoted)", terminal::percent(experts.decode_vram_hit_rate));
+    }
+    line + &format!(", {} read from disk", Size(experts.disk_bytes))
 }

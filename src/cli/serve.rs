@@ -4,23 +4,23 @@ use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
-use serde_json::{Map, Value};
+use clap::builder::RangedU64ValueParser;
 
+use super::answer_flags::AnswerFlags;
 use super::flags::{LoadFlags, SamplingFlags};
 use super::speculation_flags::SpeculationFlags;
 use super::template_flags::TemplateFlags;
-use super::{load, plan, terminal};
+use super::{load, plan, remedy, terminal};
 use crate::engine::{Meter, Reach, Source};
 use crate::error::{IoContext, Result, fail};
-use crate::server::{self, Capacity, Config, Defaults};
+use crate::server::{self, Capacity, Config};
+use crate::session::Preprocessor;
 use crate::settings::{MAX_SEQUENCES, Settings};
 use crate::size::Size;
-use crate::text::{ChatTemplate, Tokenizer};
 
-const USUAL_SEQUENCES: usize = 4;
-const USUAL_QUEUE: usize = 64;
-/// With the sequences, it stays below the limit on connections, so that `/health` always gets one.
+const DEFAULT_SEQUENCES: usize = 4;
+const DEFAULT_QUEUE: usize = 64;
+/// The queue and the slots together stay below the limit on connections, so that `/health` always gets one.
 const MAX_QUEUE: u64 = 256;
 /// A year, which stands for never.
 const LONGEST_SECONDS: f64 = 365.0 * 86_400.0;
@@ -58,70 +58,9 @@ impl CapacityFlags {
             sequences: self
                 .parallel
                 .filter(|&count| count > 0)
-                .map_or(USUAL_SEQUENCES, |count| count as usize),
-            queue: self.queue.unwrap_or(USUAL_QUEUE),
+                .map_or(DEFAULT_SEQUENCES, |count| count as usize),
+            queue: self.queue.unwrap_or(DEFAULT_QUEUE),
             cache_bytes: self.cache_ram.and_then(|size| size.0),
-        }
-    }
-}
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "Answers")]
-struct AnswerFlags {
-    /// The most tokens in an answer whose request gives no limit; -1 is until the context ends
-    #[arg(short = 'n', long, alias = "n-predict", value_name = "N", default_value_t = -1, allow_negative_numbers = true)]
-    predict: i64,
-    /// Variables for the chat template, as a JSON object
-    #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Map<String, Value>>(text))]
-    chat_template_kwargs: Option<Map<String, Value>>,
-    /// Whether the template asks the model to think first (also -rea)
-    #[arg(long, value_name = "WHEN", default_value = "auto", num_args = 0..=1, default_missing_value = "on")]
-    #[arg(value_parser = PossibleValuesParser::new(["on", "off", "auto"]))]
-    reasoning: String,
-    /// How hard, for the templates that ask
-    #[arg(long, value_name = "LEVEL")]
-    reasoning_effort: Option<String>,
-    /// The most tokens of thought; -1 is no limit
-    #[arg(long, value_name = "N", default_value_t = -1, allow_negative_numbers = true)]
-    reasoning_budget: i64,
-    /// What ends a thought that reaches it
-    #[arg(
-        long,
-        value_name = "TEXT",
-        default_value = "",
-        hide_default_value = true,
-        allow_hyphen_values = true
-    )]
-    reasoning_budget_message: String,
-    /// Keep the thoughts of earlier turns in the prompt, if the template can
-    #[arg(long, overrides_with = "no_reasoning_preserve")]
-    reasoning_preserve: bool,
-    /// Drop them
-    #[arg(long)]
-    no_reasoning_preserve: bool,
-}
-
-impl AnswerFlags {
-    fn defaults(self, sampling: &SamplingFlags) -> Defaults {
-        let mut variables = Map::new();
-        if self.reasoning != "auto" {
-            variables.insert("enable_thinking".into(), (self.reasoning == "on").into());
-        }
-        variables.extend(self.reasoning_effort.map(|effort| ("reasoning_effort".into(), effort.into())));
-        if self.reasoning_preserve || self.no_reasoning_preserve {
-            // Each family of templates has its own name for it.
-            variables.insert("preserve_thinking".into(), self.reasoning_preserve.into());
-            let opposites = ["clear_thinking", "truncate_history_thinking", "drop_thinking"];
-            variables.extend(opposites.map(|name| (name.into(), self.no_reasoning_preserve.into())));
-        }
-        variables.extend(self.chat_template_kwargs.unwrap_or_default());
-        Defaults {
-            sampling: sampling.sampling(),
-            most_tokens: self.predict.try_into().unwrap_or(usize::MAX),
-            ignore_eos: sampling.ignore_eos,
-            reasoning_budget: self.reasoning_budget.try_into().ok(),
-            reasoning_budget_message: self.reasoning_budget_message,
-            variables,
         }
     }
 }
@@ -152,6 +91,9 @@ pub struct Arguments {
     /// Send a comment to a stream that has been silent for so long; -1 is never
     #[arg(long, value_name = "SECONDS", default_value = "5", allow_negative_numbers = true, value_parser = seconds)]
     sse_ping_interval: Duration,
+    /// The most tokens in an answer whose request gives no limit; -1 is until the context ends
+    #[arg(short = 'n', long, alias = "n-predict", value_name = "N", default_value_t = -1, allow_negative_numbers = true)]
+    predict: i64,
     #[command(flatten)]
     template: TemplateFlags,
     #[command(flatten)]
@@ -198,14 +140,20 @@ impl Arguments {
 }
 
 pub fn main(arguments: Arguments) -> Result<()> {
-    arguments.sampling.sampling().validate()?;
-    let (capacity, speculation) = (arguments.capacity.capacity(), arguments.speculation.settings()?);
-    let (keys, choice, host) = (arguments.keys()?, arguments.template.choice()?, &arguments.host);
-    let bound = TcpListener::bind((host.trim_matches(['[', ']']), arguments.port));
-    let (address, listener) =
-        bound.and_then(|listener| Ok((listener.local_addr()?, listener))).doing(|| {
-            format!("listen on port {} of {host} (choose another with --port or --host)", arguments.port)
-        })?;
+    let defaults = arguments.answers.options(&arguments.sampling, arguments.predict)?;
+    let capacity = arguments.capacity.capacity();
+    let speculation = arguments.speculation.settings()?;
+    let keys = arguments.keys()?;
+    let template = arguments.template.choice()?;
+    let listening = || {
+        format!(
+            "listen on port {} of {} (choose another with --port or --host)",
+            arguments.port, arguments.host
+        )
+    };
+    let listener =
+        TcpListener::bind((arguments.host.trim_matches(['[', ']']), arguments.port)).doing(listening)?;
+    let address = listener.local_addr().doing(listening)?;
     if keys.is_empty() && !address.ip().is_loopback() {
         tracing::warn!("anyone who can reach {address} may use the model; set --api-key");
     }
@@ -213,8 +161,7 @@ pub fn main(arguments: Arguments) -> Result<()> {
     let path = arguments.load.engine.model.path()?;
     let settings = Settings { serving: Some(capacity.serving()), speculation, ..arguments.load.settings() };
     let source = Source::open_for(&path, &settings)?;
-    let tokenizer = Tokenizer::from_metadata(&source.files.gguf.metadata)?;
-    let template = ChatTemplate::choose(choice.as_deref(), &source.files.gguf.metadata, &tokenizer)?;
+    let preprocessor = Preprocessor::new(&source, template.as_deref())?;
     let warmup = (!arguments.load.engine.no_warmup).then_some(Reach::Budget);
     let loader = move |meter: &Meter| {
         let plan = source.plan(&settings, false)?;
@@ -232,8 +179,9 @@ pub fn main(arguments: Arguments) -> Result<()> {
             .collect(),
         ping_interval: arguments.sse_ping_interval,
         sleep_after: arguments.sleep_idle_seconds,
-        defaults: arguments.answers.defaults(&arguments.sampling),
+        defaults,
+        explain: remedy::explain,
     };
     terminal::line(format_args!("listening on http://{address}"))?;
-    server::serve(listener, config, tokenizer, template, Box::new(loader))
+    server::serve(listener, config, preprocessor, Box::new(loader))
 }

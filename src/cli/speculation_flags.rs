@@ -10,9 +10,9 @@ use crate::settings::{
     CacheType, CacheTypes, DraftLengths, HeadSettings, LookupSettings, MAX_DRAFT, Speculation,
 };
 
-/// llama.cpp's limit.
+/// The longest n-gram that llama.cpp accepts.
 const MAX_NGRAM: u64 = 1024;
-/// The types that llama.cpp has and we lack, apart from those that are wider than f16.
+/// llama.cpp's quantized cache types that preheat lacks. A draft cache takes q8_0 in their place.
 const NARROW_TYPES: [&str; 5] = ["q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"];
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -27,16 +27,33 @@ enum Kind {
     DraftSimple,
 }
 
-/// The type to use, and the one that was asked for if that is another.
 #[derive(Clone, Copy)]
-struct DraftType(CacheType, Option<&'static str>);
+struct DraftCacheType {
+    used: CacheType,
+    /// The type that was asked for, if preheat lacks it.
+    replaced: Option<&'static str>,
+}
 
-fn draft_type(text: &str) -> Result<DraftType, String> {
-    let lacking = NARROW_TYPES.map(|name| (name, CacheType::Q8_0));
-    let mut lacking = lacking.into_iter().chain([("f32", CacheType::F16), ("bf16", CacheType::F16)]);
-    let other = lacking.find(|(name, _)| *name == text).map(|(name, kind)| DraftType(kind, Some(name)));
-    let own = CacheType::from_name(text).map(|kind| DraftType(kind, None));
-    own.or(other).ok_or("use f16 or q8_0".into())
+fn draft_type(text: &str) -> Result<DraftCacheType, String> {
+    if let Some(used) = CacheType::from_name(text) {
+        return Ok(DraftCacheType { used, replaced: None });
+    }
+    for (names, used) in [(&NARROW_TYPES[..], CacheType::Q8_0), (&["f32", "bf16"], CacheType::F16)] {
+        if let Some(&name) = names.iter().find(|&&name| name == text) {
+            return Ok(DraftCacheType { used, replaced: Some(name) });
+        }
+    }
+    Err("use f16 or q8_0".into())
+}
+
+impl DraftCacheType {
+    /// Returns the type to use, with a notice if it is not the one that `flag` asked for.
+    fn resolve(self, flag: &str) -> CacheType {
+        if let Some(replaced) = self.replaced {
+            tracing::warn!("{flag} {replaced} is taken as {}", self.used.name());
+        }
+        self.used
+    }
 }
 
 fn probability(text: &str) -> Result<f32, String> {
@@ -50,7 +67,7 @@ fn count() -> RangedU64ValueParser<usize> {
 #[derive(Args)]
 #[command(next_help_heading = "Speculation")]
 pub struct SpeculationFlags {
-    /// Where to guess the next tokens from, to check several in one pass [default: none]
+    /// Where to draft the next tokens from, to verify several in one pass [default: none]
     #[arg(long, value_name = "KIND[,KIND]", value_delimiter = ',')]
     spec_type: Vec<Kind>,
     /// The same as --spec-type ngram-mod
@@ -74,11 +91,11 @@ pub struct SpeculationFlags {
     /// How the head's KV cache stores keys (also -ctkd)
     #[arg(long, alias = "cache-type-k-draft", value_name = "TYPE", default_value = "f16")]
     #[arg(value_parser = draft_type)]
-    spec_draft_type_k: DraftType,
+    spec_draft_type_k: DraftCacheType,
     /// And values (also -ctvd)
     #[arg(long, alias = "cache-type-v-draft", value_name = "TYPE", default_value = "f16")]
     #[arg(value_parser = draft_type)]
-    spec_draft_type_v: DraftType,
+    spec_draft_type_v: DraftCacheType,
     /// 0 keeps the head's block off the GPUs (also -ngld) [default: as -ngl allows the model's own head]
     #[arg(long, aliases = ["gpu-layers-draft", "n-gpu-layers-draft"], value_name = "N")]
     #[arg(value_parser = layers, allow_negative_numbers = true)]
@@ -104,7 +121,7 @@ pub struct SpeculationFlags {
     spec_ngram_simple_min_hits: usize,
 }
 
-/// `None` if no draft may have a token.
+/// Checks a pair of `n-min` and `n-max` flags. Returns `None` if they turn drafts off.
 fn lengths(flag: &str, least: usize, most: usize) -> Result<Option<DraftLengths>> {
     if most > 0 && least > most {
         fail!(
@@ -128,15 +145,13 @@ impl SpeculationFlags {
         }
         if wants(Kind::NgramMod) || self.spec_default {
             let lengths = lengths("ngram-mod", self.spec_ngram_mod_n_min, self.spec_ngram_mod_n_max)?;
-            let (match_tokens, least_hits) = (self.spec_ngram_mod_n_match, self.spec_ngram_simple_min_hits);
+            let match_tokens = self.spec_ngram_mod_n_match;
+            let least_hits = self.spec_ngram_simple_min_hits;
             settings.lookup = lengths.map(|lengths| LookupSettings { lengths, match_tokens, least_hits });
         }
         if wants(Kind::DraftMtp) {
-            let types = [("-ctkd", self.spec_draft_type_k), ("-ctvd", self.spec_draft_type_v)];
-            let [keys, values] = types.map(|(flag, DraftType(kind, asked))| {
-                asked.inspect(|asked| tracing::warn!("{flag} {asked} is taken as {}", kind.name()));
-                kind
-            });
+            let keys = self.spec_draft_type_k.resolve("-ctkd");
+            let values = self.spec_draft_type_v.resolve("-ctvd");
             let lengths = lengths("draft", self.spec_draft_n_min, self.spec_draft_n_max)?;
             settings.head = lengths.map(|lengths| HeadSettings {
                 lengths,

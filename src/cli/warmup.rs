@@ -8,14 +8,12 @@ use serde_json::json;
 use super::flags::LoadFlags;
 use super::speculation_flags::SpeculationFlags;
 use super::{load, plan, terminal};
-use crate::engine::Generator;
-use crate::engine::reply::{Replier, ReplyOptions};
 use crate::engine::sampling::Sampling;
 use crate::engine::{Engine, Meter, Reach, Source};
 use crate::error::{Result, fail};
+use crate::session::{Preprocessor, Prompt, Request, RequestOptions, Session};
 use crate::settings::{GpuSettings, Settings, Tier};
 use crate::size::Size;
-use crate::text::{ChatTemplate, Tokenizer};
 
 const HOLD_INTERVAL: Duration = Duration::from_millis(250);
 const SAMPLE_SEED: u64 = 0;
@@ -61,8 +59,8 @@ pub fn main(arguments: Arguments) -> Result<()> {
 
     let meter = &Meter::default();
     let mut engine = load::with_progress(meter, || load::load(source, &settings, plan, meter))?;
-    if let Some((tokenizer, prompts)) = samples {
-        learn(&mut engine, tokenizer, &prompts, arguments.predict)?;
+    if let Some((preprocessor, prompts)) = samples {
+        engine = learn(engine, &preprocessor, &prompts, arguments.predict)?;
         engine.save_profile();
     }
     meter.restart();
@@ -70,7 +68,7 @@ pub fn main(arguments: Arguments) -> Result<()> {
         engine.warm(if arguments.verify { Reach::All } else { Reach::Budget }, meter)
     })?;
     let seconds = start.elapsed().as_secs_f64();
-    let bytes_read = engine.tally().disk_bytes;
+    let bytes_read = engine.pager_stats().disk_bytes;
 
     if arguments.json {
         terminal::line(json!({
@@ -98,31 +96,40 @@ pub fn main(arguments: Arguments) -> Result<()> {
     if arguments.hold { hold(&mut engine) } else { Ok(()) }
 }
 
-fn read_samples(path: &Path, source: &Source) -> Result<(Tokenizer, Vec<Vec<u32>>)> {
-    let (text, metadata) = (load::read_text(path)?, &source.files.gguf.metadata);
-    let tokenizer = Tokenizer::from_metadata(metadata)?;
-    let template = ChatTemplate::choose(None, metadata, &tokenizer)?;
+fn read_samples(path: &Path, source: &Source) -> Result<(Preprocessor, Vec<String>)> {
+    let text = load::read_text(path)?;
     let lines = text.split(['\r', '\n']).filter(|line| !line.trim().is_empty());
-    let prompts = lines
-        .map(|line| tokenizer.encode_prompt(&template.prompt(&[json!({"role": "user", "content": line})])?));
-    let prompts = prompts.collect::<Result<Vec<_>>>()?;
+    let prompts: Vec<_> = lines.map(String::from).collect();
     if prompts.is_empty() {
         fail!(Input, "{} has no prompts; write one on each line", path.display());
     }
-    Ok((tokenizer, prompts))
+    Ok((Preprocessor::new(source, None)?, prompts))
 }
 
-fn learn(engine: &mut Engine, tokenizer: Tokenizer, prompts: &[Vec<u32>], tokens: usize) -> Result<()> {
-    prompts.iter().try_for_each(|prompt| engine.plan().check_length(prompt.len()))?;
-    let replier = Replier::new(tokenizer.into(), "", engine.vocabulary())?;
-    for (index, prompt) in prompts.iter().enumerate() {
-        terminal::note(format_args!("learning from prompt {} of {}", index + 1, prompts.len()));
+/// Answers each prompt with up to `max_tokens`, so that the engine counts which experts they use.
+fn learn(
+    engine: Engine,
+    preprocessor: &Preprocessor,
+    prompts: &[String],
+    max_tokens: usize,
+) -> Result<Engine> {
+    let mut session = Session::new(engine);
+    let context = session.context();
+    let prepare = |text: &String| {
+        let prompt = Prompt::Chat(vec![json!({"role": "user", "content": text})]);
         let sampling = Sampling { seed: Some(SAMPLE_SEED), ..Sampling::default() };
-        let options =
-            ReplyOptions { sampling, most_tokens: tokens, is_chat: false, ..ReplyOptions::default() };
-        Generator::default().generate(engine, prompt, replier.start(options, prompt, "")?, |_| Ok(()))?;
+        let options = RequestOptions { sampling, max_tokens, ..RequestOptions::default() };
+        preprocessor.prepare(Request { prompt, options }, context)
+    };
+    // A prompt that cannot be answered is refused before time is spent on the others.
+    for text in prompts {
+        prepare(text)?;
     }
-    Ok(())
+    for (index, text) in prompts.iter().enumerate() {
+        terminal::note(format_args!("learning from prompt {} of {}", index + 1, prompts.len()));
+        session.stream(prepare(text)?, Default::default()).finish()?;
+    }
+    Ok(session.into_engine())
 }
 
 /// Reads back the experts that the kernel evicts, until another process moves the model into its own memory.

@@ -103,7 +103,6 @@ impl Engine {
             routings,
             caches,
             limits,
-            length: 0,
             last_position: 0,
             trace,
             _account: account,

@@ -11,7 +11,7 @@ use rand::rngs::OsRng;
 use rand::{RngCore, SeedableRng, TryRngCore};
 use rand_chacha::ChaCha8Rng;
 
-use crate::error::{IoContext, Result, fail};
+use crate::error::{IoContext, RequestCause, Result, fail};
 
 /// The longest window for the penalties, since it is allocated at the start.
 const MAX_WINDOW_TOKENS: i32 = 1 << 22;
@@ -56,37 +56,38 @@ impl Default for Sampling {
 }
 
 impl Sampling {
-    /// Refuses a value that has no meaning, by the name of its flag.
-    pub fn validate(&self) -> Result<()> {
+    /// Refuses the first parameter whose value has no meaning.
+    pub(crate) fn check(&self) -> Result<()> {
         type Rule = (fn(f32) -> bool, &'static str);
         let finite: Rule = (f32::is_finite, "a finite number");
-        let share: Rule = (|value| (0.0..=1.0).contains(&value), "from 0 to 1");
+        let probability: Rule = (|value| (0.0..=1.0).contains(&value), "from 0 to 1");
         let factor: Rule = (|value| value.is_normal() && value > 0.0, "a finite number above 0");
-        for (flag, value, (holds, expected)) in [
-            ("--temp", self.temperature, finite),
-            ("--top-p", self.top_p, share),
-            ("--min-p", self.min_p, share),
-            ("--repeat-penalty", self.repeat_penalty, factor),
-            ("--presence-penalty", self.presence_penalty, finite),
-            ("--frequency-penalty", self.frequency_penalty, finite),
+        let refuse = |parameter, value, expected| {
+            Err(RequestCause::InvalidSampling { parameter, value, expected }.into())
+        };
+        for (parameter, value, (is_valid, expected)) in [
+            ("temperature", self.temperature, finite),
+            ("top_p", self.top_p, probability),
+            ("min_p", self.min_p, probability),
+            ("repeat_penalty", self.repeat_penalty, factor),
+            ("presence_penalty", self.presence_penalty, finite),
+            ("frequency_penalty", self.frequency_penalty, finite),
         ] {
-            if !holds(value) {
-                fail!(Input, "{flag} is {value} but must be {expected}");
+            if !is_valid(value) {
+                return refuse(parameter, value.to_string(), expected.into());
             }
         }
-        let window = self.repeat_last_n;
-        if !(-1..=MAX_WINDOW_TOKENS).contains(&window) {
-            fail!(
-                Input,
-                "--repeat-last-n is {window} but must be from 0 to {MAX_WINDOW_TOKENS}, or -1 for all"
-            );
+        if !(-1..=MAX_WINDOW_TOKENS).contains(&self.repeat_last_n) {
+            let expected = format!("from 0 to {MAX_WINDOW_TOKENS}, or -1 for all");
+            return refuse("repeat_last_n", self.repeat_last_n.to_string(), expected);
         }
         Ok(())
     }
 
     fn penalizes(&self) -> bool {
-        self.repeat_last_n != 0
-            && (self.repeat_penalty, self.presence_penalty, self.frequency_penalty) != (1.0, 0.0, 0.0)
+        let has_penalty =
+            self.repeat_penalty != 1.0 || self.presence_penalty != 0.0 || self.frequency_penalty != 0.0;
+        has_penalty && self.repeat_last_n != 0
     }
 
     fn penalize(&self, logit: f32, count: u32) -> f32 {
@@ -95,7 +96,7 @@ impl Sampling {
         }
         let scaled = if logit > 0.0 { logit / self.repeat_penalty } else { logit * self.repeat_penalty };
         let limit = |value: f32| value.clamp(f32::MIN, f32::MAX);
-        // A huge penalty must not pass for a broken model.
+        // A huge penalty must not overflow, because an infinite logit is reported as a damaged model.
         limit(limit(scaled) - (count as f32 * self.frequency_penalty + self.presence_penalty))
     }
 }
@@ -108,7 +109,7 @@ pub struct Sampler {
     vocabulary: usize,
     banned: Vec<u32>,
     /// `None` if there are no penalties.
-    recent: Option<Recent>,
+    recent: Option<PenaltyWindow>,
     /// The logits after bans and penalties.
     adjusted: Vec<f32>,
     /// How many tokens pass top-k.
@@ -120,7 +121,7 @@ pub struct Sampler {
 impl Sampler {
     /// A sampler for rows of `vocabulary` logits that never chooses a `banned` token.
     pub fn new(settings: Sampling, vocabulary: usize, banned: &[u32]) -> Result<Self> {
-        settings.validate()?;
+        settings.check()?;
         let seed = match settings.seed {
             Some(seed) => seed,
             None => {
@@ -141,7 +142,7 @@ impl Sampler {
             banned: banned.iter().copied().filter(|&token| (token as usize) < vocabulary).collect(),
             recent: settings
                 .penalizes()
-                .then(|| Recent::new(settings.repeat_last_n.try_into().ok(), vocabulary)),
+                .then(|| PenaltyWindow::new(settings.repeat_last_n.try_into().ok(), vocabulary)),
             adjusted: Vec::with_capacity(if adjusts { vocabulary } else { 0 }),
             keep,
             candidates: Vec::with_capacity(vocabulary.min(2 * keep + BLOCK)),
@@ -149,7 +150,7 @@ impl Sampler {
         })
     }
 
-    /// Records a token of the prompt or of the reply for the penalties. [`Self::sample`] does not.
+    /// Counts a token of the prompt or of the reply for the penalties. [`Self::sample`] does not count its own.
     pub fn accept(&mut self, token: u32) {
         if let Some(recent) = &mut self.recent
             && (token as usize) < self.vocabulary
@@ -173,8 +174,10 @@ impl Sampler {
             for &(token, count) in self.recent.iter().flat_map(|recent| &recent.counts) {
                 self.adjusted[token as usize] = self.settings.penalize(logits[token as usize], count);
             }
-            // Subtracting keeps a NaN, so that it is still reported.
-            self.banned.iter().for_each(|&token| self.adjusted[token as usize] -= f32::INFINITY);
+            // Unlike assigning, subtracting keeps a NaN, so that it is still reported.
+            for &token in &self.banned {
+                self.adjusted[token as usize] -= f32::INFINITY;
+            }
             &self.adjusted
         } else {
             logits
@@ -254,9 +257,9 @@ impl<'a> Logprobs<'a> {
     }
 }
 
-/// How often each token occurs among the latest.
+/// How often each token occurs in the window of the penalties.
 #[derive(Debug)]
-struct Recent {
+struct PenaltyWindow {
     /// `None` if no token is ever forgotten.
     window: Option<usize>,
     tokens: VecDeque<u32>,
@@ -264,7 +267,7 @@ struct Recent {
     counts: Vec<(u32, u32)>,
 }
 
-impl Recent {
+impl PenaltyWindow {
     fn new(window: Option<usize>, vocabulary: usize) -> Self {
         let distinct = window.map_or(vocabulary, |window| window.min(vocabulary));
         Self {
@@ -305,12 +308,12 @@ struct Candidate {
 }
 
 impl Candidate {
-    /// The more likely first; of equals, the lower id.
+    /// Orders the likelier token first, and among equals the one with the lower id.
     fn order(&self, other: &Self) -> Ordering {
         other.logit.total_cmp(&self.logit).then(self.token.cmp(&other.token))
     }
 
-    /// Its probability over that of `best`.
+    /// The ratio of this token's probability to that of `best`, at this temperature.
     fn weight(self, best: Self, temperature: f32) -> f64 {
         ((self.logit - best.logit) / temperature).exp().into()
     }
@@ -320,7 +323,7 @@ fn total_weight(candidates: &[Candidate], best: Candidate, temperature: f32) -> 
     candidates.iter().map(|candidate| candidate.weight(best, temperature)).sum()
 }
 
-/// How many logits are passed over with one branch.
+/// The search for the best tokens tests this many logits at once, and skips them if none is good enough.
 const BLOCK: usize = 64;
 
 /// Leaves the `keep` best tokens in `candidates`: ranked, or by id if `keep` is the whole vocabulary.
@@ -328,7 +331,8 @@ fn gather_best(logits: &[f32], keep: usize, candidates: &mut Vec<Candidate>) -> 
     candidates.clear();
     let mut threshold = f32::NEG_INFINITY;
     for (first, block) in (0..).step_by(BLOCK).zip(logits.chunks(BLOCK)) {
-        // Few blocks hold a contender. This test has no early exit, so it is vectorized; NaN fails it.
+        // Few blocks have a logit above the threshold. This test has no early exit, so the compiler vectorizes it.
+        // A NaN fails it, and is reported below.
         if block.iter().fold(true, |below, &logit| below & (logit <= threshold)) {
             continue;
         }

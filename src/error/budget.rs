@@ -39,8 +39,6 @@ pub enum BudgetCause {
     ExpertCapTooLow { cap_bytes: u64, smallest_bytes: u64 },
     #[error("a context of {context} tokens is outside the limits of 1 to {limit}")]
     ContextOutOfRange { context: usize, limit: usize },
-    #[error("the text has {tokens} tokens, and the context holds {context}")]
-    TextTooLong { tokens: usize, context: usize },
     #[error("what the tensor overrides put on {device} is {} too large for it", Size(*excess_bytes))]
     OverridesTooLarge { device: String, excess_bytes: u64 },
     #[error("{count} of {total} dense layers run on the CPU, since they do not fit on the GPUs")]
@@ -76,9 +74,7 @@ impl BudgetCause {
             | Self::OverridesTooLarge { .. }
             | Self::DenseLayersOnCpu { .. }
             | Self::LockIgnored => Kind::Memory,
-            Self::ContextOutOfRange { .. } | Self::TextTooLong { .. } | Self::ExpertsKeptOffGpus { .. } => {
-                Kind::Input
-            }
+            Self::ContextOutOfRange { .. } | Self::ExpertsKeptOffGpus { .. } => Kind::Input,
             Self::ProfileNotSaved { .. } | Self::NoProfileFolder => Kind::System,
             Self::ExpertsGiveNan { .. } => Kind::Model,
         }

@@ -14,7 +14,7 @@ use gpus::GpuLayout;
 pub use planner::Planner;
 pub use resources::{BudgetOrigin, Resources};
 
-use crate::error::{BudgetCause, Result, fail};
+use crate::error::Result;
 use crate::ledger::{Account, Entry, Ledger, Pool};
 use crate::model::Stage;
 use crate::residency::Slots;
@@ -55,18 +55,6 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Refuses a sequence that is empty, or too long for the context.
-    pub fn check_length(&self, tokens: usize) -> Result<()> {
-        let context = self.layout.context;
-        if tokens == 0 {
-            fail!(Input, "the prompt is empty; give some text");
-        }
-        if tokens > context {
-            return Err(BudgetCause::TextTooLong { tokens, context }.into());
-        }
-        Ok(())
-    }
-
     /// Books the price, on the host and on each card, in the ledger that the plan was made for.
     pub fn open_account(&self) -> Result<Account> {
         let Self { resources, price, .. } = self;

@@ -4,9 +4,10 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
-use crate::error::Error;
+use super::Server;
+use crate::error::{Cause, Error, RequestCause};
 
-/// A message may quote a request, so its middle is left out beyond this.
+/// A message may quote a request. If it is longer than this, its middle is left out.
 const MAX_MESSAGE_BYTES: usize = 2048;
 
 pub type Outcome<T = Response> = Result<T, Failure>;
@@ -15,8 +16,8 @@ pub type Outcome<T = Response> = Result<T, Failure>;
 pub struct Failure {
     pub status: StatusCode,
     pub message: String,
-    /// If the prompt was too long: its tokens, and the context's.
-    counts: Option<(usize, usize)>,
+    /// If the prompt was too long, its length and that of the context.
+    lengths: Option<(usize, usize)>,
 }
 
 /// Returns early with a 400.
@@ -35,7 +36,7 @@ impl Failure {
             let [start, end] = edges.map(|edge| message.floor_char_boundary(edge));
             message = format!("{}…{}", &message[..start], &message[end..]);
         }
-        Self { status, message, counts: None }
+        Self { status, message, lengths: None }
     }
 
     pub fn bad_request(message: impl Into<String>) -> Self {
@@ -59,15 +60,12 @@ impl Failure {
     }
 
     /// Agents look for the words "prompt is too long" or "context length" to know that they should compact a chat.
-    pub fn check_length(tokens: usize, context: usize) -> Outcome<()> {
-        if tokens > context {
-            let message = format!(
-                "the prompt is too long: {tokens} tokens, and the maximum context length is {context}; \
-                 shorten it, or raise -c"
-            );
-            return Err(Self { counts: Some((tokens, context)), ..Self::bad_request(message) });
-        }
-        Ok(())
+    fn prompt_too_long(tokens: usize, context: usize) -> Self {
+        let message = format!(
+            "the prompt is too long: {tokens} tokens, and the maximum context length is {context}; \
+             shorten it, or raise -c"
+        );
+        Self { lengths: Some((tokens, context)), ..Self::bad_request(message) }
     }
 
     fn kind(&self) -> &'static str {
@@ -85,9 +83,10 @@ impl Failure {
 
     pub fn for_openai(&self) -> Value {
         let mut error = json!({ "message": self.message, "type": self.kind(), "param": null, "code": null });
-        if let Some((tokens, context)) = self.counts {
+        if let Some((tokens, context)) = self.lengths {
             error["code"] = "context_length_exceeded".into();
-            (error["n_prompt_tokens"], error["n_ctx"]) = (tokens.into(), context.into());
+            error["n_prompt_tokens"] = tokens.into();
+            error["n_ctx"] = context.into();
         }
         json!({ "error": error })
     }
@@ -97,14 +96,28 @@ impl Failure {
     }
 }
 
-/// Before a request is run, whatever goes wrong comes of what it asked: also a template that fails on its messages.
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self::bad_request(error.to_string())
+impl Server {
+    /// An error's message with its remedy.
+    pub(super) fn explain(&self, error: &Error) -> String {
+        (self.config.explain)(error)
+    }
+
+    /// Makes a 400 of an error that comes of what the request asked, such as a template that fails on its messages.
+    pub(super) fn refusal(&self, error: Error) -> Failure {
+        match error {
+            Error::Caused(Cause::Request(RequestCause::PromptTooLong { tokens, context })) => {
+                Failure::prompt_too_long(tokens, context)
+            }
+            Error::Caused(Cause::Request(RequestCause::InvalidSampling { parameter, value, expected })) => {
+                Failure::bad_request(format!("`{parameter}` is {value} but must be {expected}"))
+            }
+            other => Failure::bad_request(self.explain(&other)),
+        }
     }
 }
 
-/// In OpenAI's shape. It also rides along, so that the guard can give it another.
+/// The body has OpenAI's shape. The failure is also attached to the response, so that the guard can rewrite the body
+/// for Anthropic's routes.
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         let mut response = (self.status, json_response(self.for_openai())).into_response();

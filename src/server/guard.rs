@@ -1,4 +1,4 @@
-//! Who may call: the key, and the rules that keep other sites' pages out.
+//! Access control: API keys, CORS, and the check of `Host` against DNS rebinding.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use subtle::{Choice, ConstantTimeEq};
 use super::failure::{Failure, Outcome, json_text};
 use super::{Server, limits};
 
-/// The page holds no data, and a probe has no key.
+/// These need no key. The dashboard's page holds no data, and a health probe cannot send a key.
 const OPEN_PATHS: [&str; 3] = ["/", "/health", "/v1/health"];
 
 pub struct Guard {
@@ -39,17 +39,19 @@ fn is_at(origin: &str, host: &str) -> bool {
 }
 
 impl Guard {
-    fn is_invited(&self, origin: &str) -> bool {
+    fn is_allowed_origin(&self, origin: &str) -> bool {
         self.server
             .config
             .origins
             .iter()
-            .any(|invited| invited == "*" || invited.eq_ignore_ascii_case(origin))
+            .any(|allowed| allowed == "*" || allowed.eq_ignore_ascii_case(origin))
     }
 
-    /// A browser names the origin of every POST, also of a form's, which needs no preflight.
+    /// Refuses a request from another site's page. CORS alone would not stop a form's POST, which has no preflight, but
+    /// a browser sends `Origin` with every POST.
     fn check_site(&self, headers: &HeaderMap) -> Outcome<()> {
-        let (config, host) = (&self.server.config, text(headers, header::HOST).unwrap_or("localhost"));
+        let config = &self.server.config;
+        let host = text(headers, header::HOST).unwrap_or("localhost");
         let forbid = |message: &str| Err(Failure::new(StatusCode::FORBIDDEN, message));
         let is_named = config.origins.iter().any(|origin| origin == "*" || is_at(origin, host));
         if self.is_on_loopback && config.keys.is_empty() && !is_local(host) && !is_named {
@@ -58,20 +60,23 @@ impl Guard {
             );
         }
         match text(headers, header::ORIGIN) {
-            Some(origin) if !is_at(origin, host) && !self.is_invited(origin) => {
+            Some(origin) if !is_at(origin, host) && !self.is_allowed_origin(origin) => {
                 forbid("pages of other sites may not call this server; allow one with --cors-origins")
             }
             _ => Ok(()),
         }
     }
 
-    /// Digests are compared, so that not even a key's length shows in the time.
+    /// It compares digests in constant time, so that the timing does not even reveal the length of a key.
     fn check_key(&self, headers: &HeaderMap) -> Outcome<()> {
         let bearer = text(headers, header::AUTHORIZATION).and_then(|value| value.split_once(' '));
         let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key);
-        let (keys, mut is_known) = (&self.server.config.keys, Choice::from(0));
+        let keys = &self.server.config.keys;
+        let mut is_known = Choice::from(0);
         for given in bearer.into_iter().chain(text(headers, "x-api-key")).map(Sha256::digest) {
-            keys.iter().for_each(|key| is_known |= Sha256::digest(key)[..].ct_eq(&given[..]));
+            for key in keys {
+                is_known |= Sha256::digest(key)[..].ct_eq(&given[..]);
+            }
         }
         if keys.is_empty() || is_known.into() {
             return Ok(());
@@ -81,16 +86,22 @@ impl Guard {
         Err(Failure::new(StatusCode::UNAUTHORIZED, message))
     }
 
+    fn check(&self, request: &Request) -> Outcome<()> {
+        self.check_site(request.headers())?;
+        if request.method() == Method::OPTIONS || OPEN_PATHS.contains(&request.uri().path()) {
+            return Ok(());
+        }
+        self.check_key(request.headers())
+    }
+
     async fn respond(&self, request: Request, next: Next) -> Response {
-        let (headers, is_preflight) = (request.headers(), request.method() == Method::OPTIONS);
-        let is_open = is_preflight || OPEN_PATHS.contains(&request.uri().path());
-        match self.check_site(headers).and_then(|()| if is_open { Ok(()) } else { self.check_key(headers) }) {
+        match self.check(&request) {
             Err(failure) => {
                 limits::discard(request.into_body().into_data_stream()).await;
                 failure.into_response()
             }
-            Ok(()) if is_preflight => {
-                let asked = headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
+            Ok(()) if request.method() == Method::OPTIONS => {
+                let asked = request.headers().get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
                 let allowed = [
                     (header::ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST")),
                     (header::ACCESS_CONTROL_ALLOW_HEADERS, asked.unwrap_or(HeaderValue::from_static("*"))),
@@ -102,10 +113,10 @@ impl Guard {
     }
 }
 
-/// Around every route.
+/// The middleware around every route. It checks access, gives errors their protocol's shape, and counts responses.
 pub async fn around(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
     let origin = request.headers().get(header::ORIGIN).cloned();
-    let invited = origin.filter(|origin| origin.to_str().is_ok_and(|origin| guard.is_invited(origin)));
+    let allowed = origin.filter(|origin| origin.to_str().is_ok_and(|origin| guard.is_allowed_origin(origin)));
     let is_anthropic = request.uri().path().starts_with("/v1/messages");
     let mut response = guard.respond(request, next).await;
     if let Some(failure) = response.extensions_mut().remove::<Failure>() {
@@ -117,7 +128,7 @@ pub async fn around(State(guard): State<Arc<Guard>>, request: Request, next: Nex
     }
     guard.server.metrics.count_response(response.status());
     let headers = response.headers_mut();
-    headers.extend(invited.map(|origin| (header::ACCESS_CONTROL_ALLOW_ORIGIN, origin)));
+    headers.extend(allowed.map(|origin| (header::ACCESS_CONTROL_ALLOW_ORIGIN, origin)));
     headers.insert(header::VARY, HeaderValue::from_static("origin"));
     headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     response

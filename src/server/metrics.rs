@@ -9,31 +9,37 @@ use prometheus_client::registry::{Metric, Registry};
 
 use super::worker::{Phase, Status};
 use crate::engine::ExpertMap;
-use crate::engine::batching::Load;
-use crate::residency::Tally;
+use crate::engine::batching::SchedulerStats;
+use crate::residency::PagerStats;
 
-/// By one label.
-type By<M> = Family<[(&'static str, String); 1], M>;
+/// A family of metrics with one label.
+type Labelled<M> = Family<[(&'static str, String); 1], M>;
 
-/// A name, its help, and how to read it.
+/// A metric's name, its help text, and the function that reads its value.
 type Reading<T> = (&'static str, &'static str, fn(&T) -> u64);
 
 const GAUGES: [Reading<Status>; 5] = [
     ("ready", "1 if the model is loaded and warm", |status| (status.phase == Phase::Ready).into()),
-    ("requests_waiting", "Requests in the queue", |status| status.load.waiting as u64),
-    ("requests_running", "Requests being computed", |status| status.load.running as u64),
-    ("kv_pages_in_use", "Pages of the KV cache that requests hold", |status| status.load.pages_in_use as u64),
-    ("prompt_cache_bytes", "Saved pages and states", |status| status.load.saved_bytes),
+    ("requests_waiting", "Requests in the queue", |status| status.scheduler.waiting as u64),
+    ("requests_running", "Requests being computed", |status| status.scheduler.running as u64),
+    ("kv_pages_in_use", "Pages of the KV cache that requests hold", |status| {
+        status.scheduler.pages_in_use as u64
+    }),
+    ("prompt_cache_bytes", "Saved pages and states", |status| status.scheduler.saved_bytes),
 ];
 
-const TOTALS: [Reading<(Load, Tally)>; 7] = [
-    ("batches", "Forward passes", |(load, _)| load.batches),
-    ("computed_tokens", "Tokens in those passes", |(load, _)| load.computed_tokens),
-    ("reused_tokens", "Tokens of prompts that were not computed again", |(load, _)| load.reused_tokens),
-    ("preemptions", "Requests sent back to the queue for want of context", |(load, _)| load.preemptions),
-    ("drafted_tokens", "Tokens that speculation guessed", |(load, _)| load.drafts.drafted),
-    ("accepted_tokens", "Those of them that were right", |(load, _)| load.drafts.accepted),
-    ("disk_read_bytes", "Weights read from disk", |(_, tally)| tally.disk_bytes),
+const TOTALS: [Reading<(SchedulerStats, PagerStats)>; 7] = [
+    ("batches", "Forward passes", |(scheduler, _)| scheduler.batches),
+    ("computed_tokens", "Tokens in those passes", |(scheduler, _)| scheduler.computed_tokens),
+    ("reused_tokens", "Tokens of prompts that were not computed again", |(scheduler, _)| {
+        scheduler.cached_tokens
+    }),
+    ("preemptions", "Requests sent back to the queue for want of context", |(scheduler, _)| {
+        scheduler.preemptions
+    }),
+    ("drafted_tokens", "Tokens that speculation drafted", |(scheduler, _)| scheduler.drafts.drafted),
+    ("accepted_tokens", "Drafted tokens that were accepted", |(scheduler, _)| scheduler.drafts.accepted),
+    ("disk_read_bytes", "Weights read from disk", |(_, pager)| pager.disk_bytes),
 ];
 
 pub struct Metrics {
@@ -44,11 +50,11 @@ pub struct Metrics {
     pub first_token_seconds: Histogram,
     pub token_seconds: Histogram,
     pub request_seconds: Histogram,
-    responses: By<Counter>,
-    tier_bytes: By<Gauge>,
-    tier_experts: By<Gauge>,
-    tier_hits: By<Counter>,
-    tier_moves: By<Counter>,
+    responses: Labelled<Counter>,
+    tier_bytes: Labelled<Gauge>,
+    tier_experts: Labelled<Gauge>,
+    tier_hits: Labelled<Counter>,
+    tier_moves: Labelled<Counter>,
     gauges: [Gauge; GAUGES.len()],
     totals: [Counter; TOTALS.len()],
     registry: Registry,
@@ -60,7 +66,7 @@ fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &
     metric
 }
 
-/// From a millisecond to over an hour.
+/// Registers a histogram whose buckets reach from a millisecond to over an hour.
 fn latency(registry: &mut Registry, name: &str, help: &str) -> Histogram {
     let histogram = Histogram::new(exponential_buckets(0.001, 2.0, 23));
     registry.register(name, help, histogram.clone());
@@ -68,11 +74,11 @@ fn latency(registry: &mut Registry, name: &str, help: &str) -> Histogram {
 }
 
 /// The uses that a tier served, and the experts that moved to it.
-fn hits_and_moves(tally: &Tally, tier: u8) -> [u64; 2] {
+fn hits_and_moves(pager: &PagerStats, tier: u8) -> [u64; 2] {
     match tier {
-        ExpertMap::DISK => [tally.uses - tally.hits, 0],
-        ExpertMap::RAM => [tally.hits.saturating_sub(tally.vram.uses.iter().sum()), tally.reads],
-        _ => [tally.vram.uses, tally.vram.promotions]
+        ExpertMap::DISK => [pager.uses - pager.hits, 0],
+        ExpertMap::RAM => [pager.hits.saturating_sub(pager.vram.uses.iter().sum()), pager.reads],
+        _ => [pager.vram.uses, pager.vram.promotions]
             .map(|cards| cards[usize::from(tier - ExpertMap::FIRST_CARD)]),
     }
 }
@@ -108,23 +114,25 @@ impl Metrics {
         self.responses.get_or_create(&[("status", status.as_str().into())]).inc();
     }
 
-    /// Adds what has happened since `before`, so that the counters outlast a sleep.
-    pub fn advance(&self, before: &Status, load: &Load, tally: &Tally) {
+    /// Adds what has happened since `before` to the counters. The engine's own totals restart after each sleep.
+    pub fn advance(&self, before: &Status, scheduler: &SchedulerStats, pager: &PagerStats) {
         for (counter, (_, _, read)) in self.totals.iter().zip(TOTALS) {
-            counter.inc_by(read(&(*load, *tally)).saturating_sub(read(&(before.load, before.tally))));
+            counter
+                .inc_by(read(&(*scheduler, *pager)).saturating_sub(read(&(before.scheduler, before.pager))));
         }
         for (tier, name) in (0..).zip(&before.experts.tier_names) {
-            let (now, then) = (hits_and_moves(tally, tier), hits_and_moves(&before.tally, tier));
-            for (index, family) in [&self.tier_hits, &self.tier_moves].into_iter().enumerate() {
-                family
-                    .get_or_create(&[("tier", name.clone())])
-                    .inc_by(now[index].saturating_sub(then[index]));
-            }
+            let label = [("tier", name.clone())];
+            let [hits, moves] = hits_and_moves(pager, tier);
+            let [hits_before, moves_before] = hits_and_moves(&before.pager, tier);
+            self.tier_hits.get_or_create(&label).inc_by(hits.saturating_sub(hits_before));
+            self.tier_moves.get_or_create(&label).inc_by(moves.saturating_sub(moves_before));
         }
     }
 
     pub fn text(&self, status: &Status) -> String {
-        self.gauges.iter().zip(GAUGES).for_each(|(gauge, (_, _, read))| _ = gauge.set(read(status) as i64));
+        for (gauge, (_, _, read)) in self.gauges.iter().zip(GAUGES) {
+            gauge.set(read(status) as i64);
+        }
         for (name, experts, bytes) in status.experts.totals() {
             let label = [("tier", name.into())];
             self.tier_experts.get_or_create(&label).set(experts as i64);

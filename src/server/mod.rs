@@ -1,41 +1,36 @@
-//! The HTTP server: one thread for all connections, two that prepare prompts, and one that leads inference.
+//! The HTTP server. It has one thread for all connections, two that prepare requests, and one that leads inference.
 //!
-//! A request passes the [`guard`], is read within the [`limits`], and is translated from its API into a
-//! [`question`]. The [`worker`] runs it as a [`job`], whose updates become an [`answer`] in the same API.
+//! A request passes the [`guard`], is read within the [`limits`], and is translated by its [`api`] into the session's
+//! request. The [`worker`] gives that to the session, whose events come back as [`updates`] and become the [`answer`].
 
 mod answer;
-mod anthropic;
+mod api;
 mod failure;
-mod fields;
 mod guard;
-mod job;
 mod limits;
 mod listen;
 mod metrics;
-mod openai;
-mod question;
 mod routes;
+mod updates;
 mod worker;
 
 use std::net::TcpListener;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use crossbeam_channel::Sender;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
-use crate::engine::reply::Replier;
-use crate::engine::sampling::Sampling;
 use crate::engine::{Engine, Meter};
-use crate::error::{IoContext, Result};
+use crate::error::{Error, IoContext, Result};
+use crate::session::{GRAMMAR_BYTES_PER_TOKEN, Preprocessor, RequestOptions};
 use crate::settings::Serving;
-use crate::text::{ChatTemplate, Tokenizer};
 use limits::Pools;
 use metrics::Metrics;
 use worker::{Command, Status};
 
-/// The tables of one running request's sampler, for each token of the vocabulary.
-const SAMPLER_BYTES_PER_WORD: u64 = 32;
+/// The memory of one running request's sampler, for each token of the vocabulary.
+const SAMPLER_BYTES_PER_TOKEN: u64 = 32;
 
 pub struct Config {
     /// What the routes call the model.
@@ -47,14 +42,19 @@ pub struct Config {
     pub origins: Vec<String>,
     pub ping_interval: Duration,
     pub sleep_after: Duration,
-    pub defaults: Defaults,
+    /// The options of a request that gives none.
+    pub defaults: RequestOptions,
+    /// Gives an error's message with the remedy for whoever started the server, such as a flag to add.
+    pub explain: fn(&Error) -> String,
 }
 
 #[derive(Clone, Copy)]
 pub struct Capacity {
-    /// The requests that run at once, and those that may wait.
+    /// How many requests run at once.
     pub sequences: usize,
+    /// How many more may wait.
     pub queue: usize,
+    /// The size of the prompt cache, if the plan is not to choose it.
     pub cache_bytes: Option<u64>,
 }
 
@@ -63,37 +63,23 @@ impl Capacity {
         self.sequences + self.queue
     }
 
-    /// What the plan has to count.
+    /// The memory that the plan has to count for the server.
     pub fn serving(self) -> Serving {
         Serving {
             sequences: self.sequences,
             cache_bytes: self.cache_bytes,
             own_bytes: limits::own_bytes(self.requests()),
-            own_bytes_per_word: Replier::BYTES_PER_WORD + self.sequences as u64 * SAMPLER_BYTES_PER_WORD,
+            own_bytes_per_word: GRAMMAR_BYTES_PER_TOKEN + self.sequences as u64 * SAMPLER_BYTES_PER_TOKEN,
         }
     }
 }
 
-/// For what a request leaves out.
-pub struct Defaults {
-    pub sampling: Sampling,
-    pub most_tokens: usize,
-    pub ignore_eos: bool,
-    pub reasoning_budget: Option<usize>,
-    pub reasoning_budget_message: String,
-    /// For the chat template.
-    pub variables: Map<String, Value>,
-}
-
-/// Plans, loads and warms, and describes the plan. It is called again after each sleep.
+/// Plans, loads and warms the model, and returns it with its plan as JSON. It is called again after each sleep.
 pub type Loader = Box<dyn Fn(&Meter) -> Result<(Engine, Value)> + Send + Sync>;
 
 struct Server {
     config: Config,
-    tokenizer: Arc<Tokenizer>,
-    template: ChatTemplate,
-    /// Set before the first request is let in.
-    replier: OnceLock<Replier>,
+    preprocessor: Preprocessor,
     pools: Pools,
     metrics: Metrics,
     status: Mutex<Status>,
@@ -110,17 +96,14 @@ impl Server {
 pub fn serve(
     listener: TcpListener,
     config: Config,
-    tokenizer: Tokenizer,
-    template: ChatTemplate,
+    preprocessor: Preprocessor,
     loader: Loader,
 ) -> Result<()> {
     let (commands, inbox) = crossbeam_channel::unbounded();
     let server = Arc::new(Server {
         pools: Pools::new(config.capacity.requests()),
         config,
-        tokenizer: Arc::new(tokenizer),
-        template,
-        replier: OnceLock::new(),
+        preprocessor,
         metrics: Metrics::new(),
         status: Mutex::default(),
         commands,

@@ -9,26 +9,26 @@ use serde_json::Value;
 use tokio::sync::oneshot;
 
 use super::failure::{Failure, Outcome};
-use super::job::{Order, Usage};
+use super::updates::UpdateSender;
 use super::{Loader, Server};
-use crate::engine::batching::{Load, Runner, Scheduler};
-use crate::engine::reply::Replier;
-use crate::engine::{Engine, ExpertMap, Meter, Source};
-use crate::error::{IoContext, Result};
+use crate::engine::batching::SchedulerStats;
+use crate::engine::{ExpertMap, Meter, Source};
+use crate::error::{Error, IoContext, Result};
 use crate::os::{self, Machine};
-use crate::residency::Tally;
+use crate::residency::PagerStats;
+use crate::session::{PreparedRequest, Session, Usage};
 
-/// Between two looks for evicted experts.
+/// How often an idle server checks for experts that the kernel has evicted.
 const IDLE_INTERVAL: Duration = Duration::from_secs(1);
-/// Between two maps of the experts, while batches run.
+/// How often the map of the experts is refreshed while batches run.
 const MAP_INTERVAL: Duration = Duration::from_millis(250);
-/// So that little heat is lost if the process is killed.
+/// How often an idle server saves the profile, so that little is lost if the process is killed.
 const SAVE_INTERVAL: Duration = Duration::from_secs(60);
-/// As much as a main thread has.
+/// The inference thread's stack is as large as a main thread's.
 const STACK_BYTES: usize = 8 << 20;
 
 pub enum Command {
-    Run(Order),
+    Run(Box<PreparedRequest>, UpdateSender),
     Wake(oneshot::Sender<Outcome<()>>),
     Stop,
 }
@@ -36,7 +36,7 @@ pub enum Command {
 #[derive(Clone, Copy, Default, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Phase {
-    /// For the first time.
+    /// The model is being loaded for the first time.
     #[default]
     Loading,
     Ready,
@@ -44,21 +44,21 @@ pub enum Phase {
     Waking,
 }
 
-/// What the routes know of the model. None of them waits for a batch.
+/// What the inference thread publishes for the routes, so that none of them has to wait for a batch.
 #[derive(Clone, Default)]
 pub struct Status {
     pub phase: Phase,
-    /// Of the latest load.
+    /// The progress of the latest load.
     pub meter: Arc<Meter>,
     pub context: usize,
     pub plan: Arc<Value>,
     pub experts: Arc<ExpertMap>,
-    pub load: Load,
-    pub tally: Tally,
+    pub scheduler: SchedulerStats,
+    pub pager: PagerStats,
     pub last_usage: Option<Usage>,
 }
 
-/// The receiver gets the worker's result, or is closed if it panics.
+/// Starts the worker. The receiver gets its result when it ends, or is closed if it panics.
 pub fn start(
     server: Arc<Server>,
     inbox: Receiver<Command>,
@@ -66,7 +66,8 @@ pub fn start(
 ) -> Result<oneshot::Receiver<Result<()>>> {
     let (sender, ended) = oneshot::channel();
     let work = move || _ = sender.send(Worker { server: &server, inbox: &inbox, loader }.run());
-    Builder::new().name("worker".into()).spawn(work).doing(|| "start a thread".into()).map(|_| ended)
+    Builder::new().name("worker".into()).spawn(work).doing(|| "start a thread".into())?;
+    Ok(ended)
 }
 
 struct Worker<'a> {
@@ -75,158 +76,172 @@ struct Worker<'a> {
     loader: Loader,
 }
 
-enum Rest {
-    Sleep(Source),
-    /// The model could not be woken.
-    SleepOn,
-    Stop,
+/// Why the model is no longer loaded.
+enum Unloaded {
+    Idle(Source),
+    FailedToWake,
+    Stopped,
 }
 
 impl Worker<'_> {
     fn run(&self) -> Result<()> {
-        let mut first = None;
+        let mut wake_command = None;
         loop {
-            // A load may pin its thread to one NUMA node, and the next plan has to see them all.
-            let rest = std::thread::scope(|scope| {
-                let thread = Builder::new().name("inference".into()).stack_size(STACK_BYTES);
-                let thread = thread.spawn_scoped(scope, || self.stay_awake(first.take()));
-                thread
-                    .doing(|| "start a thread".into())?
-                    .join()
-                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            // Each load gets a new thread, because a load may pin its thread to one NUMA node and the next plan has
+            // to see them all.
+            let unloaded = std::thread::scope(|scope| {
+                let builder = Builder::new().name("inference".into()).stack_size(STACK_BYTES);
+                let thread = builder.spawn_scoped(scope, || self.load_and_serve(wake_command.take()));
+                let thread = thread.doing(|| "start a thread".into())?;
+                thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
             })?;
             os::return_freed_memory();
-            match rest {
-                Rest::Stop => return Ok(()),
-                Rest::SleepOn => {}
-                Rest::Sleep(source) => {
+            match unloaded {
+                Unloaded::Stopped => return Ok(()),
+                Unloaded::FailedToWake => {}
+                Unloaded::Idle(source) => {
                     tracing::info!("sleeping, until the next request");
-                    self.leave_in_page_cache(&source);
+                    self.read_into_page_cache(&source);
                 }
             }
             match self.inbox.recv() {
                 Ok(Command::Stop) | Err(_) => return Ok(()),
-                Ok(command) => first = Some(command),
+                Ok(command) => wake_command = Some(command),
             }
         }
     }
 
-    /// `first` is what woke the model, unless this is its first load.
-    fn stay_awake(&self, first: Option<Command>) -> Result<Rest> {
-        let (server, meter) = (self.server, Arc::new(Meter::default()));
+    /// `wake_command` is the command that ended a sleep. The first load has none.
+    fn load_and_serve(&self, wake_command: Option<Command>) -> Result<Unloaded> {
+        let meter = Arc::new(Meter::default());
         {
-            let mut status = server.status();
-            status.phase = if first.is_some() { Phase::Waking } else { Phase::Loading };
+            let mut status = self.server.status();
+            status.phase = if wake_command.is_some() { Phase::Waking } else { Phase::Loading };
             status.meter = Arc::clone(&meter);
         }
-        let (mut engine, plan) = match (self.loader)(&meter) {
+        let (engine, plan) = match (self.loader)(&meter) {
             Ok(loaded) => loaded,
-            Err(error) if first.is_none() => return Err(error),
-            Err(error) => return Ok(self.fail_to_wake(first, format!("the model cannot wake: {error}"))),
+            Err(error) => match wake_command {
+                Some(command) => return Ok(self.fail_to_wake(command, &error)),
+                None => return Err(error),
+            },
         };
-        if server.replier.get().is_none() {
-            let replier =
-                Replier::new(Arc::clone(&server.tokenizer), server.template.source(), engine.vocabulary())?;
-            _ = server.replier.set(replier);
-        }
-        let scheduler = Scheduler::new(engine.limits());
-        self.publish(&engine, &scheduler, true);
+        let mut session = Session::new(engine);
+        self.publish(&session, true);
         {
-            let mut status = server.status();
-            (status.phase, status.context, status.plan) =
-                (Phase::Ready, engine.limits().context, plan.into());
+            let mut status = self.server.status();
+            status.phase = Phase::Ready;
+            status.context = session.context();
+            status.plan = plan.into();
         }
         tracing::info!("ready");
 
-        let rest = self.serve(&mut engine, scheduler, first);
-        engine.save_profile();
-        let mut status = server.status();
+        let unloaded = self.serve(&mut session, wake_command);
+        session.engine().save_profile();
+        let mut status = self.server.status();
+        status.phase = Phase::Sleeping;
         status.experts = Arc::new(status.experts.on_disk());
-        // The totals of the next engine start from nothing.
-        (status.phase, status.load, status.tally) = (Phase::Sleeping, Load::default(), Tally::default());
-        rest
+        // The next session's totals start from zero.
+        status.scheduler = SchedulerStats::default();
+        status.pager = PagerStats::default();
+        unloaded
     }
 
-    /// Those who came meanwhile get the same answer, so that each does not wait for a plan of its own.
-    fn fail_to_wake(&self, first: Option<Command>, message: String) -> Rest {
+    /// Refuses the command that should have woken the model. Those that arrived meanwhile get the same error, so that
+    /// each does not wait for a plan of its own to fail.
+    fn fail_to_wake(&self, wake_command: Command, error: &Error) -> Unloaded {
+        let message = format!("the model cannot wake: {}", self.server.explain(error));
         tracing::warn!("{message}");
         self.server.status().phase = Phase::Sleeping;
         let failure = Failure::unavailable(message);
-        for command in first.into_iter().chain(self.inbox.try_iter()) {
+        for command in std::iter::once(wake_command).chain(self.inbox.try_iter()) {
             match command {
-                Command::Run(order) => order.refuse(failure.clone()),
+                Command::Run(_, updates) => updates.fail(failure.clone()),
                 Command::Wake(waiter) => _ = waiter.send(Err(failure.clone())),
-                Command::Stop => return Rest::Stop,
+                Command::Stop => return Unloaded::Stopped,
             }
         }
-        Rest::SleepOn
+        Unloaded::FailedToWake
     }
 
-    /// A batch that fails ends the server: a card that is lost, or a file that has changed, does not mend itself.
-    fn serve(
-        &self,
-        engine: &mut Engine,
-        mut scheduler: Scheduler,
-        mut next: Option<Command>,
-    ) -> Result<Rest> {
-        let [mut last_work, mut last_map, mut last_save] = [Instant::now(); 3];
-        let (mut round, mut has_new_heat, sleep_after) = (0, false, self.server.config.sleep_after);
+    /// Runs requests until the server is told to stop or has been idle for long enough to sleep. A failed batch ends
+    /// the server, because its causes, such as a lost GPU or a changed file, do not go away.
+    fn serve(&self, session: &mut Session, mut next_command: Option<Command>) -> Result<Unloaded> {
+        let sleep_after = self.server.config.sleep_after;
+        let mut last_work = Instant::now();
+        let mut last_map = Instant::now();
+        let mut last_save = Instant::now();
+        let mut has_unsaved_heat = false;
+        let mut idle_round = 0;
         loop {
-            for command in next.take().into_iter().chain(self.inbox.try_iter()) {
+            for command in next_command.take().into_iter().chain(self.inbox.try_iter()) {
                 last_work = Instant::now();
                 match command {
-                    Command::Run(order) => {
-                        order
-                            .into_request(engine.limits().context)
-                            .into_iter()
-                            .for_each(|it| scheduler.submit(it));
-                    }
+                    Command::Run(request, updates) => session.submit(*request, Box::new(updates)),
                     Command::Wake(waiter) => _ = waiter.send(Ok(())),
-                    Command::Stop => return Ok(Rest::Stop),
+                    Command::Stop => return Ok(Unloaded::Stopped),
                 }
             }
-            if !scheduler.is_idle() {
-                self.publish(engine, &scheduler, false);
-                scheduler.step(engine)?;
-                (last_work, has_new_heat) = (Instant::now(), true);
-                let wants_map = scheduler.is_idle() || last_map.elapsed() >= MAP_INTERVAL;
-                last_map = if wants_map { last_work } else { last_map };
-                self.publish(engine, &scheduler, wants_map);
+            if !session.is_idle() {
+                self.publish(session, false);
+                session.step()?;
+                last_work = Instant::now();
+                has_unsaved_heat = true;
+                let is_map_due = session.is_idle() || last_map.elapsed() >= MAP_INTERVAL;
+                if is_map_due {
+                    last_map = last_work;
+                }
+                self.publish(session, is_map_due);
                 continue;
             }
 
-            next = self.inbox.recv_timeout(IDLE_INTERVAL.min(sleep_after)).ok();
-            if next.is_some() {
+            next_command = self.inbox.recv_timeout(IDLE_INTERVAL.min(sleep_after)).ok();
+            if next_command.is_some() {
                 continue;
-            } else if last_work.elapsed() >= sleep_after {
-                return Ok(Rest::Sleep(engine.source().clone()));
             }
-            if has_new_heat && last_save.elapsed() >= SAVE_INTERVAL {
-                engine.save_profile();
-                (last_save, has_new_heat) = (Instant::now(), false);
+            if last_work.elapsed() >= sleep_after {
+                return Ok(Unloaded::Idle(session.engine().source().clone()));
             }
-            round += 1;
-            if let count @ 1.. = engine.keep_warm(round)? {
-                tracing::info!("warmed {count} evicted experts again");
-                self.server.metrics.rewarmed_experts.inc_by(count as u64);
-                self.publish(engine, &scheduler, true);
+            if has_unsaved_heat && last_save.elapsed() >= SAVE_INTERVAL {
+                session.engine().save_profile();
+                last_save = Instant::now();
+                has_unsaved_heat = false;
+            }
+            idle_round += 1;
+            let rewarmed = session.keep_warm(idle_round)?;
+            if rewarmed > 0 {
+                tracing::info!("warmed {rewarmed} evicted experts again");
+                self.server.metrics.rewarmed_experts.inc_by(rewarmed as u64);
+                self.publish(session, true);
             }
         }
     }
 
-    fn publish(&self, engine: &Engine, scheduler: &Scheduler, with_map: bool) {
-        let (load, tally, map) = (scheduler.load(), engine.tally(), with_map.then(|| engine.expert_map()));
+    /// Updates the status and the metrics. The map of the experts takes longer to make, so it is optional.
+    fn publish(&self, session: &Session, with_map: bool) {
+        let scheduler = session.stats();
+        let pager = session.engine().pager_stats();
+        let map = with_map.then(|| session.engine().expert_map());
         let mut status = self.server.status();
-        map.into_iter().for_each(|map| status.experts = Arc::new(map));
-        self.server.metrics.advance(&status, &load, &tally);
-        (status.load, status.tally) = (load, tally);
+        if let Some(map) = map {
+            status.experts = Arc::new(map);
+        }
+        self.server.metrics.advance(&status, &scheduler, &pager);
+        status.scheduler = scheduler;
+        status.pager = pager;
     }
 
-    /// What was in an arena or on a card is read again now, if it fits, and not when a request is waiting.
-    fn leave_in_page_cache(&self, Source { files, .. }: &Source) {
-        if files.total_bytes() <= Machine::detect().memory.available_bytes {
-            let tensors = files.gguf.tensors().iter().take_while(|_| self.inbox.is_empty());
-            tensors.for_each(|tensor| files.read_ahead(tensor.extent));
+    /// Reads the model into the page cache if it fits, until a command arrives. Weights that were in an arena or on a
+    /// GPU are then not read from disk while a request waits.
+    fn read_into_page_cache(&self, Source { files, .. }: &Source) {
+        if files.total_bytes() > Machine::detect().memory.available_bytes {
+            return;
+        }
+        for tensor in files.gguf.tensors() {
+            if !self.inbox.is_empty() {
+                return;
+            }
+            files.read_ahead(tensor.extent);
         }
     }
 }

@@ -1,1 +1,119 @@
-//! From messages to events.
+//! From messages and options to a stream of events. The library, `run`, `serve` and `bench` all go through here.
+//!
+//! A [`Request`] takes these steps:
+//!
+//! 1. The [`Preprocessor`] renders the chat template, tokenizes, and compiles any grammar. That needs no weights, so it
+//!    can happen on any thread, and before the model is loaded. The result is a [`PreparedRequest`].
+//! 2. [`Session::submit`] gives it to the engine's scheduler, and each [`Session::step`] computes one batch.
+//! 3. For each row of logits, the request's [`reply`] samples a token and parses the text into [`Event`]s.
+//! 4. The events go to a [`Listener`]. The server has its own; a caller that waits for one answer uses a [`Stream`].
+
+mod active;
+mod preprocess;
+mod reply;
+mod request;
+mod stream;
+mod timing;
+
+pub use active::{End, Listener, Usage};
+pub use preprocess::Preprocessor;
+pub use reply::{Event, FinishReason, GRAMMAR_BYTES_PER_TOKEN, Logprob, ParsedReply, ToolCall, random_id};
+pub use request::{PreparedRequest, Prompt, Request, RequestOptions, ToolChoice};
+pub use stream::{Generation, Stream};
+
+use crate::engine::batching::{self, Runner, Scheduler, SchedulerStats};
+use crate::engine::{Engine, Meter, Reach, WarmupReport, check_prompt_length};
+use crate::error::Result;
+use active::ActiveRequest;
+
+/// A chat template may rewrite the start of the assistant's turn once that turn is history. The next prompt then
+/// diverges from this one within so many tokens of its end, so that is where a checkpoint goes.
+const REWRITTEN_TOKENS: usize = 8;
+
+/// A loaded model, with the requests that it is working on and the prompts that it has computed.
+pub struct Session {
+    engine: Engine,
+    scheduler: Scheduler,
+    /// If the engine records a trace: the tokens of the last answered request, whose routing the trace holds.
+    traced_tokens: Vec<u32>,
+}
+
+impl Session {
+    pub fn new(engine: Engine) -> Self {
+        Self { scheduler: Scheduler::new(engine.limits()), engine, traced_tokens: Vec::new() }
+    }
+
+    pub fn engine(&self) -> &Engine {
+        &self.engine
+    }
+
+    pub fn into_engine(self) -> Engine {
+        self.engine
+    }
+
+    /// The most tokens in a prompt and its answer together.
+    pub fn context(&self) -> usize {
+        self.engine.limits().context
+    }
+
+    /// Warms the experts. That overwrites the KV cache, so all requests and cached prompts are dropped.
+    pub fn warm(&mut self, reach: Reach, meter: &Meter) -> Result<WarmupReport> {
+        self.reset();
+        self.engine.warm(reach, meter)
+    }
+
+    /// Reads back warmed experts that the kernel has evicted, and returns their number. See [`Engine::keep_warm`].
+    pub fn keep_warm(&mut self, round: usize) -> Result<usize> {
+        self.engine.keep_warm(round)
+    }
+
+    fn reset(&mut self) {
+        self.scheduler = Scheduler::new(self.engine.limits());
+    }
+
+    /// Queues a request. Its events and its end go to `listener`, during later calls of [`step`](Self::step).
+    pub fn submit(&mut self, prepared: PreparedRequest, listener: Box<dyn Listener>) {
+        let PreparedRequest { tokens, message_starts, reply } = prepared;
+        // The request may have been prepared for an earlier load of the model, which had a longer context.
+        if let Err(error) = check_prompt_length(tokens.len(), self.context()) {
+            return listener.end(End::Refused(error));
+        }
+        // With room for only one checkpoint, each earlier one would be replaced by the last before it is of any use.
+        let mut checkpoints = if self.scheduler.holds_checkpoints(2) { message_starts } else { Vec::new() };
+        checkpoints.push(tokens.len().saturating_sub(REWRITTEN_TOKENS));
+        // A trace must have the routing of every token, so only tokens that are already in it can be skipped.
+        let max_cached_tokens = match self.engine.trace() {
+            Some(_) => batching::shared_length(&std::mem::take(&mut self.traced_tokens), &tokens),
+            None => usize::MAX,
+        };
+
+        let is_seeded = reply.is_seeded();
+        let client = Box::new(ActiveRequest::new(reply, tokens.len(), listener));
+        let mut request = batching::Request::new(tokens, client);
+        request.checkpoints = checkpoints;
+        request.max_cached_tokens = max_cached_tokens;
+        request.is_seeded = is_seeded;
+        self.schedule(request);
+    }
+
+    fn schedule(&mut self, request: batching::Request) {
+        // Such an engine has one sequence, and needs its pages in order, as only a new scheduler hands them out.
+        if !self.engine.reuses_prompts() {
+            self.reset();
+        }
+        self.scheduler.submit(request);
+    }
+
+    /// Computes one batch, if there is any work. If that fails, every request is ended.
+    pub fn step(&mut self) -> Result<()> {
+        self.scheduler.step(&mut self.engine)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.scheduler.is_idle()
+    }
+
+    pub fn stats(&self) -> SchedulerStats {
+        self.scheduler.stats()
+    }
+}

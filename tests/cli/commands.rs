@@ -2,12 +2,11 @@
 
 use serde_json::{Value, json};
 
+use crate::library::reciting::reciting_model;
 use crate::support::machine::{MADE_UP, Machine};
 use crate::support::model::Model;
-use crate::support::sandbox::{Sandbox, npy_parts};
+use crate::support::sandbox::{Sandbox, VOCABULARY, npy_parts};
 use crate::support::{assert_mentions, between, number};
-
-const VOCABULARY: usize = 320;
 
 fn ids(list: &Value) -> Vec<u32> {
     serde_json::from_value(list.clone()).unwrap()
@@ -24,12 +23,14 @@ fn logit_rows(sandbox: &Sandbox, tokens: &[u32], flags: &str) -> Vec<Vec<f64>> {
 fn run_reports_the_likeliest_tokens_and_its_speeds() {
     let sandbox = Sandbox::new(&Model::small());
     let answer = sandbox.generate("-ub 1").json();
-    let (prompt, tokens) = (ids(&sandbox.on_model("tokenize -p hello").json()), ids(&answer["tokens"]));
+    let prompt = ids(&sandbox.on_model("tokenize -p hello").json());
+    let tokens = ids(&answer["tokens"]);
     assert_eq!((&answer["prompt_tokens"], tokens.len()), (&prompt.len().into(), 24));
     let rows = logit_rows(&sandbox, &[&prompt[..], &tokens].concat(), "-ub 1");
+    assert_eq!(rows.len(), prompt.len() + tokens.len());
     for (row, &token) in rows[prompt.len() - 1..].iter().zip(&tokens) {
         // The first three end a text, and `--ignore-eos` bans them.
-        assert!(row[3..].iter().all(|&logit| logit <= row[token as usize]));
+        assert!(token >= 3 && row[3..].iter().all(|&logit| logit <= row[token as usize]));
     }
     for key in ["first_token_seconds", "prefill_per_second", "decode_per_second"] {
         assert!(number(&answer[key]) > 0.0, "{answer}");
@@ -59,8 +60,85 @@ fn a_chat_over_a_pipe_remembers_until_it_is_cleared() {
     let answers: Vec<Value> = output.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     let [first, second, afresh] = &answers[..] else { panic!("{}", output.stdout) };
     assert!(number(&second["prompt_tokens"]) > 2.0 * number(&first["prompt_tokens"]));
-    assert_eq!([&first["tokens"], &first["prompt_tokens"]], [&afresh["tokens"], &afresh["prompt_tokens"]]);
+    assert_eq!(ids(&first["tokens"]), ids(&afresh["tokens"]));
+    assert_eq!(first["prompt_tokens"], afresh["prompt_tokens"]);
     output.warning("ChatML");
+}
+
+#[test]
+fn run_keeps_reasoning_apart_from_the_answer() {
+    let sandbox = Sandbox::new(&reciting_model(&[b"<think>", b"Hm", b"</think>", b"Gr\xC3", b"\xBCn"]));
+    let answer = sandbox.on_model("run -p hello --temp 0 --json").json();
+    assert_eq!(json!([answer["reasoning"], answer["content"]]), json!(["Hm", "Grün"]));
+    assert_eq!(answer["tokens"].as_array().unwrap().len(), 5);
+    let shown = sandbox.on_model("run -p hello --temp 0").succeeds();
+    assert!(shown.stdout == "Grün\n" && shown.stderr.contains("Hm"));
+
+    sandbox.write(
+        "template",
+        "{% for turn in messages %}{{ turn.reasoning_content or '' }}{% endfor %}<|user|>",
+    );
+    let chat =
+        sandbox.on_model("run --temp 0 --json --chat-template-file template").stdin("a\nb\n").succeeds();
+    let count = |line| number(&serde_json::from_str::<Value>(line).unwrap()["prompt_tokens"]);
+    let counts: Vec<_> = chat.stdout.lines().map(count).collect();
+    assert_eq!(counts[1], counts[0] + "Hm".len() as f64);
+}
+
+#[test]
+fn run_takes_the_servers_reasoning_flags() {
+    let sandbox = Sandbox::new(&reciting_model(&[b"a", b"b", b"c", b"</think>", b"d"]));
+    let answer = |flags: &str| sandbox.on_model(&format!("run -p hello --temp 0 --json {flags}")).json();
+    let parts = |flags: &str| {
+        let answer = answer(flags);
+        json!([answer["reasoning"], answer["content"]])
+    };
+    assert_eq!(parts("--reasoning on"), json!(["abc", "d"]));
+    assert_eq!(parts(r#"--chat-template-kwargs {"enable_thinking":true}"#), json!(["abc", "d"]));
+    assert_eq!(parts("--reasoning off -n 3"), json!(["", "abc"]));
+    assert_eq!(parts("--reasoning on --reasoning-budget 2 --reasoning-budget-message !")[0], "ab!");
+
+    // Each byte of this template's output is one token.
+    sandbox.write("template", "x{{ reasoning_effort }}{% if preserve_thinking %}kept{% endif %}");
+    let prompt_tokens = |flags: &str| {
+        number(&answer(&format!("-n 1 --chat-template-file template {flags}"))["prompt_tokens"])
+    };
+    let plain = prompt_tokens("");
+    assert_eq!(prompt_tokens("--reasoning-effort low"), plain + 3.0);
+    assert_eq!(prompt_tokens("--reasoning-preserve"), plain + 4.0);
+    assert_mentions(&sandbox.generate("--reasoning on").exits_with(2).stderr, &["--raw", "--reasoning"]);
+}
+
+#[test]
+fn run_keeps_to_a_json_schema() {
+    let sandbox = Sandbox::new(&Model::small());
+    let schema = json!({ "type": "array", "items": { "enum": ["yes", "no"] }, "minItems": 2, "maxItems": 2 });
+    sandbox.write("schema.json", schema.to_string());
+    for flags in
+        [format!("-j {schema}"), "-jf schema.json".into(), "--json-schema-file schema.json --raw".into()]
+    {
+        let output = sandbox.on_model(&format!("run -p hello -s 1 {flags}")).succeeds();
+        let words: [String; 2] = serde_json::from_str(&output.stdout).unwrap();
+        assert!(words.iter().all(|word| word == "yes" || word == "no"), "{words:?}");
+    }
+
+    // A schema that cannot be enforced is refused before the model is loaded.
+    let refused = sandbox.generate(r#"-j {"type":"thing"}"#).exits_with(1).stderr;
+    assert!(refused.contains("thing") && !refused.contains("loaded in"), "{refused}");
+    assert_mentions(&sandbox.generate("-j {").exits_with(2).stderr, &["--json-schema"]);
+    sandbox.write("schema.json", "{");
+    sandbox.generate("-jf schema.json").fails(&["schema.json is not JSON"]);
+}
+
+#[test]
+fn the_trace_of_a_chat_has_all_of_its_last_prompt() {
+    let sandbox = Sandbox::new(&Model::small());
+    let trace = |turns: &str| {
+        sandbox.on_model("run -n 4 --temp 0 --ignore-eos -ub 1 --trace trace.npy").stdin(turns).succeeds();
+        sandbox.read("trace.npy")
+    };
+    // The third prompt is still in the prompt cache, but the second has replaced its routing in the trace.
+    assert!(trace("one\n/clear\ntwo\n/clear\none\n") == trace("one\n"));
 }
 
 #[test]
@@ -68,7 +146,8 @@ fn a_trace_holds_every_choice_and_replays() {
     let sandbox = Sandbox::new(&Model::small());
     let answer = sandbox.generate("--trace trace.npy").json();
     // The last token is sampled, and never fed.
-    let (fed, file) = (number(&answer["prompt_tokens"]) as usize + 23, sandbox.read("trace.npy"));
+    let fed = number(&answer["prompt_tokens"]) as usize + 23;
+    let file = sandbox.read("trace.npy");
     let (header, data) = npy_parts(&file);
     assert_mentions(header, &["'<u2'", &format!("({fed}, 3, 3)")]);
     assert_eq!(data.len(), fed * 3 * 3 * 2);
@@ -83,7 +162,7 @@ fn a_trace_holds_every_choice_and_replays() {
         let [ours, lru, best] = ["preheat", "lru", "belady"].map(|policy| number(&row[policy]["hit_rate"]));
         assert!(0.0 <= ours.min(lru) && ours.max(lru) <= best && best < 1.0, "{row}");
     }
-    let [least, most] = [&rows[0], &rows[rows.len() - 1]];
+    let [least, .., most] = &rows[..] else { panic!("{table}") };
     assert_eq!(most["expert_bytes"], Model::small().expert_bytes());
     assert!(number(&least["preheat"]["tokens_per_second"]) < number(&most["preheat"]["tokens_per_second"]));
     assert_mentions(&sandbox.preheat("replay trace.npy").succeeds().stdout, &["Belady", "With the disk at"]);
@@ -106,16 +185,30 @@ fn bench_has_a_row_for_each_test() {
 }
 
 #[test]
+fn bench_goes_back_to_a_depth_on_a_recurrent_model() {
+    let sandbox = Sandbox::new(&Model::recorded("qwen35moe"));
+    let report = sandbox.on_model("bench -p 20 -n 4 -d 130,5 -r 3 -o json").json();
+    let rows = report.as_array().unwrap();
+    assert_eq!(rows.len(), 4);
+    for row in rows {
+        assert_eq!(row["samples_ts"].as_array().unwrap().len(), 3);
+        assert!(number(&row["avg_ts"]) > 0.0, "{row}");
+    }
+    sandbox.on_model("bench -p 20 -n 0 -d 50 -c 64").fails(&["70 tokens", "-c"]);
+}
+
+#[test]
 fn perplexity_scores_the_second_half_of_each_chunk() {
     let sandbox = Sandbox::new(&Model::small());
     sandbox.write("text.txt", "Heat flows from the warm side to the cold side. ".repeat(4));
-    let mut surprises = Vec::new();
+    let mut losses = Vec::new();
     for chunk in ids(&sandbox.on_model("tokenize -f text.txt").json()).chunks(32).take(2) {
         for (row, &next) in logit_rows(&sandbox, chunk, "")[16..].iter().zip(&chunk[17..]) {
-            surprises.push(row.iter().map(|logit| logit.exp()).sum::<f64>().ln() - row[next as usize]);
+            losses.push(row.iter().map(|logit| logit.exp()).sum::<f64>().ln() - row[next as usize]);
         }
     }
-    let expected = (surprises.iter().sum::<f64>() / surprises.len() as f64).exp();
+    assert_eq!(losses.len(), 30);
+    let expected = (losses.iter().sum::<f64>() / losses.len() as f64).exp();
     let report = sandbox.on_model("perplexity -f text.txt -c 32 --chunks 2 --json").json();
     assert!((number(&report["perplexity"]) / expected - 1.0).abs() < 1e-3, "{report}, not {expected}");
     sandbox.on_model("perplexity -f text.txt").fails(&["text.txt", "needs 512", "-c"]);
@@ -167,6 +260,7 @@ fn a_wrong_flag_exits_with_2_and_is_named() {
 fn wrong_input_exits_with_1_and_names_the_remedy() {
     let sandbox = Sandbox::new(&Model::small());
     sandbox.generate("-c 2").fails(&["the context holds 2", "-c"]);
+    sandbox.generate("--top-p 2").fails(&["is 2 but must be from 0 to 1", "--top-p"]);
     sandbox.write("blank.txt", " \r\n");
     sandbox.on_model("run -f blank.txt").fails(&["blank.txt is empty"]);
     sandbox.on_model("run -f absent.txt").fails(&["absent.txt"]);

@@ -7,36 +7,23 @@ use serde_json::Value;
 
 use crate::support::hollow::write_hollow;
 use crate::support::model::{Model, recorded_folder};
-use crate::support::sandbox::{Sandbox, differences, npy_parts, words};
-use crate::support::{assert_mentions, number, project_path};
+use crate::support::sandbox::{Sandbox, VOCABULARY, differences, npy_parts, words};
+use crate::support::{assert_mentions, needs, number, project_path};
 
-/// Every draft that there can be is verified.
+/// Flags with which every possible draft is made, whatever it costs.
 pub const EAGER: &str = "--spec-adapt off --spec-ngram-mod-n-match 2 --spec-ngram-mod-n-max 6";
 pub const FEW_WORDS: [u32; 3] = [40, 41, 42];
 
-/// A model whose heads have logits only for [`FEW_WORDS`], so that a guess is often right.
+/// A model whose heads have logits only for [`FEW_WORDS`], so that a draft is often right.
 pub fn with_few_words(mut model: Model) -> Model {
     let is_head = |name: &str| name == "output.weight" || name.contains("shared_head_head");
     for (spec, bytes) in model.tensors.iter_mut().filter(|(spec, _)| is_head(&spec.name)) {
         let row_bytes = bytes.len() / spec.shape[1] as usize;
         let others = bytes.chunks_mut(row_bytes).zip(0..).filter(|(_, token)| !FEW_WORDS.contains(token));
-        others.for_each(|(row, _)| row.fill(0));
+        for (row, _) in others {
+            row.fill(0);
+        }
     }
-    model
-}
-
-/// The recorded `qwen35moe` as a dense `qwen35`, with each shared expert as its block's network.
-fn dense_qwen() -> Model {
-    let Model { metadata, mut tensors } = Model::recorded("qwen35moe");
-    tensors.retain(|(spec, _)| !spec.name.contains("_exps") && !spec.name.contains("gate_inp"));
-    tensors.iter_mut().for_each(|(spec, _)| spec.name = spec.name.replace("_shexp", ""));
-    let mut model = Model { metadata: Default::default(), tensors };
-    for (key, value) in metadata.iter().filter(|(key, _)| !key.contains("expert")) {
-        model.metadata.set(&key.replace("qwen35moe", "qwen35"), value.clone());
-    }
-    let inner = model.tensor("blk.0.ffn_down.weight").0.shape[0] as u32;
-    model.metadata.set("qwen35.feed_forward_length", inner);
-    model.metadata.set("general.architecture", "qwen35");
     model
 }
 
@@ -49,34 +36,36 @@ fn assert_some_drafts_were_wrong(answer: &Value) {
 #[test]
 fn the_heads_logits_are_those_of_llama_cpp() {
     let read = |path: PathBuf| fs::read(path).unwrap();
-    for entry in fs::read_dir(project_path("tests/data/heads")).unwrap() {
+    let read_json = |path: PathBuf| serde_json::from_slice::<Value>(&read(path)).unwrap();
+    let files: Vec<_> = fs::read_dir(project_path("tests/data/heads")).unwrap().collect();
+    assert_eq!(files.len(), 4);
+    for entry in files {
         let path = entry.unwrap().path();
         let name = path.file_stem().unwrap().to_str().unwrap();
-        let (model, tokens) = match (name.strip_prefix("fixture-"), std::env::var_os("PREHEAT_FIXTURES")) {
-            (None, _) => {
-                let note: Value =
-                    serde_json::from_slice(&read(recorded_folder().join(name).join("reference.json")))
-                        .unwrap();
-                (Model::recorded(name), note["tokens"].clone())
-            }
-            (Some(name), Some(root)) => {
-                let folder = PathBuf::from(root).join(name);
-                (
-                    Model::read(&folder.join("model.gguf")),
-                    serde_json::from_slice(&read(folder.join("tokens.json"))).unwrap(),
-                )
-            }
-            (Some(_), None) => continue,
-        };
-        let (expected, sandbox) = (words(&read(path.clone())), Sandbox::new(&model));
-        sandbox.write_tokens(&serde_json::from_value::<Vec<u32>>(tokens).unwrap()[..expected.len() / 320]);
+        let model;
+        let tokens;
+        if let Some(fixture) = name.strip_prefix("fixture-") {
+            let Some(root) = needs::fixtures_folder() else { continue };
+            model = Model::read(&root.join(fixture).join("model.gguf"));
+            tokens = read_json(root.join(fixture).join("tokens.json"));
+        } else {
+            model = Model::recorded(name);
+            tokens = read_json(recorded_folder().join(name).join("reference.json"))["tokens"].take();
+        }
+        let expected = words(&read(path.clone()));
+        let sandbox = Sandbox::new(&model);
+        sandbox.write_tokens(
+            &serde_json::from_value::<Vec<u32>>(tokens).unwrap()[..expected.len() / VOCABULARY],
+        );
         let check = |sandbox: &Sandbox, flags: &str| {
             let errors = differences(&sandbox.logits(&format!("--mtp -ub 3 {flags}")), &expected);
             assert!(errors.iter().all(|&error| error < 0.02), "{name} {flags}: {errors:?}");
         };
         check(&sandbox, "");
         check(&sandbox, &format!("--expert-ram {}", model.expert_bytes() / 4));
-        sandbox.with_fake_cards("64M,32M").inspect(|sandbox| check(sandbox, "-ts 1,1"));
+        if let Some(sandbox) = sandbox.with_fake_cards("64M,32M") {
+            check(&sandbox, "-ts 1,1");
+        }
     }
 }
 
@@ -103,8 +92,8 @@ fn the_text_is_the_same_with_drafts_greedy_or_sampled() {
 }
 
 #[test]
-fn the_head_guesses_after_a_wrong_draft_as_if_there_had_been_none() {
-    for model in [dense_qwen(), Model::recorded("glm4moe")] {
+fn the_head_drafts_after_a_wrong_draft_as_if_there_had_been_none() {
+    for model in [Model::dense_qwen(), Model::recorded("glm4moe")] {
         let sandbox = Sandbox::new(&with_few_words(model));
         let sampled = "-n 150 --temp 2 --top-k 2 -s 1";
         let answer =
@@ -117,15 +106,20 @@ fn the_head_guesses_after_a_wrong_draft_as_if_there_had_been_none() {
         let tokens = [&prompt[..], &ids(&answer["tokens"])].concat();
         sandbox.write_tokens(&tokens);
         let logits: Vec<_> = sandbox.logits("--mtp").into_iter().map(f32::from_bits).collect();
-        let (mut at, mut counts) = (prompt.len(), [0, 0]);
+        let mut at = prompt.len();
+        let mut drafted = 0;
+        let mut accepted = 0;
         // The last token is not worth a draft.
         while at + 2 < tokens.len() {
-            let row = &logits[at * 320..][..320];
-            let guess = (0..320).reduce(|best, token| if row[token] > row[best] { token } else { best });
-            let accepted = usize::from(guess == Some(tokens[at + 1] as usize));
-            (at, counts) = (at + 1 + accepted, [counts[0] + 1, counts[1] + accepted]);
+            let row = &logits[at * VOCABULARY..][..VOCABULARY];
+            let draft =
+                (0..VOCABULARY).reduce(|best, token| if row[token] > row[best] { token } else { best });
+            let is_accepted = draft == Some(tokens[at + 1] as usize);
+            drafted += 1;
+            accepted += usize::from(is_accepted);
+            at += 1 + usize::from(is_accepted);
         }
-        assert_eq!([&answer["drafted_tokens"], &answer["accepted_tokens"]], counts);
+        assert_eq!([&answer["drafted_tokens"], &answer["accepted_tokens"]], [drafted, accepted]);
     }
 }
 
@@ -138,8 +132,8 @@ fn a_chat_is_the_same_with_drafts_and_says_how_many_were_right() {
         let answers = output.stdout.lines().map(|line| serde_json::from_str(line).unwrap());
         (answers.collect::<Vec<Value>>(), output.stderr)
     };
-    let ((plain, _), (answers, notes)) =
-        (chat(""), chat(&format!("--spec-type draft-mtp,ngram-mod {EAGER}")));
+    let (plain, _) = chat("");
+    let (answers, notes) = chat(&format!("--spec-type draft-mtp,ngram-mod {EAGER}"));
     assert_eq!((plain.len(), answers.len()), (3, 3));
     for (answer, plain) in answers.iter().zip(plain) {
         assert_eq!(answer["tokens"], plain["tokens"]);
@@ -227,8 +221,11 @@ fn a_24_gb_card_holds_qwen_27b_with_its_draft() {
     };
     let draft =
         "--spec-type draft-mtp --spec-draft-n-max 2 --spec-draft-type-k q8_0 --spec-draft-type-v q8_0";
-    let (with, without, aside) = (plan(draft), plan(""), plan(&format!("{draft} -ngld 0")));
-    let (card, layer_bytes) = (&with["gpus"][0], 131_072 * 4 * (256 + 256) / 32 * 34);
+    let with = plan(draft);
+    let without = plan("");
+    let on_cpu = plan(&format!("{draft} -ngld 0"));
+    let card = &with["gpus"][0];
+    let layer_bytes = 131_072 * 4 * (256 + 256) / 32 * 34;
     assert!(with["context"] == 131_072 && with["host"]["layers"].as_array().unwrap().is_empty(), "{with}");
     assert!(number(&card["total_bytes"]) <= number(&card["budget_bytes"]), "{card}");
     assert_eq!(bytes(card, "KV cache"), 16 * layer_bytes);
@@ -236,7 +233,8 @@ fn a_24_gb_card_holds_qwen_27b_with_its_draft() {
     assert_eq!(bytes(card, "dense weights"), bytes(&without["gpus"][0], "dense weights"));
     assert!(bytes(card, "draft weights") > 200 << 20 && !without.to_string().contains("draft"), "{card}");
     assert!(
-        bytes(&aside["host"], "draft weights") > 200 << 20 && bytes(&aside["gpus"][0], "draft weights") == 0
+        bytes(&on_cpu["host"], "draft weights") > 200 << 20
+            && bytes(&on_cpu["gpus"][0], "draft weights") == 0
     );
 }
 

@@ -1,19 +1,17 @@
-//! The measurements of `bench`, each beside the least time that the machine allows for it.
+//! The measurements of `bench`. Each is compared with the time that the machine's peak speeds would allow.
 
-use std::time::Instant;
+use std::time::Duration;
 
 use hdrhistogram::Histogram;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde::Serialize;
 
-use crate::backend::Exchange;
 use crate::backend::cpu::Peaks;
-use crate::engine::Engine;
-use crate::engine::batching::Runner;
+use crate::engine::check_prompt_length;
 use crate::error::Result;
 use crate::ledger::Item;
-use crate::model::Part;
+use crate::session::Session;
 
 const SIGNIFICANT_DIGITS: u8 = 3;
 
@@ -34,7 +32,7 @@ impl Test {
 #[derive(Clone, Copy)]
 pub struct Limits {
     pub peaks: Peaks,
-    /// Measured only if the disk will be read.
+    /// The disk's speed is only measured if the benchmark will read from it.
     pub disk_bytes_per_second: Option<f64>,
 }
 
@@ -50,20 +48,20 @@ pub struct Measurement {
     pub avg_ts: f64,
     pub stddev_ts: f64,
     samples_ts: Vec<f64>,
-    /// Of a token in decode, and otherwise of the whole test.
+    /// The percentiles are of the time of one token in a decode test, and of one whole repetition in any other.
     pub p50_ms: f64,
     p90_ms: f64,
     pub p99_ms: f64,
     pub max_ms: f64,
     pub hit_rate: Option<f64>,
-    /// What bounds the test, that limit's speed, and the least time that it allows over the time taken. With GPUs
-    /// there is none.
+    /// The resource that bounds the test, its peak speed, and the share of that speed which the test reached. With GPUs,
+    /// none of them is known.
     pub limit: Option<&'static str>,
     pub limit_per_second: Option<f64>,
     pub share_of_limit: Option<f64>,
 }
 
-/// What some work cannot do without.
+/// The least that a test has to read and multiply.
 #[derive(Default)]
 struct Work {
     memory_bytes: f64,
@@ -71,70 +69,95 @@ struct Work {
     products: f64,
 }
 
+/// A resource, its peak speed, and the time that some work needs of it at that speed.
+#[derive(Clone, Copy)]
+struct Bottleneck {
+    name: &'static str,
+    per_second: f64,
+    seconds: f64,
+}
+
+impl Limits {
+    /// The resource that the work needs for the longest time, if it needs any.
+    fn bottleneck(self, work: &Work) -> Option<Bottleneck> {
+        let resource = |name, per_second: f64, amount: f64| Bottleneck {
+            name,
+            per_second,
+            seconds: amount / per_second,
+        };
+        let memory = resource("memory", self.peaks.bytes_per_second, work.memory_bytes);
+        let arithmetic = resource("int8", self.peaks.products_per_second, work.products);
+        let disk = self.disk_bytes_per_second.map(|speed| resource("disk", speed, work.disk_bytes));
+        let longest =
+            [memory, arithmetic].into_iter().chain(disk).max_by(|a, b| a.seconds.total_cmp(&b.seconds));
+        longest.filter(|longest| longest.seconds > 0.0)
+    }
+}
+
 pub struct Bench<'a> {
-    pub engine: &'a mut Engine,
-    pub limits: Limits,
-    /// Tokens to feed, again and again. If there are none, they are random.
-    pub text: &'a [u32],
+    session: Session,
+    limits: Limits,
+    /// The tokens to feed, in a cycle. If there are none, random ones are fed.
+    text: &'a [u32],
     random: ChaCha8Rng,
-    fed: usize,
-    /// The tokens in the context that earlier tests left as their depth.
-    depth: usize,
-    /// The sequence's state after them, if the model has one.
-    state: Vec<u8>,
+    tokens_taken: usize,
+    /// The tokens that are in the context when a test starts. There are `n_depth` of them.
+    prefix: Vec<u32>,
 }
 
 impl<'a> Bench<'a> {
-    pub fn new(engine: &'a mut Engine, limits: Limits, text: &'a [u32]) -> Self {
-        let state = vec![0; engine.limits().state_bytes];
-        Self { engine, limits, text, random: ChaCha8Rng::seed_from_u64(0), fed: 0, depth: 0, state }
-    }
-
-    fn return_to_depth(&mut self) -> Result<()> {
-        self.engine.seek(self.depth);
-        if self.depth == 0 {
-            Ok(())
-        } else {
-            self.engine.exchange(Part::State(0), Exchange::Restore(&self.state))
+    pub fn new(session: Session, limits: Limits, text: &'a [u32]) -> Self {
+        Self {
+            session,
+            limits,
+            text,
+            random: ChaCha8Rng::seed_from_u64(0),
+            tokens_taken: 0,
+            prefix: Vec::new(),
         }
     }
 
-    /// Feeds so many tokens, and returns the seconds that it took.
-    pub fn feed(&mut self, count: usize) -> Result<f64> {
-        let vocabulary = self.engine.vocabulary() as u32;
-        let token = |at: usize| {
-            at.checked_rem(self.text.len())
-                .map_or_else(|| self.random.random_range(0..vocabulary), |at| self.text[at])
-        };
-        let tokens: Vec<_> = (self.fed..self.fed + count).map(token).collect();
-        self.fed += count;
-        let start = Instant::now();
-        self.engine.feed(&tokens).map(|_| start.elapsed().as_secs_f64())
+    fn take_tokens(&mut self, count: usize) -> Vec<u32> {
+        let vocabulary = self.session.engine().vocabulary() as u32;
+        let positions = self.tokens_taken..self.tokens_taken + count;
+        self.tokens_taken += count;
+        match self.text {
+            [] => positions.map(|_| self.random.random_range(0..vocabulary)).collect(),
+            text => positions.map(|position| text[position % text.len()]).collect(),
+        }
+    }
+
+    /// Runs a request that computes `prompt_tokens` after the prefix, and then decodes `more_tokens`. Returns the seconds
+    /// of the prompt, and those of each further token.
+    pub fn run(&mut self, prompt_tokens: usize, more_tokens: usize) -> Result<Vec<f64>> {
+        let prompt = self.take_tokens(prompt_tokens);
+        let continuation = self.take_tokens(more_tokens);
+        let steps = self.session.time(&self.prefix, &prompt, &continuation)?;
+        Ok(steps.iter().map(Duration::as_secs_f64).collect())
     }
 
     pub fn measure(&mut self, test: Test, repetitions: usize) -> Result<Measurement> {
-        if test.n_depth < self.depth {
-            // A state cannot be wound back.
-            self.depth = if self.state.is_empty() { test.n_depth } else { 0 };
-        }
-        self.return_to_depth()?;
-        if test.n_depth > self.depth {
-            self.feed(test.n_depth - self.depth)?;
-            self.engine.exchange(Part::State(0), Exchange::Save(&mut self.state))?;
-        }
-        self.depth = test.n_depth;
-        let (steps, step_tokens) = if test.n_gen == 0 { (1, test.n_prompt) } else { (test.n_gen, 1) };
-        // One step goes untimed, as in llama-bench.
-        self.feed(step_tokens)?;
+        // This comes first, so that no tokens are made for a test that is far too long.
+        check_prompt_length(test.n_depth + test.n_prompt + test.n_gen, self.session.context())?;
+        self.prefix.truncate(test.n_depth);
+        let deeper = self.take_tokens(test.n_depth - self.prefix.len());
+        self.prefix.extend(deeper);
+        // A prefill test is one step of many tokens, and a decode test is many steps of one.
+        let steps = test.n_gen.max(1);
+        let step_tokens = test.n_prompt.max(1);
+        // As in llama-bench, one step comes first that is not timed. It also computes the prefix.
+        self.run(step_tokens, 0)?;
 
-        let (mut seconds, before) = (Vec::new(), self.engine.tally());
+        let before = self.session.engine().pager_stats();
+        let mut seconds = Vec::new();
         for _ in 0..repetitions {
-            self.return_to_depth()?;
-            seconds.push((0..steps).map(|_| self.feed(step_tokens)).collect::<Result<Vec<_>>>()?);
+            seconds.push(self.run(step_tokens, steps - 1)?);
         }
+        let engine = self.session.engine();
+        let after = engine.pager_stats();
 
-        let (after, plan, costs) =
-            (self.engine.tally(), self.engine.plan(), self.engine.source().token_costs());
+        let plan = engine.plan();
+        let costs = engine.source().token_costs();
         let position_bytes = plan.price.host.bytes(Item::KvCache) as f64 / plan.layout.context as f64;
         let step_bytes = costs.bytes + position_bytes * (test.n_depth + steps / 2) as f64;
         let work = Work {
@@ -147,7 +170,7 @@ impl<'a> Bench<'a> {
         Ok(Measurement { hit_rate, ..self.summary(test.name(), test, &seconds, work) })
     }
 
-    /// For a step of a cold start, which read `disk_bytes`.
+    /// The measurement of one step of a cold start, which read `disk_bytes`.
     pub fn once(&self, name: &str, test: Test, seconds: f64, disk_bytes: u64) -> Measurement {
         self.summary(
             name.into(),
@@ -157,10 +180,12 @@ impl<'a> Bench<'a> {
         )
     }
 
-    /// `seconds` has each step of each repetition.
+    /// `seconds` has a list for each repetition, with the time of each of its steps.
     fn summary(&self, name: String, test: Test, seconds: &[Vec<f64>], work: Work) -> Measurement {
         let mut microseconds = Histogram::<u64>::new(SIGNIFICANT_DIGITS).expect("the precision is in range");
-        seconds.iter().flatten().for_each(|seconds| microseconds += (seconds * 1e6) as u64);
+        for step in seconds.iter().flatten() {
+            microseconds += (step * 1e6) as u64;
+        }
         let [p50_ms, p90_ms, p99_ms, max_ms] =
             [0.5, 0.9, 0.99, 1.0].map(|quantile| microseconds.value_at_quantile(quantile) as f64 / 1e3);
         let samples_ts: Vec<_> = seconds
@@ -170,23 +195,14 @@ impl<'a> Bench<'a> {
         let avg_ts = samples_ts.iter().sum::<f64>() / seconds.len() as f64;
         let squares: f64 = samples_ts.iter().map(|sample| (sample - avg_ts).powi(2)).sum();
 
-        let (Limits { peaks, disk_bytes_per_second }, plan) = (self.limits, self.engine.plan());
-        let limits = [
-            Some(("memory", peaks.bytes_per_second, work.memory_bytes)),
-            Some(("int8", peaks.products_per_second, work.products)),
-            disk_bytes_per_second.map(|speed| ("disk", speed, work.disk_bytes)),
-        ];
-        let tightest = limits
-            .into_iter()
-            .flatten()
-            .map(|(name, speed, amount)| (name, speed, amount / speed))
-            .max_by(|a, b| a.2.total_cmp(&b.2));
-        let tightest = tightest.filter(|limit| limit.2 > 0.0 && plan.price.gpus.is_empty());
+        let plan = self.session.engine().plan();
+        let bottleneck = self.limits.bottleneck(&work).filter(|_| plan.price.gpus.is_empty());
+        let total_seconds: f64 = seconds.iter().flatten().sum();
         Measurement {
             test: name,
             sizes: test,
             n_threads: plan.resources.threads,
-            instruction_set: self.engine.instruction_set(),
+            instruction_set: self.session.engine().instruction_set(),
             expert_bytes: plan.layout.slots.expert_bytes(),
             avg_ts,
             stddev_ts: (squares / (seconds.len() - 1).max(1) as f64).sqrt(),
@@ -196,9 +212,9 @@ impl<'a> Bench<'a> {
             p99_ms,
             max_ms,
             hit_rate: None,
-            limit: tightest.map(|limit| limit.0),
-            limit_per_second: tightest.map(|limit| limit.1),
-            share_of_limit: tightest.map(|limit| limit.2 / seconds.iter().flatten().sum::<f64>()),
+            limit: bottleneck.map(|bottleneck| bottleneck.name),
+            limit_per_second: bottleneck.map(|bottleneck| bottleneck.per_second),
+            share_of_limit: bottleneck.map(|bottleneck| bottleneck.seconds / total_seconds),
         }
     }
 }

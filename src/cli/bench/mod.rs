@@ -11,14 +11,16 @@ use super::flags::{EngineFlags, from_one_to};
 use super::{load, terminal};
 use crate::engine::{self, Source};
 use crate::error::{Result, fail};
+use crate::os;
 use crate::residency::Slots;
+use crate::session::Session;
 use crate::settings::{MAX_THREADS, Settings};
 use crate::size::Size;
 use crate::storage;
 use crate::text::{Special, Tokenizer};
 
 const MAX_REPETITIONS: u64 = 1 << 20;
-/// The prompt of a cold start.
+/// The length of the prompt that a cold start answers.
 const COLD_TOKENS: usize = 16;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -64,74 +66,90 @@ pub struct Arguments {
     engine: EngineFlags,
 }
 
+impl Arguments {
+    /// Each prefill test and then each decode test, at each depth.
+    fn tests(&self) -> Vec<Test> {
+        let mut tests = Vec::new();
+        for &depth in &self.n_depth {
+            let n_depth = depth as usize;
+            for &tokens in self.n_prompt.iter().filter(|&&tokens| tokens > 0) {
+                tests.push(Test { n_prompt: tokens as usize, n_gen: 0, n_depth });
+            }
+            for &tokens in self.n_gen.iter().filter(|&&tokens| tokens > 0) {
+                tests.push(Test { n_prompt: 0, n_gen: tokens as usize, n_depth });
+            }
+        }
+        tests
+    }
+}
+
+/// The values to try in turn. If none is given, one run uses the default, which is `None`.
+fn each_or_default<T>(values: impl Iterator<Item = T>) -> Vec<Option<T>> {
+    let mut all: Vec<_> = values.map(Some).collect();
+    if all.is_empty() {
+        all.push(None);
+    }
+    all
+}
+
 pub fn main(arguments: Arguments) -> Result<()> {
     let path = arguments.engine.model.path()?;
-    let sizes = arguments
-        .n_prompt
-        .iter()
-        .map(|&prompt| (prompt, 0))
-        .chain(arguments.n_gen.iter().map(|&tokens| (0, tokens)));
-    let at_depth = |&depth: &u32| {
-        let test = move |(prompt, tokens): (u32, u32)| Test {
-            n_prompt: prompt as _,
-            n_gen: tokens as _,
-            n_depth: depth as _,
-        };
-        sizes.clone().filter(|&sizes| sizes != (0, 0)).map(test)
-    };
-    let tests: Vec<_> = arguments.n_depth.iter().flat_map(at_depth).collect();
-    let Some(context) = tests.iter().map(|test| test.n_depth + test.n_prompt + test.n_gen).max() else {
+    let tests = arguments.tests();
+    let Some(longest) = tests.iter().map(|test| test.n_depth + test.n_prompt + test.n_gen).max() else {
         fail!(Input, "there is nothing to measure; give -p or -n a number above 0");
     };
-    let mut thread_counts: Vec<_> = arguments.threads.iter().copied().map(Some).collect();
-    thread_counts.resize(thread_counts.len().max(1), None);
-
     let source = Source::open(&path)?;
-    let text =
-        arguments.file.as_deref().map(|file| read_tokens(file, &source)).transpose()?.unwrap_or_default();
-    let budget = |&percent: &usize| {
-        (source.table.total_bytes() * percent as u64 / 100).max(Slots::smallest_budget(&source.table))
+    let text = match &arguments.file {
+        Some(file) => read_tokens(file, &source)?,
+        None => Vec::new(),
     };
-    let mut budgets: Vec<_> = arguments.sweep.iter().map(budget).map(Some).collect();
-    budgets.resize(budgets.len().max(1), None);
+    let expert_budgets = each_or_default(arguments.sweep.iter().map(|&percent| {
+        (source.table.total_bytes() * percent as u64 / 100).max(Slots::smallest_budget(&source.table))
+    }));
 
-    let (mut measurements, mut disk_bytes_per_second) = (Vec::new(), None);
-    for threads in thread_counts {
-        let settings = arguments.engine.settings(threads);
-        let settings =
-            Settings { context: settings.context.or(Some(context)), reuses_prompts: true, ..settings };
+    let mut measurements = Vec::new();
+    let mut disk_bytes_per_second = None;
+    for threads in each_or_default(arguments.threads.iter().copied()) {
+        let mut settings = arguments.engine.settings(threads);
+        settings.context = settings.context.or(Some(longest));
+        settings.reuses_prompts = true;
         let peaks = engine::measure_peaks(&settings)?;
-        for budget in &budgets {
+        for budget in &expert_budgets {
             let settings =
                 Settings { expert_ram_bytes: budget.or(settings.expert_ram_bytes), ..settings.clone() };
             let plan = source.plan(&settings, false)?;
+            let cold_tokens = COLD_TOKENS.min(plan.layout.context);
             if disk_bytes_per_second.is_none() && (arguments.cold || !plan.layout.slots.holds_all()) {
                 disk_bytes_per_second = Some(storage::measure_disk_speed(&source.files)?.0 as f64);
             }
             if arguments.cold {
                 source.files.release_all();
             }
-            let (start, read_before) = (Instant::now(), storage::bytes_read_from_disk());
+
+            let start = Instant::now();
+            let read_before = os::bytes_read_from_disk();
             let warmup = (!arguments.engine.no_warmup).then_some(engine::Reach::Budget);
-            let mut engine = load::planned_engine(source.clone(), &settings, plan, warmup)?;
-            let mut bench = Bench::new(&mut engine, Limits { peaks, disk_bytes_per_second }, &text);
-            let steps = [("warmup", 0), ("cold start", COLD_TOKENS.min(settings.context.unwrap_or(context)))];
-            for (name, n_prompt) in steps.into_iter().filter(|_| arguments.cold) {
-                if n_prompt > 0 {
-                    bench.feed(n_prompt)?;
-                }
-                let (seconds, bytes) =
-                    (start.elapsed().as_secs_f64(), storage::bytes_read_from_disk() - read_before);
-                measurements.push(bench.once(name, Test { n_prompt, ..Test::default() }, seconds, bytes));
+            let engine = load::planned_engine(source.clone(), &settings, plan, warmup)?;
+            let mut bench = Bench::new(Session::new(engine), Limits { peaks, disk_bytes_per_second }, &text);
+            if arguments.cold {
+                let since_start = |bench: &Bench, name, n_prompt| {
+                    let seconds = start.elapsed().as_secs_f64();
+                    let disk_bytes = os::bytes_read_from_disk() - read_before;
+                    bench.once(name, Test { n_prompt, ..Test::default() }, seconds, disk_bytes)
+                };
+                measurements.push(since_start(&bench, "warmup", 0));
+                bench.run(cold_tokens, 0)?;
+                measurements.push(since_start(&bench, "cold start", cold_tokens));
             }
             for &test in &tests {
                 measurements.push(bench.measure(test, arguments.repetitions)?);
             }
         }
     }
-    match arguments.json || arguments.output == Output::Json {
-        true => terminal::line(format_args!("{:#}", serde_json::json!(measurements))),
-        false => print(&measurements),
+    if arguments.json || arguments.output == Output::Json {
+        terminal::line(format_args!("{:#}", serde_json::json!(measurements)))
+    } else {
+        print_table(&measurements)
     }
 }
 
@@ -144,48 +162,46 @@ fn read_tokens(path: &Path, source: &Source) -> Result<Vec<u32>> {
     Ok(tokens)
 }
 
-fn print(measurements: &[Measurement]) -> Result<()> {
-    let titles =
-        ["test", "threads", "experts", "tokens/s", "p50 ms", "p99 ms", "max ms", "hit rate", "of the limit"];
-    let cells = |each: &Measurement| {
-        let [p50, p99, max] =
-            [each.p50_ms, each.p99_ms, each.max_ms].map(|milliseconds| format!("{milliseconds:.2}"));
-        let speed = if each.avg_ts > 0.0 {
-            format!("{:.2} ± {:.2}", each.avg_ts, each.stddev_ts)
-        } else {
-            String::new()
-        };
-        let limit =
-            each.limit.zip(each.limit_per_second).zip(each.share_of_limit).map(|((name, speed), share)| {
-                format!(
-                    "{} of {name} at {:.1} {}/s",
-                    terminal::percent(share),
-                    speed / 1e9,
-                    if name == "int8" { "GMAC" } else { "GB" }
-                )
-            });
-        let (experts, hit_rate) =
-            (Size(each.expert_bytes).to_string(), each.hit_rate.map(terminal::percent).unwrap_or_default());
-        [
-            each.test.clone(),
-            each.n_threads.to_string(),
-            experts,
-            speed,
-            p50,
-            p99,
-            max,
-            hit_rate,
-            limit.unwrap_or_default(),
-        ]
-    };
-    let mut rows: Vec<_> =
-        [titles.map(String::from)].into_iter().chain(measurements.iter().map(cells)).collect();
-    let widths: [usize; 9] =
+const COLUMNS: [&str; 9] =
+    ["test", "threads", "experts", "tokens/s", "p50 ms", "p99 ms", "max ms", "hit rate", "of the limit"];
+
+fn cells(measurement: &Measurement) -> [String; COLUMNS.len()] {
+    let mut speed = String::new();
+    if measurement.avg_ts > 0.0 {
+        speed = format!("{:.2} ± {:.2}", measurement.avg_ts, measurement.stddev_ts);
+    }
+    let mut limit = String::new();
+    if let Measurement {
+        limit: Some(name), limit_per_second: Some(peak), share_of_limit: Some(share), ..
+    } = *measurement
+    {
+        let unit = if name == "int8" { "GMAC" } else { "GB" };
+        limit = format!("{} of {name} at {:.1} {unit}/s", terminal::percent(share), peak / 1e9);
+    }
+    [
+        measurement.test.clone(),
+        measurement.n_threads.to_string(),
+        Size(measurement.expert_bytes).to_string(),
+        speed,
+        format!("{:.2}", measurement.p50_ms),
+        format!("{:.2}", measurement.p99_ms),
+        format!("{:.2}", measurement.max_ms),
+        measurement.hit_rate.map(terminal::percent).unwrap_or_default(),
+        limit,
+    ]
+}
+
+/// Prints a Markdown table, with the first column aligned left and the others right.
+fn print_table(measurements: &[Measurement]) -> Result<()> {
+    let mut rows = vec![COLUMNS.map(String::from)];
+    rows.extend(measurements.iter().map(cells));
+    let widths: [usize; COLUMNS.len()] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
     rows.insert(1, widths.map(|width| "-".repeat(width)));
-    rows.iter().try_for_each(|row| {
+    for row in rows {
         let rest: String =
             row.iter().zip(widths).skip(1).map(|(cell, width)| format!(" {cell:>width$} |")).collect();
-        terminal::line(format_args!("| {:<1$} |{rest}", row[0], widths[0]))
-    })
+        terminal::line(format_args!("| {:<1$} |{rest}", row[0], widths[0]))?;
+    }
+    Ok(())
 }

@@ -20,7 +20,6 @@ pub fn remedy(cause: &BudgetCause) -> String {
             format!("for --expert-ram, use at least {}", Size(*smallest_bytes).as_flag())
         }
         BudgetCause::ContextOutOfRange { .. } => "set one with -c".into(),
-        BudgetCause::TextTooLong { .. } => "shorten it, or raise -c".into(),
         BudgetCause::OverridesTooLarge { .. } => "put less there with -ot, or lower -c".into(),
         BudgetCause::DenseLayersOnCpu { .. } => "a smaller -c makes room".into(),
         BudgetCause::ExpertsKeptOffGpus { experts, slots, unrestricted_slots, .. } => format!(

@@ -3,5 +3,11 @@
 use crate::error::RequestCause;
 
 pub fn remedy(cause: &RequestCause) -> String {
-    match *cause {}
+    match cause {
+        RequestCause::PromptTooLong { .. } => "shorten it, or raise -c".into(),
+        RequestCause::InvalidSampling { parameter: "temperature", .. } => "change --temp".into(),
+        RequestCause::InvalidSampling { parameter, .. } => {
+            format!("change --{}", parameter.replace('_', "-"))
+        }
+    }
 }

@@ -1,156 +1,175 @@
-//! Continuous batching: which tokens of which requests make each batch. It is only bookkeeping, over a [`Runner`].
+//! Continuous batching: the scheduler decides which tokens of which requests make up each batch. It only keeps the
+//! books and leaves the computing to a [`Runner`], so it can be tested without a model.
 //!
-//! The requests share one pool of pages. One is started when its prompt fits, and if the pool runs out as they grow,
-//! the youngest goes back to the queue. The pool holds a whole context, so the oldest can always finish.
+//! All requests share one pool of KV cache pages. A request gets a slot when its prompt fits in the pool. If the pool
+//! runs out as the requests grow, the youngest is preempted and goes back to the queue. The pool holds a whole
+//! context, so the oldest can always finish.
 
 mod pass;
-mod prompts;
+mod prompt_cache;
 #[cfg(test)]
 mod tests;
 
 use std::collections::VecDeque;
 
-pub use prompts::cost as saving_cost;
-use prompts::{Path, Prompts};
+pub use prompt_cache::saving_cost;
+use prompt_cache::{CachedSequence, PromptCache};
 
-use super::speculation::{Controller, Drafts, Estimate, Guesser};
+use super::speculation::{Controller, DraftStats, Drafter, Estimate};
 use crate::backend::{Exchange, PAGE};
 use crate::error::{Error, Result};
 use crate::model::{Part, Run};
 use crate::settings::{MAX_SEQUENCES, Speculation};
 
-/// While others decode, prompts get one part in so many of a batch, so that no token waits long.
-const PREFILL_PARTS: usize = 4;
-const LEAST_PREFILL_TOKENS: usize = 64;
-/// Templates rewrite the start of the assistant's turn once it is history, so a state is saved this far before it.
-const REWRITTEN_TOKENS: usize = 8;
-/// A shared prefix of this length that had to be computed again gets a checkpoint at its end.
+/// While any request decodes, prefill gets the batch size divided by this, so that decoding does not stall.
+const PREFILL_DIVISOR: usize = 4;
+const MIN_PREFILL_TOKENS: usize = 64;
+/// If at least this many tokens of a shared prefix had to be computed again because no checkpoint was near, the end
+/// of that prefix gets a checkpoint.
 const FORK_TOKENS: usize = 16;
-const LEAST_CHECKPOINT_INTERVAL: usize = 512;
+const MIN_CHECKPOINT_INTERVAL: usize = 512;
 
+/// The sizes that a loaded model was set up for.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    /// The most tokens in one sequence, and in one batch.
+    /// The most tokens in one sequence.
     pub context: usize,
+    /// The most tokens in one batch.
     pub batch: usize,
+    /// The number of slots, which is the most requests that run at once.
     pub sequences: usize,
+    /// The number of pages in the KV cache's pool.
     pub pages: usize,
     pub page_bytes: usize,
-    /// Of a sequence's state. It is 0 if the model has none.
+    /// The size of one sequence's recurrent and sliding-window state, or 0 if the model has none.
     pub state_bytes: usize,
-    /// For saved pages and states.
+    /// The host memory for saved pages and checkpoints.
     pub cache_bytes: u64,
-    /// The length of a row of logits, and the most rows from one batch.
+    /// The length of a row of logits.
     pub vocabulary: usize,
+    /// The most rows of logits that one batch can give.
     pub logit_rows: usize,
     pub speculation: Speculation,
     pub estimate: Estimate,
 }
 
-/// A model, as the scheduler needs it.
+/// What the scheduler needs from a model.
 pub trait Runner {
     fn limits(&self) -> Limits;
-    /// Runs a batch, and returns a row of logits for each index into `tokens` in `wanted`.
+    /// Runs a batch, and returns a row of logits for each index into `tokens` that `wanted` lists.
     fn run(&mut self, runs: &[Run], tokens: &[u32], wanted: &[usize]) -> Result<&[f32]>;
+    /// Saves a page of the KV cache or a sequence's state to host memory, or restores it from there.
     fn exchange(&mut self, part: Part, bytes: Exchange) -> Result<()>;
-    /// Runs one token of each run through the MTP block, and shows `visit` a row of logits for each.
+    /// Runs one token of each run through the MTP block, and gives `visit` a row of logits for each.
     fn draft(&mut self, runs: &[Run], tokens: &[u32], visit: impl FnOnce(&[f32]) -> Result<()>)
     -> Result<()>;
-    /// Before a batch in which the end of this sequence's run may be taken back.
+    /// Announces that this sequence's run in the next batch ends in a draft, which may have to be rolled back.
     fn hold(&mut self, sequence: usize);
-    /// After it: only so many of the run's tokens stay.
+    /// After that batch, keeps the first `tokens` of the sequence's run and rolls back the rest.
     fn keep(&mut self, sequence: usize, tokens: usize) -> Result<()>;
 }
 
+/// Why the scheduler has let go of a request.
 pub enum Ending<'a> {
-    /// The client wanted no more.
+    /// The client wanted no more tokens.
     Done,
-    Left,
+    Cancelled,
     ContextFull,
+    /// A batch failed, which ends every request.
     Failed(&'a Error),
 }
 
-/// Whoever a request is for. It is called between batches, so it must not block.
+/// Chooses a request's tokens and is told of its progress. It is called between batches, so it must not block.
 pub trait Client: Send {
-    /// Asked before each batch.
-    fn is_present(&self) -> bool;
-    /// Work begins, and so many tokens of the prompt need not be computed.
-    fn start(&mut self, reused_tokens: usize);
-    /// The most tokens that it may still choose.
+    /// The scheduler asks this before each batch.
+    fn is_cancelled(&self) -> bool;
+    /// The request has got a slot for the first time, and `cached_tokens` of its prompt need not be computed.
+    fn start(&mut self, cached_tokens: usize);
+    /// The most tokens that the client may still choose.
     fn tokens_left(&self) -> usize;
-    /// From the logits after the last token, chooses the next to feed, or ends the request.
+    /// Chooses the next token from the logits that follow the last one. `None` ends the request.
     fn next_token(&mut self, logits: &[f32]) -> Option<u32>;
-    /// After a batch that had a draft for it.
-    fn verified(&mut self, drafts: Drafts);
+    /// A batch has verified a draft for this request.
+    fn verified(&mut self, drafts: DraftStats);
     fn end(self: Box<Self>, ending: Ending);
 }
 
+/// A request as the scheduler sees it: tokens, and a client that chooses the next one.
 pub struct Request {
-    /// From one token to a whole context, all of the vocabulary.
-    pub prompt: Vec<u32>,
-    /// Lengths of the prompt that later ones are likely to share, such as the ends of messages.
-    pub marks: Vec<usize>,
-    /// The most tokens of the prompt that may come from the cache.
-    pub most_reused: usize,
-    /// Whether it must give the same answer each time.
-    pub is_seeded: bool,
-    pub client: Box<dyn Client>,
-}
-
-struct Task {
-    /// The prompt, and what has been generated.
+    /// The prompt, followed by what has been generated. The caller checks that the prompt is not empty, fits the
+    /// context, and has only tokens of the vocabulary.
     tokens: Vec<u32>,
-    marks: Vec<usize>,
-    most_reused: usize,
-    is_seeded: bool,
+    /// The positions in the prompt at which a recurrent or sliding-window state is worth saving, because later prompts
+    /// are likely to share everything before them.
+    pub checkpoints: Vec<usize>,
+    /// The most tokens of the prompt that may come from the prompt cache.
+    pub max_cached_tokens: usize,
+    /// Whether it must give the same answer each time, so that the clock must not influence its drafts.
+    pub is_seeded: bool,
     has_started: bool,
     client: Box<dyn Client>,
 }
 
-struct Running {
-    task: Task,
-    path: Path,
-    /// The length at its last checkpoint.
-    saved: usize,
-    /// Its tokens in the present batch. Those of a draft count once they are accepted.
-    share: usize,
-    guesser: Option<Guesser>,
-    /// The tokens that the head has yet to draft for that batch.
-    from_head: usize,
-    ending: Option<Ending<'static>>,
-}
-
-impl Running {
-    fn pending(&self) -> usize {
-        self.task.tokens.len() - self.path.length
+impl Request {
+    pub fn new(prompt: Vec<u32>, client: Box<dyn Client>) -> Self {
+        Self {
+            tokens: prompt,
+            checkpoints: Vec::new(),
+            max_cached_tokens: usize::MAX,
+            is_seeded: false,
+            has_started: false,
+            client,
+        }
     }
 }
 
-/// The present state, and running totals.
+/// A request that is running, with its sequence.
+struct Slot {
+    request: Request,
+    sequence: CachedSequence,
+    /// The sequence's length when it was admitted or last got a checkpoint.
+    last_checkpoint: usize,
+    /// How many of its tokens are in the present batch. Drafted tokens count once they are accepted.
+    batch_tokens: usize,
+    drafter: Option<Drafter>,
+    /// How many tokens the MTP head has yet to draft for the present batch.
+    head_tokens_left: usize,
+    ending: Option<Ending<'static>>,
+}
+
+impl Slot {
+    /// How many tokens have yet to be computed. It is 1 during decode.
+    fn pending_tokens(&self) -> usize {
+        self.request.tokens.len() - self.sequence.length
+    }
+}
+
+/// The scheduler's present state, and its totals since it was made.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Load {
+pub struct SchedulerStats {
     pub waiting: usize,
     pub running: usize,
     pub pages_in_use: usize,
     pub saved_bytes: u64,
     pub batches: u64,
     pub computed_tokens: u64,
-    pub reused_tokens: u64,
+    pub cached_tokens: u64,
     pub preemptions: u64,
-    pub drafts: Drafts,
+    pub drafts: DraftStats,
 }
 
 pub struct Scheduler {
     limits: Limits,
-    prompts: Prompts,
-    waiting: VecDeque<Task>,
-    /// The oldest first.
-    running: Vec<Running>,
+    cache: PromptCache,
+    waiting: VecDeque<Request>,
+    /// The running requests, from the oldest to the youngest.
+    slots: Vec<Slot>,
     controller: Controller,
-    /// Room for a batch, and for the indices in it whose logits are wanted.
+    /// The tokens of the present batch. This and `wanted` are kept so that a batch allocates nothing.
     tokens: Vec<u32>,
+    /// The indices into `tokens` whose logits are wanted.
     wanted: Vec<usize>,
-    totals: Load,
+    totals: SchedulerStats,
 }
 
 impl Scheduler {
@@ -158,92 +177,110 @@ impl Scheduler {
         assert!(limits.sequences <= MAX_SEQUENCES);
         Self {
             limits,
-            prompts: Prompts::new(limits),
+            cache: PromptCache::new(limits),
             waiting: VecDeque::new(),
-            running: Vec::new(),
+            slots: Vec::new(),
             controller: Controller::new(limits.speculation, limits.estimate),
             tokens: Vec::with_capacity(limits.batch),
             wanted: Vec::with_capacity(limits.logit_rows),
-            totals: Load::default(),
+            totals: SchedulerStats::default(),
         }
     }
 
-    pub fn submit(&mut self, Request { prompt, mut marks, most_reused, is_seeded, client }: Request) {
-        assert!((1..=self.limits.context).contains(&prompt.len()));
-        marks.push(prompt.len().saturating_sub(REWRITTEN_TOKENS));
-        self.waiting.push_back(Task {
-            tokens: prompt,
-            marks,
-            most_reused,
-            is_seeded,
-            has_started: false,
-            client,
-        });
+    pub fn submit(&mut self, request: Request) {
+        assert!((1..=self.limits.context).contains(&request.tokens.len()));
+        self.waiting.push_back(request);
     }
 
     pub fn is_idle(&self) -> bool {
-        self.waiting.is_empty() && self.running.is_empty()
+        self.waiting.is_empty() && self.slots.is_empty()
     }
 
-    pub fn load(&self) -> Load {
-        Load {
+    /// Whether the model has a state to save, and the prompt cache has room for `count` checkpoints of it.
+    pub fn holds_checkpoints(&self, count: u64) -> bool {
+        self.cache.holds_checkpoints(count)
+    }
+
+    /// How many of these tokens a prompt that begins with them could take from the prompt cache.
+    pub fn cached_tokens(&self, prefix: &[u32]) -> usize {
+        self.cache.find(prefix).usable
+    }
+
+    pub fn stats(&self) -> SchedulerStats {
+        SchedulerStats {
             waiting: self.waiting.len(),
-            running: self.running.len(),
-            pages_in_use: self.limits.pages - self.prompts.available_pages(),
-            saved_bytes: self.prompts.saved_bytes(),
+            running: self.slots.len(),
+            pages_in_use: self.limits.pages - self.cache.available_pages(),
+            saved_bytes: self.cache.saved_bytes(),
             ..self.totals
         }
     }
 
-    /// Runs one batch, if there is any work. After a failure, every request has been told of it and is gone.
+    /// Runs one batch, if there is any work. If that fails, every request is ended and the prompt cache is emptied.
     pub fn step(&mut self, runner: &mut impl Runner) -> Result<()> {
         let result = self.try_step(runner);
         if let Err(error) = &result {
-            let tasks = self.running.drain(..).map(|running| running.task).chain(self.waiting.drain(..));
-            tasks.for_each(|task| task.client.end(Ending::Failed(error)));
-            self.prompts = Prompts::new(self.limits);
+            let running = self.slots.drain(..).map(|slot| slot.request);
+            for request in running.chain(self.waiting.drain(..)) {
+                request.client.end(Ending::Failed(error));
+            }
+            self.cache = PromptCache::new(self.limits);
         }
         result
     }
 
     fn try_step(&mut self, runner: &mut impl Runner) -> Result<()> {
-        for _ in 0..self.waiting.len() {
-            match self.waiting.pop_front() {
-                Some(task) if !task.client.is_present() => task.client.end(Ending::Left),
-                task => self.waiting.extend(task),
-            }
-        }
-        while let Some(index) = self.running.iter().position(|running| !running.task.client.is_present()) {
-            self.finish(runner, index, Ending::Left)?;
-        }
+        self.remove_cancelled(runner)?;
         self.grow(runner)?;
         self.admit(runner)?;
-        if self.running.is_empty() { Ok(()) } else { self.run_batch(runner) }
-    }
-
-    /// Leaves what a request has computed to the cache, and returns its task.
-    fn stop(&mut self, runner: &mut impl Runner, index: usize) -> Result<Task> {
-        // A lone sequence keeps this state anyway, so it is not worth the only checkpoint.
-        if self.limits.sequences > 1 || self.prompts.saves_states(2) {
-            self.prompts.checkpoint(runner, &self.running[index].path)?;
+        if self.slots.is_empty() {
+            return Ok(());
         }
-        let Running { task, path, .. } = self.running.remove(index);
-        self.prompts.release(path);
-        Ok(task)
+        self.divide_batch();
+        self.run_pass(runner)?;
+        self.save_checkpoints(runner)?;
+        for index in (0..self.slots.len()).rev() {
+            if let Some(ending) = self.slots[index].ending.take() {
+                self.release(runner, index)?.client.end(ending);
+            }
+        }
+        Ok(())
     }
 
-    fn finish(&mut self, runner: &mut impl Runner, index: usize, ending: Ending) -> Result<()> {
-        self.stop(runner, index).map(|task| task.client.end(ending))
+    fn remove_cancelled(&mut self, runner: &mut impl Runner) -> Result<()> {
+        for _ in 0..self.waiting.len() {
+            let Some(request) = self.waiting.pop_front() else { break };
+            if request.client.is_cancelled() {
+                request.client.end(Ending::Cancelled);
+            } else {
+                self.waiting.push_back(request);
+            }
+        }
+        while let Some(index) = self.slots.iter().position(|slot| slot.request.client.is_cancelled()) {
+            self.release(runner, index)?.client.end(Ending::Cancelled);
+        }
+        Ok(())
     }
 
-    /// Gives each running request the pages for its tokens.
+    /// Frees a slot and returns its request. What the request has computed stays in the prompt cache.
+    fn release(&mut self, runner: &mut impl Runner, index: usize) -> Result<Request> {
+        // With a single slot, the idle sequence keeps this state anyway, so it should not take the only checkpoint.
+        if self.limits.sequences > 1 || self.cache.holds_checkpoints(2) {
+            self.cache.checkpoint(runner, &self.slots[index].sequence)?;
+        }
+        let slot = self.slots.remove(index);
+        self.cache.release(slot.sequence);
+        Ok(slot.request)
+    }
+
+    /// Gives each running request the pages for its tokens, preempting the youngest until there are enough.
     fn grow(&mut self, runner: &mut impl Runner) -> Result<()> {
         let mut index = 0;
-        while let Some(Running { task, path, .. }) = self.running.get_mut(index) {
-            if self.prompts.extend(runner, path, task.tokens.len())? {
+        while let Some(slot) = self.slots.get_mut(index) {
+            if self.cache.extend(runner, &mut slot.sequence, slot.request.tokens.len())? {
                 index += 1;
             } else {
-                let youngest = self.stop(runner, self.running.len() - 1)?;
+                let youngest = self.release(runner, self.slots.len() - 1)?;
                 self.waiting.push_front(youngest);
                 self.totals.preemptions += 1;
             }
@@ -251,97 +288,119 @@ impl Scheduler {
         Ok(())
     }
 
+    /// Moves waiting requests into free slots, in order, for as long as their prompts fit in the pool.
     fn admit(&mut self, runner: &mut impl Runner) -> Result<()> {
         let mut index = 0;
-        while self.running.len() < self.limits.sequences
-            && let Some(task) = self.waiting.get_mut(index)
+        while self.slots.len() < self.limits.sequences
+            && let Some(request) = self.waiting.get_mut(index)
         {
-            let found = self.prompts.find(&task.tokens[..task.most_reused.min(task.tokens.len() - 1)]);
-            // Another request is about to compute a page of this one's prompt.
-            let will_help = |other: &Running| {
-                let shared = shared_length(&other.task.tokens, &task.tokens);
-                other.pending() > 1 && shared >= other.path.length.max(found.shared) + PAGE
+            // The last token is always computed, because its logits are needed.
+            let reusable = request.max_cached_tokens.min(request.tokens.len() - 1);
+            let prefix = self.cache.find(&request.tokens[..reusable]);
+            // If a running request is about to compute another page of this prompt, waiting for it saves the work.
+            let computes_shared_page = |slot: &Slot| {
+                let shared = shared_length(&slot.request.tokens, &request.tokens);
+                slot.pending_tokens() > 1 && shared >= slot.sequence.length.max(prefix.shared) + PAGE
             };
-            if self.running.iter().any(will_help) {
+            if self.slots.iter().any(computes_shared_page) {
                 index += 1;
                 continue;
             }
-            // Each of the others keeps a page to grow into, so that this one is not sent back at once.
-            if self.prompts.pages_needed(&found, task.tokens.len()) + self.running.len()
-                > self.prompts.available_pages()
-            {
+            // Each running request keeps a page to grow into, so that this one is not preempted at once.
+            let pages_needed = self.cache.pages_needed(&prefix, request.tokens.len()) + self.slots.len();
+            if pages_needed > self.cache.available_pages() {
                 break;
             }
-            if found.shared >= found.usable + FORK_TOKENS {
-                task.marks.push(found.shared);
+            if prefix.shared >= prefix.usable + FORK_TOKENS {
+                request.checkpoints.push(prefix.shared);
             }
-            let path = self.prompts.adopt(runner, found, task.tokens.len())?;
-            let mut task = self.waiting.remove(index).expect("it was just looked at");
-            if !std::mem::replace(&mut task.has_started, true) {
-                task.client.start(path.length);
-                self.totals.reused_tokens += path.length as u64;
-            }
-            let Limits { context, speculation, .. } = &self.limits;
-            let length = task.tokens.len().saturating_add(task.client.tokens_left()).min(*context);
-            task.tokens.reserve_exact(length - task.tokens.len());
-            let guesser =
-                (speculation.most_tokens() > 0).then(|| Guesser::new(speculation, &task.tokens, length));
-            let saved = path.length;
-            self.running.push(Running { task, path, saved, share: 0, guesser, from_head: 0, ending: None });
+            let sequence = self.cache.resume(runner, prefix, request.tokens.len())?;
+            let request = self.waiting.remove(index).expect("the loop's condition found it");
+            self.fill_slot(request, sequence);
         }
         Ok(())
     }
 
-    /// Gives each running request its share of the next batch.
-    fn share_out(&mut self) {
+    fn fill_slot(&mut self, mut request: Request, sequence: CachedSequence) {
+        if !request.has_started {
+            request.has_started = true;
+            request.client.start(sequence.length);
+            self.totals.cached_tokens += sequence.length as u64;
+        }
+        let Limits { context, speculation, .. } = &self.limits;
+        let max_length = request.tokens.len().saturating_add(request.client.tokens_left()).min(*context);
+        request.tokens.reserve_exact(max_length - request.tokens.len());
+        let is_drafting = speculation.most_tokens() > 0;
+        self.slots.push(Slot {
+            drafter: is_drafting.then(|| Drafter::new(speculation, &request.tokens, max_length)),
+            last_checkpoint: sequence.length,
+            request,
+            sequence,
+            batch_tokens: 0,
+            head_tokens_left: 0,
+            ending: None,
+        });
+    }
+
+    /// Divides the next batch among the slots: one token for each that decodes, and the rest for prefill.
+    fn divide_batch(&mut self) {
         let mut room = self.limits.batch;
-        for running in &mut self.running {
-            running.share = usize::from(running.pending() == 1 && room > 0);
-            room -= running.share;
+        for slot in &mut self.slots {
+            slot.batch_tokens = usize::from(slot.pending_tokens() == 1 && room > 0);
+            room -= slot.batch_tokens;
         }
         if room < self.limits.batch {
-            room = room.min((self.limits.batch / PREFILL_PARTS).max(LEAST_PREFILL_TOKENS));
+            room = room.min((self.limits.batch / PREFILL_DIVISOR).max(MIN_PREFILL_TOKENS));
         }
-        let wish = |running: &Running| {
-            let marks = running.task.marks.iter().filter(|_| self.prompts.saves_states(1));
-            let to_marks =
-                marks.filter_map(|mark| mark.checked_sub(running.path.length)).filter(|&tokens| tokens > 0);
-            to_marks.fold(running.pending(), usize::min)
-        };
-        // The shortest first, so that what it leaves of an equal share goes to the others.
-        let prompts = self.running.iter().enumerate().filter(|(_, running)| running.pending() > 1);
-        let mut wishes: Vec<_> = prompts.map(|(index, running)| (wish(running), index)).collect();
-        wishes.sort_unstable();
-        for (rank, &(wish, index)) in wishes.iter().enumerate() {
-            self.running[index].share = wish.min(room.div_ceil(wishes.len() - rank));
-            room -= self.running[index].share;
+
+        let mut prefills = Vec::new();
+        for (index, slot) in self.slots.iter().enumerate() {
+            if slot.pending_tokens() > 1 {
+                prefills.push((self.prefill_limit(slot), index));
+            }
+        }
+        // The shortest goes first, so that the others get what it leaves of an equal share.
+        prefills.sort_unstable();
+        for (rank, &(limit, index)) in prefills.iter().enumerate() {
+            let tokens = limit.min(room.div_ceil(prefills.len() - rank));
+            self.slots[index].batch_tokens = tokens;
+            room -= tokens;
         }
     }
 
-    fn run_batch(&mut self, runner: &mut impl Runner) -> Result<()> {
-        self.share_out();
-        self.run_pass(runner)?;
-
-        // Checkpoints at this interval, over a whole context, take half of the cache.
-        let Limits { context, state_bytes, cache_bytes, .. } = self.limits;
-        let interval = (2 * context as u64 * state_bytes as u64 / cache_bytes.max(1)) as usize;
-        for Running { task, path, saved, .. } in &mut self.running {
-            let is_due = task.tokens.len() > path.length + 1
-                && path.length >= *saved + interval.max(LEAST_CHECKPOINT_INTERVAL);
-            if path.length > *saved && (is_due || task.marks.contains(&path.length)) {
-                self.prompts.checkpoint(runner, path)?;
-                *saved = path.length;
+    /// The most tokens of this slot's prompt that the next batch can take. A state can only be saved between batches,
+    /// so a batch ends at the next checkpoint.
+    fn prefill_limit(&self, slot: &Slot) -> usize {
+        let mut end = slot.request.tokens.len();
+        if self.cache.holds_checkpoints(1) {
+            for &position in &slot.request.checkpoints {
+                if position > slot.sequence.length {
+                    end = end.min(position);
+                }
             }
         }
-        for index in (0..self.running.len()).rev() {
-            if let Some(ending) = self.running[index].ending.take() {
-                self.finish(runner, index, ending)?;
+        end - slot.sequence.length
+    }
+
+    /// Saves the state of each sequence that has reached one of its request's checkpoints, or is far into a prefill.
+    fn save_checkpoints(&mut self, runner: &mut impl Runner) -> Result<()> {
+        // At this interval, the checkpoints of a whole context take half of the cache.
+        let Limits { context, state_bytes, cache_bytes, .. } = self.limits;
+        let interval = (2 * context as u64 * state_bytes as u64 / cache_bytes.max(1)) as usize;
+        let interval = interval.max(MIN_CHECKPOINT_INTERVAL);
+        for slot in &mut self.slots {
+            let length = slot.sequence.length;
+            let is_due = slot.pending_tokens() > 1 && length >= slot.last_checkpoint + interval;
+            if length > slot.last_checkpoint && (is_due || slot.request.checkpoints.contains(&length)) {
+                self.cache.checkpoint(runner, &slot.sequence)?;
+                slot.last_checkpoint = length;
             }
         }
         Ok(())
     }
 }
 
+/// The length of the longest common prefix.
 pub fn shared_length(a: &[u32], b: &[u32]) -> usize {
     a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }

@@ -1,149 +1,194 @@
-//! One batch: its drafts, the pass, and handing each request its logits.
+//! Runs one batch: makes the drafts, does the forward pass, and hands each request its logits.
 
 use std::time::Instant;
 
-use super::{Ending, Runner, Running, Scheduler};
+use super::{Ending, Runner, Scheduler, Slot};
 use crate::backend::PAGE;
-use crate::engine::speculation::{Drafts, Origin, Outlook, likeliest};
+use crate::engine::speculation::{DraftSource, DraftStats, PlannedPass, confident_token};
 use crate::error::Result;
 use crate::model::Run;
-use crate::settings::MAX_SEQUENCES;
+use crate::settings::{HeadSettings, MAX_SEQUENCES};
 
 /// Calls `work` with the runs as a slice, without allocating.
 fn with_runs<'a, T>(runs: impl Iterator<Item = Run<'a>>, work: impl FnOnce(&[Run<'a>]) -> T) -> T {
     let mut all = [Run { sequence: 0, position: 0, tokens: 0, pages: &[] }; MAX_SEQUENCES];
-    let count = all.iter_mut().zip(runs).map(|(place, run)| *place = run).count();
+    let mut count = 0;
+    for run in runs {
+        all[count] = run;
+        count += 1;
+    }
     work(&all[..count])
 }
 
-impl Running {
+impl Slot {
     fn draft(&self) -> &[u32] {
-        self.guesser.as_ref().map_or(&[], |guesser| &guesser.draft)
+        self.drafter.as_ref().map_or(&[], |drafter| &drafter.draft)
     }
 
-    /// So many tokens, `ahead` of those that have been computed.
-    fn run(&self, ahead: usize, tokens: usize) -> Run<'_> {
-        let position = self.path.length + ahead;
-        let pages = &self.path.pages[..(position + tokens).div_ceil(PAGE)];
-        Run { sequence: self.path.sequence, position, tokens, pages }
+    /// Describes a run of `tokens` that starts `offset` positions after the last computed token.
+    fn run(&self, offset: usize, tokens: usize) -> Run<'_> {
+        let position = self.sequence.length + offset;
+        let pages = &self.sequence.pages[..(position + tokens).div_ceil(PAGE)];
+        Run { sequence: self.sequence.id, position, tokens, pages }
     }
 
-    /// Gives the client one row after another while it chooses what was drafted. Returns how many it took.
+    /// The tokens of the request that are in the present batch.
+    fn batch_range(&self) -> std::ops::Range<usize> {
+        self.sequence.length..self.sequence.length + self.batch_tokens
+    }
+
+    /// Gives the client one row of logits after another, for as long as it chooses the token that was drafted there.
+    /// Returns how many drafted tokens were accepted.
     fn verify<'a>(&mut self, rows: impl Iterator<Item = &'a [f32]>, context: usize) -> usize {
-        let Self { task, guesser, ending, .. } = self;
-        for (index, logits) in rows.enumerate() {
-            match task.client.next_token(logits) {
-                None => *ending = Some(Ending::Done),
-                Some(_) if task.tokens.len() == context => *ending = Some(Ending::ContextFull),
-                Some(token) => {
-                    task.tokens.push(token);
-                    if guesser.as_mut().is_some_and(|guesser| guesser.learn(&task.tokens, index)) {
-                        continue;
-                    }
-                }
+        let mut accepted = 0;
+        for logits in rows {
+            let Some(token) = self.request.client.next_token(logits) else {
+                self.ending = Some(Ending::Done);
+                break;
+            };
+            if self.request.tokens.len() == context {
+                self.ending = Some(Ending::ContextFull);
+                break;
             }
-            return index + 1;
+            self.request.tokens.push(token);
+            let Some(drafter) = &mut self.drafter else { break };
+            if !drafter.observe(&self.request.tokens, accepted) {
+                break;
+            }
+            accepted += 1;
         }
-        unreachable!("the last row has no guess that could be right")
+        accepted
     }
 }
 
 impl Scheduler {
-    /// Gives each request its draft. They all have a token in this batch, and nothing else is in it.
+    /// Gives each slot its draft. It is only called for a batch in which every slot decodes.
     fn draft(&mut self, runner: &mut impl Runner) -> Result<()> {
-        let mut outlook = Outlook::new(self.running.len(), self.limits.logit_rows);
-        for Running { task, path, guesser, from_head, .. } in &mut self.running {
-            let Some(guesser) = guesser else { continue };
-            let length = task.tokens.len();
-            let most = (self.limits.context - length).min(task.client.tokens_left().saturating_sub(1));
-            let (origin, wish) = self.controller.choose(guesser, task.is_seeded, most, &mut outlook);
-            // No request is sent back for the sake of a guess.
-            self.prompts.extend(runner, path, length + wish)?;
-            let count = wish.min(path.pages.len() * PAGE - length);
-            guesser.origin = origin;
-            match origin {
-                Origin::Lookup => guesser.copy(&task.tokens, count),
-                Origin::Head => *from_head = count,
+        let mut pass = PlannedPass::new(self.slots.len(), self.limits.logit_rows);
+        for Slot { request, sequence, drafter, head_tokens_left, .. } in &mut self.slots {
+            let Some(drafter) = drafter else { continue };
+            let length = request.tokens.len();
+            let max_tokens =
+                (self.limits.context - length).min(request.client.tokens_left().saturating_sub(1));
+            let (source, wanted) = self.controller.choose(drafter, request.is_seeded, max_tokens, &mut pass);
+            // If the pool has no page for the whole draft, the draft is shortened. No request is preempted for it.
+            self.cache.extend(runner, sequence, length + wanted)?;
+            let count = wanted.min(sequence.pages.len() * PAGE - length);
+            drafter.source = source;
+            match source {
+                DraftSource::Lookup => drafter.draft_from_lookup(&request.tokens, count),
+                DraftSource::Head => *head_tokens_left = count,
             }
         }
-
-        let Some(head) = self.limits.speculation.head else { return Ok(()) };
-        while self.running.iter().any(|running| running.from_head > 0) {
-            let drafting = self.running.iter().filter(|running| running.from_head > 0);
-            self.tokens.clear();
-            self.tokens
-                .extend(drafting.clone().filter_map(|each| each.draft().last().or(each.task.tokens.last())));
-            let (runs, start) =
-                (drafting.map(|running| running.run(running.draft().len(), 1)), Instant::now());
-            let mut guesses = [None; MAX_SEQUENCES];
-            let guess = |logits: &[f32]| {
-                for (guess, row) in guesses.iter_mut().zip(logits.chunks(self.limits.vocabulary)) {
-                    *guess = likeliest(row, head.least_probability);
-                }
-                Ok(())
-            };
-            with_runs(runs, |runs| runner.draft(runs, &self.tokens, guess))?;
-            let drafting = self.running.iter_mut().filter(|running| running.from_head > 0);
-            for (Running { guesser, from_head, .. }, guess) in drafting.zip(guesses) {
-                let guesser = guesser.as_mut().expect("it chose the head");
-                guesser.draft.extend(guess);
-                *from_head = if guess.is_some() { *from_head - 1 } else { 0 };
-                if *from_head == 0 && guesser.draft.len() < head.lengths.least {
-                    guesser.draft.clear();
-                }
+        if let Some(head) = self.limits.speculation.head {
+            while self.slots.iter().any(|slot| slot.head_tokens_left > 0) {
+                self.draft_with_head(runner, head)?;
             }
-            self.controller.measured.head_took(start.elapsed().as_secs_f64());
         }
         Ok(())
     }
 
-    /// Computes each running request's share, and marks those that have ended.
+    /// Runs the MTP head once, which adds a token to each draft that it still has to extend.
+    fn draft_with_head(&mut self, runner: &mut impl Runner, head: HeadSettings) -> Result<()> {
+        let start = Instant::now();
+        let drafting = self.slots.iter().filter(|slot| slot.head_tokens_left > 0);
+        self.tokens.clear();
+        for slot in drafting.clone() {
+            self.tokens.extend(slot.draft().last().or(slot.request.tokens.last()));
+        }
+        let mut drafted = [None; MAX_SEQUENCES];
+        let choose = |logits: &[f32]| {
+            for (token, row) in drafted.iter_mut().zip(logits.chunks(self.limits.vocabulary)) {
+                *token = confident_token(row, head.least_probability);
+            }
+            Ok(())
+        };
+        let runs = drafting.map(|slot| slot.run(slot.draft().len(), 1));
+        with_runs(runs, |runs| runner.draft(runs, &self.tokens, choose))?;
+
+        let drafting = self.slots.iter_mut().filter(|slot| slot.head_tokens_left > 0);
+        for (slot, token) in drafting.zip(drafted) {
+            let drafter = slot.drafter.as_mut().expect("only a slot with a drafter asks for the head");
+            match token {
+                Some(token) => {
+                    drafter.draft.push(token);
+                    slot.head_tokens_left -= 1;
+                }
+                None => slot.head_tokens_left = 0,
+            }
+            if slot.head_tokens_left == 0 && drafter.draft.len() < head.lengths.least {
+                drafter.draft.clear();
+            }
+        }
+        self.controller.measured.record_head(start.elapsed().as_secs_f64());
+        Ok(())
+    }
+
+    /// Computes each slot's part of the batch, and marks the slots whose requests have ended.
     pub(super) fn run_pass(&mut self, runner: &mut impl Runner) -> Result<()> {
-        let is_decode = self.running.iter().all(|running| running.pending() == 1 && running.share == 1);
+        let is_decode = self.slots.iter().all(|slot| slot.pending_tokens() == 1 && slot.batch_tokens == 1);
         if is_decode {
             self.draft(runner)?;
         }
-        let (tokens, wanted, start) = (&mut self.tokens, &mut self.wanted, Instant::now());
-        tokens.clear();
-        wanted.clear();
-        let sharing = self.running.iter().filter(|running| running.share > 0);
-        for running @ Running { task, path, share, .. } in sharing.clone() {
-            tokens.extend(task.tokens[path.length..][..*share].iter().chain(running.draft()));
-            if *share == running.pending() {
-                wanted.extend(tokens.len() - 1 - running.draft().len()..tokens.len());
-            }
-            if !running.draft().is_empty() {
-                runner.hold(path.sequence);
-            }
-        }
-        let runs = sharing.map(|running| running.run(0, running.share + running.draft().len()));
-        let logits = with_runs(runs, |runs| Runner::run(&mut *runner, runs, tokens, wanted))?;
-        let mut time = start.elapsed();
-        self.totals.batches += 1;
-        self.totals.computed_tokens += tokens.len() as u64;
-
-        let mut rows = logits.chunks(self.limits.vocabulary);
-        for running in self.running.iter_mut().filter(|running| running.share == running.pending()) {
-            let count = 1 + running.draft().len();
-            running.share += running.verify(rows.clone().take(count), self.limits.context) - 1;
-            rows.nth(count - 1);
-        }
 
         let start = Instant::now();
-        for Running { task, path, share, guesser, .. } in &mut self.running {
-            self.prompts.record(path, &task.tokens[path.length..][..*share]);
-            if let Some(guesser) = guesser.as_mut().filter(|guesser| !guesser.draft.is_empty()) {
-                runner.keep(path.sequence, *share)?;
-                let drafts = Drafts { drafted: guesser.draft.len() as u64, accepted: *share as u64 - 1 };
-                task.client.verified(drafts);
-                self.totals.drafts += drafts;
-                guesser.draft.clear();
+        self.tokens.clear();
+        self.wanted.clear();
+        let in_batch = self.slots.iter().filter(|slot| slot.batch_tokens > 0);
+        for slot in in_batch.clone() {
+            self.tokens.extend(&slot.request.tokens[slot.batch_range()]);
+            let last = self.tokens.len() - 1;
+            self.tokens.extend(slot.draft());
+            if slot.batch_tokens == slot.pending_tokens() {
+                self.wanted.extend(last..self.tokens.len());
+            }
+            if !slot.draft().is_empty() {
+                runner.hold(slot.sequence.id);
             }
         }
-        time += start.elapsed();
+        let runs = in_batch.map(|slot| slot.run(0, slot.batch_tokens + slot.draft().len()));
+        let logits = with_runs(runs, |runs| Runner::run(&mut *runner, runs, &self.tokens, &self.wanted))?;
+        let pass_time = start.elapsed();
+        self.totals.batches += 1;
+        self.totals.computed_tokens += self.tokens.len() as u64;
+
+        let mut rows = logits.chunks(self.limits.vocabulary);
+        for slot in &mut self.slots {
+            if slot.batch_tokens == slot.pending_tokens() {
+                let count = 1 + slot.draft().len();
+                slot.batch_tokens += slot.verify(rows.clone().take(count), self.limits.context);
+                rows.nth(count - 1);
+            }
+        }
+
+        // Rolling back is a part of what a draft costs. Sampling is not, since it is done once for each token anyway.
+        let start = Instant::now();
+        self.commit_accepted(runner)?;
         if is_decode {
-            let has_drafts = tokens.len() > self.running.len();
-            self.controller.measured.pass_took(tokens.len(), has_drafts, time.as_secs_f64());
+            let has_drafts = self.tokens.len() > self.slots.len();
+            let seconds = (pass_time + start.elapsed()).as_secs_f64();
+            self.controller.measured.record_pass(self.tokens.len(), has_drafts, seconds);
+        }
+        Ok(())
+    }
+
+    /// Records the batch's tokens in the prompt cache, and rolls back the drafted tokens that were rejected.
+    fn commit_accepted(&mut self, runner: &mut impl Runner) -> Result<()> {
+        for slot in &mut self.slots {
+            let tokens = &slot.request.tokens[slot.batch_range()];
+            self.cache.record(&mut slot.sequence, tokens);
+            if let Some(drafter) = &mut slot.drafter
+                && !drafter.draft.is_empty()
+            {
+                runner.keep(slot.sequence.id, slot.batch_tokens)?;
+                let drafts = DraftStats {
+                    drafted: drafter.draft.len() as u64,
+                    accepted: slot.batch_tokens as u64 - 1,
+                };
+                slot.request.client.verified(drafts);
+                self.totals.drafts += drafts;
+                drafter.draft.clear();
+            }
         }
         Ok(())
     }

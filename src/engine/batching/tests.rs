@@ -9,29 +9,31 @@ use rand_chacha::ChaCha8Rng;
 use super::*;
 use crate::settings::{DraftLengths, HeadSettings, LookupSettings};
 
-/// Few, so that answers repeat themselves.
-const WORDS: u32 = 3;
+/// The vocabulary is tiny, so that answers repeat themselves.
+const VOCABULARY: u32 = 3;
+/// Each request asks for a checkpoint this far before the end of its prompt, as a session's do.
+const REWRITTEN_TOKENS: usize = 8;
 
 fn hash(state: u32, token: u32) -> u32 {
     (state.wrapping_mul(1_000_003) ^ token).wrapping_add(7) % (1 << 23)
 }
 
 fn answer(seen: u32) -> u32 {
-    seen / 7 % WORDS
+    seen / 7 % VOCABULARY
 }
 
-struct Hasher {
+struct HashModel {
     limits: Limits,
     pool: Vec<[u32; PAGE]>,
     states: Vec<u32>,
-    /// By sequence, while it is held: its state after each token of its run.
+    /// For each sequence that may be rolled back, its state after each token of its run.
     held: Vec<Option<Vec<u32>>>,
     logits: Vec<f32>,
     batches: Vec<Vec<usize>>,
     fails: bool,
 }
 
-impl Runner for Hasher {
+impl Runner for HashModel {
     fn limits(&self) -> Limits {
         self.limits
     }
@@ -45,12 +47,14 @@ impl Runner for Hasher {
         for (row, ((run, at), &token)) in steps.zip(tokens).enumerate() {
             self.pool[run.pages[at / PAGE] as usize][at % PAGE] = token;
             self.states[run.sequence] = hash(if at == 0 { 0 } else { self.states[run.sequence] }, token);
-            self.held[run.sequence].iter_mut().for_each(|states| states.push(self.states[run.sequence]));
+            if let Some(states) = &mut self.held[run.sequence] {
+                states.push(self.states[run.sequence]);
+            }
             if wanted.contains(&row) {
                 let seen =
                     run.pages.iter().flat_map(|&page| self.pool[page as usize]).take(at + 1).fold(0, hash);
                 assert!(self.limits.state_bytes == 0 || self.states[run.sequence] == seen);
-                self.logits.extend([seen as f32; WORDS as usize]);
+                self.logits.extend([seen as f32; VOCABULARY as usize]);
             }
         }
         if self.fails { Err(Error::Gpu("it fell off the bus".into())) } else { Ok(&self.logits) }
@@ -68,7 +72,7 @@ impl Runner for Hasher {
         Ok(())
     }
 
-    /// It sees the drafts before it, and is right unless the hash says otherwise.
+    /// The head sees the tokens that it has drafted, and is wrong about once in 11 times.
     fn draft(
         &mut self,
         runs: &[Run],
@@ -80,8 +84,8 @@ impl Runner for Hasher {
             self.pool[pages[position / PAGE] as usize][position % PAGE] = token;
             let seen =
                 pages.iter().flat_map(|&page| self.pool[page as usize]).take(position + 1).fold(0, hash);
-            let guess = (answer(seen) + u32::from(seen % 11 == 0)) % WORDS;
-            self.logits.extend((0..WORDS).map(|word| f32::from(word == guess) * (1 + seen % 5) as f32));
+            let guess = (answer(seen) + u32::from(seen % 11 == 0)) % VOCABULARY;
+            self.logits.extend((0..VOCABULARY).map(|word| f32::from(word == guess) * (1 + seen % 5) as f32));
         }
         visit(&self.logits)
     }
@@ -102,14 +106,14 @@ impl Runner for Hasher {
 struct Record {
     tokens: Vec<u32>,
     reused: Option<usize>,
-    drafts: Drafts,
+    drafts: DraftStats,
     ending: Option<&'static str>,
 }
 
 #[derive(Clone, Default)]
 struct Checker {
     record: Arc<Mutex<Record>>,
-    has_left: Arc<AtomicBool>,
+    is_cancelled: Arc<AtomicBool>,
     length: usize,
 }
 
@@ -125,8 +129,8 @@ impl Checker {
 }
 
 impl Client for Checker {
-    fn is_present(&self) -> bool {
-        !self.has_left.load(Relaxed)
+    fn is_cancelled(&self) -> bool {
+        self.is_cancelled.load(Relaxed)
     }
 
     fn start(&mut self, reused_tokens: usize) {
@@ -137,13 +141,13 @@ impl Client for Checker {
         self.length - self.record.lock().unwrap().tokens.len()
     }
 
-    fn verified(&mut self, drafts: Drafts) {
+    fn verified(&mut self, drafts: DraftStats) {
         self.record.lock().unwrap().drafts += drafts;
     }
 
     fn next_token(&mut self, logits: &[f32]) -> Option<u32> {
         let tokens = &mut self.record.lock().unwrap().tokens;
-        assert_eq!(logits, [tokens.iter().copied().fold(0, hash) as f32; WORDS as usize]);
+        assert_eq!(logits, [tokens.iter().copied().fold(0, hash) as f32; VOCABULARY as usize]);
         tokens.push(answer(logits[0] as u32));
         tokens.last().copied().filter(|_| tokens.len() < self.length)
     }
@@ -151,22 +155,24 @@ impl Client for Checker {
     fn end(self: Box<Self>, ending: Ending) {
         self.record.lock().unwrap().ending = Some(match ending {
             Ending::Done => "done",
-            Ending::Left => "left",
+            Ending::Cancelled => "cancelled",
             Ending::ContextFull => "full",
             Ending::Failed(_) => "failed",
         });
     }
 }
 
-struct Rig {
+struct Harness {
     scheduler: Scheduler,
-    model: Hasher,
+    model: HashModel,
 }
 
-/// What saving a page or a state costs.
-const UNIT: u64 = 8192;
+/// A prompt cache with room for this many pages or states, each of which is smaller than a page of memory.
+fn room_for(count: u64) -> u64 {
+    count * saving_cost(1)
+}
 
-impl Rig {
+impl Harness {
     fn new(sequences: usize, has_state: bool, cache_bytes: u64) -> Self {
         Self::speculating(sequences, has_state, cache_bytes, Speculation::default())
     }
@@ -180,40 +186,42 @@ impl Rig {
             page_bytes: 4 * PAGE,
             state_bytes: if has_state { 4 } else { 0 },
             cache_bytes,
-            vocabulary: WORDS as usize,
+            vocabulary: VOCABULARY as usize,
             logit_rows: sequences + speculation.most_tokens(),
             speculation,
             estimate: Estimate { token: 0.1, head: 0.1, ..Estimate::default() },
         };
-        let (pool, states, held) =
-            (vec![[u32::MAX; PAGE]; limits.pages], vec![1; sequences], vec![None; sequences]);
-        let model =
-            Hasher { limits, pool, states, held, logits: Vec::new(), batches: Vec::new(), fails: false };
+        let model = HashModel {
+            limits,
+            pool: vec![[u32::MAX; PAGE]; limits.pages],
+            states: vec![1; sequences],
+            held: vec![None; sequences],
+            logits: Vec::new(),
+            batches: Vec::new(),
+            fails: false,
+        };
         Self { scheduler: Scheduler::new(limits), model }
     }
 
     fn submit(&mut self, prompt: &[u32], answer_tokens: usize) -> Checker {
         let checker = Checker { length: prompt.len() + answer_tokens, ..Checker::default() };
         checker.record.lock().unwrap().tokens = prompt.to_vec();
-        self.scheduler.submit(Request {
-            prompt: prompt.to_vec(),
-            marks: Vec::new(),
-            most_reused: usize::MAX,
-            is_seeded: true,
-            client: Box::new(checker.clone()),
-        });
+        let mut request = Request::new(prompt.to_vec(), Box::new(checker.clone()));
+        request.checkpoints.push(prompt.len().saturating_sub(REWRITTEN_TOKENS));
+        request.is_seeded = true;
+        self.scheduler.submit(request);
         checker
     }
 
     fn step(&mut self) {
         self.scheduler.step(&mut self.model).unwrap();
-        assert!(self.scheduler.load().saved_bytes <= self.model.limits.cache_bytes);
+        assert!(self.scheduler.stats().saved_bytes <= self.model.limits.cache_bytes);
     }
 
     fn drain(&mut self) {
         for _ in 0..100_000 {
             if self.scheduler.is_idle() {
-                return assert_eq!(self.scheduler.load().pages_in_use, 0);
+                return assert_eq!(self.scheduler.stats().pages_in_use, 0);
             }
             self.step();
         }
@@ -247,10 +255,10 @@ fn any_traffic_gets_the_right_logits_and_ends() {
     for seed in 0..60 {
         let random = &mut ChaCha8Rng::seed_from_u64(seed);
         let kind = seed % 5;
-        let mut rig = Rig::speculating(
+        let mut harness = Harness::speculating(
             1 + seed as usize % 4,
             seed / 4 % 2 == 1,
-            [0, 3 * UNIT, 40 * UNIT][seed as usize / 8 % 3],
+            [0, room_for(3), room_for(40)][seed as usize / 8 % 3],
             speculation(kind == 1 || kind > 2, kind > 1, kind < 4),
         );
         let mut checkers: Vec<Checker> = Vec::new();
@@ -263,98 +271,114 @@ fn any_traffic_gets_the_right_logits_and_ends() {
             );
             prompt.extend(text(random.random(), random.random_range(0..3) * random.random_range(0..200)));
             prompt.resize(prompt.len().clamp(1, 8 * PAGE), 9);
-            checkers.push(rig.submit(&prompt, random.random_range(1..300)));
-            earlier.iter().for_each(|earlier| earlier.has_left.store(random.random_ratio(1, 5), Relaxed));
-            (0..random.random_range(0..3) * random.random_range(0..120)).for_each(|_| rig.step());
+            checkers.push(harness.submit(&prompt, random.random_range(1..300)));
+            if let Some(earlier) = earlier {
+                earlier.is_cancelled.store(random.random_ratio(1, 5), Relaxed);
+            }
+            for _ in 0..random.random_range(0..3) * random.random_range(0..120) {
+                harness.step();
+            }
         }
-        rig.drain();
+        harness.drain();
         assert!(checkers.iter().all(|checker| checker.outcome().1.is_some_and(|ending| ending != "failed")));
-        let Limits { state_bytes, cache_bytes, .. } = rig.model.limits;
-        assert!(rig.scheduler.load().reused_tokens > 0 || state_bytes as u64 > cache_bytes, "seed {seed}");
-        let (Drafts { drafted, accepted }, mut told) = (rig.scheduler.load().drafts, Drafts::default());
+        let Limits { state_bytes, cache_bytes, .. } = harness.model.limits;
+        assert!(
+            harness.scheduler.stats().cached_tokens > 0 || state_bytes as u64 > cache_bytes,
+            "seed {seed}"
+        );
+        let DraftStats { drafted, accepted } = harness.scheduler.stats().drafts;
+        let mut told = DraftStats::default();
         checkers.iter().for_each(|checker| told += checker.record.lock().unwrap().drafts);
-        assert_eq!(told, rig.scheduler.load().drafts);
+        assert_eq!(told, harness.scheduler.stats().drafts);
         assert!(if kind == 0 { drafted == 0 } else { 0 < accepted && accepted < drafted }, "seed {seed}");
     }
 }
 
 #[test]
 fn a_prefix_is_reused_to_the_token_and_comes_back_from_host_memory() {
-    for (cache_bytes, after_eviction) in [(0, 0), (20 * UNIT, 699)] {
-        let (mut rig, prompt) = (Rig::new(1, false, cache_bytes), text(1, 700));
-        assert_eq!(rig.reused(&prompt), 0);
-        assert_eq!(rig.reused(&[&prompt[..333], &text(2, 9)].concat()), 333);
-        assert_eq!(rig.reused(&prompt), 699);
-        assert_eq!(rig.reused(&text(3, 1000)), 0);
-        assert_eq!(rig.reused(&prompt), after_eviction);
+    for (cache_bytes, after_eviction) in [(0, 0), (room_for(20), 699)] {
+        let mut harness = Harness::new(1, false, cache_bytes);
+        let prompt = text(1, 700);
+        assert_eq!(harness.reused(&prompt), 0);
+        assert_eq!(harness.reused(&[&prompt[..333], &text(2, 9)].concat()), 333);
+        assert_eq!(harness.reused(&prompt), 699);
+        assert_eq!(harness.reused(&text(3, 1000)), 0);
+        assert_eq!(harness.reused(&prompt), after_eviction);
     }
 }
 
 #[test]
 fn a_state_resumes_at_its_checkpoints() {
-    let (mut rig, prompt) = (Rig::new(2, true, 20 * UNIT), text(1, 400));
+    let mut harness = Harness::new(2, true, room_for(20));
+    let prompt = text(1, 400);
     let fork = |seed| [&prompt[..200], &text(seed, 30)].concat();
     assert_eq!(
-        [&prompt, &prompt, &fork(2), &fork(3)].map(|prompt| rig.reused(prompt)),
+        [&prompt, &prompt, &fork(2), &fork(3)].map(|prompt| harness.reused(prompt)),
         [0, 400 - REWRITTEN_TOKENS, 0, 200]
     );
 
     // One that is larger than the cache is not saved, but an idle sequence still has it.
-    let mut rig = Rig::new(2, true, UNIT - 1);
-    let first = rig.submit(&prompt, 20);
-    rig.drain();
-    assert_eq!([text(4, 50), first.tokens(), prompt].map(|prompt| rig.reused(&prompt)), [0, 419, 0]);
+    let mut harness = Harness::new(2, true, room_for(1) - 1);
+    let first = harness.submit(&prompt, 20);
+    harness.drain();
+    assert_eq!([text(4, 50), first.tokens(), prompt].map(|prompt| harness.reused(&prompt)), [0, 419, 0]);
 }
 
 #[test]
 fn requests_that_fit_only_alone_take_turns() {
-    let mut rig = Rig::new(2, false, 0);
+    let mut harness = Harness::new(2, false, 0);
     let checkers = [(1, 900, 50), (2, 900, 50), (3, 10, 800), (4, 10, 5000)]
-        .map(|(seed, prompt, answer)| rig.submit(&text(seed, prompt), answer));
-    rig.drain();
+        .map(|(seed, prompt, answer)| harness.submit(&text(seed, prompt), answer));
+    harness.drain();
     assert_eq!(checkers.map(|checker| checker.outcome().1.unwrap()), ["done", "done", "done", "full"]);
-    assert!(rig.scheduler.load().preemptions > 0);
+    assert!(harness.scheduler.stats().preemptions > 0);
 }
 
 #[test]
 fn decode_goes_on_through_a_long_prefill_which_a_twin_waits_for() {
-    let mut rig = Rig::new(3, false, 0);
-    rig.submit(&text(1, 5), 100);
-    rig.step();
-    let [_, twin] = [(); 2].map(|()| rig.submit(&text(2, 600), 9));
-    rig.drain();
-    assert!(rig.model.batches[1..7].iter().all(|batch| batch == &[1, 75]), "{:?}", rig.model.batches);
-    assert!(twin.outcome().0 > Some(600 - PAGE) && rig.model.batches.contains(&vec![1, 1, 1]));
+    let mut harness = Harness::new(3, false, 0);
+    harness.submit(&text(1, 5), 100);
+    harness.step();
+    let [_, twin] = [(); 2].map(|()| harness.submit(&text(2, 600), 9));
+    harness.drain();
+    assert!(harness.model.batches[1..7].iter().all(|batch| batch == &[1, 75]), "{:?}", harness.model.batches);
+    assert!(twin.outcome().0 > Some(600 - PAGE) && harness.model.batches.contains(&vec![1, 1, 1]));
 }
 
 #[test]
 fn work_stops_at_once_when_a_client_leaves_or_the_model_fails() {
-    let mut rig = Rig::new(1, true, 0);
-    let checkers = [1, 2, 3, 4].map(|seed| rig.submit(&text(seed, 900), 9));
-    rig.step();
-    checkers[..2].iter().for_each(|checker| checker.has_left.store(true, Relaxed));
-    rig.model.fails = true;
+    let mut harness = Harness::new(1, true, 0);
+    let checkers = [1, 2, 3, 4].map(|seed| harness.submit(&text(seed, 900), 9));
+    harness.step();
+    checkers[..2].iter().for_each(|checker| checker.is_cancelled.store(true, Relaxed));
+    harness.model.fails = true;
     assert!(
-        rig.scheduler.step(&mut rig.model).is_err()
-            && rig.scheduler.is_idle()
-            && rig.model.batches.len() == 2
+        harness.scheduler.step(&mut harness.model).is_err()
+            && harness.scheduler.is_idle()
+            && harness.model.batches.len() == 2
     );
-    assert_eq!(checkers.map(|checker| checker.outcome().1.unwrap()), ["left", "left", "failed", "failed"]);
-    rig.model.fails = false;
-    assert_eq!(rig.reused(&text(3, 900)), 0);
+    assert_eq!(
+        checkers.map(|checker| checker.outcome().1.unwrap()),
+        ["cancelled", "cancelled", "failed", "failed"]
+    );
+    harness.model.fails = false;
+    assert_eq!(harness.reused(&text(3, 900)), 0);
 }
 
 #[test]
 fn a_draft_keeps_within_its_lengths_and_the_answer() {
     let lengths = DraftLengths { least: 2, most: 4 };
     let head = HeadSettings { lengths, least_probability: 0.7, ..HeadSettings::of_length(4) };
-    let mut rig =
-        Rig::speculating(1, true, 0, Speculation { head: Some(head), lookup: None, is_fixed: true });
-    let checker = rig.submit(&text(1, 20), 900);
-    rig.drain();
-    let mut sizes = rig.model.batches[1..].concat();
-    assert_eq!(sizes.iter().sum::<usize>() as u64, sizes.len() as u64 + rig.scheduler.load().drafts.drafted);
-    assert_eq!(1 + sizes.len() as u64 + rig.scheduler.load().drafts.accepted, 900);
+    let mut harness =
+        Harness::speculating(1, true, 0, Speculation { head: Some(head), lookup: None, is_fixed: true });
+    let checker = harness.submit(&text(1, 20), 900);
+    harness.drain();
+    let mut sizes = harness.model.batches[1..].concat();
+    assert_eq!(
+        sizes.iter().sum::<usize>() as u64,
+        sizes.len() as u64 + harness.scheduler.stats().drafts.drafted
+    );
+    assert_eq!(1 + sizes.len() as u64 + harness.scheduler.stats().drafts.accepted, 900);
     sizes.sort();
     sizes.dedup();
     assert_eq!((sizes, checker.outcome().1), (vec![1, 3, 4, 5], Some("done")));
@@ -362,6 +386,17 @@ fn a_draft_keeps_within_its_lengths_and_the_answer() {
 
 #[test]
 fn the_only_checkpoint_of_a_lone_sequence_is_near_the_end_of_its_prompt() {
-    let (mut rig, prompt) = (Rig::new(1, true, UNIT), text(1, 400));
-    assert_eq!([(); 2].map(|()| rig.reused(&prompt)), [0, 400 - REWRITTEN_TOKENS]);
+    let mut harness = Harness::new(1, true, room_for(1));
+    let prompt = text(1, 400);
+    assert_eq!([(); 2].map(|()| harness.reused(&prompt)), [0, 400 - REWRITTEN_TOKENS]);
+}
+
+#[test]
+fn a_checkpoint_outlives_the_page_that_it_was_made_in() {
+    // Each prompt fills the pool, so copying the page in which it diverges evicts the original.
+    let mut harness = Harness::new(1, true, room_for(1));
+    let shared = text(1, 8 * PAGE - 20);
+    let prompt = |seed| [shared.clone(), text(seed, REWRITTEN_TOKENS)].concat();
+    let reused = [2, 3, 4, 5].map(|seed| harness.reused(&prompt(seed)));
+    assert_eq!(reused, [0, shared.len(), shared.len(), shared.len()]);
 }

@@ -74,7 +74,12 @@ fn load(source: &Source, ledger: &SharedLedger, settings: &Settings) -> Result<E
 /// The logits after a fixed prompt, as bits so that they compare exactly.
 fn logits(engine: &mut Engine) -> Vec<u32> {
     engine.warm(Reach::Budget, &Meter::default()).unwrap();
-    let logits = engine.feed(&Vec::from_iter(0..40)).unwrap();
+    let mut logits = Vec::new();
+    let keep = |_, row: &[f32]| {
+        logits = row.to_vec();
+        Ok(())
+    };
+    engine.teacher_force(0, &Vec::from_iter(0..40), 39, keep).unwrap();
     assert_eq!(logits.len(), WIDTH as usize);
     assert!(logits.iter().all(|logit| logit.is_finite()));
     logits.iter().map(|logit| logit.to_bits()).collect()

@@ -55,7 +55,7 @@ fn draws_follow_the_distribution() {
 }
 
 #[test]
-fn filters_keep_what_a_full_sort_keeps_and_never_allocate() {
+fn filters_keep_what_a_full_sort_keeps_within_the_reserved_candidates() {
     let logits = scattered(5000);
     let mut ranking: Vec<u32> = (0..5000).collect();
     ranking.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
@@ -63,7 +63,10 @@ fn filters_keep_what_a_full_sort_keeps_and_never_allocate() {
         let kept = &ranking[..if top_k > 0 { ranking.len().min(top_k as usize) } else { ranking.len() }];
         let weights = kept.iter().map(|&token| f64::from(logits[token as usize]).exp());
         let wanted = f64::from(top_p) * weights.clone().sum::<f64>();
-        let sums = weights.scan(0.0, |sum, weight| Some(*sum + weight).inspect(|next| *sum = *next));
+        let sums = weights.scan(0.0, |sum, weight| {
+            *sum += weight;
+            Some(*sum)
+        });
         let count = 1 + sums.take_while(|&sum| sum < wanted).count();
 
         let mut sampler = Sampler::new(Sampling { top_k, top_p, ..UNFILTERED }, 5000, &[]).unwrap();
@@ -123,16 +126,16 @@ fn broken_logits_are_an_error() {
 }
 
 #[test]
-fn bad_settings_are_refused_by_flag() {
-    for (settings, flag) in [
-        (Sampling { temperature: f32::NAN, ..GREEDY }, "--temp"),
-        (Sampling { top_p: 1.5, ..GREEDY }, "--top-p"),
-        (Sampling { min_p: f32::NAN, ..GREEDY }, "--min-p"),
-        (Sampling { repeat_penalty: 0.0, ..GREEDY }, "--repeat-penalty"),
-        (Sampling { repeat_last_n: -2, ..GREEDY }, "--repeat-last-n"),
-        (Sampling { presence_penalty: f32::INFINITY, ..GREEDY }, "--presence-penalty"),
-        (Sampling { frequency_penalty: f32::NAN, ..GREEDY }, "--frequency-penalty"),
+fn bad_settings_are_refused_by_name() {
+    for (settings, name) in [
+        (Sampling { temperature: f32::NAN, ..GREEDY }, "temperature"),
+        (Sampling { top_p: 1.5, ..GREEDY }, "top_p"),
+        (Sampling { min_p: f32::NAN, ..GREEDY }, "min_p"),
+        (Sampling { repeat_penalty: 0.0, ..GREEDY }, "repeat_penalty"),
+        (Sampling { repeat_last_n: -2, ..GREEDY }, "repeat_last_n"),
+        (Sampling { presence_penalty: f32::INFINITY, ..GREEDY }, "presence_penalty"),
+        (Sampling { frequency_penalty: f32::NAN, ..GREEDY }, "frequency_penalty"),
     ] {
-        assert!(Sampler::new(settings, 2, &[]).unwrap_err().to_string().starts_with(flag));
+        assert!(Sampler::new(settings, 2, &[]).unwrap_err().to_string().starts_with(name));
     }
 }

@@ -1,132 +1,192 @@
-//! Chooses each draft's length: the one that promises the most tokens for the time. It has no clock of its own.
+//! Chooses the source and the length of each draft, for the most expected tokens per unit of time. It reads no clock
+//! itself: the scheduler tells its cost model how long each pass took.
 
-use super::guesser::{Guesser, Origin};
-use super::prices::{Estimate, Prices};
+use super::cost_model::{CostModel, Estimate};
+use super::drafter::{DraftSource, Drafter};
 use crate::settings::{DraftLengths, Speculation};
 
-/// What a draft adds to a pass is counted so much dearer, so that a doubtful one is left out.
-const SHYNESS: f64 = 1.1;
-/// Each choice earns this share of a token, to spend on lengths that seem worse but whose price may have changed.
-const PROBING: f64 = 1.0 / 128.0;
-const FIRST_CREDIT: f64 = 1.0;
+/// The cost that a draft adds to a pass is multiplied by this, so that a draft of doubtful gain is left out.
+const COST_MARGIN: f64 = 1.1;
+/// Each choice adds this many tokens to a budget for exploration, which tries a length that seems worse in order to
+/// learn whether its cost has changed.
+const EXPLORATION_RATE: f64 = 1.0 / 128.0;
+const INITIAL_EXPLORATION_BUDGET: f64 = 1.0;
 
-/// The next pass, as far as it is settled.
+/// The next forward pass, with the drafts that have been chosen for it so far.
 #[derive(Clone, Copy, Debug)]
-pub struct Outlook {
+pub struct PlannedPass {
     sequences: usize,
     tokens: usize,
-    /// How many of them are likely to be kept.
-    expected: f64,
-    /// For further drafted tokens.
+    /// How many of those tokens are expected to be kept.
+    expected_tokens: f64,
+    /// How many more drafted tokens fit.
     room: usize,
 }
 
-impl Outlook {
-    /// A token of each of so many sequences, in a pass of up to `most_tokens`.
-    pub fn new(sequences: usize, most_tokens: usize) -> Self {
-        let room = most_tokens.saturating_sub(sequences);
-        Self { sequences, tokens: sequences, expected: sequences as f64, room }
+impl PlannedPass {
+    /// A pass with one token of each sequence, which may grow to `max_tokens`.
+    pub fn new(sequences: usize, max_tokens: usize) -> Self {
+        let room = max_tokens.saturating_sub(sequences);
+        Self { sequences, tokens: sequences, expected_tokens: sequences as f64, room }
     }
 }
 
+/// A draft that could be made. Its expected tokens and its cost are those of the whole pass with it.
 #[derive(Clone, Copy)]
-struct Offer {
-    origin: Origin,
+struct Candidate {
+    source: DraftSource,
     length: usize,
-    /// For the whole pass.
-    expected: f64,
-    price: f64,
+    expected_tokens: f64,
+    cost: f64,
 }
 
-impl Offer {
-    fn rate(&self) -> f64 {
-        self.expected / self.price
+impl Candidate {
+    fn throughput(self) -> f64 {
+        self.expected_tokens / self.cost
+    }
+
+    fn better(self, other: Self) -> Self {
+        if other.throughput() > self.throughput() { other } else { self }
+    }
+}
+
+/// The drafts that one sequence could add to a pass.
+#[derive(Clone, Copy)]
+struct Choice<'a> {
+    settings: Speculation,
+    drafter: &'a Drafter,
+    costs: &'a CostModel,
+    pass: PlannedPass,
+    max_length: usize,
+}
+
+impl Choice<'_> {
+    fn no_draft(self) -> Candidate {
+        Candidate {
+            source: DraftSource::Lookup,
+            length: 0,
+            expected_tokens: self.pass.expected_tokens,
+            cost: self.costs.pass_cost(self.pass.tokens),
+        }
+    }
+
+    /// The sources that can draft now, with the lookup first.
+    fn sources(self) -> impl Iterator<Item = (DraftSource, DraftLengths)> {
+        let lookup = self.settings.lookup.filter(|_| self.drafter.has_match());
+        let lookup = lookup.map(|lookup| (DraftSource::Lookup, lookup.lengths));
+        let head = self.settings.head.map(|head| (DraftSource::Head, head.lengths));
+        lookup.into_iter().chain(head)
+    }
+
+    /// A candidate for each length that the source may draft, from the shortest to the longest.
+    fn candidates_of(self, source: DraftSource, lengths: DraftLengths) -> impl Iterator<Item = Candidate> {
+        let base_cost = self.costs.pass_cost(self.pass.tokens);
+        let cost_per_token = match source {
+            DraftSource::Lookup => 0.0,
+            // The sequences share each pass of the head.
+            DraftSource::Head => self.costs.head_cost() / self.pass.sequences as f64,
+        };
+        let mut all_accepted = 1.0;
+        let mut expected_tokens = self.pass.expected_tokens;
+        (1..=lengths.most.min(self.max_length)).filter_map(move |length| {
+            all_accepted *= self.drafter.acceptance(source, length - 1);
+            expected_tokens += all_accepted;
+            let verifying = (self.costs.pass_cost(self.pass.tokens + length) - base_cost).max(0.0);
+            let cost = base_cost + COST_MARGIN * (verifying + cost_per_token * length as f64);
+            (length >= lengths.least).then_some(Candidate { source, length, expected_tokens, cost })
+        })
+    }
+
+    fn candidates(self) -> impl Iterator<Item = Candidate> {
+        self.sources().flat_map(move |(source, lengths)| self.candidates_of(source, lengths))
+    }
+
+    fn best(self) -> Candidate {
+        self.candidates().fold(self.no_draft(), Candidate::better)
+    }
+
+    /// The longest draft of the first source that has one.
+    fn longest(self) -> Candidate {
+        let longest = self.sources().find_map(|(source, lengths)| self.candidates_of(source, lengths).last());
+        longest.unwrap_or(self.no_draft())
+    }
+}
+
+/// Now and then replaces the best draft by a much longer one or by none, to keep the measured costs current.
+struct Exploration {
+    /// The expected tokens that may be given up for that.
+    budget: f64,
+    tries_longer: bool,
+}
+
+impl Exploration {
+    fn choose(&mut self, choice: Choice) -> Candidate {
+        let best = choice.best();
+        let longer =
+            choice.candidates().filter(|other| other.length > 2 * best.length).reduce(Candidate::better);
+        let trial = match longer {
+            _ if best.length == 0 => longer,
+            Some(longer) if self.tries_longer => Some(longer),
+            _ => Some(choice.no_draft()),
+        };
+        self.budget += EXPLORATION_RATE;
+        let Some(trial) = trial else { return best };
+        let lost_tokens = (best.throughput() * trial.cost - trial.expected_tokens).max(1.0);
+        if lost_tokens > self.budget {
+            return best;
+        }
+        self.budget = 0.0;
+        self.tries_longer = trial.length == 0;
+        trial
     }
 }
 
 pub struct Controller {
     settings: Speculation,
-    pub measured: Prices,
-    /// For seeded requests. A pass's size changes its rounding, so their drafts must not depend on the clock.
-    estimated: Prices,
-    /// In tokens.
-    credit: f64,
-    probes_longer: bool,
+    pub measured: CostModel,
+    /// Costs that no measurement corrects, for seeded requests. The size of a pass changes its rounding, so their
+    /// drafts must not depend on the clock.
+    estimated: CostModel,
+    exploration: Exploration,
 }
 
 impl Controller {
     pub fn new(settings: Speculation, estimate: Estimate) -> Self {
-        let prices = Prices::new(estimate);
         Self {
             settings,
-            measured: prices.clone(),
-            estimated: prices,
-            credit: FIRST_CREDIT,
-            probes_longer: true,
+            measured: CostModel::new(estimate),
+            estimated: CostModel::new(estimate),
+            exploration: Exploration { budget: INITIAL_EXPLORATION_BUDGET, tries_longer: true },
         }
     }
 
-    /// Where a sequence's draft of up to `most` tokens comes from, and its length, which is added to `outlook`.
+    /// Chooses the source and the length of a sequence's draft, of up to `max_length` tokens, and adds it to `pass`.
     pub fn choose(
         &mut self,
-        guesser: &Guesser,
+        drafter: &Drafter,
         is_seeded: bool,
-        most: usize,
-        outlook: &mut Outlook,
-    ) -> (Origin, usize) {
-        let (Speculation { lookup, head, is_fixed }, before) = (self.settings, *outlook);
-        let origins = [
-            lookup.filter(|_| guesser.has_match()).map(|lookup| (Origin::Lookup, lookup.lengths)),
-            head.map(|head| (Origin::Head, head.lengths)),
-        ];
-        let prices = if is_seeded { &self.estimated } else { &self.measured };
-        let plain = prices.of_pass(before.tokens);
-        let none = Offer { origin: Origin::Lookup, length: 0, expected: before.expected, price: plain };
-        let offers_of = |(origin, lengths): (Origin, DraftLengths)| {
-            // The sequences share the head's passes.
-            let each = if origin == Origin::Head { prices.of_head() / before.sequences as f64 } else { 0.0 };
-            let lengths_and_sums = (1..=lengths.most.min(most).min(before.room)).scan(
-                (1.0, before.expected),
-                move |(chance, expected), length| {
-                    *chance *= guesser.chance(origin, length - 1);
-                    *expected += *chance;
-                    Some((length, *expected))
-                },
-            );
-            lengths_and_sums.filter(move |&(length, _)| length >= lengths.least).map(
-                move |(length, expected)| {
-                    let added =
-                        (prices.of_pass(before.tokens + length) - plain).max(0.0) + each * length as f64;
-                    Offer { origin, length, expected, price: plain + SHYNESS * added }
-                },
-            )
+        max_length: usize,
+        pass: &mut PlannedPass,
+    ) -> (DraftSource, usize) {
+        let choice = Choice {
+            settings: self.settings,
+            drafter,
+            costs: if is_seeded { &self.estimated } else { &self.measured },
+            pass: *pass,
+            max_length: max_length.min(pass.room),
         };
-        let origins = origins.into_iter().flatten();
-        let offers = origins.clone().flat_map(offers_of);
-        let better = |best: Offer, offer: Offer| if offer.rate() > best.rate() { offer } else { best };
-
-        let chosen = if is_fixed {
-            origins.into_iter().find_map(|origin| offers_of(origin).last()).unwrap_or(none)
+        let chosen = if self.settings.is_fixed {
+            choice.longest()
         } else if is_seeded {
-            offers.fold(none, better)
-        } else if prices.have_a_pace() {
-            let best = offers.clone().fold(none, better);
-            let longer = offers.filter(|offer| offer.length > 2 * best.length).reduce(better);
-            let probe =
-                if best.length == 0 { longer } else { longer.filter(|_| self.probes_longer).or(Some(none)) };
-            self.credit += PROBING;
-            match probe.filter(|probe| (best.rate() * probe.price - probe.expected).max(1.0) <= self.credit) {
-                Some(probe) => {
-                    (self.credit, self.probes_longer) = (0.0, probe.length == 0);
-                    probe
-                }
-                None => best,
-            }
+            choice.best()
+        } else if self.measured.is_calibrated() {
+            self.exploration.choose(choice)
         } else {
-            none
+            choice.no_draft()
         };
-        let (tokens, room) = (before.tokens + chosen.length, before.room - chosen.length);
-        *outlook = Outlook { tokens, room, expected: chosen.expected, ..before };
-        (chosen.origin, chosen.length)
+        pass.tokens += chosen.length;
+        pass.room -= chosen.length;
+        pass.expected_tokens = chosen.expected_tokens;
+        (chosen.source, chosen.length)
     }
 }

@@ -16,7 +16,7 @@ fn noise(seed: u64, length: usize) -> Vec<u32> {
     (0..length).map(|_| random.random_range(0..50_000)).collect()
 }
 
-fn guess(settings: LookupSettings, tokens: &[u32]) -> Vec<u32> {
+fn lookup_draft(settings: LookupSettings, tokens: &[u32]) -> Vec<u32> {
     let mut lookup = Lookup::new(settings, tokens.len());
     lookup.advance(tokens);
     lookup.found().into_iter().flat_map(|found| found.continuation(tokens)).take(5).collect()
@@ -25,24 +25,26 @@ fn guess(settings: LookupSettings, tokens: &[u32]) -> Vec<u32> {
 #[test]
 fn the_longest_match_is_continued() {
     let short = LookupSettings { match_tokens: 2, ..LOOKUP };
-    assert_eq!(guess(short, &[1, 2, 3, 4, 5, 6, 7, 9, 2, 3, 8, 1, 2, 3]), [4, 5, 6, 7, 9]);
-    assert_eq!(guess(short, &[9, 1, 2, 1, 2]), [1, 2, 1, 2, 1]);
-    assert!(guess(LOOKUP, &[1, 2, 3, 4, 9, 1, 2, 3]).is_empty() && guess(LOOKUP, &[1]).is_empty());
+    assert_eq!(lookup_draft(short, &[1, 2, 3, 4, 5, 6, 7, 9, 2, 3, 8, 1, 2, 3]), [4, 5, 6, 7, 9]);
+    assert_eq!(lookup_draft(short, &[9, 1, 2, 1, 2]), [1, 2, 1, 2, 1]);
+    assert!(
+        lookup_draft(LOOKUP, &[1, 2, 3, 4, 9, 1, 2, 3]).is_empty() && lookup_draft(LOOKUP, &[1]).is_empty()
+    );
 
     let twice = LookupSettings { least_hits: 2, ..short };
-    assert!(guess(twice, &[1, 2, 3, 1, 2, 4, 1, 2]).is_empty());
-    assert_eq!(guess(twice, &[1, 2, 4, 5, 1, 2, 4, 6, 1, 2])[..2], [4, 6]);
+    assert!(lookup_draft(twice, &[1, 2, 3, 1, 2, 4, 1, 2]).is_empty());
+    assert_eq!(lookup_draft(twice, &[1, 2, 4, 5, 1, 2, 4, 6, 1, 2])[..2], [4, 6]);
 
     let long = noise(1, 300_000);
-    assert_eq!(guess(LOOKUP, &[&long[..], &long[10..14]].concat()), long[14..19]);
+    assert_eq!(lookup_draft(LOOKUP, &[&long[..], &long[10..14]].concat()), long[14..19]);
 }
 
 #[test]
-fn the_head_guesses_only_what_it_is_sure_of() {
-    // The eleventh and later do not count.
+fn the_head_drafts_only_what_it_is_sure_of() {
+    // Only the ten likeliest tokens count, so the best one has 9 of 18 parts.
     let logits = [[0.0; 15].as_slice(), &[9f32.ln()]].concat();
-    assert_eq!([0.49, 0.51].map(|least| likeliest(&logits, least)), [Some(15), None]);
-    assert_eq!([f32::NAN, f32::INFINITY].map(|logit| likeliest(&[logit; 4], 0.0)), [None; 2]);
+    assert_eq!([0.49, 0.51].map(|least| confident_token(&logits, least)), [Some(15), None]);
+    assert_eq!([f32::NAN, f32::INFINITY].map(|logit| confident_token(&[logit; 4], 0.0)), [None; 2]);
 }
 
 /// A model that answers with a given text, on a machine whose passes take `seconds(tokens)`.
@@ -50,7 +52,7 @@ struct Simulation {
     settings: Speculation,
     controller: Controller,
     is_seeded: bool,
-    /// Of each pass.
+    /// The length of the draft in each pass.
     lengths: Vec<usize>,
 }
 
@@ -73,31 +75,35 @@ impl Simulation {
         seconds: impl Fn(usize) -> f64,
         is_right: impl Fn(usize) -> bool,
     ) -> f64 {
-        let (text, mut length, mut total) = ([prompt, answer].concat(), prompt.len(), 0.0);
-        let mut guesser = Guesser::new(&self.settings, prompt, text.len());
+        let text = [prompt, answer].concat();
+        let mut length = prompt.len();
+        let mut total = 0.0;
+        let mut drafter = Drafter::new(&self.settings, prompt, text.len());
         let random = &mut ChaCha8Rng::seed_from_u64(0);
         while length < text.len() {
-            let outlook = &mut Outlook::new(1, MAX_DRAFT + 1);
-            let (origin, count) =
-                self.controller.choose(&guesser, self.is_seeded, text.len() - length - 1, outlook);
-            guesser.origin = origin;
-            guesser.draft.clear();
-            if origin == Origin::Lookup {
-                guesser.copy(&text[..length], count);
+            let pass = &mut PlannedPass::new(1, MAX_DRAFT + 1);
+            let (source, count) =
+                self.controller.choose(&drafter, self.is_seeded, text.len() - length - 1, pass);
+            drafter.source = source;
+            drafter.draft.clear();
+            if source == DraftSource::Lookup {
+                drafter.draft_from_lookup(&text[..length], count);
             }
-            for (at, token) in (length..).zip(&text[length..length + count]).skip(guesser.draft.len()) {
-                guesser.draft.push(token + u32::from(!is_right(at)));
+            for (at, token) in (length..).zip(&text[length..length + count]).skip(drafter.draft.len()) {
+                drafter.draft.push(token + u32::from(!is_right(at)));
                 total += 0.05 * seconds(1);
-                self.controller.measured.head_took(0.05 * seconds(1));
+                self.controller.measured.record_head(0.05 * seconds(1));
             }
             let timed = seconds(1 + count) * random.random_range(0.8..1.2);
-            self.controller.measured.pass_took(1 + count, count > 0, timed);
+            self.controller.measured.record_pass(1 + count, count > 0, timed);
             length +=
-                1 + (0..).take_while(|&index| guesser.learn(&text[..length + index + 1], index)).count();
+                1 + (0..).take_while(|&index| drafter.observe(&text[..length + index + 1], index)).count();
             total += seconds(1 + count);
             self.lengths.push(count);
         }
-        answer.len() as f64 * seconds(1) / total
+        let speedup = answer.len() as f64 * seconds(1) / total;
+        assert!(speedup.is_finite());
+        speedup
     }
 }
 
@@ -105,14 +111,15 @@ fn like_granite(tokens: usize) -> f64 {
     0.01 * (1.0 + 0.67 * (3.0 - 4.0 * 0.75f64.powi(tokens as i32)) + 0.3 * (tokens - 1) as f64)
 }
 
-/// `text` with every so many tokens changed.
+/// `text` with one token in every `interval` changed.
 fn edited(text: &[u32], interval: usize) -> Vec<u32> {
     text.iter().enumerate().map(|(at, &token)| token + u32::from(at % interval == interval - 1)).collect()
 }
 
 #[test]
 fn a_copy_is_drafted_and_short_echoes_are_not() {
-    let (prompt, simulation) = (noise(1, 1000), &mut Simulation::new(Some(LOOKUP), None));
+    let prompt = noise(1, 1000);
+    let mut simulation = Simulation::new(Some(LOOKUP), None);
     let speedup = simulation.speedup(&prompt, &edited(&prompt, 100), like_granite, |_| false);
     assert!(speedup > 1.6, "{speedup}");
     for interval in [5, 6, 8, 10, 14] {
@@ -122,8 +129,9 @@ fn a_copy_is_drafted_and_short_echoes_are_not() {
 }
 
 #[test]
-fn the_measured_price_overrules_the_estimate_both_ways() {
-    let (text, simulation) = (noise(1, 6000), &mut Simulation::new(None, Some(HeadSettings::of_length(3))));
+fn the_measured_cost_overrules_the_estimate_both_ways() {
+    let text = noise(1, 6000);
+    let mut simulation = Simulation::new(None, Some(HeadSettings::of_length(3)));
     let often = |at: usize| text[at] % 10 < 7;
     let cheap = |tokens| 1.0 + 0.05 * tokens as f64;
     let speedups = [
@@ -136,7 +144,8 @@ fn the_measured_price_overrules_the_estimate_both_ways() {
 
 #[test]
 fn a_head_that_is_wrong_is_given_up_and_tried_again() {
-    let (text, simulation) = (noise(1, 4000), &mut Simulation::new(None, Some(HeadSettings::of_length(3))));
+    let text = noise(1, 4000);
+    let mut simulation = Simulation::new(None, Some(HeadSettings::of_length(3)));
     let seconds = |tokens| 0.7 + 0.3 * tokens as f64;
     let never = simulation.speedup(&[0], &text, seconds, |_| false);
     let later = simulation.speedup(&[0], &text, seconds, |at| at > 2000);
@@ -146,9 +155,14 @@ fn a_head_that_is_wrong_is_given_up_and_tried_again() {
 #[test]
 fn the_drafts_of_a_seeded_request_do_not_depend_on_the_clock() {
     let prompt = noise(1, 1000);
-    let lengths = |is_seeded, price: f64| {
+    let lengths = |is_seeded, token_cost: f64| {
         let mut simulation = Simulation { is_seeded, ..Simulation::new(Some(LOOKUP), None) };
-        simulation.speedup(&prompt, &edited(&prompt, 50), |tokens| 1.0 + price * tokens as f64, |_| false);
+        simulation.speedup(
+            &prompt,
+            &edited(&prompt, 50),
+            |tokens| 1.0 + token_cost * tokens as f64,
+            |_| false,
+        );
         simulation.lengths
     };
     assert!(lengths(true, 0.01) == lengths(true, 9.0) && lengths(true, 9.0).len() < 500);

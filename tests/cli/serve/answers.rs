@@ -1,85 +1,28 @@
 //! What the routes say, on models that recite a given answer.
 
-use preheat::unstable::{Gguf, TensorSpec, TensorType};
 use serde_json::{Value, json};
 
 use super::{CHAT, COMPLETIONS, MESSAGES, Server, chat, streamed, with};
-use crate::support::generated::Shape;
+use crate::library::reciting::reciting_model;
 use crate::support::model::Model;
 use crate::support::sandbox::Sandbox;
 use crate::support::{assert_mentions, number};
 
-const TEMPLATE: &str = "{% if tools %}<tool_call>{{ tools | map(attribute='function.name') | join }}{% endif %}\
-    {% for message in messages %}<|user|>{{ message.role }}:{{ message.content }}\
-    {% for call in message.tool_calls %}({{ call.function.name }} {{ call.function.arguments | tojson }}){% endfor %}\
-    {% endfor %}{% if add_generation_prompt %}<|user|>{% if enable_thinking %}<think>{% endif %}{% endif %}";
-
-/// How a vocabulary of bytes spells them: those that do not print move up to 256 and on.
-fn spell(bytes: &[u8]) -> String {
-    let prints = |byte: &u8| matches!(byte, b'!'..=b'~' | 0xA1..=0xAC | 0xAE..);
-    let moved = |byte: u8| 256 + (0..byte).filter(|byte| !prints(byte)).count() as u32;
-    bytes
-        .iter()
-        .map(|byte| char::from_u32(if prints(byte) { (*byte).into() } else { moved(*byte) }).unwrap())
-        .collect()
-}
-
-/// A list of strings, read from a GGUF file that has nothing else.
-fn strings(list: &[String]) -> preheat::unstable::Value {
-    let string = |text: &str| [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat();
-    let mut bytes =
-        [&b"GGUF\x03\0\0\0"[..], &0u64.to_le_bytes(), &1u64.to_le_bytes(), &string("list")].concat();
-    bytes.extend([9, 0, 0, 0, 8, 0, 0, 0].into_iter().chain((list.len() as u64).to_le_bytes()));
-    bytes.extend(list.iter().flat_map(|text| string(text)));
-    let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, bytes).unwrap();
-    Gguf::open(file.path()).unwrap().metadata.remove("list").unwrap()
-}
-
-/// A server whose model answers any prompt with these pieces, a token each. Its layers add nothing, each piece's
-/// embedding is an axis of its own, and the head leads from that to the next.
+/// A server whose model answers any prompt with these pieces.
 fn reciting(pieces: &[&[u8]], flags: &str) -> (Server, Sandbox) {
-    const END: usize = 1;
-    let (mut model, width) = (Shape::SMALL.model(), Shape::SMALL.width as usize);
-    model
-        .tensors
-        .iter_mut()
-        .filter(|(spec, _)| spec.name.starts_with("blk."))
-        .for_each(|(_, bytes)| bytes.fill(0));
-    let mut all = Vec::from(["<s>", "</s>", "<|user|>", "qq"].map(String::from));
-    all.extend((0..=255).map(|byte| spell(&[byte])));
-    let (first, count) = (all.len(), all.len() + pieces.len());
-    all.extend(pieces.iter().map(|piece| spell(piece)));
-    let kinds: Vec<i32> = (0..count).map(|token| if token < 3 { 3 } else { 1 }).collect();
-    model.metadata.set("tokenizer.ggml.tokens", strings(&all));
-    model.metadata.set("tokenizer.ggml.merges", strings(&["q q".into()]));
-    model.metadata.set("tokenizer.ggml.token_type", &kinds[..]);
-    model.metadata.set("tokenizer.chat_template", TEMPLATE);
-    model.metadata.remove("granitemoe.vocab_size");
-
-    let (mut embedding, mut head) = (vec![0f32; count * width], vec![0f32; count * width]);
-    (0..count).for_each(|token| embedding[token * width + (token + 1).saturating_sub(first)] = 1.0);
-    (first..count).chain([END]).enumerate().for_each(|(axis, token)| head[token * width + axis] = 100.0);
-    for (name, values) in [("token_embd", embedding), ("output", head), ("output_norm", vec![1.0; width])] {
-        let shape =
-            [width, count][..1 + usize::from(values.len() > width)].iter().map(|&size| size as u64).collect();
-        let spec = TensorSpec { name: format!("{name}.weight"), kind: TensorType::F32, shape };
-        model.tensors.retain(|(other, _)| other.name != spec.name);
-        model.tensors.push((spec, bytemuck::cast_slice(&values).into()));
-    }
-    let sandbox = Sandbox::new(&model);
+    let sandbox = Sandbox::new(&reciting_model(pieces));
     (Server::start(&sandbox, flags), sandbox)
 }
 
 #[derive(Debug, Default, PartialEq)]
-struct Said {
+struct Reply {
     reasoning: String,
     content: String,
     /// Each as its name and its arguments.
     calls: Vec<Value>,
 }
 
-impl Said {
+impl Reply {
     fn add_text(&mut self, reasoning: &Value, content: &Value) {
         self.reasoning += reasoning.as_str().unwrap_or_default();
         self.content += content.as_str().unwrap_or_default();
@@ -90,35 +33,40 @@ impl Said {
     }
 
     fn from_openai<'a>(messages: impl Iterator<Item = &'a Value>) -> Self {
-        let mut said = Self::default();
+        let mut reply = Self::default();
         for message in messages {
-            said.add_text(&message["reasoning_content"], &message["content"]);
+            reply.add_text(&message["reasoning_content"], &message["content"]);
             for call in message["tool_calls"].as_array().into_iter().flatten() {
-                assert!(call["index"].is_null() || call["index"] == said.calls.len());
-                said.add_call(&call["function"]["name"], &call["function"]["arguments"]);
+                assert!(call["index"].is_null() || call["index"] == reply.calls.len());
+                reply.add_call(&call["function"]["name"], &call["function"]["arguments"]);
             }
         }
-        said
+        reply
     }
 }
 
 /// Asks in both APIs, streamed and not, and checks that all four say the same. Returns that, and the two reasons.
 #[track_caller]
-fn ask(server: &Server, more: Value) -> (Said, [Value; 2]) {
+fn ask(server: &Server, more: Value) -> (Reply, [Value; 2]) {
     let tool =
         json!({ "name": "note", "parameters": { "type": "object" }, "input_schema": { "type": "object" } });
     let body = with(chat(more.clone()), json!({ "tools": [{ "type": "function", "function": tool }] }));
-    let (whole, events) = (server.post(CHAT, &body).json(), server.post(CHAT, &streamed(body)).events());
-    let (choice, last) = (&whole["choices"][0], events.last().unwrap());
-    let said = Said::from_openai([&choice["message"]].into_iter());
-    assert_eq!(Said::from_openai(events.iter().map(|event| &event["choices"][0]["delta"])), said);
+    let whole = server.post(CHAT, &body).json();
+    let events = server.post(CHAT, &streamed(body)).events();
+    let choice = &whole["choices"][0];
+    let last = events.last().unwrap();
+    let reply = Reply::from_openai([&choice["message"]].into_iter());
+    assert_eq!(Reply::from_openai(events.iter().map(|event| &event["choices"][0]["delta"])), reply);
     assert_eq!(last["choices"][0]["finish_reason"], choice["finish_reason"]);
-    assert_eq!(last["usage"]["total_tokens"], whole["usage"]["total_tokens"]);
+    assert_eq!(number(&last["usage"]["total_tokens"]), number(&whole["usage"]["total_tokens"]));
 
     let body = with(chat(more), json!({ "tools": [tool] }));
-    let (message, events) =
-        (server.post(MESSAGES, &body).json(), server.post(MESSAGES, &streamed(body)).events());
-    let (mut blocks, mut deltas, mut open) = (Said::default(), Said::default(), &Value::Null);
+    let message = server.post(MESSAGES, &body).json();
+    let events = server.post(MESSAGES, &streamed(body)).events();
+    assert!(choice["finish_reason"].is_string() && message["stop_reason"].is_string());
+    let mut blocks = Reply::default();
+    let mut deltas = Reply::default();
+    let mut open = &Value::Null;
     for block in message["content"].as_array().unwrap() {
         blocks.add_text(&block["thinking"], &block["text"]);
         blocks.calls.extend((block["type"] == "tool_use").then(|| json!([block["name"], block["input"]])));
@@ -138,8 +86,8 @@ fn ask(server: &Server, more: Value) -> (Said, [Value; 2]) {
         }
     }
     assert!(open.is_null() && events.last().unwrap()["type"] == "message_stop");
-    assert_eq!((&blocks, &deltas), (&said, &said));
-    (said, [choice["finish_reason"].clone(), message["stop_reason"].clone()])
+    assert_eq!((&blocks, &deltas), (&reply, &reply));
+    (reply, [choice["finish_reason"].clone(), message["stop_reason"].clone()])
 }
 
 #[test]
@@ -153,8 +101,8 @@ fn split_characters_and_stop_strings_give_exact_text() {
         (json!({ "stop": "END OF" }), "a🦀b\u{FFFD}cone ", ["stop", "stop_sequence"]),
         (json!({ "stop_sequences": ["it END"] }), "a🦀b\u{FFFD}cone END OF it EN", ["stop", "end_turn"]),
     ] {
-        let (said, found) = ask(&server, more);
-        assert_eq!((&*said.content, found), (text, reasons.map(Value::from)));
+        let (reply, found) = ask(&server, more);
+        assert_eq!((&*reply.content, found), (text, reasons.map(Value::from)));
     }
 
     let body = json!({ "prompt": "x", "temperature": 0, "max_tokens": 2, "logprobs": 2 });
@@ -180,15 +128,15 @@ fn tool_calls_come_after_thought_and_prose_with_their_arguments_exact() {
     ];
     let (server, _sandbox) = reciting(&pieces, "");
     let calls = vec![json!(["note", { "text": "a<b && </tool_call> <think>" }]), json!(["note", {}])];
-    let (said, reasons) = ask(&server, json!({}));
-    assert_eq!(said, Said { reasoning: "Hm.".into(), content: "I will.".into(), calls: calls.clone() });
+    let (reply, reasons) = ask(&server, json!({}));
+    assert_eq!(reply, Reply { reasoning: "Hm.".into(), content: "I will.".into(), calls: calls.clone() });
     assert_eq!(reasons, ["tool_calls", "tool_use"]);
     let (cut, reasons) = ask(&server, json!({ "max_tokens": 3 }));
     assert!(cut.calls.is_empty() && reasons == ["length", "max_tokens"], "{cut:?}");
 
     // The template opens a thought that the model never closes.
     let (server, _sandbox) = reciting(&[&[b"Hm.".as_slice()], &pieces[2..]].concat(), "--reasoning on");
-    assert_eq!(ask(&server, json!({})).0, Said { reasoning: "Hm.".into(), content: String::new(), calls });
+    assert_eq!(ask(&server, json!({})).0, Reply { reasoning: "Hm.".into(), content: String::new(), calls });
 }
 
 #[test]
@@ -256,9 +204,9 @@ fn the_model_is_described_and_sampled_as_by_the_other_commands() {
 
     let format = json!({ "type": "json_schema", "json_schema": { "schema": { "enum": ["yes", "no"] } } });
     let answer = server.post(CHAT, &chat(json!({ "response_format": format, "max_tokens": 99 }))).json();
-    let said: String =
+    let reply: String =
         serde_json::from_str(answer["choices"][0]["message"]["content"].as_str().unwrap()).unwrap();
-    assert!(said == "yes" || said == "no", "{said}");
+    assert!(reply == "yes" || reply == "no", "{reply}");
     assert_mentions(&server.get("/metrics").text, &["preheat_first_token_seconds_count 4", "# EOF"]);
 }
 
@@ -290,21 +238,9 @@ fn the_rarer_parts_of_openais_reference_hold() {
 }
 
 #[test]
-fn run_keeps_reasoning_apart_from_the_answer() {
-    let (_, sandbox) = reciting(&[b"<think>", b"Hm", b"</think>", b"Gr\xC3", b"\xBCn"], "");
-    let answer = sandbox.on_model("run -p hello --temp 0 --json").json();
-    assert_eq!(json!([answer["reasoning"], answer["content"]]), json!(["Hm", "Grün"]));
-    assert_eq!(answer["tokens"].as_array().unwrap().len(), 5);
-    let shown = sandbox.on_model("run -p hello --temp 0").succeeds();
-    assert!(shown.stdout == "Grün\n" && shown.stderr.contains("Hm"));
-
-    sandbox.write(
-        "template",
-        "{% for turn in messages %}{{ turn.reasoning_content or '' }}{% endfor %}<|user|>",
-    );
-    let chat =
-        sandbox.on_model("run --temp 0 --json --chat-template-file template").stdin("a\nb\n").succeeds();
-    let count = |line| number(&serde_json::from_str::<Value>(line).unwrap()["prompt_tokens"]);
-    let counts: Vec<_> = chat.stdout.lines().map(count).collect();
-    assert_eq!(counts[1], counts[0] + "Hm".len() as f64);
+fn a_schema_from_the_flags_holds_unless_the_request_has_its_own() {
+    let (server, _sandbox) = reciting(&[b"Hi"], r#"--json-schema {"const":1}"#);
+    let content = |more| server.post(CHAT, &chat(more)).json()["choices"][0]["message"]["content"].take();
+    assert_eq!(content(json!({})), "1");
+    assert_eq!(content(json!({ "json_schema": { "const": 2 } })), "2");
 }

@@ -25,7 +25,7 @@ const LINES: [(&str, &str, u64, std::ops::Range<u64>); 5] = [
         256,
         0..1,
     ),
-    ("24M", "-t 2 --numa distribute -c 128 -ngl 0 --chat-template deepseek3", 128, 0..u64::MAX),
+    ("24M", "-t 2 --numa distribute -c 128 -ngl 0 --chat-template deepseek3", 128, 24..25),
     ("32M", r"-ngl 999 --n-cpu-moe 1 -ot blk\.1\.ffn_(up|down|gate)_(ch|)exps=CPU", 512, 1..9),
     (
         "24M,16M",

@@ -19,8 +19,9 @@ fn it_is_ready_only_when_warm_and_warms_again_what_is_evicted() {
     let sandbox = Sandbox::new(&model);
     let Some(cache) = PageCache::cold(&sandbox.model()) else { return };
     let count = model.expert_count() as usize;
-    // The plan waits for the machine's memory, which is a pipe until the test has seen the server load.
-    let (machine, pipe) = (Machine::new(&sandbox, 1), sandbox.path("machine/proc/meminfo"));
+    // Planning reads `meminfo`. Making that file a pipe holds the server in its loading state until the test writes to it.
+    let machine = Machine::new(&sandbox, 1);
+    let pipe = sandbox.path("machine/proc/meminfo");
     let memory = std::fs::read(&pipe).unwrap();
     std::fs::remove_file(&pipe).unwrap();
     assert!(std::process::Command::new("mkfifo").arg(&pipe).status().unwrap().success());
@@ -36,7 +37,8 @@ fn it_is_ready_only_when_warm_and_warms_again_what_is_evicted() {
 
     wait_until("it is ready", || server.get("/health").status == 200);
     assert_eq!(cache.resident_experts().len(), count);
-    let (read, faults) = (server.metric("disk_read_bytes_total"), server.process.major_faults());
+    let read = server.metric("disk_read_bytes_total");
+    let faults = server.process.major_faults();
     assert!(read > model.expert_bytes() as f64 / 2.0);
     server.post(COMPLETIONS, &completion(&[9], 50)).json();
     server.wait_for_metric("requests_running", 0);
@@ -57,10 +59,12 @@ fn it_is_ready_only_when_warm_and_warms_again_what_is_evicted() {
 fn it_sleeps_and_wakes_with_a_new_plan_or_says_what_is_short() {
     let model = Model::with_large_experts(64);
     let sandbox = Sandbox::new(&model);
-    let (machine, cache) = (Machine::new(&sandbox, 1), PageCache::cold(&sandbox.model()));
+    let machine = Machine::new(&sandbox, 1);
+    let cache = PageCache::cold(&sandbox.model());
     let mut server = Server::start(&sandbox, &format!("{MADE_UP} --no-mmap --sleep-idle-seconds 0.3"));
     let answer = |server: &Server| server.post(COMPLETIONS, &completion(&[9], 20));
     let text = answer(&server).json()["choices"][0]["text"].clone();
+    assert!(text.is_string());
     let is_asleep = |server: &Server| server.get("/health").json()["state"] == "sleeping";
     wait_until("it sleeps", || is_asleep(&server));
     let peak = server.process.memory_bytes("VmHWM");
@@ -74,7 +78,7 @@ fn it_sleeps_and_wakes_with_a_new_plan_or_says_what_is_short() {
     assert!(server.post("/tokenize", &json!({ "content": "a" })).status == 200 && is_asleep(&server));
 
     machine.available(20 * MIB);
-    answer(&server).refusal(503, &["cannot wake", "short"]);
+    answer(&server).refusal(503, &["cannot wake", "short", "--ram"]);
     machine.available(GIB);
     assert_eq!(answer(&server).json()["choices"][0]["text"], text);
     assert!(number(&server.get("/props").json()["plan"]["host"]["budget_bytes"]) < GIB as f64);

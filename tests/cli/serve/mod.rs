@@ -23,7 +23,7 @@ const CHAT: &str = "/v1/chat/completions";
 const COMPLETIONS: &str = "/v1/completions";
 const MESSAGES: &str = "/v1/messages";
 
-/// Only so that a hang ends as a failure.
+/// This timeout is only there so that a hang ends as a failure.
 const PATIENCE: Duration = Duration::from_secs(300);
 
 struct Server {
@@ -44,7 +44,7 @@ struct Response {
 }
 
 impl Server {
-    /// It listens, and may still be loading.
+    /// Starts a server and returns once it listens. It may still be loading.
     fn listening(sandbox: &Sandbox, flags: &str) -> Self {
         let mut process = sandbox.on_model(&format!("serve --port 0 -t 1 {flags}")).start();
         let address = process.wait_for("listening on").split_once("http://").unwrap().1.into();
@@ -91,7 +91,8 @@ impl Client {
 
     /// Sends a request and reads nothing. HTTP/1.0 keeps chunks out of the answer.
     fn begin(&self, path: &str, body: &Value) -> Connection {
-        let (mut stream, body) = (TcpStream::connect(&self.address).unwrap(), body.to_string());
+        let mut stream = TcpStream::connect(&self.address).unwrap();
+        let body = body.to_string();
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
         let request = format!("POST {path} HTTP/1.0\r\ncontent-length: {}\r\n\r\n{body}", body.len());
         stream.write_all(request.as_bytes()).unwrap();

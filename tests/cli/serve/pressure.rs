@@ -65,8 +65,8 @@ fn two_requests_that_fit_only_alone_both_finish() {
         |client: &Client, body: &Value| client.post(COMPLETIONS, body).json()["choices"][0]["text"].clone();
     // First their prompts do not fit together, and then their answers.
     for (prompt, count) in [(700, 300), (10, 900)] {
-        let (bodies, client) =
-            ([1, 2].map(|seed| completion(&tokens(seed + prompt, prompt), count)), &server.client);
+        let bodies = [1, 2].map(|seed| completion(&tokens(seed + prompt, prompt), count));
+        let client = &server.client;
         let together = std::thread::scope(|scope| {
             bodies
                 .each_ref()
@@ -78,11 +78,13 @@ fn two_requests_that_fit_only_alone_both_finish() {
             assert_eq!(answer["choices"][0]["text"], text(client, body));
         }
     }
+    assert!(server.metric("preemptions_total") > 0.0);
 }
 
 /// Sends the request of this number, and returns its status, or 0 if it left.
 fn send_mixed(client: &Client, index: usize) -> u16 {
-    let (length, is_streamed) = (1 + index * 7 % 40, (index / 10).is_multiple_of(2));
+    let length = 1 + index * 7 % 40;
+    let is_streamed = (index / 10).is_multiple_of(2);
     let talk = json!([{ "role": "system", "content": "be short" }, { "role": "user", "content": index.to_string() }]);
     let talk = chat(json!({ "messages": talk, "max_tokens": 4, "temperature": 1, "seed": index }));
     let spoiled = ["messages", "tools", "top_k", "stop"][index / 20 % 4];
@@ -130,7 +132,9 @@ fn two_thousand_mixed_requests_leave_it_healthy_and_within_its_plan() {
             |first| move || (first..2000).step_by(CLIENTS).map(|index| send_mixed(client, index)).collect();
         let threads: Vec<_> = (0..CLIENTS).map(|first| scope.spawn(share(first))).collect();
         let all = threads.into_iter().flat_map(|thread| -> Vec<u16> { thread.join().unwrap() });
-        all.for_each(|status| *statuses.entry(status).or_insert(0) += 1);
+        for status in all {
+            *statuses.entry(status).or_insert(0) += 1;
+        }
     });
     assert_eq!(statuses, [(0, 400), (200, 1000), (400, 600)].into());
     wait_until("all work has ended", || {

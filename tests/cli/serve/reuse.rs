@@ -6,9 +6,8 @@ use super::{CHAT, COMPLETIONS, Client, Server, chat, completion, tokens, with};
 use crate::support::model::Model;
 use crate::support::number;
 use crate::support::reference::Reference;
-use crate::support::sandbox::Sandbox;
+use crate::support::sandbox::{Sandbox, VOCABULARY};
 
-const VOCABULARY: usize = 320;
 const ANSWER_TOKENS: usize = 4;
 
 struct Answer {
@@ -39,13 +38,16 @@ impl Answer {
         sandbox.write_tokens(&self.tokens[..self.tokens.len() - 1]);
         let logits: Vec<_> =
             sandbox.logits("-dev none -t 1").into_iter().map(|bits| f32::from_bits(bits) as f64).collect();
+        assert_eq!(logits.len(), (self.tokens.len() - 1) * VOCABULARY);
         let rows = logits.chunks(VOCABULARY).rev().zip(self.logprobs.iter().rev());
         let errors = rows.flat_map(|(row, token)| {
             let total = row.iter().map(|logit| logit.exp()).sum::<f64>().ln();
             let error = move |best: &Value| {
                 (row[number(&best["id"]) as usize] - total - number(&best["logprob"])).abs()
             };
-            token["top_logprobs"].as_array().unwrap().iter().map(error)
+            let best = token["top_logprobs"].as_array().unwrap();
+            assert_eq!(best.len(), 8);
+            best.iter().map(error)
         });
         errors.max_by(f64::total_cmp).unwrap()
     }
@@ -54,14 +56,15 @@ impl Answer {
 fn check(reference: &Reference, sandbox: &Sandbox, cards: usize) {
     let flags = if cards > 0 { "-ts 1,1" } else { "" };
     let server = Server::start(sandbox, &format!("-c 256 -np 3 --cache-ram 64 {flags}"));
-    let (client, name) = (&server.client, &reference.name);
-    // It goes beyond the first page.
+    let client = &server.client;
+    let name = &reference.name;
+    // This prompt is longer than one page of the KV cache.
     let first = ask(client, &tokens(0, 140));
     let next_turn = ask(client, &[first.tokens.clone(), tokens(1, 5)].concat());
     let other_end = ask(client, &[tokens(0, 135), tokens(2, 5)].concat());
     assert!(first.cached == 0 && next_turn.cached >= 143 && other_end.cached >= 132, "{name}");
 
-    // Alone, each takes a batch for each token.
+    // Alone, each request would take a batch for each token, so fewer batches show that they shared some.
     let together = (1..50).find_map(|round| {
         let before = client.metric("batches_total");
         let answers = std::thread::scope(|scope| {
@@ -73,7 +76,9 @@ fn check(reference: &Reference, sandbox: &Sandbox, cards: usize) {
         (client.metric("batches_total") - before < 3.0 * ANSWER_TOKENS as f64).then_some(answers)
     });
     // Each takes a page, so that the first prompts have to come back from the cache.
-    (10..18).for_each(|token| _ = client.post(COMPLETIONS, &completion(&[token], 1)).json());
+    for token in 10..18 {
+        client.post(COMPLETIONS, &completion(&[token], 1)).json();
+    }
     assert!(client.metric("prompt_cache_bytes") > 0.0, "{name}: nothing was pushed out of the pool");
     let again = ask(client, &next_turn.tokens);
     assert!(again.cached >= 140, "{name}: {}", again.cached);
@@ -99,7 +104,9 @@ fn references() -> impl Iterator<Item = Reference> {
 
 #[test]
 fn on_the_cpu() {
-    references().for_each(|reference| check(&reference, &reference.sandbox(), 0));
+    for reference in references() {
+        check(&reference, &reference.sandbox(), 0);
+    }
 }
 
 #[test]

@@ -111,6 +111,15 @@ fn a_bad_request_is_told_what_is_wrong() {
 }
 
 #[test]
+fn a_template_that_fails_on_a_request_gives_a_400_with_the_remedy() {
+    let sandbox = Sandbox::new(&Model::small());
+    sandbox.write("template", "{{ messages[0].content }}{% if broken %}{{ absent() }}{% endif %}");
+    let server = Server::start(&sandbox, "--chat-template-file template");
+    let body = chat(json!({ "chat_template_kwargs": { "broken": true } }));
+    server.post(CHAT, &body).refusal(400, &["template failed", "--chat-template"]);
+}
+
+#[test]
 fn bodies_at_and_beyond_the_limits_stay_within_the_plan() {
     let sandbox = Sandbox::new(&Model::small());
     let server = Server::start(&sandbox, "-c 256 --cache-ram 0 --queue 4");
@@ -128,7 +137,9 @@ fn bodies_at_and_beyond_the_limits_stay_within_the_plan() {
     std::thread::scope(|scope| {
         scope.spawn(|| client.post(CHAT, &message(8 * MIB - 200)).refusal(400, &["too long", "256"]));
         scope.spawn(|| client.post("/tokenize", &json!({ "content": "e".repeat(2 << 20) })).json());
-        (0..3).for_each(|_| _ = scope.spawn(|| client.post(CHAT, &wide(75_000)).json()));
+        for _ in 0..3 {
+            scope.spawn(|| client.post(CHAT, &wide(75_000)).json());
+        }
     });
     let planned = number(&client.get("/props").json()["plan"]["host"]["total_bytes"]) as u64;
     let peak = server.process.memory_bytes("VmHWM");

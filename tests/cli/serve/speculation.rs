@@ -7,9 +7,7 @@ use crate::speculation::{EAGER, FEW_WORDS, with_few_words};
 use crate::support::model::Model;
 use crate::support::number;
 use crate::support::reference::Reference;
-use crate::support::sandbox::Sandbox;
-
-const VOCABULARY: usize = 320;
+use crate::support::sandbox::{Sandbox, VOCABULARY};
 
 fn has_head(name: &str) -> bool {
     ["qwen35moe", "glm4moe"].contains(&name)
@@ -17,14 +15,15 @@ fn has_head(name: &str) -> bool {
 
 /// Answers a greedy and a sampled request together, and checks each token against the logits of a plain pass.
 fn check(reference: &Reference, sandbox: &Sandbox, prompt_tokens: usize, answer_tokens: i64) {
-    let (name, tolerance) = (&reference.name, f64::from(reference.tolerance()));
+    let name = &reference.name;
+    let tolerance = f64::from(reference.tolerance());
     let kinds = if has_head(name) { "draft-mtp,ngram-mod --spec-ngram-mod-n-match 4" } else { "ngram-mod" };
     let server = Server::start(sandbox, &format!("-np 2 -c 1024 {EAGER} --spec-type {kinds}"));
     let answers = std::thread::scope(|scope| {
         let ask = |temperature: usize| {
             let word = |at: usize| FEW_WORDS[(at * at / 7 + at / 5 + temperature) % FEW_WORDS.len()];
-            let (prompt, client): (Vec<_>, _) =
-                ((0..prompt_tokens).map(word).collect(), server.client.clone());
+            let prompt: Vec<_> = (0..prompt_tokens).map(word).collect();
+            let client = server.client.clone();
             let more = json!({
                 "logit_bias": FEW_WORDS.map(|word| (word, 100)), "logprobs": 0, "temperature": 2 * temperature, "seed": 1
             });
@@ -35,7 +34,8 @@ fn check(reference: &Reference, sandbox: &Sandbox, prompt_tokens: usize, answer_
         [0, 1].map(ask).map(|thread| thread.join().unwrap())
     });
     let total = |key: &str| answers.iter().map(|answer| number(&answer.0["timings"][key])).sum::<f64>();
-    let (drafted, accepted) = (total("draft_n"), total("draft_n_accepted"));
+    let drafted = total("draft_n");
+    let accepted = total("draft_n_accepted");
     assert!(0.0 < accepted && accepted < drafted, "{name}: {accepted} of {drafted}");
     server.wait_for_metric("drafted_tokens_total", drafted as u64);
     server.wait_for_metric("accepted_tokens_total", accepted as u64);
@@ -47,6 +47,7 @@ fn check(reference: &Reference, sandbox: &Sandbox, prompt_tokens: usize, answer_
         sandbox.write_tokens(&[&prompt[..], &tokens].concat());
         let logits: Vec<f64> =
             sandbox.logits("-dev none").into_iter().map(|bits| f32::from_bits(bits).into()).collect();
+        assert_eq!(logits.len(), (prompt.len() + tokens.len()) * VOCABULARY);
         let rows = logits.chunks(VOCABULARY).skip(prompt.len() - 1);
         let is_right = |((row, token), chosen): &((&[f64], u32), &Value)| {
             let logit = row[*token as usize];
@@ -54,15 +55,15 @@ fn check(reference: &Reference, sandbox: &Sandbox, prompt_tokens: usize, answer_
             let is_best = FEW_WORDS.iter().all(|&word| row[word as usize] <= logit + tolerance);
             (logprob - number(&chosen["logprob"])).abs() <= tolerance && (is_best || !is_greedy)
         };
-        // These tokens were not drawn to be clear of ties in the routers.
         let wrong: Vec<_> =
             rows.zip(tokens).zip(chosen).filter(|token| !is_right(token)).map(|token| token.1).collect();
-        assert!(wrong.len() <= chosen.len() / 32, "{name}: {wrong:?}");
+        assert!(wrong.is_empty(), "{name}: {wrong:?}");
     }
 }
 
 fn sandbox_of(reference: &Reference) -> Sandbox {
-    let model = reference.model.clone();
+    // These tokens could meet a near-tie in a router, which passes of different sizes would decide differently.
+    let model = reference.model.clone().with_all_experts_used();
     Sandbox::new(&if has_head(&reference.name) { with_few_words(model) } else { model })
 }
 
@@ -103,8 +104,10 @@ fn schemas_stop_strings_and_budgets_hold_within_a_draft() {
             server.post(CHAT, &chat(with(sampled, more))).json()
         })
     };
-    let (plain, drafted) = (answers(""), answers(&format!("--spec-type draft-mtp,ngram-mod {EAGER}")));
+    let plain = answers("");
+    let drafted = answers(&format!("--spec-type draft-mtp,ngram-mod {EAGER}"));
     for (plain, drafted) in plain.iter().zip(&drafted) {
+        assert!(plain["choices"].is_array() && plain["usage"].is_object());
         assert_eq!([&drafted["choices"], &drafted["usage"]], [&plain["choices"], &plain["usage"]]);
         assert!(
             number(&drafted["timings"]["draft_n_accepted"]) > 0.0 && plain["timings"]["draft_n"].is_null()

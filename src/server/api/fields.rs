@@ -1,14 +1,14 @@
-//! A JSON object from a request, taken apart so that every complaint names its field.
+//! Reads the fields of a JSON object in a request, so that every error names the field that it is about.
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::failure::{Failure, Outcome, refuse};
+use crate::server::failure::{Failure, Outcome, refuse};
 
 const OTHER_SAMPLER: &str = "use temperature, top_k, top_p, min_p and the penalties";
 
-/// Fields that would change the result, the values with which they would not, and the remedy. Any other that is
-/// not read is ignored.
+/// The fields that preheat lacks and that would change the result. Each entry has their names, the values that are
+/// harmless, and the remedy. Any other unknown field is ignored.
 const UNSUPPORTED: &[(&str, &[&str], &str)] = &[
     ("n n_cmpl best_of", &["1"], "send a request for each answer"),
     ("echo", &["false"], "put the prompt before the answer yourself"),
@@ -32,7 +32,7 @@ const UNSUPPORTED: &[(&str, &[&str], &str)] = &[
 ];
 
 pub struct Fields {
-    /// Of the object in the request, as in `messages[2].`.
+    /// Where the object is in the request, as in `messages[2].`.
     path: String,
     map: Map<String, Value>,
 }
@@ -51,7 +51,7 @@ impl Fields {
         format!("`{}{key}`", self.path)
     }
 
-    /// A null is as good as nothing.
+    /// Looks at a field without taking it. A null counts as absent.
     pub fn peek(&self, key: &str) -> Option<&Value> {
         self.map.get(key).filter(|value| !value.is_null())
     }
@@ -62,9 +62,14 @@ impl Fields {
             .map_err(|cause| Failure::bad_request(format!("{} is wrong: {cause}", self.name(key))))
     }
 
-    /// The first that is given of several names for one thing.
+    /// Takes the first field that is present, of several names for the same thing.
     pub fn take_any<T: DeserializeOwned>(&mut self, keys: &[&str]) -> Outcome<Option<T>> {
-        keys.iter().find_map(|key| self.take(key).transpose()).transpose()
+        for key in keys {
+            if let Some(value) = self.take(key)? {
+                return Ok(Some(value));
+            }
+        }
+        Ok(None)
     }
 
     pub fn require<T: DeserializeOwned>(&mut self, key: &str) -> Outcome<T> {
@@ -83,7 +88,7 @@ impl Fields {
         Ok(maps.into_iter().enumerate().map(at).collect())
     }
 
-    /// A field that is a string or a list of typed parts, as the latter.
+    /// Takes a list of content parts. A plain string counts as one part of the type `text`.
     pub fn parts(&mut self, key: &str) -> Outcome<Vec<Self>> {
         if let Some(text @ Value::String(_)) = self.map.get_mut(key) {
             let mut part = serde_json::json!([{ "type": "text" }]);
@@ -93,7 +98,7 @@ impl Fields {
         self.objects(key)
     }
 
-    /// The text of one such part.
+    /// The text of this object, which is a content part.
     pub fn part_text(mut self) -> Outcome<String> {
         match &*self.require::<String>("type")? {
             kind @ ("text" | "refusal") => self.require(kind),
@@ -101,7 +106,7 @@ impl Fields {
         }
     }
 
-    /// The text of all the parts, a line each.
+    /// Takes a string or a list of content parts, and joins their texts with line breaks.
     pub fn text(&mut self, key: &str) -> Outcome<String> {
         Ok(self.parts(key)?.into_iter().map(Self::part_text).collect::<Outcome<Vec<_>>>()?.join("\n"))
     }
@@ -114,7 +119,7 @@ impl Fields {
         self.map.into()
     }
 
-    /// Refuses, in one message, all that preheat lacks.
+    /// Refuses the request if it has any [`UNSUPPORTED`] fields, and names them all in one message.
     pub fn check_supported(&self) -> Outcome<()> {
         let mut refused = Vec::new();
         for (keys, harmless, remedy) in UNSUPPORTED {

@@ -45,28 +45,29 @@ pub fn tools() -> Vec<Value> {
     ["get", "get_all"].map(|name| json!({"function": {"name": name, "parameters": schema()}})).into()
 }
 
-pub fn at_random(replier: &Replier, options: ReplyOptions, seed: u64) -> Outcome {
+pub fn at_random(factory: &ReplyFactory, options: RequestOptions, seed: u64) -> Outcome {
     let mut random = ChaCha8Rng::seed_from_u64(seed);
-    let reply = replier.start(ReplyOptions { reasoning_budget: Some(5), ..options }, &[], "").unwrap();
-    run(reply, |_| (0..replier.vocabulary).map(|_| random.random()).collect())
+    let reply =
+        factory.start(RequestOptions { reasoning_budget: Some(5), ..options }, &[], Some("")).unwrap();
+    run(reply, |_| (0..factory.vocabulary).map(|_| random.random()).collect())
 }
 
 #[test]
 fn a_random_model_makes_valid_calls_and_json_in_every_format() {
     for (format, has_tags) in Format::all().flat_map(|format| [(format, false), (format, true)]) {
-        let replier = replier(format.name, has_tags);
+        let factory = factory(format.name, has_tags);
         let mut kinds = [0, 0];
         for seed in 0..48 {
             let choices = [ToolChoice::Required, ToolChoice::Named("get".into()), ToolChoice::None];
             let tool_choice = choices.get(seed as usize % 6).cloned().unwrap_or_default();
-            let options = ReplyOptions { tools: tools(), schema: Some(schema()), ..greedy() };
+            let options = RequestOptions { tools: tools(), schema: Some(schema()), ..greedy() };
             let found =
-                at_random(&replier, ReplyOptions { tool_choice: tool_choice.clone(), ..options }, seed);
-            let is_call = found.finish == Some(Finish::ToolCalls);
+                at_random(&factory, RequestOptions { tool_choice: tool_choice.clone(), ..options }, seed);
+            let is_call = found.finish == Some(FinishReason::ToolCalls);
             let is_valid = if is_call {
-                found.content.is_empty() && found.arguments.iter().all(fits)
+                found.content.is_empty() && !found.arguments.is_empty() && found.arguments.iter().all(fits)
             } else {
-                found.finish == Some(Finish::End)
+                found.finish == Some(FinishReason::End)
                     && serde_json::from_str(&found.content).is_ok_and(|json| fits(&json))
             };
             let is_as_chosen = match tool_choice {
@@ -89,12 +90,12 @@ fn a_random_model_makes_valid_calls_and_json_in_every_format() {
 
 #[test]
 fn content_and_a_call_may_start_alike() {
-    let replier = replier("Llama 3", false);
-    let options = ReplyOptions { tools: tools(), schema: Some(schema()), ..greedy() };
+    let factory = factory("Llama 3", false);
+    let options = RequestOptions { tools: tools(), schema: Some(schema()), ..greedy() };
     let content = r#"{"name": "get", "count": 1}"#;
-    assert_eq!(replier.say(options.clone(), content).content, content);
+    assert_eq!(factory.say(options.clone(), content).content, content);
     assert_eq!(
-        replier.say(options, &format!(r#"{{"name": "get", "parameters": {content}}}"#)).names,
+        factory.say(options, &format!(r#"{{"name": "get", "parameters": {content}}}"#)).names,
         ["get"]
     );
 }
@@ -104,6 +105,7 @@ fn a_required_call_may_be_written_as_the_template_writes_it() {
     let recorded = recorded();
     // In their history these put the recipient first and an id last, which the grammars leave out.
     let is_comparable = |format: &str| !["gpt-oss", "Mistral list"].contains(&format);
+    let mut compared = 0;
     for sample in
         recorded.samples.iter().filter(|sample| sample.arguments.len() == 2 || sample.format == "Llama 3")
     {
@@ -116,12 +118,12 @@ fn a_required_call_may_be_written_as_the_template_writes_it() {
         let text = text.replace("\n\n\n<tool_call>", "\n\n<tool_call>");
         let text = text.strip_prefix("\n\n").unwrap_or(&text);
         for has_tags in [false, true] {
-            let replier = replier(&sample.format, has_tags);
-            let options = ReplyOptions { tools: vec![recorded.tool.clone()], ..greedy() };
-            let script = replier.ids(text);
-            let free = replier.follow(options.clone(), &sample.prompt, &script);
-            let required = ReplyOptions { tool_choice: ToolChoice::Required, ..options };
-            let bound = replier.follow(required, &sample.prompt, &script);
+            let factory = factory(&sample.format, has_tags);
+            let options = RequestOptions { tools: vec![recorded.tool.clone()], ..greedy() };
+            let script = factory.ids(text);
+            let free = factory.follow(options.clone(), &sample.prompt, &script);
+            let required = RequestOptions { tool_choice: ToolChoice::Required, ..options };
+            let bound = factory.follow(required, &sample.prompt, &script);
             assert_eq!(bound.arguments.len(), sample.arguments.len(), "{}: {bound:?}", sample.template);
             assert_eq!(
                 (bound.reasoning, bound.arguments),
@@ -129,39 +131,41 @@ fn a_required_call_may_be_written_as_the_template_writes_it() {
                 "{}",
                 sample.template
             );
+            compared += 1;
         }
     }
+    assert!(compared > 10, "{compared}");
 }
 
 #[test]
 fn a_marker_that_is_due_is_written_as_its_token() {
-    let replier = replier("Granite 3", true);
-    let options = ReplyOptions { tools: tools(), tool_choice: ToolChoice::Required, ..greedy() };
-    let found = replier.follow(options, "</think>", &replier.ids("<"));
-    assert_eq!(found.tokens[..1], replier.ids("<|tool_call|>"));
+    let factory = factory("Granite 3", true);
+    let options = RequestOptions { tools: tools(), tool_choice: ToolChoice::Required, ..greedy() };
+    let found = factory.follow(options, "</think>", &factory.ids("<"));
+    assert_eq!(found.tokens[..1], factory.ids("<|tool_call|>"));
 }
 
 #[test]
 fn open_schemas_allow_any_json_and_markers_in_it() {
-    let (replier, text) = (replier("Granite 3.3", true), r#"{"a": ["</response><think>", 1.5], "b":{}}"#);
+    let factory = factory("Granite 3.3", true);
+    let text = r#"{"a": ["</response><think>", 1.5], "b":{}}"#;
     for schema in [json!({}), json!(true), json!({"type": "object"})] {
-        for is_chat in [true, false] {
-            let options =
-                ReplyOptions { schema: Some(schema.clone()), is_chat, ignore_eos: true, ..greedy() };
-            let found = replier.say(options, text);
-            assert_eq!((&*found.content, found.finish), (text, Some(Finish::End)));
+        for chat_text in [Some(""), None] {
+            let options = RequestOptions { schema: Some(schema.clone()), ignore_eos: true, ..greedy() };
+            let found = factory.follow_prompt(options, chat_text, &factory.ids(text));
+            assert_eq!((&*found.content, found.finish), (text, Some(FinishReason::End)));
         }
     }
-    let number = replier.say(ReplyOptions { schema: Some(json!({})), ..greedy() }, "12");
-    assert_eq!((&*number.content, number.finish), ("12", Some(Finish::End)));
+    let number = factory.say(RequestOptions { schema: Some(json!({})), ..greedy() }, "12");
+    assert_eq!((&*number.content, number.finish), ("12", Some(FinishReason::End)));
 }
 
 #[test]
 fn a_model_that_wants_only_whitespace_ends() {
-    let replier = replier("Hermes", false);
+    let factory = factory("Hermes", false);
     let schema = json!({"type": "array", "items": {"type": "null"}, "minItems": 2, "maxItems": 2});
-    let options = ReplyOptions { schema: Some(schema), ..greedy() };
-    assert_eq!(replier.follow(options, "</think>", &replier.ids(" ").repeat(99)).content, "[null, null]");
+    let options = RequestOptions { schema: Some(schema), ..greedy() };
+    assert_eq!(factory.follow(options, "</think>", &factory.ids(" ").repeat(99)).content, "[null, null]");
 }
 
 #[test]
@@ -169,19 +173,19 @@ fn tools_with_open_or_recursive_schemas_can_be_required() {
     let tree = json!({"properties": {"kids": {"type": "array", "items": {"$ref": "#/$defs/tree"}}}});
     let recursive = json!({"properties": {"a": {"$ref": "#/$defs/tree"}, "b": {}}, "$defs": {"tree": tree}});
     for format in Format::all() {
-        let replier = replier(format.name, true);
+        let factory = factory(format.name, true);
         for parameters in [json!(null), json!({}), json!({"type": "object"}), recursive.clone()] {
             let tools = vec![json!({"function": {"name": "f", "parameters": parameters}})];
-            let options = ReplyOptions {
+            let options = RequestOptions {
                 tools,
                 tool_choice: ToolChoice::Named("f".into()),
-                most_tokens: 200,
+                max_tokens: 200,
                 ..greedy()
             };
             // A random exponent is out of range.
-            let logit_bias = ["e", "E"].map(|letter| (replier.ids(letter)[0], -5.0)).into();
-            let found = at_random(&replier, ReplyOptions { logit_bias, ..options }, 1);
-            let may_go_on = !parameters.is_null() && found.finish == Some(Finish::Length);
+            let logit_bias = ["e", "E"].map(|letter| (factory.ids(letter)[0], -5.0)).into();
+            let found = at_random(&factory, RequestOptions { logit_bias, ..options }, 1);
+            let may_go_on = !parameters.is_null() && found.finish == Some(FinishReason::Length);
             assert!(found.names == ["f"] || may_go_on, "{}: {found:?}", format.name);
         }
     }
@@ -189,7 +193,7 @@ fn tools_with_open_or_recursive_schemas_can_be_required() {
 
 #[test]
 fn what_cannot_be_enforced_is_refused_with_the_cause() {
-    let replier = replier("Qwen XML", false);
+    let factory = factory("Qwen XML", false);
     let deep = (0..200).fold(json!({}), |inner, _| json!({"type": "array", "items": inner}));
     for (schema, cause) in [
         (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
@@ -202,7 +206,7 @@ fn what_cannot_be_enforced_is_refused_with_the_cause() {
         (deep, "recursion"),
         (json!([]), "must be an object"),
     ] {
-        let message = replier.refusal(ReplyOptions { schema: Some(schema), ..greedy() });
+        let message = factory.refusal(RequestOptions { schema: Some(schema), ..greedy() });
         assert!(message.contains(cause) && message.len() < 500, "{message}");
     }
     for (tools, tool_choice, cause) in [
@@ -211,7 +215,7 @@ fn what_cannot_be_enforced_is_refused_with_the_cause() {
         (vec![json!({})], ToolChoice::Auto, "no name"),
         (vec![json!({"function": {"name": "a>b"}})], ToolChoice::Required, "a>b"),
     ] {
-        let message = replier.refusal(ReplyOptions { tools, tool_choice, ..greedy() });
+        let message = factory.refusal(RequestOptions { tools, tool_choice, ..greedy() });
         assert!(message.contains(cause), "{message}");
     }
 }

@@ -4,35 +4,36 @@ use std::borrow::Cow;
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use axum::extract::State;
 use axum::response::{Response, sse};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::Server;
-use super::answer::{Api, Logprob, Whole, new_id};
-use super::failure::{Outcome, json_response, json_text, refuse};
-use super::fields::Fields;
-use super::job::Usage;
-use super::limits::work_bytes;
-use super::question::{Prompt, Question};
-use crate::engine::reply::{Event, Finish, ToolChoice};
+use super::{Api, Fields, llama_server, options};
+use crate::server::Server;
+use crate::server::failure::{Outcome, json_response, json_text, refuse};
+use crate::server::limits::work_bytes;
+use crate::session::{
+    Event, FinishReason, Logprob, ParsedReply, Prompt, Request, ToolCall, ToolChoice, Usage, random_id,
+};
 
-const MAX_ALTERNATIVES: usize = 64;
+const MAX_TOP_LOGPROBS: usize = 64;
 
 pub struct OpenAi<const IS_CHAT: bool> {
     server: Arc<Server>,
     id: String,
     created: i64,
     wants_usage: bool,
-    /// The tool calls, and the characters of the tokens with probabilities, that have been written.
+    /// How many tool calls have been streamed.
     calls: usize,
+    /// How many characters the tokens with log probabilities have had so far, for `text_offset`.
     offset: usize,
 }
 
 pub type Chat = OpenAi<true>;
 pub type Completion = OpenAi<false>;
 
-/// Probabilities can be many, so they are written from these, which take far less memory than a [`Value`].
+/// An answer can have very many log probabilities. These types hold them in far less memory than a [`Value`].
 #[derive(Serialize)]
 struct Envelope<'a> {
     #[serde(flatten)]
@@ -50,9 +51,9 @@ struct Choice<'a> {
 #[derive(Serialize)]
 struct Logprobs<'a> {
     content: Vec<Token<'a>>,
-    /// Always null.
+    /// OpenAI always sends this field, and here it is always null.
     refusal: (),
-    /// The lists that text completions have.
+    /// Text completions have the same data again, as parallel lists.
     #[serde(flatten)]
     lists: Option<Value>,
 }
@@ -74,7 +75,7 @@ fn messages(fields: &mut Fields) -> Outcome<Vec<Value>> {
         Ok(message.into_value())
     };
     let messages = fields.objects("messages")?.into_iter().map(read).collect::<Outcome<Vec<_>>>()?;
-    // These are JSON within JSON, and are parsed for the template.
+    // The arguments of tool calls are JSON in a string, which the template parses, so the limits apply to them too.
     let calls = messages.iter().filter_map(|message| message["tool_calls"].as_array()).flatten();
     work_bytes(calls.filter_map(|call| call["function"]["arguments"].as_str()).map(str::as_bytes))?;
     Ok(messages)
@@ -102,7 +103,7 @@ fn tools(fields: &mut Fields) -> Outcome<Vec<Value>> {
     fields.objects("tools")?.into_iter().map(check).collect()
 }
 
-/// Takes out of `tools` those that the choice does not allow.
+/// Reads the tool choice. If it lists the allowed tools, the others are removed from `tools`.
 fn tool_choice(fields: &mut Fields, tools: &mut Vec<Value>) -> Outcome<ToolChoice> {
     let mode = if fields.peek("tool_choice").is_some_and(Value::is_object) {
         let mut choice = fields.object("tool_choice")?;
@@ -139,25 +140,25 @@ fn schema(fields: &mut Fields) -> Outcome<Option<Value>> {
     }
 }
 
-/// How many alternatives are wanted for each token, if probabilities are.
-fn alternatives(fields: &mut Fields) -> Outcome<Option<usize>> {
+/// If log probabilities are wanted, the number of alternatives to report for each token.
+fn top_logprobs(fields: &mut Fields) -> Outcome<Option<usize>> {
     let count = if fields.peek("logprobs").is_some_and(Value::is_number) {
         fields.take("logprobs")?
     } else {
         let is_wanted = fields.take("logprobs")? == Some(true);
         is_wanted.then_some(fields.take("top_logprobs")?.unwrap_or(0))
     };
-    if let Some(count) = count.filter(|&count| count > MAX_ALTERNATIVES) {
-        refuse!("`logprobs` asks for {count} alternatives, and the limit is {MAX_ALTERNATIVES}");
+    if let Some(count) = count.filter(|&count| count > MAX_TOP_LOGPROBS) {
+        refuse!("`logprobs` asks for {count} alternatives, and the limit is {MAX_TOP_LOGPROBS}");
     }
     Ok(count)
 }
 
-fn finish_reason(finish: &Finish) -> &'static str {
+fn finish_reason(finish: &FinishReason) -> &'static str {
     match finish {
-        Finish::End | Finish::Stop(_) => "stop",
-        Finish::Length => "length",
-        Finish::ToolCalls => "tool_calls",
+        FinishReason::End | FinishReason::Stop(_) => "stop",
+        FinishReason::Length | FinishReason::ContextFull | FinishReason::Cancelled => "length",
+        FinishReason::ToolCalls => "tool_calls",
     }
 }
 
@@ -168,7 +169,7 @@ fn add_usage(envelope: &mut Envelope, usage: Usage) {
         "total_tokens": usage.prompt_tokens + usage.generated_tokens,
         "prompt_tokens_details": { "cached_tokens": usage.cached_tokens },
     });
-    envelope.rest["timings"] = usage.timings();
+    envelope.rest["timings"] = llama_server::timings(&usage);
 }
 
 fn data(value: impl Serialize) -> sse::Event {
@@ -176,22 +177,27 @@ fn data(value: impl Serialize) -> sse::Event {
 }
 
 impl<const IS_CHAT: bool> OpenAi<IS_CHAT> {
-    /// All of an answer or a part of it.
+    /// The JSON object of a whole answer, or of one chunk of a stream.
     fn envelope<'a>(
         &mut self,
         server: &'a Server,
         is_whole: bool,
-        answer: Whole,
-        finish: Option<&Finish>,
+        reply: ParsedReply,
+        finish: Option<&FinishReason>,
     ) -> Envelope<'a> {
-        let logprobs = self.logprobs(server, &answer.logprobs);
+        let logprobs = self.logprobs(server, &reply.logprobs);
         let mut choice = json!({ "index": 0, "finish_reason": finish.map(finish_reason) });
-        let (object, key, said) = match (IS_CHAT, is_whole) {
-            (true, true) => ("chat.completion", "message", self.message(answer, true)),
-            (true, false) => ("chat.completion.chunk", "delta", self.message(answer, false)),
-            (false, _) => ("text_completion", "text", answer.content.into()),
+        if IS_CHAT {
+            let key = if is_whole { "message" } else { "delta" };
+            choice[key] = self.message(reply, is_whole);
+        } else {
+            choice["text"] = reply.content.into();
+        }
+        let object = match (IS_CHAT, is_whole) {
+            (true, true) => "chat.completion",
+            (true, false) => "chat.completion.chunk",
+            (false, _) => "text_completion",
         };
-        choice[key] = said;
         let mut rest =
             json!({ "id": self.id, "object": object, "created": self.created, "model": server.config.name });
         if self.wants_usage {
@@ -200,7 +206,8 @@ impl<const IS_CHAT: bool> OpenAi<IS_CHAT> {
         Envelope { rest, choices: vec![Choice { rest: choice, logprobs }] }
     }
 
-    fn message(&mut self, Whole { reasoning, content, calls, .. }: Whole, is_whole: bool) -> Value {
+    fn message(&mut self, reply: ParsedReply, is_whole: bool) -> Value {
+        let ParsedReply { reasoning, content, tool_calls: calls, .. } = reply;
         let mut message = if is_whole {
             json!({ "role": "assistant", "content": null, "refusal": null })
         } else {
@@ -212,9 +219,8 @@ impl<const IS_CHAT: bool> OpenAi<IS_CHAT> {
         if !reasoning.is_empty() {
             message["reasoning_content"] = reasoning.into();
         }
-        let call = |(name, arguments): (String, String)| {
-            let function = json!({ "name": name, "arguments": arguments });
-            let mut call = json!({ "id": new_id(), "type": "function", "function": function });
+        let to_json = |call: ToolCall| {
+            let mut call = call.to_json();
             if !is_whole {
                 call["index"] = self.calls.into();
                 self.calls += 1;
@@ -222,14 +228,14 @@ impl<const IS_CHAT: bool> OpenAi<IS_CHAT> {
             call
         };
         if !calls.is_empty() {
-            message["tool_calls"] = calls.into_iter().map(call).collect();
+            message["tool_calls"] = calls.into_iter().map(to_json).collect();
         }
         message
     }
 
     fn logprobs<'a>(&mut self, server: &'a Server, all: &[(Logprob, Vec<Logprob>)]) -> Option<Logprobs<'a>> {
         let token = |&(id, logprob): &Logprob| {
-            let bytes = server.tokenizer.spelling(id);
+            let bytes = server.preprocessor.tokenizer().piece_with_special(id);
             // JSON has no infinity.
             let logprob = logprob.max(f32::MIN);
             Token { id, token: String::from_utf8_lossy(bytes), logprob, bytes, top_logprobs: None }
@@ -240,7 +246,7 @@ impl<const IS_CHAT: bool> OpenAi<IS_CHAT> {
         };
         let content: Vec<_> = all.iter().map(with_best).collect();
         let lists = (!IS_CHAT).then(|| {
-            // The likeliest comes last, and so is kept if two have one text.
+            // The likeliest is inserted last, so that it wins if two tokens have the same text.
             let best = |token: &Token| -> Map<_, _> {
                 let best = token.top_logprobs.iter().flatten().rev();
                 best.map(|token| (token.token.to_string(), token.logprob.into())).collect()
@@ -262,14 +268,17 @@ impl<const IS_CHAT: bool> OpenAi<IS_CHAT> {
 }
 
 impl<const IS_CHAT: bool> Api for OpenAi<IS_CHAT> {
-    fn read(server: &Arc<Server>, mut fields: Fields) -> Outcome<(Self, Question)> {
+    fn read(server: &Arc<Server>, mut fields: Fields) -> Outcome<(Self, Request)> {
         let fields = &mut fields;
-        let prompt = if IS_CHAT { Prompt::Chat(messages(fields)?) } else { prompt(fields)? };
-        let mut question = Question::new(server, fields, prompt)?;
-        question.set_reasoning_effort(fields.take("reasoning_effort")?);
-        let options = &mut question.options;
-        options.logprobs = alternatives(fields)?;
-        options.schema = schema(fields)?.or(options.schema.take());
+        let prompt = if IS_CHAT { options::chat_prompt(messages(fields)?)? } else { prompt(fields)? };
+        let mut options = options::read(server, fields)?;
+        match fields.take::<String>("reasoning_effort")?.as_deref() {
+            None => {}
+            Some("none") => options.set_reasoning(false),
+            Some(effort) => options.set_reasoning_effort(effort),
+        }
+        options.logprobs = top_logprobs(fields)?;
+        options.schema = schema(fields)?.or(options.schema);
         if IS_CHAT {
             options.tools = tools(fields)?;
             options.tool_choice = tool_choice(fields, &mut options.tools)?;
@@ -277,44 +286,46 @@ impl<const IS_CHAT: bool> Api for OpenAi<IS_CHAT> {
         }
         let api = Self {
             server: Arc::clone(server),
-            id: format!("{}-{}{}", if IS_CHAT { "chatcmpl" } else { "cmpl" }, new_id(), new_id()),
+            id: format!("{}-{}{}", if IS_CHAT { "chatcmpl" } else { "cmpl" }, random_id(), random_id()),
             created: chrono::Utc::now().timestamp(),
             wants_usage: fields.object("stream_options")?.take("include_usage")?.unwrap_or(false),
             calls: 0,
             offset: 0,
         };
-        Ok((api, question))
+        Ok((api, Request { prompt, options }))
     }
 
-    fn whole(mut self, answer: Whole, finish: Finish, usage: Usage) -> Response {
+    fn response(mut self, reply: ParsedReply, finish: FinishReason, usage: Usage) -> Response {
         let server = Arc::clone(&self.server);
-        let mut envelope = self.envelope(&server, true, answer, Some(&finish));
+        let mut envelope = self.envelope(&server, true, reply, Some(&finish));
         add_usage(&mut envelope, usage);
         json_response(envelope)
     }
 
-    fn open(&mut self, _: usize) -> Vec<sse::Event> {
+    fn stream_start(&mut self, _: usize) -> Vec<sse::Event> {
         if !IS_CHAT {
             return Vec::new();
         }
         let server = Arc::clone(&self.server);
-        let mut envelope = self.envelope(&server, false, Whole::default(), None);
+        let mut envelope = self.envelope(&server, false, ParsedReply::default(), None);
         envelope.choices[0].rest["delta"] = json!({ "role": "assistant", "content": "" });
         vec![data(envelope)]
     }
 
-    fn part(&mut self, event: Event) -> Vec<sse::Event> {
-        let (server, mut part) = (Arc::clone(&self.server), Whole::default());
+    fn stream_event(&mut self, event: Event) -> Vec<sse::Event> {
+        let server = Arc::clone(&self.server);
+        let mut part = ParsedReply::default();
         part.add(event);
         vec![data(self.envelope(&server, false, part, None))]
     }
 
-    fn close(&mut self, end: Outcome<(Finish, Usage)>) -> Vec<sse::Event> {
-        let (server, (finish, usage)) = match end {
-            Ok(end) => (Arc::clone(&self.server), end),
+    fn stream_end(&mut self, end: Outcome<(FinishReason, Usage)>) -> Vec<sse::Event> {
+        let server = Arc::clone(&self.server);
+        let (finish, usage) = match end {
+            Ok(end) => end,
             Err(failure) => return vec![data(failure.for_openai())],
         };
-        let mut envelope = self.envelope(&server, false, Whole::default(), Some(&finish));
+        let mut envelope = self.envelope(&server, false, ParsedReply::default(), Some(&finish));
         let mut events = Vec::new();
         if self.wants_usage {
             events.push(data(&envelope));
@@ -324,4 +335,18 @@ impl<const IS_CHAT: bool> Api for OpenAi<IS_CHAT> {
         events.extend([data(envelope), sse::Event::default().data("[DONE]")]);
         events
     }
+}
+
+fn describe_model(server: &Server) -> Value {
+    let meta = json!({ "n_ctx": server.status().context, "n_vocab": server.preprocessor.tokenizer().len() });
+    json!({ "id": server.config.name, "object": "model", "created": 0, "owned_by": "preheat", "meta": meta })
+}
+
+/// Describes the one model, under whichever name it is asked for.
+pub async fn model(State(server): State<Arc<Server>>) -> Response {
+    json_response(describe_model(&server))
+}
+
+pub async fn models(State(server): State<Arc<Server>>) -> Response {
+    json_response(json!({ "object": "list", "data": [describe_model(&server)] }))
 }

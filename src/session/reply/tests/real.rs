@@ -3,8 +3,8 @@
 use super::constrained::{at_random, fits, schema, tools};
 use super::*;
 use crate::engine::{Engine, Meter, Source};
+use crate::session::{Preprocessor, Prompt, Request, Session};
 use crate::settings::{ProfilePath, Settings};
-use crate::text::{Chat, ChatTemplate};
 
 #[test]
 #[ignore = "needs LLAMA_CPP_MODELS, the models folder of llama.cpp's source"]
@@ -15,14 +15,14 @@ fn real_vocabularies_follow_their_grammars() {
     {
         let metadata = Gguf::open(Path::new(&format!("{folder}/ggml-vocab-{name}.gguf"))).unwrap().metadata;
         let tokenizer = Arc::new(Tokenizer::from_metadata(&metadata).unwrap());
-        let replier =
-            Replier::new(tokenizer.clone(), &Format::named(format).template(), tokenizer.len()).unwrap();
+        let factory =
+            ReplyFactory::new(tokenizer.clone(), &Format::named(format).template(), tokenizer.len()).unwrap();
         for seed in 0..4 {
             let options =
-                ReplyOptions { tools: tools(), tool_choice: ToolChoice::Named("get".into()), ..greedy() };
-            let call = at_random(&replier, options, seed);
+                RequestOptions { tools: tools(), tool_choice: ToolChoice::Named("get".into()), ..greedy() };
+            let call = at_random(&factory, options, seed);
             assert!(call.names == ["get"] && fits(&call.arguments[0]), "{name}: {call:?}");
-            let json = at_random(&replier, ReplyOptions { schema: Some(schema()), ..greedy() }, seed);
+            let json = at_random(&factory, RequestOptions { schema: Some(schema()), ..greedy() }, seed);
             assert!(serde_json::from_str(&json.content).is_ok_and(|json| fits(&json)), "{name}: {json:?}");
         }
     }
@@ -32,34 +32,26 @@ fn real_vocabularies_follow_their_grammars() {
 #[ignore = "needs GRANITE, the path of granite-3.1-1b-a400m-instruct as GGUF"]
 fn granite_calls_a_tool_and_follows_a_schema() {
     let source = Source::open(Path::new(&std::env::var("GRANITE").unwrap())).unwrap();
-    let tokenizer = Arc::new(Tokenizer::from_metadata(&source.files.gguf.metadata).unwrap());
-    let template = ChatTemplate::choose(None, &source.files.gguf.metadata, &tokenizer).unwrap();
+    let preprocessor = Preprocessor::new(&source, None).unwrap();
     let settings = Settings { profile: ProfilePath::Nowhere, ..Settings::default() };
     let plan = source.plan(&settings, false).unwrap();
-    let mut engine = Engine::load(source, &settings, plan, &Meter::default()).unwrap();
-    let replier = Replier::new(tokenizer.clone(), template.source(), engine.vocabulary()).unwrap();
-    let mut ask = |question: &str, options: ReplyOptions| {
-        let messages = &[json!({"role": "user", "content": question})];
-        let chat = Chat { messages, tools: &options.tools, variables: &Default::default() };
-        let text = template.render_chat(&chat, true).unwrap();
-        let prompt = tokenizer.encode_prompt(&text).unwrap();
-        engine.seek(0);
-        let reply = replier.start(ReplyOptions { most_tokens: 60, ..options }, &prompt, &text).unwrap();
-        run(reply, |tokens| {
-            engine.feed(tokens.last().map_or(&prompt, std::slice::from_ref)).unwrap().to_vec()
-        })
+    let mut session = Session::new(Engine::load(source, &settings, plan, &Meter::default()).unwrap());
+    let mut ask = |text: &str, options: RequestOptions| {
+        let prompt = Prompt::Chat(vec![json!({"role": "user", "content": text})]);
+        let request = Request { prompt, options: RequestOptions { max_tokens: 60, ..options } };
+        let prepared = preprocessor.prepare(request, session.context()).unwrap();
+        session.stream(prepared, Arc::default()).finish().unwrap().reply
     };
     let city = json!({"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]});
     let weather = json!({"name": "get_weather", "description": "The weather in a city.", "parameters": city});
     let tools = vec![json!({"type": "function", "function": weather})];
-    let found = ask("What is the capital of France?", ReplyOptions { schema: Some(city), ..greedy() });
+    let found = ask("What is the capital of France?", RequestOptions { schema: Some(city), ..greedy() });
     assert_eq!(serde_json::from_str::<Value>(&found.content).unwrap()["city"], "Paris");
     for tool_choice in [ToolChoice::Required, ToolChoice::Auto] {
-        let options = ReplyOptions { tools: tools.clone(), tool_choice, ..greedy() };
+        let options = RequestOptions { tools: tools.clone(), tool_choice, ..greedy() };
         let found = ask("What is the weather in Paris?", options);
-        assert_eq!(
-            (found.names, found.arguments),
-            (vec!["get_weather".into()], vec![json!({"city": "Paris"})])
-        );
+        let [call] = &found.tool_calls[..] else { panic!("{:?}", found.tool_calls) };
+        assert_eq!(call.name, "get_weather");
+        assert_eq!(serde_json::from_str::<Value>(&call.arguments).unwrap(), json!({"city": "Paris"}));
     }
 }

@@ -5,37 +5,43 @@ use std::sync::Arc;
 use axum::response::{Response, sse};
 use serde_json::{Value, json};
 
-use super::Server;
-use super::answer::{Api, Whole, new_id};
-use super::failure::{Outcome, json_response, json_text, refuse};
-use super::fields::Fields;
-use super::job::Usage;
-use super::question::{Prompt, Question};
-use crate::engine::reply::{Event, Finish, ToolChoice};
+use super::{Api, Fields, check_text_size, options};
+use crate::server::Server;
+use crate::server::failure::{Outcome, json_response, json_text, refuse};
+use crate::session::{
+    Event, FinishReason, ParsedReply, Request, RequestOptions, ToolCall, ToolChoice, Usage, random_id,
+};
 
-/// Claude Code begins its system part with such a line. It may change with each request, which would defeat reuse.
+/// Claude Code begins its system prompt with such a line. It may change with each request, which would defeat the
+/// prompt cache, so it is dropped.
 const BILLING_LINE: &str = "x-anthropic-billing-header:";
 
 pub struct Anthropic {
     model: String,
-    /// The blocks that a stream has begun, and the last as it began, if it is still open.
+    /// How many content blocks the stream has started.
     blocks: usize,
+    /// The last of them as it was when it started, if it has not been stopped yet.
     open_block: Option<Value>,
 }
 
-/// One turn, which gives a message for each tool result in it and one for the rest.
+/// Converts one of Anthropic's turns into a message for each tool result in it, and one for the rest.
 fn add_turn(mut turn: Fields, messages: &mut Vec<Value>) -> Outcome<()> {
-    let (mut texts, mut thoughts, mut calls, before) = (Vec::new(), Vec::new(), Vec::new(), messages.len());
+    let mut texts = Vec::new();
+    let mut reasoning = Vec::new();
+    let mut calls = Vec::new();
+    let mut has_results = false;
     for mut block in turn.parts("content")? {
         match block.peek("type").and_then(Value::as_str) {
-            Some("thinking") => thoughts.push(block.require::<String>("thinking")?),
+            Some("thinking") => reasoning.push(block.require::<String>("thinking")?),
             Some("redacted_thinking") => {}
             Some("tool_use") => {
-                let (id, name): (String, String) = (block.require("id")?, block.require("name")?);
+                let id: String = block.require("id")?;
+                let name: String = block.require("name")?;
                 let function = json!({ "name": name, "arguments": block.object("input")?.into_value() });
                 calls.push(json!({ "id": id, "type": "function", "function": function }));
             }
             Some("tool_result") => {
+                has_results = true;
                 let id: String = block.require("tool_use_id")?;
                 messages
                     .push(json!({ "role": "tool", "tool_call_id": id, "content": block.text("content")? }));
@@ -44,14 +50,16 @@ fn add_turn(mut turn: Fields, messages: &mut Vec<Value>) -> Outcome<()> {
         }
     }
     let mut message = json!({ "role": turn.require::<String>("role")?, "content": texts.join("\n") });
-    let has_only_results = messages.len() > before && texts.is_empty() && calls.is_empty();
-    if !thoughts.is_empty() {
-        message["reasoning_content"] = thoughts.join("\n").into();
+    let has_only_results = has_results && texts.is_empty() && calls.is_empty();
+    if !reasoning.is_empty() {
+        message["reasoning_content"] = reasoning.join("\n").into();
     }
     if !calls.is_empty() {
         message["tool_calls"] = calls.into();
     }
-    messages.extend((!has_only_results).then_some(message));
+    if !has_only_results {
+        messages.push(message);
+    }
     Ok(())
 }
 
@@ -67,29 +75,53 @@ fn tool(mut tool: Fields) -> Outcome<Value> {
     Ok(json!({ "type": "function", "function": function }))
 }
 
-fn read_thinking(mut thinking: Fields, question: &mut Question) -> Outcome<()> {
-    if let Some(kind) = thinking.take::<String>("type")? {
-        question.variables.insert("enable_thinking".into(), (kind != "disabled").into());
+fn messages(fields: &mut Fields) -> Outcome<Vec<Value>> {
+    let system = fields.text("system")?;
+    let system = match system.strip_prefix(BILLING_LINE) {
+        Some(rest) => rest.split_once('\n').map_or("", |(_, after_line)| after_line),
+        None => &system,
+    };
+    let mut messages = Vec::new();
+    for turn in fields.objects("messages")? {
+        add_turn(turn, &mut messages)?;
     }
-    let budget = &mut question.options.reasoning_budget;
-    *budget = thinking.take("budget_tokens")?.or(*budget);
+    if !system.is_empty() && !messages.is_empty() {
+        messages.insert(0, json!({ "role": "system", "content": system }));
+    }
+    Ok(messages)
+}
+
+fn read_thinking(mut thinking: Fields, options: &mut RequestOptions) -> Outcome<()> {
+    if let Some(kind) = thinking.take::<String>("type")? {
+        options.set_reasoning(kind != "disabled");
+    }
+    options.reasoning_budget = thinking.take("budget_tokens")?.or(options.reasoning_budget);
     Ok(())
 }
 
-fn stop(finish: &Finish) -> Value {
+pub fn count_tokens(server: &Arc<Server>, fields: Fields) -> Outcome {
+    let (_, request) = Anthropic::read(server, fields)?;
+    let text = server.preprocessor.render(&request).map_err(|error| server.refusal(error))?;
+    check_text_size(&text)?;
+    let tokens =
+        server.preprocessor.tokenizer().encode_prompt(&text).map_err(|error| server.refusal(error))?;
+    Ok(json_response(json!({ "input_tokens": tokens.len() })))
+}
+
+fn stop(finish: &FinishReason) -> Value {
     let (reason, sequence) = match finish {
-        Finish::End => ("end_turn", None),
-        Finish::Length => ("max_tokens", None),
-        Finish::Stop(sequence) => ("stop_sequence", Some(sequence)),
-        Finish::ToolCalls => ("tool_use", None),
+        FinishReason::End => ("end_turn", None),
+        FinishReason::Length | FinishReason::ContextFull | FinishReason::Cancelled => ("max_tokens", None),
+        FinishReason::Stop(sequence) => ("stop_sequence", Some(sequence)),
+        FinishReason::ToolCalls => ("tool_use", None),
     };
     json!({ "stop_reason": reason, "stop_sequence": sequence })
 }
 
-/// Here the cached tokens are no part of the input's.
+/// Unlike OpenAI's count of prompt tokens, `input_tokens` leaves out those that came from the cache.
 fn usage_json(usage: Usage) -> Value {
     json!({
-        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "input_tokens": usage.prefill_tokens(),
         "cache_read_input_tokens": usage.cached_tokens,
         "output_tokens": usage.generated_tokens,
     })
@@ -103,11 +135,11 @@ fn thinking_block(text: &str) -> Value {
     json!({ "type": "thinking", "thinking": text, "signature": "" })
 }
 
-fn tool_block(name: &str, input: Value) -> Value {
-    json!({ "type": "tool_use", "id": new_id(), "name": name, "input": input })
+fn tool_block(call: &ToolCall, input: Value) -> Value {
+    json!({ "type": "tool_use", "id": call.id, "name": call.name, "input": input })
 }
 
-/// An event is named after its type.
+/// A server-sent event, whose name is the `type` of its data.
 fn named(value: Value) -> sse::Event {
     sse::Event::default().event(value["type"].as_str().unwrap_or_default()).data(json_text(value))
 }
@@ -115,7 +147,7 @@ fn named(value: Value) -> sse::Event {
 impl Anthropic {
     fn message(&self, content: Vec<Value>, stop: &Value, usage: Value) -> Value {
         json!({
-            "id": format!("msg_{}{}", new_id(), new_id()),
+            "id": format!("msg_{}{}", random_id(), random_id()),
             "type": "message",
             "role": "assistant",
             "model": self.model,
@@ -134,19 +166,12 @@ impl Anthropic {
 }
 
 impl Api for Anthropic {
-    fn read(server: &Arc<Server>, mut fields: Fields) -> Outcome<(Self, Question)> {
-        let (system, mut messages) = (fields.text("system")?, Vec::new());
-        let system = system
-            .strip_prefix(BILLING_LINE)
-            .map_or(&*system, |rest| rest.split_once('\n').unwrap_or_default().1);
-        fields.objects("messages")?.into_iter().try_for_each(|turn| add_turn(turn, &mut messages))?;
-        if !(system.is_empty() || messages.is_empty()) {
-            messages.insert(0, json!({ "role": "system", "content": system }));
-        }
-        let mut question = Question::new(server, &mut fields, Prompt::Chat(messages))?;
-        read_thinking(fields.object("thinking")?, &mut question)?;
+    fn read(server: &Arc<Server>, mut fields: Fields) -> Outcome<(Self, Request)> {
+        let prompt = options::chat_prompt(messages(&mut fields)?)?;
+        let mut options = options::read(server, &mut fields)?;
+        read_thinking(fields.object("thinking")?, &mut options)?;
 
-        let (options, mut choice) = (&mut question.options, fields.object("tool_choice")?);
+        let mut choice = fields.object("tool_choice")?;
         options.tools = fields.objects("tools")?.into_iter().map(tool).collect::<Outcome<_>>()?;
         options.tool_choice = match choice.take::<String>("type")?.as_deref() {
             None | Some("auto") => ToolChoice::Auto,
@@ -157,36 +182,45 @@ impl Api for Anthropic {
         };
         options.parallel_tool_calls = choice.take("disable_parallel_tool_use")? != Some(true);
         let schema = fields.object("output_config")?.object("format")?.take("schema")?;
-        options.schema = schema.or(fields.object("output_format")?.take("schema")?).or(options.schema.take());
-        Ok((Self { model: server.config.name.clone(), blocks: 0, open_block: None }, question))
+        options.schema = schema.or(fields.object("output_format")?.take("schema")?).or(options.schema);
+        Ok((
+            Self { model: server.config.name.clone(), blocks: 0, open_block: None },
+            Request { prompt, options },
+        ))
     }
 
-    fn whole(self, answer: Whole, finish: Finish, usage: Usage) -> Response {
+    fn response(self, reply: ParsedReply, finish: FinishReason, usage: Usage) -> Response {
         let mut content = Vec::new();
-        content.extend((!answer.reasoning.is_empty()).then(|| thinking_block(&answer.reasoning)));
-        content.extend((!answer.content.is_empty()).then(|| text_block(&answer.content)));
-        let input = |arguments: &str| serde_json::from_str(arguments).unwrap_or_else(|_| json!({}));
-        content.extend(answer.calls.iter().map(|(name, arguments)| tool_block(name, input(arguments))));
+        if !reply.reasoning.is_empty() {
+            content.push(thinking_block(&reply.reasoning));
+        }
+        if !reply.content.is_empty() {
+            content.push(text_block(&reply.content));
+        }
+        for call in &reply.tool_calls {
+            let input = serde_json::from_str(&call.arguments).unwrap_or_else(|_| json!({}));
+            content.push(tool_block(call, input));
+        }
         json_response(self.message(content, &stop(&finish), usage_json(usage)))
     }
 
-    fn open(&mut self, prompt_tokens: usize) -> Vec<sse::Event> {
+    fn stream_start(&mut self, prompt_tokens: usize) -> Vec<sse::Event> {
         let usage = json!({ "input_tokens": prompt_tokens, "output_tokens": 0 });
         vec![named(
             json!({ "type": "message_start", "message": self.message(Vec::new(), &Value::Null, usage) }),
         )]
     }
 
-    fn part(&mut self, event: Event) -> Vec<sse::Event> {
+    fn stream_event(&mut self, event: Event) -> Vec<sse::Event> {
         let (block, delta) = match event {
             Event::Logprobs { .. } => return Vec::new(),
             Event::Content(text) => (text_block(""), json!({ "type": "text_delta", "text": text })),
             Event::Reasoning(text) => {
                 (thinking_block(""), json!({ "type": "thinking_delta", "thinking": text }))
             }
-            Event::ToolCall { name, arguments } => (
-                tool_block(&name, json!({})),
-                json!({ "type": "input_json_delta", "partial_json": arguments }),
+            Event::ToolCall(call) => (
+                tool_block(&call, json!({})),
+                json!({ "type": "input_json_delta", "partial_json": call.arguments }),
             ),
         };
         let mut events = Vec::new();
@@ -196,14 +230,15 @@ impl Api for Anthropic {
             events.push(named(
                 json!({ "type": "content_block_start", "index": self.blocks, "content_block": block }),
             ));
-            (self.blocks, self.open_block) = (self.blocks + 1, Some(block));
+            self.blocks += 1;
+            self.open_block = Some(block);
         }
         events
             .push(named(json!({ "type": "content_block_delta", "index": self.blocks - 1, "delta": delta })));
         events
     }
 
-    fn close(&mut self, end: Outcome<(Finish, Usage)>) -> Vec<sse::Event> {
+    fn stream_end(&mut self, end: Outcome<(FinishReason, Usage)>) -> Vec<sse::Event> {
         let (finish, usage) = match end {
             Ok(end) => end,
             Err(failure) => return vec![named(failure.for_anthropic())],

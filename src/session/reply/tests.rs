@@ -8,10 +8,15 @@ use std::path::Path;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::*;
+use crate::engine::sampling::Sampling;
+use crate::error::Error;
 use crate::gguf::{Gguf, Metadata, Strings};
+use crate::session::{RequestOptions, ToolChoice};
+use crate::text::Special;
+use crate::text::reply::Format;
 use crate::text::reply::samples::recorded;
 
 /// The test models' 320 tokens, among which are the control tokens `<s>` and `<|user|>`.
@@ -24,12 +29,13 @@ fn tiny_vocabulary() -> Metadata {
 }
 
 /// With `has_tags`, each tag of the format is one more control token; without, it takes several tokens.
-fn replier(format: &str, has_tags: bool) -> Replier {
-    let (format, mut metadata) = (Format::named(format), tiny_vocabulary());
+fn factory(format: &str, has_tags: bool) -> ReplyFactory {
+    let format = Format::named(format);
+    let mut metadata = tiny_vocabulary();
     if has_tags {
         let mut tokens = metadata.require::<&Strings>("tokenizer.ggml.tokens").unwrap().clone();
         let mut kinds: Vec<u32> = metadata.require("tokenizer.ggml.token_type").unwrap();
-        // The last two are how gpt-oss's vocabulary is told, in which `<|end|>` ends no reply.
+        // The tokenizer recognizes gpt-oss's vocabulary by the last two, and then `<|end|>` ends no reply.
         let markers = [format.prose_markers(), format.call_markers(), vec!["<|call|><|return|>"]];
         let markers = markers.concat().join(" ");
         for tag in regex_automata::meta::Regex::new(r"<[^<> ]+>|\[[A-Z_/]+\]").unwrap().find_iter(&markers) {
@@ -43,12 +49,12 @@ fn replier(format: &str, has_tags: bool) -> Replier {
         metadata.set("tokenizer.ggml.token_type", &kinds[..]);
     }
     let tokenizer = Arc::new(Tokenizer::from_metadata(&metadata).unwrap());
-    Replier::new(tokenizer.clone(), &format.template(), tokenizer.len()).unwrap()
+    ReplyFactory::new(tokenizer.clone(), &format.template(), tokenizer.len()).unwrap()
 }
 
-fn greedy() -> ReplyOptions {
+fn greedy() -> RequestOptions {
     let sampling = Sampling { temperature: 0.0, ..Sampling::default() };
-    ReplyOptions { sampling, most_tokens: 2000, ..ReplyOptions::default() }
+    RequestOptions { sampling, max_tokens: 2000, ..RequestOptions::default() }
 }
 
 #[derive(Debug, Default)]
@@ -58,15 +64,16 @@ struct Outcome {
     names: Vec<String>,
     arguments: Vec<Value>,
     logprobs: Vec<Event>,
-    finish: Option<Finish>,
-    /// Without the last.
+    finish: Option<FinishReason>,
+    /// The tokens that were fed back to the model, which the last is not.
     tokens: Vec<u32>,
     count: usize,
 }
 
 /// Runs a reply to its end. `model` gives the logits after the tokens so far.
 fn run(mut reply: Reply, mut model: impl FnMut(&[u32]) -> Vec<f32>) -> Outcome {
-    let (mut outcome, mut events) = (Outcome::default(), Vec::new());
+    let mut outcome = Outcome::default();
+    let mut events = Vec::new();
     while outcome.finish.is_none() {
         match reply.advance(&model(&outcome.tokens), &mut events).unwrap() {
             Next::Token(token) => outcome.tokens.push(token),
@@ -77,17 +84,17 @@ fn run(mut reply: Reply, mut model: impl FnMut(&[u32]) -> Vec<f32>) -> Outcome {
         match event {
             Event::Reasoning(text) => outcome.reasoning += &text,
             Event::Content(text) => outcome.content += &text,
-            Event::ToolCall { name, arguments } => {
+            Event::ToolCall(ToolCall { name, arguments, .. }) => {
                 outcome.names.push(name);
                 outcome.arguments.push(serde_json::from_str(&arguments).unwrap());
             }
             Event::Logprobs { .. } => outcome.logprobs.push(event),
         }
     }
-    Outcome { count: reply.tokens(), ..outcome }
+    Outcome { count: reply.generated_tokens(), ..outcome }
 }
 
-impl Replier {
+impl ReplyFactory {
     fn ids(&self, text: &str) -> Vec<u32> {
         self.tokenizer.encode(text, Special::Parse).unwrap()
     }
@@ -99,16 +106,21 @@ impl Replier {
         logits
     }
 
-    fn follow(&self, options: ReplyOptions, prompt: &str, script: &[u32]) -> Outcome {
-        run(self.start(options, &[], prompt).unwrap(), |tokens| self.wanting(script.get(tokens.len())))
+    fn follow(&self, options: RequestOptions, prompt: &str, script: &[u32]) -> Outcome {
+        self.follow_prompt(options, Some(prompt), script)
     }
 
-    fn say(&self, options: ReplyOptions, text: &str) -> Outcome {
+    /// Without `chat_text`, the reply is raw text.
+    fn follow_prompt(&self, options: RequestOptions, chat_text: Option<&str>, script: &[u32]) -> Outcome {
+        run(self.start(options, &[], chat_text).unwrap(), |tokens| self.wanting(script.get(tokens.len())))
+    }
+
+    fn say(&self, options: RequestOptions, text: &str) -> Outcome {
         self.follow(options, "", &self.ids(text))
     }
 
-    fn refusal(&self, options: ReplyOptions) -> String {
-        match self.start(options, &[], "") {
+    fn refusal(&self, options: RequestOptions) -> String {
+        match self.start(options, &[], Some("")) {
             Err(Error::Input(message)) => message,
             other => panic!("expected a refusal, not {:?}", other.err()),
         }
@@ -118,11 +130,12 @@ impl Replier {
 #[test]
 fn markers_may_be_control_tokens_or_plain_text() {
     let recorded = recorded();
+    assert!(!recorded.samples.is_empty());
     for (sample, has_tags) in recorded.samples.iter().flat_map(|sample| [(sample, false), (sample, true)]) {
-        let replier = replier(&sample.format, has_tags);
-        let options = ReplyOptions { tools: vec![recorded.tool.clone()], ..greedy() };
-        let found = replier.follow(options, &sample.prompt, &replier.ids(&sample.text));
-        let finish = if sample.arguments.is_empty() { Finish::End } else { Finish::ToolCalls };
+        let factory = factory(&sample.format, has_tags);
+        let options = RequestOptions { tools: vec![recorded.tool.clone()], ..greedy() };
+        let found = factory.follow(options, &sample.prompt, &factory.ids(&sample.text));
+        let finish = if sample.arguments.is_empty() { FinishReason::End } else { FinishReason::ToolCalls };
         assert_eq!(
             (&found.reasoning, &found.content, &found.arguments, found.finish),
             (&sample.reasoning, &sample.content, &sample.arguments, Some(finish)),
@@ -134,54 +147,56 @@ fn markers_may_be_control_tokens_or_plain_text() {
 
 #[test]
 fn other_control_tokens_do_not_show() {
-    let replier = replier("Granite 3", true);
-    assert_eq!(replier.say(greedy(), "a<s>b<|tool_call|>c").content, "abc");
-    let raw = replier.say(ReplyOptions { is_chat: false, ..greedy() }, "<think>a</think> b");
+    let factory = factory("Granite 3", true);
+    assert_eq!(factory.say(greedy(), "a<s>b<|tool_call|>c").content, "abc");
+    let raw = factory.follow_prompt(greedy(), None, &factory.ids("<think>a</think> b"));
     assert_eq!((&*raw.reasoning, &*raw.content), ("", "a b"));
 }
 
 #[test]
 fn tool_choice_and_parallel_calls_limit_what_is_parsed() {
-    let (replier, call) = (replier("Hermes", false), r#"<tool_call>{"name": "write"}</tool_call>"#);
-    let options = ReplyOptions { tools: vec![recorded().tool], ..greedy() };
-    let none = replier.say(ReplyOptions { tool_choice: ToolChoice::None, ..options.clone() }, call);
-    assert_eq!((&*none.content, none.finish), (call, Some(Finish::End)));
-    let one = replier.say(ReplyOptions { parallel_tool_calls: false, ..options }, &call.repeat(2));
+    let factory = factory("Hermes", false);
+    let call = r#"<tool_call>{"name": "write"}</tool_call>"#;
+    let options = RequestOptions { tools: vec![recorded().tool], ..greedy() };
+    let none = factory.say(RequestOptions { tool_choice: ToolChoice::None, ..options.clone() }, call);
+    assert_eq!((&*none.content, none.finish), (call, Some(FinishReason::End)));
+    let one = factory.say(RequestOptions { parallel_tool_calls: false, ..options }, &call.repeat(2));
     assert_eq!(
         (one.names.len(), one.count, one.finish),
-        (1, replier.ids(call).len(), Some(Finish::ToolCalls))
+        (1, factory.ids(call).len(), Some(FinishReason::ToolCalls))
     );
 }
 
 #[test]
 fn the_limit_may_cut_a_character_or_allow_nothing() {
-    let replier = replier("Hermes", false);
-    for (most_tokens, text, count, finish) in [
-        (0, "", 0, Finish::Length),
-        (3, "a\u{FFFD}", 3, Finish::Length),
-        (5, "a🦀", 5, Finish::Length),
-        (9, "a🦀", 6, Finish::End),
+    let factory = factory("Hermes", false);
+    for (max_tokens, text, count, finish) in [
+        (0, "", 0, FinishReason::Length),
+        (3, "a\u{FFFD}", 3, FinishReason::Length),
+        (5, "a🦀", 5, FinishReason::Length),
+        (9, "a🦀", 6, FinishReason::End),
     ] {
-        let found = replier.say(ReplyOptions { most_tokens, ..greedy() }, "a🦀");
+        let found = factory.say(RequestOptions { max_tokens, ..greedy() }, "a🦀");
         assert_eq!((&*found.content, found.count, found.finish), (text, count, Some(finish)));
     }
-    let lone = [replier.ids("é")[1], replier.ids("a")[0]];
-    assert_eq!(replier.follow(greedy(), "", &lone).content, "\u{FFFD}a");
-    let endless = replier.say(ReplyOptions { most_tokens: 4, ignore_eos: true, ..greedy() }, "");
-    assert_eq!((endless.count, endless.finish), (4, Some(Finish::Length)));
+    let lone = [factory.ids("é")[1], factory.ids("a")[0]];
+    assert_eq!(factory.follow(greedy(), "", &lone).content, "\u{FFFD}a");
+    let endless = factory.say(RequestOptions { max_tokens: 4, ignore_eos: true, ..greedy() }, "");
+    assert_eq!((endless.count, endless.finish), (4, Some(FinishReason::Length)));
 }
 
 #[test]
 fn stop_strings_end_the_content_only() {
-    let replier = replier("Hermes", false);
-    let options = ReplyOptions { stops: vec!["XYZ".into()], ..greedy() };
-    let found = replier.say(options.clone(), "<think>XYZ</think>aXYZb");
+    let factory = factory("Hermes", false);
+    let options = RequestOptions { stops: vec!["XYZ".into()], ..greedy() };
+    let found = factory.say(options.clone(), "<think>XYZ</think>aXYZb");
     assert_eq!((&*found.reasoning, &*found.content), ("XYZ", "a"));
-    assert_eq!(found.finish, Some(Finish::Stop("XYZ".into())));
-    assert_eq!(replier.say(options.clone(), "aXY").content, "aXY");
+    assert_eq!(found.finish, Some(FinishReason::Stop("XYZ".into())));
+    assert_eq!(factory.say(options.clone(), "aXY").content, "aXY");
 
-    let (mut reply, mut events) = (replier.start(options, &[], "").unwrap(), Vec::new());
-    reply.advance(&replier.wanting(replier.ids("X").first()), &mut events).unwrap();
+    let mut reply = factory.start(options, &[], Some("")).unwrap();
+    let mut events = Vec::new();
+    reply.advance(&factory.wanting(factory.ids("X").first()), &mut events).unwrap();
     assert_eq!(events, []);
     reply.cut_short(&mut events);
     assert_eq!(events, [Event::Content("X".into())]);
@@ -189,11 +204,12 @@ fn stop_strings_end_the_content_only() {
 
 #[test]
 fn a_bias_changes_the_choice_but_not_the_logprobs() {
-    let replier = replier("Hermes", false);
-    let options = ReplyOptions { logit_bias: vec![(70, 5.0)], logprobs: Some(2), most_tokens: 1, ..greedy() };
+    let factory = factory("Hermes", false);
+    let options =
+        RequestOptions { logit_bias: vec![(70, 5.0)], logprobs: Some(2), max_tokens: 1, ..greedy() };
     let mut logits = vec![f32::NEG_INFINITY; 320];
-    (logits[70], logits[71], logits[72]) = (100.0, 100.0 + 6f32.ln(), 100.0 + 3f32.ln());
-    let found = run(replier.start(options, &[], "").unwrap(), |_| logits.clone());
+    logits[70..73].copy_from_slice(&[1f32, 6.0, 3.0].map(|weight| 100.0 + weight.ln()));
+    let found = run(factory.start(options, &[], Some("")).unwrap(), |_| logits.clone());
     let [Event::Logprobs { chosen, best }] = &found.logprobs[..] else { panic!("{found:?}") };
     assert_eq!(best.len(), 2);
     for (found, (token, share)) in
@@ -201,26 +217,27 @@ fn a_bias_changes_the_choice_but_not_the_logprobs() {
     {
         assert!(found.0 == token && (found.1.exp() - share).abs() < 1e-4, "{found:?}");
     }
-    assert!(replier.refusal(ReplyOptions { logit_bias: vec![(320, 1.0)], ..greedy() }).contains("320"));
+    assert!(factory.refusal(RequestOptions { logit_bias: vec![(320, 1.0)], ..greedy() }).contains("320"));
 }
 
 #[test]
 fn the_budget_closes_the_reasoning() {
     for (format, has_tags) in Format::all().flat_map(|format| [(format, false), (format, true)]) {
-        let replier = replier(format.name, has_tags);
-        let (opener, letter) = (replier.ids(format.thinking[0]), replier.ids("7"));
+        let factory = factory(format.name, has_tags);
+        let opener = factory.ids(format.thinking[0]);
+        let letter = factory.ids("7");
         for (budget, prompt, schema) in
             [(0, format.thinking[0], None), (3, "", None), (3, "", Some(json!({})))]
         {
-            let options = ReplyOptions {
+            let options = RequestOptions {
                 reasoning_budget: Some(budget),
                 reasoning_budget_message: "Enough.".into(),
-                most_tokens: 120,
+                max_tokens: 120,
                 schema,
                 ..greedy()
             };
             let start = if prompt.is_empty() { &opener[..] } else { &[] };
-            let found = replier.follow(options, prompt, &[start, &letter.repeat(120)].concat());
+            let found = factory.follow(options, prompt, &[start, &letter.repeat(120)].concat());
             assert_eq!(found.reasoning, "7".repeat(budget) + "Enough.", "{}", format.name);
             assert!(found.content.starts_with("777"), "{}: {found:?}", format.name);
         }
@@ -229,8 +246,8 @@ fn the_budget_closes_the_reasoning() {
 
 #[test]
 fn the_budget_cuts_no_character() {
-    let options = ReplyOptions { reasoning_budget: Some(2), ..greedy() };
-    assert_eq!(replier("Hermes", true).say(options, "<think>🦀🦀").reasoning, "🦀");
+    let options = RequestOptions { reasoning_budget: Some(2), ..greedy() };
+    assert_eq!(factory("Hermes", true).say(options, "<think>🦀🦀").reasoning, "🦀");
 }
 
 proptest! {
@@ -238,9 +255,9 @@ proptest! {
 
     #[test]
     fn any_tokens_give_the_text_of_their_bytes(script in vec(6..320u32, 0..60), is_chat: bool) {
-        let replier = replier("Hermes", false);
-        let bytes = Vec::from_iter(script.iter().flat_map(|&token| replier.tokenizer.piece(token)).copied());
-        let found = replier.follow(ReplyOptions { is_chat, ..greedy() }, "", &script);
+        let factory = factory("Hermes", false);
+        let bytes = Vec::from_iter(script.iter().flat_map(|&token| factory.tokenizer.piece(token)).copied());
+        let found = factory.follow_prompt(greedy(), is_chat.then_some(""), &script);
         prop_assert_eq!(found.content, String::from_utf8_lossy(&bytes));
     }
 }

@@ -1,24 +1,24 @@
-//! From the bytes of a reply to its events: UTF-8, then the parser, then stop strings.
+//! Turns the bytes of a reply into events: it decodes UTF-8, parses out reasoning and tool calls, and finds stop strings.
 
-use super::{Event, Finish};
+use super::{Event, FinishReason, ToolCall, random_id};
 use crate::text::Utf8Stream;
 use crate::text::reply::{Parser, Part, Stops};
 
 pub struct Transcript {
     characters: Utf8Stream,
-    /// `None` for raw text.
+    /// There is no parser if the reply is raw text.
     parser: Option<Parser>,
     stops: Stops,
-    allows_several_calls: bool,
+    parallel_calls: bool,
     has_calls: bool,
-    /// Once it is known, there are no more events.
-    finish: Option<Finish>,
+    /// Why the reply ended. Once this is set, no more events are made.
+    finish: Option<FinishReason>,
 }
 
 impl Transcript {
-    pub fn new(parser: Option<Parser>, stops: Stops, allows_several_calls: bool) -> Self {
+    pub fn new(parser: Option<Parser>, stops: Stops, parallel_calls: bool) -> Self {
         let characters = Utf8Stream::default();
-        Self { characters, parser, stops, allows_several_calls, has_calls: false, finish: None }
+        Self { characters, parser, stops, parallel_calls, has_calls: false, finish: None }
     }
 
     pub fn is_reasoning(&self) -> bool {
@@ -30,19 +30,20 @@ impl Transcript {
         !self.characters.clone().finish().is_empty() || self.parser.as_ref().is_some_and(Parser::is_undecided)
     }
 
-    /// Takes a token's bytes, and says if they end the reply.
-    pub fn push(&mut self, bytes: &[u8], events: &mut Vec<Event>) -> Option<Finish> {
+    /// Takes a token's bytes. If they end the reply, it returns the reason.
+    pub fn push(&mut self, bytes: &[u8], events: &mut Vec<Event>) -> Option<FinishReason> {
         let text = self.characters.push(bytes);
         self.read(text, false, events);
         self.finish.clone()
     }
 
-    /// Gives up all that was held back, which may show a better reason for the end than `reason`.
-    pub fn end(&mut self, reason: Finish, events: &mut Vec<Event>) -> Finish {
+    /// Ends the reply and emits all text that was held back. Returns `reason`, unless that text shows a more precise one.
+    pub fn end(&mut self, reason: FinishReason, events: &mut Vec<Event>) -> FinishReason {
         let text = std::mem::take(&mut self.characters).finish();
         self.read(text, true, events);
         add_content(self.stops.flush(), events);
-        let reason = if reason == Finish::End && self.has_calls { Finish::ToolCalls } else { reason };
+        let reason =
+            if reason == FinishReason::End && self.has_calls { FinishReason::ToolCalls } else { reason };
         self.finish.get_or_insert(reason).clone()
     }
 
@@ -59,13 +60,17 @@ impl Transcript {
                 Part::Content(text) => {
                     let (text, stop) = self.stops.push(&text);
                     add_content(text, events);
-                    self.finish = stop.map(Finish::Stop);
+                    self.finish = stop.map(FinishReason::Stop);
                 }
                 Part::Call(call) => {
                     add_content(self.stops.flush(), events);
-                    events.push(Event::ToolCall { name: call.name, arguments: call.arguments });
+                    events.push(Event::ToolCall(ToolCall {
+                        id: random_id(),
+                        name: call.name,
+                        arguments: call.arguments,
+                    }));
                     self.has_calls = true;
-                    self.finish = (!self.allows_several_calls).then_some(Finish::ToolCalls);
+                    self.finish = (!self.parallel_calls).then_some(FinishReason::ToolCalls);
                 }
             }
         }

@@ -1,0 +1,160 @@
+//! A request while the scheduler has it. It turns rows of logits into events for the request's listener.
+
+use std::time::{Duration, Instant};
+
+use super::reply::{Event, FinishReason, Next, Reply};
+use crate::engine::batching::{Client, Ending};
+use crate::engine::speculation::DraftStats;
+use crate::error::{Error, Kind, Result};
+
+/// Receives what happens to one request. It is called between batches on the model's thread, so it must not block.
+pub trait Listener: Send {
+    /// The session asks this before each batch, and ends the request if it is true.
+    fn is_cancelled(&self) -> bool;
+    /// The request has left the queue.
+    fn start(&mut self) {}
+    /// A token has been sampled. It is `None` if it adds nothing to the reply, as an end token does not.
+    fn token(&mut self, token: Option<u32>);
+    fn event(&mut self, event: Event);
+    fn end(self: Box<Self>, end: End);
+}
+
+/// How a request has ended.
+pub enum End<'a> {
+    Finished(FinishReason, Usage),
+    /// The request asked for something that cannot be done.
+    Refused(Error),
+    /// The model gave logits from which no token can be sampled.
+    Failed(Error),
+    /// A batch failed, which ends all requests. [`Session::step`](super::Session::step) returns the same error.
+    BatchFailed(&'a Error),
+}
+
+/// The work that one request took.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Usage {
+    pub prompt_tokens: usize,
+    /// How many of the prompt's tokens came from the prompt cache.
+    pub cached_tokens: usize,
+    /// This includes the token that ended the reply.
+    pub generated_tokens: usize,
+    pub drafts: DraftStats,
+    /// The time from leaving the queue to the first token.
+    pub prefill_time: Duration,
+    /// The time from the first token to the last.
+    pub decode_time: Duration,
+}
+
+impl Usage {
+    pub fn prefill_tokens(&self) -> usize {
+        self.prompt_tokens - self.cached_tokens
+    }
+
+    /// The first generated token is not counted, since its logits come from the prefill.
+    pub fn decode_tokens(&self) -> usize {
+        self.generated_tokens.saturating_sub(1)
+    }
+
+    pub fn prefill_per_second(&self) -> f64 {
+        per_second(self.prefill_tokens(), self.prefill_time)
+    }
+
+    pub fn decode_per_second(&self) -> f64 {
+        per_second(self.decode_tokens(), self.decode_time)
+    }
+}
+
+fn per_second(tokens: usize, time: Duration) -> f64 {
+    tokens as f64 / time.as_secs_f64().max(1e-9)
+}
+
+pub(super) struct ActiveRequest {
+    reply: Reply,
+    listener: Box<dyn Listener>,
+    /// The events of the present token. The list is kept for its capacity.
+    events: Vec<Event>,
+    /// Why the reply ended, once it has.
+    result: Option<Result<FinishReason>>,
+    usage: Usage,
+    started: Instant,
+    first_token: Option<Instant>,
+}
+
+impl ActiveRequest {
+    pub fn new(reply: Reply, prompt_tokens: usize, listener: Box<dyn Listener>) -> Self {
+        Self {
+            reply,
+            listener,
+            events: Vec::new(),
+            result: None,
+            usage: Usage { prompt_tokens, ..Usage::default() },
+            started: Instant::now(),
+            first_token: None,
+        }
+    }
+
+    fn send_events(&mut self) {
+        for event in self.events.drain(..) {
+            self.listener.event(event);
+        }
+    }
+
+    /// Ends a reply that the model has not ended, and sends the text that the parser was holding back.
+    fn cut_short(&mut self, finish: FinishReason) -> FinishReason {
+        self.reply.cut_short(&mut self.events);
+        self.send_events();
+        finish
+    }
+}
+
+impl Client for ActiveRequest {
+    fn is_cancelled(&self) -> bool {
+        self.listener.is_cancelled()
+    }
+
+    fn start(&mut self, cached_tokens: usize) {
+        self.started = Instant::now();
+        self.usage.cached_tokens = cached_tokens;
+        self.listener.start();
+    }
+
+    fn tokens_left(&self) -> usize {
+        self.reply.tokens_left()
+    }
+
+    fn next_token(&mut self, logits: &[f32]) -> Option<u32> {
+        let next = self.reply.advance(logits, &mut self.events);
+        let now = Instant::now();
+        let first_token = *self.first_token.get_or_insert(now);
+        self.usage.prefill_time = first_token - self.started;
+        self.usage.decode_time = now - first_token;
+        self.usage.generated_tokens = self.reply.generated_tokens();
+        self.listener.token(self.reply.last_token());
+        self.send_events();
+        match next {
+            Ok(Next::Token(token)) => return Some(token),
+            Ok(Next::End(finish)) => self.result = Some(Ok(finish)),
+            Err(error) => self.result = Some(Err(error)),
+        }
+        None
+    }
+
+    fn verified(&mut self, drafts: DraftStats) {
+        self.usage.drafts += drafts;
+    }
+
+    fn end(mut self: Box<Self>, ending: Ending) {
+        let end = match ending {
+            Ending::Done => match self.result.take().expect("`next_token` has recorded why it gave no token")
+            {
+                Ok(finish) => End::Finished(finish, self.usage),
+                Err(error) if error.kind() == Kind::Input => End::Refused(error),
+                Err(error) => End::Failed(error),
+            },
+            Ending::Cancelled => End::Finished(self.cut_short(FinishReason::Cancelled), self.usage),
+            Ending::ContextFull => End::Finished(self.cut_short(FinishReason::ContextFull), self.usage),
+            Ending::Failed(error) => End::BatchFailed(error),
+        };
+        self.listener.end(end);
+    }
+}

@@ -1,0 +1,183 @@
+//! Prepares a request for the model: renders the chat template, tokenizes, and sets up the reply.
+
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use super::reply::ReplyFactory;
+use super::{PreparedRequest, Prompt, Request, RequestOptions};
+use crate::engine::{Source, check_prompt_length, check_token_ids};
+use crate::error::{Result, fail};
+use crate::size::KIB;
+use crate::text::{Chat, ChatTemplate, Special, Tokenizer};
+
+/// A longer text is first counted in chunks of this size, so that one far beyond the context costs little memory.
+const CHUNK_BYTES: usize = 256 * KIB as usize;
+/// Cutting a text in two adds fewer tokens than this.
+const TOKENS_PER_CUT: usize = 32;
+/// A message is found in the prompt by searching for this much of its start.
+const MESSAGE_PREFIX_BYTES: usize = 48;
+/// The control token that opens a message is at most this many tokens before its content.
+const HEADER_TOKENS: usize = 8;
+
+/// The tokenizer, the chat template and the reply format of one model. It holds no weights.
+pub struct Preprocessor {
+    tokenizer: Arc<Tokenizer>,
+    template: Option<ChatTemplate>,
+    replies: ReplyFactory,
+    /// The length of a row of logits, which may differ from the number of the tokenizer's tokens.
+    vocabulary: usize,
+}
+
+impl Preprocessor {
+    /// `template` is the name or the Jinja text of a chat template that replaces the model's own.
+    pub fn new(source: &Source, template: Option<&str>) -> Result<Self> {
+        let metadata = &source.files.gguf.metadata;
+        let tokenizer = Tokenizer::from_metadata(metadata)?;
+        let template = ChatTemplate::choose(template, metadata, &tokenizer)?;
+        Self::from_parts(source, tokenizer, Some(template))
+    }
+
+    /// A preprocessor for prompts that are not chats. It works even if the model's template is missing or broken.
+    pub fn without_template(source: &Source) -> Result<Self> {
+        Self::from_parts(source, Tokenizer::from_metadata(&source.files.gguf.metadata)?, None)
+    }
+
+    fn from_parts(source: &Source, tokenizer: Tokenizer, template: Option<ChatTemplate>) -> Result<Self> {
+        // The model has a logit for each row of its embedding. Planning refuses a file that lacks the embedding.
+        let embedding = source.files.gguf.tensor("token_embd.weight");
+        let rows = embedding.and_then(|tensor| tensor.shape.get(1));
+        let vocabulary = rows.map_or(tokenizer.len(), |&rows| rows as usize);
+        let tokenizer = Arc::new(tokenizer);
+        let template_source = template.as_ref().map_or("", ChatTemplate::source);
+        let replies = ReplyFactory::new(Arc::clone(&tokenizer), template_source, vocabulary)?;
+        Ok(Self { tokenizer, template, replies, vocabulary })
+    }
+
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
+    }
+
+    /// The Jinja text of the chat template, which is empty if there is none.
+    pub fn template_source(&self) -> &str {
+        self.template.as_ref().map_or("", ChatTemplate::source)
+    }
+
+    /// The text of a request's prompt, with the chat template applied.
+    pub fn render(&self, request: &Request) -> Result<String> {
+        match &request.prompt {
+            Prompt::Chat(messages) => self.render_chat(messages, &request.options, true),
+            Prompt::OpenChat(messages) => self.render_open_chat(messages, &request.options),
+            Prompt::Text(text) => Ok(text.clone()),
+            Prompt::Tokens(tokens) => self.detokenize(tokens),
+        }
+    }
+
+    fn render_chat(
+        &self,
+        messages: &[Value],
+        options: &RequestOptions,
+        add_generation_prompt: bool,
+    ) -> Result<String> {
+        let Some(template) = &self.template else { fail!(Input, "a chat needs a chat template") };
+        let chat = Chat { messages, tools: &options.tools, variables: &options.template_variables };
+        template.render_chat(&chat, add_generation_prompt)
+    }
+
+    /// Renders the whole chat, and cuts off what the template writes after the content of the last message.
+    fn render_open_chat(&self, messages: &[Value], options: &RequestOptions) -> Result<String> {
+        let opening = messages.last().map_or("", content);
+        if opening.is_empty() {
+            return self.render_chat(&messages[..messages.len().saturating_sub(1)], options, true);
+        }
+        let mut text = self.render_chat(messages, options, false)?;
+        let Some(start) = text.rfind(opening) else {
+            fail!(Input, "the chat template rewrites the assistant's last message, so it cannot be continued")
+        };
+        text.truncate(start + opening.len());
+        Ok(text)
+    }
+
+    /// The text of some tokens, control tokens included.
+    pub fn detokenize(&self, tokens: &[u32]) -> Result<String> {
+        check_token_ids(tokens, self.tokenizer.len())?;
+        let bytes: Vec<u8> =
+            tokens.iter().flat_map(|&token| self.tokenizer.piece_with_special(token)).copied().collect();
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    /// Does all the work on a request that comes before the model, for a context of this many tokens. It may take a
+    /// while, if the prompt is long or there is a grammar to compile.
+    pub fn prepare(&self, request: Request, context: usize) -> Result<PreparedRequest> {
+        let text = self.render(&request)?;
+        let tokens = match &request.prompt {
+            Prompt::Tokens(tokens) => tokens.clone(),
+            _ => self.tokenize(&text, context)?,
+        };
+        check_prompt_length(tokens.len(), context)?;
+        check_token_ids(&tokens, self.vocabulary)?;
+        let messages = request.prompt.messages();
+        let message_starts = match messages {
+            Some(messages) => self.message_starts(&tokens, messages)?,
+            None => Vec::new(),
+        };
+        let chat_text = messages.is_some().then_some(text.as_str());
+        let reply = self.replies.start(request.options, &tokens, chat_text)?;
+        Ok(PreparedRequest { tokens, message_starts, reply })
+    }
+
+    fn tokenize(&self, text: &str, context: usize) -> Result<Vec<u32>> {
+        if text.len() > CHUNK_BYTES {
+            let mut rest = text;
+            let mut count = 0;
+            while !rest.is_empty() {
+                let (chunk, after) = rest.split_at(rest.floor_char_boundary(CHUNK_BYTES));
+                count += self.tokenizer.encode(chunk, Special::Parse)?.len();
+                rest = after;
+            }
+            if count > context + TOKENS_PER_CUT * text.len().div_ceil(CHUNK_BYTES) {
+                check_prompt_length(count, context)?;
+            }
+        }
+        self.tokenizer.encode_prompt(text)
+    }
+
+    /// The positions at which the first message after the system prompt begins, and the last message. Each lies just
+    /// after the control token that opens the message, since up to there the prompt is the same for any content.
+    fn message_starts(&self, tokens: &[u32], messages: &[Value]) -> Result<Vec<usize>> {
+        let text = self.detokenize(tokens)?;
+        let mut token_ends = Vec::with_capacity(tokens.len());
+        let mut end = 0;
+        for &token in tokens {
+            end += self.tokenizer.piece_with_special(token).len();
+            token_ends.push(end);
+        }
+        let token_at = |offset: usize| token_ends.partition_point(|&end| end <= offset);
+        let after_control_token = |(offset, _): (usize, &str)| {
+            let mut before = (0..token_at(offset)).rev().take(HEADER_TOKENS);
+            before.find(|&index| self.tokenizer.is_control(tokens[index])).map(|index| index + 1)
+        };
+
+        let mut starts = Vec::new();
+        let is_system = |message: &Value| message["role"] == "system" || message["role"] == "developer";
+        if let Some(prefix) = messages.iter().find(|message| !is_system(message)).and_then(content_prefix) {
+            let start = text.match_indices(prefix).find_map(after_control_token);
+            starts.extend(start.or_else(|| text.find(prefix).map(token_at)));
+        }
+        if let Some(prefix) = messages.last().and_then(content_prefix) {
+            let start = text.rmatch_indices(prefix).find_map(after_control_token);
+            starts.extend(start.or_else(|| text.rfind(prefix).map(token_at)));
+        }
+        Ok(starts)
+    }
+}
+
+fn content(message: &Value) -> &str {
+    message["content"].as_str().unwrap_or_default().trim()
+}
+
+/// The start of a message's content, unless it has none.
+fn content_prefix(message: &Value) -> Option<&str> {
+    let content = content(message);
+    (!content.is_empty()).then(|| &content[..content.floor_char_boundary(MESSAGE_PREFIX_BYTES)])
+}

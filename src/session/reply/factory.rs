@@ -1,0 +1,162 @@
+//! Checks a request's options, and sets up the sampler, the grammar and the parser of its reply.
+
+use std::sync::{Arc, OnceLock};
+
+use super::constraint::{Constraint, Trie};
+use super::{ReasoningBudget, Reply, Transcript};
+use crate::engine::sampling::Sampler;
+use crate::error::{Result, fail};
+use crate::session::{RequestOptions, ToolChoice};
+use crate::text::reply::{Format, GrammarSpec, Parser, Stops, Thinking, Tool};
+use crate::text::{Special, Tokenizer};
+
+/// What all replies of one model share.
+pub struct ReplyFactory {
+    pub(super) tokenizer: Arc<Tokenizer>,
+    /// The length of a row of logits.
+    pub(super) vocabulary: usize,
+    format: &'static Format,
+    /// Whether the chat template has markers for reasoning, so that a grammar should leave room for it.
+    may_reason: bool,
+    /// The tokens that are a whole marker of reasoning or content.
+    prose_markers: Arc<[u32]>,
+    /// Those, and the tokens that are a whole marker of a tool call.
+    all_markers: Arc<[u32]>,
+    /// It is large, so it is only built for the first request that needs a grammar.
+    trie: OnceLock<Result<Trie, String>>,
+}
+
+impl ReplyFactory {
+    pub fn new(tokenizer: Arc<Tokenizer>, template_source: &str, vocabulary: usize) -> Result<Self> {
+        let format = Format::detect(template_source);
+        tracing::debug!("replies are read in the format of {}", format.name);
+        let is_marker = |&token: &u32| {
+            let text = tokenizer.piece_with_special(token);
+            // DeepSeek has a control token that is only the middle of a tag.
+            let is_tag =
+                matches!(text, [b'<', _, .., b'>'] | [b'[', _, .., b']']) || text == "｜DSML｜".as_bytes();
+            is_tag && (token as usize) < vocabulary && !tokenizer.end_tokens().contains(&token)
+        };
+        let markers_in = |texts: &[&str]| -> Result<Arc<[u32]>> {
+            Ok(tokenizer.encode(&texts.join(" "), Special::Parse)?.into_iter().filter(is_marker).collect())
+        };
+        Ok(Self {
+            prose_markers: markers_in(&format.prose_markers())?,
+            all_markers: markers_in(&[format.prose_markers(), format.call_markers()].concat())?,
+            may_reason: format.thinking.iter().any(|marker| template_source.contains(marker)),
+            tokenizer,
+            vocabulary,
+            format,
+            trie: OnceLock::new(),
+        })
+    }
+
+    /// Sets up the reply to a prompt. `chat_text` is the prompt's text if it is a chat. Without it, the reply is raw
+    /// text, in which neither reasoning nor tool calls are looked for.
+    pub fn start(&self, options: RequestOptions, prompt: &[u32], chat_text: Option<&str>) -> Result<Reply> {
+        self.check_logit_bias(&options.logit_bias)?;
+        let is_chat = chat_text.is_some();
+        let tools = if is_chat { callable_tools(&options)? } else { Vec::new() };
+        let must_call = is_chat && options.requires_tool_call();
+        let parallel_calls =
+            options.parallel_tool_calls && !matches!(options.tool_choice, ToolChoice::Named(_));
+        let thinking = self.format.thinking_after(chat_text.unwrap_or_default());
+
+        let schema = options.schema.as_ref().filter(|_| !must_call);
+        let mut constraint = None;
+        if must_call || schema.is_some() {
+            let grammar = GrammarSpec { schema, tools: &tools, parallel_calls };
+            constraint = Some(self.constraint(&grammar, is_chat, thinking)?);
+        }
+
+        let mut banned = self.tokenizer.suppressed_tokens().to_vec();
+        if options.ignore_eos && constraint.is_none() {
+            banned.extend(self.tokenizer.end_tokens());
+        }
+        let mut sampler = Sampler::new(options.sampling, self.vocabulary, &banned)?;
+        for &token in prompt {
+            sampler.accept(token);
+        }
+
+        let markers = if constraint.is_some() || !tools.is_empty() {
+            Arc::clone(&self.all_markers)
+        } else if is_chat {
+            Arc::clone(&self.prose_markers)
+        } else {
+            Arc::default()
+        };
+        let mut budget = None;
+        if is_chat && let Some(tokens) = options.reasoning_budget {
+            let ending = self.reasoning_ending(&options.reasoning_budget_message, !tools.is_empty())?;
+            budget = Some(ReasoningBudget::new(tokens, ending));
+        }
+        let parser = is_chat.then(|| Parser::new(self.format, thinking, tools, constraint.is_some()));
+        Ok(Reply {
+            tokenizer: Arc::clone(&self.tokenizer),
+            markers,
+            sampler,
+            logit_bias: options.logit_bias,
+            adjusted: Vec::new(),
+            constraint,
+            budget,
+            logprobs: options.logprobs,
+            transcript: Transcript::new(parser, Stops::new(options.stops)?, parallel_calls),
+            is_seeded: options.sampling.seed.is_some(),
+            last_token: None,
+            generated_tokens: 0,
+            max_tokens: options.max_tokens,
+        })
+    }
+
+    fn check_logit_bias(&self, biases: &[(u32, f32)]) -> Result<()> {
+        for &(token, bias) in biases {
+            if token as usize >= self.vocabulary {
+                fail!(Input, "a logit bias names token {token}, but the model has only {}", self.vocabulary);
+            }
+            if bias.is_nan() || bias == f32::INFINITY {
+                fail!(Input, "the logit bias of token {token} is {bias} but must be a finite number");
+            }
+        }
+        Ok(())
+    }
+
+    fn constraint(&self, grammar: &GrammarSpec, is_chat: bool, thinking: Thinking) -> Result<Constraint> {
+        let thinking = if self.may_reason || thinking == Thinking::Open { thinking } else { Thinking::Over };
+        let lark = grammar.to_lark(is_chat.then_some(self.format), thinking)?;
+        match self.trie.get_or_init(|| Trie::new(&self.tokenizer, self.vocabulary, &self.all_markers)) {
+            Ok(trie) => Constraint::new(trie, lark),
+            Err(cause) => fail!(Input, "no schema can be enforced with this vocabulary: {cause}"),
+        }
+    }
+
+    /// The tokens that are forced on a model whose reasoning budget is spent.
+    fn reasoning_ending(&self, message: &str, may_call: bool) -> Result<Vec<u32>> {
+        let closer = self.format.thinking[1];
+        if message.contains(closer) {
+            fail!(Input, "the reasoning budget's message holds {closer}; leave that out, since it is added");
+        }
+        let mut ending = self.tokenizer.encode(message, Special::AsText)?;
+        ending.extend(self.tokenizer.encode(&self.format.end_of_thinking(may_call), Special::Parse)?);
+        if let Some(token) = ending.iter().find(|&&token| token as usize >= self.vocabulary) {
+            fail!(Input, "the reasoning budget's message needs token {token}, which the model cannot write");
+        }
+        Ok(ending)
+    }
+}
+
+/// The tools that the tool choice allows the model to call.
+fn callable_tools(options: &RequestOptions) -> Result<Vec<Tool>> {
+    if options.tool_choice == ToolChoice::None {
+        return Ok(Vec::new());
+    }
+    let mut tools = options.tools.iter().map(Tool::new).collect::<Result<Vec<_>>>()?;
+    if let ToolChoice::Named(name) = &options.tool_choice {
+        tools.retain(|tool| tool.name == *name);
+        if tools.is_empty() {
+            fail!(Input, "the tool choice names {name:?}, which is not among the tools");
+        }
+    } else if options.tool_choice == ToolChoice::Required && tools.is_empty() {
+        fail!(Input, "the tool choice requires a call, but there are no tools");
+    }
+    Ok(tools)
+}

@@ -1,0 +1,127 @@
+//! From logits to the events of one reply: sampling, the grammar, the reasoning budget, parsing and stopping.
+
+mod budget;
+mod constraint;
+mod events;
+mod factory;
+#[cfg(test)]
+mod tests;
+mod transcript;
+
+use std::sync::Arc;
+
+use budget::ReasoningBudget;
+use constraint::Constraint;
+pub use constraint::GRAMMAR_BYTES_PER_TOKEN;
+pub use events::{Event, FinishReason, Logprob, ParsedReply, ToolCall, random_id};
+pub use factory::ReplyFactory;
+use transcript::Transcript;
+
+use crate::engine::sampling::{Logprobs, Sampler};
+use crate::error::Result;
+use crate::text::Tokenizer;
+
+/// What follows a row of logits.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Next {
+    Token(u32),
+    End(FinishReason),
+}
+
+/// One reply while it is generated.
+pub struct Reply {
+    tokenizer: Arc<Tokenizer>,
+    /// The control tokens whose text the parser must see, such as `<think>`. Other control tokens have no text.
+    markers: Arc<[u32]>,
+    sampler: Sampler,
+    logit_bias: Vec<(u32, f32)>,
+    /// The logits after the bias and the constraint. The buffer is kept for its capacity.
+    adjusted: Vec<f32>,
+    constraint: Option<Constraint>,
+    budget: Option<ReasoningBudget>,
+    logprobs: Option<usize>,
+    transcript: Transcript,
+    is_seeded: bool,
+    last_token: Option<u32>,
+    generated_tokens: usize,
+    max_tokens: usize,
+}
+
+impl Reply {
+    /// Chooses a token from the logits, and adds to `events` whatever that token completes.
+    pub fn advance(&mut self, logits: &[f32], events: &mut Vec<Event>) -> Result<Next> {
+        self.last_token = None;
+        if self.tokens_left() == 0 {
+            return Ok(Next::End(self.transcript.end(FinishReason::Length, events)));
+        }
+        self.sampler.check_length(logits)?;
+        let forced = self.budget.as_mut().and_then(|budget| budget.forced_token(&self.transcript));
+        let token = match forced {
+            Some(token) => token,
+            None => self.sample(logits)?,
+        };
+        self.generated_tokens += 1;
+        if self.tokenizer.end_tokens().contains(&token) {
+            return Ok(Next::End(self.transcript.end(FinishReason::End, events)));
+        }
+
+        self.sampler.accept(token);
+        self.last_token = Some(token);
+        let completes_grammar = match &mut self.constraint {
+            Some(constraint) => constraint.accept(token)?,
+            None => false,
+        };
+        if let Some(count) = self.logprobs {
+            let logprobs = Logprobs::new(logits);
+            events.push(Event::Logprobs { chosen: (token, logprobs.of(token)), best: logprobs.best(count)? });
+        }
+        let is_marker = self.markers.contains(&token);
+        let bytes =
+            if is_marker { self.tokenizer.piece_with_special(token) } else { self.tokenizer.piece(token) };
+        Ok(match self.transcript.push(bytes, events) {
+            Some(finish) => Next::End(finish),
+            None if completes_grammar => Next::End(self.transcript.end(FinishReason::End, events)),
+            None if self.tokens_left() == 0 => Next::End(self.transcript.end(FinishReason::Length, events)),
+            None => Next::Token(token),
+        })
+    }
+
+    fn sample(&mut self, logits: &[f32]) -> Result<u32> {
+        if self.logit_bias.is_empty() && self.constraint.is_none() {
+            return self.sampler.sample(logits);
+        }
+        logits.clone_into(&mut self.adjusted);
+        for &(token, bias) in &self.logit_bias {
+            // A huge bias must not overflow, because an infinite logit is reported as a damaged model.
+            let logit = &mut self.adjusted[token as usize];
+            *logit = (*logit + bias).clamp(f32::NEG_INFINITY, f32::MAX);
+        }
+        if let Some(constraint) = &mut self.constraint {
+            constraint.restrict(&mut self.adjusted, &self.tokenizer, &self.markers)?;
+        }
+        self.sampler.sample(&self.adjusted)
+    }
+
+    /// Ends the reply where it is, and adds events for the text that was held back.
+    pub fn cut_short(&mut self, events: &mut Vec<Event>) {
+        self.transcript.end(FinishReason::Length, events);
+    }
+
+    pub fn is_seeded(&self) -> bool {
+        self.is_seeded
+    }
+
+    /// The token that the last [`advance`](Self::advance) added to the text, even if the reply ended with it.
+    pub fn last_token(&self) -> Option<u32> {
+        self.last_token
+    }
+
+    pub fn tokens_left(&self) -> usize {
+        self.max_tokens - self.generated_tokens
+    }
+
+    /// How many tokens were generated, including an end token.
+    pub fn generated_tokens(&self) -> usize {
+        self.generated_tokens
+    }
+}
