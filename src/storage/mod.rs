@@ -29,5 +29,4 @@ pub use reader::Reader;
 pub use request::{Completion, Destination, Outcome, Priority, ReadRequest};
 pub use rows::RowReader;
 pub use speed::{measure_disk_speed, sample_file};
-pub use transitional::*;
 pub use window::{DIRECT_READ_ALIGNMENT, window_capacity, window_of};
