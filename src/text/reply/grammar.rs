@@ -23,21 +23,6 @@ const MAX_DEPTH: usize = 64;
 /// The pattern for an argument's key where the schema lists none.
 const ANY_KEY: &str = "/[a-zA-Z0-9_.-]{1,64}/";
 
-// TRANSITIONAL
-pub struct Demand<'a> {
-    pub schema: Option<&'a Value>,
-    pub tools: &'a [Tool],
-    pub allows_several: bool,
-}
-
-// TRANSITIONAL
-impl Demand<'_> {
-    pub fn grammar(&self, format: Option<&Format>, thinking: Thinking) -> Result<String> {
-        GrammarSpec { schema: self.schema, tools: self.tools, parallel_calls: self.allows_several }
-            .to_lark(format, thinking)
-    }
-}
-
 /// What a constrained reply must be, after any reasoning: JSON that fits the schema, or calls of these tools.
 pub struct GrammarSpec<'a> {
     pub schema: Option<&'a Value>,

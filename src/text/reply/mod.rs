@@ -16,7 +16,7 @@ mod tools;
 use calls::{Call, Cursor, ParseError};
 pub use formats::Format;
 use formats::channel;
-pub use grammar::{Demand, GrammarSpec};
+pub use grammar::GrammarSpec;
 pub use stops::Stops;
 pub use tools::Tool;
 

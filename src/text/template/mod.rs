@@ -105,11 +105,6 @@ impl ChatTemplate {
         let job = Job { template: Cow::Borrowed(&self.template), chat: Some(chat) };
         Ok(isolation::run(&job)?.text)
     }
-
-    /// The text that asks for the assistant's next turn, in a chat without tools.
-    pub fn prompt(&self, messages: &[Json]) -> Result<String> {
-        self.render_chat(&Chat { messages, tools: &[], variables: &Map::new() }, true)
-    }
 }
 
 /// The template in the model's file, or the name `chatml` if there is none.

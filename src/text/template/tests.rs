@@ -14,8 +14,13 @@ fn tokenizer() -> Tokenizer {
     Tokenizer::from_metadata(&recorded::vocabulary("characters.gguf")).unwrap()
 }
 
+/// The text that asks for the assistant's next turn, in a chat without tools.
+fn prompt(template: &ChatTemplate, messages: &[Json]) -> Result<String> {
+    template.render_chat(&Chat { messages, tools: &[], variables: &Map::new() }, true)
+}
+
 fn render(source: &str, messages: &[Json]) -> Result<String> {
-    ChatTemplate::from_source(source, &tokenizer())?.prompt(messages)
+    prompt(&ChatTemplate::from_source(source, &tokenizer())?, messages)
 }
 
 #[test]
@@ -182,7 +187,7 @@ fn malformed_messages_are_refused_with_their_place() {
 #[test]
 fn a_file_without_a_template_gets_chatml() {
     let template = ChatTemplate::choose(None, &Metadata::default(), &tokenizer()).unwrap();
-    let text = template.prompt(&[json!({"role": "user", "content": "Hi"})]).unwrap();
+    let text = prompt(&template, &[json!({"role": "user", "content": "Hi"})]).unwrap();
     assert_eq!(text, "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n");
 }
 
@@ -193,7 +198,7 @@ fn a_chat_has_one_bos_whether_or_not_the_template_writes_it() {
     for source in ["{{ bos_token + eos_token }}", "{{ eos_token if add_generation_prompt }}"] {
         metadata.set("tokenizer.chat_template", source);
         let template = ChatTemplate::choose(None, &metadata, &tokenizer).unwrap();
-        assert_eq!(tokenizer.encode_prompt(&template.prompt(&[]).unwrap()).unwrap(), [1, 2]);
+        assert_eq!(tokenizer.encode_prompt(&prompt(&template, &[]).unwrap()).unwrap(), [1, 2]);
     }
 }
 

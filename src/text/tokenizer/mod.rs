@@ -161,11 +161,6 @@ impl Tokenizer {
         self.vocabulary.pieces.get(id as usize).unwrap_or_default()
     }
 
-    // TRANSITIONAL
-    pub fn spelling(&self, id: u32) -> &[u8] {
-        self.piece_with_special(id)
-    }
-
     /// Like [`Self::piece`], but a control token gives its text, such as `<|im_end|>`.
     pub fn piece_with_special(&self, id: u32) -> &[u8] {
         if self.is_control(id) { self.vocabulary.texts.get(id) } else { self.piece(id) }
