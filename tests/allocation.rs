@@ -7,6 +7,7 @@ mod fill;
 mod model;
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
@@ -21,10 +22,15 @@ const MAX_ROUNDS: usize = 8;
 
 struct Counting(AtomicUsize);
 
+thread_local! {
+    static OWN_ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+}
+
 // SAFETY: the system's allocator does the work. Growing and zeroing go through `alloc` by default.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         self.0.fetch_add(1, SeqCst);
+        OWN_ALLOCATIONS.set(OWN_ALLOCATIONS.get() + 1);
         // SAFETY: `System.alloc` requires what this method requires of its caller.
         unsafe { System.alloc(layout) }
     }
@@ -43,6 +49,13 @@ fn allocations_in(work: impl FnOnce()) -> usize {
     let before = ALLOCATIONS.0.load(SeqCst);
     work();
     ALLOCATIONS.0.load(SeqCst) - before
+}
+
+/// The allocations that this thread makes while it runs `work`.
+fn own_allocations_in(work: impl FnOnce()) -> usize {
+    let before = OWN_ALLOCATIONS.get();
+    work();
+    OWN_ALLOCATIONS.get() - before
 }
 
 fn write(model: &Model) -> NamedTempFile {
@@ -73,7 +86,7 @@ fn supported_architectures() -> BTreeSet<String> {
     list.split(", ").map(String::from).collect()
 }
 
-/// On one thread, nothing is allocated from the very first pass on.
+/// With `-t 1`, the calling thread runs the whole pass. It allocates nothing from the very first one on.
 fn check_every_architecture() {
     // Decode and prefill alternate until the context is beyond its first page of 128 positions. By then every sliding
     // window is full, every indexer has to select, and DeepSeek-V4 has compressed a block of 128.
@@ -87,7 +100,7 @@ fn check_every_architecture() {
     for model in &models {
         let file = write(model);
         let mut feed = feeder(command_line(&file, "-t 1")).unwrap();
-        let counts = BATCHES.map(|batch| allocations_in(|| feed(&tokens[..batch]).unwrap()));
+        let counts = BATCHES.map(|batch| own_allocations_in(|| feed(&tokens[..batch]).unwrap()));
         assert_eq!(counts, [0; BATCHES.len()], "{} in batches of {BATCHES:?}", model.architecture());
     }
 }
@@ -135,7 +148,8 @@ fn check_speculation() {
 
 #[test]
 fn decode_and_prefill_allocate_nothing() {
-    assert!(allocations_in(|| drop(std::hint::black_box(Box::new(0)))) > 0, "nothing is being counted");
+    let allocate = || drop(std::hint::black_box(Box::new(0)));
+    assert!(allocations_in(allocate) > 0 && own_allocations_in(allocate) == 1, "nothing is being counted");
     check_every_architecture();
     check_threads_and_paging();
     check_speculation();

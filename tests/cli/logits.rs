@@ -9,8 +9,11 @@ use crate::support::{GIB, between};
 
 /// The instruction sets of this CPU, which the program lists when it is asked for one that does not exist.
 fn instruction_sets() -> Vec<String> {
-    let refusal =
-        Sandbox::new(&Model::small()).on_model("plan PREHEAT_ISA=none").fails(&["PREHEAT_ISA", "scalar"]);
+    let refusal = Sandbox::new(&Model::small()).on_model("plan PREHEAT_ISA=mmx").fails(&[
+        "PREHEAT_ISA",
+        "\"mmx\"",
+        "one of scalar",
+    ]);
     #[cfg(target_arch = "x86_64")]
     assert_eq!(refusal.contains("avx2"), is_x86_feature_detected!("avx2"), "{refusal}");
     between(&refusal, "one of ", "\n").split(", ").map(String::from).collect()

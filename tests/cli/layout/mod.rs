@@ -30,7 +30,8 @@ const ROWS: &[&[&str]] = &[
     &["gguf"],
     &["ledger", "settings"],
     &["os"],
-    &["error", "size"],
+    &["error"],
+    &["size"],
 ];
 
 const FRONT_ENDS: &[&str] = &["src/cli", "src/server", "src/api"];
@@ -246,7 +247,8 @@ fn flags_in_strings(source: &Source) -> Vec<usize> {
         true => regex!(r"[\s(`'/]--?[a-z]"),
         false => regex!(r#"[\s(`'/"]--[a-z]|[\s(`'"]-[a-z]+(["\s,;.)`']|$)"#),
     };
-    numbers_where(source.product_lines(), |line| flag.is_match(&line.strings))
+    // The shell's `ulimit` has flags too, by which people know its limits.
+    numbers_where(source.product_lines(), |line| flag.is_match(&line.strings.replace("ulimit -", "")))
 }
 
 #[test]
@@ -269,6 +271,7 @@ fn a_flag_in_a_string_is_caught() {
         &[
             ("src/cli/remedy/budget.rs", r#"let text = "raise --ram";"#),
             ("src/settings.rs", "/// As \"--ram\" sets it.\nlet rest = total -used;"),
+            ("src/os/memory.rs", r#"let name = "the data-size limit (ulimit -d)";"#),
             ("src/hub/cache.rs", r#"format!("models--{user}--x-{index}-of-{count}")"#),
             ("src/backend/gpu/cuda/cubin.rs", r#"let options = ["--std=c++17"];"#),
         ],
