@@ -3,6 +3,8 @@
 //! The files in `tests/data/release-0.1.0` came from that release's own build, on recorded models. They must never be
 //! written again by a later one.
 
+mod program;
+
 use serde_json::{Value, json};
 
 use crate::support::model::Model;
@@ -15,6 +17,13 @@ fn released(name: &str) -> Vec<u8> {
 
 fn parse(bytes: &[u8]) -> Value {
     serde_json::from_slice(bytes).unwrap()
+}
+
+#[test]
+fn a_program_written_for_the_released_library_sees_the_same() {
+    let sandbox = Sandbox::new(&Model::small());
+    let expected = String::from_utf8(released("program.txt")).unwrap();
+    assert_eq!(program::run(&sandbox.model()).unwrap(), expected.lines().collect::<Vec<_>>());
 }
 
 /// Adds up two numbers, or two equally shaped lists of them.
