@@ -4,9 +4,10 @@ use std::io::Write;
 
 use preheat::{Message, Model, Options, Sampling};
 
-const MOST_TOKENS: usize = 512;
+const MAX_TOKENS: usize = 512;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
+    preheat::isolate_templates();
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let [path, question] = &arguments[..] else { return Err("give a GGUF file and a question".into()) };
 
@@ -14,7 +15,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let report = model.warm()?;
     eprintln!("warmed {} of {} experts", report.experts_run, report.experts_total);
 
-    model.generate(&[Message::User(question)], Sampling::default(), MOST_TOKENS, |text| {
+    model.generate(&[Message::User(question)], Sampling::default(), MAX_TOKENS, |text| {
         print!("{text}");
         _ = std::io::stdout().flush();
     })?;

@@ -87,6 +87,30 @@ fn a_seed_gives_the_same_tokens_in_every_release() {
 }
 
 #[test]
+fn every_bit_of_a_seed_matters() {
+    let run = |seed| draws(Sampling { seed: Some(seed), ..UNFILTERED }, &[0.0; 1000], 4);
+    for bit in 0..u64::BITS {
+        assert_ne!(run(1 << bit), run(0), "bit {bit}");
+    }
+}
+
+/// The different tokens among many draws, in order.
+fn reachable(settings: Sampling, logits: &[f32]) -> Vec<u32> {
+    Vec::from_iter(std::collections::BTreeSet::from_iter(draws(settings, logits, 200)))
+}
+
+#[test]
+fn top_p_stops_at_the_token_that_reaches_it_exactly() {
+    assert_eq!(reachable(Sampling { top_p: 0.5, ..UNFILTERED }, &[0.0; 4]), [0, 1]);
+    assert_eq!(reachable(Sampling { top_p: 0.51, ..UNFILTERED }, &[0.0; 4]), [0, 1, 2]);
+}
+
+#[test]
+fn min_p_keeps_a_token_that_is_exactly_at_the_threshold() {
+    assert_eq!(reachable(Sampling { min_p: 1.0, ..UNFILTERED }, &[2.0, 1.9, 2.0]), [0, 2]);
+}
+
+#[test]
 fn penalties_count_the_window() {
     let choice = |settings, history: &[u32], logits: &[f32]| {
         let mut sampler = Sampler::new(settings, logits.len(), &[]).unwrap();

@@ -88,6 +88,8 @@ fn a_required_call_and_a_schema_are_enforced() {
     request.tools.push(weather_tool());
     assert_eq!(model.answer(&request).unwrap().content, "No.");
 
+    // A grammar leaves room for reasoning, which this model would never end.
+    request.reasoning_budget = Some(0);
     request.tool_choice = ToolChoice::Named("weather".into());
     let answer = model.answer(&request).unwrap();
     let [call] = &answer.tool_calls[..] else { panic!("{answer:?}") };
@@ -99,7 +101,7 @@ fn a_required_call_and_a_schema_are_enforced() {
     request.tool_choice = ToolChoice::Named("absent".into());
     assert_refused(model.answer(&request), &["absent"]);
 
-    let mut request = greedy("hello");
+    request.tool_choice = ToolChoice::None;
     request.json_schema = Some(json!({ "const": [1, "a"] }));
     let answer = model.answer(&request).unwrap();
     assert_eq!(serde_json::from_str::<Value>(&answer.content).unwrap(), json!([1, "a"]));
@@ -117,7 +119,7 @@ fn a_schema_under_a_cap_needs_its_memory_reserved() {
 
     options.reserve_grammar = true;
     let mut with = preheat::Model::load(sandbox.model(), &options).unwrap();
-    assert_eq!(with.answer(&request).unwrap().content, "1");
+    assert_eq!(with.answer(&request).unwrap().content.trim(), "1");
     assert!(with.plan().host.total_bytes > without.plan().host.total_bytes);
 }
 

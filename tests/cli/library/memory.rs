@@ -20,10 +20,10 @@ fn the_plan_is_known_without_loading_and_is_the_one_that_is_loaded() {
     assert_eq!(plan.host.experts as u64, model.expert_count());
     assert_eq!(plan.host.items.iter().map(|(_, bytes)| bytes).sum::<u64>(), plan.host.total_bytes);
 
-    // A plan may be for a larger machine than this one, and a load may not.
+    // A plan may be for a larger machine than this one, but a load takes no more than there is.
     options.ram_bytes = Some(1 << 50);
     assert_eq!(Plan::new(sandbox.model(), &options).unwrap().host.budget_bytes, 1 << 50);
-    assert!(preheat::Model::load(sandbox.model(), &options).is_err());
+    assert!(preheat::Model::load(sandbox.model(), &options).unwrap().plan().host.budget_bytes < 1 << 50);
 }
 
 #[test]

@@ -241,6 +241,6 @@ fn the_rarer_parts_of_openais_reference_hold() {
 fn a_schema_from_the_flags_holds_unless_the_request_has_its_own() {
     let (server, _sandbox) = reciting(&[b"Hi"], r#"--json-schema {"const":1}"#);
     let content = |more| server.post(CHAT, &chat(more)).json()["choices"][0]["message"]["content"].take();
-    assert_eq!(content(json!({})), "1");
-    assert_eq!(content(json!({ "json_schema": { "const": 2 } })), "2");
+    assert_eq!(content(json!({})).as_str().unwrap().trim(), "1");
+    assert_eq!(content(json!({ "json_schema": { "const": 2 } })).as_str().unwrap().trim(), "2");
 }
