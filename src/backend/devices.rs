@@ -2,12 +2,12 @@
 
 use super::cpu::Cpu;
 use super::gpu::{FEW_TOKENS, Gpu};
-use super::{Backend, Gated, MatrixShape, Rows};
+use super::{Backend, Buffer, Gated, MatrixShape, Region, Rows};
 use crate::error::Result;
 use crate::ledger::{Item, Ledger};
 
-/// The most tokens that an expert must have for an upload to be thought worth it.
-const MOST_UPLOAD_TOKENS: f64 = 256.0;
+/// An expert with this many tokens is uploaded, however slow the link was measured to be.
+const MAX_BREAK_EVEN_TOKENS: f64 = 256.0;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Device {
@@ -23,27 +23,28 @@ impl Device {
     }
 }
 
-/// When prefill uploads an expert that a card does not hold, and does not leave it to the CPU.
+/// Decides whether prefill uploads an expert that no card holds, or leaves it to the CPU.
 #[derive(Clone, Debug)]
 pub enum BreakEven {
+    /// It is uploaded if it has at least so many tokens.
     Tokens(usize),
-    /// When the upload takes less time than the CPU would.
-    Speeds {
-        link_bytes_per_second: Vec<f64>,
-        cpu_products_per_second: f64,
-    },
+    /// It is uploaded if that takes less time than the CPU would.
+    Speeds { link_bytes_per_second: Vec<f64>, cpu_products_per_second: f64 },
 }
 
 impl BreakEven {
+    /// The fewest tokens for which an expert of this shape is uploaded to `card`.
     pub fn tokens(&self, card: usize, matrices: Gated<MatrixShape>) -> usize {
         match self {
             Self::Tokens(tokens) => *tokens,
             Self::Speeds { link_bytes_per_second, cpu_products_per_second } => {
-                let sum = |size: fn(MatrixShape) -> f64| matrices.into_array().map(size).iter().sum::<f64>();
-                let upload_seconds = sum(|matrix| matrix.bytes() as f64) / link_bytes_per_second[card];
-                let token_seconds =
-                    sum(|matrix| (matrix.width * matrix.rows) as f64) / cpu_products_per_second;
-                ((upload_seconds / token_seconds).min(MOST_UPLOAD_TOKENS) as usize).max(FEW_TOKENS + 1)
+                let matrices = matrices.into_array();
+                let bytes: f64 = matrices.iter().map(|matrix| matrix.bytes() as f64).sum();
+                let products: f64 = matrices.iter().map(|matrix| (matrix.width * matrix.rows) as f64).sum();
+                let upload_seconds = bytes / link_bytes_per_second[card];
+                let token_seconds = products / cpu_products_per_second;
+                let tokens = (upload_seconds / token_seconds).min(MAX_BREAK_EVEN_TOKENS) as usize;
+                tokens.max(FEW_TOKENS + 1)
             }
         }
     }
@@ -51,16 +52,16 @@ impl BreakEven {
 
 pub struct Devices {
     pub cpu: Cpu,
-    /// Those that were left out keep their place, and get no work.
+    /// A card that the plan left out keeps its index, and gets no work.
     pub gpus: Vec<Gpu>,
     pub break_even: BreakEven,
-    /// Bytes that move from one line of a device's account to another, once it has counted them.
-    transfers: Vec<(Device, [Item; 2], u64)>,
+    /// Bytes that move from one line of a device's plan to another, once the device has counted them.
+    relabelled: Vec<(Device, [Item; 2], u64)>,
 }
 
 impl Devices {
     pub fn new(cpu: Cpu, gpus: Vec<Gpu>) -> Self {
-        Self { cpu, gpus, break_even: BreakEven::Tokens(usize::MAX), transfers: Vec::new() }
+        Self { cpu, gpus, break_even: BreakEven::Tokens(usize::MAX), relabelled: Vec::new() }
     }
 
     pub fn backend(&mut self, device: Device) -> &mut dyn Backend {
@@ -74,40 +75,61 @@ impl Devices {
         [Device::Cpu].into_iter().chain((0..self.gpus.len()).map(Device::Gpu))
     }
 
-    /// Scratch rows on each of `users`, under one handle.
-    pub fn scratch(&mut self, users: &[Device], name: &'static str, count: usize, width: usize) -> Rows {
-        // A handle is a buffer's place in a list, so every device lists every buffer, if only as an empty one.
-        let count_on = |device| if users.contains(&device) { count } else { 0 };
-        for (card, gpu) in self.gpus.iter_mut().enumerate() {
-            gpu.scratch(name, count_on(Device::Gpu(card)), width);
+    /// Declares scratch rows on each of `users`, and returns the handle that they share.
+    pub fn scratch<T: Copy>(
+        &mut self,
+        users: &[Device],
+        buffer: Buffer,
+        count: usize,
+        width: usize,
+    ) -> Rows<T> {
+        let rows = Rows::new(buffer, count, width);
+        for &device in users {
+            self.backend(device).scratch(rows.region());
         }
-        Rows { count, ..self.cpu.scratch(name, count_on(Device::Cpu), width) }
+        rows
     }
 
     /// Has the plan list some of a device's bytes of the first item under the second.
     pub fn relabel(&mut self, device: Device, items: [Item; 2], bytes: u64) {
-        self.transfers.push((device, items, bytes));
+        self.relabelled.push((device, items, bytes));
     }
 
     pub fn commit(&mut self, ledger: &mut Ledger) -> Result<()> {
-        self.all().try_for_each(|device| self.backend(device).commit(ledger))?;
-        for (device, [from, to], bytes) in self.transfers.drain(..) {
-            device.card().map_or(&mut *ledger, |card| self.gpus[card].ledger_mut()).transfer(from, to, bytes);
+        for device in self.all() {
+            self.backend(device).commit(ledger)?;
+        }
+        for (device, [from, to], bytes) in self.relabelled.drain(..) {
+            match device {
+                Device::Cpu => ledger.transfer(from, to, bytes),
+                Device::Gpu(card) => self.gpus[card].ledger_mut().transfer(from, to, bytes),
+            }
         }
         Ok(())
     }
 
-    /// Starts taking `rows` off a device. [`deliver`](Self::deliver) must follow before it sends anything else.
-    pub fn dispatch(&mut self, from: Device, rows: Rows) -> Result<()> {
-        from.card().map_or(Ok(()), |card| self.gpus[card].send([rows]))
+    /// Starts copying a region off a device. [`Self::finish_copy`] must follow before that device sends another.
+    pub fn start_copy(&mut self, from: Device, region: Region) -> Result<()> {
+        match from {
+            Device::Cpu => Ok(()),
+            Device::Gpu(card) => self.gpus[card].send([region]),
+        }
     }
 
-    /// Puts dispatched `rows` into `into` on another device. The host waits only if that is the CPU.
-    pub fn deliver(&mut self, from: Device, rows: Rows, to: Device, into: Rows) -> Result<()> {
+    /// Ends the copy of `region` by putting it `into` one on another device. The host waits only if that is the CPU.
+    pub fn finish_copy(&mut self, from: Device, region: Region, to: Device, into: Region) -> Result<()> {
+        fn fill(backend: &mut dyn Backend, into: Region, values: &[u32]) -> Result<()> {
+            backend.write_region(into, &mut |words| {
+                words.copy_from_slice(values);
+                Ok(())
+            })
+        }
         match (from, to) {
             (Device::Cpu, Device::Cpu) => unreachable!("rows go to another device"),
-            (Device::Cpu, Device::Gpu(card)) => self.gpus[card].set(into, self.cpu.read(rows)?),
-            (Device::Gpu(card), Device::Cpu) => self.cpu.set(into, self.gpus[card].receive()?),
+            (Device::Cpu, Device::Gpu(card)) => {
+                fill(&mut self.gpus[card], into, self.cpu.read_region(region)?)
+            }
+            (Device::Gpu(card), Device::Cpu) => fill(&mut self.cpu, into, self.gpus[card].receive()?),
             (Device::Gpu(source), Device::Gpu(target)) => {
                 let [source, target] = self.two_cards(source, target);
                 target.fetch(source, into)
@@ -115,32 +137,21 @@ impl Devices {
         }
     }
 
-    /// Makes `rows` on one device what they are on another.
-    pub fn copy(&mut self, rows: Rows, from: Device, to: Device) -> Result<()> {
+    /// Copies a region on one device to the same region on another.
+    pub fn copy(&mut self, region: Region, from: Device, to: Device) -> Result<()> {
         if from == to {
-            Ok(())
-        } else {
-            self.dispatch(from, rows).and_then(|()| self.deliver(from, rows, to, rows))
+            return Ok(());
         }
+        self.start_copy(from, region)?;
+        self.finish_copy(from, region, to, region)
     }
 
     pub fn two_cards(&mut self, first: usize, second: usize) -> [&mut Gpu; 2] {
         self.gpus.get_disjoint_mut([first, second]).expect("they are two of the cards")
     }
 
-    /// Launches what the cards hold back, and fails if any has failed.
+    /// Launches the operations that the cards hold back for fusion, and fails if any card has failed.
     pub fn flush(&mut self) -> Result<()> {
         self.gpus.iter_mut().try_for_each(Gpu::flush)
-    }
-
-    pub fn drain(&mut self) -> Result<()> {
-        self.gpus.iter_mut().map(Gpu::drain).fold(Ok(()), Result::and)
-    }
-}
-
-impl Drop for Devices {
-    /// A card may still be reading another's outbox.
-    fn drop(&mut self) {
-        _ = self.drain();
     }
 }

@@ -1,194 +1,120 @@
-//! The narrow set of operations that layers are written over, and the devices that implement it.
+//! The operations that layers are written over, and the devices that run them.
 //!
-//! A layer holds only handles. Operations are ordered as in a stream and cannot fail; a device reports a
-//! failure at the next call that returns data to the host.
+//! A layer holds only typed [handles]. It describes its work as [`Op`]s, which say nothing of positions or
+//! sequences. A device learns those from the [`Batch`], so one list of operations serves every batch of a shape.
+//!
+//! Operations run in order and cannot fail. A device reports a failure at the next call that exchanges data with
+//! the host.
 
+mod batch;
+mod cache;
 pub mod cpu;
 mod devices;
+mod experts;
 pub mod gpu;
-mod operations;
-mod picking;
+mod handles;
+mod ops;
 mod routing;
 mod scratch;
+mod sequence;
 
-use std::ops::Range;
+use bytemuck::Pod;
 
+pub use batch::{Batch, Run};
+pub use cache::{AttentionShape, CacheUnit, DeltaShape, EntryShape, Exchange, PAGE, PagedCache, Paging};
 pub use devices::{BreakEven, Device, Devices};
-pub use operations::*;
-pub use picking::{AttendPicked, LineShape, Lines, Pick, Pool, Sight};
-pub use routing::{Group, Routing, RoutingRule, Scoring, Site};
+pub use experts::{ExpertBatch, ExpertShape, ExpertWork, MAX_WAVE};
+pub use handles::{Cache, Columns, Gated, Matrix, MatrixShape, Norm, Projection, Region, Rows, Vector};
+pub use ops::{Emit, MAX_STREAMS, Op, Rope, RopeHeads, Sinkhorn};
+pub use preheat_cpu::{Activation, Binary, RopePairing, Unary};
+pub use routing::{DeviceChoice, Group, Routing, RoutingRule, Scoring, Site};
+pub use scratch::Buffer;
+pub use sequence::{
+    Attention, Checkpoint, Compress, DeltaNet, History, IndexerTopK, PoolInput, Pooling, SequenceOp, Shift,
+    SparseAttention, SparsePattern,
+};
 
 use crate::error::Result;
 use crate::gguf::Extent;
 use crate::ledger::Ledger;
-use preheat_quant::TensorType;
 
-/// The most experts in one call of [`cpu::Cpu::run_experts`].
-pub const MAX_WAVE: usize = 32;
-
-/// Rows of f32 activations in a device's scratch memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Rows {
-    buffer: usize,
-    first: usize,
-    pub count: usize,
-    pub width: usize,
-}
-
-impl Rows {
-    /// Some of these rows.
-    pub fn slice(self, rows: Range<usize>) -> Self {
-        assert!(rows.end <= self.count);
-        Self { first: self.first + rows.start, count: rows.len(), ..self }
-    }
-
-    /// The first `count` of these rows.
-    pub fn take(self, count: usize) -> Self {
-        self.slice(0..count)
-    }
-
-    /// The same values as narrower rows, such as one for each head.
-    pub fn split(self, width: usize) -> Self {
-        let parts = self.width / width;
-        assert_eq!(parts * width, self.width);
-        Self { first: self.first * parts, count: self.count * parts, width, ..self }
-    }
-
-    pub fn columns(self, columns: Range<usize>) -> Columns {
-        assert!(columns.end <= self.width);
-        Columns { rows: self, start: columns.start, width: columns.len() }
-    }
-
-    pub fn whole(self) -> Columns {
-        self.columns(0..self.width)
-    }
-}
-
-/// The same part of each of some rows.
+/// Work that a device will be given, from which it sizes its own scratch memory.
 #[derive(Clone, Copy, Debug)]
-pub struct Columns {
-    rows: Rows,
-    start: usize,
-    width: usize,
+pub enum Need {
+    Projection {
+        matrix: MatrixShape,
+        tokens: usize,
+    },
+    /// A dense feed-forward network, or the experts of a layer.
+    FeedForward {
+        matrices: Gated<MatrixShape>,
+        tokens: usize,
+    },
+    Attention {
+        shape: AttentionShape,
+        tokens: usize,
+    },
+    SparseAttention {
+        shape: AttentionShape,
+        tokens: usize,
+    },
+    DeltaNet(DeltaShape),
+    /// A copy of so many 32-bit values to or from the host. A card without this need has no work.
+    Transfer {
+        words: usize,
+    },
 }
 
-/// A matrix that turns `width` inputs into `rows` outputs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct MatrixShape {
-    pub kind: TensorType,
-    pub width: usize,
-    pub rows: usize,
-}
-
-impl MatrixShape {
-    pub fn bytes(self) -> u64 {
-        self.kind.bytes_for(self.width) as u64 * self.rows as u64
-    }
-}
-
-/// A dense matrix on a device.
-#[derive(Clone, Copy, Debug)]
-pub struct Matrix {
-    id: usize,
-    pub shape: MatrixShape,
-}
-
-/// Norm weights or a bias on a device.
-#[derive(Clone, Copy, Debug)]
-pub struct Vector {
-    id: usize,
-    length: usize,
-}
-
-/// What one layer remembers of all sequences: units of one size.
-#[derive(Clone, Copy, Debug)]
-pub struct Cache {
-    id: usize,
-    pub unit_bytes: usize,
-}
-
-/// The three matrices of a gated feed-forward network: `down(activation(gate(x), up(x)))`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Gated<T> {
-    pub gate: T,
-    pub up: T,
-    pub down: T,
-}
-
-impl<T> Gated<T> {
-    pub fn from_array([gate, up, down]: [T; 3]) -> Self {
-        Self { gate, up, down }
-    }
-
-    pub fn into_array(self) -> [T; 3] {
-        [self.gate, self.up, self.down]
-    }
-
-    pub fn map<U>(self, change: impl FnMut(T) -> U) -> Gated<U> {
-        Gated::from_array(self.into_array().map(change))
-    }
-
-    pub fn zip<U>(self, other: Gated<U>) -> Gated<(T, U)> {
-        Gated { gate: (self.gate, other.gate), up: (self.up, other.up), down: (self.down, other.down) }
-    }
-}
-
-/// A device. It is told what it will hold and do, then [committed](Self::commit), and after that it never
+/// A device. It is first told what it will hold and do, and then [committed](Self::commit). After that it never
 /// allocates.
 pub trait Backend: Send {
+    /// Declares a matrix whose bytes are in the model's file.
     fn matrix(&mut self, shape: MatrixShape, extent: Extent) -> Matrix;
-    /// A matrix that is not in the file as it is. Here and below, a dry set-up gives no values.
-    fn made_matrix(&mut self, ledger: &mut Ledger, shape: MatrixShape, bytes: Vec<u8>) -> Matrix;
+    /// Declares a matrix that was computed at load. When a plan is only priced, `bytes` is empty.
+    fn derived_matrix(&mut self, ledger: &mut Ledger, shape: MatrixShape, bytes: Vec<u8>) -> Matrix;
+    /// Declares norm weights or a bias. When a plan is only priced, `values` is empty.
     fn vector(&mut self, ledger: &mut Ledger, length: usize, values: Vec<f32>) -> Vector;
-    /// Scratch rows. Those with one name share their memory, which grows to the largest.
-    fn scratch(&mut self, name: &'static str, count: usize, width: usize) -> Rows;
-    fn cache(&mut self, ledger: &mut Ledger, unit: Unit, units: usize) -> Result<Cache>;
+    /// Makes the region's scratch buffer large enough to hold it.
+    fn scratch(&mut self, region: Region);
+    fn cache(&mut self, ledger: &mut Ledger, unit: CacheUnit, units: usize) -> Result<Cache>;
     fn reserve(&mut self, need: Need);
     fn commit(&mut self, ledger: &mut Ledger) -> Result<()>;
 
-    /// Lets the host fill `rows`.
-    fn write(&mut self, rows: Rows, fill: &mut dyn FnMut(&mut [f32]) -> Result<()>) -> Result<()>;
-    fn read(&mut self, rows: Rows) -> Result<&[f32]>;
+    /// Runs `ops` in order, on the sequences of `batch`.
+    fn run(&mut self, ops: &[Op], batch: &Batch);
 
-    fn set(&mut self, rows: Rows, values: &[f32]) -> Result<()> {
-        self.write(rows, &mut |cells| {
+    /// Lets the host fill a region. [`HostAccess`] has the typed form of this and of the next method.
+    fn write_region(&mut self, region: Region, fill: &mut dyn FnMut(&mut [u32]) -> Result<()>) -> Result<()>;
+    /// Waits for all earlier operations, and returns a region's values.
+    fn read_region(&mut self, region: Region) -> Result<&[u32]>;
+    /// Saves or restores whole units of a cache from unit `first` on, after all earlier operations.
+    fn exchange(&mut self, cache: Cache, first: usize, bytes: Exchange) -> Result<()>;
+}
+
+/// How the host writes and reads typed rows on any device.
+pub trait HostAccess: Backend {
+    fn write<T: Pod>(&mut self, rows: Rows<T>, mut fill: impl FnMut(&mut [T]) -> Result<()>) -> Result<()> {
+        self.write_region(rows.region(), &mut |words| fill(bytemuck::cast_slice_mut(words)))
+    }
+
+    fn set<T: Pod>(&mut self, rows: Rows<T>, values: &[T]) -> Result<()> {
+        self.write(rows, |cells| {
             cells.copy_from_slice(values);
             Ok(())
         })
     }
 
-    /// `output` may be `input`.
-    fn rms_norm(&mut self, input: Rows, norm: Norm, output: Rows);
-    /// The same in place, of each row less its mean, and with a bias.
-    fn layer_norm(&mut self, rows: Rows, norm: Norm, bias: Vector);
-    /// `values` may have several times as many rows as `sums`, and each such run is added.
-    fn add_scaled(&mut self, sums: Rows, values: Rows, scale: f32);
-    /// Several matrices times one input.
-    fn project(&mut self, input: Rows, projections: &[Projection]);
-    /// `matrix` is a matrix for each of `heads`, one after another, and the rows of `input` go to them in turn.
-    /// Each product fills the start of its row of `output`.
-    fn project_heads(&mut self, input: Rows, matrix: Matrix, heads: usize, output: Rows);
-    fn binary(&mut self, how: Binary, from: Columns, to: Columns);
-    fn map(&mut self, how: Map, rows: Rows);
-    /// Turns each query and key by its token's row of `angles`: the cosines, then the sines.
-    fn rope(&mut self, turns: [Turn; 2], angles: Rows, pairing: RopePairing);
-    /// Appends the keys and values to the cache, and attends.
-    fn attend(&mut self, attend: &Attend);
-    /// A row of keys and of values becomes a line, from `first` on.
-    fn store_lines(&mut self, lines: Lines, first: usize, keys: Rows, values: Rows);
-    fn pick(&mut self, call: &Pick);
-    fn attend_picked(&mut self, call: &AttendPicked);
-    fn pool(&mut self, call: &Pool);
-    fn delta_net(&mut self, call: &DeltaNet);
-    fn balance(&mut self, how: &Balance, rows: Rows);
-    /// Adds up the streams, which lie side by side, each times its weight. Without weights it is their mean.
-    fn gather_streams(&mut self, streams: Rows, weights: Option<Columns>, output: Rows);
-    /// Adds `update` to each stream, times its weight. If a square of weights follows those, the streams are first
-    /// mixed by it: a row is what one stream gives to each.
-    fn scatter_streams(&mut self, update: Rows, weights: Columns, streams: Rows);
-    /// One of the two is in a cache, and the other is not in the same.
-    fn copy(&mut self, from: Place, to: Place, floats: usize);
-    fn feed_forward(&mut self, input: Rows, matrices: Gated<Matrix>, activation: Activation, output: Rows);
-    /// Copies whole units of a cache from `first` on, after all earlier operations.
-    fn exchange(&mut self, cache: Cache, first: usize, bytes: Exchange) -> Result<()>;
+    fn read<T: Pod>(&mut self, rows: Rows<T>) -> Result<&[T]> {
+        self.read_region(rows.region()).map(bytemuck::cast_slice)
+    }
+}
+
+impl<B: Backend + ?Sized> HostAccess for B {}
+
+/// A device runs an emitted operation at once. A [`SequenceOp`] needs a batch, and so goes through [`Backend::run`].
+impl<B: Backend + ?Sized> Emit for B {
+    fn emit(&mut self, op: Op) {
+        assert!(!matches!(op, Op::Sequence(_)), "this operation needs a batch");
+        self.run(&[op], &Batch::default());
+    }
 }

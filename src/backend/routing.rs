@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use crate::error::{Result, fail};
+use bytemuck::{Pod, Zeroable};
+
+use crate::error::{GpuCause, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scoring {
@@ -73,6 +75,14 @@ impl<V> RoutingRule<V> {
             }
         }
     }
+}
+
+/// One of a token's chosen experts, as a card's router writes it.
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct DeviceChoice {
+    pub expert: u32,
+    pub weight: f32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -224,15 +234,13 @@ impl Routing {
         self.group(experts.len());
     }
 
-    /// Takes the choices that a card made among `experts`: each an index, as the bits of a float, and a weight.
-    pub fn adopt(&mut self, choices: &[f32], top_k: usize, experts: usize) -> Result<()> {
-        self.choices.clear();
-        self.choices.extend(
-            choices.as_chunks().0.iter().map(|&[index, weight]| Choice::new(index.to_bits(), weight)),
-        );
-        if self.choices.iter().any(|choice| choice.expert as usize >= experts) {
-            fail!(Gpu, "a GPU chose an expert that does not exist; check it with `preheat doctor`");
+    /// Takes over the choices that a card made among `experts`, `top_k` for each token.
+    pub fn adopt(&mut self, choices: &[DeviceChoice], top_k: usize, experts: usize) -> Result<()> {
+        if choices.iter().any(|choice| choice.expert as usize >= experts) {
+            return Err(GpuCause::InvalidExpertChoice.into());
         }
+        self.choices.clear();
+        self.choices.extend(choices.iter().map(|choice| Choice::new(choice.expert, choice.weight)));
         self.group(top_k);
         Ok(())
     }
@@ -310,6 +318,7 @@ mod tests {
         ] {
             let mut routing = Routing::default();
             routing.choose(&scores, 6, rule, None);
+            assert_eq!(routing.choices().len(), expected.len());
             for (choice, (expert, weight)) in routing.choices().iter().zip(expected) {
                 assert!(
                     choice.expert == expert && (choice.weight - weight).abs() < 1e-6,
@@ -339,7 +348,7 @@ mod tests {
             let (mut routing, mut scores) = (Routing::default(), [1.0, 2.0, 3.0, 4.0]);
             scores[at] = f32::NAN;
             routing.choose(&scores, 4, RULE, None);
-            assert_eq!(routing.groups().len(), 2);
+            assert_eq!((routing.groups().len(), routing.choices().len()), (2, 2));
             assert!(routing.choices().iter().all(|choice| choice.weight.is_nan()), "at {at}");
         }
     }

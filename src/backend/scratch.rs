@@ -1,51 +1,122 @@
-//! Where each named run of scratch rows lies in a device's one block of them.
+//! The scratch buffers that hold activations, and where each lies in a device's one block of scratch memory.
 
 use std::ops::Range;
 
-use super::Rows;
+use super::Region;
 
-/// In floats: a buffer starts on a cache line, and where a GPU's widest load can.
-const ALIGNMENT: usize = 16;
+/// A buffer starts on a cache line, which also suits a GPU's widest load.
+const ALIGNMENT_WORDS: usize = 16;
 
-struct Buffer {
-    name: &'static str,
-    start: usize,
-    length: usize,
+/// A scratch buffer. All layers that name it share its memory, which is as large as the largest of them needs.
+///
+/// The comments give a buffer's usual contents. A layer may borrow one for other values that do not outlive it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Buffer {
+    /// The residual stream. With hyper-connections, it is the input that was gathered from the streams.
+    Residual,
+    /// The residual streams of a model with hyper-connections, side by side.
+    Streams,
+    NormedStreams,
+    /// The weights with which a layer gathers from the streams and scatters to them.
+    StreamWeights,
+    LayerInput,
+    LayerOutput,
+    Logits,
+
+    Query,
+    Key,
+    Value,
+    /// An output gate, or the queries once their gates have been split off.
+    Gate,
+    /// The heads' outputs, before the output projection.
+    Context,
+    PageTables,
+
+    /// In latent attention: the part of the queries that RoPE leaves alone.
+    QueryNope,
+    AbsorbedQuery,
+    LatentContext,
+
+    IndexerQuery,
+    IndexerWeights,
+    /// The blocks that the indexer selected for each token.
+    TopK,
+    CompressorValues,
+    CompressorGates,
+    /// The compressor's values and gates, after those of earlier positions in the same block.
+    JoinedValues,
+    JoinedGates,
+    CompressedKeys,
+
+    Convolved,
+    /// In delta attention: the low-rank forms of the decay and of the output gate.
+    DecayLowRank,
+    GateLowRank,
+
+    /// The scores of a router or of an indexer.
+    Scores,
+    /// The experts that a table gives each token.
+    HashedExperts,
+    ExpertChoices,
+    PredictedChoices,
+    ExpertOutputs,
+    /// The shared expert's output, and the sums of the experts that other devices ran.
+    PartialSums,
+    SharedExpertGate,
+
+    MtpInput,
+    MtpResidual,
+
+    /// RoPE's cosines and sines. A model has a buffer for each set of frequencies and positions.
+    Angles,
+    WindowAngles,
+    CompressedAngles,
+    InverseAngles,
+    InverseCompressedAngles,
+    SmallBlockAngles,
+    LargeBlockAngles,
+    /// The attention temperature of each token. This is the last buffer.
+    Temperatures,
 }
 
-#[derive(Default)]
+impl Buffer {
+    pub(super) const COUNT: usize = Self::Temperatures as usize + 1;
+}
+
+/// The layout of one device's scratch memory, in 32-bit words.
 pub struct Scratch {
-    buffers: Vec<Buffer>,
+    starts: [usize; Buffer::COUNT],
+    lengths: [usize; Buffer::COUNT],
+}
+
+impl Default for Scratch {
+    fn default() -> Self {
+        Self { starts: [0; Buffer::COUNT], lengths: [0; Buffer::COUNT] }
+    }
 }
 
 impl Scratch {
-    /// Rows with one name share their memory, which grows to the largest.
-    pub fn declare(&mut self, name: &'static str, count: usize, width: usize) -> Rows {
-        let buffer = self.buffers.iter().position(|buffer| buffer.name == name).unwrap_or_else(|| {
-            self.buffers.push(Buffer { name, start: 0, length: 0 });
-            self.buffers.len() - 1
-        });
-        self.buffers[buffer].length = self.buffers[buffer].length.max(count * width);
-        Rows { buffer, first: 0, count, width }
+    /// Makes the region's buffer large enough to hold it.
+    pub fn declare(&mut self, region: Region) {
+        let length = &mut self.lengths[region.buffer as usize];
+        *length = (*length).max(region.start + region.words);
     }
 
-    /// Lays the buffers out, and returns the floats that they take.
-    pub fn settle(&mut self) -> usize {
-        self.buffers.iter_mut().fold(0, |start, buffer| {
-            buffer.start = start;
-            start + buffer.length.next_multiple_of(ALIGNMENT)
-        })
+    /// Lays the buffers out one after another, and returns the words that they take together.
+    pub fn lay_out(&mut self) -> usize {
+        let mut end = 0;
+        for (start, length) in self.starts.iter_mut().zip(self.lengths) {
+            *start = end;
+            end += length.next_multiple_of(ALIGNMENT_WORDS);
+        }
+        end
     }
 
-    pub fn name(&self, rows: Rows) -> &'static str {
-        self.buffers[rows.buffer].name
-    }
-
-    /// In floats.
-    pub fn range(&self, rows: Rows) -> Range<usize> {
-        let Buffer { name, start, length } = self.buffers[rows.buffer];
-        let (first, end) = (rows.first * rows.width, (rows.first + rows.count) * rows.width);
-        assert!(end <= length, "{name} was not declared so large on this device");
-        start + first..start + end
+    /// Where a region lies in the whole block.
+    pub fn range(&self, Region { buffer, start, words }: Region) -> Range<usize> {
+        let fits = start + words <= self.lengths[buffer as usize];
+        assert!(fits, "{buffer:?} was not declared so large on this device");
+        let first = self.starts[buffer as usize] + start;
+        first..first + words
     }
 }

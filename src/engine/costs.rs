@@ -15,16 +15,19 @@ const GPU_TOKEN_SHARE: f64 = 0.1;
 
 #[derive(Clone, Copy, Debug)]
 pub struct TokenCosts {
-    /// All weights that it uses, and the routed experts among them.
+    /// The size of all weights that a token uses.
     pub bytes: f64,
+    /// The part of that which is routed experts.
     pub expert_bytes: f64,
-    /// With the layers' weights. In prefill only the last token goes through the head.
+    /// Its multiplications with the layers' weights. The head is left out, since in prefill only the last token
+    /// goes through it.
     pub products: f64,
 }
 
 impl Source {
     pub fn token_costs(&self) -> TokenCosts {
-        let (gguf, grid) = (&self.files.gguf, self.table.grid);
+        let gguf = &self.files.gguf;
+        let grid = self.table.grid;
         let mut costs = TokenCosts { bytes: 0.0, expert_bytes: 0.0, products: 0.0 };
         // Tables are read by row, unless the embedding is also the head.
         let is_read = |name: &str| match name {
@@ -49,7 +52,9 @@ impl Source {
 
     /// What speculation expects passes to cost, until it has measured them.
     pub(super) fn estimate(&self, is_on_gpus: bool) -> Estimate {
-        let (gguf, grid, costs) = (&self.files.gguf, self.table.grid, self.token_costs());
+        let gguf = &self.files.gguf;
+        let grid = self.table.grid;
+        let costs = self.token_costs();
         let output = gguf.tensor("output.weight").or(gguf.tensor("token_embd.weight"));
         let output = output.map_or(0.0, |tensor| tensor.extent.bytes as f64 / costs.bytes);
         let blocks = gguf.tensors().iter().filter_map(Tensor::block).max().unwrap_or(0).max(1);

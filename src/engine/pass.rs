@@ -6,19 +6,24 @@ use super::Engine;
 use super::batching::{Limits, Runner};
 use crate::backend::Exchange;
 use crate::error::Result;
-use crate::model::{Part, Pass, Run, Steering};
+use crate::model::{Part, Pass, Run};
+use crate::moe::{RouterMode, Runtime};
 
 impl Engine {
-    /// A pass by the routers' own choice, which goes into the trace.
-    pub(super) fn route(&mut self, runs: &[Run], tokens: &[u32], wanted: usize) -> Result<()> {
+    /// A pass in which the routers choose the experts. Their choices go into the trace, if one is kept.
+    pub(super) fn route(&mut self, runs: &[Run], tokens: &[u32], outputs: usize) -> Result<()> {
+        let layers = 0..self.model.layer_count();
         let Some(mut trace) = self.trace.take() else {
-            return self.pass(runs, tokens, wanted, Steering::Routers { trace: None });
+            return self.pass(runs, tokens, outputs, layers, RouterMode::Natural { trace: None });
         };
-        let (position, width) = (runs[0].position, self.trace_width());
+        let position = runs[0].position;
+        let width = self.trace_width();
         trace.resize((position + tokens.len()) * width, 0);
-        let steering = Steering::Routers { trace: Some(&mut trace[position * width..]) };
-        let result = self.pass(runs, tokens, tokens.len(), steering);
-        (self.trace, self.last_position) = (Some(trace), position);
+        // A trace needs every token to go through every router.
+        let mode = RouterMode::Natural { trace: Some(&mut trace[position * width..]) };
+        let result = self.pass(runs, tokens, tokens.len(), layers, mode);
+        self.trace = Some(trace);
+        self.last_position = position;
         result
     }
 
@@ -26,38 +31,43 @@ impl Engine {
         self.source.table.grid.layers * self.source.table.grid.top_k
     }
 
-    /// An engine that lists no pages has one sequence, which a scheduler must start afresh for each prompt. Its pages
-    /// are then in order, as the model takes them to be.
+    /// Drops the page table of a run if the caches have no room for one. Such an engine has one sequence, which a
+    /// scheduler starts afresh for each prompt, so its pages are in order anyway.
     fn with_known_pages<'a>(&self, runs: &'a [Run<'a>], unlisted: &'a mut Option<Run<'a>>) -> &'a [Run<'a>] {
-        match self.caches.capacity.lists_pages {
-            true => runs,
-            false => std::slice::from_ref(unlisted.insert(Run { pages: &[], ..runs[0] })),
+        if self.caches.capacity.lists_pages {
+            runs
+        } else {
+            std::slice::from_ref(unlisted.insert(Run { pages: &[], ..runs[0] }))
         }
     }
 
+    /// Runs a batch through some of the layers. Logits can afterwards be had for its last `outputs` tokens.
     pub(super) fn pass(
         &mut self,
         runs: &[Run],
         tokens: &[u32],
-        wanted: usize,
-        steering: Steering,
+        outputs: usize,
+        layers: Range<usize>,
+        mode: RouterMode,
     ) -> Result<()> {
-        let natural = matches!(steering, Steering::Routers { .. });
+        // Only the routers' own choices count towards the experts' heat.
+        let routed_tokens = matches!(mode, RouterMode::Natural { .. }).then_some(tokens.len());
         let Self { devices, pager, routings, .. } = self;
-        let count = tokens.len();
-        let mut pass = Pass { devices, pager, routings, steering, runs };
-        let result = self.model.forward(&mut pass, &self.source.files, &self.caches, tokens, wanted);
+        let mut runtime = Runtime { devices, pager, routings, mode };
+        let pass = Pass { files: &self.source.files, runs, tokens, outputs, layers };
+        let result = self.model.forward(&mut runtime, &mut self.caches, &pass);
         if result.is_err() {
             self.pager.abandon_batch();
         }
         // A file that changed is the cause of whatever else went wrong, so it is reported first.
-        self.pager.finish_batch(natural.then_some(count)).and(result)?;
+        self.pager.finish_batch(routed_tokens).and(result)?;
         self.pager.promote(&mut self.devices.gpus)
     }
 
     pub(super) fn logits(&mut self, tokens: impl IntoIterator<Item = Range<usize>>) -> Result<&[f32]> {
         let logits = self.model.logits(&mut self.devices, tokens)?;
-        self.pager.check().map(|()| logits)
+        self.pager.check()?;
+        Ok(logits)
     }
 }
 
@@ -84,11 +94,11 @@ impl Runner for Engine {
         visit: impl FnOnce(&[f32]) -> Result<()>,
     ) -> Result<()> {
         let mut unlisted = None;
-        let (runs, steering) =
-            (self.with_known_pages(runs, &mut unlisted), Steering::Routers { trace: None });
+        let runs = self.with_known_pages(runs, &mut unlisted);
         let Self { devices, pager, routings, .. } = self;
-        let mut pass = Pass { devices, pager, routings, steering, runs };
-        let result = self.model.draft(&mut pass, &self.source.files, &self.caches, tokens).and_then(visit);
+        let mut runtime = Runtime { devices, pager, routings, mode: RouterMode::Natural { trace: None } };
+        let logits = self.model.draft(&mut runtime, &mut self.caches, &self.source.files, runs, tokens);
+        let result = logits.and_then(visit);
         if result.is_err() {
             self.pager.abandon_batch();
         }
@@ -96,12 +106,14 @@ impl Runner for Engine {
     }
 
     fn hold(&mut self, sequence: usize) {
-        self.model.hold(&mut self.caches, sequence);
+        self.caches.allow_roll_back(sequence);
     }
 
     fn keep(&mut self, sequence: usize, tokens: usize) -> Result<()> {
         let cells = (self.last_position + tokens) * self.trace_width();
-        self.trace.iter_mut().for_each(|trace| trace.truncate(cells));
+        if let Some(trace) = &mut self.trace {
+            trace.truncate(cells);
+        }
         self.model.keep(&mut self.devices, &mut self.caches, sequence, tokens)
     }
 }

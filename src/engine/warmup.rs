@@ -6,8 +6,9 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Engine, Meter};
-use crate::error::{Result, fail};
-use crate::model::{Run, Steering};
+use crate::error::{BudgetCause, Result, fail};
+use crate::model::Run;
+use crate::moe::RouterMode;
 use crate::residency::ExpertId;
 use crate::settings::Tier;
 
@@ -44,8 +45,9 @@ impl Engine {
     /// It overwrites what the sequences have seen.
     pub fn warm(&mut self, reach: Reach, meter: &Meter) -> Result<WarmupReport> {
         self.seek(0);
-        let (table, grid) = (&self.source.table, self.source.table.grid);
-        let (promotions, mut kept) = self.pager.worth_keeping();
+        let table = &self.source.table;
+        let grid = table.grid;
+        let (promotions, mut kept) = self.pager.choose_for_warmup();
         if reach == Reach::AtHand && promotions.len() + kept.len() < grid.count() {
             kept.retain(|&expert| self.pager.is_cached(expert) != Some(false));
         }
@@ -71,7 +73,7 @@ impl Engine {
         }
         self.warm_lookup_table();
         self.run_each(&staying, &kept, meter, &mut faults)?;
-        self.pager.settle()?;
+        self.pager.wait_for_reads()?;
         self.report_faults(&mut faults)?;
 
         let resident = || {
@@ -95,7 +97,9 @@ impl Engine {
     ) -> Result<()> {
         let grid = self.source.table.grid;
         let mut layers = vec![Vec::new(); grid.layers];
-        experts.iter().for_each(|&expert| layers[grid.layer_of(expert)].push(grid.index_in_layer(expert)));
+        for &expert in experts {
+            layers[grid.layer_of(expert)].push(grid.index_in_layer(expert));
+        }
         let mut chunks: Vec<_> = layers.iter().map(|experts| experts.chunks(grid.top_k)).collect();
         // A dense model gets one pass too.
         let count = chunks.iter().map(ExactSizeIterator::len).max().unwrap_or(1);
@@ -108,12 +112,9 @@ impl Engine {
             in_layers.flat_map(|(layer, experts)| experts.iter().map(move |&index| grid.id(layer, index)));
         self.pager.preload(&order.filter(|expert| kept.binary_search(expert).is_ok()).collect::<Vec<_>>())?;
         for experts in &passes {
-            self.pass(
-                &[Run { sequence: 0, position: 0, tokens: 1, pages: &[] }],
-                &[0],
-                1,
-                Steering::Forced { experts, meter: &meter.experts, faults },
-            )?;
+            let runs = [Run { sequence: 0, position: 0, tokens: 1, pages: &[] }];
+            let mode = RouterMode::Forced { experts, meter: &meter.experts, faults };
+            self.pass(&runs, &[0], 1, 0..self.model.layer_count(), mode)?;
         }
         if self.logits(std::iter::once(0..1))?.iter().any(|logit| !logit.is_finite()) {
             fail!(Model, "the model's dense weights give NaN; download it again");
@@ -123,7 +124,8 @@ impl Engine {
 
     /// The embedding is outside the plan, since it is read by row. Where there is room, it is cached as well.
     fn warm_lookup_table(&self) {
-        let (plan, extent) = (&self.plan, self.model.lookup_table());
+        let plan = &self.plan;
+        let extent = self.model.lookup_table();
         let has_room = plan.price.host.total_bytes() + extent.bytes <= plan.resources.budget_bytes;
         if plan.layout.tier == Tier::PageCache
             && has_room
@@ -143,11 +145,7 @@ impl Engine {
         names.extend(
             (faults.len() > NAMED_FAULTS).then(|| format!("and {} more", faults.len() - NAMED_FAULTS)),
         );
-        fail!(
-            Model,
-            "these experts give NaN: {}. Download the model again, or run it anyway with --no-warmup",
-            names.join(", ")
-        )
+        Err(BudgetCause::ExpertsGiveNan { experts: names.join(", ") }.into())
     }
 
     /// Looks at a sample of the warmed experts, a different one each `round`. If the kernel has evicted any, it

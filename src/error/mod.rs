@@ -8,6 +8,7 @@ mod budget;
 mod file;
 mod gpu;
 mod host;
+mod model;
 mod request;
 
 use std::io;
@@ -16,6 +17,7 @@ pub use budget::BudgetCause;
 pub use file::FileCause;
 pub use gpu::GpuCause;
 pub use host::HostCause;
+pub use model::ModelCause;
 pub use request::RequestCause;
 
 /// Why something could not be done, sorted by who can mend it.
@@ -61,6 +63,8 @@ pub enum Cause {
     #[error(transparent)]
     Host(#[from] HostCause),
     #[error(transparent)]
+    Model(#[from] ModelCause),
+    #[error(transparent)]
     Request(#[from] RequestCause),
 }
 
@@ -88,6 +92,7 @@ impl Error {
             Self::Caused(Cause::File(cause)) => cause.kind(),
             Self::Caused(Cause::Gpu(cause)) => cause.kind(),
             Self::Caused(Cause::Host(cause)) => cause.kind(),
+            Self::Caused(Cause::Model(cause)) => cause.kind(),
             Self::Caused(Cause::Request(cause)) => cause.kind(),
         }
     }

@@ -1,42 +1,53 @@
-//! What an architecture's file builds.
+//! What an architecture's file builds: the list of its layers, and how each is connected to the residual stream.
 
+use super::Loader;
+use super::graph::Graph;
 use super::layers::{
-    Attention, AttentionConfig, Connection, DenseFfn, Embedding, FfnConfig, Layer, Mixing, Rotary, RoutedFfn,
-    Streams, Turning,
+    Attention, AttentionConfig, DenseFfn, Embedding, FfnConfig, HyperConnection, Layer, Mixing, Rope,
+    RopeTable, RoutedFfn, Streams,
 };
-use super::{Loader, normalize};
-use crate::backend::{Backend, Norm, Rows};
+use crate::backend::{Emit, Norm, Rows};
 use crate::error::Result;
 
-/// How a layer gets its input from the streams, and gives its output back.
-pub enum Wiring {
-    /// The one stream through a norm, and an addition.
-    Added(Norm),
-    /// A hyper-connection, and then any norm.
-    Connected(Box<Connection>, Option<Norm>),
+/// How a layer gets its input from the residual streams, and gives its output back.
+pub enum Residual {
+    /// The one stream goes through a norm, and the output is added to it.
+    Add(Norm),
+    /// A hyper-connection gathers the input, which then goes through any norm, and scatters the output.
+    Hyper(Box<HyperConnection>, Option<Norm>),
     /// The layer changes the streams itself.
-    Direct,
+    InPlace,
 }
 
-impl Wiring {
-    /// Fills `input`, and returns what it was made from: the streams, or what they gave in `gathered`.
-    pub fn enter(&self, backend: &mut dyn Backend, streams: Rows, gathered: Rows, input: Rows) -> Rows {
+impl Residual {
+    /// Fills `input`, and returns what it was made from: the streams, or what was gathered of them in `gathered`.
+    pub fn make_input(&self, graph: &mut Graph, streams: Rows, gathered: Rows, input: Rows) -> Rows {
         match self {
-            Self::Added(norm) => backend.rms_norm(streams, *norm, input),
-            Self::Connected(connection, norm) => {
-                connection.gather(backend, streams, gathered);
-                normalize(backend, gathered, *norm, input);
-                return gathered;
+            Self::Add(norm) => {
+                graph.rms_norm(streams, *norm, input);
+                streams
             }
-            Self::Direct => {}
+            Self::Hyper(connection, norm) => {
+                connection.gather(graph, streams, gathered);
+                normalize(graph, gathered, *norm, input);
+                gathered
+            }
+            Self::InPlace => streams,
         }
-        streams
     }
 }
 
-/// A layer, and what surrounds it on its way from the residual stream and back.
-pub struct Entry {
-    pub wiring: Wiring,
+/// An RMS norm, or a copy if there is no norm.
+pub fn normalize(target: &mut (impl Emit + ?Sized), input: Rows, norm: Option<Norm>, output: Rows) {
+    match norm {
+        Some(norm) => target.rms_norm(input, norm, output),
+        None => target.copy(input.whole(), output.whole()),
+    }
+}
+
+/// A layer, with what surrounds it on the way from the residual stream and back.
+pub struct WiredLayer {
+    pub residual: Residual,
     pub layer: Box<dyn Layer>,
     pub output_norm: Option<Norm>,
     /// What the whole stream is multiplied by afterwards.
@@ -45,36 +56,36 @@ pub struct Entry {
 
 pub struct Blueprint {
     pub embedding: Embedding,
-    /// If there is more than one.
+    /// The residual streams, if there is more than one.
     pub streams: Option<Streams>,
-    pub rotaries: Vec<Rotary>,
-    pub entries: Vec<Entry>,
+    pub rope_tables: Vec<RopeTable>,
+    pub layers: Vec<WiredLayer>,
     /// What each layer's output is multiplied by before it is added.
     pub residual_scale: f32,
     pub logit_scale: f32,
-    /// Logits are squashed to lie within this.
+    /// The soft cap of the logits.
     pub logit_cap: Option<f32>,
 }
 
 impl Blueprint {
     /// A model with no layers yet, and no scales.
     pub fn new(loader: &mut Loader) -> Result<Self> {
-        let embedding = Embedding::load(loader, "token_embd")?;
         Ok(Self {
-            embedding,
+            embedding: Embedding::load(loader, "token_embd")?,
             streams: None,
-            rotaries: Vec::new(),
-            entries: Vec::new(),
+            rope_tables: Vec::new(),
+            layers: Vec::new(),
             residual_scale: 1.0,
             logit_scale: 1.0,
             logit_cap: None,
         })
     }
 
-    pub fn add_rotary(&mut self, rotary: Rotary) -> Turning {
-        let turning = rotary.turning;
-        self.rotaries.push(rotary);
-        turning
+    /// Has the table's angles computed for each batch, and returns what a layer needs to apply them.
+    pub fn add_rope(&mut self, table: RopeTable) -> Rope {
+        let rope = table.rope;
+        self.rope_tables.push(table);
+        rope
     }
 
     /// Whether the layers and the head have norms before them.
@@ -87,36 +98,40 @@ impl Blueprint {
         &mut self,
         loader: &mut Loader,
         block: usize,
-        norm: &str,
+        norm_name: &str,
         load: impl FnOnce(&mut Loader, Option<Norm>) -> Result<L>,
-    ) -> Result<&mut Entry> {
+    ) -> Result<&mut WiredLayer> {
         loader.begin_stage(Some(block));
-        let (wiring, norm) = match self.streams {
-            None => loader.block_norm(block, norm).map(|norm| (Wiring::Added(norm), Some(norm)))?,
-            Some(streams) => {
-                let prefix = format!("blk.{block}.hc_{}", norm.trim_end_matches("_norm"));
-                let norm = self.has_norms().then(|| loader.block_norm(block, norm)).transpose()?;
-                (Wiring::Connected(Box::new(streams.connect(loader, &prefix, true)?), norm), norm)
-            }
+        let Some(streams) = self.streams else {
+            let norm = loader.block_norm(block, norm_name)?;
+            return Ok(self.add(Residual::Add(norm), load(loader, Some(norm))?));
         };
-        Ok(self.add(wiring, load(loader, norm)?))
+        let norm = self.has_norms().then(|| loader.block_norm(block, norm_name)).transpose()?;
+        let prefix = format!("blk.{block}.hc_{}", norm_name.trim_end_matches("_norm"));
+        let connection = Box::new(streams.connect(loader, &prefix, true)?);
+        Ok(self.add(Residual::Hyper(connection, norm), load(loader, norm)?))
     }
 
     /// Adds a layer that changes the streams itself.
-    pub fn push_direct<L: Layer + 'static>(
+    pub fn push_in_place<L: Layer + 'static>(
         &mut self,
         loader: &mut Loader,
         block: usize,
         load: impl FnOnce(&mut Loader) -> Result<L>,
-    ) -> Result<&mut Entry> {
+    ) -> Result<&mut WiredLayer> {
         loader.begin_stage(Some(block));
-        Ok(self.add(Wiring::Direct, load(loader)?))
+        Ok(self.add(Residual::InPlace, load(loader)?))
     }
 
-    fn add(&mut self, wiring: Wiring, layer: impl Layer + 'static) -> &mut Entry {
-        let index = self.entries.len();
-        self.entries.push(Entry { wiring, layer: Box::new(layer), output_norm: None, stream_scale: 1.0 });
-        &mut self.entries[index]
+    fn add(&mut self, residual: Residual, layer: impl Layer + 'static) -> &mut WiredLayer {
+        let index = self.layers.len();
+        self.layers.push(WiredLayer {
+            residual,
+            layer: Box::new(layer),
+            output_norm: None,
+            stream_scale: 1.0,
+        });
+        &mut self.layers[index]
     }
 
     pub fn push_attention(
@@ -124,7 +139,7 @@ impl Blueprint {
         loader: &mut Loader,
         block: usize,
         config: AttentionConfig,
-    ) -> Result<&mut Entry> {
+    ) -> Result<&mut WiredLayer> {
         self.push(loader, block, "attn_norm", |loader, _| Attention::load(loader, block, config))
     }
 
@@ -133,16 +148,14 @@ impl Blueprint {
         &mut self,
         loader: &mut Loader,
         block: usize,
-        norm: &str,
+        norm_name: &str,
         config: FfnConfig,
-    ) -> Result<&mut Entry> {
-        match loader.is_routed(block) {
-            true => {
-                self.push(loader, block, norm, |loader, norm| RoutedFfn::load(loader, block, norm, config))
-            }
-            false => self.push(loader, block, norm, |loader, _| {
-                DenseFfn::load(loader, block, "", config.dense_activation())
-            }),
+    ) -> Result<&mut WiredLayer> {
+        if loader.is_routed(block) {
+            self.push(loader, block, norm_name, |loader, norm| RoutedFfn::load(loader, block, norm, config))
+        } else {
+            let activation = config.dense_activation();
+            self.push(loader, block, norm_name, |loader, _| DenseFfn::load(loader, block, "", activation))
         }
     }
 }

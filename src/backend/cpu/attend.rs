@@ -4,10 +4,12 @@ use std::ops::Range;
 
 use half::f16;
 
-use super::buffers::Output;
-use super::crew::Crew;
-use super::team::{Parts, nth};
-use crate::backend::{Attend, AttentionShape, PAGE, Pages};
+use super::buffers::{Borrowed, Output};
+use super::pool::{SharedSlice, nth};
+use super::workers::Workers;
+use crate::backend::cache::Pages;
+use crate::backend::sequence::AttentionCall;
+use crate::backend::{AttentionShape, PAGE};
 use crate::error::Result;
 use crate::ledger::{Block, Item, Ledger};
 use crate::settings::CacheTypes;
@@ -28,28 +30,46 @@ pub struct Attender {
 
 const SOFTMAX_FLOATS: usize = size_of::<Softmax>() / size_of::<f32>();
 
+/// The pages of one sequence, with any table at hand.
+#[derive(Clone, Copy)]
+pub enum PageTable<'a> {
+    Ring { first: usize, count: usize },
+    Table(&'a [u32]),
+}
+
+impl<'a> PageTable<'a> {
+    pub fn new(pages: Pages, scratch: &Borrowed<'a>) -> Self {
+        match pages {
+            Pages::Ring { first, count } => Self::Ring { first, count },
+            Pages::Table(table) => Self::Table(scratch.read(table)),
+        }
+    }
+
+    /// The cache's page that is the sequence's page `index`.
+    pub fn page(self, index: usize) -> usize {
+        match self {
+            Self::Ring { first, count } => first + index % count,
+            Self::Table(table) => table[index] as usize,
+        }
+    }
+}
+
 /// Where the blocks of one sequence lie in a cache. A page is its blocks of positions, one after another, and
 /// within each the heads follow each other.
 #[derive(Clone, Copy)]
 pub struct Blocks<'a> {
     head: Head,
     kv_heads: usize,
-    pages: Pages,
-    listed: &'a [u32],
+    pages: PageTable<'a>,
 }
 
 impl<'a> Blocks<'a> {
-    pub fn new(shape: AttentionShape, types: CacheTypes, pages: Pages, listed: &'a [f32]) -> Self {
-        Self {
-            head: head_of(shape, types),
-            kv_heads: shape.kv_heads,
-            pages,
-            listed: bytemuck::cast_slice(listed),
-        }
+    pub fn new(shape: AttentionShape, types: CacheTypes, pages: PageTable<'a>) -> Self {
+        Self { head: head_of(shape, types), kv_heads: shape.kv_heads, pages }
     }
 
     fn start(&self, position: usize, kv_head: usize) -> usize {
-        let page = self.pages.page(position / PAGE, self.listed);
+        let page = self.pages.page(position / PAGE);
         ((page * PAGE + position % PAGE) / BLOCK * self.kv_heads + kv_head) * self.head.block_length()
     }
 }
@@ -66,15 +86,15 @@ pub fn page_bytes(shape: AttentionShape, types: CacheTypes) -> usize {
 }
 
 pub fn append(
-    crew: &mut Crew,
-    call: &Attend,
+    workers: &mut Workers,
+    call: &AttentionCall,
     cache: &mut [f16],
     blocks: Blocks,
     keys: &[f32],
     values: &[f32],
 ) {
-    let (Blocks { head, kv_heads, .. }, tokens, cache) = (blocks, call.keys.count, Parts::new(cache));
-    crew.each_index(kv_heads, tokens * (head.key_width + head.value_width), |kv_head| {
+    let (Blocks { head, kv_heads, .. }, tokens, cache) = (blocks, call.keys.count, SharedSlice::new(cache));
+    workers.each_index(kv_heads, tokens * (head.key_width + head.value_width), |kv_head| {
         for token in 0..tokens {
             let (position, row) = (call.position + token, token * kv_heads + kv_head);
             let start = blocks.start(position, kv_head);
@@ -148,19 +168,20 @@ impl Attender {
 
     pub fn attend(
         &mut self,
-        crew: &mut Crew,
-        call: &Attend,
+        workers: &mut Workers,
+        call: &AttentionCall,
         (cache, blocks): (&[f16], Blocks),
         (queries, sinks): (&[f32], Option<&[f32]>),
         output: Output,
     ) {
-        let (kernels, tokens, length) = (crew.kernels, call.queries.count, call.position + call.keys.count);
+        let (kernels, tokens, length) =
+            (workers.kernels, call.queries.count, call.position + call.keys.count);
         // The start of the block in which the window begins of a token that ends here.
         let first_seen = |end: usize| end.saturating_sub(call.window) / BLOCK * BLOCK;
         let start = first_seen(length - tokens + 1);
         let job = Job { shape: call.shape, scale: call.scale, tokens, queries, sinks, output };
         self.run(
-            crew,
+            workers,
             job,
             Cut::new(call.shape, tokens, length - start, false),
             |task, outputs, softmaxes, _| {
@@ -184,21 +205,21 @@ impl Attender {
     /// `attend` writes a task's undivided outputs and its softmaxes, and gets the rest of its thread's workspace.
     pub fn run(
         &mut self,
-        crew: &mut Crew,
+        workers: &mut Workers,
         Job { shape, scale, tokens, queries, sinks, output }: Job,
         Cut { segments, segment_length, together }: Cut,
         attend: impl Fn(Task, &mut [f32], &mut [Softmax], &mut [f32]) + Sync,
     ) {
         let AttentionShape { heads, kv_heads, key_width, value_width, .. } = shape;
-        let (kernels, sharing) = (crew.kernels, heads / kv_heads);
+        let (kernels, sharing) = (workers.kernels, heads / kv_heads);
         let padded_width = head_of(shape, CacheTypes::default()).padded_value_width();
         let run_chunks = (together * sharing).div_ceil(MAX_QUERIES);
         let chunks = tokens / together * run_chunks;
         let sunk = |head: usize, largest: f32| sinks.map_or(0.0, |sinks| (sinks[head] - largest).exp());
-        let partials = Parts::new(&mut self.partials);
+        let partials = SharedSlice::new(&mut self.partials);
         let partial_width = SOFTMAX_FLOATS + padded_width;
 
-        crew.each_task(kv_heads * chunks * segments, |task, workspace| {
+        workers.each_task(kv_heads * chunks * segments, |task, workspace| {
             let (kv_head, chunk, segment) =
                 (task / segments / chunks, task / segments % chunks, task % segments);
             // The token and the head of each query row of this task.
@@ -240,7 +261,7 @@ impl Attender {
 
         if segments > 1 {
             let partials = &*self.partials;
-            crew.each_index(tokens * heads, segments * partial_width, |row| {
+            workers.each_index(tokens * heads, segments * partial_width, |row| {
                 let partials = partials[nth(row, segments * partial_width)].chunks(partial_width);
                 let largest = partials.clone().fold(f32::MIN, |largest, partial| largest.max(partial[0]));
                 let share = |partial: &[f32]| (partial[0] - largest).exp();

@@ -1,74 +1,96 @@
-//! The scratch rows of activations, all in one block.
+//! The CPU's scratch buffers, all in one block, and how an operation borrows several of them at once.
 
+use std::cell::Cell;
 use std::ops::Range;
 
-use super::team::{Parts, nth};
-use crate::backend::Rows;
+use bytemuck::Pod;
+
+use super::pool::{SharedSlice, nth};
 use crate::backend::scratch::Scratch;
+use crate::backend::{Buffer, Region, Rows};
 use crate::error::Result;
 use crate::ledger::{Block, Item, Ledger};
 
 #[derive(Default)]
 pub struct Buffers {
     pub scratch: Scratch,
-    floats: Block<f32>,
+    words: Block<u32>,
 }
 
 impl Buffers {
     pub fn commit(&mut self, ledger: &mut Ledger) -> Result<()> {
-        self.floats = ledger.allocate(Item::Scratch, self.scratch.settle())?;
+        self.words = ledger.allocate(Item::Scratch, self.scratch.lay_out())?;
         Ok(())
     }
 
-    pub fn get_mut(&mut self, rows: Rows) -> &mut [f32] {
-        let range = self.scratch.range(rows);
-        &mut self.floats[range]
+    pub fn region_mut(&mut self, region: Region) -> &mut [u32] {
+        let range = self.scratch.range(region);
+        &mut self.words[range]
     }
 
-    /// Some rows to read and others to write, for the tasks of one operation.
-    ///
-    /// # Panics
-    /// If rows to write share a buffer with any of the others.
-    pub fn borrow<const READ: usize, const WRITE: usize>(
-        &mut self,
-        read: [Rows; READ],
-        write: [Option<Rows>; WRITE],
-    ) -> ([&[f32]; READ], [Output<'_>; WRITE]) {
-        for rows in write.iter().flatten() {
-            let users = read.iter().chain(write.iter().flatten()).filter(|other| other.buffer == rows.buffer);
-            assert_eq!(users.count(), 1, "{} is written while in use", self.scratch.name(*rows));
-        }
-        let read = read.map(|rows| self.scratch.range(rows));
-        let write = write.map(|rows| rows.map_or((0..0, 0), |rows| (self.scratch.range(rows), rows.width)));
-        let all = Parts::new(&mut self.floats);
-        // SAFETY: the buffers were just checked to be different ones, and `self` stays borrowed.
-        unsafe {
-            let output = |(range, width)| Output { floats: Parts::new(all.get_mut(range)), width };
-            (read.map(|range| all.get(range)), write.map(output))
-        }
+    pub fn get_mut(&mut self, rows: Rows) -> &mut [f32] {
+        bytemuck::cast_slice_mut(self.region_mut(rows.region()))
+    }
+
+    /// Starts one operation's use of the buffers.
+    pub fn borrow(&mut self) -> Borrowed<'_> {
+        let words = SharedSlice::new(&mut self.words);
+        Borrowed { scratch: &self.scratch, words, used: Cell::new(0), written: Cell::new(0) }
     }
 }
 
-/// Rows that several tasks write to.
+/// Hands out an operation's inputs and outputs. It panics if an output shares a buffer with any other of them.
+pub struct Borrowed<'a> {
+    scratch: &'a Scratch,
+    words: SharedSlice<'a, u32>,
+    /// These have a bit for each buffer.
+    used: Cell<u64>,
+    written: Cell<u64>,
+}
+
+const _: () = assert!(Buffer::COUNT <= u64::BITS as usize);
+
+impl<'a> Borrowed<'a> {
+    pub fn read<T: Pod>(&self, rows: Rows<T>) -> &'a [T] {
+        let bit = 1 << rows.buffer as u32;
+        assert!(self.written.get() & bit == 0, "{:?} is read while it is written", rows.buffer);
+        self.used.set(self.used.get() | bit);
+        // SAFETY: this buffer has not been handed out for writing, and now never will be.
+        bytemuck::cast_slice(unsafe { self.words.get(self.scratch.range(rows.region())) })
+    }
+
+    pub fn write<T: Pod>(&self, rows: Rows<T>) -> Output<'a, T> {
+        let bit = 1 << rows.buffer as u32;
+        assert!(self.used.get() & bit == 0, "{:?} is written while it is in use", rows.buffer);
+        self.used.set(self.used.get() | bit);
+        self.written.set(self.written.get() | bit);
+        // SAFETY: this buffer has not been handed out, and now never will be again.
+        let words = unsafe { self.words.get_mut(self.scratch.range(rows.region())) };
+        Output { values: SharedSlice::new(bytemuck::cast_slice_mut(words)), width: rows.width }
+    }
+}
+
+/// Rows that several tasks write to at once.
 #[derive(Clone, Copy)]
-pub struct Output<'a> {
-    floats: Parts<'a, f32>,
+pub struct Output<'a, T = f32> {
+    values: SharedSlice<'a, T>,
     width: usize,
 }
 
-impl<'a> Output<'a> {
+impl<'a, T> Output<'a, T> {
     /// # Safety
     /// No other task may use these columns of this row.
-    pub unsafe fn cells(&self, row: usize, columns: Range<usize>) -> &'a mut [f32] {
+    pub unsafe fn cells(&self, row: usize, columns: Range<usize>) -> &'a mut [T] {
         assert!(columns.end <= self.width);
+        let start = row * self.width;
         // SAFETY: the caller's promise is the same.
-        unsafe { self.floats.get_mut(row * self.width + columns.start..row * self.width + columns.end) }
+        unsafe { self.values.get_mut(start + columns.start..start + columns.end) }
     }
 
     /// # Safety
     /// No other task may use this row.
-    pub unsafe fn row(&self, row: usize) -> &'a mut [f32] {
+    pub unsafe fn row(&self, row: usize) -> &'a mut [T] {
         // SAFETY: the caller's promise is the same.
-        unsafe { self.floats.get_mut(nth(row, self.width)) }
+        unsafe { self.values.get_mut(nth(row, self.width)) }
     }
 }

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::buffers::Output;
-use super::crew::{Crew, TOKEN_BLOCK};
-use super::team::{Parts, nth};
+use super::pool::{SharedSlice, nth};
+use super::workers::{TOKEN_BLOCK, Workers};
 use crate::backend::{Activation, Gated, MAX_WAVE, MatrixShape};
 use crate::error::Result;
 use crate::ledger::{Block, Item, Ledger};
@@ -84,15 +84,15 @@ impl Multiplier {
     /// Makes `input` the one that the next multiplications read, quantized if any of their matrices is.
     pub fn prepare(
         &mut self,
-        crew: &mut Crew,
+        workers: &mut Workers,
         input: &[f32],
         mut matrices: impl Iterator<Item = MatrixShape>,
     ) {
         let Some(MatrixShape { width, .. }) = matrices.find(|matrix| matrix.kind.is_quantized()) else {
             return;
         };
-        let (kernels, spans) = (crew.kernels, Parts::new(&mut self.input_spans));
-        crew.each_index(input.len() / width, width, |row| {
+        let (kernels, spans) = (workers.kernels, SharedSlice::new(&mut self.input_spans));
+        workers.each_index(input.len() / width, width, |row| {
             // SAFETY: each row goes to one task.
             kernels
                 .quantize(&input[nth(row, width)], unsafe { spans.get_mut(nth(row, width.div_ceil(SPAN))) });
@@ -101,44 +101,49 @@ impl Multiplier {
 
     pub fn project<'a>(
         &self,
-        crew: &mut Crew,
+        workers: &mut Workers,
         input: &[f32],
         jobs: usize,
         job: impl Fn(usize) -> ProjectionJob<'a> + Sync,
     ) {
-        let (kernels, width) = (crew.kernels, job(0).weights.width);
+        let (kernels, width) = (workers.kernels, job(0).weights.width);
         let (spans, counting) = (&*self.input_spans, &*self.counting);
         let size = |index| (job(index).weights.rows(), input.len() / width);
         // A router is too few tiles to share out.
         let is_small = jobs == 1 && input.len() == width && size(0).0 <= 8 * TILE_ROWS;
-        crew.each_tile(jobs, if is_small { TILE_ROWS / 4 } else { TILE_ROWS }, size, |task, [tiles, _]| {
-            let ProjectionJob { weights, scale, bias, output } = job(task.job);
-            let inputs = Inputs { floats: input, spans, width, picks: &counting[task.tokens.clone()] };
-            kernels.multiply(weights.part(&task.rows), inputs, tiles);
-            for (token, tile) in task.tokens.zip(tiles) {
-                // SAFETY: this task alone has these columns of these tokens.
-                let cells = unsafe { output.cells(token, task.rows.clone()) };
-                cells.iter_mut().zip(tile).for_each(|(cell, product)| *cell = *product * scale);
-                if let Some(bias) = bias {
-                    kernels.add_scaled(cells, &bias[task.rows.clone()], 1.0);
+        workers.each_tile(
+            jobs,
+            if is_small { TILE_ROWS / 4 } else { TILE_ROWS },
+            size,
+            |task, [tiles, _]| {
+                let ProjectionJob { weights, scale, bias, output } = job(task.job);
+                let inputs = Inputs { floats: input, spans, width, picks: &counting[task.tokens.clone()] };
+                kernels.multiply(weights.part(&task.rows), inputs, tiles);
+                for (token, tile) in task.tokens.zip(tiles) {
+                    // SAFETY: this task alone has these columns of these tokens.
+                    let cells = unsafe { output.cells(token, task.rows.clone()) };
+                    cells.iter_mut().zip(tile).for_each(|(cell, product)| *cell = *product * scale);
+                    if let Some(bias) = bias {
+                        kernels.add_scaled(cells, &bias[task.rows.clone()], 1.0);
+                    }
                 }
-            }
-        });
+            },
+        );
     }
 
     /// `weights` are those of all the heads, which take the rows of `input` in turn.
     pub fn project_heads(
         &self,
-        crew: &mut Crew,
+        workers: &mut Workers,
         input: &[f32],
         weights: Weights,
         heads: usize,
         output: Output,
     ) {
-        let (kernels, spans, width) = (crew.kernels, &*self.input_spans, weights.width);
+        let (kernels, spans, width) = (workers.kernels, &*self.input_spans, weights.width);
         let size = (weights.rows() / heads, input.len() / width / heads);
         for first in (0..heads).step_by(MAX_WAVE) {
-            crew.each_tile(
+            workers.each_tile(
                 MAX_WAVE.min(heads - first),
                 TILE_ROWS,
                 |_| size,
@@ -163,7 +168,7 @@ impl Multiplier {
     /// Runs networks of one shape, as many at once as their hidden rows have room for.
     pub fn feed_forward<'a>(
         &mut self,
-        crew: &mut Crew,
+        workers: &mut Workers,
         input: &[f32],
         jobs: usize,
         job: impl Fn(usize) -> NetworkJob<'a> + Sync,
@@ -182,8 +187,8 @@ impl Multiplier {
                 starts[count] = end;
             }
             let round = |index: usize| (job(first + index), starts[index]..starts[index + 1]);
-            self.activate(crew, input, count, round);
-            self.project_down(crew, count, round, output);
+            self.activate(workers, input, count, round);
+            self.project_down(workers, count, round, output);
             first += count;
         }
     }
@@ -191,18 +196,18 @@ impl Multiplier {
     /// Joins gate and up into each job's hidden rows, in the form that its down matrix takes.
     fn activate<'a>(
         &mut self,
-        crew: &mut Crew,
+        workers: &mut Workers,
         input: &[f32],
         jobs: usize,
         job: impl Fn(usize) -> (NetworkJob<'a>, Range<usize>) + Sync,
     ) {
-        let (kernels, Gated { gate, down, .. }) = (crew.kernels, job(0).0.weights);
+        let (kernels, Gated { gate, down, .. }) = (workers.kernels, job(0).0.weights);
         let (spans, counting) = (&*self.input_spans, &*self.counting);
         let (hidden_spans, hidden_floats) =
-            (Parts::new(&mut self.hidden_spans), Parts::new(&mut self.hidden_floats));
+            (SharedSlice::new(&mut self.hidden_spans), SharedSlice::new(&mut self.hidden_floats));
         let row_spans = down.width.div_ceil(SPAN);
         let size = |index| (down.width, job(index).1.len());
-        crew.each_tile(jobs, TILE_ROWS, size, |task, [gates, ups]| {
+        workers.each_tile(jobs, TILE_ROWS, size, |task, [gates, ups]| {
             let (NetworkJob { weights, biases, activation, tokens, .. }, hidden_rows) = job(task.job);
             let picks = &tokens.unwrap_or(counting)[task.tokens.clone()];
             let inputs = Inputs { floats: input, spans, width: gate.width, picks };
@@ -234,16 +239,16 @@ impl Multiplier {
 
     fn project_down<'a>(
         &self,
-        crew: &mut Crew,
+        workers: &mut Workers,
         jobs: usize,
         job: impl Fn(usize) -> (NetworkJob<'a>, Range<usize>) + Sync,
         output: Output,
     ) {
-        let (kernels, down) = (crew.kernels, job(0).0.weights.down);
+        let (kernels, down) = (workers.kernels, job(0).0.weights.down);
         let (floats, spans, counting) = (&*self.hidden_floats, &*self.hidden_spans, &*self.counting);
         let rows = down.rows();
         let size = |index| (rows, job(index).1.len());
-        crew.each_tile(jobs, TILE_ROWS, size, |task, [tiles, _]| {
+        workers.each_tile(jobs, TILE_ROWS, size, |task, [tiles, _]| {
             let (NetworkJob { weights, biases, first_output_row, .. }, hidden_rows) = job(task.job);
             let picks = &counting[hidden_rows][task.tokens.clone()];
             kernels.multiply(

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use rand::SeedableRng;
 
-use super::team::{Parts, Team, nth};
+use super::pool::{SharedSlice, ThreadPool, nth};
 use super::{Cpu, Threads};
 use crate::error::Result;
 use crate::ledger::{Item, Ledger};
@@ -45,19 +45,19 @@ impl Peaks {
     /// It takes half a second, and at most `most_bytes` of memory.
     pub fn measure(threads: &Threads, most_bytes: u64) -> Result<Self> {
         let kernels = super::choose_kernels(threads.instruction_set.as_deref())?;
-        let mut team = Team::new(threads.count, &[])?;
+        let mut pool = ThreadPool::new(threads.count, &[])?;
         let share_bytes = STREAM_BYTES.min(most_bytes / threads.count as u64).max(MIB) as usize;
         let mut memory = Ledger::real(true).allocate::<u8>(Item::Scratch, threads.count * share_bytes)?;
-        let parts = Parts::new(&mut memory);
+        let parts = SharedSlice::new(&mut memory);
         // SAFETY: each share goes to one task. Its thread touches it first, and so has it on its own node.
         let fill = |task, _| unsafe { parts.get_mut(nth(task, share_bytes)).fill(1) };
-        team.run(threads.count, fill);
+        pool.run(threads.count, fill);
         let bytes_per_second = best_rate(|| {
-            team.run(threads.count, |task, _| kernels.read_all(&memory[task * share_bytes..][..share_bytes]));
+            pool.run(threads.count, |task, _| kernels.read_all(&memory[task * share_bytes..][..share_bytes]));
             memory.len()
         });
         let products_per_second = best_rate(|| {
-            team.run(threads.count, |_, _| kernels.multiply_in_registers());
+            pool.run(threads.count, |_, _| kernels.multiply_in_registers());
             threads.count * preheat_cpu::REGISTER_PRODUCTS
         });
         Ok(Self { bytes_per_second, products_per_second })
@@ -114,10 +114,10 @@ impl Cpu {
     /// Products a second in prefill, over all threads, at about the batch from which an upload pays.
     pub fn measure_speed(&mut self) -> f64 {
         const TOKENS: usize = 32;
-        let (kernels, tiles) = (self.crew.kernels, 16 * self.threads.count);
+        let (kernels, tiles) = (self.workers.kernels, 16 * self.threads.count);
         let sample = Sample::new(kernels, TensorType::Q4_K, TOKENS, 1);
         rate(|| {
-            self.crew.each_task(tiles, |tile, workspace| _ = sample.multiply(kernels, tile, workspace));
+            self.workers.each_task(tiles, |tile, workspace| _ = sample.multiply(kernels, tile, workspace));
             tiles * TILE_ROWS * WIDTH * TOKENS
         })
     }

@@ -1,8 +1,8 @@
 //! Hyper-connections: how several residual streams become one input, and take one output back.
 
 use super::Cpu;
-use super::team::nth;
-use crate::backend::{Balance, Columns, MAX_STREAMS, Rows};
+use super::pool::nth;
+use crate::backend::{Columns, MAX_STREAMS, Rows, Sinkhorn};
 use preheat_cpu::elementwise::sigmoid;
 
 /// Columns of all streams that are mixed at once.
@@ -16,7 +16,11 @@ fn normalize(square: &mut [f32], count: usize, [within, between]: [usize; 2], ep
     }
 }
 
-fn balance(&Balance { streams, scales, iterations, epsilon, .. }: &Balance, biases: &[f32], row: &mut [f32]) {
+fn sinkhorn(
+    &Sinkhorn { streams, scales, iterations, epsilon, .. }: &Sinkhorn,
+    biases: &[f32],
+    row: &mut [f32],
+) {
     for (index, (cell, bias)) in row.iter_mut().zip(biases).enumerate() {
         let part = (index / streams).min(2);
         let value = *cell * scales[part] + bias;
@@ -37,17 +41,20 @@ fn balance(&Balance { streams, scales, iterations, epsilon, .. }: &Balance, bias
 }
 
 impl Cpu {
-    pub(super) fn balance_rows(&mut self, call: &Balance, rows: Rows) {
-        let (biases, ([], [target])) = (&self.vectors[call.biases.id], self.buffers.borrow([], [Some(rows)]));
+    pub(super) fn run_sinkhorn(&mut self, call: &Sinkhorn, rows: Rows) {
+        let biases = &self.vectors[call.biases.id];
+        let target = self.buffers.borrow().write(rows);
         let floats = 8 * call.iterations * rows.width;
-        self.crew.each_row(target, rows.count, floats, |_, row| balance(call, biases, row));
+        self.workers.each_row(target, rows.count, floats, |_, row| sinkhorn(call, biases, row));
     }
 
-    pub(super) fn gather(&mut self, streams: Rows, weights: Option<Columns>, output: Rows) {
-        let (kernels, count) = (self.crew.kernels, streams.width / output.width);
-        let ([values, all_weights], [rows]) =
-            self.buffers.borrow([streams, weights.map_or(streams, |weights| weights.rows)], [Some(output)]);
-        self.crew.each_row(rows, output.count, streams.width, |token, row| {
+    pub(super) fn gather_streams(&mut self, streams: Rows, weights: Option<Columns>, output: Rows) {
+        let (kernels, count) = (self.workers.kernels, streams.width / output.width);
+        let scratch = self.buffers.borrow();
+        let values = scratch.read(streams);
+        let all_weights = weights.map_or(&[][..], |weights| scratch.read(weights.rows));
+        let rows = scratch.write(output);
+        self.workers.each_row(rows, output.count, streams.width, |token, row| {
             row.fill(0.0);
             for (index, stream) in values[nth(token, streams.width)].chunks(output.width).enumerate() {
                 let weight =
@@ -57,10 +64,13 @@ impl Cpu {
         });
     }
 
-    pub(super) fn scatter(&mut self, update: Rows, weights: Columns, streams: Rows) {
-        let (kernels, width, count) = (self.crew.kernels, update.width, streams.width / update.width);
-        let ([updates, all_weights], [rows]) = self.buffers.borrow([update, weights.rows], [Some(streams)]);
-        self.crew.each_row(rows, streams.count, count * streams.width, |token, row| {
+    pub(super) fn scatter_streams(&mut self, update: Rows, weights: Columns, streams: Rows) {
+        let (kernels, width, count) = (self.workers.kernels, update.width, streams.width / update.width);
+        let scratch = self.buffers.borrow();
+        let updates = scratch.read(update);
+        let all_weights = scratch.read(weights.rows);
+        let rows = scratch.write(streams);
+        self.workers.each_row(rows, streams.count, count * streams.width, |token, row| {
             let own = &all_weights[token * weights.rows.width + weights.start..][..weights.width];
             let (shares, square) = own.split_at(count);
             let mut before = [[0.0; COLUMNS]; MAX_STREAMS];

@@ -7,9 +7,10 @@ use rand_chacha::ChaCha8Rng;
 
 use super::{Cpu, Threads};
 use crate::backend::{
-    Activation, Attend, AttentionShape, Backend, DeltaNet, DeltaShape, ExpertBatch, ExpertForm, ExpertWork,
-    Gated, MAX_WAVE, Map, MatrixShape, Need, Norm, PAGE, Pages, Projection, RopePairing, Routing,
-    RoutingRule, Rows, Turn, Unit, Vector,
+    Activation, Attention, AttentionShape, Backend, Batch, Buffer, CacheUnit, DeltaNet, DeltaShape, Emit,
+    ExpertBatch, ExpertShape, ExpertWork, Gated, HostAccess, MAX_WAVE, MatrixShape, Need, Norm, Op, PAGE,
+    PagedCache, Paging, Projection, Rope, RopeHeads, RopePairing, Routing, RoutingRule, Rows, Run,
+    SequenceOp, Unary, Vector,
 };
 use crate::gguf::{Extent, Metadata, TensorSpec};
 use crate::ledger::Ledger;
@@ -55,6 +56,18 @@ impl<'a> Bench<'a> {
         assert!(variant * WIDTH + width * rows <= POOL_WEIGHTS);
         let pool = self.file.files.gguf.tensor(&kind.to_string()).unwrap().extent;
         pool.part(kind.bytes_for(variant * WIDTH) as u64, kind.bytes_for(width * rows) as u64)
+    }
+
+    fn scratch(&mut self, buffer: Buffer, count: usize, width: usize) -> Rows {
+        let rows = Rows::new(buffer, count, width);
+        self.cpu.scratch(rows.region());
+        rows
+    }
+
+    /// Runs `op` on consecutive tokens of the second sequence.
+    fn run_at(&mut self, op: SequenceOp, position: usize, tokens: usize) {
+        let runs = [Run { sequence: 1, position, tokens, pages: &[] }];
+        self.cpu.run(&[Op::Sequence(op)], &Batch { runs: &runs, ..Batch::default() });
     }
 
     fn vector(&mut self, length: usize) -> Vector {
@@ -107,16 +120,17 @@ fn projections_do_not_depend_on_the_threads() {
     let file = &make_file();
     for (kind, tokens) in samples::types().flat_map(|kind| TOKENS.map(|tokens| (kind, tokens))) {
         assert_identical(file, &format!("{kind}, {tokens} tokens"), |bench| {
-            let input = bench.cpu.scratch("input", tokens, WIDTH);
-            let projections =
-                [("wide", kind, 229), ("narrow", TensorType::Q8_0, 5)].map(|(name, kind, rows)| {
+            let input = bench.scratch(Buffer::LayerInput, tokens, WIDTH);
+            let projections = [(Buffer::Query, kind, 229), (Buffer::Key, TensorType::Q8_0, 5)].map(
+                |(buffer, kind, rows)| {
                     let shape = MatrixShape { kind, width: WIDTH, rows };
                     let (extent, bias) = (bench.extent(shape, 0), Some(bench.vector(rows)));
                     bench.cpu.reserve(Need::Projection { matrix: shape, tokens });
                     let (matrix, output) =
-                        (bench.cpu.matrix(shape, extent), bench.cpu.scratch(name, tokens, rows));
+                        (bench.cpu.matrix(shape, extent), bench.scratch(buffer, tokens, rows));
                     Projection { matrix, scale: 0.5, bias, output }
-                });
+                },
+            );
             bench.commit(&[input]);
             bench.cpu.project(input, &projections);
             projections.map(|projection| bench.read(projection.output)).concat()
@@ -131,7 +145,8 @@ fn dense_networks_do_not_depend_on_the_threads() {
         network_shapes().into_iter().flat_map(|shapes| TOKENS.map(|tokens| (shapes, tokens)))
     {
         assert_identical(file, &format!("{shapes:?}, {tokens} tokens"), |bench| {
-            let [input, output] = ["input", "output"].map(|name| bench.cpu.scratch(name, tokens, WIDTH));
+            let [input, output] =
+                [Buffer::LayerInput, Buffer::LayerOutput].map(|buffer| bench.scratch(buffer, tokens, WIDTH));
             let matrices = shapes.map(|shape| {
                 let extent = bench.extent(shape, 0);
                 bench.cpu.matrix(shape, extent)
@@ -151,12 +166,13 @@ fn experts_depend_neither_on_the_threads_nor_on_their_order_and_waves() {
     let file = &make_file();
     for (matrices, tokens) in network_shapes().into_iter().flat_map(|shapes| [(shapes, 1), (shapes, 45)]) {
         assert_identical(file, &format!("{matrices:?}, {tokens} tokens"), |bench| {
-            let [input, output] = ["input", "output"].map(|name| bench.cpu.scratch(name, tokens, WIDTH));
-            let scores = bench.cpu.scratch("scores", tokens, EXPERTS);
-            let outputs = bench.cpu.scratch("expert outputs", tokens * RULE.top_k, WIDTH);
+            let [input, output] =
+                [Buffer::LayerInput, Buffer::LayerOutput].map(|buffer| bench.scratch(buffer, tokens, WIDTH));
+            let scores = bench.scratch(Buffer::Scores, tokens, EXPERTS);
+            let outputs = bench.scratch(Buffer::ExpertOutputs, tokens * RULE.top_k, WIDTH);
             bench.cpu.reserve(Need::FeedForward { matrices, tokens });
             let biases = Some(matrices.map(|matrix| bench.vector(EXPERTS * matrix.rows)));
-            let form = ExpertForm { matrices, activation: Activation::SILU, biases };
+            let shape = ExpertShape { matrices, activation: Activation::SILU, biases };
             bench.commit(&[input, scores]);
             let mut routing = Routing::default();
             routing.choose(&bench.read(scores), EXPERTS, RULE, None);
@@ -167,7 +183,7 @@ fn experts_depend_neither_on_the_threads_nor_on_their_order_and_waves() {
             };
             let mut work: Vec<_> = (0..routing.groups().len()).map(work_of).collect();
             work.rotate_left((bench.threads - 1) % RULE.top_k);
-            let batch = ExpertBatch { form, routing: &routing, input, outputs };
+            let batch = ExpertBatch { shape, routing: &routing, input, outputs };
             bench.cpu.begin_experts(&batch);
             for wave in work.chunks((MAX_WAVE >> (bench.threads - 1)).max(1)) {
                 bench.cpu.run_experts(&batch, wave);
@@ -183,21 +199,22 @@ fn passes_over_rows_do_not_depend_on_the_threads() {
     // Enough for every thread to get a task.
     const ROWS: usize = 601;
     assert_identical(&make_file(), "rows", |bench| {
-        let [input, output] = ["input", "output"].map(|name| bench.cpu.scratch(name, ROWS, WIDTH));
-        let angles = bench.cpu.scratch("angles", ROWS, 48);
+        let [input, output] =
+            [Buffer::LayerInput, Buffer::LayerOutput].map(|buffer| bench.scratch(buffer, ROWS, WIDTH));
+        let angles = bench.scratch(Buffer::Angles, ROWS, 48);
         let (row_weights, head_weights) = (bench.vector(WIDTH), bench.vector(64));
         bench.commit(&[input, angles]);
         let [row_norm, head_norm] =
             [row_weights, head_weights].map(|weights| Norm { weights, epsilon: 1e-5 });
         bench.cpu.rms_norm(input, row_norm, output);
         bench.cpu.rms_norm(output, head_norm, output);
-        let turns = [(output, Some(head_norm), 0), (input, None, 16)].map(|(rows, norm, offset)| Turn {
-            heads: rows.split(64),
+        let heads = [(output, Some(head_norm), 0), (input, None, 16)].map(|(rows, norm, offset)| RopeHeads {
+            rows: rows.split(64),
             norm,
             offset,
         });
-        bench.cpu.rope(turns, angles, RopePairing::Halves);
-        bench.cpu.rope(turns, angles, RopePairing::Adjacent);
+        bench.cpu.emit(Op::Rope(Rope { heads, angles, pairing: RopePairing::Halves }));
+        bench.cpu.emit(Op::Rope(Rope { heads, angles, pairing: RopePairing::Adjacent }));
         bench.cpu.add_scaled(input, output, 0.3);
         [bench.read(input), bench.read(output)].concat()
     });
@@ -207,35 +224,42 @@ fn passes_over_rows_do_not_depend_on_the_threads() {
 fn attend_in(bench: &mut Bench, batches: &[usize], window: usize, count: usize) -> Vec<f32> {
     let shape =
         AttentionShape { heads: 6, kv_heads: 2, key_width: 40, value_width: 24, values_in_keys: false };
-    let (tokens, sinks, pages) =
-        (batches.iter().sum(), Some(bench.vector(shape.heads)), Pages::Ring { first: 1, count });
+    let tokens = batches.iter().sum();
+    let sinks = Some(bench.vector(shape.heads));
     let [queries, keys, values, output] = [
-        ("queries", shape.heads * shape.key_width),
-        ("keys", shape.kv_heads * shape.key_width),
-        ("values", shape.kv_heads * shape.value_width),
-        ("output", shape.heads * shape.value_width),
+        (Buffer::Query, shape.heads * shape.key_width),
+        (Buffer::Key, shape.kv_heads * shape.key_width),
+        (Buffer::Value, shape.kv_heads * shape.value_width),
+        (Buffer::LayerOutput, shape.heads * shape.value_width),
     ]
-    .map(|(name, width)| bench.cpu.scratch(name, tokens, width));
-    let cache = bench.cpu.cache(&mut bench.ledger, Unit::Page(shape, Default::default()), 1 + count).unwrap();
+    .map(|(buffer, width)| bench.scratch(buffer, tokens, width));
+    let cache =
+        bench.cpu.cache(&mut bench.ledger, CacheUnit::Page(shape, Default::default()), 2 * count).unwrap();
+    let paging = if count * PAGE >= tokens {
+        Paging::Pool { pages: count, tables: None }
+    } else {
+        Paging::Rings { pages: count }
+    };
     bench.cpu.reserve(Need::Attention { shape, tokens });
     bench.commit(&[queries, keys, values]);
     let mut position = 0;
     for batch in batches {
         let [queries, keys, values, output] =
             [queries, keys, values, output].map(|rows| rows.slice(position..position + batch));
-        bench.cpu.attend(&Attend {
+        let cache = PagedCache { cache, paging };
+        let op = Attention {
             shape,
             scale: 0.7,
             cache,
-            pages,
             window,
             sinks,
-            position,
+            first_token: 0,
             keys,
             values,
             queries,
             output,
-        });
+        };
+        bench.run_at(SequenceOp::Attention(op), position, *batch);
         position += batch;
     }
     bench.read(output)
@@ -267,6 +291,7 @@ fn attention_in_segments_agrees_with_attention_in_one_batch() {
 #[track_caller]
 fn assert_close(found: &[f32], expected: &[f32]) {
     assert_eq!(found.len(), expected.len());
+    assert!(expected.iter().any(|&value| value != 0.0), "nothing was written");
     for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
         assert!((found - expected).abs() < 2e-6, "output {index} is {found}, not {expected}");
     }
@@ -277,40 +302,39 @@ fn recur_in(bench: &mut Bench, batches: &[usize], by_row: bool) -> Vec<f32> {
     let shape = DeltaShape { key_heads: 2, value_heads: 6, key_width: 21, value_width: 37, taps: 4 };
     let (tokens, heads, channels) = (batches.iter().sum(), shape.value_heads, shape.channels());
     let rows = [
-        ("inputs", channels),
-        ("steps", if by_row { heads * shape.key_width } else { heads }),
-        ("strengths", heads),
-        ("convolved", channels),
-        ("output", 6 * 37),
+        (Buffer::Query, channels),
+        (Buffer::Key, if by_row { heads * shape.key_width } else { heads }),
+        (Buffer::Value, heads),
+        (Buffer::Convolved, channels),
+        (Buffer::LayerOutput, 6 * 37),
     ]
-    .map(|(name, width)| bench.cpu.scratch(name, tokens, width));
+    .map(|(buffer, width)| bench.scratch(buffer, tokens, width));
     let (taps, step_biases) = (bench.vector(shape.taps * channels), bench.vector(heads));
     let rates = bench.cpu.vector(&mut bench.ledger, heads, vec![-0.001, -0.03, -0.3, -1.0, -9.0, -200.0]);
-    let cache = bench.cpu.cache(&mut bench.ledger, Unit::State(shape), 2).unwrap();
+    let cache = bench.cpu.cache(&mut bench.ledger, CacheUnit::State(shape), 2).unwrap();
     bench.cpu.reserve(Need::DeltaNet(shape));
     bench.commit(&rows[..3]);
     if by_row {
-        bench.cpu.map(Map::Sigmoid(1.0), rows[1]);
+        bench.cpu.unary(Unary::Sigmoid(1.0), rows[1]);
     }
     let mut position = 0;
     for batch in batches {
-        let [inputs, steps, strengths, convolved, output] =
+        let [inputs, alphas, betas, convolved, output] =
             rows.map(|rows| rows.slice(position..position + batch));
-        let (sequence, is_start, epsilon) = (1, position == 0, 1e-6);
-        bench.cpu.delta_net(&DeltaNet {
+        let op = DeltaNet {
             shape,
-            cache,
-            sequence,
-            is_start,
-            taps,
-            step_weights: (!by_row).then_some([rates, step_biases]),
-            epsilon,
+            state: cache,
+            checkpoint: None,
+            conv_weights: taps,
+            decay_weights: (!by_row).then_some([rates, step_biases]),
+            epsilon: 1e-6,
             inputs,
-            steps,
-            strengths,
+            alphas,
+            betas,
             convolved,
             output,
-        });
+        };
+        bench.run_at(SequenceOp::DeltaNet(op), position, *batch);
         position += batch;
     }
     bench.read(rows[4])

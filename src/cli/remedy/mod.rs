@@ -4,6 +4,7 @@ mod budget;
 mod file;
 mod gpu;
 mod host;
+mod model;
 mod request;
 
 use crate::error::{Cause, Error};
@@ -22,6 +23,7 @@ pub fn explain_cause(cause: &Cause) -> String {
         Cause::File(cause) => file::remedy(cause),
         Cause::Gpu(cause) => gpu::remedy(cause),
         Cause::Host(cause) => host::remedy(cause),
+        Cause::Model(cause) => model::remedy(cause),
         Cause::Request(cause) => request::remedy(cause),
     };
     format!("{cause}; {remedy}")

@@ -2,32 +2,32 @@
 
 use crate::backend::Scoring;
 use crate::error::Result;
-use crate::model::layers::{FfnConfig, LatentAttention, LatentConfig, Reach, Rotary, RotaryStyle};
+use crate::model::layers::{AttentionSpan, FfnConfig, LatentAttention, LatentConfig, RopeStyle, RopeTable};
 use crate::model::{Blueprint, Loader};
 
-pub(super) fn add_rotary(blueprint: &mut Blueprint, loader: &mut Loader) -> Result<LatentConfig> {
-    let mut rotary = Rotary::load(loader, RotaryStyle::ADJACENT)?;
-    rotary.add_temperature(loader)?;
+pub(super) fn add_rope(blueprint: &mut Blueprint, loader: &mut Loader) -> Result<LatentConfig> {
+    let mut table = RopeTable::load(loader, RopeStyle::ADJACENT)?;
+    table.add_temperature(loader)?;
     // With this key, which is a tenth of its strength, YaRN's correction goes to all of a score, and not only to
-    // the part that turns.
-    let mut sharpening = 1.0;
+    // the part that RoPE rotates.
+    let mut score_factor = 1.0;
     if let Some(tenth) = loader.keys.factor("rope.scaling.yarn_log_multiplier")? {
-        rotary.magnitude /= rotary.yarn_scale(1.0);
-        sharpening = rotary.yarn_scale(10.0 * tenth).powi(2) as f32;
+        table.magnitude /= table.yarn_scale(1.0);
+        score_factor = table.yarn_scale(10.0 * tenth).powi(2) as f32;
     }
-    let turning = blueprint.add_rotary(rotary);
-    Ok(LatentConfig { turning, shared_width: turning.angles.width, sharpening })
+    let rope = blueprint.add_rope(table);
+    Ok(LatentConfig { rope, rope_width: rope.angles.width, score_factor })
 }
 
 pub fn build(loader: &mut Loader) -> Result<Blueprint> {
     let mut blueprint = Blueprint::new(loader)?;
-    let latent = add_rotary(&mut blueprint, loader)?;
+    let latent = add_rope(&mut blueprint, loader)?;
     for block in loader.blocks()? {
         // Early files of GLM-4.7-Flash do not name their sigmoid, but only such routers have this bias.
         let is_biased = loader.has(&format!("blk.{block}.exp_probs_b.bias"));
         let scoring = if is_biased { Scoring::Sigmoid } else { Scoring::Softmax };
         blueprint.push(loader, block, "attn_norm", |loader, _| {
-            LatentAttention::load(loader, block, latent, Reach::Dense(None))
+            LatentAttention::load(loader, block, latent, AttentionSpan::Dense { window: None })
         })?;
         blueprint.push_ffn(
             loader,

@@ -1,12 +1,13 @@
-//! DeepSeek-V3.2 and GLM-5: DeepSeek-V3's layers, with an indexer that picks the positions which each token sees.
+//! DeepSeek-V3.2 and GLM-5: DeepSeek-V3's layers, with an indexer that selects the positions which each token attends to.
 
-use super::deepseek2::add_rotary;
+use super::deepseek2::add_rope;
 use crate::backend::{RopePairing, Scoring};
 use crate::error::Result;
-use crate::model::layers::{FfnConfig, IndexerConfig, LatentAttention, Reach, SummaryConfig};
+use crate::model::layers::{AttentionSpan, CompressorConfig, FfnConfig, IndexerConfig, LatentAttention};
 use crate::model::{Blueprint, Loader};
 
-/// A GLM file with a context this long and no list of its indexers is of GLM-5.2, which shares most.
+/// A GLM file with a context this long and no list of its indexers is of GLM-5.2, in which most
+/// blocks share an earlier block's indexer.
 const SHARING_CONTEXT: usize = 1 << 20;
 
 pub fn build(loader: &mut Loader) -> Result<Blueprint> {
@@ -20,21 +21,23 @@ pub fn build_glm(loader: &mut Loader) -> Result<Blueprint> {
 
 fn build_with(loader: &mut Loader, pairing: RopePairing, shares: bool) -> Result<Blueprint> {
     let mut blueprint = Blueprint::new(loader)?;
-    let latent = add_rotary(&mut blueprint, loader)?;
-    let (mut turning, sight) = (latent.turning, IndexerConfig::sight(loader, 1)?);
-    turning.style.pairing = pairing;
-    let keys = SummaryConfig {
+    let latent = add_rope(&mut blueprint, loader)?;
+    let pattern = IndexerConfig::read_pattern(loader, 1)?;
+    // The indexer may pair its values otherwise than the attention does.
+    let mut rope = latent.rope;
+    rope.style.pairing = pairing;
+    let keys = CompressorConfig {
         layer_norm: Some("indexer.k_norm"),
-        ..SummaryConfig::new(1, "indexer.attn_k", turning)
+        ..CompressorConfig::new(1, "indexer.attn_k", rope)
     };
     for block in loader.blocks()? {
         let has_indexer = loader.keys.entry(block, "attention.indexer.types")?;
-        let reach = match has_indexer.unwrap_or(!shares || block < 2 || block % 4 == 2) {
-            true => Reach::Indexed(IndexerConfig { sight, keys, turning }),
-            false => Reach::Shared(sight),
+        let span = match has_indexer.unwrap_or(!shares || block < 2 || block % 4 == 2) {
+            true => AttentionSpan::Indexed(IndexerConfig { pattern, keys, rope }),
+            false => AttentionSpan::SharedIndex(pattern),
         };
         blueprint.push(loader, block, "attn_norm", |loader, _| {
-            LatentAttention::load(loader, block, latent, reach)
+            LatentAttention::load(loader, block, latent, span)
         })?;
         let ffn = FfnConfig { scoring: Scoring::Sigmoid, normalize: false, ..FfnConfig::USUAL };
         blueprint.push_ffn(loader, block, "ffn_norm", ffn)?;

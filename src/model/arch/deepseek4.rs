@@ -1,63 +1,81 @@
 //! DeepSeek-V4: compressed attention, hyper-connections, and hash routing in the first blocks.
 
-use crate::backend::{Scoring, Sight};
+use crate::backend::{Buffer, Scoring, SparsePattern};
 use crate::error::Result;
 use crate::model::layers::{
-    CompressedAttention, CompressedConfig, FfnConfig, IndexerConfig, Mixing, Reach, Rotary, RotaryStyle,
-    Streams, SummaryConfig,
+    AttentionSpan, CompressedAttention, CompressedConfig, CompressorConfig, FfnConfig, IndexerConfig, Mixing,
+    RopeStyle, RopeTable, Streams,
 };
 use crate::model::{Blueprint, Loader};
 
-/// Of the layers whose indexer picks blocks, and of those that see them all.
-const RATIOS: [usize; 2] = [4, 128];
+/// The block size of the layers whose indexer selects blocks.
+const SMALL_BLOCK: usize = 4;
+/// The block size of the layers that attend to all blocks.
+const LARGE_BLOCK: usize = 128;
 
 pub fn build(loader: &mut Loader) -> Result<Blueprint> {
     let mut blueprint = Blueprint::new(loader)?;
-    blueprint.streams = Some(Streams::read(loader, Mixing::Balanced { head_is_mean: false })?);
-    let style = RotaryStyle { turns_end: true, ..RotaryStyle::ADJACENT };
-    let plain = Rotary::load(loader, RotaryStyle { is_scaled: false, ..style })?;
-    let mut far =
-        Rotary::load(loader, RotaryStyle { base_key: "attention.compress_rope_freq_base", ..style })?;
-    far.magnitude = 1.0;
-    let [fine, coarse] = [("fine angles", RATIOS[0]), ("coarse angles", RATIOS[1])]
-        .map(|(name, ratio)| blueprint.add_rotary(far.for_blocks(loader, name, ratio)));
-    let [plain, far] = [(plain, "angles back"), (far, "far angles back")].map(|(rotary, name)| {
-        let back = rotary.backwards(loader, name);
-        [rotary, back].map(|rotary| blueprint.add_rotary(rotary))
-    });
+    blueprint.streams = Some(Streams::read(loader, Mixing::Sinkhorn { head_is_mean: false })?);
+
+    // Layers with only a window have one RoPE, and layers with compressed blocks another.
+    let style = RopeStyle { rotates_end: true, ..RopeStyle::ADJACENT };
+    let plain = RopeTable::load(loader, RopeStyle { is_scaled: false, ..style })?;
+    let base_key = "attention.compress_rope_freq_base";
+    let mut compressed =
+        RopeTable::load(loader, RopeStyle { base_key, buffer: Buffer::CompressedAngles, ..style })?;
+    compressed.magnitude = 1.0;
+    let small_rope = blueprint.add_rope(compressed.for_blocks(loader, Buffer::SmallBlockAngles, SMALL_BLOCK));
+    let large_rope = blueprint.add_rope(compressed.for_blocks(loader, Buffer::LargeBlockAngles, LARGE_BLOCK));
+    let plain_inverse = blueprint.add_rope(plain.inverse(loader, Buffer::InverseAngles));
+    let inverse_rope = blueprint.add_rope(compressed.inverse(loader, Buffer::InverseCompressedAngles));
+    let plain_rope = blueprint.add_rope(plain);
+    let rope = blueprint.add_rope(compressed);
 
     let window = Some(loader.keys.size("attention.sliding_window", None)?);
-    let sight = |ratio, most| Sight { window, ratio, most, spread: 1 };
-    let summary = |ratio, turning, [values, gates, norm]: [&'static str; 3]| SummaryConfig {
+    let pattern = |block_size, top_k| SparsePattern { window, block_size, top_k, block_entries: 1 };
+    let compressor = |block_size, rope, [values, gates, norm]: [&'static str; 3]| CompressorConfig {
         gates: Some(gates),
-        overlaps: ratio == RATIOS[0],
+        overlaps: block_size == SMALL_BLOCK,
         norm: Some(norm),
-        ..SummaryConfig::new(ratio, values, turning)
+        ..CompressorConfig::new(block_size, values, rope)
     };
-    let own = ["attn_compressor_kv", "attn_compressor", "attn_compressor_norm"];
+    let attention_names = ["attn_compressor_kv", "attn_compressor", "attn_compressor_norm"];
+    let indexer_names = ["indexer_compressor_kv", "indexer_compressor", "indexer_compressor_norm"];
     let indexer = IndexerConfig {
-        sight: sight(RATIOS[0], loader.keys.size("attention.indexer.top_k", None)?),
-        keys: summary(
-            RATIOS[0],
-            fine,
-            ["indexer_compressor_kv", "indexer_compressor", "indexer_compressor_norm"],
-        ),
-        turning: far[0],
+        pattern: pattern(SMALL_BLOCK, loader.keys.size("attention.indexer.top_k", None)?),
+        keys: compressor(SMALL_BLOCK, small_rope, indexer_names),
+        rope,
     };
+    let window_only = CompressedConfig {
+        // No block of this size is ever complete.
+        span: AttentionSpan::AllBlocks(pattern(usize::MAX, 0)),
+        compressor: None,
+        rope: plain_rope,
+        inverse_rope: plain_inverse,
+    };
+    let small_blocks = CompressedConfig {
+        span: AttentionSpan::Indexed(indexer),
+        compressor: Some(compressor(SMALL_BLOCK, small_rope, attention_names)),
+        rope,
+        inverse_rope,
+    };
+    let large_blocks = CompressedConfig {
+        span: AttentionSpan::AllBlocks(pattern(LARGE_BLOCK, usize::MAX)),
+        compressor: Some(compressor(LARGE_BLOCK, large_rope, attention_names)),
+        ..small_blocks
+    };
+
     let hashed_blocks: usize = loader.keys.required("hash_layer_count")?;
     for block in loader.blocks()? {
-        let (reach, summary, turnings) = match loader.keys.entry(block, "attention.compress_ratios")? {
-            Some(0) => (Reach::Unpicked(sight(usize::MAX, 0)), None, plain),
-            Some(4) => (Reach::Indexed(indexer), Some(summary(RATIOS[0], fine, own)), far),
-            Some(128usize) => {
-                (Reach::Unpicked(sight(RATIOS[1], usize::MAX)), Some(summary(RATIOS[1], coarse, own)), far)
-            }
+        let config = match loader.keys.entry(block, "attention.compress_ratios")? {
+            Some(0) => window_only,
+            Some(SMALL_BLOCK) => small_blocks,
+            Some(LARGE_BLOCK) => large_blocks,
             _ => return loader.keys.refuse("attention.compress_ratios", "must be a list of 0, 4 and 128"),
         };
-        let config = CompressedConfig { reach, summary, turnings };
         blueprint
             .push(loader, block, "attn_norm", |loader, _| CompressedAttention::load(loader, block, config))?;
-        // It is for the tokens of images.
+        // This bias is only for the tokens of images.
         loader.ignore(&format!("blk.{block}.exp_probs_b_vl."));
         let ffn = FfnConfig {
             scoring: Scoring::RootSoftplus,

@@ -1,9 +1,9 @@
 //! Gemma 4, dense or routed: a norm on both sides of each layer, and windowed and global attention of different shapes.
 
-use crate::backend::{Activation, Norm};
+use crate::backend::{Activation, Buffer, Norm};
 use crate::error::Result;
 use crate::model::layers::{
-    AttentionConfig, Branches, DenseFfn, FfnConfig, HeadNorms, Reach, Rotary, RotaryStyle, RoutedFfn,
+    AttentionConfig, AttentionSpan, Branches, DenseFfn, FfnConfig, HeadNorms, RopeStyle, RopeTable, RoutedFfn,
 };
 use crate::model::{Blueprint, Loader};
 
@@ -13,8 +13,8 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
     let mut blueprint = Blueprint::new(loader)?;
     blueprint.embedding.scale = (loader.width as f32).sqrt();
     blueprint.logit_cap = loader.keys.factor("final_logit_softcapping")?;
-    let global = blueprint.add_rotary(Rotary::load(loader, RotaryStyle::HALVES)?);
-    let local = blueprint.add_rotary(Rotary::load(loader, RotaryStyle::HALVES.for_windows())?);
+    let global = blueprint.add_rope(RopeTable::load(loader, RopeStyle::HALVES)?);
+    let local = blueprint.add_rope(RopeTable::load(loader, RopeStyle::HALVES.for_windows())?);
     for block in loader.blocks()? {
         let window = loader.window(block, None)?;
         let plain = AttentionConfig::new(if window.is_some() { local } else { global });
@@ -22,22 +22,22 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
             scale: Some(1.0),
             norms: HeadNorms::Each,
             normalizes_values: true,
-            reach: Reach::Dense(window),
+            span: AttentionSpan::Dense { window },
             ..plain
         };
-        let entry = blueprint.push_attention(loader, block, attention)?;
-        entry.output_norm = Some(loader.block_norm(block, "post_attention_norm")?);
+        let layer = blueprint.push_attention(loader, block, attention)?;
+        layer.output_norm = Some(loader.block_norm(block, "post_attention_norm")?);
 
-        let entry = match loader.is_routed(block) {
+        let layer = match loader.is_routed(block) {
             true => {
                 blueprint.push(loader, block, "ffn_norm", |loader, norm| branches(loader, block, norm))?
             }
             false => blueprint.push_ffn(loader, block, "ffn_norm", FFN)?,
         };
-        entry.output_norm = Some(loader.block_norm(block, "post_ffw_norm")?);
+        layer.output_norm = Some(loader.block_norm(block, "post_ffw_norm")?);
         let scale = format!("blk.{block}.layer_output_scale.weight");
         if loader.has(&scale) {
-            entry.stream_scale = loader.floats(&scale, &[1])?.pop().unwrap_or(1.0);
+            layer.stream_scale = loader.floats(&scale, &[1])?.pop().unwrap_or(1.0);
         }
     }
     Ok(blueprint)
@@ -57,6 +57,6 @@ fn branches(loader: &mut Loader, block: usize, norm: Option<Norm>) -> Result<Bra
             loader.block_norm(block, "post_ffw_norm_1")?,
             loader.block_norm(block, "post_ffw_norm_2")?,
         ],
-        first_output: loader.scratch("mixed", width),
+        first_output: loader.scratch(Buffer::Context, width),
     })
 }

@@ -2,7 +2,7 @@
 
 use crate::backend::Activation;
 use crate::error::Result;
-use crate::model::layers::{AttentionConfig, FfnConfig, Reach, Rotary, RotaryStyle};
+use crate::model::layers::{AttentionConfig, AttentionSpan, FfnConfig, RopeStyle, RopeTable};
 use crate::model::{Blueprint, Loader};
 
 /// From the published model. The metadata has none of it.
@@ -10,14 +10,18 @@ const ACTIVATION: Activation = Activation { slope: 1.702, cubic: 0.0, limit: 7.0
 
 pub fn build(loader: &mut Loader) -> Result<Blueprint> {
     let mut blueprint = Blueprint::new(loader)?;
-    let turning = blueprint
-        .add_rotary(Rotary::load(loader, RotaryStyle { rounds_ramp: false, ..RotaryStyle::HALVES })?);
+    let rope =
+        blueprint.add_rope(RopeTable::load(loader, RopeStyle { rounds_ramp: false, ..RopeStyle::HALVES })?);
     for block in loader.blocks()? {
         let window = loader.window(block, Some(2))?;
         blueprint.push_attention(
             loader,
             block,
-            AttentionConfig { sinks: true, reach: Reach::Dense(window), ..AttentionConfig::new(turning) },
+            AttentionConfig {
+                sinks: true,
+                span: AttentionSpan::Dense { window },
+                ..AttentionConfig::new(rope)
+            },
         )?;
         blueprint.push_ffn(
             loader,

@@ -2,13 +2,13 @@
 
 use crate::backend::Scoring;
 use crate::error::Result;
-use crate::model::layers::{AttentionConfig, FfnConfig, HeadNorms, Rotary, RotaryStyle};
+use crate::model::layers::{AttentionConfig, FfnConfig, HeadNorms, RopeStyle, RopeTable};
 use crate::model::{Blueprint, Loader};
 
 pub fn build(loader: &mut Loader) -> Result<Blueprint> {
     let mut blueprint = Blueprint::new(loader)?;
-    let turning = blueprint.add_rotary(Rotary::load(loader, RotaryStyle::HALVES)?);
-    let attention = AttentionConfig { norms: HeadNorms::Together, ..AttentionConfig::new(turning) };
+    let rope = blueprint.add_rope(RopeTable::load(loader, RopeStyle::HALVES)?);
+    let attention = AttentionConfig { norms: HeadNorms::Together, ..AttentionConfig::new(rope) };
     for block in loader.blocks()? {
         blueprint.push_attention(loader, block, attention)?;
         blueprint.push_ffn(

@@ -2,14 +2,14 @@
 
 use crate::backend::Binary;
 use crate::error::Result;
-use crate::model::layers::{AttentionConfig, FfnConfig, GatedDeltaNet, HeadNorms, Rotary, RotaryStyle};
+use crate::model::layers::{AttentionConfig, FfnConfig, GatedDeltaNet, HeadNorms, RopeStyle, RopeTable};
 use crate::model::{Blueprint, Loader};
 
 pub fn build(loader: &mut Loader) -> Result<Blueprint> {
     let mut blueprint = Blueprint::new(loader)?;
-    // Its sections differ only for images: text has the same position in all of them.
-    let turning = blueprint.add_rotary(Rotary::load(loader, RotaryStyle::HALVES)?);
-    let attention = AttentionConfig { norms: HeadNorms::Each, gated: true, ..AttentionConfig::new(turning) };
+    // The sections of its multimodal RoPE differ only for images: text has the same position in all of them.
+    let rope = blueprint.add_rope(RopeTable::load(loader, RopeStyle::HALVES)?);
+    let attention = AttentionConfig { norms: HeadNorms::Each, gated: true, ..AttentionConfig::new(rope) };
     let shape = GatedDeltaNet::read_shape(loader)?;
     for block in loader.blocks_with_draft()? {
         match loader.has(&format!("blk.{block}.ssm_out.weight")) {

@@ -1,11 +1,11 @@
-//! Grouped-query attention with a rotary embedding.
+//! Grouped-query attention with RoPE.
 
-use super::{Layer, Linear, Lookback, Pass, Projector, Reach, Step, Turning};
-use crate::backend::{AttentionShape, Binary, Norm, Rows, Turn};
+use super::{AttentionCore, AttentionRows, AttentionSpan, Graph, Layer, Rope, Step};
+use crate::backend::{AttentionShape, Binary, Buffer, Emit, Norm, Projection, RopeHeads, Rows};
 use crate::error::{Result, fail};
 use crate::model::Loader;
 
-/// How queries and keys are normalized before they turn.
+/// How queries and keys are normalized before RoPE.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum HeadNorms {
     None,
@@ -17,8 +17,8 @@ pub enum HeadNorms {
 
 #[derive(Clone, Copy)]
 pub struct AttentionConfig {
-    pub turning: Turning,
-    /// In place of one over the root of a key's width, unless the metadata gives one.
+    pub rope: Rope,
+    /// The scores' scale, in place of one over the root of a key's width. One in the metadata overrides both.
     pub scale: Option<f32>,
     pub norms: HeadNorms,
     /// Whether each head of the values is normalized, without weights. A layer with no matrix of values then takes
@@ -27,19 +27,19 @@ pub struct AttentionConfig {
     /// Whether each head of the queries is followed by a gate for its output.
     pub gated: bool,
     pub sinks: bool,
-    pub reach: Reach,
+    pub span: AttentionSpan,
 }
 
 impl AttentionConfig {
-    pub fn new(turning: Turning) -> Self {
+    pub fn new(rope: Rope) -> Self {
         Self {
-            turning,
+            rope,
             scale: None,
             norms: HeadNorms::None,
             normalizes_values: false,
             gated: false,
             sinks: false,
-            reach: Reach::Dense(None),
+            span: AttentionSpan::Dense { window: None },
         }
     }
 }
@@ -47,66 +47,82 @@ impl AttentionConfig {
 pub struct Attention {
     config: AttentionConfig,
     shape: AttentionShape,
-    lookback: Lookback,
-    /// Queries and keys, and values unless they come from the keys.
-    inputs: Vec<Projector>,
-    /// Where gates lie between the queries: room for those alone.
-    ungated: Option<Rows>,
+    core: AttentionCore,
+    query: Projection,
+    key: Projection,
+    /// It is `None` if the values come from the keys.
+    value: Option<Projection>,
+    /// If gates lie between the projected queries: room for the queries alone.
+    ungated_queries: Option<Rows>,
     values: Rows,
-    /// For the queries and the keys.
-    norms: Option<[Norm; 2]>,
+    query_norm: Option<Norm>,
+    key_norm: Option<Norm>,
     value_norm: Option<Norm>,
-    mixed: Rows,
-    output: Linear,
+    context: Rows,
+    output: Projection,
 }
 
 impl Attention {
     pub fn load(loader: &mut Loader, block: usize, config: AttentionConfig) -> Result<Self> {
-        let (shape, width, tokens) =
-            (read_shape(loader, block, config.turning.style.suffix)?, loader.width, loader.batch);
-        let scale = loader.keys.factor("attention.scale")?.or(config.scale);
         let name = |part: &str| format!("blk.{block}.attn_{part}");
-        let (query_rows, key_rows) = (shape.heads * shape.key_width, shape.kv_heads * shape.key_width);
-        let sizes = [query_rows << u8::from(config.gated), key_rows, shape.kv_heads * shape.value_width];
-        let is_fused = loader.has(&name("qkv.weight"));
-        let values_from_keys =
-            config.normalizes_values && !is_fused && sizes[1] == sizes[2] && !loader.has(&name("v.weight"));
+        let shape = read_shape(loader, block, config.rope.style.suffix)?;
+        let scale = loader.keys.factor("attention.scale")?.or(config.scale);
+        let query_rows = shape.heads * shape.key_width;
+        let key_rows = shape.kv_heads * shape.key_width;
+        let value_rows = shape.kv_heads * shape.value_width;
 
-        let inputs =
-            loader.qkv(block, sizes, ["q", "k", "v"]).into_iter().take(3 - usize::from(values_from_keys));
-        let inputs = inputs.collect::<Result<_>>()?;
-        let norms = match config.norms {
-            HeadNorms::None => None,
-            HeadNorms::Each => Some([shape.key_width; 2]),
-            HeadNorms::Together => Some([query_rows, key_rows]),
+        let has_values = loader.has(&name("qkv.weight")) || loader.has(&name("v.weight"));
+        let values_from_keys = config.normalizes_values && !has_values && key_rows == value_rows;
+        let sizes = [if config.gated { 2 * query_rows } else { query_rows }, key_rows, value_rows];
+        let [query, key, value] = loader.qkv(block, sizes, [Buffer::Query, Buffer::Key, Buffer::Value]);
+        let query = query?;
+        let key = key?;
+        let value = if values_from_keys { None } else { Some(value?) };
+
+        let mut head_norm = |part: &str, all_heads: usize| match config.norms {
+            HeadNorms::None => Ok(None),
+            HeadNorms::Each => loader.norm(&name(part), shape.key_width).map(Some),
+            HeadNorms::Together => loader.norm(&name(part), all_heads).map(Some),
         };
-        let mut load_norms = |[queries, keys]: [usize; 2]| -> Result<_> {
-            Ok([loader.norm(&name("q_norm"), queries)?, loader.norm(&name("k_norm"), keys)?])
-        };
-        let norms = norms.map(&mut load_norms).transpose()?;
+        let query_norm = head_norm("q_norm", query_rows)?;
+        let key_norm = head_norm("k_norm", key_rows)?;
         if config.gated && shape.value_width != shape.key_width {
             return loader
                 .keys
                 .refuse("attention.value_length", "must equal that of the keys, as its gates do");
         }
-        let mixed = loader.scratch("mixed", shape.heads * shape.value_width);
-        let mut lookback = Lookback::load(loader, block, (shape, tokens), config.reach, None)?;
-        lookback.scale = scale.unwrap_or(lookback.scale);
-        lookback.sinks =
-            config.sinks.then(|| loader.vector(&name("sinks.weight"), &[shape.heads])).transpose()?;
+
+        let mut core = AttentionCore::load(loader, block, shape, loader.batch, config.span, None)?;
+        core.scale = scale.unwrap_or(core.scale);
+        if config.sinks {
+            core.sinks = Some(loader.vector(&name("sinks.weight"), &[shape.heads])?);
+        }
+        let context = loader.scratch(Buffer::Context, shape.heads * shape.value_width);
         Ok(Self {
             config,
             shape,
-            lookback,
-            inputs,
-            ungated: config.gated.then(|| loader.scratch("ungated", query_rows)),
-            values: loader.scratch("v", sizes[2]),
-            norms,
+            core,
+            query,
+            key,
+            value,
+            ungated_queries: config.gated.then(|| loader.scratch(Buffer::Gate, query_rows)),
+            values: loader.scratch(Buffer::Value, value_rows),
+            query_norm,
+            key_norm,
             value_norm: config.normalizes_values.then(|| loader.plain_norm(shape.value_width)).transpose()?,
-
-            mixed,
-            output: loader.linear(&name("output"), mixed.width, width, tokens)?,
+            context,
+            output: loader.output_projection(&name("output"), context.width)?,
         })
+    }
+
+    /// Prepares queries or keys for RoPE. A norm of each head is left to RoPE's kernel, which fuses it.
+    fn rope_heads(&self, graph: &mut Graph, rows: Rows, mut norm: Option<Norm>) -> RopeHeads {
+        if self.config.norms == HeadNorms::Together
+            && let Some(norm) = norm.take()
+        {
+            graph.rms_norm(rows, norm, rows);
+        }
+        RopeHeads { rows: rows.split(self.shape.key_width), norm, offset: 0 }
     }
 }
 
@@ -122,45 +138,43 @@ fn read_shape(loader: &Loader, block: usize, suffix: &str) -> Result<AttentionSh
 }
 
 impl Layer for Attention {
-    fn forward(&self, pass: &mut Pass, step: Step) -> Result<()> {
-        let (shape, Step { input, output, .. }) = (self.shape, step);
-        self.lookback.pick(pass, step, input)?;
-        let (backend, tokens, head) = (pass.devices.backend(step.device), input.count, shape.key_width);
-        let projections = [0, 1, self.inputs.len() - 1].map(|index| self.inputs[index].of(tokens));
-        backend.project(input, &projections[..self.inputs.len()]);
-        let ([projected, keys, source], values) =
-            (projections.map(|each| each.output), self.values.take(tokens));
-        if let Some(norm) = self.value_norm {
-            backend.rms_norm(source, norm, values);
-        }
-        let queries = self.ungated.map_or(projected, |rows| rows.take(tokens));
-        if self.config.gated {
-            backend.binary(
-                Binary::Copy,
-                projected.split(2 * head).columns(0..head),
-                queries.split(head).whole(),
-            );
-        }
-        let turns = [(queries, 0), (keys, 1)].map(|(rows, index)| {
-            let mut norm = self.norms.map(|norms| norms[index]);
-            if let Some(norm) = norm.take_if(|_| self.config.norms == HeadNorms::Together) {
-                backend.rms_norm(rows, norm, rows);
-            }
-            Turn { heads: rows.split(head), norm, offset: 0 }
-        });
-        self.config.turning.apply(backend, turns, queries);
+    fn record(&self, graph: &mut Graph, step: Step) {
+        let tokens = step.input.count;
+        let outputs = step.output.count;
+        let head_width = self.shape.key_width;
+        let selected = self.core.select(graph, step, step.input);
 
-        let mixed = self.mixed.take(output.count);
-        for piece in step.pieces(pass.runs, self.lookback.most_tokens(step)) {
-            let (queries, output) = (queries.slice(piece.wanted.clone()), mixed.slice(piece.outputs.clone()));
-            self.lookback.attend(backend, step, &piece, [keys, values, queries, output]);
+        let query = self.query.take(tokens);
+        let key = self.key.take(tokens);
+        match self.value {
+            Some(value) => graph.project(step.input, &[query, key, value.take(tokens)]),
+            None => graph.project(step.input, &[query, key]),
         }
+        let keys = key.output;
+        let values = self.values.take(tokens);
+        if let Some(norm) = self.value_norm {
+            let source = if self.value.is_some() { values } else { keys };
+            graph.rms_norm(source, norm, values);
+        }
+        let mut queries = query.output;
+        if let Some(ungated) = self.ungated_queries {
+            queries = ungated.take(tokens);
+            let with_gates = query.output.split(2 * head_width);
+            graph.copy(with_gates.columns(0..head_width), queries.split(head_width).whole());
+        }
+
+        let query_heads = self.rope_heads(graph, queries, self.query_norm);
+        let key_heads = self.rope_heads(graph, keys, self.key_norm);
+        self.config.rope.apply(graph, [query_heads, key_heads], queries);
+
+        let context = self.context.take(outputs);
+        let queries = queries.last(outputs);
+        let rows = AttentionRows { first_token: 0, keys, values, queries, selected, output: context };
+        self.core.attend(graph, step.caches, rows);
         if self.config.gated {
-            let gates =
-                projected.slice(tokens - output.count..tokens).split(2 * head).columns(head..2 * head);
-            backend.binary(Binary::Sigmoid, gates, mixed.split(shape.value_width).whole());
+            let gates = query.output.last(outputs).split(2 * head_width).columns(head_width..2 * head_width);
+            graph.binary(Binary::Sigmoid, gates, context.split(self.shape.value_width).whole());
         }
-        backend.project(mixed, &[self.output.onto(output)]);
-        Ok(())
+        graph.project(context, &[Projection { output: step.output, ..self.output }]);
     }
 }

@@ -1,10 +1,9 @@
-//! Two layers side by side on the same stream, each between norms of its own.
+//! Two layers side by side on the same residual stream, each between norms of its own.
 
-use super::{Layer, Pass, Step};
-use crate::backend::{Norm, Rows};
-use crate::error::Result;
+use super::{Graph, Layer, Step};
+use crate::backend::{Emit, Norm, Rows};
 
-/// The first takes the step's input.
+/// The first layer takes the step's input. Neither may have a lookup table or a recurrent state.
 pub struct Branches<A, B> {
     pub first: A,
     pub second: B,
@@ -14,16 +13,14 @@ pub struct Branches<A, B> {
 }
 
 impl<A: Layer, B: Layer> Layer for Branches<A, B> {
-    fn forward(&self, pass: &mut Pass, step: Step) -> Result<()> {
+    fn record(&self, graph: &mut Graph, step: Step) {
         let first = self.first_output.take(step.output.count);
-        self.first.forward(pass, Step { output: first, ..step })?;
-        let backend = pass.devices.backend(step.device);
-        backend.rms_norm(first, self.output_norms[0], first);
-        backend.rms_norm(step.residual, self.second_input_norm, step.input);
-        self.second.forward(pass, step)?;
-        let backend = pass.devices.backend(step.device);
-        backend.rms_norm(step.output, self.output_norms[1], step.output);
-        backend.add_scaled(step.output, first, 1.0);
-        Ok(())
+        self.first.record(graph, Step { output: first, ..step });
+        graph.rms_norm(first, self.output_norms[0], first);
+
+        graph.rms_norm(step.residual, self.second_input_norm, step.input);
+        self.second.record(graph, step);
+        graph.rms_norm(step.output, self.output_norms[1], step.output);
+        graph.add_scaled(step.output, first, 1.0);
     }
 }

@@ -1,120 +1,128 @@
-//! Compressed attention. All heads share one key, which is also the value. A token sees a window of positions, and
-//! beyond that only summaries of whole blocks.
+//! DeepSeek-V4's compressed attention. All heads share one key, which is also the value. A token attends to a
+//! sliding window of positions, and beyond that only to one compressed key for each complete block.
 
-use super::{Layer, Linear, Lookback, Pass, Projector, Reach, Step, Summary, SummaryConfig, Turning};
-use crate::backend::{AttentionShape, Matrix, Need, Norm, Rows, Turn};
+use super::{
+    AttentionCore, AttentionRows, AttentionSpan, Compressor, CompressorConfig, Graph, Layer, Rope, Step,
+};
+use crate::backend::{AttentionShape, Buffer, Emit, Matrix, Need, Norm, Projection, RopeHeads, Rows};
 use crate::error::Result;
 use crate::model::Loader;
-use crate::model::memory::Memory;
+use crate::model::caches::CacheKind;
 
 #[derive(Clone, Copy)]
 pub struct CompressedConfig {
-    pub reach: Reach,
-    pub summary: Option<SummaryConfig>,
-    /// The values have turned as the keys did, so the outputs are turned back by the second.
-    pub turnings: [Turning; 2],
+    pub span: AttentionSpan,
+    pub compressor: Option<CompressorConfig>,
+    pub rope: Rope,
+    /// The values are the keys, and so have been rotated. This rotates the outputs back.
+    pub inverse_rope: Rope,
 }
 
 pub struct CompressedAttention {
-    turnings: [Turning; 2],
-    /// The queries' latent, and the key.
-    inputs: [Projector; 2],
-    queries: Projector,
-    /// Of the latent, of each query, and of the key.
-    norms: [Norm; 3],
-    summary: Option<Summary>,
-    lookback: Lookback,
-    mixed: Rows,
-    /// A matrix for each group of heads, and what they give.
-    narrowing: Matrix,
-    narrowed: Rows,
-    output: Linear,
+    rope: Rope,
+    inverse_rope: Rope,
+    /// The queries go through a low rank, with a norm there.
+    query_down: Projection,
+    query_rank_norm: Norm,
+    query_up: Projection,
+    query_norm: Norm,
+    key: Projection,
+    key_norm: Norm,
+    compressor: Option<Compressor>,
+    core: AttentionCore,
+    context: Rows,
+    /// The output goes through a low rank too, with a matrix for each group of heads.
+    output_down: Matrix,
+    low_rank_output: Rows,
+    output_up: Projection,
 }
 
 impl CompressedAttention {
     pub fn load(loader: &mut Loader, block: usize, config: CompressedConfig) -> Result<Self> {
+        let name = |part: &str| format!("blk.{block}.attn_{part}");
         let size = |key: &str| loader.keys.size(&format!("attention.{key}"), None);
-        let (heads, head, rank) = (size("head_count")?, size("key_length")?, size("q_lora_rank")?);
-        let (groups, narrow) = (size("output_group_count")?, size("output_lora_rank")?);
+        let heads = size("head_count")?;
+        let head_width = size("key_length")?;
+        let query_rank = size("q_lora_rank")?;
+        let groups = size("output_group_count")?;
+        let output_rank = groups * size("output_lora_rank")?;
         if heads % groups != 0 {
             return loader.keys.refuse("attention.output_group_count", "must divide attention.head_count");
-        } else if (size("head_count_kv")?, size("value_length")?) != (1, head) {
+        }
+        if size("head_count_kv")? != 1 || size("value_length")? != head_width {
             return loader.keys.refuse("attention.value_length", "must be that of the one key");
         }
-        let (width, tokens, name) =
-            (loader.width, loader.batch, |part: &str| format!("blk.{block}.attn_{part}"));
-        let shape = AttentionShape::of_one_key(heads, head, head);
-        let summarize = |config: SummaryConfig| {
-            let lines = |shape| Memory::Lines { shape, window: None, ratio: config.ratio };
-            Summary::load(loader, block, config, (heads, head), lines)
+
+        let width = loader.width;
+        let tokens = loader.batch;
+        let shape = AttentionShape::multi_query(heads, head_width, head_width);
+        let load_compressor = |config: CompressorConfig| {
+            let kind = CacheKind::Entries { shape, window: None, block_size: config.block_size };
+            Compressor::load(loader, block, config, head_width, kind)
         };
-        let summary = config.summary.map(summarize).transpose()?;
-        let mut lookback = Lookback::load(loader, block, (shape, tokens), config.reach, Some(rank))?;
-        lookback.far = summary.as_ref().map(|summary| summary.memory);
-        lookback.sinks = Some(loader.vector(&name("sinks.weight"), &[heads])?);
-        let narrowing =
-            loader.matrix(&name("output_a"), heads / groups * head, groups * narrow, 0..groups * narrow)?;
-        loader.backend().reserve(Need::Projection { matrix: narrowing.shape, tokens: tokens * groups });
+        let compressor = config.compressor.map(load_compressor).transpose()?;
+        let mut core = AttentionCore::load(loader, block, shape, tokens, config.span, Some(query_rank))?;
+        core.compressed = compressor.as_ref().map(|compressor| compressor.cache);
+        core.sinks = Some(loader.vector(&name("sinks.weight"), &[heads])?);
+
+        let group_width = heads / groups * head_width;
+        let output_down = loader.matrix(&name("output_a"), group_width, output_rank, 0..output_rank)?;
+        loader.backend().reserve(Need::Projection { matrix: output_down.shape, tokens: tokens * groups });
         Ok(Self {
-            turnings: config.turnings,
-            inputs: [
-                loader.projector(&name("q_a"), width, rank, "v")?,
-                loader.projector(&name("kv"), width, head, "k")?,
-            ],
-            queries: loader.projector(&name("q_b"), rank, heads * head, "q")?,
-            norms: [
-                loader.norm(&name("q_a_norm"), rank)?,
-                loader.plain_norm(head)?,
-                loader.norm(&name("kv_a_norm"), head)?,
-            ],
-            summary,
-            lookback,
-            mixed: loader.scratch("mixed", heads * head),
-            narrowing,
-            narrowed: loader.scratch("ungated", groups * narrow),
-            output: loader.linear(&name("output_b"), groups * narrow, width, tokens)?,
+            rope: config.rope,
+            inverse_rope: config.inverse_rope,
+            query_down: loader.projection(&name("q_a"), width, query_rank, Buffer::Value)?,
+            key: loader.projection(&name("kv"), width, head_width, Buffer::Key)?,
+            query_up: loader.projection(&name("q_b"), query_rank, heads * head_width, Buffer::Query)?,
+            query_rank_norm: loader.norm(&name("q_a_norm"), query_rank)?,
+            query_norm: loader.plain_norm(head_width)?,
+            key_norm: loader.norm(&name("kv_a_norm"), head_width)?,
+            compressor,
+            core,
+            context: loader.scratch(Buffer::Context, heads * head_width),
+            output_down,
+            low_rank_output: loader.scratch(Buffer::Gate, output_rank),
+            output_up: loader.output_projection(&name("output_b"), output_rank)?,
         })
     }
 }
 
 impl Layer for CompressedAttention {
-    fn forward(&self, pass: &mut Pass, step: Step) -> Result<()> {
-        let (&Self { turnings: [turning, back], norms, .. }, tokens) = (self, step.input.count);
-        let (backend, projections) =
-            (pass.devices.backend(step.device), self.inputs.map(|input| input.of(tokens)));
-        let ([latent, keys], queries) = (projections.map(|each| each.output), self.queries.rows.take(tokens));
-        backend.project(step.input, &projections);
-        backend.rms_norm(latent, norms[0], latent);
-        backend.project(latent, &[self.queries.of(tokens)]);
-        let (head, offset) = (keys.width, turning.offset(keys.width));
-        let turns = [(queries.split(head), 1), (keys, 2)].map(|(heads, norm)| Turn {
-            heads,
-            norm: Some(norms[norm]),
-            offset,
-        });
-        turning.apply(backend, turns, queries);
-        self.summary.iter().for_each(|summary| summary.store(backend, step, pass.runs));
-        self.lookback.pick(pass, step, latent)?;
+    fn record(&self, graph: &mut Graph, step: Step) {
+        let tokens = step.input.count;
+        let outputs = step.output.count;
+        let query_down = self.query_down.take(tokens);
+        let key = self.key.take(tokens);
+        let query_up = self.query_up.take(tokens);
+        graph.project(step.input, &[query_down, key]);
+        let low_rank_queries = query_down.output;
+        graph.rms_norm(low_rank_queries, self.query_rank_norm, low_rank_queries);
+        graph.project(low_rank_queries, &[query_up]);
 
-        let (backend, wanted) = (pass.devices.backend(step.device), step.output.count);
-        let (mixed, narrowed) = (self.mixed.take(wanted), self.narrowed.take(wanted));
-        for piece in step.pieces(pass.runs, self.lookback.most_tokens(step)) {
-            let (queries, output) = (queries.slice(piece.wanted.clone()), mixed.slice(piece.outputs.clone()));
-            self.lookback.attend(backend, step, &piece, [keys, keys, queries, output]);
+        let queries = query_up.output;
+        let keys = key.output;
+        let head_width = keys.width;
+        let offset = self.rope.offset(head_width);
+        let query_heads = RopeHeads { rows: queries.split(head_width), norm: Some(self.query_norm), offset };
+        let key_heads = RopeHeads { rows: keys, norm: Some(self.key_norm), offset };
+        self.rope.apply(graph, [query_heads, key_heads], queries);
+        if let Some(compressor) = &self.compressor {
+            compressor.record(graph, step);
         }
-        back.apply_to_one(
-            backend,
-            Turn { heads: mixed.split(head), norm: None, offset },
-            tokens - wanted..tokens,
-        );
-        let groups = mixed.width / self.narrowing.shape.width;
-        backend.project_heads(
-            mixed.split(mixed.width / groups),
-            self.narrowing,
-            groups,
-            narrowed.split(narrowed.width / groups),
-        );
-        backend.project(narrowed, &[self.output.onto(step.output)]);
-        Ok(())
+        let selected = self.core.select(graph, step, low_rank_queries);
+
+        let context = self.context.take(outputs);
+        let queries = queries.last(outputs);
+        let rows = AttentionRows { first_token: 0, keys, values: keys, queries, selected, output: context };
+        self.core.attend(graph, step.caches, rows);
+        let context_heads = RopeHeads { rows: context.split(head_width), norm: None, offset };
+        self.inverse_rope.apply_to_tokens(graph, context_heads, tokens - outputs..tokens);
+
+        let low_rank = self.low_rank_output.take(outputs);
+        let group_width = self.output_down.shape.width;
+        let groups = context.width / group_width;
+        let group_outputs = low_rank.split(low_rank.width / groups);
+        graph.project_heads(context.split(group_width), self.output_down, groups, group_outputs);
+        graph.project(low_rank, &[Projection { output: step.output, ..self.output_up }]);
     }
 }

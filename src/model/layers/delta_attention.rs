@@ -1,99 +1,124 @@
-//! Kimi's delta attention: a delta net in which each value of a key has its own decay.
+//! Kimi Delta Attention (KDA): a gated delta net in which each value of a key has its own decay.
 
-use std::ops::Range;
-
-use super::{Layer, Linear, Pass, Projector, Recurrence, Step};
-use crate::backend::{Backend, Binary, DeltaShape, Map, Norm};
+use super::{Graph, Layer, Recurrence, Step};
+use crate::backend::{Binary, Buffer, DeltaShape, Emit, Norm, Op, Projection, Rows, Unary, Vector};
 use crate::error::Result;
 use crate::model::{Caches, Loader};
 
 pub struct DeltaAttention {
-    /// Queries, keys, values and strengths.
-    inputs: [Projector; 4],
-    /// The steps and the output's gates each come through a narrow waist.
-    waists: [Projector; 2],
-    widened: [Projector; 2],
-    /// From steps to decays.
-    decaying: [Map; 3],
+    qkv: [Projection; 3],
+    beta: Projection,
+    /// The decays and the output's gates each go through a low rank.
+    decay_down: Projection,
+    decay_up: Projection,
+    gate_down: Projection,
+    gate_up: Projection,
+    /// What each column is multiplied by on the way to its decay.
+    decay_rates: Vector,
+    /// The lower bound of a decay's logarithm, if the model has one.
+    log_decay_bound: Option<f32>,
     recurrence: Recurrence,
     norm: Norm,
-    output: Linear,
+    output: Projection,
 }
 
 impl DeltaAttention {
-    /// `epsilon` is that of the length of queries and keys, if it is not that of the model's norms.
+    /// `epsilon` is that of the L2 norm of queries and keys, if it is not that of the model's RMS norms.
     pub fn load(loader: &mut Loader, block: usize, epsilon: Option<f32>) -> Result<Self> {
-        let (keys, width, name) = (&loader.keys, loader.width, |part: &str| format!("blk.{block}.{part}"));
-        let (heads, head) = (keys.size("attention.head_count", None)?, keys.size("kda.head_dim", None)?);
-        let (inner, taps, floor) =
-            (heads * head, Recurrence::read_taps(loader)?, keys.optional("kda.gate_lower_bound")?);
-        let shape =
-            DeltaShape { key_heads: heads, value_heads: heads, key_width: head, value_width: head, taps };
-        let mut by_channel = Vec::new();
+        let name = |part: &str| format!("blk.{block}.{part}");
+        let width = loader.width;
+        let heads = loader.keys.size("attention.head_count", None)?;
+        let head_width = loader.keys.size("kda.head_dim", None)?;
+        let inner = heads * head_width;
+        let taps = Recurrence::read_taps(loader)?;
+        let log_decay_bound = loader.keys.optional("kda.gate_lower_bound")?;
+
+        let shape = DeltaShape {
+            key_heads: heads,
+            value_heads: heads,
+            key_width: head_width,
+            value_width: head_width,
+            taps,
+        };
+        let mut conv_weights = Vec::new();
         for part in ["q", "k", "v"] {
-            by_channel.extend(loader.floats(&name(&format!("ssm_conv1d_{part}.weight")), &[taps, 1, inner])?);
+            conv_weights
+                .extend(loader.floats(&name(&format!("ssm_conv1d_{part}.weight")), &[taps, 1, inner])?);
         }
-        let mut recurrence = Recurrence::new(loader, shape, &by_channel, inner)?;
+        let mut recurrence = Recurrence::new(loader, shape, &conv_weights, inner)?;
         recurrence.epsilon = epsilon.unwrap_or(recurrence.epsilon);
 
-        // The converter has already made the rates negative, and in some files a column.
+        // The converter has already turned `A_log` into `-exp(A_log)`. Some files store that as a column.
         let is_column = loader.files.gguf.tensor(&name("ssm_a")).is_some_and(|rates| rates.shape[0] == 1);
-        let rates = loader.floats(&name("ssm_a"), &[1, heads][usize::from(!is_column)..])?;
-        let sign = if floor.is_some() { -1.0 } else { 1.0 };
-        let rates = rates.iter().flat_map(|rate| std::iter::repeat_n(sign * rate, head));
-        let rates = Map::Weigh(loader.vector_of(inner, rates.collect()));
-        let mut steps = loader.projector_onto(&name("ssm_f_b"), head, recurrence.inputs[1])?;
-        steps.linear.bias = Some(loader.vector(&name("ssm_dt.bias"), &[inner])?);
-        let [queries, keys, values] = loader.qkv(block, [inner; 3], ["ungated", "mixed", "convolved"]);
+        let stored_shape: &[usize] = if is_column { &[1, heads] } else { &[heads] };
+        let head_rates = loader.floats(&name("ssm_a"), stored_shape)?;
+        let sign = if log_decay_bound.is_some() { -1.0 } else { 1.0 };
+        let rates = head_rates.iter().flat_map(|rate| std::iter::repeat_n(sign * rate, head_width));
+        let decay_rates = loader.vector_of(inner, rates.collect());
+
+        let mut decay_up = loader.projection_onto(&name("ssm_f_b"), head_width, recurrence.alphas)?;
+        decay_up.bias = Some(loader.vector(&name("ssm_dt.bias"), &[inner])?);
+        // These three are copied side by side at once, so they can borrow buffers that are written only later.
+        let [query, key, value] =
+            loader.qkv(block, [inner; 3], [Buffer::Gate, Buffer::Context, Buffer::Convolved]);
         Ok(Self {
-            inputs: [
-                queries?,
-                keys?,
-                values?,
-                loader.projector_onto(&name("ssm_beta"), width, recurrence.inputs[2])?,
-            ],
-            waists: [
-                loader.projector(&name("ssm_f_a"), width, head, "step waist")?,
-                loader.projector(&name("ssm_g_a"), width, head, "gate waist")?,
-            ],
-            widened: [steps, loader.projector(&name("ssm_g_b"), head, inner, "ungated")?],
-            decaying: floor
-                .map_or([Map::Softplus, rates, Map::Exp], |floor| [rates, Map::Sigmoid(floor), Map::Exp]),
+            qkv: [query?, key?, value?],
+            beta: loader.projection_onto(&name("ssm_beta"), width, recurrence.betas)?,
+            decay_down: loader.projection(&name("ssm_f_a"), width, head_width, Buffer::DecayLowRank)?,
+            decay_up,
+            gate_down: loader.projection(&name("ssm_g_a"), width, head_width, Buffer::GateLowRank)?,
+            gate_up: loader.projection(&name("ssm_g_b"), head_width, inner, Buffer::Gate)?,
+            decay_rates,
+            log_decay_bound,
             recurrence,
-            norm: loader.norm(&name("ssm_norm"), head)?,
-            output: loader.linear(&name("attn_output"), inner, width, loader.batch)?,
+            norm: loader.norm(&name("ssm_norm"), head_width)?,
+            output: loader.output_projection(&name("attn_output"), inner)?,
         })
+    }
+
+    /// Turns the projected `rows` into decays: `exp(rate * softplus(x))`, or `exp(bound * sigmoid(rate * x))`.
+    fn record_decays(&self, graph: &mut Graph, rows: Rows) {
+        match self.log_decay_bound {
+            None => {
+                graph.unary(Unary::Softplus, rows);
+                graph.multiply_by_vector(rows, self.decay_rates);
+            }
+            Some(bound) => {
+                graph.multiply_by_vector(rows, self.decay_rates);
+                graph.unary(Unary::Sigmoid(bound), rows);
+            }
+        }
+        graph.unary(Unary::Exp, rows);
     }
 }
 
 impl Layer for DeltaAttention {
-    fn forward(&self, pass: &mut Pass, step: Step) -> Result<()> {
-        let (backend, tokens) = (pass.devices.backend(step.device), step.input.count);
-        let (inputs, joined) =
-            (self.inputs.map(|input| input.of(tokens)), self.recurrence.inputs[0].take(tokens));
-        backend.project(step.input, &inputs);
-        for (index, part) in inputs[..3].iter().map(|input| input.output).enumerate() {
-            backend.binary(
-                Binary::Copy,
-                part.whole(),
-                joined.columns(index * part.width..(index + 1) * part.width),
-            );
+    fn record(&self, graph: &mut Graph, step: Step) {
+        let tokens = step.input.count;
+        let outputs = step.output.count;
+        let [query, key, value] = self.qkv.map(|projection| projection.take(tokens));
+        graph.project(step.input, &[query, key, value, self.beta.take(tokens)]);
+        let joined = self.recurrence.inputs.take(tokens);
+        for (index, part) in [query.output, key.output, value.output].into_iter().enumerate() {
+            graph.copy(part.whole(), joined.columns(index * part.width..(index + 1) * part.width));
         }
-        backend.project(step.input, &self.waists.map(|waist| waist.of(tokens)));
-        for (waist, widened) in self.waists.iter().zip(self.widened) {
-            backend.project(waist.rows.take(tokens), &[widened.of(tokens)]);
-        }
-        self.decaying.iter().for_each(|&map| backend.map(map, self.widened[0].rows.take(tokens)));
-        self.recurrence.forward(backend, step, pass.runs);
-        let [mixed, gates] = [self.recurrence.mixed, self.widened[1].rows]
-            .map(|rows| rows.slice(tokens - step.output.count..tokens));
-        backend.rms_norm(mixed, self.norm, mixed);
-        backend.binary(Binary::Sigmoid, gates.whole(), mixed.whole());
-        backend.project(mixed, &[self.output.onto(step.output)]);
-        Ok(())
+
+        let decay_down = self.decay_down.take(tokens);
+        let gate_down = self.gate_down.take(tokens);
+        let decay_up = self.decay_up.take(tokens);
+        let gate_up = self.gate_up.take(tokens);
+        graph.project(step.input, &[decay_down, gate_down]);
+        graph.project(decay_down.output, &[decay_up]);
+        graph.project(gate_down.output, &[gate_up]);
+        self.record_decays(graph, decay_up.output);
+
+        let context = self.recurrence.record(graph, step.caches, tokens).last(outputs);
+        graph.rms_norm(context, self.norm, context);
+        graph.binary(Binary::Sigmoid, gate_up.output.last(outputs).whole(), context.whole());
+        graph.project(context, &[Projection { output: step.output, ..self.output }]);
     }
 
-    fn replay(&self, backend: &mut dyn Backend, caches: &Caches, sequence: usize, positions: Range<usize>) {
-        self.recurrence.replay(backend, caches, sequence, positions);
+    fn roll_back(&self, caches: &Caches) -> Option<Op> {
+        Some(self.recurrence.roll_back(caches))
     }
 }

@@ -1,75 +1,75 @@
-//! The gated delta net: a mixer whose memory of a sequence has a fixed size, and decays by head.
+//! The gated delta net: linear attention whose state has a fixed size, and decays by head.
 
-use std::ops::Range;
-
-use super::{Layer, Linear, Pass, Projector, Recurrence, Step};
-use crate::backend::{Backend, Binary, DeltaShape, Norm};
+use super::{Graph, Layer, Recurrence, Step};
+use crate::backend::{Binary, Buffer, DeltaShape, Emit, Norm, Op, Projection};
 use crate::error::Result;
 use crate::model::{Caches, Loader};
 
 pub struct GatedDeltaNet {
-    /// Queries, keys and values together; steps; strengths; the output's gates.
-    inputs: [Projector; 4],
+    qkv: Projection,
+    alpha: Projection,
+    beta: Projection,
+    gate: Projection,
     recurrence: Recurrence,
     norm: Norm,
+    /// How the gates act on the output.
     gating: Binary,
-    output: Linear,
+    output: Projection,
 }
 
 impl GatedDeltaNet {
     pub fn read_shape(loader: &Loader) -> Result<DeltaShape> {
         let size = |name: &str| loader.keys.size(&format!("ssm.{name}"), None);
-        let (key_heads, value_heads, inner) =
-            (size("group_count")?, size("time_step_rank")?, size("inner_size")?);
-        let (key_width, taps) = (size("state_size")?, Recurrence::read_taps(loader)?);
+        let key_heads = size("group_count")?;
+        let value_heads = size("time_step_rank")?;
+        let inner = size("inner_size")?;
+        let key_width = size("state_size")?;
+        let taps = Recurrence::read_taps(loader)?;
         if inner % value_heads != 0 || value_heads % key_heads != 0 {
-            return loader.keys.refuse(
-                "ssm.time_step_rank",
-                "must divide ssm.inner_size, and be a multiple of ssm.group_count",
-            );
+            let why = "must divide ssm.inner_size, and be a multiple of ssm.group_count";
+            return loader.keys.refuse("ssm.time_step_rank", why);
         }
         Ok(DeltaShape { key_heads, value_heads, key_width, value_width: inner / value_heads, taps })
     }
 
-    /// `gating` is how the gates act on the output.
     pub fn load(loader: &mut Loader, block: usize, shape: DeltaShape, gating: Binary) -> Result<Self> {
         let name = |part: &str| format!("blk.{block}.{part}");
-        let (width, heads, inner) = (loader.width, shape.value_heads, shape.value_heads * shape.value_width);
-        let taps = loader.floats(&name("ssm_conv1d.weight"), &[shape.taps, shape.channels()])?;
-        let mut recurrence = Recurrence::new(loader, shape, &taps, heads)?;
-        // The converter has already made the rates negative.
-        recurrence.step_weights =
-            Some([loader.vector(&name("ssm_a"), &[heads])?, loader.vector(&name("ssm_dt.bias"), &[heads])?]);
-        let [joined, steps, strengths] = recurrence.inputs;
+        let width = loader.width;
+        let heads = shape.value_heads;
+        let inner = heads * shape.value_width;
+        let conv_weights = loader.floats(&name("ssm_conv1d.weight"), &[shape.taps, shape.channels()])?;
+        let mut recurrence = Recurrence::new(loader, shape, &conv_weights, heads)?;
+        // The converter has already turned `A_log` into `-exp(A_log)`.
+        let a = loader.vector(&name("ssm_a"), &[heads])?;
+        let dt_bias = loader.vector(&name("ssm_dt.bias"), &[heads])?;
+        recurrence.decay_weights = Some([a, dt_bias]);
         Ok(Self {
-            inputs: [
-                loader.projector_onto(&name("attn_qkv"), width, joined)?,
-                loader.projector_onto(&name("ssm_alpha"), width, steps)?,
-                loader.projector_onto(&name("ssm_beta"), width, strengths)?,
-                loader.projector(&name("attn_gate"), width, inner, "ungated")?,
-            ],
+            qkv: loader.projection_onto(&name("attn_qkv"), width, recurrence.inputs)?,
+            alpha: loader.projection_onto(&name("ssm_alpha"), width, recurrence.alphas)?,
+            beta: loader.projection_onto(&name("ssm_beta"), width, recurrence.betas)?,
+            gate: loader.projection(&name("attn_gate"), width, inner, Buffer::Gate)?,
             recurrence,
             norm: loader.norm(&name("ssm_norm"), shape.value_width)?,
             gating,
-            output: loader.linear(&name("ssm_out"), inner, width, loader.batch)?,
+            output: loader.output_projection(&name("ssm_out"), inner)?,
         })
     }
 }
 
 impl Layer for GatedDeltaNet {
-    fn forward(&self, pass: &mut Pass, step: Step) -> Result<()> {
-        let (backend, tokens) = (pass.devices.backend(step.device), step.input.count);
-        backend.project(step.input, &self.inputs.map(|projector| projector.of(tokens)));
-        self.recurrence.forward(backend, step, pass.runs);
-        let [mixed, gates] = [self.recurrence.mixed, self.inputs[3].rows]
-            .map(|rows| rows.slice(tokens - step.output.count..tokens));
-        backend.rms_norm(mixed, self.norm, mixed);
-        backend.binary(self.gating, gates.whole(), mixed.whole());
-        backend.project(mixed, &[self.output.onto(step.output)]);
-        Ok(())
+    fn record(&self, graph: &mut Graph, step: Step) {
+        let tokens = step.input.count;
+        let outputs = step.output.count;
+        let projections = [self.qkv, self.alpha, self.beta, self.gate];
+        graph.project(step.input, &projections.map(|projection| projection.take(tokens)));
+        let context = self.recurrence.record(graph, step.caches, tokens).last(outputs);
+        let gates = self.gate.output.take(tokens).last(outputs);
+        graph.rms_norm(context, self.norm, context);
+        graph.binary(self.gating, gates.whole(), context.whole());
+        graph.project(context, &[Projection { output: step.output, ..self.output }]);
     }
 
-    fn replay(&self, backend: &mut dyn Backend, caches: &Caches, sequence: usize, positions: Range<usize>) {
-        self.recurrence.replay(backend, caches, sequence, positions);
+    fn roll_back(&self, caches: &Caches) -> Option<Op> {
+        Some(self.recurrence.roll_back(caches))
     }
 }

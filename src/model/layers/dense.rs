@@ -1,45 +1,40 @@
 //! A gated feed-forward network that every token goes through.
 
-use super::{Layer, Pass, Step};
-use crate::backend::{Activation, Backend, Gated, Matrix, Need, Rows};
+use super::{Graph, Layer, Step};
+use crate::backend::{Activation, Emit, Gated, Matrix, Need};
 use crate::error::Result;
 use crate::model::Loader;
 
 pub struct DenseFfn {
-    matrices: Gated<Matrix>,
-    activation: Activation,
+    pub(super) matrices: Gated<Matrix>,
+    pub(super) activation: Activation,
 }
 
 impl DenseFfn {
-    /// Loads `blk.N.ffn_gate` and its fellows, with `suffix` after each name. Gate and up may be fused.
+    /// Loads `blk.N.ffn_gate`, `ffn_up` and `ffn_down`, with `suffix` after each name. Gate and up may be fused.
     pub fn load(loader: &mut Loader, block: usize, suffix: &str, activation: Activation) -> Result<Self> {
+        let name = |part: &str| format!("blk.{block}.ffn_{part}{suffix}");
         let width = loader.width;
-        let [gate, up, fused, down] =
-            ["gate", "up", "gate_up", "down"].map(|part| format!("blk.{block}.ffn_{part}{suffix}"));
-        let (gate, up) = if loader.has(&format!("{fused}.weight")) {
+        let fused = name("gate_up");
+        let [gate, up] = if loader.has(&format!("{fused}.weight")) {
             let inner = loader.rows_of(&fused, width)?.div_ceil(2);
-            (
-                loader.matrix(&fused, width, 2 * inner, 0..inner)?,
-                loader.matrix(&fused, width, 2 * inner, inner..2 * inner)?,
-            )
+            [0..inner, inner..2 * inner].map(|part| loader.matrix(&fused, width, 2 * inner, part))
         } else {
-            let inner = loader.rows_of(&gate, width)?;
-            (loader.matrix(&gate, width, inner, 0..inner)?, loader.matrix(&up, width, inner, 0..inner)?)
+            let inner = loader.rows_of(&name("gate"), width)?;
+            ["gate", "up"].map(|part| loader.matrix(&name(part), width, inner, 0..inner))
         };
-        let matrices = Gated { gate, up, down: loader.matrix(&down, gate.shape.rows, width, 0..width)? };
-        let tokens = loader.batch;
-        loader.backend().reserve(Need::FeedForward { matrices: matrices.map(|matrix| matrix.shape), tokens });
+        let gate = gate?;
+        let up = up?;
+        let down = loader.matrix(&name("down"), gate.shape.rows, width, 0..width)?;
+        let matrices = Gated { gate, up, down };
+        let need = Need::FeedForward { matrices: matrices.map(|matrix| matrix.shape), tokens: loader.batch };
+        loader.backend().reserve(need);
         Ok(Self { matrices, activation })
-    }
-
-    pub fn apply(&self, backend: &mut dyn Backend, input: Rows, output: Rows) {
-        backend.feed_forward(input, self.matrices, self.activation, output);
     }
 }
 
 impl Layer for DenseFfn {
-    fn forward(&self, pass: &mut Pass, step: Step) -> Result<()> {
-        self.apply(pass.devices.backend(step.device), step.input, step.output);
-        Ok(())
+    fn record(&self, graph: &mut Graph, step: Step) {
+        graph.feed_forward(step.input, self.matrices, self.activation, step.output);
     }
 }

@@ -1,13 +1,13 @@
 //! The token embedding. It is read from the file a row at a time, so it takes no room however large it is.
 
-use crate::backend::{Backend, Rows};
+use crate::backend::{Device, Devices, HostAccess, Rows};
 use crate::error::Result;
 use crate::gguf::{Extent, Tensor};
 use crate::model::Loader;
 use crate::storage::Files;
 use preheat_quant::TensorType;
 
-/// Values in one read: whole blocks of any type, and a whole row of all but the widest models.
+/// The values in one read. They are whole blocks of any type, and a whole row of all but the widest models.
 const CHUNK: usize = 4096;
 
 pub struct Embedding {
@@ -26,34 +26,44 @@ impl Embedding {
         Ok(Self { kind, extent, width, vocabulary, scale: 1.0 })
     }
 
-    /// Fills the first rows of `output`. The tokens must be in the vocabulary.
+    /// Fills `output` on `device` with a row for each token. The tokens must be in the vocabulary.
     pub fn look_up(
         &self,
-        backend: &mut dyn Backend,
+        devices: &mut Devices,
         files: &Files,
         tokens: &[u32],
         output: Rows,
+        device: Device,
     ) -> Result<()> {
-        let row_bytes = self.kind.bytes_for(self.width) as u64;
-        let row_of = |token: u32| self.extent.part(u64::from(token) * row_bytes, row_bytes);
         if tokens.len() > 1 {
             // Rows that are not cached then arrive together, and not one seek after another.
-            tokens.iter().for_each(|&token| files.read_ahead(row_of(token)));
+            for &token in tokens {
+                files.read_ahead(self.row_of(token));
+            }
         }
-        let mut buffer = [0; CHUNK * size_of::<f32>()];
-        backend.write(output.take(tokens.len()), &mut |rows| {
+        devices.cpu.write(output, |rows| {
             for (&token, row) in tokens.iter().zip(rows.chunks_exact_mut(self.width)) {
-                for (index, values) in row.chunks_mut(CHUNK).enumerate() {
-                    let bytes = &mut buffer[..self.kind.bytes_for(values.len())];
-                    files.gguf.read(
-                        row_of(token).part(self.kind.bytes_for(index * CHUNK) as u64, bytes.len() as u64),
-                        bytes,
-                    )?;
-                    self.kind.dequantize(bytes, values);
-                    values.iter_mut().for_each(|value| *value *= self.scale);
-                }
+                self.read_row(files, token, row)?;
             }
             Ok(())
-        })
+        })?;
+        devices.copy(output.region(), Device::Cpu, device)
+    }
+
+    fn row_of(&self, token: u32) -> Extent {
+        let row_bytes = self.kind.bytes_for(self.width) as u64;
+        self.extent.part(u64::from(token) * row_bytes, row_bytes)
+    }
+
+    fn read_row(&self, files: &Files, token: u32, row: &mut [f32]) -> Result<()> {
+        let mut buffer = [0; CHUNK * size_of::<f32>()];
+        for (index, values) in row.chunks_mut(CHUNK).enumerate() {
+            let start = self.kind.bytes_for(index * CHUNK);
+            let bytes = &mut buffer[..self.kind.bytes_for(values.len())];
+            files.gguf.read(self.row_of(token).part(start as u64, bytes.len() as u64), bytes)?;
+            self.kind.dequantize(bytes, values);
+            values.iter_mut().for_each(|value| *value *= self.scale);
+        }
+        Ok(())
     }
 }

@@ -1,211 +1,250 @@
-//! Multi-head latent attention. The cache holds one compressed *latent* for each position, with one turned key after
-//! it. The matrices that would expand the latent are absorbed: into each head's query, and into its output.
+//! Multi-head latent attention (MLA).
+//!
+//! The KV cache holds one compressed *latent* for each position, followed by one RoPE key that all heads share. The
+//! matrices that would expand the latent into keys and values are absorbed into each head's query and output. As in
+//! DeepSeek's code, the part of a query or key that RoPE leaves alone is called *nope*.
 
-use super::{Layer, Linear, Lookback, Pass, Projector, Reach, Step, Turning};
-use crate::backend::{AttentionShape, Binary, Matrix, MatrixShape, Need, Norm, Rows, Turn};
-use crate::error::Result;
-use crate::model::Loader;
+use std::ops::Range;
+
 use preheat_quant::{TensorType, quantize_q8_0};
 
-/// Absorbed queries are several times as wide as plain ones, so only so many tokens' are made at once.
-const PIECE_TOKENS: usize = 128;
+use super::{AttentionCore, AttentionRows, AttentionSpan, Graph, Layer, Rope, Step};
+use crate::backend::{
+    AttentionShape, Buffer, Emit, Matrix, MatrixShape, Need, Norm, Projection, RopeHeads, Rows,
+};
+use crate::error::Result;
+use crate::model::{Caches, Loader};
+
+/// Absorbed queries are several times as wide as plain ones, so they are made for only so many tokens at once.
+const CHUNK_TOKENS: usize = 128;
 
 #[derive(Clone, Copy)]
 pub struct LatentConfig {
-    pub turning: Turning,
-    /// Of the key after the latent, which all heads share.
-    pub shared_width: usize,
+    pub rope: Rope,
+    /// The width of the shared key that follows the latent.
+    pub rope_width: usize,
     /// What the scores are multiplied by, beside the usual scale.
-    pub sharpening: f32,
+    pub score_factor: f32,
 }
 
 impl LatentConfig {
-    /// For models that have no rotary embedding, whatever their metadata says of one.
-    pub fn unturned(loader: &mut Loader) -> Result<Self> {
-        let shared_width = loader.keys.required::<u32>("rope.dimension_count")? as usize;
+    /// For models that apply no RoPE, whatever their metadata says of it.
+    pub fn without_rope(loader: &mut Loader) -> Result<Self> {
+        let rope_width = loader.keys.required::<u32>("rope.dimension_count")? as usize;
         loader.keys.optional::<f32>("rope.freq_base")?;
-        Ok(Self { turning: Turning::none(loader), shared_width, sharpening: 1.0 })
+        Ok(Self { rope: Rope::none(loader), rope_width, score_factor: 1.0 })
     }
 }
 
 pub struct LatentAttention {
-    turning: Turning,
+    rope: Rope,
     shape: AttentionShape,
-    lookback: Lookback,
-    /// Makes the queries, or their own latent, which then goes through the norm and the second projector.
-    first_queries: Projector,
-    expansion: Option<(Norm, Projector)>,
-    keys: Projector,
+    core: AttentionCore,
+    /// It makes the queries, or their low-rank form if there is a `query_up`.
+    query: Projection,
+    query_up: Option<(Norm, Projection)>,
+    /// It makes the latent and the shared key.
+    key: Projection,
     latent_norm: Norm,
-    /// For each head: from the part of a query that does not turn to a latent, and from a latent to a value.
-    absorbed: [Matrix; 2],
-    /// For a piece: those parts, the queries as the cache needs them, and the mixed latents.
-    unturned: Rows,
-    queries: Rows,
-    latents: Rows,
-    mixed: Rows,
-    output: Linear,
+    /// For each head: from the nope part of a query to a latent, and from a latent to a value.
+    into_latent: Matrix,
+    from_latent: Matrix,
+    /// For one chunk: the nope parts, the absorbed queries, and the attention's outputs as latents.
+    nope_queries: Rows,
+    absorbed_queries: Rows,
+    latent_context: Rows,
+    context: Rows,
+    output: Projection,
 }
 
 impl LatentAttention {
-    pub fn load(loader: &mut Loader, block: usize, config: LatentConfig, reach: Reach) -> Result<Self> {
-        let LatentConfig { turning, shared_width: turned, sharpening } = config;
-        let (keys, width, tokens) = (&loader.keys, loader.width, loader.batch);
+    pub fn load(
+        loader: &mut Loader,
+        block: usize,
+        config: LatentConfig,
+        span: AttentionSpan,
+    ) -> Result<Self> {
         let name = |part: &str| format!("blk.{block}.attn_{part}");
-        let (heads, latent) =
-            (keys.size("attention.head_count", None)?, keys.size("attention.kv_lora_rank", None)?);
+        let keys = &loader.keys;
+        let heads = keys.size("attention.head_count", None)?;
+        let latent_width = keys.size("attention.kv_lora_rank", None)?;
         // Files with the absorbed matrices give the cache's sizes under the usual keys, and older ones a head's.
         keys.size_in(block, "attention.head_count_kv", Some(1))?;
         let head_width =
             |kind: &str| keys.size(&format!("attention.{kind}_mla"), Some(loader.head_width(kind)?));
-        let (key_width, value_width) = (head_width("key_length")?, head_width("value_length")?);
-        let Some(unturned @ 1..) = key_width.checked_sub(turned) else {
-            return keys.refuse("rope.dimension_count", "leaves no part of a key unturned");
+        let key_width = head_width("key_length")?;
+        let value_width = head_width("value_length")?;
+        let Some(nope_width @ 1..) = key_width.checked_sub(config.rope_width) else {
+            return keys.refuse("rope.dimension_count", "leaves no part of a key without RoPE");
+        };
+        let query_rank = match keys.optional::<usize>("attention.q_lora_rank")? {
+            None | Some(0) => None,
+            Some(_) => Some(keys.size("attention.q_lora_rank", None)?),
         };
 
-        let (first_queries, expansion) = match keys.optional::<usize>("attention.q_lora_rank")? {
-            None | Some(0) => (loader.projector(&name("q"), width, heads * key_width, "q")?, None),
-            Some(_) => {
-                let rank = keys.size("attention.q_lora_rank", None)?;
-                let second = loader.projector(&name("q_b"), rank, heads * key_width, "q")?;
-                (
-                    loader.projector(&name("q_a"), width, rank, "v")?,
-                    Some((loader.norm(&name("q_a_norm"), rank)?, second)),
-                )
+        let width = loader.width;
+        let mut query_up = None;
+        let query = match query_rank {
+            None => loader.projection(&name("q"), width, heads * key_width, Buffer::Query)?,
+            Some(rank) => {
+                let up = loader.projection(&name("q_b"), rank, heads * key_width, Buffer::Query)?;
+                query_up = Some((loader.norm(&name("q_a_norm"), rank)?, up));
+                loader.projection(&name("q_a"), width, rank, Buffer::Value)?
             }
         };
-        let absorbed = match loader.has(&name("kv_b.weight")) && !loader.has(&name("k_b.weight")) {
-            true => split_expansion(loader, &name("kv_b.weight"), heads, latent, [unturned, value_width])?,
-            false => [
-                loader.matrices(&name("k_b"), [unturned, latent, heads])?,
-                loader.matrices(&name("v_b"), [latent, value_width, heads])?,
-            ],
+        let is_older_file = loader.has(&name("kv_b.weight")) && !loader.has(&name("k_b.weight"));
+        let [into_latent, from_latent] = if is_older_file {
+            split_kv_b(loader, &name("kv_b.weight"), heads, latent_width, nope_width, value_width)?
+        } else {
+            [
+                loader.head_matrices(&name("k_b"), [nope_width, latent_width, heads])?,
+                loader.head_matrices(&name("v_b"), [latent_width, value_width, heads])?,
+            ]
         };
-        let shape = AttentionShape::of_one_key(heads, latent + turned, latent);
-        let (piece, device) = (PIECE_TOKENS.min(tokens), [loader.device()]);
-        let rank = expansion.map(|_| first_queries.rows.width);
-        let mut lookback = Lookback::load(loader, block, (shape, piece), reach, rank)?;
-        lookback.scale = sharpening / (key_width as f32).sqrt();
-        for matrix in absorbed {
-            loader.backend().reserve(Need::Projection { matrix: matrix.shape, tokens: piece * heads });
+
+        let shape = AttentionShape::multi_query(heads, latent_width + config.rope_width, latent_width);
+        let chunk = CHUNK_TOKENS.min(loader.batch);
+        let mut core = AttentionCore::load(loader, block, shape, chunk, span, query_rank)?;
+        core.scale = config.score_factor / (key_width as f32).sqrt();
+        for matrix in [into_latent, from_latent] {
+            loader.backend().reserve(Need::Projection { matrix: matrix.shape, tokens: chunk * heads });
         }
         Ok(Self {
-            turning,
+            rope: config.rope,
             shape,
-            lookback,
-            first_queries,
-            expansion,
-            keys: loader.projector(&name("kv_a_mqa"), width, shape.key_width, "k")?,
-            latent_norm: loader.norm(&name("kv_a_norm"), latent)?,
-            absorbed,
-            unturned: loader.devices.scratch(&device, "unturned", piece, heads * unturned),
-            queries: loader.devices.scratch(&device, "absorbed", piece, heads * shape.key_width),
-            latents: loader.devices.scratch(&device, "latents", piece, heads * latent),
-            mixed: loader.scratch("mixed", heads * value_width),
-            output: loader.linear(&name("output"), heads * value_width, width, tokens)?,
+            core,
+            query,
+            query_up,
+            key: loader.projection(&name("kv_a_mqa"), width, shape.key_width, Buffer::Key)?,
+            latent_norm: loader.norm(&name("kv_a_norm"), latent_width)?,
+            into_latent,
+            from_latent,
+            nope_queries: loader.scratch_rows(Buffer::QueryNope, chunk, heads * nope_width),
+            absorbed_queries: loader.scratch_rows(Buffer::AbsorbedQuery, chunk, heads * shape.key_width),
+            latent_context: loader.scratch_rows(Buffer::LatentContext, chunk, heads * latent_width),
+            context: loader.scratch(Buffer::Context, heads * value_width),
+            output: loader.output_projection(&name("output"), heads * value_width)?,
         })
     }
-}
 
-/// Makes the absorbed matrices from the one of older files, which has each head's rows of keys and then of values.
-/// Those of the keys have to be transposed, and so are rounded again: to Q8_0 if they were quantized.
-fn split_expansion(
-    loader: &mut Loader,
-    name: &str,
-    heads: usize,
-    latent: usize,
-    [unturned, value_width]: [usize; 2],
-) -> Result<[Matrix; 2]> {
-    let tensor = loader.tensor(name, &[Some(latent), Some(heads * (unturned + value_width))])?;
-    let kind = match tensor.kind {
-        TensorType::F32 => TensorType::F32,
-        kind if kind.is_quantized() && unturned.is_multiple_of(TensorType::Q8_0.block().0) => {
-            TensorType::Q8_0
+    /// Attends for a chunk of the batch's `tokens`. The rows of `all` are those of the whole batch.
+    fn record_chunk(&self, graph: &mut Graph, caches: &Caches, all: &AttentionRows, tokens: Range<usize>) {
+        let AttentionShape { heads, key_width, value_width: latent_width, .. } = self.shape;
+        let first_output = all.keys.count - all.output.count;
+        let outputs = tokens.start.saturating_sub(first_output)..tokens.end.saturating_sub(first_output);
+        let absorbed = self.absorbed_queries.take(outputs.len());
+        let latent_context = self.latent_context.take(outputs.len());
+
+        if !outputs.is_empty() {
+            let plain = all.queries.slice(outputs.clone()).split(all.queries.width / heads);
+            let nope = self.nope_queries.take(outputs.len()).split(self.into_latent.shape.width);
+            let absorbed = absorbed.split(key_width);
+            graph.copy(plain.columns(0..nope.width), nope.whole());
+            graph.copy(plain.columns(nope.width..plain.width), absorbed.columns(latent_width..key_width));
+            graph.project_heads(nope, self.into_latent, heads, absorbed);
         }
-        _ => TensorType::F16,
-    };
-    let shapes = [
-        MatrixShape { kind, width: unturned, rows: heads * latent },
-        MatrixShape { kind: tensor.kind, width: latent, rows: heads * value_width },
-    ];
-    let (row_bytes, mut made) = (tensor.kind.bytes_for(latent), [Vec::new(), Vec::new()]);
-    if !loader.ledger.is_dry() {
-        made = shapes.map(|shape| Vec::with_capacity(shape.bytes() as usize));
-        let (mut bytes, mut rows) =
-            (vec![0; (unturned + value_width) * row_bytes], vec![0.0; unturned * latent]);
-        for head in 0..heads {
-            loader
-                .files
-                .gguf
-                .read(tensor.extent.part((head * bytes.len()) as u64, bytes.len() as u64), &mut bytes)?;
-            let (keys, values) = bytes.split_at(unturned * row_bytes);
-            tensor.kind.dequantize(keys, &mut rows);
-            let columns: Vec<_> =
-                (0..latent).flat_map(|column| rows[column..].iter().step_by(latent).copied()).collect();
-            match kind {
-                TensorType::F32 => made[0].extend(bytemuck::cast_slice(&columns)),
-                TensorType::F16 => {
-                    made[0].extend(columns.iter().flat_map(|&value| half::f16::from_f32(value).to_le_bytes()))
-                }
-                _ => quantize_q8_0(&columns, &mut made[0]),
-            }
-            made[1].extend(values);
+        let keys = all.keys.slice(tokens.clone());
+        let rows = AttentionRows {
+            first_token: tokens.start,
+            keys,
+            values: keys,
+            queries: absorbed,
+            selected: all.selected.map(|selected| selected.slice(outputs.clone())),
+            output: latent_context,
+        };
+        self.core.attend(graph, caches, rows);
+        if !outputs.is_empty() {
+            let context = all.output.slice(outputs).split(all.output.width / heads);
+            graph.project_heads(latent_context.split(latent_width), self.from_latent, heads, context);
         }
     }
-    let [keys, values] = made;
-    Ok([(shapes[0], keys), (shapes[1], values)].map(|(shape, bytes)| loader.made_matrix(name, shape, bytes)))
 }
 
 impl Layer for LatentAttention {
-    fn forward(&self, pass: &mut Pass, step: Step) -> Result<()> {
-        let (&Self { shape, absorbed: [into_latent, from_latent], .. }, Step { input, output, .. }) =
-            (self, step);
-        let (backend, tokens) = (pass.devices.backend(step.device), input.count);
-        let projections = [self.first_queries.of(tokens), self.keys.of(tokens)];
-        backend.project(input, &projections);
-        let [mut plain, keys] = projections.map(|projection| projection.output);
-        if let Some((norm, second)) = self.expansion {
-            backend.rms_norm(plain, norm, plain);
-            backend.project(plain, &[second.of(tokens)]);
-            plain = second.rows.take(tokens);
+    fn record(&self, graph: &mut Graph, step: Step) {
+        let tokens = step.input.count;
+        let query = self.query.take(tokens);
+        let key = self.key.take(tokens);
+        graph.project(step.input, &[query, key]);
+        let keys = key.output;
+        let mut queries = query.output;
+        let mut indexer_source = step.input;
+        if let Some((norm, up)) = self.query_up {
+            let low_rank = query.output;
+            graph.rms_norm(low_rank, norm, low_rank);
+            graph.project(low_rank, &[up.take(tokens)]);
+            queries = up.output.take(tokens);
+            indexer_source = low_rank;
         }
-        let (heads, latent, unturned) = (shape.heads, shape.value_width, into_latent.shape.width);
-        let head = plain.width / heads;
-        let turns = [
-            Turn { heads: plain.split(head), norm: None, offset: unturned },
-            Turn { heads: keys, norm: Some(self.latent_norm), offset: latent },
-        ];
-        self.turning.apply(backend, turns, plain);
 
-        self.lookback.pick(pass, step, self.expansion.map_or(input, |_| projections[0].output))?;
+        let rows = queries.split(queries.width / self.shape.heads);
+        let query_heads = RopeHeads { rows, norm: None, offset: self.into_latent.shape.width };
+        let key_heads =
+            RopeHeads { rows: keys, norm: Some(self.latent_norm), offset: self.shape.value_width };
+        self.rope.apply(graph, [query_heads, key_heads], queries);
+        let selected = self.core.select(graph, step, indexer_source);
 
-        let (backend, mixed) = (pass.devices.backend(step.device), self.mixed.take(output.count));
-        for piece in step.pieces(pass.runs, PIECE_TOKENS) {
-            let (wanted, outputs) = (piece.wanted.clone(), piece.outputs.clone());
-            let [parts, queries, latents] =
-                [self.unturned, self.queries, self.latents].map(|rows| rows.take(wanted.len()));
-            if queries.count > 0 {
-                let (plain, parts, queries) =
-                    (plain.slice(wanted).split(head), parts.split(unturned), queries.split(shape.key_width));
-                backend.binary(Binary::Copy, plain.columns(0..unturned), parts.whole());
-                backend.binary(
-                    Binary::Copy,
-                    plain.columns(unturned..head),
-                    queries.columns(latent..shape.key_width),
-                );
-                backend.project_heads(parts, into_latent, heads, queries);
-            }
-            self.lookback.attend(backend, step, &piece, [keys, keys, queries, latents]);
-            if queries.count > 0 {
-                backend.project_heads(
-                    latents.split(latent),
-                    from_latent,
-                    heads,
-                    mixed.slice(outputs).split(mixed.width / heads),
-                );
-            }
+        let context = self.context.take(step.output.count);
+        let queries = queries.last(context.count);
+        let all = AttentionRows { first_token: 0, keys, values: keys, queries, selected, output: context };
+        for start in (0..tokens).step_by(CHUNK_TOKENS) {
+            self.record_chunk(graph, step.caches, &all, start..tokens.min(start + CHUNK_TOKENS));
         }
-        backend.project(mixed, &[self.output.onto(output)]);
-        Ok(())
+        graph.project(context, &[Projection { output: step.output, ..self.output }]);
     }
+}
+
+/// Makes the two absorbed matrices from `kv_b`, the one matrix of older files, in which each head has its rows of
+/// keys and then its rows of values.
+///
+/// The keys' rows must be transposed, and so are rounded again: to Q8_0 if they were quantized.
+fn split_kv_b(
+    loader: &mut Loader,
+    name: &str,
+    heads: usize,
+    latent_width: usize,
+    nope_width: usize,
+    value_width: usize,
+) -> Result<[Matrix; 2]> {
+    let tensor = loader.tensor(name, &[Some(latent_width), Some(heads * (nope_width + value_width))])?;
+    let fits_q8_0 = nope_width.is_multiple_of(TensorType::Q8_0.block().0);
+    let key_kind = match tensor.kind {
+        TensorType::F32 => TensorType::F32,
+        kind if kind.is_quantized() && fits_q8_0 => TensorType::Q8_0,
+        _ => TensorType::F16,
+    };
+    let key_shape = MatrixShape { kind: key_kind, width: nope_width, rows: heads * latent_width };
+    let value_shape = MatrixShape { kind: tensor.kind, width: latent_width, rows: heads * value_width };
+    let mut key_bytes = Vec::new();
+    let mut value_bytes = Vec::new();
+    if !loader.ledger.is_dry() {
+        key_bytes.reserve_exact(key_shape.bytes() as usize);
+        value_bytes.reserve_exact(value_shape.bytes() as usize);
+        let row_bytes = tensor.kind.bytes_for(latent_width);
+        let head_bytes = (nope_width + value_width) * row_bytes;
+        let mut stored = vec![0; head_bytes];
+        let mut key_rows = vec![0.0; nope_width * latent_width];
+        for head in 0..heads {
+            let extent = tensor.extent.part((head * head_bytes) as u64, head_bytes as u64);
+            loader.files.gguf.read(extent, &mut stored)?;
+            let (keys, values) = stored.split_at(nope_width * row_bytes);
+            value_bytes.extend(values);
+            tensor.kind.dequantize(keys, &mut key_rows);
+            let column = |index: usize| key_rows[index..].iter().step_by(latent_width).copied();
+            let transposed: Vec<_> = (0..latent_width).flat_map(column).collect();
+            match key_kind {
+                TensorType::F32 => key_bytes.extend(bytemuck::cast_slice(&transposed)),
+                TensorType::F16 => {
+                    key_bytes.extend(
+                        transposed.iter().flat_map(|&value| half::f16::from_f32(value).to_le_bytes()),
+                    );
+                }
+                _ => quantize_q8_0(&transposed, &mut key_bytes),
+            }
+        }
+    }
+    Ok([
+        loader.derived_matrix(name, key_shape, key_bytes),
+        loader.derived_matrix(name, value_shape, value_bytes),
+    ])
 }

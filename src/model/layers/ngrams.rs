@@ -1,226 +1,223 @@
-//! The n-gram layer. Hashes of the last few tokens name rows of a huge table. What those give is let into each
-//! stream as far as it agrees with it, and again through a short convolution.
+//! The n-gram embedding layer, which GGUF calls `ple`.
+//!
+//! Hashes of the last few tokens name rows of a huge table. The rows give a key for each residual stream, and one
+//! value. The value is added to each stream, gated by how well that stream matches its key, and is added again after
+//! a short causal convolution.
 
-use std::cell::RefCell;
-
-use super::streams::StreamNorm;
-use super::{Batch, Layer, Linear, Pass, Piece, Projector, Recent, Step};
-use crate::backend::{Backend, Binary, Device, Map, MatrixShape, Need, Rows, Vector};
-use crate::error::Result;
-use crate::gguf::Tensor;
-use crate::model::Loader;
-use crate::model::memory::Memory;
-use crate::storage::RowReader;
 use preheat_quant::TensorType;
 
+use super::hyper_connections::StreamNorm;
+use super::{Graph, Layer, Step};
+use crate::backend::cpu::Cpu;
+use crate::backend::{
+    Batch, Binary, Buffer, Device, Emit, MatrixShape, Need, Op, Projection, Rows, SequenceOp, Shift, Unary,
+    Vector,
+};
+use crate::error::Result;
+use crate::gguf::Tensor;
+use crate::model::caches::{CacheId, CacheKind};
+use crate::model::{Caches, Loader};
+use crate::storage::{Files, RowReader};
+
 const TABLE: &str = "per_layer_token_embd.weight";
-const MAX_TOKENS: usize = 16;
+const MAX_NGRAM_SIZE: usize = 16;
 
 struct Hashes {
-    /// For the token itself, and for each before it.
+    /// One for the token itself, and one for each token before it in the longest n-gram.
     multipliers: Vec<u64>,
-    /// Each head's first row, and its count of them. The heads of pairs come first, then those of triples.
+    /// Each head's first row in the table, and its number of rows. The heads of bigrams come first, then those of
+    /// trigrams.
     heads: Vec<(u64, u64)>,
-    /// It hides all before it, and stands for what is hidden.
+    /// An n-gram does not reach past this token, which also pads one that is cut short.
     end_token: u32,
 }
 
 impl Hashes {
     fn read(loader: &Loader, table_rows: u64) -> Result<Self> {
         let keys = &loader.keys;
-        let (length, per_length) =
-            (keys.size("ple.ngram_size", None)?, keys.size("ple.heads_per_ngram", None)?);
-        if !(2..=MAX_TOKENS).contains(&length) {
-            return keys.refuse("ple.ngram_size", format_args!("must be from 2 to {MAX_TOKENS}"));
+        let ngram_size = keys.size("ple.ngram_size", None)?;
+        let heads_per_ngram = keys.size("ple.heads_per_ngram", None)?;
+        if !(2..=MAX_NGRAM_SIZE).contains(&ngram_size) {
+            return keys.refuse("ple.ngram_size", format_args!("must be from 2 to {MAX_NGRAM_SIZE}"));
         }
         let list = |key: &str, count: usize| match keys.required::<Vec<usize>>(key)? {
             list if list.len() < count => keys.refuse(key, format_args!("has fewer than {count} entries")),
             list => Ok(list[..count].iter().map(|&entry| entry as u64).collect::<Vec<_>>()),
         };
-        let count = (length - 1) * per_length;
-        let heads: Vec<_> =
-            list("ple.head_offsets", count)?.into_iter().zip(list("ple.head_vocab_sizes", count)?).collect();
+        let head_count = (ngram_size - 1) * heads_per_ngram;
+        let offsets = list("ple.head_offsets", head_count)?;
+        let sizes = list("ple.head_vocab_sizes", head_count)?;
+        let heads: Vec<_> = offsets.into_iter().zip(sizes).collect();
         if heads.iter().any(|&(first, rows)| rows == 0 || first.saturating_add(rows) > table_rows) {
-            return keys.refuse(
-                "ple.head_vocab_sizes",
-                format_args!("must lie within the {table_rows} rows of {TABLE}"),
-            );
+            let why = format_args!("must lie within the {table_rows} rows of {TABLE}");
+            return keys.refuse("ple.head_vocab_sizes", why);
         }
-        Ok(Self {
-            multipliers: list("ple.layer_multipliers", length)?,
-            heads,
-            end_token: keys.required("ple.eos_token_id")?,
-        })
+        let multipliers = list("ple.layer_multipliers", ngram_size)?;
+        Ok(Self { multipliers, heads, end_token: keys.required("ple.eos_token_id")? })
     }
 
-    /// The row of each head for the last of `tokens`.
-    fn rows<'a>(&'a self, tokens: &'a [u32]) -> impl Iterator<Item = u64> + 'a {
-        let (last, before) = tokens.split_last().expect("there is a token");
-        let before = before.iter().rev().copied().take_while(|&token| token != self.end_token);
-        let seen = [*last].into_iter().chain(before).chain(std::iter::repeat(self.end_token));
-        let hashes = seen.zip(&self.multipliers).scan(0, |hash, (token, multiplier)| {
+    fn ngram_size(&self) -> usize {
+        self.multipliers.len()
+    }
+
+    /// The table's row for each head. `earlier` gives the tokens before `token`, the nearest first.
+    fn rows(&self, token: u32, earlier: impl Iterator<Item = u32>) -> impl Iterator<Item = u64> {
+        let earlier = earlier.take_while(|&token| token != self.end_token);
+        let ngram = [token].into_iter().chain(earlier).chain(std::iter::repeat(self.end_token));
+        let hashes = ngram.zip(&self.multipliers).scan(0, |hash, (token, multiplier)| {
             *hash ^= multiplier.wrapping_mul(token.into());
             Some(*hash)
         });
-        let heads = self.heads.chunks(self.heads.len() / (self.multipliers.len() - 1));
-        hashes
-            .skip(1)
-            .zip(heads)
-            .flat_map(|(hash, heads)| heads.iter().map(move |(first, rows)| first + hash % rows))
+        // The first hash is that of the token alone, which has no heads.
+        let heads_by_size = self.heads.chunks(self.heads.len() / (self.ngram_size() - 1));
+        let hashes = hashes.skip(1).zip(heads_by_size);
+        hashes.flat_map(|(hash, heads)| heads.iter().map(move |(first, rows)| first + hash % rows))
     }
 }
 
 pub struct Ngrams {
     hashes: Hashes,
-    table: RefCell<RowReader>,
-    /// On the CPU: the last tokens, and room for those with a run's. Each is the bits of a float.
-    recent_tokens: Recent,
-    tokens: Rows,
+    table: RowReader,
+    /// On the CPU: each sequence's last token ids.
+    token_history: CacheId,
     embedded: Rows,
-    /// A key for each stream, and one value.
-    inputs: [Projector; 2],
-    /// Of the keys, of the streams, and of what is let in.
-    norms: [StreamNorm; 3],
-    /// Adds up a stream's products.
-    agreement: Projector,
-    spare: Rows,
-    /// The oldest first.
-    taps: Vec<Vector>,
-    recent: Recent,
-    joined: Rows,
+    key: Projection,
+    value: Projection,
+    key_norm: StreamNorm,
+    query_norm: StreamNorm,
+    conv_norm: StreamNorm,
+    /// A row of ones, which adds up the products of a stream with its key.
+    dot_product: Projection,
+    normed: Rows,
+    /// The convolution's weights for each tap, the oldest first, and its inputs from earlier batches.
+    conv_weights: Vec<Vector>,
+    conv_history: CacheId,
+    conv_term: Rows,
     convolved: Rows,
 }
 
 impl Ngrams {
     pub fn load(loader: &mut Loader, block: usize, streams: usize) -> Result<Self> {
-        let (width, device, name) =
-            (loader.width, loader.device(), |part: &str| format!("blk.{block}.ple_{part}"));
+        let name = |part: &str| format!("blk.{block}.ple_{part}");
+        let width = loader.width;
+        let tokens = loader.batch;
+        let streams_width = streams * width;
         let row_width = loader.keys.size("embedding_length_per_layer_input", None)?;
         let rows = loader.files.gguf.tensor(TABLE).and_then(|table| table.shape.get(1).copied()).unwrap_or(1);
         let Tensor { kind, extent, .. } = *loader.tensor(TABLE, &[Some(row_width), Some(rows as usize)])?;
-        let (hashes, taps) = (Hashes::read(loader, rows)?, loader.keys.size("ple.conv_kernel", None)?);
-        let (length, wide, embedded) =
-            (hashes.multipliers.len(), streams * width, hashes.heads.len() * row_width);
-        let by_channel = loader.floats(&name("conv1d.weight"), &[taps, wide])?;
-        let span = (taps - 1) * length;
+        let hashes = Hashes::read(loader, rows)?;
+        let embedded_width = hashes.heads.len() * row_width;
+        loader.backend().reserve(Need::Transfer { words: tokens * embedded_width });
+
+        let taps = loader.keys.size("ple.conv_kernel", None)?;
+        let by_channel = loader.floats(&name("conv1d.weight"), &[taps, streams_width])?;
+        let tap_weights = |tap| by_channel.iter().skip(tap).step_by(taps).copied().collect();
+        let conv_weights = (0..taps).map(|tap| loader.vector_of(streams_width, tap_weights(tap))).collect();
 
         let shape = MatrixShape { kind: TensorType::F32, width, rows: 1 };
-        let matrix = loader.made_matrix(&name("key.weight"), shape, 1f32.to_le_bytes().repeat(width));
-        let tokens = loader.batch;
+        let dot_product = Projection {
+            matrix: loader.derived_matrix(&name("key.weight"), shape, 1f32.to_le_bytes().repeat(width)),
+            scale: (width as f32).sqrt().recip(),
+            bias: None,
+            output: loader.scratch(Buffer::Key, streams).split(1),
+        };
         loader.backend().reserve(Need::Projection { matrix: shape, tokens: tokens * streams });
-        loader.backend().reserve(Need::Transfer { floats: tokens * embedded });
-        let mut norm = |part| StreamNorm::load(loader, &name(part), streams);
+
+        let token_ring =
+            CacheKind::History { width: 1, length: loader.history_length(hashes.ngram_size() - 1) };
+        let conv_span = (taps - 1) * hashes.ngram_size();
+        let conv_ring = CacheKind::History { width: streams_width, length: loader.history_length(conv_span) };
         Ok(Self {
-            norms: [norm("norm_key")?, norm("norm_query")?, norm("norm_conv")?],
-            table: RefCell::new(RowReader::new(
-                kind,
-                row_width,
-                extent,
-                tokens * hashes.heads.len(),
-                loader.ledger,
-            )?),
-            recent_tokens: Recent::new(loader, Device::Cpu, Memory::Floats, 1, length - 1),
-            tokens: loader.devices.scratch(&[Device::Cpu], "tokens", length - 1 + tokens, 1),
-            embedded: loader.scratch("ungated", embedded),
-            inputs: [
-                loader.projector(&name("key"), embedded, wide, "q")?,
-                loader.projector(&name("value"), embedded, width, "v")?,
-            ],
-            agreement: Projector {
-                linear: Linear { matrix, bias: None, scale: (width as f32).sqrt().recip() },
-                rows: loader.scratch("k", streams).split(1),
-            },
-            spare: loader.scratch("normed streams", wide),
-            taps: (0..taps)
-                .map(|tap| {
-                    loader.vector_of(wide, by_channel.iter().skip(tap).step_by(taps).copied().collect())
-                })
-                .collect(),
-            recent: Recent::new(loader, device, Memory::Floats, wide, span),
-            joined: loader.devices.scratch(&[device], "joined values", span + tokens, wide),
-            convolved: loader.scratch("convolved", wide),
+            key_norm: StreamNorm::load(loader, &name("norm_key"), streams)?,
+            query_norm: StreamNorm::load(loader, &name("norm_query"), streams)?,
+            conv_norm: StreamNorm::load(loader, &name("norm_conv"), streams)?,
+            table: RowReader::new(kind, row_width, extent, tokens * hashes.heads.len(), loader.ledger)?,
+            token_history: loader.request_cache_on(Device::Cpu, token_ring),
+            embedded: loader.scratch(Buffer::Gate, embedded_width),
+            key: loader.projection(&name("key"), embedded_width, streams_width, Buffer::Query)?,
+            value: loader.projection(&name("value"), embedded_width, width, Buffer::Value)?,
+            dot_product,
+            normed: loader.scratch(Buffer::NormedStreams, streams_width),
+            conv_weights,
+            conv_history: loader.request_cache(conv_ring),
+            conv_term: loader.scratch(Buffer::JoinedValues, streams_width),
+            convolved: loader.scratch(Buffer::Convolved, streams_width),
             hashes,
         })
     }
 
-    /// Fills `convolved` for one run. Its taps lie as far apart as an n-gram is long.
-    fn convolve(&self, backend: &mut dyn Backend, step: Step, Piece { run, rows, .. }: Piece) {
-        let (caches, stride) = (step.batch.caches, self.hashes.multipliers.len());
-        let (own, sums) = (self.spare.slice(rows.clone()), self.convolved.slice(rows));
-        let earlier = run.position.min((self.taps.len() - 1) * stride);
-        self.recent.join(backend, caches, run, own, self.joined.take(earlier + own.count));
-        self.recent.keep(backend, caches, run.sequence, run.position, own);
-        for (back, &tap) in (0..earlier + own.count).step_by(stride).zip(self.taps.iter().rev()) {
-            // The tokens for which this tap lies before the sequence get nothing from it.
-            let skipped = back.saturating_sub(earlier);
-            let source = self.joined.slice(earlier + skipped - back..earlier + own.count - back);
-            let term = if back == 0 { sums } else { own.slice(skipped..own.count) };
-            backend.binary(Binary::Copy, source.whole(), term.whole());
-            backend.map(Map::Weigh(tap), term);
-            if back > 0 {
-                backend.add_scaled(sums.slice(skipped..sums.count), term, 1.0);
+    /// Records the causal convolution of `input`, and returns its output. It is dilated by the size of an n-gram.
+    fn convolve(&self, graph: &mut Graph, caches: &Caches, input: Rows) -> Rows {
+        let history = caches.history(self.conv_history);
+        let sums = self.convolved.take(input.count);
+        let term = self.conv_term.take(input.count);
+        for (age, &weights) in self.conv_weights.iter().rev().enumerate() {
+            if age == 0 {
+                graph.copy(input.whole(), sums.whole());
+                graph.multiply_by_vector(sums, weights);
+            } else {
+                let distance = age * self.hashes.ngram_size();
+                graph.emit(Op::Sequence(SequenceOp::Shift(Shift { input, history, distance, output: term })));
+                graph.multiply_by_vector(term, weights);
+                graph.add_scaled(sums, term, 1.0);
             }
         }
+        graph.emit(Op::Sequence(SequenceOp::AppendHistory { rows: input, history }));
+        sums
     }
 }
 
 impl Layer for Ngrams {
-    fn foresee(&self, pass: &mut Pass, Batch { files, caches, mut tokens }: Batch) -> Result<()> {
-        let (cpu, mut table) = (&mut pass.devices.cpu, self.table.borrow_mut());
-        table.clear(files);
-        for run in pass.runs {
-            let earlier = run.position.min(self.hashes.multipliers.len() - 1);
-            let (joined, own) =
-                (self.tokens.take(earlier + run.tokens), tokens.split_off(..run.tokens).unwrap_or_default());
-            self.recent_tokens.recall(
-                cpu,
-                caches,
-                run.sequence,
-                run.position - earlier,
-                joined.take(earlier),
-            );
-            cpu.set(joined.slice(earlier..joined.count), bytemuck::cast_slice(own))?;
-            self.recent_tokens.keep(
-                cpu,
-                caches,
-                run.sequence,
-                run.position,
-                joined.slice(earlier..joined.count),
-            );
-            let seen: &[u32] = bytemuck::cast_slice(cpu.read(joined)?);
-            (earlier..seen.len())
-                .flat_map(|last| self.hashes.rows(&seen[..=last]))
-                .for_each(|row| table.want(files, row));
+    fn prefetch(&mut self, cpu: &mut Cpu, files: &Files, caches: &Caches, batch: &Batch) {
+        self.table.clear(files);
+        let history = caches.history(self.token_history);
+        for (run, rows) in batch.runs_with_rows() {
+            let ring = cpu.cache_words(history.cache, run.sequence);
+            for (position, &token) in (run.position..).zip(&batch.tokens[rows]) {
+                let earlier = (0..position).rev().map(|earlier| ring[earlier % history.length]);
+                for row in self.hashes.rows(token, earlier) {
+                    self.table.want(files, row);
+                }
+                ring[position % history.length] = token;
+            }
         }
-        Ok(())
     }
 
-    fn forward(&self, pass: &mut Pass, step: Step) -> Result<()> {
-        let (backend, streams, tokens) =
-            (pass.devices.backend(step.device), step.residual, step.residual.count);
-        let (embedded, spare, inputs) =
-            (self.embedded.take(tokens), self.spare.take(tokens), self.inputs.map(|input| input.of(tokens)));
-        backend.write(embedded, &mut |cells| self.table.borrow_mut().read(step.batch.files, cells))?;
-        backend.project(embedded, &inputs);
-        let [keys, value] = inputs.map(|input| input.output);
-        self.norms[0].apply(backend, keys, keys);
-        self.norms[1].apply(backend, streams, spare);
-        backend.binary(Binary::Multiply, keys.whole(), spare.whole());
-        let products = spare.split(value.width);
-        let agreement = self.agreement.of(products.count);
-        backend.project(products, &[agreement]);
-        backend.map(Map::SignedRoot, agreement.output);
+    fn look_up(&mut self, files: &Files, values: &mut [f32]) -> Result<()> {
+        self.table.read(files, values)
+    }
 
-        let admitted = keys;
-        for start in (0..admitted.width).step_by(value.width) {
-            backend.binary(Binary::Copy, value.whole(), admitted.columns(start..start + value.width));
+    fn record(&self, graph: &mut Graph, step: Step) {
+        let streams = step.residual;
+        let tokens = streams.count;
+        let embedded = self.embedded.take(tokens);
+        let key = self.key.take(tokens);
+        let value = self.value.take(tokens);
+        graph.look_up(embedded);
+        graph.project(embedded, &[key, value]);
+
+        // Each stream's gate comes from the dot product of the normalized stream with its key.
+        let width = value.output.width;
+        let normed = self.normed.take(tokens);
+        self.key_norm.apply(graph, key.output, key.output);
+        self.query_norm.apply(graph, streams, normed);
+        graph.binary(Binary::Multiply, key.output.whole(), normed.whole());
+        let products = normed.split(width);
+        let gates = self.dot_product.take(products.count);
+        graph.project(products, &[gates]);
+        graph.unary(Unary::SignedRoot, gates.output);
+
+        // The keys are no longer needed, so their rows take a gated copy of the value for each stream.
+        let gated = key.output;
+        for start in (0..gated.width).step_by(width) {
+            graph.copy(value.output.whole(), gated.columns(start..start + width));
         }
-        backend.binary(Binary::Sigmoid, agreement.output.whole(), admitted.split(value.width).whole());
-        backend.add_scaled(streams, admitted, 1.0);
-        self.norms[2].apply(backend, admitted, spare);
-        step.pieces(pass.runs, usize::MAX).for_each(|piece| self.convolve(backend, step, piece));
-        backend.map(Map::Silu, self.convolved.take(tokens));
-        backend.add_scaled(streams, self.convolved.take(tokens), 1.0);
-        Ok(())
+        graph.binary(Binary::Sigmoid, gates.output.whole(), gated.split(width).whole());
+        graph.add_scaled(streams, gated, 1.0);
+
+        self.conv_norm.apply(graph, gated, normed);
+        let convolved = self.convolve(graph, step.caches, normed);
+        graph.unary(Unary::Silu, convolved);
+        graph.add_scaled(streams, convolved, 1.0);
     }
 }

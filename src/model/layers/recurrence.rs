@@ -1,135 +1,98 @@
-//! What the delta nets have in common: the convolution, the state, and how drafted tokens are taken back.
-//!
-//! A run that is held first backs the state up, and notes its inputs. Taking tokens back restores the state, and runs
-//! those that stay again.
+//! What the two kinds of delta net have in common: the convolution, the recurrent state and its checkpoint.
 
-use std::ops::Range;
-
-use super::{Piece, Step};
-use crate::backend::{Backend, DeltaNet, DeltaShape, Need, Place, Rows, Vector};
+use super::Graph;
+use crate::backend::{Buffer, Checkpoint, DeltaNet, DeltaShape, Emit, Need, Op, Rows, SequenceOp, Vector};
 use crate::error::Result;
-use crate::model::memory::{Memory, MemoryId};
-use crate::model::{Caches, Loader, Run};
+use crate::model::caches::{CacheId, CacheKind};
+use crate::model::{Caches, Loader};
 
+/// [`DeltaNet`] describes the fields that the two share.
 pub struct Recurrence {
     shape: DeltaShape,
-    taps: Vector,
-    pub step_weights: Option<[Vector; 2]>,
+    conv_weights: Vector,
+    pub decay_weights: Option<[Vector; 2]>,
     pub epsilon: f32,
-    /// For the layer to fill: queries, keys and values together; steps; strengths.
-    pub inputs: [Rows; 3],
+    /// The layer fills these three.
+    pub inputs: Rows,
+    pub alphas: Rows,
+    pub betas: Rows,
     convolved: Rows,
-    pub mixed: Rows,
-    state: MemoryId,
-    /// The backup, and the notes of the inputs, one kind after another.
-    undoing: Option<[MemoryId; 2]>,
+    output: Rows,
+    state: CacheId,
+    /// The checkpoint's state and inputs, if the model speculates.
+    checkpoint: Option<[CacheId; 2]>,
 }
 
 impl Recurrence {
     pub fn read_taps(loader: &Loader) -> Result<usize> {
-        match loader.keys.size("ssm.conv_kernel", None)? {
-            taps @ ..=DeltaShape::MAX_TAPS => Ok(taps),
-            _ => loader
-                .keys
-                .refuse("ssm.conv_kernel", format_args!("is above the limit of {}", DeltaShape::MAX_TAPS)),
+        let taps = loader.keys.size("ssm.conv_kernel", None)?;
+        if taps > DeltaShape::MAX_TAPS {
+            let why = format_args!("is above the limit of {}", DeltaShape::MAX_TAPS);
+            return loader.keys.refuse("ssm.conv_kernel", why);
         }
+        Ok(taps)
     }
 
-    /// `by_channel` has each channel's taps together.
+    /// `conv_weights` are as in the file, with each channel's taps together.
     pub fn new(
         loader: &mut Loader,
         shape: DeltaShape,
-        by_channel: &[f32],
-        step_width: usize,
+        conv_weights: &[f32],
+        alpha_width: usize,
     ) -> Result<Self> {
-        let by_tap = (0..shape.taps).flat_map(|tap| by_channel.iter().skip(tap).step_by(shape.taps).copied());
-        let widths = [("q", shape.channels()), ("k", step_width), ("v", shape.value_heads)];
-        let note_floats = (loader.drafting.tokens + 1) * widths.iter().map(|width| width.1).sum::<usize>();
-        let state = loader.remember(Memory::Recurrent(shape));
+        let by_tap =
+            (0..shape.taps).flat_map(|tap| conv_weights.iter().skip(tap).step_by(shape.taps).copied());
+        let state = loader.request_cache(CacheKind::Recurrent(shape));
+        let mut checkpoint = None;
+        if loader.drafting.tokens > 0 {
+            let token_floats = shape.channels() + alpha_width + shape.value_heads;
+            let inputs = CacheKind::InputCheckpoint((loader.drafting.tokens + 1) * token_floats);
+            checkpoint =
+                Some([CacheKind::StateCheckpoint(state), inputs].map(|kind| loader.request_cache(kind)));
+        }
         loader.backend().reserve(Need::DeltaNet(shape));
         Ok(Self {
             shape,
-            taps: loader.vector_of(shape.taps * shape.channels(), by_tap.collect()),
-            step_weights: None,
+            conv_weights: loader.vector_of(shape.taps * shape.channels(), by_tap.collect()),
+            decay_weights: None,
             epsilon: loader.keys.required("attention.layer_norm_rms_epsilon")?,
-            inputs: widths.map(|(name, width)| loader.scratch(name, width)),
-            convolved: loader.scratch("convolved", shape.channels()),
-            mixed: loader.scratch("mixed", shape.value_heads * shape.value_width),
+            inputs: loader.scratch(Buffer::Query, shape.channels()),
+            alphas: loader.scratch(Buffer::Key, alpha_width),
+            betas: loader.scratch(Buffer::Value, shape.value_heads),
+            convolved: loader.scratch(Buffer::Convolved, shape.channels()),
+            output: loader.scratch(Buffer::Context, shape.value_heads * shape.value_width),
             state,
-            undoing: (loader.drafting.tokens > 0).then(|| {
-                [Memory::Backup(state), Memory::Notes(note_floats)].map(|memory| loader.remember(memory))
-            }),
+            checkpoint,
         })
     }
 
-    /// Fills `mixed` for all the step's tokens.
-    pub fn forward(&self, backend: &mut dyn Backend, step: Step, runs: &[Run]) {
-        let caches = step.batch.caches;
-        for Piece { run, rows, .. } in step.pieces(runs, usize::MAX) {
-            if caches.standings[run.sequence].is_held && run.tokens > 1 {
-                self.each_copy(caches, run.sequence, rows.clone(), |live, saved, floats| {
-                    backend.copy(live, saved, floats)
-                });
-            }
-            self.advance(backend, caches, run.sequence, run.position, rows);
-        }
+    /// Advances each sequence's state by its tokens, and returns the outputs of all `tokens` of the batch.
+    pub fn record(&self, graph: &mut Graph, caches: &Caches, tokens: usize) -> Rows {
+        graph.emit(Op::Sequence(SequenceOp::DeltaNet(self.op(caches, tokens))));
+        self.output.take(tokens)
     }
 
-    pub fn replay(
-        &self,
-        backend: &mut dyn Backend,
-        caches: &Caches,
-        sequence: usize,
-        positions: Range<usize>,
-    ) {
-        self.each_copy(caches, sequence, 0..positions.len(), |live, saved, floats| {
-            backend.copy(saved, live, floats)
-        });
-        self.advance(backend, caches, sequence, positions.start, 0..positions.len());
+    pub fn roll_back(&self, caches: &Caches) -> Op {
+        Op::Sequence(SequenceOp::RollBack(self.op(caches, self.inputs.count)))
     }
 
-    /// Visits the state and these rows of the inputs: where each is in use, where it is saved, and its floats.
-    fn each_copy(
-        &self,
-        caches: &Caches,
-        sequence: usize,
-        rows: Range<usize>,
-        mut copy: impl FnMut(Place, Place, usize),
-    ) {
-        let [backup, notes] =
-            self.undoing.expect("only drafted runs are held").map(|memory| caches.get(memory));
-        copy(caches.get(self.state).place(sequence, 0), backup.place(sequence, 0), backup.floats());
-        let (most_tokens, mut start) =
-            (notes.floats() / self.inputs.iter().map(|rows| rows.width).sum::<usize>(), 0);
-        assert!(rows.len() <= most_tokens);
-        for input in self.inputs.map(|input| input.slice(rows.clone())) {
-            copy(Place::Scratch(input), notes.place(sequence, start), input.count * input.width);
-            start += most_tokens * input.width;
-        }
-    }
-
-    fn advance(
-        &self,
-        backend: &mut dyn Backend,
-        caches: &Caches,
-        sequence: usize,
-        position: usize,
-        rows: Range<usize>,
-    ) {
-        let [inputs, steps, strengths] = self.inputs.map(|all| all.slice(rows.clone()));
-        backend.delta_net(&DeltaNet {
+    fn op(&self, caches: &Caches, tokens: usize) -> DeltaNet {
+        let checkpoint = |[state, inputs]: [CacheId; 2]| Checkpoint {
+            state: caches.state(state),
+            inputs: caches.state(inputs),
+        };
+        DeltaNet {
             shape: self.shape,
-            cache: caches.get(self.state).cache,
-            sequence,
-            is_start: position == 0,
-            taps: self.taps,
-            step_weights: self.step_weights,
+            state: caches.state(self.state),
+            checkpoint: self.checkpoint.map(checkpoint),
+            conv_weights: self.conv_weights,
+            decay_weights: self.decay_weights,
             epsilon: self.epsilon,
-            inputs,
-            steps,
-            strengths,
-            convolved: self.convolved.slice(rows.clone()),
-            output: self.mixed.slice(rows),
-        });
+            inputs: self.inputs.take(tokens),
+            alphas: self.alphas.take(tokens),
+            betas: self.betas.take(tokens),
+            convolved: self.convolved.take(tokens),
+            output: self.output.take(tokens),
+        }
     }
 }

@@ -8,13 +8,13 @@ use std::ops::Range;
 
 use keys::{Keys, MAX_SIZE};
 
-use super::layers::Router;
-use super::memory::{Memory, MemoryId, Wish};
+use super::caches::{CacheId, CacheKind, CacheRequest};
 use super::{Drafting, Stage, arch};
-use crate::backend::{Backend, Device, Devices, Need, Rows};
+use crate::backend::{Backend, Buffer, Device, Devices, Need, Rows};
 use crate::error::{Result, fail};
 use crate::gguf::Tensor;
 use crate::ledger::Ledger;
+use crate::moe::MoeLayer;
 use crate::residency::{ExpertTable, RoutedLayer};
 use crate::storage::Files;
 use preheat_quant::TensorType;
@@ -30,17 +30,18 @@ pub struct Loader<'a> {
     pub ledger: &'a mut Ledger,
     /// The most tokens in one pass.
     pub batch: usize,
-    /// Of each routed layer so far.
-    pub routers: Vec<Router>,
-    /// What the layers so far remember.
-    pub(super) wishes: Vec<Wish>,
-    /// Where the picks of the last indexer are.
-    pub(super) picks_device: Option<Device>,
+    /// The routed layers so far.
+    pub(super) moe_layers: Vec<MoeLayer>,
+    /// The caches that the layers so far have asked for.
+    pub(super) cache_requests: Vec<CacheRequest>,
+    /// The device on which the last indexer's top-k selection is.
+    pub(super) selection_device: Option<Device>,
     pub drafting: Drafting,
     first_draft_block: Option<usize>,
     pub keys: Keys<'a>,
-    /// Of the residual stream.
+    /// The width of the residual stream.
     pub width: usize,
+    /// The names of the tensors that have been asked for.
     used: HashSet<&'a str>,
 }
 
@@ -69,9 +70,9 @@ impl<'a> Loader<'a> {
             stages: Vec::new(),
             ledger,
             batch,
-            routers: Vec::new(),
-            wishes: Vec::new(),
-            picks_device: None,
+            moe_layers: Vec::new(),
+            cache_requests: Vec::new(),
+            selection_device: None,
             drafting: Drafting::default(),
             first_draft_block: files.gguf.first_draft_block()?,
             width: keys.size("embedding_length", None)?,
@@ -87,16 +88,22 @@ impl<'a> Loader<'a> {
         self.stages.push(Stage { device, block, is_draft, ..Stage::default() });
     }
 
-    pub(super) fn remember(&mut self, memory: Memory) -> MemoryId {
-        self.remember_on(self.device(), memory)
+    /// Asks for a cache on the present stage's device.
+    pub(super) fn request_cache(&mut self, kind: CacheKind) -> CacheId {
+        self.request_cache_on(self.device(), kind)
     }
 
-    pub(super) fn remember_on(&mut self, device: Device, memory: Memory) -> MemoryId {
-        self.wishes.push(Wish { memory, stage: self.stages.len() - 1, device });
-        MemoryId(self.wishes.len() - 1)
+    pub(super) fn request_cache_on(&mut self, device: Device, kind: CacheKind) -> CacheId {
+        self.cache_requests.push(CacheRequest { kind, stage: self.stages.len() - 1, device });
+        CacheId(self.cache_requests.len() - 1)
     }
 
-    /// Of the present stage.
+    /// The length of a ring that still has `span` earlier positions after any drafted tokens are rolled back.
+    pub(super) fn history_length(&self, span: usize) -> usize {
+        span + self.drafting.tokens + 1
+    }
+
+    /// The device of the present stage.
     pub fn device(&self) -> Device {
         self.stages.last().map_or(Device::Cpu, |stage| stage.device)
     }
@@ -115,10 +122,11 @@ impl<'a> Loader<'a> {
         Ok(0..self.first_draft_block.unwrap_or(count))
     }
 
-    /// Those and the first nextn block, if it is wanted.
+    /// The same blocks and the first MTP block, if that is wanted.
     pub fn blocks_with_draft(&self) -> Result<Range<usize>> {
         let end = self.blocks()?.end;
-        Ok(0..end + usize::from(self.drafting.head && self.has(&format!("blk.{end}.nextn.eh_proj.weight"))))
+        let loads_mtp = self.drafting.head && self.has(&format!("blk.{end}.nextn.eh_proj.weight"));
+        Ok(0..end + usize::from(loads_mtp))
     }
 
     /// `attention.NAME`, which by default is the model's width shared out among its heads.
@@ -147,13 +155,13 @@ impl<'a> Loader<'a> {
         self.files.gguf.tensor(name).is_some()
     }
 
-    /// Lets the tensors whose names start so go unused.
+    /// Lets the tensors whose names start with `prefix` go unused.
     pub fn ignore(&mut self, prefix: &str) {
         let names = self.files.gguf.tensors().iter().map(|tensor| &*tensor.name);
         self.used.extend(names.filter(|name| name.starts_with(prefix)));
     }
 
-    /// A size of `None` in `shape` may be anything.
+    /// A tensor whose shape has been checked. A size of `None` may be anything.
     fn shaped(&mut self, name: &str, shape: &[Option<usize>]) -> Result<&'a Tensor> {
         let Some(tensor) = self.files.gguf.tensor(name) else {
             fail!(Model, "the model lacks the tensor {name}; download or convert it again");
@@ -167,7 +175,8 @@ impl<'a> Loader<'a> {
         if !(0..4).all(fits) {
             let wanted: Vec<_> =
                 shape.iter().map(|size| size.map_or("any".into(), |size| size.to_string())).collect();
-            let (found, wanted) = (&tensor.shape, wanted.join(", "));
+            let found = &tensor.shape;
+            let wanted = wanted.join(", ");
             fail!(
                 Model,
                 "{name} has the shape {found:?}, but the metadata implies [{wanted}]; convert the model again"
@@ -177,7 +186,7 @@ impl<'a> Loader<'a> {
         Ok(tensor)
     }
 
-    /// The same, of a type that can be computed with.
+    /// A tensor of this shape, and of a type that the kernels support.
     pub fn tensor(&mut self, name: &str, shape: &[Option<usize>]) -> Result<&'a Tensor> {
         let tensor = self.shaped(name, shape)?;
         if !tensor.kind.is_supported() {
@@ -190,52 +199,59 @@ impl<'a> Loader<'a> {
         Ok(tensor)
     }
 
-    /// A table of I32. A dry set-up reads none.
+    /// The values of an I32 tensor. When a plan is only priced, none are read.
     pub fn integers(&mut self, name: &str, shape: &[usize; 2]) -> Result<Vec<u32>> {
         let Tensor { kind, extent, .. } = *self.shaped(name, &shape.map(Some))?;
         if kind != TensorType::I32 {
             fail!(Model, "{name} has the type {kind}, but must be I32; convert the model again");
-        } else if self.ledger.is_dry() {
+        }
+        if self.ledger.is_dry() {
             return Ok(Vec::new());
         }
         let mut values = vec![0; shape[0] * shape[1]];
-        self.files.gguf.read(extent, bytemuck::cast_slice_mut(&mut values)).map(|()| values)
+        self.files.gguf.read(extent, bytemuck::cast_slice_mut(&mut values))?;
+        Ok(values)
     }
 
     /// Scratch with a row for each token of a batch, on the present stage's device.
-    pub fn scratch(&mut self, name: &'static str, width: usize) -> Rows {
-        self.devices.scratch(&[self.device()], name, self.batch, width)
+    pub fn scratch<T: Copy>(&mut self, buffer: Buffer, width: usize) -> Rows<T> {
+        self.scratch_rows(buffer, self.batch, width)
     }
 
+    /// Scratch with `count` rows, on the present stage's device.
+    pub fn scratch_rows<T: Copy>(&mut self, buffer: Buffer, count: usize, width: usize) -> Rows<T> {
+        self.devices.scratch(&[self.device()], buffer, count, width)
+    }
+
+    /// The CPU, and each card that has a stage or takes experts.
     pub fn devices_at_work(&self) -> Vec<Device> {
-        let has_work = |device: &Device| {
-            device
-                .card()
-                .is_none_or(|card| self.placement.contains(device) || self.devices.gpus[card].takes_experts())
+        let has_work = |device: &Device| match *device {
+            Device::Cpu => true,
+            Device::Gpu(card) => self.placement.contains(device) || self.devices.gpus[card].takes_experts(),
         };
         self.devices.all().filter(has_work).collect()
     }
 
-    /// Scratch on all of those, with room to pass it between them.
-    pub fn scratch_everywhere(&mut self, name: &'static str, width: usize) -> Rows {
+    /// Scratch with a row for each token on every device at work, with room to copy it between them.
+    pub fn scratch_everywhere(&mut self, buffer: Buffer, width: usize) -> Rows {
         let users = self.devices_at_work();
-        users.iter().for_each(|&device| {
-            self.devices.backend(device).reserve(Need::Transfer { floats: self.batch * width })
-        });
-        self.devices.scratch(&users, name, self.batch, width)
+        for &device in &users {
+            self.devices.backend(device).reserve(Need::Transfer { words: self.batch * width });
+        }
+        self.devices.scratch(&users, buffer, self.batch, width)
     }
 
     /// The experts of `block`, which must be the next routed layer.
     pub fn experts(&mut self, block: usize) -> Result<&'a RoutedLayer> {
         let width = self.width;
-        let Some(layer) = self.table.layers.get(self.routers.len()).filter(|layer| layer.block == block)
+        let Some(layer) = self.table.layers.get(self.moe_layers.len()).filter(|layer| layer.block == block)
         else {
             fail!(
                 Model,
                 "the model lacks the tensor blk.{block}.ffn_down_exps.weight; download or convert it again"
             );
         };
-        self.stage().routed_layer = Some(self.routers.len());
+        self.stage().routed_layer = Some(self.moe_layers.len());
         let (down, others) = layer.tensors.split_last().expect("a layer has tensors");
         for name in others {
             self.tensor(name, &[Some(width), None, None])?;
@@ -247,14 +263,8 @@ impl<'a> Loader<'a> {
     pub fn check_all_used(&self) -> Result<()> {
         let drafts = self.blocks()?.end..self.keys.size("block_count", None)?;
         let is_needed = |tensor: &&Tensor| !tensor.block().is_some_and(|block| drafts.contains(&block));
-        match self
-            .files
-            .gguf
-            .tensors()
-            .iter()
-            .filter(is_needed)
-            .find(|tensor| !self.used.contains(&*tensor.name))
-        {
+        let mut needed = self.files.gguf.tensors().iter().filter(is_needed);
+        match needed.find(|tensor| !self.used.contains(&*tensor.name)) {
             Some(Tensor { name, .. }) => fail!(
                 Model,
                 "the model has the tensor {name:?}, which preheat does not implement for {}; use another model",

@@ -3,10 +3,9 @@
 use std::ops::Range;
 
 use super::Loader;
-use crate::backend::{Backend, Matrix, MatrixShape, Need, Norm, Rows, Vector};
+use crate::backend::{Backend, Buffer, Matrix, MatrixShape, Need, Norm, Projection, Rows, Vector};
 use crate::error::Result;
 use crate::gguf::Tensor;
-use crate::model::layers::{Linear, Projector};
 
 impl Loader<'_> {
     /// The rows of the matrix `name.weight`.
@@ -15,93 +14,90 @@ impl Loader<'_> {
         Ok(tensor.shape.get(1).map_or(1, |&rows| rows as usize))
     }
 
-    /// `name.weight`, and `name.bias` if there is one, for up to `tokens` at a time.
-    pub fn linear(&mut self, name: &str, width: usize, rows: usize, tokens: usize) -> Result<Linear> {
-        self.part_of_linear(name, width, rows, 0..rows, tokens)
-    }
-
-    /// Some of the rows of `name.weight`, which has `rows` in all.
+    /// A `part` of the rows of `name.weight`, which has `rows` in all.
     pub fn matrix(&mut self, name: &str, width: usize, rows: usize, part: Range<usize>) -> Result<Matrix> {
         let name = format!("{name}.weight");
         let Tensor { kind, extent, .. } = *self.tensor(&name, &[Some(width), Some(rows)])?;
-        let (shape, row_bytes) =
-            (MatrixShape { kind, width, rows: part.len() }, kind.bytes_for(width) as u64);
-        let extent = extent.part(part.start as u64 * row_bytes, part.len() as u64 * row_bytes);
+        let shape = MatrixShape { kind, width, rows: part.len() };
+        let row_bytes = kind.bytes_for(width) as u64;
+        let extent = extent.part(part.start as u64 * row_bytes, shape.bytes());
         Ok(self.note_matrix(name, shape).matrix(shape, extent))
     }
 
-    /// Some of the outputs of a linear layer that has `rows` in all.
-    pub fn part_of_linear(
+    /// The linear layer `name.weight`, with `name.bias` if there is one, which fills `rows` columns of `buffer`.
+    pub fn projection(
         &mut self,
         name: &str,
         width: usize,
         rows: usize,
-        part: Range<usize>,
-        tokens: usize,
-    ) -> Result<Linear> {
+        buffer: Buffer,
+    ) -> Result<Projection> {
+        let output = self.scratch(buffer, rows);
+        self.projection_onto(name, width, output)
+    }
+
+    /// The linear layer that makes a layer's output from `width` values.
+    pub fn output_projection(&mut self, name: &str, width: usize) -> Result<Projection> {
+        self.projection(name, width, self.width, Buffer::LayerOutput)
+    }
+
+    /// A linear layer that fills scratch which has already been declared.
+    pub fn projection_onto(&mut self, name: &str, width: usize, output: Rows) -> Result<Projection> {
+        self.part_of_projection(name, width, output.width, 0, output)
+    }
+
+    /// The outputs from `first` on of a linear layer that has `rows` in all.
+    fn part_of_projection(
+        &mut self,
+        name: &str,
+        width: usize,
+        rows: usize,
+        first: usize,
+        output: Rows,
+    ) -> Result<Projection> {
+        let part = first..first + output.width;
         let matrix = self.matrix(name, width, rows, part.clone())?;
-        self.backend().reserve(Need::Projection { matrix: matrix.shape, tokens });
-        let bias = format!("{name}.bias");
-        let bias = self.has(&bias).then(|| self.floats(&bias, &[rows])).transpose()?;
-        let bias = bias.map(|all| self.vector_of(part.len(), all.get(part).unwrap_or_default().to_vec()));
-        Ok(Linear { matrix, bias, scale: 1.0 })
+        self.backend().reserve(Need::Projection { matrix: matrix.shape, tokens: output.count });
+        let bias_name = format!("{name}.bias");
+        let mut bias = None;
+        if self.has(&bias_name) {
+            let all = self.floats(&bias_name, &[rows])?;
+            bias = Some(self.vector_of(part.len(), all.get(part).unwrap_or_default().to_vec()));
+        }
+        Ok(Projection { matrix, scale: 1.0, bias, output })
     }
 
-    /// A linear layer with the scratch that it fills.
-    pub fn projector(
-        &mut self,
-        name: &str,
-        width: usize,
-        rows: usize,
-        scratch: &'static str,
-    ) -> Result<Projector> {
-        let rows = self.scratch(scratch, rows);
-        self.projector_onto(name, width, rows)
-    }
-
-    pub fn projector_onto(&mut self, name: &str, width: usize, rows: Rows) -> Result<Projector> {
-        Ok(Projector { linear: self.linear(name, width, rows.width, self.batch)?, rows })
-    }
-
-    /// A block's queries, keys and values, with so many rows each, from one matrix or from three.
-    pub fn qkv(
-        &mut self,
-        block: usize,
-        sizes: [usize; 3],
-        scratch: [&'static str; 3],
-    ) -> [Result<Projector>; 3] {
-        let (fused, width) = (format!("blk.{block}.attn_qkv"), self.width);
+    /// A block's projections of queries, keys and values, with so many rows each, from one fused matrix or from three.
+    pub fn qkv(&mut self, block: usize, sizes: [usize; 3], buffers: [Buffer; 3]) -> [Result<Projection>; 3] {
+        let fused = format!("blk.{block}.attn_qkv");
+        let is_fused = self.has(&format!("{fused}.weight"));
         [0, 1, 2].map(|index| {
-            if !self.has(&format!("{fused}.weight")) {
+            let output = self.scratch(buffers[index], sizes[index]);
+            if is_fused {
+                let first = sizes[..index].iter().sum();
+                self.part_of_projection(&fused, self.width, sizes.iter().sum(), first, output)
+            } else {
                 let name = format!("blk.{block}.attn_{}", ["q", "k", "v"][index]);
-                return self.projector(&name, width, sizes[index], scratch[index]);
+                self.projection_onto(&name, self.width, output)
             }
-            let start = sizes[..index].iter().sum();
-            let linear = self.part_of_linear(
-                &fused,
-                width,
-                sizes.iter().sum(),
-                start..start + sizes[index],
-                self.batch,
-            )?;
-            Ok(Projector { linear, rows: self.scratch(scratch[index], sizes[index]) })
         })
     }
 
-    /// `name.weight`, which is a matrix for each of some heads, as one.
-    pub fn matrices(&mut self, name: &str, sizes @ [width, rows, heads]: [usize; 3]) -> Result<Matrix> {
+    /// `name.weight`, which has a matrix for each head, as one matrix.
+    pub fn head_matrices(&mut self, name: &str, sizes @ [width, rows, heads]: [usize; 3]) -> Result<Matrix> {
         let name = format!("{name}.weight");
         let Tensor { kind, extent, .. } = *self.tensor(&name, &sizes.map(Some))?;
         let shape = MatrixShape { kind, width, rows: rows * heads };
         Ok(self.note_matrix(name, shape).matrix(shape, extent))
     }
 
-    /// A matrix that was made from the tensor `name`.
-    pub fn made_matrix(&mut self, name: &str, shape: MatrixShape, bytes: Vec<u8>) -> Matrix {
+    /// A matrix that was computed at load. The plan lists it under the tensor `name`.
+    pub fn derived_matrix(&mut self, name: &str, shape: MatrixShape, bytes: Vec<u8>) -> Matrix {
         self.note_matrix(name.into(), shape);
-        self.devices.backend(self.device()).made_matrix(self.ledger, shape, bytes)
+        self.devices.backend(self.device()).derived_matrix(self.ledger, shape, bytes)
     }
 
+    /// Counts a matrix in the present stage, and returns the device that is to hold it.
     fn note_matrix(&mut self, name: String, shape: MatrixShape) -> &mut dyn Backend {
         self.stage().bytes += shape.bytes();
         self.stage().matrices.push(name);
@@ -118,7 +114,7 @@ impl Loader<'_> {
         self.norm(&format!("blk.{block}.{name}"), self.width)
     }
 
-    /// One without weights.
+    /// An RMS norm without weights.
     pub fn plain_norm(&mut self, width: usize) -> Result<Norm> {
         self.norm_with(width, vec![1.0; width])
     }
@@ -126,7 +122,9 @@ impl Loader<'_> {
     /// A layer norm, and its bias.
     pub fn layer_norm(&mut self, name: &str, width: usize) -> Result<(Norm, Vector)> {
         let epsilon = self.keys.optional("attention.layer_norm_epsilon")?.unwrap_or(1e-6);
-        Ok((Norm { epsilon, ..self.norm(name, width)? }, self.vector(&format!("{name}.bias"), &[width])?))
+        let norm = Norm { epsilon, ..self.norm(name, width)? };
+        let bias = self.vector(&format!("{name}.bias"), &[width])?;
+        Ok((norm, bias))
     }
 
     pub fn norm_with(&mut self, width: usize, weights: Vec<f32>) -> Result<Norm> {
@@ -134,7 +132,7 @@ impl Loader<'_> {
         Ok(Norm { weights: self.vector_of(width, weights), epsilon })
     }
 
-    /// A small tensor's values. A dry set-up reads none.
+    /// A small tensor's values. When a plan is only priced, none are read.
     pub fn floats(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
         let Tensor { kind, extent, .. } =
             *self.tensor(name, &shape.iter().copied().map(Some).collect::<Vec<_>>())?;

@@ -4,7 +4,7 @@ use super::kernels::*;
 use super::queue::Queue;
 use super::{FEW_TOKENS, Space};
 use crate::backend::gpu::driver::Address;
-use crate::backend::{self, AttentionShape, LineShape, PAGE};
+use crate::backend::{self, AttentionShape, EntryShape, PAGE};
 use crate::settings::{CacheType, CacheTypes};
 
 /// The queries of a block must fit in shared memory, and a value in four columns of each thread.
@@ -30,7 +30,7 @@ impl PageLayout {
         Self::of_positions(shape, types, PAGE)
     }
 
-    pub fn of_lines(LineShape { shape, types, per_page }: LineShape) -> Self {
+    pub fn of_lines(EntryShape { shape, types, per_page }: EntryShape) -> Self {
         let line = Self::of_positions(shape, types, 1);
         Self { per_page, bytes: per_page * line.bytes, ..line }
     }
@@ -93,7 +93,7 @@ impl PageLayout {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub struct Attender {
     partial_floats: usize,
     /// Of the longest cache.
@@ -147,12 +147,12 @@ impl Attender {
         &self,
         queue: &mut Queue,
         layout: &PageLayout,
-        sight: backend::Sight,
+        sight: backend::SparsePattern,
         call: AttendArguments,
     ) {
         const BLOCK_ROWS: usize = 16;
         let (tokens, length) = (call.tokens as usize, call.length as usize);
-        let longest = (length - tokens + 1..=length).map(|end| sight.lines(end)).max().unwrap_or(0);
+        let longest = (length - tokens + 1..=length).map(|end| sight.entries(end)).max().unwrap_or(0);
         let chunks = tokens * (layout.shape.heads / layout.shape.kv_heads).div_ceil(BLOCK_ROWS);
         let arguments = AttendArguments { sight: sight.into(), window: NO_WINDOW, ..layout.complete(call) };
         self.launch(queue, (ATTEND_PICKED, BLOCK_ROWS), chunks, longest, arguments);

@@ -6,15 +6,15 @@ use rand_chacha::ChaCha8Rng;
 
 use super::attend::{Attender, PageLayout};
 use super::kernels::*;
-use super::multiply::{Input, Multiplier, Network};
+use super::multiply::{Fusions, Input, Multiplier, Network};
 use super::queue::Queue;
-use super::{Space, recur};
+use super::{Space, delta_net};
 use crate::backend::gpu::driver::Address;
 use crate::backend::gpu::uploader::Uploader;
 use crate::backend::{
-    self, AttentionShape, Binary, DeltaShape, Gated, LineShape, MatrixShape, PAGE, RoutingRule,
+    self, AttentionShape, Binary, DeltaShape, EntryShape, Gated, MatrixShape, PAGE, RoutingRule,
 };
-use crate::error::{Result, fail};
+use crate::error::{GpuCause, Result};
 use crate::ledger::Item;
 use crate::settings::{CacheType, CacheTypes};
 use preheat_quant::TensorType;
@@ -35,11 +35,7 @@ pub fn self_test(queue: &mut Queue, uploader: &mut Uploader) -> Result<()> {
 }
 
 fn failure<T>(queue: &Queue, subject: impl std::fmt::Display) -> Result<T> {
-    let ordinal = queue.card.ordinal();
-    fail!(
-        Gpu,
-        "CUDA{ordinal} fails the self-test for {subject}; update the driver and NVRTC, or do without it with -dev"
-    )
+    Err(GpuCause::SelfTest { device: queue.card.name().into(), subject: subject.to_string() }.into())
 }
 
 fn download(queue: &mut Queue, uploader: &mut Uploader, from: Address, count: usize) -> Result<Vec<f32>> {
@@ -49,7 +45,8 @@ fn download(queue: &mut Queue, uploader: &mut Uploader, from: Address, count: us
 }
 
 fn test_multiplications(queue: &mut Queue, uploader: &mut Uploader) -> Result<()> {
-    let (mut random, ordinal) = (ChaCha8Rng::seed_from_u64(0), queue.card.ordinal());
+    let mut random = ChaCha8Rng::seed_from_u64(0);
+    let name = queue.card.name().to_owned();
     let inputs: Vec<f32> = (0..TOKENS * WIDTH).map(|_| random.random_range(-1.0..1.0)).collect();
     for kind in queue.card.types.clone() {
         let (shape, (bytes, weights)) =
@@ -71,6 +68,7 @@ fn test_multiplications(queue: &mut Queue, uploader: &mut Uploader) -> Result<()
                 Input::new(input, tokens, [shape].into_iter()),
                 &[Product::new(matrix, output)],
                 1,
+                &Fusions::default(),
             );
             let results = download(queue, uploader, output, tokens * ROWS)?;
             let pairs =
@@ -87,7 +85,7 @@ fn test_multiplications(queue: &mut Queue, uploader: &mut Uploader) -> Result<()
         queue.tensor_cores = tensor_cores;
         if tensor_cores && !is_right(queue, TOKENS)? {
             tracing::warn!(
-                "the tensor cores of CUDA{ordinal} fail the self-test for {kind}; prefill takes the slower plain path"
+                "the tensor cores of {name} fail the self-test for {kind}; prefill takes the slower plain path"
             );
             queue.tensor_cores = false;
         }
@@ -158,7 +156,7 @@ fn test_the_rest(queue: &mut Queue, uploader: &mut Uploader) -> Result<()> {
         is_start: 1,
         ..Default::default()
     };
-    recur::launch(queue, DELTA, cache, call);
+    delta_net::launch(queue, DELTA, cache, call);
     expect(queue, "delta nets", [sigmoid * sigmoid / 2.0; 2])?;
 
     queue.route(
@@ -174,7 +172,7 @@ fn test_the_rest(queue: &mut Queue, uploader: &mut Uploader) -> Result<()> {
     expect(queue, "routing", [3.0; 2])?;
 
     let network = Network::new(shapes, Gated::from_array([ones - queue.slab; 3]), ones, 1);
-    multiplier.feed_forward(queue, &network, output);
+    multiplier.feed_forward(queue, &network, output, Onward::default());
     expect(queue, "gated networks", [GROUP.pow(3) as f32; 2])?;
 
     for (position, tokens) in [(0, DEPTH), (DEPTH, 1)] {
@@ -197,9 +195,11 @@ fn test_the_rest(queue: &mut Queue, uploader: &mut Uploader) -> Result<()> {
     }
 
     let layout =
-        PageLayout::of_lines(LineShape { shape: HEAD, types: CacheTypes::default(), per_page: PAGE });
-    let (lines, sight) =
-        (layout.lines(layout.ring(cache, 1)), backend::Sight { window: None, ratio: 1, most: 2, spread: 1 });
+        PageLayout::of_lines(EntryShape { shape: HEAD, types: CacheTypes::default(), per_page: PAGE });
+    let (lines, sight) = (
+        layout.lines(layout.ring(cache, 1)),
+        backend::SparsePattern { window: None, block_size: 1, top_k: 2, block_entries: 1 },
+    );
     let call = AttendArguments {
         keys: ones,
         values: ones,

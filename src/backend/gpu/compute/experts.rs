@@ -14,7 +14,7 @@ use super::{FEW_TOKENS, Gpu, Live, Space};
 use crate::backend::gpu::driver::{Address, Event};
 use crate::backend::gpu::upload_worker::UploadWorker;
 use crate::backend::gpu::uploader::Uploader;
-use crate::backend::{ExpertForm, ExpertWork, Gated, Group, MatrixShape, Routing, Rows, Site};
+use crate::backend::{DeviceChoice, ExpertShape, ExpertWork, Gated, Group, MatrixShape, Routing, Rows, Site};
 use crate::error::Result;
 use crate::ledger::{Block, Item};
 
@@ -36,12 +36,12 @@ pub struct ExpertRoom {
 /// One routed layer's work on a card.
 #[derive(Clone, Copy)]
 pub struct ExpertCall {
-    pub form: ExpertForm,
+    pub shape: ExpertShape,
     /// The layer's first expert, among all of the model's.
     pub first_expert: usize,
     pub input: Rows,
     /// For each token, its choices as [`Gpu::route`] writes them.
-    pub choices: Rows,
+    pub choices: Rows<DeviceChoice>,
     pub output: Rows,
 }
 
@@ -88,7 +88,7 @@ struct Moves {
     next_buffer: usize,
     /// Passed when no kernel can be using a slot that the table no longer names.
     vacated: Arc<Event>,
-    courier_ring: Block<u8>,
+    worker_ring: Block<u8>,
 }
 
 impl Experts {
@@ -116,14 +116,14 @@ impl Experts {
         space.end = space.end.saturating_add(room.slot_bytes);
     }
 
-    pub fn start(&mut self, queue: &mut Queue, courier_ring: Block<u8>) -> Result<()> {
+    pub fn start(&mut self, queue: &mut Queue, worker_ring: Block<u8>) -> Result<()> {
         let (context, table) = (Arc::clone(&queue.card.context), queue.slab + self.offsets.table);
         if self.room.experts > 0 {
             queue.stream()?.set_words(table, 0, self.room.experts)?;
         }
         let event = || Event::new(&context);
         let (computed, landed, vacated) = ([event()?, event()?], event()?, Arc::new(event()?));
-        self.moves = Some(Moves { computed, landed, next_buffer: 0, vacated, courier_ring });
+        self.moves = Some(Moves { computed, landed, next_buffer: 0, vacated, worker_ring });
         Ok(())
     }
 
@@ -174,7 +174,7 @@ impl Gpu {
             return Ok(None);
         }
         let moves = self.experts.moves();
-        let uploader = Uploader::new(&live.queue.card, std::mem::take(&mut moves.courier_ring))?;
+        let uploader = Uploader::new(&live.queue.card, std::mem::take(&mut moves.worker_ring))?;
         UploadWorker::start(uploader, Arc::clone(&live.slab), locked, Arc::clone(&moves.vacated)).map(Some)
     }
 
@@ -201,6 +201,7 @@ impl Gpu {
             self.address(table + (expert * size_of::<u32>()) as u64),
             slot.map_or(0, |slot| (slots + slot) / ALIGNMENT),
         );
+        self.launch_held();
         let stream = self.live.as_mut().expect("only a loaded card has slots").queue.stream()?;
         stream.set_words(cell, entry as u32, 1)?;
         if slot.is_none() { stream.record(&self.experts.moves().vacated) } else { Ok(()) }
@@ -222,7 +223,7 @@ impl Gpu {
     }
 
     fn network(&self, call: &ExpertCall) -> Network {
-        let ExpertForm { matrices, activation, biases } = call.form;
+        let ExpertShape { matrices, activation, biases } = call.shape;
         let mut network =
             Network::new(matrices, slot_layout(matrices).0, self.rows(call.input), call.input.count);
         network.activation = activation;
@@ -321,6 +322,7 @@ impl Gpu {
         other_work: impl FnOnce(),
     ) -> Result<()> {
         let ExpertRoom { stream_slots, stream_slot_bytes, .. } = self.experts.room;
+        self.launch_held();
         let queued = wave.chunks(stream_slots).try_for_each(|experts| {
             let live = self.live.as_mut().expect("only a loaded card streams");
             let (start, moves) = (self.experts.offsets.stream_slots, self.experts.moves());
@@ -331,7 +333,7 @@ impl Gpu {
             live.uploader.stream.follow(&moves.computed[buffer])?;
             for (expert, slot) in experts.iter().zip(slots.clone()) {
                 let addresses =
-                    slot_layout(call.form.matrices).0.map(|offset| live.queue.slab + slot + offset);
+                    slot_layout(call.shape.matrices).0.map(|offset| live.queue.slab + slot + offset);
                 // SAFETY: the sources are released below, whatever fails.
                 unsafe { upload(&mut live.uploader, expert.bytes, addresses) }?;
             }

@@ -123,25 +123,26 @@ impl From<backend::Activation> for Activation {
     }
 }
 
-impl From<backend::Sight> for Sight {
-    fn from(backend::Sight { window, ratio, most, spread }: backend::Sight) -> Self {
+impl From<backend::SparsePattern> for Sight {
+    fn from(
+        backend::SparsePattern { window, block_size: ratio, top_k: most, block_entries: spread }: backend::SparsePattern,
+    ) -> Self {
         let [ratio, most] = [ratio, most].map(|count| count.min(NO_WINDOW as usize) as u32);
         Self { window: window.unwrap_or(0) as u32, ratio, most, spread: spread as u32 }
     }
 }
 
 /// The `how` and the `constant` of [`BlendArguments`]. The former go on from those of [`backend::Binary`].
-pub fn blend_of(map: backend::Map) -> (u32, f32) {
-    use backend::Map;
+pub fn blend_of(map: backend::Unary) -> (u32, f32) {
+    use backend::Unary;
     match map {
-        Map::Scale(scale) => (backend::Binary::Multiply as u32, scale),
-        Map::Weigh(_) => (backend::Binary::Multiply as u32, 0.0),
-        Map::SoftCap(cap) => (4, cap),
-        Map::Sigmoid(factor) => (5, factor),
-        Map::Silu => (6, 0.0),
-        Map::Softplus => (7, 0.0),
-        Map::Exp => (8, 0.0),
-        Map::SignedRoot => (9, Map::LEAST_ROOT),
+        Unary::Scale(scale) => (backend::Binary::Multiply as u32, scale),
+        Unary::SoftCap(cap) => (4, cap),
+        Unary::Sigmoid(factor) => (5, factor),
+        Unary::Silu => (6, 0.0),
+        Unary::Softplus => (7, 0.0),
+        Unary::Exp => (8, 0.0),
+        Unary::SignedRoot => (9, Unary::LEAST_ROOT),
     }
 }
 

@@ -1,17 +1,19 @@
-//! The CUDA back end. `kernels/` has the code that runs on the card, and `docs/gpu.md` the design.
+//! A GPU as a back end, for any vendor. `kernels/gpu/` has the code that runs on the card, and `docs/gpu.md` the design.
 //!
 //! All that a card holds lies in one slab, at offsets that are settled before it is allocated. So the same code
 //! prices a card that is not there, and nothing is allocated after the load.
 
 mod attend;
+mod backend;
 mod check;
+mod delta_net;
 mod experts;
+mod fusion;
 pub(super) mod kernels;
 mod multiply;
-mod operations;
-mod picking;
+mod ops;
 mod queue;
-mod recur;
+mod sequence;
 mod trial;
 
 use std::sync::Arc;
@@ -23,14 +25,15 @@ use super::uploader::Uploader;
 use attend::{Attender, PageLayout};
 use experts::Experts;
 pub use experts::{ExpertCall, ExpertRoom, slot_bytes};
-use kernels::{ALIGNMENT, RouteArguments};
+use fusion::Fused;
+use kernels::ALIGNMENT;
 use multiply::Multiplier;
 use queue::Queue;
 pub use trial::{KernelSpeed, Trial};
 
 use super::Card;
 use crate::backend::scratch::Scratch;
-use crate::backend::{RoutingRule, Rows, Vector};
+use crate::backend::{Cache, Region, Rows, Vector};
 use crate::error::Result;
 use crate::gguf::Extent;
 use crate::ledger::{Item, Ledger};
@@ -69,7 +72,7 @@ impl Space {
     }
 }
 
-/// What only a real load has. The streams come first, so that they are drained before memory goes.
+/// What only a real load has.
 struct Live {
     queue: Queue,
     uploader: Uploader,
@@ -94,12 +97,14 @@ pub struct Gpu {
     caches: Vec<(u64, Option<PageLayout>)>,
     scratch: Scratch,
     scratch_offset: u64,
-    transfer_floats: usize,
+    transfer_words: usize,
     multiplier: Multiplier,
     attender: Attender,
     /// Why the kernels cannot run this model.
     limit: Option<String>,
     live: Option<Live>,
+    /// The last operation, if it waits to be fused with the next.
+    held: Option<Fused>,
     experts: Experts,
 }
 
@@ -115,11 +120,12 @@ impl Gpu {
             caches: Vec::new(),
             scratch: Scratch::default(),
             scratch_offset: 0,
-            transfer_floats: 0,
+            transfer_words: 0,
             multiplier: Multiplier::default(),
             attender: Attender::default(),
             limit: None,
             live: None,
+            held: None,
             experts: Experts::default(),
         }
     }
@@ -138,16 +144,30 @@ impl Gpu {
         self.live.as_ref().and(self.card.as_ref())
     }
 
+    /// The streams and buffers, with every earlier operation launched.
     fn live(&mut self) -> &mut Live {
+        self.launch_held();
         self.live.as_mut().expect("only a loaded card is given work")
+    }
+
+    fn queue(&mut self) -> &mut Queue {
+        &mut self.live().queue
     }
 
     fn address(&self, offset: u64) -> Address {
         self.live.as_ref().map_or(0, |live| live.queue.slab) + offset
     }
 
-    fn rows(&self, rows: Rows) -> Address {
-        self.address(self.scratch_offset + (self.scratch.range(rows).start * size_of::<f32>()) as u64)
+    fn region(&self, region: Region) -> Address {
+        self.address(self.scratch_offset + (self.scratch.range(region).start * size_of::<u32>()) as u64)
+    }
+
+    fn rows<T: Copy>(&self, rows: Rows<T>) -> Address {
+        self.region(rows.region())
+    }
+
+    fn cache_address(&self, cache: Cache, offset_bytes: usize) -> Address {
+        self.address(self.caches[cache.id].0 + offset_bytes as u64)
     }
 
     fn vector_address(&self, vector: Vector) -> Address {
@@ -189,47 +209,45 @@ impl Gpu {
         uploader.stream.drain()
     }
 
-    /// Launches what is held back, and fails if anything has.
+    /// Launches any operation that is held back, and fails if anything has failed.
     pub fn flush(&mut self) -> Result<()> {
-        self.live.as_mut().map_or(Ok(()), |live| live.queue.stream().map(drop))
+        if self.live.is_some() {
+            self.queue().stream()?;
+        }
+        Ok(())
     }
 
     /// Waits for all its work.
     pub fn drain(&mut self) -> Result<()> {
-        self.live.as_mut().map_or(Ok(()), |live| live.queue.stream()?.drain())
+        if self.live.is_some() {
+            self.queue().stream()?.drain()?;
+        }
+        Ok(())
     }
 
-    /// Chooses each token's experts. `choices` gets each one's index, as the bits of a float, and its weight.
-    pub fn route(&mut self, scores: Rows, rule: RoutingRule, given: Option<Rows>, choices: Rows) {
-        let rule = rule.map(|vector| self.vector_address(vector));
-        let arguments = RouteArguments {
-            given: given.map_or(0, |given| self.rows(given)),
-            ..RouteArguments::new(self.rows(scores), scores.width, rule, self.rows(choices))
-        };
-        self.live().queue.route(arguments, scores.count);
-    }
-
-    /// Starts sending these rows to the host, one run after another. Later work does not delay them.
-    pub fn send<const RUNS: usize>(&mut self, runs: [Rows; RUNS]) -> Result<()> {
-        let runs = runs.map(|rows| (self.rows(rows), rows.count * rows.width * size_of::<f32>()));
+    /// Starts sending these regions to the host, one after another. Later work does not delay them.
+    pub fn send<const COUNT: usize>(&mut self, regions: [Region; COUNT]) -> Result<()> {
+        let parts = regions.map(|region| (self.region(region), region.words * size_of::<u32>()));
         let Live { queue, outbox, .. } = self.live();
-        outbox.send(queue.stream()?, runs.into_iter())
+        outbox.send(queue.stream()?, parts.into_iter())
     }
 
     /// Waits for what was last sent.
-    pub fn receive(&mut self) -> Result<&[f32]> {
+    pub fn receive(&mut self) -> Result<&[u32]> {
         self.flush()?;
-        self.live().outbox.receive()
+        self.live().outbox.receive().map(bytemuck::cast_slice)
     }
 
     /// Fetches what `other` last sent. The host does not wait.
-    pub fn fetch(&mut self, other: &mut Self, into: Rows) -> Result<()> {
-        let (to, own, other) = (self.rows(into), self.live(), other.live());
+    pub fn fetch(&mut self, other: &mut Self, into: Region) -> Result<()> {
+        let to = self.region(into);
+        let own = self.live();
+        let other = other.live();
         other.outbox.forward(other.queue.stream()?, own.queue.stream()?, to, &own.fetched)
     }
 
     /// Holds later work back until what `other` last sent has arrived, so that one wait covers both cards.
     pub fn follow(&mut self, other: &mut Self) -> Result<()> {
-        self.live().queue.stream()?.follow(&other.live().outbox.sent)
+        self.queue().stream()?.follow(&other.live().outbox.sent)
     }
 }

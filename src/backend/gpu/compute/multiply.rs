@@ -43,10 +43,24 @@ impl Input {
         }
     }
 
+    /// The shared memory that the kernels of decode need if they also normalize this input.
+    pub fn shared_bytes_with_norm(self) -> usize {
+        let norm = Norm { length: self.width as u32, ..Default::default() };
+        Staging { norm, ..self.staging() }.shared_bytes()
+    }
+
     /// All of its rows as tasks, and their count.
     fn tasks(self) -> (Tasks, usize) {
         (Tasks { list: 0, tokens: self.tokens as u32, unused: 0 }, self.tokens.div_ceil(TILE_TOKENS))
     }
+}
+
+/// The neighbouring operations that a projection of a few tokens takes over. The default is none.
+#[derive(Default)]
+pub struct Fusions {
+    pub norm: Option<NormArguments>,
+    pub add: Onward,
+    pub route: RouteArguments,
 }
 
 /// A gated network and its input.
@@ -129,10 +143,31 @@ impl Multiplier {
     }
 
     /// The rows of `input` go in turn to `heads` matrices of each product.
-    pub fn project(&self, queue: &mut Queue, input: Input, products: &[Product], heads: usize) {
+    pub fn project(
+        &self,
+        queue: &mut Queue,
+        input: Input,
+        products: &[Product],
+        heads: usize,
+        fusions: &Fusions,
+    ) {
         let tokens = input.tokens / heads;
         if tokens <= FEW_TOKENS {
-            return queue.project(input.staging(), products, tokens, heads);
+            let mut arguments = ProjectArguments {
+                slab: queue.slab,
+                finished: queue.slab,
+                staging: input.staging(),
+                onward: fusions.add,
+                route: fusions.route,
+                count: products.len() as u32,
+                heads: heads as u32,
+                ..Default::default()
+            };
+            arguments.products[..products.len()].copy_from_slice(products);
+            if let Some(NormArguments { input, output, norm }) = fusions.norm {
+                arguments.staging = Staging { input, norm, normed: output, ..arguments.staging };
+            }
+            return queue.project(&arguments, input.tokens);
         }
         self.prepare(queue, input);
         let ((tasks, count), slab, values) = (Input { tokens, ..input }.tasks(), queue.slab, input.values);
@@ -154,9 +189,11 @@ impl Multiplier {
         }
     }
 
-    pub fn feed_forward(&self, queue: &mut Queue, network: &Network, output: Address) {
+    /// With a few tokens, it also adds its output to the rows that `onward` names, if any.
+    pub fn feed_forward(&self, queue: &mut Queue, network: &Network, output: Address, onward: Onward) {
         if network.input.tokens <= FEW_TOKENS {
-            return queue.network(self.decode(queue, network, output), network.input.tokens);
+            let arguments = NetworkArguments { onward, ..self.decode(queue, network, output) };
+            return queue.network(arguments, network.input.tokens);
         }
         self.prepare(queue, network.input);
         self.run_tasks(queue, network, network.input.tasks(), 0, output);

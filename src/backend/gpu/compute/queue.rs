@@ -1,6 +1,4 @@
-//! A card's compute stream. It holds each launch back until the next, so that it can fuse a norm into the
-//! projection after it, and a residual addition or the routing into the kernel before. In decode, the count of
-//! launches sets the speed.
+//! A card's compute stream, and the grids with which the commonest kernels are launched on it.
 
 use std::sync::Arc;
 
@@ -9,18 +7,12 @@ use bytemuck::Pod;
 use super::kernels::*;
 use crate::backend::gpu::card::Card;
 use crate::backend::gpu::driver::{Address, Stream};
-use crate::error::{Error, Result};
+use crate::error::{Cause, Error, Result};
 
-/// Blocks of `project` for each multiprocessor: about as many as can run at once.
-const BLOCKS_PER_MULTIPROCESSOR: usize = 3;
-
-/// A launch, with the count of its runs or tokens.
-#[allow(clippy::large_enum_variant)]
-enum Held {
-    Norm(NormArguments, usize),
-    Project(ProjectArguments, usize),
-    Down(NetworkArguments, usize),
-    Add(AddArguments),
+/// An error in a form that can be reported again.
+enum Failure {
+    Caused(Cause),
+    Message(String),
 }
 
 pub struct Queue {
@@ -29,9 +21,8 @@ pub struct Queue {
     /// The slab's start. Its first word is zero between launches, for `project` to count its blocks in.
     pub slab: Address,
     pub tensor_cores: bool,
-    held: Option<Held>,
     /// The first failure. After one, nothing more is launched.
-    failure: Option<String>,
+    failure: Option<Failure>,
 }
 
 impl Queue {
@@ -43,22 +34,33 @@ impl Queue {
             card: Arc::clone(card),
             slab,
             tensor_cores: card.has_tensor_cores(),
-            held: None,
             failure: None,
         })
     }
 
-    /// The stream, with all that came before in it, unless something has failed.
-    pub fn stream(&mut self) -> Result<&Stream> {
-        self.release();
-        self.failure.clone().map_or(Ok(&self.stream), |failure| Err(Error::Gpu(failure)))
+    /// The stream, unless something has failed.
+    pub fn stream(&self) -> Result<&Stream> {
+        match &self.failure {
+            None => Ok(&self.stream),
+            Some(Failure::Caused(cause)) => Err(Error::Caused(cause.clone())),
+            Some(Failure::Message(message)) => Err(Error::Gpu(message.clone())),
+        }
     }
 
     /// Keeps the error of an operation that cannot return one.
-    pub fn note(&mut self, result: Result<()>) {
+    fn note(&mut self, result: Result<()>) {
         if let Err(error) = result {
-            self.failure.get_or_insert_with(|| error.to_string());
+            self.failure.get_or_insert_with(|| match error {
+                Error::Caused(cause) => Failure::Caused(cause),
+                other => Failure::Message(other.to_string()),
+            });
         }
+    }
+
+    /// Sets `count` 32-bit words to `value`.
+    pub fn fill(&mut self, address: Address, value: u32, count: usize) {
+        let result = self.stream().and_then(|stream| stream.set_words(address, value, count));
+        self.note(result);
     }
 
     pub fn launch<A: Pod>(
@@ -76,109 +78,39 @@ impl Queue {
         self.note(result);
     }
 
-    fn hold(&mut self, launch: Held) {
-        self.release();
-        self.held = Some(launch);
+    /// Normalizes `count` parts, each as long as the weights.
+    pub fn rms_norm(&mut self, arguments: NormArguments, count: usize) {
+        self.launch(RMS_NORM, [count, 1, 1], 0, &arguments);
     }
 
-    fn release(&mut self) {
-        let rows_per_block = |threads: usize| 2 * threads / WARP;
-        match self.held.take() {
-            None => {}
-            Some(Held::Norm(arguments, runs)) => self.launch(RMS_NORM, [runs, 1, 1], 0, &arguments),
-            Some(Held::Project(arguments, tokens)) => {
-                let rows: usize = arguments.products.iter().map(|product| product.matrix.rows as usize).sum();
-                let needed = rows.div_ceil(rows_per_block(PROJECT.threads));
-                // Every block makes the same number of rounds.
-                let rounds = needed.div_ceil(BLOCKS_PER_MULTIPROCESSOR * self.card.facts.multiprocessors);
-                self.launch(
-                    PROJECT,
-                    [needed.div_ceil(rounds), tokens, 1],
-                    arguments.staging.shared_bytes(),
-                    &arguments,
-                );
-            }
-            Some(Held::Down(arguments, tokens)) => {
-                let blocks = (arguments.down.rows as usize).div_ceil(rows_per_block(PROJECT_DOWN.threads));
-                self.launch(PROJECT_DOWN, [blocks, tokens, 1], 0, &arguments);
-            }
-            Some(Held::Add(arguments)) => {
-                self.launch(ADD, [(arguments.length as usize).div_ceil(ADD.threads), 1, 1], 0, &arguments);
-            }
-        }
+    /// Multiplies matrices with a few rows of inputs.
+    pub fn project(&mut self, arguments: &ProjectArguments, input_rows: usize) {
+        let shared_bytes = arguments.staging.shared_bytes();
+        let rows: usize = arguments.products.iter().map(|product| product.matrix.rows as usize).sum();
+        let needed_blocks = rows.div_ceil(rows_per_block(PROJECT.threads));
+        // No more blocks are launched than can be resident at once, and each makes the same number of rounds.
+        let occupancy = self.card.blocks_per_multiprocessor(PROJECT.index, PROJECT.threads, shared_bytes);
+        let rounds = needed_blocks.div_ceil(occupancy * self.card.facts.multiprocessors);
+        self.launch(PROJECT, [needed_blocks.div_ceil(rounds), input_rows, 1], shared_bytes, arguments);
     }
 
-    pub fn rms_norm(&mut self, arguments: NormArguments, runs: usize) {
-        self.hold(Held::Norm(arguments, runs));
-    }
-
-    /// Matrices times a few tokens. `staging` says what they need, without a norm.
-    pub fn project(&mut self, mut staging: Staging, products: &[Product], tokens: usize, heads: usize) {
-        let tokens = tokens * heads;
-        if let Some(Held::Norm(NormArguments { input, output, norm }, runs)) = self.held {
-            let fused = Staging { input, norm, normed: output, ..staging };
-            let is_its_input =
-                (output, runs, norm.length) == (staging.input, tokens, products[0].matrix.width);
-            let is_safe = input != output && products.iter().all(|product| product.output != input);
-            if is_its_input && is_safe && fused.shared_bytes() <= MAX_SHARED_BYTES {
-                (staging, self.held) = (fused, None);
-            }
-        }
-        let mut arguments = ProjectArguments {
-            slab: self.slab,
-            finished: self.slab,
-            staging,
-            count: products.len() as u32,
-            heads: heads as u32,
-            ..Default::default()
-        };
-        arguments.products[..products.len()].copy_from_slice(products);
-        self.hold(Held::Project(arguments, tokens));
-    }
-
-    /// A network, or the chosen experts, on a few tokens.
+    /// Runs a dense network, or the chosen experts, on a few tokens.
     pub fn network(&mut self, arguments: NetworkArguments, tokens: usize) {
-        let grid = [(arguments.gate.rows as usize).div_ceil(GROUP), tokens * arguments.per_token as usize, 1];
         if arguments.per_token > 0 {
+            let grid =
+                [(arguments.gate.rows as usize).div_ceil(GROUP), tokens * arguments.per_token as usize, 1];
             self.launch(ACTIVATE, grid, arguments.staging.shared_bytes(), &arguments);
         }
-        self.hold(Held::Down(arguments, tokens));
+        let blocks = (arguments.down.rows as usize).div_ceil(rows_per_block(PROJECT_DOWN.threads));
+        self.launch(PROJECT_DOWN, [blocks, tokens, 1], 0, &arguments);
     }
 
-    pub fn add(&mut self, add: AddArguments) {
-        let before = match &mut self.held {
-            // Other blocks may still be reading a projection's input while one stores its result.
-            Some(Held::Project(
-                ProjectArguments { count: 1, heads: 1, products: [product, ..], staging, onward, .. },
-                tokens,
-            )) if staging.input != add.sums => {
-                Some((product.output, u64::from(product.matrix.rows) * *tokens as u64, onward))
-            }
-            Some(Held::Down(down, tokens)) => {
-                Some((down.output, u64::from(down.down.rows) * *tokens as u64, &mut down.onward))
-            }
-            Some(Held::Add(earlier)) if earlier.values != add.sums => {
-                Some((earlier.sums, earlier.length, &mut earlier.onward))
-            }
-            _ => None,
-        };
-        match before {
-            Some((output, length, onward)) if (output, length, 1) == (add.values, add.length, add.parts) => {
-                *onward = Onward { sums: add.sums, scale: add.scale, unused: 0 };
-                self.release();
-            }
-            _ => self.hold(Held::Add(add)),
-        }
+    pub fn add(&mut self, arguments: AddArguments) {
+        self.launch(ADD, [(arguments.length as usize).div_ceil(ADD.threads), 1, 1], 0, &arguments);
     }
 
-    pub fn route(&mut self, route: RouteArguments, tokens: usize) {
-        match &mut self.held {
-            Some(Held::Project(router, 1)) if tokens == 1 && router.products[0].output == route.scores => {
-                router.route = route;
-                self.release();
-            }
-            _ => self.launch(ROUTE, [tokens, 1, 1], 0, &route),
-        }
+    pub fn route(&mut self, arguments: RouteArguments, tokens: usize) {
+        self.launch(ROUTE, [tokens, 1, 1], 0, &arguments);
     }
 
     /// Quantizes or activates the rows of `tasks` tasks.
@@ -204,4 +136,9 @@ impl Queue {
             self.launch(BLEND, [blocks, 1, 1], 0, arguments);
         }
     }
+}
+
+/// In the matrix-vector kernels, each warp takes two rows at a time.
+fn rows_per_block(threads: usize) -> usize {
+    2 * threads / WARP
 }

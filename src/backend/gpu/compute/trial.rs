@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::attend::{Attender, PageLayout};
 use super::experts::slot_layout;
 use super::kernels::{ALIGNMENT, AttendArguments, Choice, Matrix, NO_WINDOW, NetworkArguments, Product};
-use super::multiply::{Input, Multiplier, Network};
+use super::multiply::{Fusions, Input, Multiplier, Network};
 use super::queue::Queue;
 use super::{RING_BYTES, Space, check};
 use crate::backend::gpu::card::Card;
@@ -147,7 +147,13 @@ impl Trial {
         let copies = self.copies(&space, stride)?;
         let seconds = self.time(|queue, call| {
             let product = Product::new(Matrix::new(shape, space.end + call % copies * stride), output);
-            multiplier.project(queue, Input::new(input, tokens, [shape].into_iter()), &[product], 1);
+            multiplier.project(
+                queue,
+                Input::new(input, tokens, [shape].into_iter()),
+                &[product],
+                1,
+                &Fusions::default(),
+            );
         })?;
         Ok(KernelSpeed {
             name: format!("{kind} {} x {WIDTH}, batch {tokens}", shape.rows),

@@ -1,10 +1,10 @@
-//! How operations are cut into tasks for the team. No cut depends on the number of threads, so neither does
+//! How operations are cut into tasks for the pool. No cut depends on the number of threads, so neither does
 //! any result.
 
 use std::ops::Range;
 
 use super::buffers::Output;
-use super::team::{Parts, Team, nth};
+use super::pool::{SharedSlice, ThreadPool, nth};
 use crate::ledger::Block;
 use preheat_cpu::{Kernels, TILE_ROWS, Tile};
 
@@ -17,9 +17,9 @@ pub const TILE_WORKSPACE: usize = 2 * TOKEN_BLOCK * TILE_ROWS;
 const TASK_FLOATS: usize = 16384;
 
 /// The threads, their kernels and their workspaces.
-pub struct Crew {
+pub struct Workers {
     pub kernels: &'static dyn Kernels,
-    pub team: Team,
+    pub pool: ThreadPool,
     /// NUMA nodes over which the rows of each matrix are split.
     pub nodes: usize,
     /// `workspace_floats` for each thread.
@@ -35,7 +35,7 @@ pub struct TileTask {
     pub tokens: Range<usize>,
 }
 
-impl Crew {
+impl Workers {
     /// Makes each thread's workspace at least so large, in whole cache lines.
     pub fn reserve(&mut self, floats: usize) {
         self.workspace_floats = self.workspace_floats.max(floats.next_multiple_of(16));
@@ -47,26 +47,26 @@ impl Crew {
     }
 
     fn each_run(&mut self, count: usize, task: impl Fn(Range<usize>, &mut [f32]) + Sync) {
-        let (workspaces, floats) = (Parts::new(&mut self.workspaces), self.workspace_floats);
+        let (workspaces, floats) = (SharedSlice::new(&mut self.workspaces), self.workspace_floats);
         // SAFETY: a member has one run at a time.
-        self.team
+        self.pool
             .share_out(count, |run, member| task(run, unsafe { workspaces.get_mut(nth(member, floats)) }));
     }
 
     /// Runs `task(index)` for each of `count` rows that cost about `floats` each.
     pub fn each_index(&mut self, count: usize, floats: usize, task: impl Fn(usize) + Sync) {
         let step = TASK_FLOATS.div_ceil(floats.max(1));
-        self.team
+        self.pool
             .run(count.div_ceil(step), |run, _| (run * step..count.min((run + 1) * step)).for_each(&task));
     }
 
     /// Runs `task(index, row)` for the first `count` rows of `output`.
-    pub fn each_row(
+    pub fn each_row<T: Send + Sync>(
         &mut self,
-        output: Output,
+        output: Output<T>,
         count: usize,
         floats: usize,
-        task: impl Fn(usize, &mut [f32]) + Sync,
+        task: impl Fn(usize, &mut [T]) + Sync,
     ) {
         // SAFETY: each row goes to one task.
         self.each_index(count, floats, |index| task(index, unsafe { output.row(index) }));
@@ -75,7 +75,7 @@ impl Crew {
     /// Runs `task` for each tile of each of `jobs` multiplications, of which `size` gives the rows and the
     /// tokens. The task gets two sets of tiles to compute in.
     ///
-    /// Tasks are ordered by node first. The team's threads are too, so each starts on rows that its node holds.
+    /// Tasks are ordered by node first. The pool's threads are too, so each starts on rows that its node holds.
     pub fn each_tile(
         &mut self,
         jobs: usize,

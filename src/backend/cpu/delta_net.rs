@@ -3,8 +3,8 @@
 //! A sequence's state is the inputs that the convolution will see again, and then a matrix for each value head.
 
 use super::buffers::Output;
-use super::crew::Crew;
-use super::team::{Parts, nth};
+use super::pool::{SharedSlice, nth};
+use super::workers::Workers;
 use crate::backend::{DeltaNet, DeltaShape};
 use preheat_cpu::delta::{self, CHUNK, Chunk};
 use preheat_cpu::elementwise::sigmoid;
@@ -31,7 +31,7 @@ pub fn workspace_floats(shape: DeltaShape) -> usize {
 
 /// Fills `convolved`, and moves `history` on.
 pub fn convolve(
-    crew: &mut Crew,
+    workers: &mut Workers,
     call: &DeltaNet,
     weights: &[f32],
     history: &mut [f32],
@@ -39,9 +39,9 @@ pub fn convolve(
     convolved: Output,
 ) {
     let DeltaShape { key_heads, value_heads, key_width, value_width, taps } = call.shape;
-    let (kernels, channels, heads) = (crew.kernels, call.shape.channels(), 2 * key_heads + value_heads);
+    let (kernels, channels, heads) = (workers.kernels, call.shape.channels(), 2 * key_heads + value_heads);
     let earlier = &*history;
-    crew.each_index(call.inputs.count * heads, taps * key_width, |index| {
+    workers.each_index(call.inputs.count * heads, taps * key_width, |index| {
         let (token, head) = (index / heads, index % heads);
         let (start, width, length) = match head.checked_sub(2 * key_heads) {
             Some(head) => (2 * key_heads * key_width + head * value_width, value_width, None),
@@ -68,28 +68,28 @@ pub fn convolve(
 }
 
 pub fn recur(
-    crew: &mut Crew,
+    workers: &mut Workers,
     shape: DeltaShape,
     matrices: &mut [f32],
-    step_weights: Option<[&[f32]; 2]>,
-    [convolved, steps, strengths]: [&[f32]; 3],
+    decay_weights: Option<[&[f32]; 2]>,
+    [convolved, alphas, betas]: [&[f32]; 3],
     output: Output,
 ) {
     let DeltaShape { key_heads, value_heads, key_width, value_width, .. } = shape;
-    let (kernels, matrices, stride) = (crew.kernels, Parts::new(matrices), shape.channels());
+    let (kernels, matrices, stride) = (workers.kernels, SharedSlice::new(matrices), shape.channels());
     let (tokens, padded_width) = (convolved.len() / stride, value_width.next_multiple_of(STRIP));
-    crew.each_task(value_heads, |head, workspace| {
+    workers.each_task(value_heads, |head, workspace| {
         // SAFETY: each head goes to one task.
         let matrix = unsafe { matrices.get_mut(nth(head, matrix_floats(shape))) };
         let (outputs, workspace) = workspace.split_at_mut(CHUNK * padded_width);
         for first in (0..tokens).step_by(CHUNK) {
             let gates = &mut [(0.0, 0.0); CHUNK][..CHUNK.min(tokens - first)];
             for (gate, at) in gates.iter_mut().zip((first * value_heads + head..).step_by(value_heads)) {
-                let decay = step_weights.map_or(1.0, |[rates, biases]| {
-                    let step = steps[at] + biases[head];
+                let decay = decay_weights.map_or(1.0, |[rates, biases]| {
+                    let step = alphas[at] + biases[head];
                     (rates[head] * if step > SOFTPLUS_LIMIT { step } else { step.exp().ln_1p() }).exp()
                 });
-                *gate = (decay, sigmoid(strengths[at]));
+                *gate = (decay, sigmoid(betas[at]));
             }
             let (rows, key_head) = (&convolved[first * stride..], head % key_heads);
             let chunk = Chunk {
@@ -100,9 +100,9 @@ pub fn recur(
                 values: &rows[2 * key_heads * key_width + head * value_width..],
                 stride,
                 gates,
-                row_decays: step_weights
+                row_decays: decay_weights
                     .is_none()
-                    .then(|| (&steps[(first * value_heads + head) * key_width..], value_heads * key_width)),
+                    .then(|| (&alphas[(first * value_heads + head) * key_width..], value_heads * key_width)),
             };
             kernels.advance_delta(&chunk, matrix, outputs, workspace);
             for (token, row) in (first..).zip(outputs.chunks(padded_width).take(gates.len())) {

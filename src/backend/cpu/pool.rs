@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 
 use crossbeam_utils::CachePadded;
 
-use crate::error::{Result, fail};
+use crate::error::{HostCause, Result};
 use crate::os;
 
 /// Longer than sampling takes between two tokens, and shorter than a read from disk.
@@ -33,7 +33,7 @@ const DISMISSED: u8 = 3;
 type Job<'a> = &'a (dyn Fn(Range<usize>, usize) + Sync);
 
 #[derive(Default)]
-struct Seat {
+struct Worker {
     state: AtomicU8,
     parked: AtomicBool,
     thread: OnceLock<Thread>,
@@ -46,26 +46,26 @@ struct Share {
 }
 
 struct Shared {
-    /// Points to a [`Job`] on the leader's stack, for as long as a seat is posted or working.
+    /// Points to a [`Job`] on the leader's stack, for as long as a worker is posted or working.
     job: AtomicPtr<()>,
     panicked: AtomicBool,
     /// The first is the leader's, and is not used.
-    seats: Vec<CachePadded<Seat>>,
+    workers: Vec<CachePadded<Worker>>,
     shares: Vec<CachePadded<Share>>,
 }
 
-pub struct Team {
+pub struct ThreadPool {
     shared: Arc<Shared>,
     _pool: Option<rayon::ThreadPool>,
 }
 
-impl Team {
+impl ThreadPool {
     /// A team of the caller and `threads - 1` others. Thread `i` is kept on `cpus[i]` where that is given.
     pub fn new(threads: usize, cpus: &[Vec<usize>]) -> Result<Self> {
         let shared = Arc::new(Shared {
             job: AtomicPtr::default(),
             panicked: AtomicBool::new(false),
-            seats: (0..threads).map(|_| CachePadded::default()).collect(),
+            workers: (0..threads).map(|_| CachePadded::default()).collect(),
             shares: (0..threads).map(|_| CachePadded::default()).collect(),
         });
         if threads == 1 {
@@ -74,7 +74,9 @@ impl Team {
         let builder = rayon::ThreadPoolBuilder::new().num_threads(threads - 1);
         let pool = match builder.thread_name(|index| format!("compute-{}", index + 1)).build() {
             Ok(pool) => pool,
-            Err(cause) => fail!(Input, "cannot start {threads} threads ({cause}); lower -t"),
+            Err(cause) => {
+                return Err(HostCause::CannotStartThreads { threads, cause: cause.to_string() }.into());
+            }
         };
         let (members, cpus) = (Arc::clone(&shared), cpus.to_vec());
         pool.spawn_broadcast(move |context| {
@@ -96,7 +98,7 @@ impl Team {
     /// The same for runs of tasks, each of which may be empty.
     pub fn share_out(&mut self, tasks: usize, job: impl Fn(Range<usize>, usize) + Sync) {
         let shared = &*self.shared;
-        let threads = shared.seats.len().min(tasks);
+        let threads = shared.workers.len().min(tasks);
         if threads <= 1 {
             return job(0..tasks, 0);
         }
@@ -106,15 +108,15 @@ impl Team {
         }
         let job: Job = &job;
         shared.job.store((&raw const job).cast_mut().cast(), Relaxed);
-        let seats = &shared.seats[1..threads];
-        seats.iter().for_each(|seat| seat.state.store(POSTED, Release));
+        let workers = &shared.workers[1..threads];
+        workers.iter().for_each(|worker| worker.state.store(POSTED, Release));
         std::sync::atomic::fence(SeqCst);
-        seats.iter().for_each(|seat| seat.wake());
+        workers.iter().for_each(|worker| worker.wake());
 
         let outcome = catch_unwind(AssertUnwindSafe(|| shared.work(job, 0)));
-        for seat in seats {
-            if seat.state.compare_exchange(POSTED, IDLE, Acquire, Acquire) == Err(WORKING) {
-                while !spin(|| seat.state.load(Acquire) == IDLE) {
+        for worker in workers {
+            if worker.state.compare_exchange(POSTED, IDLE, Acquire, Acquire) == Err(WORKING) {
+                while !spin(|| worker.state.load(Acquire) == IDLE) {
                     std::thread::yield_now();
                 }
             }
@@ -124,16 +126,16 @@ impl Team {
     }
 }
 
-impl Drop for Team {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
-        for seat in &self.shared.seats {
-            seat.state.store(DISMISSED, SeqCst);
-            seat.wake();
+        for worker in &self.shared.workers {
+            worker.state.store(DISMISSED, SeqCst);
+            worker.wake();
         }
     }
 }
 
-impl Seat {
+impl Worker {
     fn wake(&self) {
         if self.parked.load(SeqCst)
             && let Some(thread) = self.thread.get()
@@ -173,18 +175,18 @@ fn spin(condition: impl Fn() -> bool) -> bool {
 
 impl Shared {
     fn serve(&self, member: usize) {
-        let seat = &self.seats[member];
-        seat.thread.get_or_init(std::thread::current);
+        let worker = &self.workers[member];
+        worker.thread.get_or_init(std::thread::current);
         loop {
-            seat.wait_for_news();
-            match seat.state.compare_exchange(POSTED, WORKING, Acquire, Relaxed) {
+            worker.wait_for_news();
+            match worker.state.compare_exchange(POSTED, WORKING, Acquire, Relaxed) {
                 Ok(_) => {
-                    // SAFETY: the leader stays in `share_out`, which owns the job, until this seat is idle again.
+                    // SAFETY: the leader stays in `share_out`, which owns the job, until this worker is idle again.
                     let job = unsafe { *self.job.load(Relaxed).cast::<Job>() };
                     if catch_unwind(AssertUnwindSafe(|| self.work(job, member))).is_err() {
                         self.panicked.store(true, Relaxed);
                     }
-                    seat.state.store(IDLE, Release);
+                    worker.state.store(IDLE, Release);
                 }
                 Err(DISMISSED) => return,
                 Err(_) => {}
@@ -207,16 +209,16 @@ impl Shared {
 
 /// A slice that tasks write to at once, each in its own part.
 #[derive(Clone, Copy)]
-pub struct Parts<'a, T> {
+pub struct SharedSlice<'a, T> {
     start: *mut T,
     length: usize,
     borrow: PhantomData<&'a mut [T]>,
 }
 
 // SAFETY: it gives access only through unsafe methods, whose callers keep their parts apart.
-unsafe impl<T: Send + Sync> Sync for Parts<'_, T> {}
+unsafe impl<T: Send + Sync> Sync for SharedSlice<'_, T> {}
 
-impl<'a, T> Parts<'a, T> {
+impl<'a, T> SharedSlice<'a, T> {
     pub fn new(values: &'a mut [T]) -> Self {
         Self { start: values.as_mut_ptr(), length: values.len(), borrow: PhantomData }
     }
@@ -254,7 +256,7 @@ mod tests {
     #[test]
     fn every_task_runs_once_with_any_number_of_threads() {
         for threads in [1, 2, 3, 16] {
-            let mut team = Team::new(threads, &[]).unwrap();
+            let mut team = ThreadPool::new(threads, &[]).unwrap();
             for tasks in (0..40).cycle().take(2000) {
                 let runs: Vec<_> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
                 team.run(tasks, |task, _| _ = runs[task].fetch_add(1, Relaxed));
@@ -265,7 +267,7 @@ mod tests {
 
     #[test]
     fn parked_threads_wake_and_take_part() {
-        let mut team = Team::new(3, &[]).unwrap();
+        let mut team = ThreadPool::new(3, &[]).unwrap();
         let meeting = std::sync::Barrier::new(3);
         for _ in 0..3 {
             std::thread::sleep(SPIN_TIME * 20);
@@ -282,7 +284,7 @@ mod tests {
     #[should_panic(expected = "a compute thread panicked")]
     fn a_member_that_panics_does_not_hang_the_leader() {
         let meeting = std::sync::Barrier::new(2);
-        Team::new(2, &[]).unwrap().run(2, |_, member| {
+        ThreadPool::new(2, &[]).unwrap().run(2, |_, member| {
             meeting.wait();
             assert_eq!(member, 0);
         });

@@ -1,0 +1,120 @@
+//! Runs the kernels that work on one sequence's KV cache or recurrent state.
+
+use super::attend::{self, Blocks, PageTable};
+use super::pool::{SharedSlice, nth};
+use super::{Cpu, delta_net};
+use crate::backend::cache::SequenceCache;
+use crate::backend::sequence::{
+    AttentionCall, DeltaNetCall, Place, PoolCall, SequenceKernels, SparseAttentionCall, TopKCall,
+};
+use crate::backend::{CacheUnit, Rows};
+use crate::ledger::Block;
+
+/// A copy is cut into tasks of so many floats.
+const COPY_TASK_FLOATS: usize = 4096;
+
+/// The floats of a cache from `start` on.
+fn floats_from((cache, _): &mut (Block<u8>, CacheUnit), start: usize) -> &mut [f32] {
+    &mut bytemuck::cast_slice_mut(cache)[start..]
+}
+
+impl SequenceKernels for Cpu {
+    fn attend(&mut self, call: &AttentionCall) {
+        let (cache, CacheUnit::Page(shape, types)) = &mut self.caches[call.cache.cache.id] else {
+            unreachable!("attention has a cache of pages");
+        };
+        let cache = bytemuck::cast_slice_mut(cache);
+        let scratch = self.buffers.borrow();
+        let blocks = Blocks::new(*shape, *types, PageTable::new(call.cache.pages, &scratch));
+        attend::append(
+            &mut self.workers,
+            call,
+            cache,
+            blocks,
+            scratch.read(call.keys),
+            scratch.read(call.values),
+        );
+        if call.queries.count > 0 {
+            let queries = scratch.read(call.queries);
+            let sinks = call.sinks.map(|sinks| &*self.vectors[sinks.id]);
+            let output = scratch.write(call.output);
+            self.attender.attend(&mut self.workers, call, (cache, blocks), (queries, sinks), output);
+        }
+    }
+
+    fn store_entries(&mut self, cache: SequenceCache, first: usize, keys: Rows, values: Rows) {
+        self.run_store_entries(cache, first, keys, values);
+    }
+
+    fn select_top_k(&mut self, call: &TopKCall) {
+        self.score_blocks(call);
+        self.select_blocks(call);
+    }
+
+    fn attend_sparsely(&mut self, call: &SparseAttentionCall) {
+        self.run_sparse_attention(call);
+    }
+
+    fn pool(&mut self, call: &PoolCall) {
+        self.run_pool(call);
+    }
+
+    fn delta_net(&mut self, &DeltaNetCall { ref op, sequence, is_start }: &DeltaNetCall) {
+        let (cache, _) = &mut self.caches[op.state.id];
+        let state: &mut [f32] = bytemuck::cast_slice_mut(&mut cache[nth(sequence, op.state.unit_bytes)]);
+        if is_start {
+            state.fill(0.0);
+        }
+        let (history, matrices) = state.split_at_mut(delta_net::history_floats(op.shape));
+        let scratch = self.buffers.borrow();
+        let conv_weights = &self.vectors[op.conv_weights.id];
+        let inputs = scratch.read(op.inputs);
+        delta_net::convolve(
+            &mut self.workers,
+            op,
+            conv_weights,
+            history,
+            inputs,
+            scratch.write(op.convolved),
+        );
+
+        let scratch = self.buffers.borrow();
+        let inputs = [op.convolved, op.alphas, op.betas].map(|rows| scratch.read(rows));
+        let decay_weights = op.decay_weights.map(|pair| pair.map(|vector| &*self.vectors[vector.id]));
+        delta_net::recur(
+            &mut self.workers,
+            op.shape,
+            matrices,
+            decay_weights,
+            inputs,
+            scratch.write(op.output),
+        );
+    }
+
+    fn copy_floats(&mut self, from: Place, to: Place, floats: usize) {
+        let (from, to) = match (from, to) {
+            (Place::Scratch(rows), Place::Cached(cache, start)) => {
+                (self.buffers.get_mut(rows), floats_from(&mut self.caches[cache.id], start))
+            }
+            (Place::Cached(cache, start), Place::Scratch(rows)) => {
+                (floats_from(&mut self.caches[cache.id], start), self.buffers.get_mut(rows))
+            }
+            (Place::Cached(source, from), Place::Cached(target, to)) => {
+                let [source, target] =
+                    self.caches.get_disjoint_mut([source.id, target.id]).expect("they differ");
+                (floats_from(source, from), floats_from(target, to))
+            }
+            (Place::Scratch(_), Place::Scratch(_)) => unreachable!("one of the places is in a cache"),
+        };
+        let to = SharedSlice::new(to);
+        self.workers.each_index(floats.div_ceil(COPY_TASK_FLOATS), COPY_TASK_FLOATS, |task| {
+            let range = task * COPY_TASK_FLOATS..floats.min((task + 1) * COPY_TASK_FLOATS);
+            // SAFETY: each range goes to one task.
+            unsafe { to.get_mut(range.clone()) }.copy_from_slice(&from[range]);
+        });
+    }
+
+    fn fill_with_zeros(&mut self, rows: Rows) {
+        self.buffers.get_mut(rows).fill(0.0);
+    }
+}

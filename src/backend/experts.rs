@@ -1,0 +1,33 @@
+//! What a device is told in order to run routed experts.
+
+use super::{Activation, Gated, MatrixShape, Routing, Rows, Vector};
+
+/// The most experts in a wave, which is a set of experts that are in memory together and run in one call.
+pub const MAX_WAVE: usize = 32;
+
+/// What a layer's experts have in common.
+#[derive(Clone, Copy)]
+pub struct ExpertShape {
+    pub matrices: Gated<MatrixShape>,
+    pub activation: Activation,
+    /// The biases of all the experts, one after another, on the device that runs them.
+    pub biases: Option<Gated<Vector>>,
+}
+
+/// The CPU's part of one routed layer, for one batch.
+#[derive(Clone, Copy)]
+pub struct ExpertBatch<'a> {
+    pub shape: ExpertShape,
+    pub routing: &'a Routing,
+    pub input: Rows,
+    /// It has a row for each choice, in the order of the routing's groups.
+    pub outputs: Rows,
+}
+
+/// An expert that is leased in host memory.
+#[derive(Clone, Copy, Default)]
+pub struct ExpertWork<'a> {
+    /// An index into the routing's groups.
+    pub group: usize,
+    pub bytes: Gated<&'a [u8]>,
+}

@@ -1,0 +1,153 @@
+//! A card as a [`Backend`]: what it is told before the load, and how the host reaches its memory.
+
+use std::sync::Arc;
+
+use super::attend::PageLayout;
+use super::kernels::ALIGNMENT;
+use super::queue::Queue;
+use super::{Gpu, Live, RING_BYTES, check, delta_net};
+use crate::backend::gpu::driver::{Event, Slab};
+use crate::backend::gpu::staging::{Inbox, Outbox};
+use crate::backend::gpu::uploader::Uploader;
+use crate::backend::{
+    Backend, Batch, Cache, CacheUnit, Exchange, Matrix, MatrixShape, Need, Op, Region, Vector,
+};
+use crate::error::{GpuCause, Result};
+use crate::gguf::Extent;
+use crate::ledger::{Item, Ledger};
+use crate::size::KIB;
+
+/// Room in the inbox for the small things that a layer sends.
+const SMALL_POSTS_BYTES: usize = 64 * KIB as usize;
+
+impl Gpu {
+    /// Makes room for weights, and returns their id and their offset.
+    fn add_weights(&mut self, bytes: u64) -> (usize, u64) {
+        let offset = self.space.take(Item::DenseWeights, bytes);
+        self.weights.push(offset);
+        (self.weights.len() - 1, offset)
+    }
+
+    /// The same for weights that wait on the host until the load.
+    fn add_made(&mut self, ledger: &mut Ledger, length_bytes: u64, bytes: Vec<u8>) -> usize {
+        let (id, offset) = self.add_weights(length_bytes);
+        ledger.count(Item::Staging, length_bytes);
+        self.made.push((bytes, offset));
+        id
+    }
+}
+
+impl Backend for Gpu {
+    fn matrix(&mut self, shape: MatrixShape, extent: Extent) -> Matrix {
+        let (id, offset) = self.add_weights(extent.bytes);
+        self.matrices.push((extent, offset));
+        Matrix { id, shape }
+    }
+
+    fn derived_matrix(&mut self, ledger: &mut Ledger, shape: MatrixShape, bytes: Vec<u8>) -> Matrix {
+        Matrix { id: self.add_made(ledger, shape.bytes(), bytes), shape }
+    }
+
+    fn vector(&mut self, ledger: &mut Ledger, length: usize, values: Vec<f32>) -> Vector {
+        let bytes = bytemuck::cast_slice(&values).to_vec();
+        Vector { id: self.add_made(ledger, (length * size_of::<f32>()) as u64, bytes), length }
+    }
+
+    fn scratch(&mut self, region: Region) {
+        self.scratch.declare(region);
+    }
+
+    fn cache(&mut self, _: &mut Ledger, unit: CacheUnit, units: usize) -> Result<Cache> {
+        let paged = |layout: PageLayout| (layout.bytes, Some(layout));
+        let (unit_bytes, layout) = match unit {
+            CacheUnit::Page(shape, types) => paged(PageLayout::new(shape, types)),
+            CacheUnit::Entries(shape) => paged(PageLayout::of_lines(shape)),
+            CacheUnit::State(shape) => (delta_net::state_bytes(shape), None),
+            CacheUnit::Words(words) => (words * size_of::<u32>(), None),
+        };
+        if layout.is_some() {
+            self.attender.add_cache(units);
+        }
+        self.caches
+            .push((self.space.take(unit.item(), (units as u64).saturating_mul(unit_bytes as u64)), layout));
+        Ok(Cache { id: self.caches.len() - 1, unit_bytes })
+    }
+
+    fn reserve(&mut self, need: Need) {
+        let limit = match need {
+            Need::Projection { matrix, tokens } => self.multiplier.reserve_input(matrix, tokens),
+            Need::FeedForward { matrices, tokens } => self.multiplier.reserve_network(matrices, tokens, 1),
+            Need::Attention { shape, tokens } | Need::SparseAttention { shape, tokens } => {
+                self.attender.reserve(shape, tokens)
+            }
+            Need::DeltaNet(shape) => delta_net::limit(shape),
+            Need::Transfer { words } => {
+                self.transfer_words = self.transfer_words.max(words);
+                None
+            }
+        };
+        self.limit = self.limit.take().or(limit);
+    }
+
+    fn commit(&mut self, ledger: &mut Ledger) -> Result<()> {
+        if self.transfer_words == 0 {
+            return Ok(());
+        } else if let Some(limit) = &self.limit {
+            return Err(GpuCause::BeyondKernels { limit: limit.clone() }.into());
+        }
+        let space = &mut self.space;
+        self.scratch_offset = space.floats(self.scratch.lay_out());
+        self.multiplier.commit(space);
+        self.attender.commit(space);
+        self.experts.commit(space);
+        // The first word, the kernels' reads past a matrix's end, and room for the self-test on a tiny model.
+        space.ledger.count(Item::Padding, ALIGNMENT);
+        space.take(Item::Padding, check::SELF_TEST_BYTES.saturating_sub(space.end).max(ALIGNMENT));
+
+        let transfer_bytes = self.transfer_words * size_of::<f32>();
+        let inbox = ledger
+            .allocate(Item::Staging, 2 * transfer_bytes + self.experts.posted_bytes() + SMALL_POSTS_BYTES)?;
+        let outbox = ledger.allocate(Item::Staging, transfer_bytes)?;
+        let ring_bytes = RING_BYTES.min(self.files.total_bytes().next_multiple_of(8 * KIB)) as usize;
+        let ring = ledger.allocate(Item::Staging, ring_bytes)?;
+        let worker_ring =
+            ledger.allocate(Item::Staging, if self.experts.has_slots() { ring_bytes } else { 0 })?;
+        let Some(card) = self.card.as_ref().filter(|_| !ledger.is_dry()) else { return Ok(()) };
+
+        let slab = Slab::new(&card.context, space.end)?;
+        let (mut queue, mut uploader) = (Queue::new(card, slab.address())?, Uploader::new(card, ring)?);
+        check::self_test(&mut queue, &mut uploader)?;
+        self.experts.start(&mut queue, worker_ring)?;
+        let (inbox, outbox, fetched) =
+            (Inbox::new(card, inbox)?, Outbox::new(card, outbox)?, Event::new(&card.context)?);
+        self.live = Some(Live { queue, uploader, inbox, outbox, fetched, slab: Arc::new(slab) });
+        Ok(())
+    }
+
+    fn run(&mut self, ops: &[Op], batch: &Batch) {
+        for op in ops {
+            self.submit(op, batch);
+        }
+    }
+
+    fn write_region(&mut self, region: Region, fill: &mut dyn FnMut(&mut [u32]) -> Result<()>) -> Result<()> {
+        let to = self.region(region);
+        let Live { queue, inbox, .. } = self.live();
+        inbox.post(queue.stream()?, to, region.words, fill)
+    }
+
+    fn read_region(&mut self, region: Region) -> Result<&[u32]> {
+        self.send([region])?;
+        self.receive()
+    }
+
+    fn exchange(&mut self, cache: Cache, first: usize, bytes: Exchange) -> Result<()> {
+        let address = self.cache_address(cache, first * cache.unit_bytes);
+        self.drain()?;
+        let uploader = &mut self.live().uploader;
+        match bytes {
+            Exchange::Save(bytes) => uploader.download(address, bytes),
+            Exchange::Restore(bytes) => uploader.upload_copy(bytes, address).and(uploader.stream.drain()),
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! Sparse attention. A token attends to its most recent positions, and to the top-k earlier blocks of positions
+//! that an indexer selects for it.
+
+use std::ops::Range;
+
+use super::SequenceKernels;
+use crate::backend::cache::SequenceCache;
+use crate::backend::{Batch, PagedCache, Rows, Vector};
+
+/// Which KV entries a token attends to: those of its local positions, and those of some complete blocks.
+///
+/// The methods take the length of the token's `context`, which is one more than its position.
+#[derive(Clone, Copy, Debug)]
+pub struct SparsePattern {
+    /// The number of local positions. Without a window, they are those after the last complete block.
+    pub window: Option<usize>,
+    /// The positions in a block.
+    pub block_size: usize,
+    /// The most blocks that a token attends to. If its context has more, the indexer selects among them.
+    pub top_k: usize,
+    /// The KV entries of a block: one if it is compressed, and otherwise one for each position.
+    pub block_entries: usize,
+}
+
+impl SparsePattern {
+    pub fn local_positions(self, context: usize) -> Range<usize> {
+        let count = self.window.unwrap_or(context % self.block_size);
+        context.saturating_sub(count)..context
+    }
+
+    /// The shortest context that has more than `top_k` complete blocks.
+    pub fn selection_threshold(self) -> usize {
+        self.top_k.saturating_add(1).saturating_mul(self.block_size)
+    }
+
+    pub fn needs_selection(self, context: usize) -> bool {
+        context >= self.selection_threshold()
+    }
+
+    /// The number of entries that the token attends to, local ones and those of blocks together.
+    pub fn entries(self, context: usize) -> usize {
+        let blocks = (context / self.block_size).min(self.top_k);
+        self.local_positions(context).len() + blocks * self.block_entries
+    }
+}
+
+/// The indexer's selection: for each token that needs one, its `top_k` best blocks in the order of their positions.
+///
+/// A block's score is the weighted sum, over the indexer's heads, of the ReLU of the query times the block's key.
+/// Of two equal scores, the earlier block wins.
+#[derive(Clone, Copy, Debug)]
+pub struct IndexerTopK {
+    /// It has one entry for each block.
+    pub keys: PagedCache,
+    pub pattern: SparsePattern,
+    /// The number of tokens in the batch. The other rows are for the last of them.
+    pub tokens: usize,
+    pub queries: Rows,
+    /// A weight for each head. Without them, all are 1.
+    pub weights: Option<Rows>,
+    /// Room for the scores of [`Self::MAX_TOKENS`] tokens.
+    pub scores: Rows,
+    pub selected: Rows<u32>,
+}
+
+/// [`IndexerTopK`] for consecutive tokens of one sequence.
+#[derive(Clone, Copy, Debug)]
+pub struct TopKCall {
+    pub keys: SequenceCache,
+    pub pattern: SparsePattern,
+    /// The position of the first query.
+    pub position: usize,
+    pub queries: Rows,
+    pub weights: Option<Rows>,
+    pub scores: Rows,
+    pub selected: Rows<u32>,
+}
+
+impl IndexerTopK {
+    /// The most tokens whose scores are held at once.
+    pub const MAX_TOKENS: usize = 32;
+
+    pub(super) fn run(&self, batch: &Batch, device: &mut impl SequenceKernels) {
+        for piece in batch.pieces(0..self.tokens, self.queries.count, Self::MAX_TOKENS) {
+            let rows = piece.outputs.clone();
+            if rows.is_empty() || !self.pattern.needs_selection(piece.end()) {
+                continue;
+            }
+            device.select_top_k(&TopKCall {
+                keys: self.keys.of(piece.run),
+                pattern: self.pattern,
+                position: piece.end() - rows.len(),
+                queries: self.queries.slice(rows.clone()),
+                weights: self.weights.map(|weights| weights.slice(rows.clone())),
+                scores: self.scores.take(rows.len()),
+                selected: self.selected.slice(rows),
+            });
+        }
+    }
+}
+
+/// Appends keys and values to the local KV cache, and attends to the entries of the pattern.
+#[derive(Clone, Copy, Debug)]
+pub struct SparseAttention {
+    pub scale: f32,
+    pub pattern: SparsePattern,
+    /// It has an entry for each position.
+    pub local: PagedCache,
+    /// It has the blocks' entries. It is `local`, unless the blocks are compressed.
+    pub blocks: PagedCache,
+    /// The indexer's selection for each query, if any token of the batch needs one.
+    pub selected: Option<Rows<u32>>,
+    pub sinks: Option<Vector>,
+    /// The batch's token that the first row of `keys` belongs to.
+    pub first_token: usize,
+    pub keys: Rows,
+    pub values: Rows,
+    /// The queries of the last tokens of `keys`: as many as need an output, which may be none.
+    pub queries: Rows,
+    pub output: Rows,
+}
+
+/// [`SparseAttention`] for consecutive tokens of one sequence, whose entries have been stored.
+#[derive(Clone, Copy, Debug)]
+pub struct SparseAttentionCall {
+    pub scale: f32,
+    pub pattern: SparsePattern,
+    /// The two caches differ at most in the number of entries in a page.
+    pub local: SequenceCache,
+    pub blocks: SequenceCache,
+    pub selected: Option<Rows<u32>>,
+    pub sinks: Option<Vector>,
+    /// The position of the first query.
+    pub position: usize,
+    pub queries: Rows,
+    pub output: Rows,
+}
+
+impl SparseAttention {
+    pub(super) fn run(&self, batch: &Batch, device: &mut impl SequenceKernels) {
+        let tokens = self.first_token..self.first_token + self.keys.count;
+        for piece in batch.pieces(tokens, self.queries.count, self.local.max_tokens()) {
+            let local = self.local.of(piece.run);
+            let keys = self.keys.slice(piece.rows.clone());
+            let values = self.values.slice(piece.rows.clone());
+            device.store_entries(local, piece.position, keys, values);
+
+            let rows = piece.outputs.clone();
+            if rows.is_empty() {
+                continue;
+            }
+            let selected = self.selected.filter(|_| self.pattern.needs_selection(piece.end()));
+            device.attend_sparsely(&SparseAttentionCall {
+                scale: self.scale,
+                pattern: self.pattern,
+                local,
+                blocks: self.blocks.of(piece.run),
+                selected: selected.map(|selected| selected.slice(rows.clone())),
+                sinks: self.sinks,
+                position: piece.end() - rows.len(),
+                queries: self.queries.slice(rows.clone()),
+                output: self.output.slice(rows),
+            });
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! A forward pass: give the devices the batch's inputs, record the graph if its shape is new, and replay it.
+
+use std::ops::Range;
+
+use super::blueprint::{Residual, WiredLayer, normalize};
+use super::graph::{Graph, Node, Shape};
+use super::layers::Step;
+use super::{Caches, Model};
+use crate::backend::{Backend, Batch, Device, Devices, Emit, HostAccess, Projection, Rows, Run, Unary};
+use crate::error::Result;
+use crate::moe::{self, RouterMode, Runtime};
+use crate::storage::Files;
+
+/// What a pass is asked to do.
+pub struct Pass<'a> {
+    pub files: &'a Files,
+    pub runs: &'a [Run<'a>],
+    pub tokens: &'a [u32],
+    /// Only so many of the last tokens can be asked for logits afterwards.
+    pub outputs: usize,
+    /// A pass that starts at layer 0 looks up the embeddings. One that starts later continues the residual stream
+    /// that the previous pass over the same batch left.
+    pub layers: Range<usize>,
+}
+
+impl Model {
+    pub fn forward(&mut self, runtime: &mut Runtime, caches: &mut Caches, pass: &Pass) -> Result<()> {
+        let &Pass { files, runs, tokens, .. } = pass;
+        let batch = Batch { runs, tokens, may_roll_back: &[] };
+        self.prefetch(runtime, caches, pass)?;
+        self.write_positions(runtime.devices, caches, runs)?;
+        if pass.layers.start == 0 {
+            let embedded = self.residual.take(tokens.len());
+            self.blueprint.embedding.look_up(
+                runtime.devices,
+                files,
+                tokens,
+                embedded,
+                self.stages[0].device,
+            )?;
+        }
+        if pass.layers.end == self.main_layers {
+            self.write_mtp_inputs(runtime.devices, files, caches, &batch)?;
+        }
+
+        let shape = Shape {
+            tokens: tokens.len(),
+            // The MTP block needs every token's output.
+            outputs: if self.mtp.is_some() { tokens.len() } else { pass.outputs },
+            layers: pass.layers.clone(),
+            is_warmup: matches!(runtime.mode, RouterMode::Forced { .. }),
+        };
+        let mut graph = std::mem::take(&mut self.main_graph);
+        graph.prepare(&shape, batch.longest_context(), |graph| self.record_pass(graph, caches, &shape));
+        caches.note_runs(runs);
+        let result =
+            self.replay(&graph, runtime, files, &Batch { may_roll_back: caches.may_roll_back(), ..batch });
+        self.main_graph = graph;
+        result?;
+        runtime.devices.flush()
+    }
+
+    /// Starts the reads that follow from the tokens alone.
+    fn prefetch(&mut self, runtime: &mut Runtime, caches: &Caches, pass: &Pass) -> Result<()> {
+        let batch = Batch { runs: pass.runs, tokens: pass.tokens, may_roll_back: &[] };
+        for index in pass.layers.clone() {
+            self.blueprint.layers[index].layer.prefetch(&mut runtime.devices.cpu, pass.files, caches, &batch);
+            if let Some(routed) = self.stages[index].routed_layer {
+                self.moe_layers[routed].prefetch(pass.tokens, runtime)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the devices the runs' page tables and RoPE's angles.
+    pub(super) fn write_positions(&self, devices: &mut Devices, caches: &Caches, runs: &[Run]) -> Result<()> {
+        caches.write_page_tables(devices, runs)?;
+        for table in &self.blueprint.rope_tables {
+            for rows in table.write(&mut devices.cpu, runs)?.into_iter().flatten() {
+                for device in devices.all() {
+                    if self.stages.iter().any(|stage| stage.device == device) {
+                        devices.copy(rows.region(), Device::Cpu, device)?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn replay(
+        &mut self,
+        graph: &Graph,
+        runtime: &mut Runtime,
+        files: &Files,
+        batch: &Batch,
+    ) -> Result<()> {
+        for node in graph.nodes() {
+            match *node {
+                Node::Ops { device, ref ops } => {
+                    runtime.devices.backend(device).run(&graph.ops()[ops.clone()], batch)
+                }
+                Node::Transfer { region, from, to } => runtime.devices.copy(region, from, to)?,
+                Node::Moe(ref op) => moe::run(&self.moe_layers, op, batch.tokens, runtime)?,
+                Node::Lookup { layer, rows } => {
+                    let backend = runtime.devices.backend(self.stages[layer].device);
+                    backend
+                        .write(rows, |values| self.blueprint.layers[layer].layer.look_up(files, values))?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn record_pass(&self, graph: &mut Graph, caches: &Caches, shape: &Shape) {
+        let residual = self.residual.take(shape.tokens);
+        let streams = self.streams.take(shape.tokens);
+        graph.set_device(self.stages[shape.layers.start.saturating_sub(1)].device);
+        if shape.layers.start == 0 && streams != residual {
+            // Each stream starts as the embedding.
+            for start in (0..streams.width).step_by(residual.width) {
+                graph.copy(residual.whole(), streams.columns(start..start + residual.width));
+            }
+        }
+
+        let narrowing = self.narrowing(0..self.main_layers, shape.outputs);
+        let streams = self.record_layers(graph, caches, shape.layers.clone(), streams, narrowing);
+        if shape.layers.end < self.main_layers {
+            return;
+        }
+        graph.move_to(self.head_device(), streams);
+        if let Some(connection) = &self.head_connection {
+            connection.gather(graph, streams, residual.last(streams.count));
+        }
+        self.record_mtp_update(graph, caches, shape);
+    }
+
+    /// Where a pass over all of `layers` drops all but the last `outputs` tokens.
+    pub(super) fn narrowing(&self, layers: Range<usize>, outputs: usize) -> Narrowing {
+        let mut layers_with_caches = self.cache_requests.iter().map(|request| request.stage);
+        Narrowing { layer: layers_with_caches.rfind(|layer| layers.contains(layer)), outputs }
+    }
+
+    /// Takes `streams` from the graph's present device through `layers`. Returns the rows that are left of them.
+    pub(super) fn record_layers(
+        &self,
+        graph: &mut Graph,
+        caches: &Caches,
+        layers: Range<usize>,
+        streams: Rows,
+        narrowing: Narrowing,
+    ) -> Rows {
+        let rows_before = |layer: usize| match narrowing.layer {
+            Some(last) if layer > last => streams.last(narrowing.outputs),
+            _ => streams,
+        };
+        for index in layers.clone() {
+            graph.move_to(self.stages[index].device, rows_before(index));
+            graph.set_layer(index);
+            self.record_layer(graph, caches, index, rows_before(index), rows_before(index + 1).count);
+        }
+        rows_before(layers.end)
+    }
+
+    /// Records one layer with its norms and its residual connection. Only the last `outputs` rows are updated.
+    fn record_layer(&self, graph: &mut Graph, caches: &Caches, index: usize, streams: Rows, outputs: usize) {
+        let WiredLayer { residual: ref connection, ref layer, output_norm, stream_scale } =
+            self.blueprint.layers[index];
+        let input = self.layer_input.take(streams.count);
+        let output = self.layer_output.take(outputs);
+        let residual =
+            connection.make_input(graph, streams, self.residual.take(streams.count), input).last(outputs);
+        layer.record(graph, Step { input, output, residual, caches });
+        if let Some(norm) = output_norm {
+            graph.rms_norm(output, norm, output);
+        }
+        match connection {
+            Residual::Add(_) => graph.add_scaled(residual, output, self.blueprint.residual_scale),
+            Residual::Hyper(connection, _) => connection.scatter(graph, output, streams),
+            Residual::InPlace => {}
+        }
+        if stream_scale != 1.0 {
+            graph.unary(Unary::Scale(stream_scale), residual);
+        }
+    }
+
+    /// The logits after some of the tokens of the last pass, one row each.
+    pub fn logits<'a>(
+        &self,
+        devices: &'a mut Devices,
+        tokens: impl IntoIterator<Item = Range<usize>>,
+    ) -> Result<&'a [f32]> {
+        let backend = devices.backend(self.head_device());
+        let mut count = 0;
+        for tokens in tokens {
+            let normed = self.layer_input.slice(count..count + tokens.len());
+            normalize(backend, self.residual.slice(tokens), self.head_norm, normed);
+            count += normed.count;
+        }
+        self.project_head(backend, self.head.take(count))
+    }
+
+    /// The logits of the first rows of `layer_input`.
+    pub(super) fn project_head<'a>(
+        &self,
+        backend: &'a mut dyn Backend,
+        head: Projection,
+    ) -> Result<&'a [f32]> {
+        let logits = head.output;
+        backend.project(self.layer_input.take(logits.count), &[head]);
+        if let Some(cap) = self.blueprint.logit_cap {
+            backend.unary(Unary::SoftCap(cap), logits);
+        }
+        backend.read(logits)
+    }
+}
+
+/// After the last layer that looks at other tokens, a token whose logits are not wanted affects nothing. So that
+/// layer makes outputs only for the wanted ones, and later layers see only those.
+#[derive(Clone, Copy)]
+pub(super) struct Narrowing {
+    layer: Option<usize>,
+    outputs: usize,
+}

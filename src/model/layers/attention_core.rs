@@ -1,0 +1,180 @@
+//! What every kind of attention ends in: append the keys and values to the KV cache, and attend to all of it or to
+//! the blocks that an indexer selected.
+
+use super::{Graph, Indexer, IndexerConfig, Step};
+use crate::backend::{
+    self, AttentionShape, Buffer, Device, Emit, Need, Op, Rows, SequenceOp, SparseAttention, SparsePattern,
+    Vector,
+};
+use crate::error::Result;
+use crate::model::caches::{CacheId, CacheKind};
+use crate::model::{Caches, Loader};
+
+/// Which earlier positions a token attends to.
+#[derive(Clone, Copy)]
+#[allow(clippy::large_enum_variant, reason = "it is copied only at load")]
+pub enum AttentionSpan {
+    /// All of them, or those of a sliding window, which counts the token's own.
+    Dense { window: Option<usize> },
+    /// The local positions of the pattern, and all its compressed blocks.
+    AllBlocks(SparsePattern),
+    /// The local positions, and the blocks that the layer's own indexer selects.
+    Indexed(IndexerConfig),
+    /// The local positions, and the blocks that the last layer with an indexer selected.
+    SharedIndex(SparsePattern),
+}
+
+impl AttentionSpan {
+    fn pattern(self) -> Option<SparsePattern> {
+        match self {
+            Self::Dense { .. } => None,
+            Self::AllBlocks(pattern) | Self::SharedIndex(pattern) => Some(pattern),
+            Self::Indexed(config) => Some(config.pattern),
+        }
+    }
+}
+
+/// Where a layer's top-k selection comes from.
+enum Selection {
+    None,
+    Own(Box<Indexer>),
+    /// An earlier layer has left it on this device.
+    Shared(Device),
+}
+
+pub struct AttentionCore {
+    shape: AttentionShape,
+    span: AttentionSpan,
+    pub scale: f32,
+    pub sinks: Option<Vector>,
+    cache: CacheId,
+    /// The cache of compressed blocks, if the layer has one.
+    pub compressed: Option<CacheId>,
+    selection: Selection,
+    selected: Rows<u32>,
+}
+
+/// The operands of attention, for consecutive tokens of a batch.
+pub struct AttentionRows {
+    /// The batch's token that the first row of `keys` and of `values` belongs to.
+    pub first_token: usize,
+    pub keys: Rows,
+    pub values: Rows,
+    /// This and the next two have rows for the last of those tokens: as many as need an output.
+    pub queries: Rows,
+    pub selected: Option<Rows<u32>>,
+    pub output: Rows,
+}
+
+impl AttentionCore {
+    /// It will be given up to `tokens` at once. An indexer makes its queries from the attention's own low-rank
+    /// queries if `query_rank` gives their width, and otherwise from the layer's input.
+    pub fn load(
+        loader: &mut Loader,
+        block: usize,
+        shape: AttentionShape,
+        tokens: usize,
+        span: AttentionSpan,
+        query_rank: Option<usize>,
+    ) -> Result<Self> {
+        let kind = if let AttentionSpan::Dense { window } = span {
+            loader.backend().reserve(Need::Attention { shape, tokens });
+            CacheKind::Attention { shape, window }
+        } else {
+            loader.backend().reserve(Need::SparseAttention { shape, tokens });
+            CacheKind::Entries {
+                shape,
+                window: span.pattern().and_then(|pattern| pattern.window),
+                block_size: 1,
+            }
+        };
+        let (selection, top_k) = match span {
+            AttentionSpan::Dense { .. } | AttentionSpan::AllBlocks(_) => (Selection::None, 0),
+            AttentionSpan::Indexed(config) => {
+                loader.selection_device = Some(loader.device());
+                let indexer = Indexer::load(loader, block, config, query_rank)?;
+                (Selection::Own(Box::new(indexer)), config.pattern.top_k)
+            }
+            AttentionSpan::SharedIndex(pattern) => (share_selection(loader, block, pattern)?, pattern.top_k),
+        };
+        Ok(Self {
+            shape,
+            span,
+            scale: (shape.key_width as f32).sqrt().recip(),
+            sinks: None,
+            cache: loader.request_cache(kind),
+            compressed: None,
+            selection,
+            selected: loader.scratch(Buffer::TopK, top_k),
+        })
+    }
+
+    /// Runs the indexer, whose queries are made from `query_source`, or fetches an earlier layer's selection.
+    ///
+    /// Returns a row for each token with an output, unless every context is so short that it attends to all blocks.
+    pub fn select(&self, graph: &mut Graph, step: Step, query_source: Rows) -> Option<Rows<u32>> {
+        let pattern = self.span.pattern()?;
+        let all_tokens = self.selected.take(step.input.count);
+        let is_needed = graph.context_reaches(pattern.selection_threshold());
+        let selected = is_needed.then(|| all_tokens.last(step.output.count));
+        match self.selection {
+            Selection::None => return None,
+            Selection::Own(ref indexer) => indexer.record(graph, step, query_source, selected),
+            Selection::Shared(holder) if is_needed => graph.fetch(all_tokens, holder),
+            Selection::Shared(_) => {}
+        }
+        selected
+    }
+
+    pub fn attend(&self, graph: &mut Graph, caches: &Caches, rows: AttentionRows) {
+        let AttentionRows { first_token, keys, values, queries, selected, output } = rows;
+        let cache = caches.paged(self.cache);
+        let op = match self.span.pattern() {
+            Some(pattern) => SequenceOp::SparseAttention(SparseAttention {
+                scale: self.scale,
+                pattern,
+                local: cache,
+                blocks: self.compressed.map_or(cache, |compressed| caches.paged(compressed)),
+                selected,
+                sinks: self.sinks,
+                first_token,
+                keys,
+                values,
+                queries,
+                output,
+            }),
+            None => SequenceOp::Attention(backend::Attention {
+                shape: self.shape,
+                scale: self.scale,
+                cache,
+                window: match self.span {
+                    AttentionSpan::Dense { window: Some(window) } => window,
+                    _ => usize::MAX,
+                },
+                sinks: self.sinks,
+                first_token,
+                keys,
+                values,
+                queries,
+                output,
+            }),
+        };
+        graph.emit(Op::Sequence(op));
+    }
+}
+
+/// Arranges for a layer to use the last indexer's selection, which may have to come from another device.
+fn share_selection(loader: &mut Loader, block: usize, pattern: SparsePattern) -> Result<Selection> {
+    let device = loader.device();
+    let Some(holder) = loader.selection_device.replace(device) else {
+        let why = "has no indexer before the first block that shares one";
+        return loader.keys.refuse("attention.indexer.types", why);
+    };
+    loader.ignore(&format!("blk.{block}.indexer"));
+    if holder != device {
+        let need = Need::Transfer { words: loader.batch * pattern.top_k };
+        loader.devices.backend(holder).reserve(need);
+        loader.devices.backend(device).reserve(need);
+    }
+    Ok(Selection::Shared(holder))
+}

@@ -1,0 +1,82 @@
+//! The settings of feed-forward layers, and the rule by which a router chooses experts.
+
+use crate::backend::{Activation, Norm, RoutingRule, Scoring};
+use crate::error::{Result, fail};
+use crate::model::Loader;
+
+/// What an architecture's feed-forward layers do, where the metadata does not say.
+#[derive(Clone, Copy)]
+pub struct FfnConfig {
+    pub activation: Activation,
+    pub scoring: Scoring,
+    /// Whether the chosen experts' weights add up to 1.
+    pub normalize: bool,
+    /// The router's own norm of the stream, if it does not take the experts' input.
+    pub router_norm: Option<Norm>,
+    /// Whether a table gives each token its experts.
+    pub is_hashed: bool,
+    /// The activation's limit in dense and shared networks, if it is not the experts'.
+    pub dense_limit: Option<f32>,
+}
+
+impl FfnConfig {
+    pub const USUAL: Self = Self {
+        activation: Activation::SILU,
+        scoring: Scoring::Softmax,
+        normalize: true,
+        router_norm: None,
+        is_hashed: false,
+        dense_limit: None,
+    };
+
+    /// The same settings with the limits at which the metadata clamps a block's activations.
+    pub fn clamped(self, loader: &Loader, block: usize) -> Result<Self> {
+        let limit = |key: &str| -> Result<_> {
+            let stated = match loader.keys.entry(block, key)? {
+                Some(limit) => Some(limit),
+                None => loader.keys.optional(key)?,
+            };
+            Ok(stated.map(|limit: f32| if limit > 0.0 { limit } else { f32::INFINITY }))
+        };
+        let activation =
+            Activation { limit: limit("swiglu_clamp_exp")?.unwrap_or(f32::INFINITY), ..self.activation };
+        Ok(Self { activation, dense_limit: limit("swiglu_clamp_shexp")?, ..self })
+    }
+
+    pub fn dense_activation(self) -> Activation {
+        Activation { limit: self.dense_limit.unwrap_or(self.activation.limit), ..self.activation }
+    }
+
+    /// The routing rule that the metadata gives, without any layer's own biases or factors.
+    pub fn rule(self, loader: &Loader) -> Result<RoutingRule> {
+        let keys = &loader.keys;
+        let grid = loader.table.grid;
+        let (scoring, normalize) = match keys.optional::<usize>("expert_gating_func")? {
+            None | Some(0) => (self.scoring, self.normalize),
+            Some(1) => (Scoring::Softmax, self.normalize),
+            Some(2) => (Scoring::Sigmoid, self.normalize),
+            // This is a softmax over the chosen experts alone.
+            Some(3) => (Scoring::Softmax, true),
+            Some(4) => (Scoring::RootSoftplus, self.normalize),
+            Some(other) => {
+                fail!(Model, "the model's expert_gating_func is {other}; preheat implements 1 to 4")
+            }
+        };
+        let groups = keys.optional("expert_group_count")?.unwrap_or(1).max(1);
+        let groups_used =
+            keys.optional("expert_group_used_count")?.filter(|_| groups > 1).unwrap_or(groups).min(groups);
+        let max_groups = RoutingRule::<()>::MAX_GROUPS;
+        let are_equal = grid.per_layer % groups == 0;
+        let hold_enough = groups_used * (grid.per_layer / groups) >= grid.top_k;
+        if groups_used < groups && (groups > max_groups || !are_equal || !hold_enough) {
+            let top_k = grid.top_k;
+            let why = format_args!(
+                "must be up to {max_groups} equal groups, of which those in use hold {top_k} experts"
+            );
+            return keys.refuse("expert_group_count", why);
+        }
+        let normalize = keys.optional("expert_weights_norm")?.unwrap_or(normalize);
+        let scale = keys.factor("expert_weights_scale")?.unwrap_or(1.0);
+        Ok(RoutingRule { scoring, groups, groups_used, normalize, scale, ..RoutingRule::plain(grid.top_k) })
+    }
+}

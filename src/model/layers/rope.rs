@@ -1,0 +1,272 @@
+//! The rotary position embedding (RoPE). Its cosines and sines are computed once a batch, for all layers.
+
+use std::f64::consts::TAU;
+use std::ops::Range;
+
+use super::Graph;
+use crate::backend::cpu::Cpu;
+use crate::backend::{self, Binary, Buffer, Emit, HostAccess, Op, RopeHeads, RopePairing, Rows, Run};
+use crate::error::{Result, fail};
+use crate::model::Loader;
+
+/// YaRN leaves a pair of values as it is if it makes more than so many rotations over the original context.
+const DEFAULT_BETA_FAST: f32 = 32.0;
+/// YaRN interpolates a pair fully if it makes fewer than so many.
+const DEFAULT_BETA_SLOW: f32 = 1.0;
+
+/// What the metadata does not say of a model's RoPE.
+#[derive(Clone, Copy)]
+pub struct RopeStyle {
+    pub pairing: RopePairing,
+    /// Whether the end of a head is rotated, and not its start.
+    pub rotates_end: bool,
+    /// What follows the names of the metadata keys for widths.
+    pub suffix: &'static str,
+    /// The metadata key of the base frequency.
+    pub base_key: &'static str,
+    /// Where the angles are kept. Each table of a model needs a buffer of its own.
+    pub buffer: Buffer,
+    /// Whether the keys under `rope.scaling` apply.
+    pub is_scaled: bool,
+    /// Whether the ends of YaRN's ramp are rounded outwards, to whole pairs.
+    pub rounds_ramp: bool,
+}
+
+impl RopeStyle {
+    /// llama.cpp calls this style NeoX.
+    pub const HALVES: Self = Self {
+        pairing: RopePairing::Halves,
+        rotates_end: false,
+        suffix: "",
+        base_key: "rope.freq_base",
+        buffer: Buffer::Angles,
+        is_scaled: true,
+        rounds_ramp: true,
+    };
+    /// llama.cpp calls this style normal.
+    pub const ADJACENT: Self = Self { pairing: RopePairing::Adjacent, ..Self::HALVES };
+
+    /// Sliding-window layers have metadata keys of their own, and no scaling.
+    pub fn for_windows(self) -> Self {
+        Self {
+            suffix: "_swa",
+            base_key: "rope.freq_base_swa",
+            buffer: Buffer::WindowAngles,
+            is_scaled: false,
+            ..self
+        }
+    }
+}
+
+/// What a layer needs of a [`RopeTable`].
+#[derive(Clone, Copy)]
+pub struct Rope {
+    pub style: RopeStyle,
+    /// For each token of the batch: the cosines, then the sines.
+    pub angles: Rows,
+    /// For each token: the attention temperature, which its queries are multiplied by.
+    temperatures: Option<Rows>,
+}
+
+impl Rope {
+    /// One that rotates nothing, and so only applies the heads' norms.
+    pub fn none(loader: &mut Loader) -> Self {
+        let style = RopeStyle::HALVES;
+        Self { style, angles: loader.scratch_everywhere(style.buffer, 0), temperatures: None }
+    }
+
+    /// The first value that is rotated in a head of this width.
+    pub fn offset(self, head_width: usize) -> usize {
+        if self.style.rotates_end { head_width - self.angles.width } else { 0 }
+    }
+
+    /// Rotates the heads of the whole batch's queries and keys. `queries` has a row for each token.
+    pub fn apply(self, graph: &mut Graph, heads: [RopeHeads; 2], queries: Rows) {
+        let angles = self.angles.take(queries.count);
+        graph.emit(Op::Rope(backend::Rope { heads, angles, pairing: self.style.pairing }));
+        if let Some(temperatures) = self.temperatures {
+            graph.binary(Binary::Multiply, temperatures.take(queries.count).whole(), queries.whole());
+        }
+    }
+
+    /// Rotates the heads of these `tokens` of the batch, without a temperature.
+    pub fn apply_to_tokens(self, graph: &mut Graph, heads: RopeHeads, tokens: Range<usize>) {
+        graph.rope_one(heads, self.angles.slice(tokens), self.style.pairing);
+    }
+}
+
+/// How the attention temperature rises: it is `1 + scale * ln(1 + floor(position / length))`.
+#[derive(Clone, Copy)]
+struct Temperature {
+    scale: f64,
+    length: usize,
+}
+
+/// The frequencies from which the host computes a batch's angles.
+#[derive(Clone)]
+pub struct RopeTable {
+    /// The angles have a row for each block of so many positions that a batch completes, with the angles of the
+    /// block's first position. With 1, that is a row for each token.
+    block_size: usize,
+    /// Radians per position, for each pair of values.
+    frequencies: Vec<f64>,
+    /// What rotated values are multiplied by. llama.cpp calls it `mscale`.
+    pub magnitude: f64,
+    /// How far YaRN stretches the context, or 1.
+    yarn_factor: f64,
+    temperature: Option<Temperature>,
+    pub rope: Rope,
+}
+
+impl RopeTable {
+    pub fn load(loader: &mut Loader, style: RopeStyle) -> Result<Self> {
+        let suffix = style.suffix;
+        let head_width = loader.head_width(&format!("key_length{suffix}"))?;
+        let width = loader.keys.size(&format!("rope.dimension_count{suffix}"), Some(head_width))?;
+        let base = f64::from(loader.keys.optional::<f32>(style.base_key)?.unwrap_or(10_000.0));
+        if width % 2 == 1 || width > head_width || base <= 1.0 {
+            fail!(
+                Model,
+                "the model's RoPE rotates {width} of {head_width} values from a base of {base}; convert it again"
+            );
+        }
+        let mut table = Self {
+            block_size: 1,
+            frequencies: (0..width / 2).map(|pair| base.powf(-2.0 * pair as f64 / width as f64)).collect(),
+            magnitude: 1.0,
+            yarn_factor: 1.0,
+            temperature: None,
+            rope: Rope { style, angles: loader.scratch_everywhere(style.buffer, width), temperatures: None },
+        };
+        if style.is_scaled {
+            table.scale(loader, base)?;
+        }
+        Ok(table)
+    }
+
+    /// The same frequencies for the keys of whole blocks.
+    pub fn for_blocks(&self, loader: &mut Loader, buffer: Buffer, block_size: usize) -> Self {
+        let angles = loader.scratch_everywhere(buffer, self.rope.angles.width);
+        Self { block_size, rope: Rope { angles, ..self.rope }, ..self.clone() }
+    }
+
+    /// The rotation that undoes this one.
+    pub fn inverse(&self, loader: &mut Loader, buffer: Buffer) -> Self {
+        let frequencies = self.frequencies.iter().map(|frequency| -frequency).collect();
+        Self { frequencies, ..self.for_blocks(loader, buffer, 1) }
+    }
+
+    /// Applies the metadata's linear or YaRN scaling, and the file's factors for each frequency.
+    fn scale(&mut self, loader: &mut Loader, base: f64) -> Result<()> {
+        let keys = &loader.keys;
+        let pairs = self.frequencies.len();
+        let factor = keys.factor("rope.scaling.factor")?.or(keys.factor("rope.scale_linear")?);
+        let factor = f64::from(factor.unwrap_or(1.0));
+        let context = original_context(loader)? as f64;
+        // The pair, as a fraction, that makes so many rotations over the original context.
+        let pair_with = |rotations: f32| (context / (f64::from(rotations) * TAU)).log(base) * pairs as f64;
+        let fast = pair_with(keys.factor("rope.scaling.yarn_beta_fast")?.unwrap_or(DEFAULT_BETA_FAST));
+        let slow = pair_with(keys.factor("rope.scaling.yarn_beta_slow")?.unwrap_or(DEFAULT_BETA_SLOW));
+        let stated_magnitude = keys.factor("rope.scaling.yarn_attn_factor")?;
+        let ext_factor = keys.optional::<f32>("rope.scaling.yarn_ext_factor")?;
+        if let Some(ext_factor) = ext_factor.filter(|&value| value >= 0.0 && value != 1.0) {
+            fail!(
+                Model,
+                "the model's rope.scaling.yarn_ext_factor is {ext_factor}; preheat implements only 1"
+            );
+        }
+        match keys.optional("rope.scaling.type")?.unwrap_or("linear") {
+            "none" => {}
+            "linear" => self.frequencies.iter_mut().for_each(|frequency| *frequency /= factor),
+            "yarn" => {
+                self.apply_yarn_ramp(fast..slow, factor);
+                self.yarn_factor = factor.max(1.0);
+                self.magnitude = stated_magnitude.map_or(self.yarn_scale(1.0), f64::from);
+            }
+            other => {
+                fail!(Model, "the model's rope.scaling.type is {other:?}; preheat implements linear and yarn")
+            }
+        }
+        self.magnitude *= f64::from(keys.factor("rope.scaling.attn_factor")?.unwrap_or(1.0));
+
+        // Llama 3 slows each pair by its own factor, and Gemma 4 uses huge factors to stop most of them.
+        if loader.has("rope_freqs.weight") {
+            let factors = loader.floats("rope_freqs.weight", &[pairs])?;
+            for (frequency, factor) in self.frequencies.iter_mut().zip(factors) {
+                *frequency /= f64::from(factor);
+            }
+        }
+        Ok(())
+    }
+
+    /// Leaves the pairs before `ramp` as they are, slows those after it by `factor`, and blends those within it.
+    fn apply_yarn_ramp(&mut self, mut ramp: Range<f64>, factor: f64) {
+        if self.rope.style.rounds_ramp {
+            ramp = ramp.start.floor()..ramp.end.ceil();
+        }
+        let start = ramp.start.max(0.0);
+        let end = ramp.end.min(2.0 * self.frequencies.len() as f64 - 1.0);
+        for (pair, frequency) in self.frequencies.iter_mut().enumerate() {
+            let slowed = ((pair as f64 - start) / (end - start).max(0.001)).clamp(0.0, 1.0);
+            *frequency *= 1.0 - slowed + slowed / factor;
+        }
+    }
+
+    /// YaRN's correction of the magnitude, at some multiple of its usual strength.
+    pub fn yarn_scale(&self, strength: f32) -> f64 {
+        1.0 + 0.1 * f64::from(strength) * self.yarn_factor.ln()
+    }
+
+    /// Adds an attention temperature that rises with the position, if the metadata asks for one.
+    pub fn add_temperature(&mut self, loader: &mut Loader) -> Result<()> {
+        let length =
+            loader.keys.optional::<usize>("attention.temperature_length")?.filter(|&length| length > 0);
+        if let Some(scale) = loader.keys.factor("attention.temperature_scale")? {
+            let length = length.unwrap_or(original_context(loader)?).max(1);
+            self.temperature = Some(Temperature { scale: scale.into(), length });
+            self.rope.temperatures = Some(loader.scratch_everywhere(Buffer::Temperatures, 1));
+        }
+        Ok(())
+    }
+
+    /// Computes the angles and any temperatures of these runs, and returns the rows that it wrote.
+    pub fn write(&self, cpu: &mut Cpu, runs: &[Run]) -> Result<[Option<Rows>; 2]> {
+        let blocks = runs.iter().flat_map(|run| run.completed_blocks(self.block_size));
+        let positions = blocks.map(|block| block * self.block_size);
+        let count = positions.clone().count();
+        if count == 0 {
+            return Ok([None; 2]);
+        }
+        let angles = self.rope.angles.take(count);
+        cpu.write(angles, |rows| {
+            for (position, row) in positions.clone().zip(rows.chunks_exact_mut(angles.width)) {
+                let (cosines, sines) = row.split_at_mut(self.frequencies.len());
+                for ((frequency, cosine), sine) in self.frequencies.iter().zip(cosines).zip(sines) {
+                    let (sin, cos) = (position as f64 * frequency).sin_cos();
+                    *cosine = (cos * self.magnitude) as f32;
+                    *sine = (sin * self.magnitude) as f32;
+                }
+            }
+            Ok(())
+        })?;
+
+        let temperatures = self.rope.temperatures.map(|rows| rows.take(count));
+        if let (Some(rows), Some(Temperature { scale, length })) = (temperatures, self.temperature) {
+            cpu.write(rows, |cells| {
+                for (cell, position) in cells.iter_mut().zip(positions.clone()) {
+                    *cell = (1.0 + scale * ((position / length) as f64).ln_1p()) as f32;
+                }
+                Ok(())
+            })?;
+        }
+        Ok([Some(angles), temperatures])
+    }
+}
+
+/// The context that the model was trained for before any scaling.
+fn original_context(loader: &Loader) -> Result<usize> {
+    match loader.keys.optional("rope.scaling.original_context_length")? {
+        Some(tokens @ 1..) => Ok(tokens),
+        _ => loader.keys.required("context_length"),
+    }
+}

@@ -1,0 +1,130 @@
+//! A layer's experts: the devices that may run them, and the scratch that those need.
+
+use crate::backend::gpu::{ExpertCall, FEW_TOKENS};
+use crate::backend::{
+    Activation, Backend, Binary, Buffer, Device, DeviceChoice, Devices, Emit, ExpertShape, Gated, Matrix,
+    MatrixShape, Need, Projection, Routing, Rows, Site, Vector,
+};
+use crate::ledger::Ledger;
+use crate::residency::Grid;
+
+/// A dense network that every token goes through, beside its routed experts.
+pub struct SharedExpert {
+    pub matrices: Gated<Matrix>,
+    pub activation: Activation,
+    /// Its output is weighted by the sigmoid of this.
+    pub gate: Option<Projection>,
+}
+
+pub struct Experts {
+    pub(super) home: Device,
+    /// Its biases are the CPU's.
+    pub(super) shape: ExpertShape,
+    /// The cards that may run these experts. Biases count as dense weights, so each card has all of them.
+    cards: Vec<(usize, Option<Gated<Vector>>)>,
+    /// The index of the layer's first expert among all of the model's.
+    first_expert: usize,
+    pub(super) shared: Option<SharedExpert>,
+    /// The card to which prefill uploads experts that have many tokens.
+    pub(super) upload_card: Option<usize>,
+    /// On the cards: each token's choices.
+    choices: Rows<DeviceChoice>,
+    /// On the CPU: a row for each choice.
+    pub(super) outputs: Rows,
+    /// On the home device: the shared expert's output, and the sums from the other devices.
+    pub(super) partial_sums: Rows,
+}
+
+impl Experts {
+    /// Reserves what routed layer `layer` needs on every device, for batches of up to `tokens`.
+    pub fn reserve(
+        devices: &mut Devices,
+        home: Device,
+        (grid, layer): (Grid, usize),
+        (matrices, activation): (Gated<MatrixShape>, Activation),
+        shared: Option<SharedExpert>,
+        tokens: usize,
+    ) -> Self {
+        let Grid { per_layer, top_k, .. } = grid;
+        let width = matrices.down.rows;
+        devices.cpu.reserve(Need::FeedForward { matrices, tokens });
+        let takes_part = |&card: &usize| home == Device::Gpu(card) || devices.gpus[card].takes_experts();
+        let cards: Vec<_> = (0..devices.gpus.len()).filter(takes_part).collect();
+        for &card in &cards {
+            devices.gpus[card].reserve_experts(matrices, tokens, per_layer, top_k);
+            // A card sends the input together with its choices and with those predicted for the next layer.
+            let choice_words = top_k * size_of::<DeviceChoice>() / size_of::<u32>();
+            devices.gpus[card].reserve(Need::Transfer { words: tokens * (width + 2 * choice_words) });
+        }
+        let mut home_first = home.card().into_iter().chain(cards.iter().copied());
+        let upload_card = home_first.find(|&card| devices.gpus[card].can_stream());
+
+        // For a few tokens there is room for all partial sums at once, so that one launch adds them.
+        let sums = cards.len() + usize::from(shared.is_some());
+        let sum_rows = if sums == 0 { 0 } else { tokens.max(sums * tokens.min(FEW_TOKENS)) };
+        let card_devices: Vec<_> = cards.iter().copied().map(Device::Gpu).collect();
+        Self {
+            home,
+            shape: ExpertShape { matrices, activation, biases: None },
+            cards: cards.into_iter().map(|card| (card, None)).collect(),
+            first_expert: layer * per_layer,
+            shared,
+            upload_card,
+            choices: devices.scratch(&card_devices, Buffer::ExpertChoices, tokens, top_k),
+            outputs: devices.scratch(&[Device::Cpu], Buffer::ExpertOutputs, tokens * top_k, width),
+            partial_sums: devices.scratch(&[home], Buffer::PartialSums, sum_rows, width),
+        }
+    }
+
+    /// Gives each device that may run these experts the biases of all `count` of them.
+    pub fn add_biases(
+        &mut self,
+        devices: &mut Devices,
+        ledger: &mut Ledger,
+        count: usize,
+        values: Gated<&[f32]>,
+    ) {
+        let parts = values.zip(self.shape.matrices);
+        let mut place_on = |device| {
+            let backend = devices.backend(device);
+            Some(parts.map(|(values, matrix)| backend.vector(ledger, matrix.rows * count, values.to_vec())))
+        };
+        self.shape.biases = place_on(Device::Cpu);
+        for (card, biases) in &mut self.cards {
+            *biases = place_on(Device::Gpu(*card));
+        }
+    }
+
+    pub(super) fn call(&self, input: Rows, output: Rows) -> ExpertCall {
+        let choices = self.choices.take(input.count);
+        ExpertCall { shape: self.shape, first_expert: self.first_expert, input, choices, output }
+    }
+
+    /// The call with the biases of one card.
+    pub(super) fn call_on(&self, card: usize, call: &ExpertCall) -> ExpertCall {
+        let biases = self.cards.iter().find(|(holder, _)| *holder == card).and_then(|&(_, biases)| biases);
+        ExpertCall { shape: ExpertShape { biases, ..self.shape }, ..*call }
+    }
+
+    /// Runs the shared expert, if there is one, into the first partial sum. `home` is the home device.
+    pub(super) fn run_shared(&self, home: &mut dyn Backend, input: Rows) {
+        let Some(shared) = &self.shared else { return };
+        let output = self.partial_sums.take(input.count);
+        home.feed_forward(input, shared.matrices, shared.activation, output);
+        if let Some(gate) = shared.gate {
+            let gate = gate.take(input.count);
+            home.project(input, &[gate]);
+            home.binary(Binary::Sigmoid, gate.output.whole(), output.whole());
+        }
+    }
+
+    /// Assigns to a card those of the host's experts that have enough tokens to pay for their upload.
+    pub(super) fn choose_uploads(&self, devices: &Devices, routing: &mut Routing, tokens: usize) {
+        let Some(card) = self.upload_card.filter(|_| tokens > FEW_TOKENS) else { return };
+        let break_even = devices.break_even.tokens(card, self.shape.matrices);
+        routing.place(|group| match group.site {
+            Site::Cpu if group.rows.len() >= break_even => Site::Streamed { card },
+            site => site,
+        });
+    }
+}
