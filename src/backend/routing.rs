@@ -20,7 +20,7 @@ pub struct RoutingRule<V = super::Vector> {
     pub top_k: usize,
     /// What turns scores into weights.
     pub scoring: Scoring,
-    /// Added to the weights for the choice alone.
+    /// It is added to the weights when experts are chosen, but not when their outputs are weighted.
     pub bias: Option<V>,
     /// The experts lie in so many equal groups, up to 32, and only those of the best are chosen from. A group is as
     /// good as its best expert under a softmax, and otherwise as its best two together.
@@ -30,6 +30,7 @@ pub struct RoutingRule<V = super::Vector> {
     pub normalize: bool,
     /// What they are then multiplied by.
     pub scale: f32,
+    /// A further factor of each expert's weight.
     pub factors: Option<V>,
 }
 
@@ -53,13 +54,15 @@ impl<V> RoutingRule<V> {
 
     pub fn map<U>(self, change: impl Fn(V) -> U) -> RoutingRule<U> {
         let Self { top_k, scoring, bias, groups, groups_used, normalize, scale, factors } = self;
-        let (bias, factors) = (bias.map(&change), factors.map(&change));
+        let bias = bias.map(&change);
+        let factors = factors.map(&change);
         RoutingRule { top_k, scoring, bias, groups, groups_used, normalize, scale, factors }
     }
 
     /// Rules out the experts of all but the best groups.
     fn keep_best_groups(&self, scores: &mut [f32]) {
-        let (size, mut totals) = (scores.len() / self.groups, [0.0; RoutingRule::<()>::MAX_GROUPS]);
+        let size = scores.len() / self.groups;
+        let mut totals = [0.0; RoutingRule::<()>::MAX_GROUPS];
         for (total, scores) in totals.iter_mut().zip(scores.chunks(size)) {
             let keep_two =
                 |(best, second): (f32, f32), &score: &f32| (best.max(score), second.max(best.min(score)));
@@ -105,7 +108,7 @@ impl Choice {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Site {
     Cpu,
-    /// `slot` is in bytes, among the card's slots.
+    /// The card holds it. `slot` is its offset in bytes among the card's slots.
     Resident {
         card: usize,
         slot: u64,
@@ -149,7 +152,7 @@ pub struct Routing {
 }
 
 impl Routing {
-    /// What each choice costs.
+    /// The memory that each choice takes.
     pub const CHOICE_BYTES: usize = size_of::<Choice>() + size_of::<Group>() + size_of::<u32>();
 
     /// Room for so many choices among `experts`, so that routing never allocates.
@@ -163,19 +166,19 @@ impl Routing {
         }
     }
 
-    /// Routes by rows of `experts` scores. Of equal scores the lower index wins. If each token's experts are `given`,
-    /// the scores only weigh them.
+    /// Routes by rows of `experts` scores. Of equal scores the lower index wins. With hash routing, `hashed` gives
+    /// each token's experts, and the scores only weigh them.
     pub fn choose(
         &mut self,
         scores: &[f32],
         experts: usize,
         rule: RoutingRule<&[f32]>,
-        given: Option<&[u32]>,
+        hashed: Option<&[u32]>,
     ) {
         self.choices.clear();
         for scores in scores.chunks_exact(experts) {
-            // A NaN may lose its place to a number; it must still spoil the result.
-            let spoiler = if scores.iter().any(|score| score.is_nan()) { f32::NAN } else { 1.0 };
+            // An expert with a NaN score may not be chosen, but the NaN must still reach the output.
+            let nan_or_one = if scores.iter().any(|score| score.is_nan()) { f32::NAN } else { 1.0 };
             let best = scores.iter().copied().fold(f32::MIN, f32::max);
             let needs_total = rule.scoring == Scoring::Softmax && (!rule.normalize || rule.bias.is_some());
             let total = if needs_total { scores.iter().map(|score| (score - best).exp()).sum() } else { 1.0 };
@@ -185,9 +188,9 @@ impl Routing {
                 Scoring::RootSoftplus => (score.max(0.0) + (-score.abs()).exp().ln_1p()).sqrt(),
             };
             let start = self.choices.len();
-            if let Some(given) = given {
+            if let Some(hashed) = hashed {
                 self.choices
-                    .extend(given[start..][..rule.top_k].iter().map(|&expert| Choice::new(expert, 0.0)));
+                    .extend(hashed[start..][..rule.top_k].iter().map(|&expert| Choice::new(expert, 0.0)));
             } else {
                 self.scores.clear();
                 self.scores.extend(scores.iter().enumerate().map(|(expert, &score)| match rule.bias {
@@ -203,7 +206,7 @@ impl Routing {
             let chosen = &mut self.choices[start..];
             chosen.iter_mut().for_each(|choice| choice.weight = weight_of(scores[choice.expert as usize]));
             let sum = chosen.iter().map(|choice| choice.weight).sum::<f32>().max(f32::MIN_POSITIVE);
-            let factor = spoiler * if rule.normalize { rule.scale / sum } else { rule.scale };
+            let factor = nan_or_one * if rule.normalize { rule.scale / sum } else { rule.scale };
             for choice in chosen {
                 choice.weight *= factor * rule.factors.map_or(1.0, |factors| factors[choice.expert as usize]);
             }
@@ -226,7 +229,7 @@ impl Routing {
         }
     }
 
-    /// Replaces the routing by one token that weighs the given experts equally.
+    /// Replaces the routing by one token that weighs the hashed experts equally.
     pub fn force(&mut self, experts: &[u32]) {
         let weight = (experts.len() as f32).recip();
         self.choices.clear();
@@ -345,7 +348,8 @@ mod tests {
     #[test]
     fn a_nan_score_reaches_the_weights() {
         for at in 0..4 {
-            let (mut routing, mut scores) = (Routing::default(), [1.0, 2.0, 3.0, 4.0]);
+            let mut routing = Routing::default();
+            let mut scores = [1.0, 2.0, 3.0, 4.0];
             scores[at] = f32::NAN;
             routing.choose(&scores, 4, RULE, None);
             assert_eq!((routing.groups().len(), routing.choices().len()), (2, 2));

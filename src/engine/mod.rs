@@ -97,9 +97,6 @@ impl Engine {
         self.profile.save(self.pager.counts());
     }
 
-    // TRANSITIONAL
-    fn seek(&mut self, _: usize) {}
-
     /// Whether a sequence can start from pages that an earlier one computed. If not, the plan has no room for that.
     pub fn reuses_prompts(&self) -> bool {
         self.caches.capacity.lists_pages

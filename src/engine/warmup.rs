@@ -42,9 +42,8 @@ pub struct WarmupReport {
 }
 
 impl Engine {
-    /// It overwrites what the sequences have seen.
+    /// Reads the experts in and runs each. It overwrites the first sequence's KV cache and state.
     pub fn warm(&mut self, reach: Reach, meter: &Meter) -> Result<WarmupReport> {
-        self.seek(0);
         let table = &self.source.table;
         let grid = table.grid;
         let (promotions, mut kept) = self.pager.choose_for_warmup();

@@ -51,7 +51,7 @@ pub struct WiredLayer {
     pub layer: Box<dyn Layer>,
     pub output_norm: Option<Norm>,
     /// What the whole stream is multiplied by afterwards.
-    pub stream_scale: f32,
+    pub stream_scale: Option<f32>,
 }
 
 pub struct Blueprint {
@@ -129,7 +129,7 @@ impl Blueprint {
             residual,
             layer: Box::new(layer),
             output_norm: None,
-            stream_scale: 1.0,
+            stream_scale: None,
         });
         &mut self.layers[index]
     }

@@ -178,8 +178,8 @@ impl Model {
             Residual::Hyper(connection, _) => connection.scatter(graph, output, streams),
             Residual::InPlace => {}
         }
-        if stream_scale != 1.0 {
-            graph.unary(Unary::Scale(stream_scale), residual);
+        if let Some(scale) = stream_scale {
+            graph.unary(Unary::Scale(scale), residual);
         }
     }
 

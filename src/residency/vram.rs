@@ -50,7 +50,7 @@ impl Vram {
     pub fn new(slots: &VramSlots, gpus: &mut [Gpu], is_exclusive: bool) -> Result<Self> {
         let mut queues = Vec::new();
         for gpu in gpus {
-            let worker = gpu.start_upload_worker(0..0)?;
+            let worker = gpu.start_upload_worker()?;
             queues.push(JobQueue { worker, in_flight: Vec::with_capacity(MAX_UPLOAD_JOBS) });
         }
         let promoter = Promoter::new(slots);

@@ -5,8 +5,8 @@
 // scores one position, a warp updates a row's softmax, and a thread adds up four columns of the values. With
 // few tokens, the context is cut into segments to fill the card, and `merge` joins them.
 //
-// With PICKED, the rows of a block are of one token, and its context is the lines that it sees: near, then
-// far.
+// With SPARSE, the rows of a block are of one token, and its context is the KV entries that it attends to:
+// first the local ones, and then those of its blocks of positions.
 #pragma once
 #include "cache.cuh"
 
@@ -20,10 +20,10 @@ struct AttendArguments {
     float* output;
     Pages pages;
     Cache key_cache, value_cache;
-    // For sparse attention, in place of `pages`. `picks` has a row of `sight.most` for each token.
-    Lines near, far;
-    Sight sight;
-    const u32* picks;
+    // For sparse attention, in place of `pages`. `selected` has a row of `pattern.top_k` for each token.
+    Entries local, blocks;
+    SparsePattern pattern;
+    const u32* selected;
     // For each row and segment: the largest score, the sum of the weights, and the undivided output.
     float* partials;
     int heads, kv_heads;
@@ -49,60 +49,60 @@ INLINE void store_token(const AttendArguments& call, int kv_head, int token) {
 }
 
 // What its head's sink adds to the sum of a row's weights.
-INLINE float sunk(const AttendArguments& call, u32 row, float largest) {
+INLINE float sink_weight(const AttendArguments& call, u32 row, float largest) {
     return call.sinks ? __expf(call.sinks[row % call.heads] - largest) : 0.0f;
 }
 
 // The grid is new tokens by KV heads.
 KERNEL(append, AttendArguments, ATTEND_THREADS) { store_token(arguments, blockIdx.y, blockIdx.x); }
 
-// The same for lines, which go to `near`.
-KERNEL(append_lines, AttendArguments, ATTEND_THREADS) {
+// The same for the entries of sparse attention, which go to `local`.
+KERNEL(append_entries, AttendArguments, ATTEND_THREADS) {
     const AttendArguments& call = arguments;
     const u64 head = (u64)blockIdx.x * call.kv_heads + blockIdx.y;
-    u8* line = call.near.at(call.length - call.new_tokens + blockIdx.x);
-    call.key_cache.store(line, 0, blockIdx.y, call.keys + head * call.key_cache.width);
-    if (call.values) call.value_cache.store(line, 0, blockIdx.y, call.values + head * call.value_cache.width);
+    u8* entry = call.local.at(call.length - call.new_tokens + blockIdx.x);
+    call.key_cache.store(entry, 0, blockIdx.y, call.keys + head * call.key_cache.width);
+    if (call.values) call.value_cache.store(entry, 0, blockIdx.y, call.values + head * call.value_cache.width);
 }
 
-template <int ROWS, bool PICKED> struct Attention {
+template <int ROWS, bool SPARSE> struct Attention {
     struct Shared {
         // Scores, and then weights. The padding spreads a row over the banks.
         __align__(16) float weights[ATTEND_THREADS][ROWS + 4];
         float largest[ROWS], sums[ROWS], rescales[ROWS];
-        u8* picked[PICKED ? ATTEND_THREADS : 1];
+        u8* entry_addresses[SPARSE ? ATTEND_THREADS : 1];
     };
 
     const AttendArguments& call;
     Shared& shared;
     // The rows' scaled queries, and at the end their outputs.
-    float* lines;
+    float* shared_rows;
     int kv_head, sharing, first_row, rows;
 
     INLINE int token_of(int row) const { return (first_row + row) / sharing; }
     INLINE int position_of(int row) const { return call.length - call.tokens + token_of(row); }
 
     INLINE int end_of(int row) const {
-        return PICKED ? call.sight.lines(position_of(0) + 1) : position_of(row) + 1;
+        return SPARSE ? call.pattern.entries(position_of(0) + 1) : position_of(row) + 1;
     }
 
-    INLINE u8* line_at(int index) const {
-        const Sight& sight = call.sight;
-        const int end = position_of(0) + 1, line = index - sight.near_lines(end);
-        if (line < 0) return call.near.at(end + line);
-        if (!sight.must_pick(end)) return call.far.at(line);
-        const int block = call.picks[(u64)token_of(0) * sight.most + line / sight.spread];
-        return call.far.at(block * sight.spread + line % sight.spread);
+    INLINE u8* entry_at(int index) const {
+        const SparsePattern& pattern = call.pattern;
+        const int end = position_of(0) + 1, entry = index - pattern.local_entries(end);
+        if (entry < 0) return call.local.at(end + entry);
+        if (!pattern.needs_selection(end)) return call.blocks.at(entry);
+        const int block = call.selected[(u64)token_of(0) * pattern.top_k + entry / pattern.block_entries];
+        return call.blocks.at(block * pattern.block_entries + entry % pattern.block_entries);
     }
 
-    // Of the `index`th position of this round.
+    // Loads values of the `index`th position of this round.
     template <bool Q8, int COUNT>
     INLINE void load(const Cache& cache, float (&values)[COUNT], u8* page, int index, int column) const {
-        if constexpr (PICKED) cache.load<Q8>(values, shared.picked[index], 0, kv_head, column);
+        if constexpr (SPARSE) cache.load<Q8>(values, shared.entry_addresses[index], 0, kv_head, column);
         else cache.load<Q8>(values, page, kv_head, index, column);
     }
 
-    // Among the query heads of all tokens.
+    // A row's index among the query heads of all tokens.
     INLINE u64 head_of(int row) const {
         return (u64)token_of(row) * call.heads + kv_head * sharing + (first_row + row) % sharing;
     }
@@ -112,7 +112,7 @@ template <int ROWS, bool PICKED> struct Attention {
         for (int row = warp_index(); row < ROWS; row += ATTEND_THREADS / WARP) {
             for (int i = lane_index(); i < width; i += WARP) {
                 const bool is_real = row < rows && i < call.key_cache.width;
-                lines[row * width + i] =
+                shared_rows[row * width + i] =
                     is_real ? call.queries[head_of(row) * call.key_cache.width + i] * call.scale : 0.0f;
             }
             if (lane_index() == 0) shared.largest[row] = NO_SCORE, shared.sums[row] = 0;
@@ -128,7 +128,7 @@ template <int ROWS, bool PICKED> struct Attention {
             load<Q8>(call.key_cache, k, page, threadIdx.x, 8 * i);
 #pragma unroll
             for (int row = 0; row < ROWS; row++) {
-                const float4* query = (const float4*)(lines + row * width) + 2 * i;
+                const float4* query = (const float4*)(shared_rows + row * width) + 2 * i;
                 const float4 a = query[0], b = query[1];
                 const float q[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
 #pragma unroll
@@ -140,7 +140,7 @@ template <int ROWS, bool PICKED> struct Attention {
     }
 
     // Turns a row's scores for `count` positions from `start` into weights.
-    INLINE void weigh(int row, int start, int count) const {
+    INLINE void softmax(int row, int start, int count) const {
         const int visible = row < rows ? min(count, end_of(row) - start) : 0;
         const int passed = end_of(row) - start - call.window;
         const float before = shared.largest[row];
@@ -176,14 +176,14 @@ template <int ROWS, bool PICKED> struct Attention {
         const int width = call.value_cache.width;
         for (int row = warp_index(); row < rows; row += ATTEND_THREADS / WARP) {
             float* out = call.output + head_of(row) * width;
-            float factor = 1.0f / (shared.sums[row] + sunk(call, head_of(row), shared.largest[row]));
+            float factor = 1.0f / (shared.sums[row] + sink_weight(call, head_of(row), shared.largest[row]));
             if (call.segments > 1) {
                 float* partial = call.partials + (head_of(row) * call.segments + blockIdx.z) * (2 + width);
                 if (lane_index() == 0) partial[0] = shared.largest[row], partial[1] = shared.sums[row];
                 out = partial + 2, factor = 1;
             }
             for (int i = lane_index(); i < width; i += WARP)
-                out[i] = lines[row * call.value_cache.padded_width + i] * factor;
+                out[i] = shared_rows[row * call.value_cache.padded_width + i] * factor;
         }
     }
 
@@ -201,11 +201,11 @@ template <int ROWS, bool PICKED> struct Attention {
         float outputs[ROWS][4] = {};
         for (int start = first; start < end; start += ATTEND_THREADS) {
             const int count = min(ATTEND_THREADS, end - start);
-            u8* page = PICKED ? nullptr : call.pages.at(start);
-            if (PICKED && (int)threadIdx.x < count) shared.picked[threadIdx.x] = line_at(start + threadIdx.x);
+            u8* page = SPARSE ? nullptr : call.pages.at(start);
+            if (SPARSE && (int)threadIdx.x < count) shared.entry_addresses[threadIdx.x] = entry_at(start + threadIdx.x);
             if ((int)threadIdx.x < count) call.key_cache.scales ? score<true>(page) : score<false>(page);
             __syncthreads();
-            for (int row = warp_index(); row < ROWS; row += ATTEND_THREADS / WARP) weigh(row, start, count);
+            for (int row = warp_index(); row < ROWS; row += ATTEND_THREADS / WARP) softmax(row, start, count);
             __syncthreads();
 #pragma unroll
             for (int j = 0; j < ROWS * 4; j++) outputs[j / 4][j % 4] *= shared.rescales[j / 4];
@@ -218,12 +218,12 @@ template <int ROWS, bool PICKED> struct Attention {
             }
             __syncthreads();
         }
-        for (int turn = 0; turn < slices; turn++) {
-            if (turn == slice) {
+        for (int adding_slice = 0; adding_slice < slices; adding_slice++) {
+            if (adding_slice == slice) {
 #pragma unroll
                 for (int j = 0; j < ROWS * 4; j++) {
-                    float& sum = lines[j / 4 * width + column + j % 4];
-                    sum = (turn == 0 ? 0.0f : sum) + outputs[j / 4][j % 4];
+                    float& sum = shared_rows[j / 4 * width + column + j % 4];
+                    sum = (adding_slice == 0 ? 0.0f : sum) + outputs[j / 4][j % 4];
                 }
             }
             __syncthreads();
@@ -234,20 +234,20 @@ template <int ROWS, bool PICKED> struct Attention {
 
 // The grid is runs of rows by KV heads by segments. The last rows see the most positions, so they start
 // first.
-template <int ROWS, bool PICKED> INLINE void attend(const AttendArguments& call) {
-    __shared__ typename Attention<ROWS, PICKED>::Shared shared;
+template <int ROWS, bool SPARSE> INLINE void attend(const AttendArguments& call) {
+    __shared__ typename Attention<ROWS, SPARSE>::Shared shared;
     const int sharing = call.heads / call.kv_heads, index = gridDim.x - 1 - blockIdx.x;
     // The rows that may be in one block.
-    const int together = PICKED ? sharing : call.tokens * sharing, runs = divide_up(together, ROWS);
+    const int together = SPARSE ? sharing : call.tokens * sharing, runs = divide_up(together, ROWS);
     const int first_row = index / runs * together + index % runs * ROWS;
     const int rows = min(ROWS, together - index % runs * ROWS);
-    Attention<ROWS, PICKED>{call, shared, (float*)dynamic_shared(), (int)blockIdx.y, sharing, first_row, rows}
+    Attention<ROWS, SPARSE>{call, shared, (float*)dynamic_shared(), (int)blockIdx.y, sharing, first_row, rows}
         .run();
 }
 
 KERNEL(attend_8, AttendArguments, ATTEND_THREADS) { attend<8, false>(arguments); }
 KERNEL(attend_16, AttendArguments, ATTEND_THREADS) { attend<16, false>(arguments); }
-KERNEL(attend_picked, AttendArguments, ATTEND_THREADS) { attend<16, true>(arguments); }
+KERNEL(attend_sparse, AttendArguments, ATTEND_THREADS) { attend<16, true>(arguments); }
 
 // Joins the segments of one row in each block.
 KERNEL(merge, AttendArguments, ATTEND_THREADS) {
@@ -262,7 +262,7 @@ KERNEL(merge, AttendArguments, ATTEND_THREADS) {
             shares[i] = __expf(partials[i * stride] - largest);
             sum += shares[i] * partials[i * stride + 1];
         }
-        sum = warp_sum(sum) + sunk(arguments, blockIdx.x, largest);
+        sum = warp_sum(sum) + sink_weight(arguments, blockIdx.x, largest);
         for (int i = lane_index(); i < segments; i += WARP) shares[i] /= sum;
     }
     __syncthreads();

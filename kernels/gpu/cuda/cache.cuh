@@ -21,35 +21,35 @@ struct Pages {
     INLINE u8* at(int position) const { return page(position / PAGE); }
 };
 
-// The pages of sparse attention. A line is laid out as a page of one head would be, if its heads were
-// positions.
-struct Lines {
+// The pages of sparse attention, in which the keys and values of a position or a block are one entry. An entry
+// is laid out as a page of one head would be, if the entry's heads were that page's positions.
+struct Entries {
     Pages pages;
-    u32 per_page, line_bytes;
+    u32 per_page, entry_bytes;
 
-    INLINE u8* at(int line) const { return pages.page(line / per_page) + line % per_page * line_bytes; }
+    INLINE u8* at(int entry) const { return pages.page(entry / per_page) + entry % per_page * entry_bytes; }
 };
 
-// As in src/backend/picking.rs. A window of 0 is none.
-struct Sight {
-    int window, ratio, most, spread;
+// As in src/backend/sequence/sparse.rs. A window of 0 is none, and `end` is the length of a token's context.
+struct SparsePattern {
+    int window, block_size, top_k, block_entries;
 
-    INLINE int near_lines(int end) const { return window ? min(window, end) : end % ratio; }
-    INLINE int lines(int end) const { return near_lines(end) + min(end / ratio, most) * spread; }
-    INLINE bool must_pick(int end) const { return end / ratio > most; }
+    INLINE int local_entries(int end) const { return window ? min(window, end) : end % block_size; }
+    INLINE int entries(int end) const { return local_entries(end) + min(end / block_size, top_k) * block_entries; }
+    INLINE bool needs_selection(int end) const { return end / block_size > top_k; }
 };
 
-// Its methods take positions within a page.
+// Where the keys, or the values, lie in a page. Its methods take positions within the page.
 struct Cache {
     // Offsets in a page. That of the scales is 0 for f16.
     u64 codes, scales;
     int width, padded_width;
-    // More than that where values are read from the start of the keys.
+    // It is more than `padded_width` where the values are read from the start of the keys.
     int stored_width;
     // Whether it is laid out for keys.
     int interleaved;
 
-    // Of item `index` of the `count` that a position has.
+    // The place of item `index` among the `count` that a position has.
     INLINE u32 place(int kv_head, int position, int index, int count) const {
         const u32 row = kv_head * PAGE + position;
         return interleaved ? (row / WARP * count + index) * WARP + row % WARP : row * count + index;

@@ -11,7 +11,7 @@ typedef unsigned long long u64;
 
 constexpr int WARP = 32;
 constexpr u32 ALL_LANES = 0xffffffff;
-// Weights and activations that are unpacked together.
+// So many weights or activations share a scale, and are unpacked together.
 constexpr int GROUP = 32;
 
 INLINE int lane_index() { return threadIdx.x % WARP; }
@@ -54,15 +54,15 @@ INLINE float block_norm_factor(const float* values, const Norm& norm) {
 }
 
 // A residual addition that a kernel makes with its result, to save a launch. `sums` may be null.
-struct Onward {
+struct FusedAdd {
     float* sums;
     float scale;
     int unused;
 };
 
-INLINE void store_result(float* output, u64 index, float value, const Onward& onward) {
+INLINE void store_result(float* output, u64 index, float value, const FusedAdd& fused_add) {
     output[index] = value;
-    if (onward.sums) onward.sums[index] += value * onward.scale;
+    if (fused_add.sums) fused_add.sums[index] += value * fused_add.scale;
 }
 
 INLINE float sigmoid(float value) { return 1.0f / (1.0f + __expf(-value)); }
@@ -72,7 +72,7 @@ INLINE float softplus(float value) { return value > 20.0f ? value : log1pf(expf(
 // Maps floats to integers of the same order, and back.
 INLINE int flip_negative(int bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; }
 
-// As in src/backend/operations.rs. The comparisons let a NaN through.
+// As in kernels/cpu/src/parameters.rs. The comparisons let a NaN through.
 struct Activation {
     float slope, cubic, limit, up_offset;
 
@@ -128,7 +128,7 @@ template <int COUNT, int ALIGNMENT> INLINE Words<COUNT> load_words(const u8* add
 struct __align__(16) Quantized {
     int codes[8];
     float scale;
-    // Of the values in each half: what a minimum of 1 takes away.
+    // The sum of the values in each half, which a weight type's minimum is multiplied by.
     float sums[2];
     float unused;
 };

@@ -1,6 +1,6 @@
-// The gated delta net, as src/backend/operations.rs describes it.
+// The gated delta net, as src/backend/sequence/delta_net.rs describes it.
 //
-// `convolve` prepares every token at once. `recur` then walks the tokens in order with the state in
+// `convolve` prepares every token at once. `delta_net` then walks the tokens in order with the state in
 // registers, so that a batch of any length reads and writes the state once.
 #pragma once
 #include "common.cuh"
@@ -10,10 +10,10 @@ constexpr int DELTA_THREADS = 128;
 constexpr int COLUMN_LANES = 4, LANE_ROWS = 32;
 
 struct DeltaArguments {
-    const float *inputs, *steps, *strengths;
+    const float *inputs, *alphas, *betas;
     float *convolved, *output;
-    // Without `rates`, the steps are the decays themselves, one for each row of each head's matrix.
-    const float *weights, *rates, *step_biases;
+    // Without `rates`, the alphas are the decays themselves, one for each row of each head's matrix.
+    const float *weights, *rates, *dt_biases;
     // The inputs of the last `taps - 1` tokens, and [value head][row / 4][column][row % 4].
     float *history, *matrices;
     int key_heads, value_heads, key_width, value_width, taps, tokens;
@@ -56,7 +56,7 @@ KERNEL(convolve, DeltaArguments, DELTA_THREADS) {
 
 // The grid is value heads by runs of columns. Its threads also move the history on, which `convolve` could
 // not while other blocks were reading it.
-KERNEL(recur, DeltaArguments, DELTA_THREADS) {
+KERNEL(delta_net, DeltaArguments, DELTA_THREADS) {
     const DeltaArguments& call = arguments;
     const int head = blockIdx.x, channels = call.channels(), part = threadIdx.x % COLUMN_LANES;
     for (int channel = (blockIdx.y * gridDim.x + head) * DELTA_THREADS + threadIdx.x; channel < channels;
@@ -85,11 +85,11 @@ KERNEL(recur, DeltaArguments, DELTA_THREADS) {
         const u64 at = (u64)token * call.value_heads + head;
         float decay = 1;
         if (call.rates) {
-            decay = expf(call.rates[head] * softplus(call.steps[at] + call.step_biases[head]));
+            decay = expf(call.rates[head] * softplus(call.alphas[at] + call.dt_biases[head]));
         } else {
 #pragma unroll
             for (int i = 0; i < LANE_ROWS; i++) {
-                if (i < rows) state[i] *= call.steps[at * call.key_width + i * COLUMN_LANES + part];
+                if (i < rows) state[i] *= call.alphas[at * call.key_width + i * COLUMN_LANES + part];
             }
         }
         const float value =
@@ -101,7 +101,7 @@ KERNEL(recur, DeltaArguments, DELTA_THREADS) {
             read += keys[i] * state[i];
         }
         const float update =
-            sigmoid(call.strengths[at]) * (value - decay * reduce_lanes<COLUMN_LANES>(read, add));
+            sigmoid(call.betas[at]) * (value - decay * reduce_lanes<COLUMN_LANES>(read, add));
 #pragma unroll
         for (int i = 0; i < LANE_ROWS; i++) {
             state[i] = decay * state[i] + keys[i] * update;

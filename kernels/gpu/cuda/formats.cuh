@@ -1,5 +1,5 @@
 // The tensor types, and how the kernels reach their weights. A type is only its unpacking: the
-// multiplications are shared. src/quant describes the layouts.
+// multiplications are shared. kernels/quant describes the layouts.
 #pragma once
 #include "linear_types.cuh"
 #include "table_types.cuh"

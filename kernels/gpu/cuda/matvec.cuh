@@ -90,7 +90,7 @@ INLINE float multiply_two_rows(const Matrix& matrix, const u8* base, int first_r
 
 // What a block does to its input before it multiplies. Every block repeats it, which is quicker than a
 // launch.
-struct Staging {
+struct InputPrologue {
     const float* input;
     // If it has weights, the input is normalized, and the first block also stores that in `normed`.
     Norm norm;
@@ -99,19 +99,19 @@ struct Staging {
     int floats, groups;
 };
 
-INLINE Input stage(const Staging& staging, u64 token, int width) {
-    const float *values = staging.input + token * width, *weights = staging.norm.weights;
+INLINE Input prepare_input(const InputPrologue& prologue, u64 token, int width) {
+    const float *values = prologue.input + token * width, *weights = prologue.norm.weights;
     Quantized* groups = (Quantized*)dynamic_shared();
-    float* floats = (float*)(groups + staging.groups);
-    const float factor = weights ? block_norm_factor(values, staging.norm) : 1.0f;
-    if (weights && (staging.floats || blockIdx.x == 0)) {
+    float* floats = (float*)(groups + prologue.groups);
+    const float factor = weights ? block_norm_factor(values, prologue.norm) : 1.0f;
+    if (weights && (prologue.floats || blockIdx.x == 0)) {
         for (int i = threadIdx.x; i < width; i += blockDim.x) {
             const float value = values[i] * factor * weights[i];
-            if (staging.floats) floats[i] = value;
-            if (blockIdx.x == 0) staging.normed[token * width + i] = value;
+            if (prologue.floats) floats[i] = value;
+            if (blockIdx.x == 0) prologue.normed[token * width + i] = value;
         }
     }
-    quantize_row(staging.groups * GROUP, groups, [&](int i) {
+    quantize_row(prologue.groups * GROUP, groups, [&](int i) {
         const float4 x = *(const float4*)(values + i);
         const float4 w = weights ? *(const float4*)(weights + i) : make_float4(1, 1, 1, 1);
         return make_float4(x.x * factor * w.x, x.y * factor * w.y, x.z * factor * w.z, x.w * factor * w.w);
@@ -132,9 +132,9 @@ struct Product {
 
 struct ProjectArguments {
     const u8* slab;
-    Staging staging;
+    InputPrologue prologue;
     Product products[MAX_PRODUCTS];
-    Onward onward;
+    FusedAdd fused_add;
     // If it has choices, the block that finishes last routes the one token. `finished` counts, from and to 0.
     RouteArguments route;
     u32* finished;
@@ -144,7 +144,7 @@ struct ProjectArguments {
 
 // Several matrices times one input. The grid fills the card once, and each warp strides over all the rows.
 KERNEL(project, ProjectArguments, PROJECT_THREADS) {
-    const Input input = stage(arguments.staging, blockIdx.y, arguments.products[0].matrix.width);
+    const Input input = prepare_input(arguments.prologue, blockIdx.y, arguments.products[0].matrix.width);
     const int stride = 2 * gridDim.x * (PROJECT_THREADS / WARP);
     int first_row = 2 * (blockIdx.x * (PROJECT_THREADS / WARP) + warp_index());
     for (int index = 0; index < arguments.count; index++) {
@@ -157,7 +157,7 @@ KERNEL(project, ProjectArguments, PROJECT_THREADS) {
             const int row = row_to_store(first_row);
             if (row >= rows) continue;
             const float value = sum * product.scale + (product.bias ? product.bias[row] : 0.0f);
-            store_result(product.output, (u64)blockIdx.y * product.stride + row, value, arguments.onward);
+            store_result(product.output, (u64)blockIdx.y * product.stride + row, value, arguments.fused_add);
         }
         first_row -= rows + rows % 2;
     }
@@ -176,7 +176,7 @@ KERNEL(project, ProjectArguments, PROJECT_THREADS) {
 // A gated feed-forward network: a dense one, or each chosen expert that this card holds.
 struct NetworkArguments {
     const u8* slab;
-    Staging staging;
+    InputPrologue prologue;
     Matrix gate, up, down;
     Activation activation;
     // Null, or for gate, up and down: those of each expert in turn.
@@ -189,7 +189,7 @@ struct NetworkArguments {
     float* hidden;
     Quantized* hidden_groups;
     float* output;
-    Onward onward;
+    FusedAdd fused_add;
     int per_token, unused;
 
     INLINE const u8* base_of(int choice) const {
@@ -209,7 +209,7 @@ KERNEL(activate, NetworkArguments, ACTIVATE_THREADS) {
     const int choice = blockIdx.y, inner = arguments.gate.rows;
     const u8* base = arguments.base_of(choice);
     if (!base) return;
-    const Input input = stage(arguments.staging, choice / arguments.per_token, arguments.gate.width);
+    const Input input = prepare_input(arguments.prologue, choice / arguments.per_token, arguments.gate.width);
     const int first_row = blockIdx.x * GROUP + 2 * warp_index(), row = row_to_store(first_row);
     const float gate = multiply_two_rows(arguments.gate, base, first_row, input);
     const float up = multiply_two_rows(arguments.up, base, first_row, input);
@@ -266,5 +266,5 @@ KERNEL(project_down, NetworkArguments, DOWN_THREADS) {
     for (int i = 0; arguments.biases[2] && i < present_count; i++) {
         sum += present[i].weight * arguments.bias_at(2, present[i].index, matrix.rows, row);
     }
-    store_result(arguments.output, (u64)blockIdx.y * matrix.rows + row, sum, arguments.onward);
+    store_result(arguments.output, (u64)blockIdx.y * matrix.rows + row, sum, arguments.fused_add);
 }

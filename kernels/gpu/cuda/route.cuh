@@ -13,14 +13,15 @@ struct RouteArguments {
     // A value for each expert, or null.
     const float *bias, *factors;
     // Each token's experts, if the scores only weigh them. Otherwise null.
-    const u32* given;
+    const u32* hashed;
     int experts, top_k, groups, groups_used;
     float scale;
     int scoring, normalizes, unused;
 };
 
-// An expert's merit is kept as an integer of the same order. A NaN must be chosen, to spoil the result.
-constexpr int TAKEN = -0x7fffffff - 1, RULED_OUT = TAKEN + 1, SPOILED = 0x7fffffff;
+// The score by which an expert is ranked is kept as an integer key of the same order. A NaN has the highest key,
+// so that it is chosen and reaches the output.
+constexpr int TAKEN = -0x7fffffff - 1, RULED_OUT = TAKEN + 1, NAN_KEY = 0x7fffffff;
 
 // Lane g looks after group g.
 INLINE void keep_best_groups(const RouteArguments& route, int* keys) {
@@ -29,8 +30,8 @@ INLINE void keep_best_groups(const RouteArguments& route, int* keys) {
     float best = -3e38f, second = best;
     __syncwarp();
     for (int i = 0; i < own; i++) {
-        const float merit = __int_as_float(flip_negative(members[i]));
-        second = fmaxf(second, fminf(best, merit)), best = fmaxf(best, merit);
+        const float rank_score = __int_as_float(flip_negative(members[i]));
+        second = fmaxf(second, fminf(best, rank_score)), best = fmaxf(best, rank_score);
     }
     const float total = route.scoring != SOFTMAX_SCORES && size > 1 ? best + second : best;
     int better = 0;
@@ -39,14 +40,14 @@ INLINE void keep_best_groups(const RouteArguments& route, int* keys) {
         better += other > total || (other == total && group < lane_index());
     }
     for (int i = 0; i < own; i++) {
-        if (better >= route.groups_used && members[i] != SPOILED) members[i] = RULED_OUT;
+        if (better >= route.groups_used && members[i] != NAN_KEY) members[i] = RULED_OUT;
     }
     __syncwarp();
 }
 
 INLINE void route_token(const RouteArguments& route, u64 token) {
     __shared__ int keys[MAX_ROUTED_EXPERTS];
-    // Past the L1 cache, since other blocks of this launch may have written it.
+    // This load bypasses the L1 cache, since other blocks of this launch may have written it.
     const auto score_of = [&](int expert) { return __ldcg(route.scores + token * route.experts + expert); };
     const bool is_softmax = route.scoring == SOFTMAX_SCORES;
     float best = -3e38f, total = 1;
@@ -65,20 +66,20 @@ INLINE void route_token(const RouteArguments& route, u64 token) {
     };
     for (int i = lane_index(); i < route.experts; i += WARP) {
         const float score = score_of(i), bias = route.bias ? route.bias[i] : 0.0f;
-        const float merit = (route.bias || !is_softmax ? weight_of(score) : score) + bias;
-        keys[i] = merit != merit ? SPOILED : flip_negative(__float_as_int(merit));
+        const float rank_score = (route.bias || !is_softmax ? weight_of(score) : score) + bias;
+        keys[i] = rank_score != rank_score ? NAN_KEY : flip_negative(__float_as_int(rank_score));
     }
     if (route.groups_used < route.groups) keep_best_groups(route, keys);
 
     int mine =
-        route.given && lane_index() < route.top_k ? (int)route.given[token * route.top_k + lane_index()] : -1;
-    for (int rank = 0; rank < route.top_k && !route.given; rank++) {
+        route.hashed && lane_index() < route.top_k ? (int)route.hashed[token * route.top_k + lane_index()] : -1;
+    for (int rank = 0; rank < route.top_k && !route.hashed; rank++) {
         int key = TAKEN, expert = 0;
         for (int i = lane_index(); i < route.experts; i += WARP) {
             if (keys[i] > key) key = keys[i], expert = i;
         }
         const int winner = reduce_lanes(key, [](int a, int b) { return max(a, b); });
-        // Of equal merits the lower index wins.
+        // Of equal scores the lower index wins.
         expert =
             reduce_lanes(key == winner ? expert : MAX_ROUTED_EXPERTS, [](int a, int b) { return min(a, b); });
         if (expert % WARP == lane_index()) keys[expert] = TAKEN;

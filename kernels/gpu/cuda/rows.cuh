@@ -1,9 +1,9 @@
-// Passes over rows of activations: norms, sums, gates and the rotary embedding.
+// Passes over rows of activations: norms, sums, gates and RoPE.
 #pragma once
 #include "common.cuh"
 
 constexpr int ROW_THREADS = 256;
-// In a choice to combine: another device has that expert.
+// The index of a choice whose expert another device has run.
 constexpr u32 ELSEWHERE = 0xffffffff;
 
 struct NormArguments {
@@ -45,7 +45,7 @@ struct AddArguments {
     float* sums;
     // `parts` runs of `length` values.
     const float* values;
-    Onward onward;
+    FusedAdd fused_add;
     u64 length;
     float scale;
     int parts;
@@ -59,39 +59,39 @@ KERNEL(add, AddArguments, ROW_THREADS) {
     for (int part = 0; part < arguments.parts; part++) {
         sum += arguments.values[part * arguments.length + i] * arguments.scale;
     }
-    store_result(arguments.sums, i, sum, arguments.onward);
+    store_result(arguments.sums, i, sum, arguments.fused_add);
 }
 
-enum How { COPY, MULTIPLY, SIGMOID, SILU, SOFT_CAP, OWN_SIGMOID, OWN_SILU, SOFTPLUS, EXP, SIGNED_ROOT };
+enum Function { COPY, MULTIPLY, SIGMOID, SILU, SOFT_CAP, OWN_SIGMOID, OWN_SILU, SOFTPLUS, EXP, SIGNED_ROOT };
 
-struct BlendArguments {
-    // Null where each value changes by itself, with `constant`.
+struct ElementwiseArguments {
+    // It is null for a unary function, whose parameter is `constant`.
     const float* from;
     float* to;
     // The floats from one row to the next, and for `from` also from one column to the next.
     u32 from_stride, from_step, to_stride, rows, width;
-    int how;
+    int function;
     float constant;
     int unused;
 };
 
 // A thread takes one value.
-KERNEL(blend, BlendArguments, ROW_THREADS) {
-    const BlendArguments& call = arguments;
+KERNEL(elementwise, ElementwiseArguments, ROW_THREADS) {
+    const ElementwiseArguments& call = arguments;
     const u64 i = (u64)blockIdx.x * ROW_THREADS + threadIdx.x, row = i / call.width, column = i % call.width;
     if (row >= call.rows) return;
     const float from =
         call.from ? call.from[row * call.from_stride + column * call.from_step] : call.constant;
     float& to = call.to[row * call.to_stride + column];
-    if (call.how == COPY) to = from;
-    else if (call.how == SIGMOID) to *= sigmoid(from);
-    else if (call.how == SILU) to *= from * sigmoid(from);
-    else if (call.how == SOFT_CAP) to = from * (2 * sigmoid(2 * to / from) - 1);
-    else if (call.how == OWN_SIGMOID) to = from * sigmoid(to);
-    else if (call.how == OWN_SILU) to *= sigmoid(to);
-    else if (call.how == SOFTPLUS) to = softplus(to);
-    else if (call.how == EXP) to = expf(to);
-    else if (call.how == SIGNED_ROOT) to = to == 0 ? 0.0f : fmaxf(sqrtf(fabsf(to)), from) * (to / fabsf(to));
+    if (call.function == COPY) to = from;
+    else if (call.function == SIGMOID) to *= sigmoid(from);
+    else if (call.function == SILU) to *= from * sigmoid(from);
+    else if (call.function == SOFT_CAP) to = from * (2 * sigmoid(2 * to / from) - 1);
+    else if (call.function == OWN_SIGMOID) to = from * sigmoid(to);
+    else if (call.function == OWN_SILU) to *= sigmoid(to);
+    else if (call.function == SOFTPLUS) to = softplus(to);
+    else if (call.function == EXP) to = expf(to);
+    else if (call.function == SIGNED_ROOT) to = to == 0 ? 0.0f : fmaxf(sqrtf(fabsf(to)), from) * (to / fabsf(to));
     else to *= from;
 }
 
@@ -114,30 +114,30 @@ KERNEL(combine, CombineArguments, ROW_THREADS) {
     arguments.output[blockIdx.x * width + column] = sum;
 }
 
-struct Heads {
+struct RopeHeads {
     float* values;
-    // Of each head's start. Without weights, there is none.
+    // The norm of each head's start. Without weights, there is none.
     Norm norm;
-    // For each token. `offset` is the first value that turns.
+    // `count` is the heads of each token. `offset` is the first value that is rotated.
     int count, width, offset, unused;
 };
 
-struct RotateArguments {
+struct RopeArguments {
     // The queries and the keys.
-    Heads heads[2];
+    RopeHeads heads[2];
     // For each token: `pairs` cosines, then as many sines.
     const float* angles;
     int pairs;
-    // Whether values 2i and 2i + 1 turn together, and not i and i + pairs.
+    // Whether values 2i and 2i + 1 are a pair, and not i and i + pairs.
     int adjacent;
 };
 
-// Normalizes heads, and turns them. The grid is tokens by runs of heads, and a warp takes one head.
-KERNEL(rotate, RotateArguments, ROW_THREADS) {
+// Normalizes heads, and applies RoPE. The grid is tokens by runs of heads, and a warp takes one head.
+KERNEL(rope, RopeArguments, ROW_THREADS) {
     int index = blockIdx.y * (ROW_THREADS / WARP) + warp_index();
     const bool is_key = index >= arguments.heads[0].count;
     if (is_key) index -= arguments.heads[0].count;
-    const Heads& heads = arguments.heads[is_key];
+    const RopeHeads& heads = arguments.heads[is_key];
     if (index >= heads.count) return;
 
     const int length = heads.norm.length, pairs = arguments.pairs;

@@ -1,21 +1,21 @@
-// Hyper-connections, as src/backend describes them. A token's streams lie side by side.
+// Hyper-connections, as src/backend/ops.rs describes them. A token's streams lie side by side.
 #pragma once
 #include "common.cuh"
 
 constexpr int STREAM_THREADS = 256;
 constexpr int MAX_STREAMS = 8;
 
-struct BalanceArguments {
+struct SinkhornArguments {
     float* rows;
     const float* biases;
     float scales[3], epsilon;
     int streams, width, iterations, unused;
 };
 
-// A warp takes one token, and a lane one row or one column of its square.
-KERNEL(balance, BalanceArguments, WARP) {
+// A warp takes one token, and a lane one row or one column of its mixing matrix.
+KERNEL(sinkhorn, SinkhornArguments, WARP) {
     __shared__ float square[MAX_STREAMS * MAX_STREAMS];
-    const BalanceArguments& call = arguments;
+    const SinkhornArguments& call = arguments;
     const int count = call.streams, lane = lane_index();
     float* row = call.rows + (u64)blockIdx.x * call.width;
     for (int i = lane; i < call.width; i += WARP) {
@@ -31,8 +31,8 @@ KERNEL(balance, BalanceArguments, WARP) {
     for (int i = 0; i < own; i++)
         total += square[lane * count + i] = expf(square[lane * count + i] - largest);
     for (int i = 0; i < own; i++) square[lane * count + i] = square[lane * count + i] / total + call.epsilon;
-    for (int turn = 0; turn < 2 * call.iterations - 1; turn++) {
-        const int start = turn % 2 ? lane * count : lane, step = turn % 2 ? 1 : count;
+    for (int half_iteration = 0; half_iteration < 2 * call.iterations - 1; half_iteration++) {
+        const int start = half_iteration % 2 ? lane * count : lane, step = half_iteration % 2 ? 1 : count;
         float sum = call.epsilon;
         __syncwarp();
         for (int i = 0; i < own; i++) sum += square[start + i * step];
@@ -47,7 +47,7 @@ struct StreamArguments {
     float *streams, *single;
     // Null for a mean.
     const float* weights;
-    int count, width, weight_stride, has_square;
+    int count, width, weight_stride, has_matrix;
 };
 
 // For both, the grid is tokens by runs of columns.
@@ -72,10 +72,10 @@ KERNEL(scatter_streams, StreamArguments, STREAM_THREADS) {
 #pragma unroll
     for (int i = 0; i < MAX_STREAMS; i++) before[i] = i < call.count ? cells[i * call.width] : 0.0f;
     for (int to = 0; to < call.count; to++) {
-        float sum = call.has_square ? 0.0f : cells[to * call.width];
+        float sum = call.has_matrix ? 0.0f : cells[to * call.width];
 #pragma unroll
         for (int i = 0; i < MAX_STREAMS; i++) {
-            if (call.has_square && i < call.count) sum += before[i] * weights[(1 + i) * call.count + to];
+            if (call.has_matrix && i < call.count) sum += before[i] * weights[(1 + i) * call.count + to];
         }
         cells[to * call.width] = sum + weights[to] * call.single[token * call.width + column];
     }

@@ -1,8 +1,8 @@
 // The types whose codes go through tables: the IQ and FP4 ones.
 #pragma once
 #include "blocks.cuh"
-// The host writes this from src/quant/codebooks.rs. An entry of a book is its weights' magnitudes, a byte
-// each.
+// The host writes this from kernels/quant/src/codebooks.rs. An entry of a codebook is its weights'
+// magnitudes, a byte each.
 #include "codebooks.cuh"
 
 // The values in a table of 16 bytes for the low nibbles of a word, and for the high.

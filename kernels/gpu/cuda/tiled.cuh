@@ -10,7 +10,7 @@ constexpr int TILE_ROWS = 128, TILE_TOKENS = 64, TILE_GROUPS = 4, TILE_THREADS =
 constexpr int PREPARE_THREADS = 128;
 
 struct __align__(16) Task {
-    // Of the expert's slot in the slab.
+    // The offset of the expert's slot in the slab.
     u64 offset;
     // Its rows of the output.
     u32 first_row;
@@ -62,7 +62,7 @@ struct MultiplyArguments {
     Matrix matrix;
     Tasks tasks;
     // For each row of the output, its row of the input. If it is null, they are the same.
-    const u32* picks;
+    const u32* input_rows;
     const float* values;
     const Quantized* groups;
     // Null, or that of each expert in turn.
@@ -180,10 +180,10 @@ INLINE void fill_tile(Tile& tile, const MultiplyArguments& arguments, Task task,
             tile.rows[index].groups[column] = group_at<Format>(row, at);
         }
     }
-    // Lines beyond the task's tokens keep what they had, and their cells are never stored.
+    // The tile's rows beyond the task's tokens keep what they had, and their cells are never stored.
 #pragma unroll 1
     for (u32 index = threadIdx.x / STEP; index < task.count; index += TILE_THREADS / STEP) {
-        const u64 token = arguments.picks ? arguments.picks[task.first_row + index] : task.first_row + index;
+        const u64 token = arguments.input_rows ? arguments.input_rows[task.first_row + index] : task.first_row + index;
         const u64 row = token * gridDim.z + blockIdx.z;
         if constexpr (Format::FLOATS) {
             tile.tokens[index].values[column] = arguments.values[row * matrix.width + at];

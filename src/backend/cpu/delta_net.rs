@@ -29,7 +29,7 @@ pub fn workspace_floats(shape: DeltaShape) -> usize {
     CHUNK * shape.value_width.next_multiple_of(STRIP) + delta::workspace_floats(shape.key_width)
 }
 
-/// Fills `convolved`, and moves `history` on.
+/// Fills `convolved`, and leaves the last inputs in `history` for the next batch.
 pub fn convolve(
     workers: &mut Workers,
     call: &DeltaNet,
@@ -39,10 +39,13 @@ pub fn convolve(
     convolved: Output,
 ) {
     let DeltaShape { key_heads, value_heads, key_width, value_width, taps } = call.shape;
-    let (kernels, channels, heads) = (workers.kernels, call.shape.channels(), 2 * key_heads + value_heads);
+    let kernels = workers.kernels;
+    let channels = call.shape.channels();
+    let heads = 2 * key_heads + value_heads;
     let earlier = &*history;
     workers.each_index(call.inputs.count * heads, taps * key_width, |index| {
-        let (token, head) = (index / heads, index % heads);
+        let token = index / heads;
+        let head = index % heads;
         let (start, width, length) = match head.checked_sub(2 * key_heads) {
             Some(head) => (2 * key_heads * key_width + head * value_width, value_width, None),
             None if head < key_heads => {
@@ -62,11 +65,13 @@ pub fn convolve(
         let cells = unsafe { convolved.cells(token, start..start + width) };
         kernels.convolve(cells, &pairs[..taps], length.map(|length| (length, call.epsilon)));
     });
-    let (kept, new) = (history.len().saturating_sub(inputs.len()), inputs.len().min(history.len()));
+    let kept = history.len().saturating_sub(inputs.len());
+    let new = inputs.len().min(history.len());
     history.copy_within(new.., 0);
     history[kept..].copy_from_slice(&inputs[inputs.len() - new..]);
 }
 
+/// Advances each value head's state matrix through the tokens, and writes their outputs.
 pub fn recur(
     workers: &mut Workers,
     shape: DeltaShape,
@@ -76,8 +81,11 @@ pub fn recur(
     output: Output,
 ) {
     let DeltaShape { key_heads, value_heads, key_width, value_width, .. } = shape;
-    let (kernels, matrices, stride) = (workers.kernels, SharedSlice::new(matrices), shape.channels());
-    let (tokens, padded_width) = (convolved.len() / stride, value_width.next_multiple_of(STRIP));
+    let kernels = workers.kernels;
+    let matrices = SharedSlice::new(matrices);
+    let stride = shape.channels();
+    let tokens = convolved.len() / stride;
+    let padded_width = value_width.next_multiple_of(STRIP);
     workers.each_task(value_heads, |head, workspace| {
         // SAFETY: each head goes to one task.
         let matrix = unsafe { matrices.get_mut(nth(head, matrix_floats(shape))) };
@@ -91,7 +99,8 @@ pub fn recur(
                 });
                 *gate = (decay, sigmoid(betas[at]));
             }
-            let (rows, key_head) = (&convolved[first * stride..], head % key_heads);
+            let rows = &convolved[first * stride..];
+            let key_head = head % key_heads;
             let chunk = Chunk {
                 key_width,
                 value_width,

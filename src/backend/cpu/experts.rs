@@ -1,7 +1,7 @@
 //! Routing, and the chosen experts, whose weights are wherever the pager has them.
 
 use super::Cpu;
-use super::multiply::NetworkJob;
+use super::matmul::NetworkJob;
 use super::ops::weights;
 use super::pool::nth;
 use crate::backend::{
@@ -25,7 +25,7 @@ impl Cpu {
     /// Prepares the input, once for all the waves of a layer.
     pub fn begin_experts(&mut self, batch: &ExpertBatch) {
         let matrices = [batch.shape.matrices.gate, batch.shape.matrices.up];
-        self.multiplier.prepare(&mut self.workers, self.buffers.get_mut(batch.input), matrices.into_iter());
+        self.matmul.prepare(&mut self.workers, self.buffers.get_mut(batch.input), matrices.into_iter());
     }
 
     /// Runs the experts that are at hand. Their order and their split into waves do not change the result.
@@ -51,12 +51,13 @@ impl Cpu {
                 first_output_row: group.rows.start,
             }
         };
-        self.multiplier.feed_forward(&mut self.workers, input, wave.len(), job, outputs);
+        self.matmul.feed_forward(&mut self.workers, input, wave.len(), job, outputs);
     }
 
     /// Adds up the weighted outputs of each token's experts that ran here, in the order of its choices.
     pub fn combine_experts(&mut self, batch: &ExpertBatch, output: Rows) {
-        let (kernels, Rows { count, width, .. }) = (self.workers.kernels, output);
+        let kernels = self.workers.kernels;
+        let Rows { count, width, .. } = output;
         let scratch = self.buffers.borrow();
         let outputs = scratch.read(batch.outputs);
         let rows = scratch.write(output);

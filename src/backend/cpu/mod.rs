@@ -1,23 +1,23 @@
 //! The CPU back end. It computes straight from the file's bytes, wherever they are held.
 
-mod attend;
+mod attention;
 mod buffers;
 mod delta_net;
 mod experts;
-mod multiply;
+mod hyper_connections;
+mod matmul;
 mod ops;
 mod pool;
 mod sequence;
 mod sparse;
 mod speed;
-mod streams;
 #[cfg(test)]
 mod tests;
 mod workers;
 
-use attend::Attender;
+use attention::TiledAttention;
 use buffers::Buffers;
-use multiply::Multiplier;
+use matmul::Matmul;
 use pool::{ThreadPool, nth};
 use preheat_cpu::Kernels;
 pub use speed::{Peaks, kernel_speed};
@@ -51,8 +51,8 @@ pub struct Cpu {
     /// Each is touched only as it fills.
     caches: Vec<(Block<u8>, CacheUnit)>,
     buffers: Buffers,
-    multiplier: Multiplier,
-    attender: Attender,
+    matmul: Matmul,
+    attention: TiledAttention,
 }
 
 impl Cpu {
@@ -71,8 +71,8 @@ impl Cpu {
             caches: Vec::new(),
             vectors: Vec::new(),
             buffers: Buffers::default(),
-            multiplier: Multiplier::default(),
-            attender: Attender::default(),
+            matmul: Matmul::default(),
+            attention: TiledAttention::default(),
         })
     }
 
@@ -118,7 +118,7 @@ impl Backend for Cpu {
 
     fn cache(&mut self, ledger: &mut Ledger, unit: CacheUnit, units: usize) -> Result<Cache> {
         let unit_bytes = match unit {
-            CacheUnit::Page(shape, types) => attend::page_bytes(shape, types),
+            CacheUnit::Page(shape, types) => attention::page_bytes(shape, types),
             CacheUnit::Entries(shape) => sparse::page_bytes(shape),
             CacheUnit::State(shape) => delta_net::state_floats(shape) * size_of::<f32>(),
             CacheUnit::Words(words) => words * size_of::<u32>(),
@@ -129,12 +129,12 @@ impl Backend for Cpu {
 
     fn reserve(&mut self, need: Need) {
         match need {
-            Need::Projection { matrix, tokens } => self.multiplier.reserve_input(matrix, tokens),
-            Need::FeedForward { matrices, tokens } => self.multiplier.reserve_network(matrices, tokens),
-            Need::Attention { shape, tokens } => self.workers.reserve(self.attender.reserve(shape, tokens)),
+            Need::Projection { matrix, tokens } => self.matmul.reserve_input(matrix, tokens),
+            Need::FeedForward { matrices, tokens } => self.matmul.reserve_network(matrices, tokens),
+            Need::Attention { shape, tokens } => self.workers.reserve(self.attention.reserve(shape, tokens)),
             Need::SparseAttention { shape, tokens } => {
                 self.workers.reserve(
-                    self.attender.reserve(shape, tokens)
+                    self.attention.reserve(shape, tokens)
                         + preheat_cpu::sparse_attention::workspace_floats(shape.key_width),
                 );
             }
@@ -147,12 +147,12 @@ impl Backend for Cpu {
         let Threads { count, ref nodes, .. } = self.threads;
         self.dense.commit(ledger)?;
         self.buffers.commit(ledger)?;
-        self.multiplier.commit(ledger)?;
-        self.attender.commit(ledger)?;
+        self.matmul.commit(ledger)?;
+        self.attention.commit(ledger)?;
         self.workers.workspaces = ledger.allocate(Item::Scratch, count * self.workers.workspace_floats)?;
         ledger.count(Item::Program, count as u64 * THREAD_STACK_BYTES);
         if !ledger.is_dry() {
-            let cpus = (0..count).filter_map(|member| nodes.get(member * nodes.len() / count).cloned());
+            let cpus = (0..count).filter_map(|worker| nodes.get(worker * nodes.len() / count).cloned());
             self.workers.pool = ThreadPool::new(count, &cpus.collect::<Vec<_>>())?;
         }
         Ok(())

@@ -3,7 +3,7 @@
 use preheat_cpu::Weights;
 
 use super::Cpu;
-use super::multiply::{NetworkJob, ProjectionJob};
+use super::matmul::{NetworkJob, ProjectionJob};
 use super::pool::nth;
 use crate::backend::ops::{Add, FeedForward, Project, RmsNorm};
 use crate::backend::{Batch, Binary, Columns, Matrix, MatrixShape, Norm, Op, Rope, RopeHeads, Rows, Vector};
@@ -96,8 +96,8 @@ impl Cpu {
         let outputs: [_; Project::MAX_MATRICES] = std::array::from_fn(|index| {
             projections.get(index).map(|projection| scratch.write(projection.output))
         });
-        self.multiplier.prepare(&mut self.workers, input, projections.iter().map(|each| each.matrix.shape));
-        self.multiplier.project(&mut self.workers, input, projections.len(), |index| {
+        self.matmul.prepare(&mut self.workers, input, projections.iter().map(|each| each.matrix.shape));
+        self.matmul.project(&mut self.workers, input, projections.len(), |index| {
             let projection = &projections[index];
             ProjectionJob {
                 weights: weights(projection.matrix.shape, self.dense.bytes(projection.matrix.id)),
@@ -111,22 +111,18 @@ impl Cpu {
     fn run_project_heads(&mut self, input: Rows, matrix: Matrix, heads: usize, output: Rows) {
         let scratch = self.buffers.borrow();
         let input = scratch.read(input);
-        self.multiplier.prepare(&mut self.workers, input, [matrix.shape].into_iter());
+        self.matmul.prepare(&mut self.workers, input, [matrix.shape].into_iter());
         let weights = weights(matrix.shape, self.dense.bytes(matrix.id));
-        self.multiplier.project_heads(&mut self.workers, input, weights, heads, scratch.write(output));
+        self.matmul.project_heads(&mut self.workers, input, weights, heads, scratch.write(output));
     }
 
     fn run_feed_forward(&mut self, &FeedForward { input, matrices, activation, output }: &FeedForward) {
         let scratch = self.buffers.borrow();
         let input = scratch.read(input);
-        self.multiplier.prepare(
-            &mut self.workers,
-            input,
-            [matrices.gate.shape, matrices.up.shape].into_iter(),
-        );
+        self.matmul.prepare(&mut self.workers, input, [matrices.gate.shape, matrices.up.shape].into_iter());
         let weights = matrices.map(|matrix| weights(matrix.shape, self.dense.bytes(matrix.id)));
         let job = NetworkJob { weights, biases: None, activation, tokens: None, first_output_row: 0 };
-        self.multiplier.feed_forward(&mut self.workers, input, 1, |_| job, scratch.write(output));
+        self.matmul.feed_forward(&mut self.workers, input, 1, |_| job, scratch.write(output));
     }
 
     fn run_rope(&mut self, op: &Rope) {

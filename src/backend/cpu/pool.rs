@@ -1,9 +1,9 @@
-//! The threads that share each operation. They stay in rayon's pool for as long as the model is loaded,
-//! spinning briefly between operations and then parking.
+//! The thread pool that ranges each operation. Its workers stay in rayon's pool for as long as the model is loaded.
+//! Between operations they spin briefly, and then park.
 //!
-//! Each thread starts on its own contiguous share of the tasks, which keeps its reads sequential, and then
-//! takes from the others'. The leader never waits for a thread that has not started, so more threads than
-//! cores cost little.
+//! The calling thread works too. Each thread starts on its own contiguous range of the tasks, which keeps its reads
+//! sequential, and then steals from the others' ranges. The caller never waits for a worker that has not started, so
+//! more threads than cores cost little.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -19,16 +19,19 @@ use crossbeam_utils::CachePadded;
 use crate::error::{HostCause, Result};
 use crate::os;
 
-/// Longer than sampling takes between two tokens, and shorter than a read from disk.
+/// A worker spins so long before it parks. That is longer than sampling takes between two tokens, and
+/// shorter than a read from disk.
 const SPIN_TIME: Duration = Duration::from_micros(300);
 const SPINS_BETWEEN_YIELDS: usize = 256;
-/// A thread claims one part in so many of what is left of a share: a claim stalls it, and the last should be small.
+/// A thread claims one part in so many of what is left of a range. Each claim is an atomic operation that stalls
+/// it, so claims should be few, and yet the last ones should be small for the threads to finish together.
 const CLAIM_PARTS: usize = 8;
 
+// The states of a worker.
 const IDLE: u8 = 0;
 const POSTED: u8 = 1;
 const WORKING: u8 = 2;
-const DISMISSED: u8 = 3;
+const STOPPED: u8 = 3;
 
 type Job<'a> = &'a (dyn Fn(Range<usize>, usize) + Sync);
 
@@ -40,18 +43,18 @@ struct Worker {
 }
 
 #[derive(Default)]
-struct Share {
+struct TaskRange {
     next: AtomicUsize,
     end: AtomicUsize,
 }
 
 struct Shared {
-    /// Points to a [`Job`] on the leader's stack, for as long as a worker is posted or working.
+    /// Points to a [`Job`] on the caller's stack, for as long as a worker is posted or working.
     job: AtomicPtr<()>,
     panicked: AtomicBool,
-    /// The first is the leader's, and is not used.
+    /// The first is the caller's, and is not used.
     workers: Vec<CachePadded<Worker>>,
-    shares: Vec<CachePadded<Share>>,
+    ranges: Vec<CachePadded<TaskRange>>,
 }
 
 pub struct ThreadPool {
@@ -60,13 +63,13 @@ pub struct ThreadPool {
 }
 
 impl ThreadPool {
-    /// A team of the caller and `threads - 1` others. Thread `i` is kept on `cpus[i]` where that is given.
+    /// A pool of the caller and `threads - 1` others. Thread `i` is kept on `cpus[i]` where that is given.
     pub fn new(threads: usize, cpus: &[Vec<usize>]) -> Result<Self> {
         let shared = Arc::new(Shared {
             job: AtomicPtr::default(),
             panicked: AtomicBool::new(false),
             workers: (0..threads).map(|_| CachePadded::default()).collect(),
-            shares: (0..threads).map(|_| CachePadded::default()).collect(),
+            ranges: (0..threads).map(|_| CachePadded::default()).collect(),
         });
         if threads == 1 {
             return Ok(Self { shared, _pool: None });
@@ -78,33 +81,34 @@ impl ThreadPool {
                 return Err(HostCause::CannotStartThreads { threads, cause: cause.to_string() }.into());
             }
         };
-        let (members, cpus) = (Arc::clone(&shared), cpus.to_vec());
+        let state = Arc::clone(&shared);
+        let cpus = cpus.to_vec();
         pool.spawn_broadcast(move |context| {
-            let member = context.index() + 1;
-            if let Some(Err(cause)) = cpus.get(member).map(|cpus| os::pin_current_thread(cpus)) {
-                tracing::debug!("thread {member} stays unpinned: {cause}");
+            let thread_index = context.index() + 1;
+            if let Some(Err(cause)) = cpus.get(thread_index).map(|cpus| os::pin_current_thread(cpus)) {
+                tracing::debug!("thread {thread_index} stays unpinned: {cause}");
             }
-            members.serve(member);
+            state.serve(thread_index);
         });
         Ok(Self { shared, _pool: Some(pool) })
     }
 
-    /// Calls `job(task, member)` once for each task, and returns when all are done. No two calls at one time
-    /// have the same `member`, which is below the number of threads.
+    /// Calls `job(task, thread_index)` once for each task, and returns when all are done. No two calls at one time
+    /// have the same `thread_index`, which is below the number of threads.
     pub fn run(&mut self, tasks: usize, job: impl Fn(usize, usize) + Sync) {
-        self.share_out(tasks, |run, member| run.for_each(|task| job(task, member)));
+        self.run_ranges(tasks, |run, thread_index| run.for_each(|task| job(task, thread_index)));
     }
 
-    /// The same for runs of tasks, each of which may be empty.
-    pub fn share_out(&mut self, tasks: usize, job: impl Fn(Range<usize>, usize) + Sync) {
+    /// Like [`Self::run`], but `job` is given ranges of tasks, each of which may be empty.
+    pub fn run_ranges(&mut self, tasks: usize, job: impl Fn(Range<usize>, usize) + Sync) {
         let shared = &*self.shared;
         let threads = shared.workers.len().min(tasks);
         if threads <= 1 {
             return job(0..tasks, 0);
         }
-        for (member, share) in shared.shares.iter().enumerate() {
-            share.next.store(tasks * member.min(threads) / threads, Relaxed);
-            share.end.store(tasks * (member + 1).min(threads) / threads, Relaxed);
+        for (thread_index, range) in shared.ranges.iter().enumerate() {
+            range.next.store(tasks * thread_index.min(threads) / threads, Relaxed);
+            range.end.store(tasks * (thread_index + 1).min(threads) / threads, Relaxed);
         }
         let job: Job = &job;
         shared.job.store((&raw const job).cast_mut().cast(), Relaxed);
@@ -129,7 +133,7 @@ impl ThreadPool {
 impl Drop for ThreadPool {
     fn drop(&mut self) {
         for worker in &self.shared.workers {
-            worker.state.store(DISMISSED, SeqCst);
+            worker.state.store(STOPPED, SeqCst);
             worker.wake();
         }
     }
@@ -144,16 +148,16 @@ impl Worker {
         }
     }
 
-    fn wait_for_news(&self) {
-        let has_news = || self.state.load(SeqCst) != IDLE;
+    fn wait_for_job(&self) {
+        let has_job = || self.state.load(SeqCst) != IDLE;
         let mut since = None;
-        while !spin(has_news) {
+        while !spin(has_job) {
             if since.get_or_insert_with(Instant::now).elapsed() < SPIN_TIME {
                 std::thread::yield_now();
                 continue;
             }
             self.parked.store(true, SeqCst);
-            if !has_news() {
+            if !has_job() {
                 std::thread::park();
             }
             self.parked.store(false, Relaxed);
@@ -174,34 +178,34 @@ fn spin(condition: impl Fn() -> bool) -> bool {
 }
 
 impl Shared {
-    fn serve(&self, member: usize) {
-        let worker = &self.workers[member];
+    fn serve(&self, thread_index: usize) {
+        let worker = &self.workers[thread_index];
         worker.thread.get_or_init(std::thread::current);
         loop {
-            worker.wait_for_news();
+            worker.wait_for_job();
             match worker.state.compare_exchange(POSTED, WORKING, Acquire, Relaxed) {
                 Ok(_) => {
-                    // SAFETY: the leader stays in `share_out`, which owns the job, until this worker is idle again.
+                    // SAFETY: the caller stays in `run_ranges`, which owns the job, until this worker is idle again.
                     let job = unsafe { *self.job.load(Relaxed).cast::<Job>() };
-                    if catch_unwind(AssertUnwindSafe(|| self.work(job, member))).is_err() {
+                    if catch_unwind(AssertUnwindSafe(|| self.work(job, thread_index))).is_err() {
                         self.panicked.store(true, Relaxed);
                     }
                     worker.state.store(IDLE, Release);
                 }
-                Err(DISMISSED) => return,
+                Err(STOPPED) => return,
                 Err(_) => {}
             }
         }
     }
 
-    fn work(&self, job: Job, member: usize) {
-        let (before, from_own) = self.shares.split_at(member);
-        for share in from_own.iter().chain(before.iter().rev()) {
-            let end = share.end.load(Relaxed);
-            while let left @ 1.. = end.saturating_sub(share.next.load(Relaxed)) {
+    fn work(&self, job: Job, thread_index: usize) {
+        let (before, from_own) = self.ranges.split_at(thread_index);
+        for range in from_own.iter().chain(before.iter().rev()) {
+            let end = range.end.load(Relaxed);
+            while let left @ 1.. = end.saturating_sub(range.next.load(Relaxed)) {
                 let count = left.div_ceil(CLAIM_PARTS);
-                let first = share.next.fetch_add(count, Relaxed);
-                job(first..end.min(first + count), member);
+                let first = range.next.fetch_add(count, Relaxed);
+                job(first..end.min(first + count), thread_index);
             }
         }
     }
@@ -244,7 +248,7 @@ impl<'a, T> SharedSlice<'a, T> {
     }
 }
 
-/// The `index`th run of `length` values.
+/// The `index`th range of `length` values.
 pub fn nth(index: usize, length: usize) -> Range<usize> {
     index * length..(index + 1) * length
 }
@@ -256,10 +260,10 @@ mod tests {
     #[test]
     fn every_task_runs_once_with_any_number_of_threads() {
         for threads in [1, 2, 3, 16] {
-            let mut team = ThreadPool::new(threads, &[]).unwrap();
+            let mut pool = ThreadPool::new(threads, &[]).unwrap();
             for tasks in (0..40).cycle().take(2000) {
                 let runs: Vec<_> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
-                team.run(tasks, |task, _| _ = runs[task].fetch_add(1, Relaxed));
+                pool.run(tasks, |task, _| _ = runs[task].fetch_add(1, Relaxed));
                 assert!(runs.iter().all(|count| count.load(Relaxed) == 1));
             }
         }
@@ -267,26 +271,26 @@ mod tests {
 
     #[test]
     fn parked_threads_wake_and_take_part() {
-        let mut team = ThreadPool::new(3, &[]).unwrap();
+        let mut pool = ThreadPool::new(3, &[]).unwrap();
         let meeting = std::sync::Barrier::new(3);
         for _ in 0..3 {
             std::thread::sleep(SPIN_TIME * 20);
-            let members = AtomicUsize::new(0);
-            team.run(3, |_, member| {
-                members.fetch_or(1 << member, Relaxed);
+            let seen = AtomicUsize::new(0);
+            pool.run(3, |_, thread_index| {
+                seen.fetch_or(1 << thread_index, Relaxed);
                 meeting.wait();
             });
-            assert_eq!(members.load(Relaxed), 0b111);
+            assert_eq!(seen.load(Relaxed), 0b111);
         }
     }
 
     #[test]
     #[should_panic(expected = "a compute thread panicked")]
-    fn a_member_that_panics_does_not_hang_the_leader() {
+    fn a_worker_that_panics_does_not_hang_the_caller() {
         let meeting = std::sync::Barrier::new(2);
-        ThreadPool::new(2, &[]).unwrap().run(2, |_, member| {
+        ThreadPool::new(2, &[]).unwrap().run(2, |_, thread_index| {
             meeting.wait();
-            assert_eq!(member, 0);
+            assert_eq!(thread_index, 0);
         });
     }
 }

@@ -1,6 +1,6 @@
 //! Runs the kernels that work on one sequence's KV cache or recurrent state.
 
-use super::attend::{self, Blocks, PageTable};
+use super::attention::{self, Blocks, PageTable};
 use super::pool::{SharedSlice, nth};
 use super::{Cpu, delta_net};
 use crate::backend::cache::SequenceCache;
@@ -26,7 +26,7 @@ impl SequenceKernels for Cpu {
         let cache = bytemuck::cast_slice_mut(cache);
         let scratch = self.buffers.borrow();
         let blocks = Blocks::new(*shape, *types, PageTable::new(call.cache.pages, &scratch));
-        attend::append(
+        attention::append(
             &mut self.workers,
             call,
             cache,
@@ -38,7 +38,7 @@ impl SequenceKernels for Cpu {
             let queries = scratch.read(call.queries);
             let sinks = call.sinks.map(|sinks| &*self.vectors[sinks.id]);
             let output = scratch.write(call.output);
-            self.attender.attend(&mut self.workers, call, (cache, blocks), (queries, sinks), output);
+            self.attention.attend(&mut self.workers, call, (cache, blocks), (queries, sinks), output);
         }
     }
 

@@ -6,7 +6,7 @@ use preheat_cpu::sparse_attention::SparseAttention;
 use preheat_cpu::strips::STRIP;
 
 use super::Cpu;
-use super::attend::{Cut, Job, PageTable, head_of};
+use super::attention::{Job, PageTable, Split, head_of};
 use super::buffers::Borrowed;
 use super::pool::nth;
 use crate::backend::cache::SequenceCache;
@@ -49,28 +49,30 @@ impl<'a> Layout<'a> {
     }
 }
 
-/// Writes the places of the best scores, in order.
-fn top_k(scores: &[f32], picks: &mut [u32]) {
-    let rank = |score: &f32| score.to_bits() ^ ((score.to_bits() as i32 >> 31) as u32 | 1 << 31);
-    // The rank of the last one to be picked is found a byte at a time. `ties` of that rank are picked.
-    let (mut bar, mut ties) = (0, picks.len());
+/// Fills `selected` with the indices of the best scores, in rising order. Of equal scores, the earlier wins.
+fn top_k(scores: &[f32], selected: &mut [u32]) {
+    // Maps a float to an integer key of the same order.
+    let key = |score: &f32| score.to_bits() ^ ((score.to_bits() as i32 >> 31) as u32 | 1 << 31);
+    // A radix select finds the k-th best key, a byte at a time. `ties` scores with just that key are selected.
+    let mut threshold = 0;
+    let mut ties = selected.len();
     for shift in [24, 16, 8, 0] {
         let mut counts = [0; 256];
-        for rank in scores.iter().map(rank).filter(|rank| (rank ^ bar) >> shift < 256) {
-            counts[(rank >> shift & 255) as usize] += 1;
+        for key in scores.iter().map(key).filter(|key| (key ^ threshold) >> shift < 256) {
+            counts[(key >> shift & 255) as usize] += 1;
         }
         let mut digit = 255;
         while counts[digit] < ties {
             ties -= counts[digit];
             digit -= 1;
         }
-        bar |= (digit as u32) << shift;
+        threshold |= (digit as u32) << shift;
     }
-    let mut cells = picks.iter_mut();
-    for (place, rank) in (0..).zip(scores.iter().map(rank)) {
-        if rank > bar || rank == bar && ties > 0 {
-            ties -= usize::from(rank == bar);
-            *cells.next().expect("the bar lets just enough through") = place;
+    let mut cells = selected.iter_mut();
+    for (index, key) in (0..).zip(scores.iter().map(key)) {
+        if key > threshold || key == threshold && ties > 0 {
+            ties -= usize::from(key == threshold);
+            *cells.next().expect("the threshold lets just enough through") = index;
         }
     }
 }
@@ -142,10 +144,10 @@ impl Cpu {
 
         let longest =
             (position + 1..=position + tokens).map(|context| pattern.entries(context)).max().unwrap_or(0);
-        let cut = Cut::new(shape, tokens, longest.next_multiple_of(BLOCK), true);
+        let split = Split::new(shape, tokens, longest.next_multiple_of(BLOCK), true);
         let queries = scratch.read(call.queries);
         let job = Job { shape, scale, tokens, queries, sinks, output: scratch.write(call.output) };
-        self.attender.run(&mut self.workers, job, cut, |task, outputs, softmaxes, workspace| {
+        self.attention.run(&mut self.workers, job, split, |task, outputs, softmaxes, workspace| {
             let token = task.tokens[0];
             let context = position + token + 1;
             let positions = pattern.local_positions(context);
@@ -204,13 +206,13 @@ mod tests {
             scores in prop::collection::vec(prop_oneof![-1e6f32..1e6, (-3i8..3).prop_map(f32::from)], 1..300),
             share in 0.0..1.0f64,
         ) {
-            let mut picks = vec![u32::MAX; 1 + (share * scores.len() as f64) as usize];
-            super::top_k(&scores, &mut picks);
+            let mut selected = vec![u32::MAX; 1 + (share * scores.len() as f64) as usize];
+            super::top_k(&scores, &mut selected);
             let mut expected: Vec<_> = (0..scores.len() as u32).collect();
             expected.sort_by(|&a, &b| scores[b as usize].total_cmp(&scores[a as usize]));
-            expected.truncate(picks.len());
+            expected.truncate(selected.len());
             expected.sort();
-            prop_assert_eq!(picks, expected);
+            prop_assert_eq!(selected, expected);
         }
     }
 }

@@ -14,7 +14,7 @@ use preheat_cpu::{Kernels, TILE_ROWS, Weights};
 use preheat_quant::TensorType;
 
 const WIDTH: usize = 2048;
-/// For each thread, and far beyond its share of any cache.
+/// Each thread reads so much, which is far beyond its share of any cache.
 const STREAM_BYTES: u64 = 256 * MIB;
 /// A speed is the best of so many rounds, since whatever else the machine does can only slow one down.
 const ROUNDS: usize = 5;
@@ -22,7 +22,8 @@ const ROUND: Duration = Duration::from_millis(50);
 
 /// Units a second, where each call of `work` returns the units that it did.
 fn rate(mut work: impl FnMut() -> usize) -> f64 {
-    let (start, mut units) = (Instant::now(), 0);
+    let start = Instant::now();
+    let mut units = 0;
     while start.elapsed() < ROUND {
         units += work();
     }
@@ -33,11 +34,11 @@ fn best_rate(mut work: impl FnMut() -> usize) -> f64 {
     (0..ROUNDS).map(|_| rate(&mut work)).fold(0.0, f64::max)
 }
 
-/// Over all threads.
+/// The CPU's limits, over all threads.
 #[derive(Clone, Copy, Debug)]
 pub struct Peaks {
     pub bytes_per_second: f64,
-    /// Of two bytes, in registers.
+    /// Multiplications of two 8-bit integers, with no access to memory.
     pub products_per_second: f64,
 }
 
@@ -104,8 +105,8 @@ impl Sample {
 /// Products a second of one thread that multiplies `tokens` with weights from memory.
 pub fn kernel_speed(instruction_set: &str, kind: TensorType, tokens: usize) -> Result<f64> {
     let kernels = super::choose_kernels(Some(instruction_set))?;
-    let (sample, mut out) =
-        (Sample::new(kernels, kind, tokens, STREAM_BYTES as usize / 2), vec![0.0; tokens * TILE_ROWS]);
+    let sample = Sample::new(kernels, kind, tokens, STREAM_BYTES as usize / 2);
+    let mut out = vec![0.0; tokens * TILE_ROWS];
     let mut tiles = 0..;
     Ok(best_rate(|| sample.multiply(kernels, tiles.next().unwrap_or(0), &mut out)))
 }
@@ -114,7 +115,8 @@ impl Cpu {
     /// Products a second in prefill, over all threads, at about the batch from which an upload pays.
     pub fn measure_speed(&mut self) -> f64 {
         const TOKENS: usize = 32;
-        let (kernels, tiles) = (self.workers.kernels, 16 * self.threads.count);
+        let kernels = self.workers.kernels;
+        let tiles = 16 * self.threads.count;
         let sample = Sample::new(kernels, TensorType::Q4_K, TOKENS, 1);
         rate(|| {
             self.workers.each_task(tiles, |tile, workspace| _ = sample.multiply(kernels, tile, workspace));

@@ -96,9 +96,9 @@ fn assert_identical(file: &TestFile, case: &str, operation: impl Fn(&mut Bench) 
     let unwritten = alone.iter().filter(|&&value| value == 0.0).count();
     assert!(alone.iter().all(|value| value.is_finite()) && unwritten == 0 && !alone.is_empty(), "{case}");
     for (threads, nodes) in [(2, 0), (3, 0), (7, 0), (3, 2), (7, 4)] {
-        let together = operation(&mut Bench::new(file, threads, nodes));
+        let tokens_per_task = operation(&mut Bench::new(file, threads, nodes));
         let is_same =
-            together.iter().map(|value| value.to_bits()).eq(alone.iter().map(|value| value.to_bits()));
+            tokens_per_task.iter().map(|value| value.to_bits()).eq(alone.iter().map(|value| value.to_bits()));
         assert!(is_same, "{case} differs with {threads} threads on {nodes} nodes");
     }
 }
@@ -124,10 +124,11 @@ fn projections_do_not_depend_on_the_threads() {
             let projections = [(Buffer::Query, kind, 229), (Buffer::Key, TensorType::Q8_0, 5)].map(
                 |(buffer, kind, rows)| {
                     let shape = MatrixShape { kind, width: WIDTH, rows };
-                    let (extent, bias) = (bench.extent(shape, 0), Some(bench.vector(rows)));
+                    let extent = bench.extent(shape, 0);
+                    let bias = Some(bench.vector(rows));
                     bench.cpu.reserve(Need::Projection { matrix: shape, tokens });
-                    let (matrix, output) =
-                        (bench.cpu.matrix(shape, extent), bench.scratch(buffer, tokens, rows));
+                    let matrix = bench.cpu.matrix(shape, extent);
+                    let output = bench.scratch(buffer, tokens, rows);
                     Projection { matrix, scale: 0.5, bias, output }
                 },
             );
@@ -202,7 +203,8 @@ fn passes_over_rows_do_not_depend_on_the_threads() {
         let [input, output] =
             [Buffer::LayerInput, Buffer::LayerOutput].map(|buffer| bench.scratch(buffer, ROWS, WIDTH));
         let angles = bench.scratch(Buffer::Angles, ROWS, 48);
-        let (row_weights, head_weights) = (bench.vector(WIDTH), bench.vector(64));
+        let row_weights = bench.vector(WIDTH);
+        let head_weights = bench.vector(64);
         bench.commit(&[input, angles]);
         let [row_norm, head_norm] =
             [row_weights, head_weights].map(|weights| Norm { weights, epsilon: 1e-5 });
@@ -300,7 +302,9 @@ fn assert_close(found: &[f32], expected: &[f32]) {
 /// Runs the same 53 tokens through a delta net in batches of these sizes.
 fn recur_in(bench: &mut Bench, batches: &[usize], by_row: bool) -> Vec<f32> {
     let shape = DeltaShape { key_heads: 2, value_heads: 6, key_width: 21, value_width: 37, taps: 4 };
-    let (tokens, heads, channels) = (batches.iter().sum(), shape.value_heads, shape.channels());
+    let tokens = batches.iter().sum();
+    let heads = shape.value_heads;
+    let channels = shape.channels();
     let rows = [
         (Buffer::Query, channels),
         (Buffer::Key, if by_row { heads * shape.key_width } else { heads }),
@@ -309,7 +313,8 @@ fn recur_in(bench: &mut Bench, batches: &[usize], by_row: bool) -> Vec<f32> {
         (Buffer::LayerOutput, 6 * 37),
     ]
     .map(|(buffer, width)| bench.scratch(buffer, tokens, width));
-    let (taps, step_biases) = (bench.vector(shape.taps * channels), bench.vector(heads));
+    let taps = bench.vector(shape.taps * channels);
+    let step_biases = bench.vector(heads);
     let rates = bench.cpu.vector(&mut bench.ledger, heads, vec![-0.001, -0.03, -0.3, -1.0, -9.0, -200.0]);
     let cache = bench.cpu.cache(&mut bench.ledger, CacheUnit::State(shape), 2).unwrap();
     bench.cpu.reserve(Need::DeltaNet(shape));
@@ -342,7 +347,8 @@ fn recur_in(bench: &mut Bench, batches: &[usize], by_row: bool) -> Vec<f32> {
 
 #[test]
 fn a_delta_net_in_chunks_agrees_with_one_token_at_a_time_on_any_threads() {
-    let (file, batches) = (&make_file(), [2, 33, 1, 17]);
+    let file = &make_file();
+    let batches = [2, 33, 1, 17];
     for by_row in [false, true] {
         assert_identical(file, "a delta net", |bench| recur_in(bench, &batches, by_row));
         assert_close(

@@ -1,5 +1,5 @@
-//! How operations are cut into tasks for the pool. No cut depends on the number of threads, so neither does
-//! any result.
+//! How operations are cut into tasks for the thread pool. No cut depends on the number of threads, so neither
+//! does any result.
 
 use std::ops::Range;
 
@@ -43,14 +43,15 @@ impl Workers {
 
     /// Runs `task(index, workspace)` for each index.
     pub fn each_task(&mut self, count: usize, task: impl Fn(usize, &mut [f32]) + Sync) {
-        self.each_run(count, |indices, workspace| indices.for_each(|index| task(index, workspace)));
+        self.each_range(count, |indices, workspace| indices.for_each(|index| task(index, workspace)));
     }
 
-    fn each_run(&mut self, count: usize, task: impl Fn(Range<usize>, &mut [f32]) + Sync) {
-        let (workspaces, floats) = (SharedSlice::new(&mut self.workspaces), self.workspace_floats);
-        // SAFETY: a member has one run at a time.
+    fn each_range(&mut self, count: usize, task: impl Fn(Range<usize>, &mut [f32]) + Sync) {
+        let workspaces = SharedSlice::new(&mut self.workspaces);
+        let floats = self.workspace_floats;
+        // SAFETY: a thread runs one range at a time, and no two threads have the same index.
         self.pool
-            .share_out(count, |run, member| task(run, unsafe { workspaces.get_mut(nth(member, floats)) }));
+            .run_ranges(count, |run, worker| task(run, unsafe { workspaces.get_mut(nth(worker, floats)) }));
     }
 
     /// Runs `task(index)` for each of `count` rows that cost about `floats` each.
@@ -92,13 +93,15 @@ impl Workers {
             node_tasks += node_tiles(rows) * tokens.div_ceil(TOKEN_BLOCK);
             *end = node_tasks;
         }
-        self.each_run(node_tasks * nodes, |mut indices, workspace| {
+        self.each_range(node_tasks * nodes, |mut indices, workspace| {
             while !indices.is_empty() {
-                let (node, index) = (indices.start / node_tasks, indices.start % node_tasks);
+                let node = indices.start / node_tasks;
+                let index = indices.start % node_tasks;
                 let job = ends[..jobs].partition_point(|&end| end <= index);
                 let index = index - job.checked_sub(1).map_or(0, |before| ends[before]);
                 let (rows, tokens) = size(job);
-                let (block, first) = (index / node_tiles(rows), index % node_tiles(rows));
+                let block = index / node_tiles(rows);
+                let first = index % node_tiles(rows);
                 let count = indices.len().min(node_tiles(rows) - first);
                 indices.start += count;
                 // Even blocks, so that the last is not a sliver, in whole fours, as the kernel takes them.

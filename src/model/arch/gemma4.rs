@@ -37,7 +37,7 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
         layer.output_norm = Some(loader.block_norm(block, "post_ffw_norm")?);
         let scale = format!("blk.{block}.layer_output_scale.weight");
         if loader.has(&scale) {
-            layer.stream_scale = loader.floats(&scale, &[1])?.pop().unwrap_or(1.0);
+            layer.stream_scale = Some(loader.floats(&scale, &[1])?.pop().unwrap_or(1.0));
         }
     }
     Ok(blueprint)

@@ -16,7 +16,7 @@ const HARMLESS: &str = "context_length vocab_size feed_forward_length expert_fee
     deepstack_mapping attention.layer_norm_epsilon attention.recurrent_layers full_attention_interval \
     embedding_length_out ple.image_token_id";
 /// Any other key that nothing asked for is refused if its name has one of these, unless it is 0 or false.
-const TELLING: &str = "attention attn rope expert moe ssm norm scal clamp softcap window residual glu activation \
+const SIGNIFICANT_WORDS: &str = "attention attn rope expert moe ssm norm scal clamp softcap window residual glu activation \
     hidden_act hyper conv per_layer shared parallel router gate bias";
 
 pub struct Keys<'a> {
@@ -84,14 +84,15 @@ impl<'a> Keys<'a> {
         }
     }
 
-    /// For a value that no model has.
+    /// Fails because a key has a value that no real model has. `why` completes the sentence that starts with the key.
     pub fn refuse<T>(&self, name: &str, why: impl std::fmt::Display) -> Result<T> {
         fail!(Model, "the model's {} {why}; convert it again", self.key(name))
     }
 
     /// Fails if a key that nothing asked for may change the result. Returns the other unknown ones.
     pub fn check_all_asked(&self) -> Result<Vec<String>> {
-        let (asked, mut unknown) = (self.asked.borrow(), Vec::new());
+        let asked = self.asked.borrow();
+        let mut unknown = Vec::new();
         for (key, value) in self.metadata.iter().filter(|(key, _)| !asked.contains(*key)) {
             let Some(name) = key.strip_prefix(self.architecture).and_then(|rest| rest.strip_prefix('.'))
             else {
@@ -100,7 +101,7 @@ impl<'a> Keys<'a> {
             let is_off = f32::from_value(value) == Some(0.0) || bool::from_value(value) == Some(false);
             if is_off || HARMLESS.split_whitespace().any(|harmless| harmless == name) {
                 continue;
-            } else if TELLING.split_whitespace().any(|word| name.contains(word)) {
+            } else if SIGNIFICANT_WORDS.split_whitespace().any(|word| name.contains(word)) {
                 fail!(
                     Model,
                     "the model sets {key:?} to {value}, which preheat does not implement; use another model"

@@ -30,7 +30,7 @@ fn assert_the_cards_worked(sandbox: &Sandbox, flags: &str) {
         assert!(gpu["experts"] == 0 || decode[card] + prefill[card] > 2, "{flags}: {report:?}");
     }
     assert!(
-        report.launches_of(&["attend_8", "attend_16", "attend_picked"]).iter().sum::<u64>()
+        report.launches_of(&["attend_8", "attend_16", "attend_sparse"]).iter().sum::<u64>()
             > 3 * decode.len() as u64,
         "{flags}: {report:?}"
     );

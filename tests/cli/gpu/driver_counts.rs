@@ -66,8 +66,8 @@ fn warmup_runs_every_kernel_on_every_card() {
     let sandbox = or_skip!(small_on("64M,32M"));
     sandbox.generate("-ts 1,0 --expert-vram 200K -n 0").succeeds();
     let kernels = "project activate project_down route prepare multiply_tensor multiply_plain rms_norm add combine \
-                   rotate append attend_8 attend_16 merge blend convolve recur layer_norm append_lines \
-                   attend_picked pool score_blocks pick_blocks balance gather_streams scatter_streams";
+                   rope append attend_8 attend_16 merge elementwise convolve delta_net layer_norm append_entries \
+                   attend_sparse pool score_blocks top_k_blocks sinkhorn gather_streams scatter_streams";
     for kernel in kernels.split(' ') {
         assert!(!sandbox.report().launches_of(&[kernel]).contains(&0), "{kernel}: {:?}", sandbox.report());
     }

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::attend::PageLayout;
+use super::attention::PageLayout;
 use super::kernels::ALIGNMENT;
 use super::queue::Queue;
-use super::{Gpu, Live, RING_BYTES, check, delta_net};
+use super::{Gpu, Loaded, RING_BYTES, delta_net, self_test};
 use crate::backend::gpu::driver::{Event, Slab};
 use crate::backend::gpu::staging::{Inbox, Outbox};
 use crate::backend::gpu::uploader::Uploader;
@@ -29,10 +29,10 @@ impl Gpu {
     }
 
     /// The same for weights that wait on the host until the load.
-    fn add_made(&mut self, ledger: &mut Ledger, length_bytes: u64, bytes: Vec<u8>) -> usize {
+    fn add_derived(&mut self, ledger: &mut Ledger, length_bytes: u64, bytes: Vec<u8>) -> usize {
         let (id, offset) = self.add_weights(length_bytes);
         ledger.count(Item::Staging, length_bytes);
-        self.made.push((bytes, offset));
+        self.derived.push((bytes, offset));
         id
     }
 }
@@ -45,12 +45,12 @@ impl Backend for Gpu {
     }
 
     fn derived_matrix(&mut self, ledger: &mut Ledger, shape: MatrixShape, bytes: Vec<u8>) -> Matrix {
-        Matrix { id: self.add_made(ledger, shape.bytes(), bytes), shape }
+        Matrix { id: self.add_derived(ledger, shape.bytes(), bytes), shape }
     }
 
     fn vector(&mut self, ledger: &mut Ledger, length: usize, values: Vec<f32>) -> Vector {
         let bytes = bytemuck::cast_slice(&values).to_vec();
-        Vector { id: self.add_made(ledger, (length * size_of::<f32>()) as u64, bytes), length }
+        Vector { id: self.add_derived(ledger, (length * size_of::<f32>()) as u64, bytes), length }
     }
 
     fn scratch(&mut self, region: Region) {
@@ -61,12 +61,12 @@ impl Backend for Gpu {
         let paged = |layout: PageLayout| (layout.bytes, Some(layout));
         let (unit_bytes, layout) = match unit {
             CacheUnit::Page(shape, types) => paged(PageLayout::new(shape, types)),
-            CacheUnit::Entries(shape) => paged(PageLayout::of_lines(shape)),
+            CacheUnit::Entries(shape) => paged(PageLayout::of_entries(shape)),
             CacheUnit::State(shape) => (delta_net::state_bytes(shape), None),
             CacheUnit::Words(words) => (words * size_of::<u32>(), None),
         };
         if layout.is_some() {
-            self.attender.add_cache(units);
+            self.attention.add_cache(units);
         }
         self.caches
             .push((self.space.take(unit.item(), (units as u64).saturating_mul(unit_bytes as u64)), layout));
@@ -75,10 +75,10 @@ impl Backend for Gpu {
 
     fn reserve(&mut self, need: Need) {
         let limit = match need {
-            Need::Projection { matrix, tokens } => self.multiplier.reserve_input(matrix, tokens),
-            Need::FeedForward { matrices, tokens } => self.multiplier.reserve_network(matrices, tokens, 1),
+            Need::Projection { matrix, tokens } => self.matmul.reserve_input(matrix, tokens),
+            Need::FeedForward { matrices, tokens } => self.matmul.reserve_network(matrices, tokens, 1),
             Need::Attention { shape, tokens } | Need::SparseAttention { shape, tokens } => {
-                self.attender.reserve(shape, tokens)
+                self.attention.reserve(shape, tokens)
             }
             Need::DeltaNet(shape) => delta_net::limit(shape),
             Need::Transfer { words } => {
@@ -97,12 +97,12 @@ impl Backend for Gpu {
         }
         let space = &mut self.space;
         self.scratch_offset = space.floats(self.scratch.lay_out());
-        self.multiplier.commit(space);
-        self.attender.commit(space);
+        self.matmul.commit(space);
+        self.attention.commit(space);
         self.experts.commit(space);
         // The first word, the kernels' reads past a matrix's end, and room for the self-test on a tiny model.
         space.ledger.count(Item::Padding, ALIGNMENT);
-        space.take(Item::Padding, check::SELF_TEST_BYTES.saturating_sub(space.end).max(ALIGNMENT));
+        space.take(Item::Padding, self_test::SELF_TEST_BYTES.saturating_sub(space.end).max(ALIGNMENT));
 
         let transfer_bytes = self.transfer_words * size_of::<f32>();
         let inbox = ledger
@@ -115,12 +115,14 @@ impl Backend for Gpu {
         let Some(card) = self.card.as_ref().filter(|_| !ledger.is_dry()) else { return Ok(()) };
 
         let slab = Slab::new(&card.context, space.end)?;
-        let (mut queue, mut uploader) = (Queue::new(card, slab.address())?, Uploader::new(card, ring)?);
-        check::self_test(&mut queue, &mut uploader)?;
+        let mut queue = Queue::new(card, slab.address())?;
+        let mut uploader = Uploader::new(card, ring)?;
+        self_test::self_test(&mut queue, &mut uploader)?;
         self.experts.start(&mut queue, worker_ring)?;
-        let (inbox, outbox, fetched) =
-            (Inbox::new(card, inbox)?, Outbox::new(card, outbox)?, Event::new(&card.context)?);
-        self.live = Some(Live { queue, uploader, inbox, outbox, fetched, slab: Arc::new(slab) });
+        let inbox = Inbox::new(card, inbox)?;
+        let outbox = Outbox::new(card, outbox)?;
+        let fetched = Event::new(&card.context)?;
+        self.loaded = Some(Loaded { queue, uploader, inbox, outbox, fetched, slab: Arc::new(slab) });
         Ok(())
     }
 
@@ -132,7 +134,7 @@ impl Backend for Gpu {
 
     fn write_region(&mut self, region: Region, fill: &mut dyn FnMut(&mut [u32]) -> Result<()>) -> Result<()> {
         let to = self.region(region);
-        let Live { queue, inbox, .. } = self.live();
+        let Loaded { queue, inbox, .. } = self.loaded();
         inbox.post(queue.stream()?, to, region.words, fill)
     }
 
@@ -144,7 +146,7 @@ impl Backend for Gpu {
     fn exchange(&mut self, cache: Cache, first: usize, bytes: Exchange) -> Result<()> {
         let address = self.cache_address(cache, first * cache.unit_bytes);
         self.drain()?;
-        let uploader = &mut self.live().uploader;
+        let uploader = &mut self.loaded().uploader;
         match bytes {
             Exchange::Save(bytes) => uploader.download(address, bytes),
             Exchange::Restore(bytes) => uploader.upload_copy(bytes, address).and(uploader.stream.drain()),

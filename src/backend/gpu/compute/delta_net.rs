@@ -1,6 +1,6 @@
 //! The launches of the gated delta net.
 
-use super::kernels::{CONVOLVE, DeltaArguments, RECUR, WARP};
+use super::kernels::{CONVOLVE, DELTA_NET, DeltaArguments, WARP};
 use super::queue::Queue;
 use crate::backend::DeltaShape;
 use crate::backend::gpu::driver::Address;
@@ -39,8 +39,8 @@ pub fn launch(queue: &mut Queue, shape: DeltaShape, state: Address, call: DeltaA
     let head_runs = (2 * key_heads + value_heads).div_ceil(CONVOLVE.threads / WARP);
     queue.launch(CONVOLVE, [call.tokens as usize, head_runs, 1], 0, &arguments);
     queue.launch(
-        RECUR,
-        [value_heads, (value_width * COLUMN_LANES).div_ceil(RECUR.threads), 1],
+        DELTA_NET,
+        [value_heads, (value_width * COLUMN_LANES).div_ceil(DELTA_NET.threads), 1],
         0,
         &arguments,
     );

@@ -8,9 +8,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::kernels::*;
-use super::multiply::Network;
+use super::matmul::Network;
 use super::queue::Queue;
-use super::{FEW_TOKENS, Gpu, Live, Space};
+use super::{FEW_TOKENS, Gpu, Loaded, SlabLayout};
 use crate::backend::gpu::driver::{Address, Event};
 use crate::backend::gpu::upload_worker::UploadWorker;
 use crate::backend::gpu::uploader::Uploader;
@@ -21,12 +21,13 @@ use crate::ledger::{Block, Item};
 /// What a card sets aside for experts.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ExpertRoom {
-    /// Of the whole model.
+    /// The number of experts in the whole model.
     pub experts: usize,
     /// Whether experts are promoted to it.
     pub has_slots: bool,
-    /// All its slots, and the experts that they can hold without their padding.
+    /// The size of all its slots together.
     pub slot_bytes: u64,
+    /// The size of the experts that those can hold, without padding.
     pub expert_bytes: u64,
     /// The slots in each of the two buffers that prefill streams through, and the size of one.
     pub stream_slots: usize,
@@ -63,12 +64,12 @@ pub fn slot_bytes(matrices: Gated<MatrixShape>) -> u64 {
 #[derive(Default)]
 pub struct Experts {
     room: ExpertRoom,
-    /// The most that a batch has.
+    /// The most choices, tasks and output values that a batch has.
     choices: usize,
     tasks: usize,
     output_floats: usize,
     offsets: Offsets,
-    moves: Option<Moves>,
+    transfers: Option<Transfers>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -76,17 +77,18 @@ struct Offsets {
     table: u64,
     slots: u64,
     stream_slots: u64,
-    picks: u64,
+    input_rows: u64,
     tasks: u64,
     outputs: u64,
 }
 
-struct Moves {
-    /// For each streaming buffer: passed when the kernels are done with it.
+struct Transfers {
+    /// For each streaming buffer: the event that completes when the kernels are done with it.
     computed: [Event; 2],
+    /// It completes when the last upload into a streaming buffer has arrived.
     landed: Event,
     next_buffer: usize,
-    /// Passed when no kernel can be using a slot that the table no longer names.
+    /// It completes when no kernel can be using a slot that the table no longer names.
     vacated: Arc<Event>,
     worker_ring: Block<u8>,
 }
@@ -101,11 +103,11 @@ impl Experts {
         self.choices * (size_of::<u32>() + size_of::<Choice>()) + 2 * self.tasks * size_of::<Task>()
     }
 
-    pub fn commit(&mut self, space: &mut Space) {
+    pub fn commit(&mut self, space: &mut SlabLayout) {
         let room = self.room;
         self.offsets = Offsets {
             table: space.take(Item::Bookkeeping, (room.experts * size_of::<u32>()) as u64),
-            picks: space.take(Item::Scratch, (self.choices * size_of::<u32>()) as u64),
+            input_rows: space.take(Item::Scratch, (self.choices * size_of::<u32>()) as u64),
             tasks: space.take(Item::Scratch, (self.tasks * size_of::<Task>()) as u64),
             outputs: space.floats(self.output_floats),
             stream_slots: space.take(Item::Staging, 2 * room.stream_slots as u64 * room.stream_slot_bytes),
@@ -117,18 +119,21 @@ impl Experts {
     }
 
     pub fn start(&mut self, queue: &mut Queue, worker_ring: Block<u8>) -> Result<()> {
-        let (context, table) = (Arc::clone(&queue.card.context), queue.slab + self.offsets.table);
+        let context = Arc::clone(&queue.card.context);
+        let table = queue.slab + self.offsets.table;
         if self.room.experts > 0 {
             queue.stream()?.set_words(table, 0, self.room.experts)?;
         }
         let event = || Event::new(&context);
-        let (computed, landed, vacated) = ([event()?, event()?], event()?, Arc::new(event()?));
-        self.moves = Some(Moves { computed, landed, next_buffer: 0, vacated, worker_ring });
+        let computed = [event()?, event()?];
+        let landed = event()?;
+        let vacated = Arc::new(event()?);
+        self.transfers = Some(Transfers { computed, landed, next_buffer: 0, vacated, worker_ring });
         Ok(())
     }
 
-    fn moves(&mut self) -> &mut Moves {
-        self.moves.as_mut().expect("only a loaded card is given work")
+    fn transfers(&mut self) -> &mut Transfers {
+        self.transfers.as_mut().expect("only a loaded card is hashed work")
     }
 }
 
@@ -154,7 +159,8 @@ impl Gpu {
         per_layer: usize,
         top_k: usize,
     ) {
-        let (experts, choices) = (&mut self.experts, tokens * top_k);
+        let experts = &mut self.experts;
+        let choices = tokens * top_k;
         if tokens > FEW_TOKENS {
             experts.choices = experts.choices.max(choices);
             experts.tasks = experts.tasks.max(choices / TILE_TOKENS + per_layer);
@@ -162,20 +168,15 @@ impl Gpu {
         }
         let routing = (per_layer > MAX_ROUTED_EXPERTS || top_k > WARP)
             .then(|| format!("up to {WARP} of {MAX_ROUTED_EXPERTS} experts a layer"));
-        self.limit =
-            self.limit.take().or(routing).or(self.multiplier.reserve_network(matrices, tokens, top_k));
+        self.limit = self.limit.take().or(routing).or(self.matmul.reserve_network(matrices, tokens, top_k));
     }
 
-    /// Tells the uploads which host addresses are page-locked, and starts the thread that promotes.
-    pub fn start_upload_worker(&mut self, locked: Range<usize>) -> Result<Option<UploadWorker>> {
-        let Some(live) = &mut self.live else { return Ok(None) };
-        live.uploader.locked = locked.clone();
-        if !self.experts.has_slots() {
-            return Ok(None);
-        }
-        let moves = self.experts.moves();
-        let uploader = Uploader::new(&live.queue.card, std::mem::take(&mut moves.worker_ring))?;
-        UploadWorker::start(uploader, Arc::clone(&live.slab), locked, Arc::clone(&moves.vacated)).map(Some)
+    /// Starts the thread that uploads promoted experts, if the card is loaded and has slots.
+    pub fn start_upload_worker(&mut self) -> Result<Option<UploadWorker>> {
+        let Some(loaded) = self.loaded.as_ref().filter(|_| self.experts.has_slots()) else { return Ok(None) };
+        let transfers = self.experts.transfers();
+        let uploader = Uploader::new(&loaded.queue.card, std::mem::take(&mut transfers.worker_ring))?;
+        UploadWorker::spawn(uploader, Arc::clone(&loaded.slab), Arc::clone(&transfers.vacated)).map(Some)
     }
 
     /// The bytes of its streaming buffers, with which its link is measured.
@@ -183,10 +184,11 @@ impl Gpu {
         2 * self.experts.room.stream_slots as u64 * self.experts.room.stream_slot_bytes
     }
 
-    /// Bytes a second into those, from memory that is page-locked or not.
+    /// Measures the bytes a second into the streaming buffers, from memory that is page-locked or not.
     pub fn measure_link(&mut self, page_locked: bool) -> Result<f64> {
-        let (to, bytes) = (self.address(self.experts.offsets.stream_slots), self.stream_bytes() as usize);
-        super::trial::link_speed(&mut self.live().uploader, to, bytes, page_locked)
+        let to = self.address(self.experts.offsets.stream_slots);
+        let bytes = self.stream_bytes() as usize;
+        super::trial::link_speed(&mut self.loaded().uploader, to, bytes, page_locked)
     }
 
     /// Where the matrices lie of an expert whose slot is `slot` bytes into the card's slots.
@@ -197,14 +199,12 @@ impl Gpu {
     /// Changes the slot table, for the kernels that are launched from now on.
     pub fn set_slot(&mut self, expert: usize, slot: Option<u64>) -> Result<()> {
         let Offsets { table, slots, .. } = self.experts.offsets;
-        let (cell, entry) = (
-            self.address(table + (expert * size_of::<u32>()) as u64),
-            slot.map_or(0, |slot| (slots + slot) / ALIGNMENT),
-        );
+        let cell = self.address(table + (expert * size_of::<u32>()) as u64);
+        let entry = slot.map_or(0, |slot| (slots + slot) / ALIGNMENT);
         self.launch_held();
-        let stream = self.live.as_mut().expect("only a loaded card has slots").queue.stream()?;
+        let stream = self.loaded.as_mut().expect("only a loaded card has slots").queue.stream()?;
         stream.set_words(cell, entry as u32, 1)?;
-        if slot.is_none() { stream.record(&self.experts.moves().vacated) } else { Ok(()) }
+        if slot.is_none() { stream.record(&self.experts.transfers().vacated) } else { Ok(()) }
     }
 
     /// Fills slots that are not in use, and waits.
@@ -217,9 +217,9 @@ impl Gpu {
         for (slot, bytes) in experts {
             let addresses = self.addresses(slot, matrices);
             // SAFETY: the stream is drained below.
-            copied = copied.and_then(|()| unsafe { upload(&mut self.live().uploader, bytes, addresses) });
+            copied = copied.and_then(|()| unsafe { upload(&mut self.loaded().uploader, bytes, addresses) });
         }
-        copied.and(self.live().uploader.stream.drain())
+        copied.and(self.loaded().uploader.stream.drain())
     }
 
     fn network(&self, call: &ExpertCall) -> Network {
@@ -234,24 +234,30 @@ impl Gpu {
 
     /// For a few tokens, whose `per_token` choices each are on the card: runs the experts that it holds.
     pub fn run_chosen(&mut self, call: &ExpertCall, per_token: usize) {
-        let (network, multiplier, output) = (self.network(call), self.multiplier, self.rows(call.output));
+        let network = self.network(call);
+        let matmul = self.matmul;
+        let output = self.rows(call.output);
         let slots = self.address(self.experts.offsets.table + (call.first_expert * size_of::<u32>()) as u64);
-        let (choices, queue) = (self.rows(call.choices), &mut self.live().queue);
+        let choices = self.rows(call.choices);
+        let queue = &mut self.loaded().queue;
         let arguments = NetworkArguments {
             choices,
             slots,
             per_token: per_token as u32,
-            ..multiplier.decode(queue, &network, output)
+            ..matmul.decode(queue, &network, output)
         };
         queue.network(arguments, call.input.count);
     }
 
     /// Starts the work of `card`, which is this one, on the experts that it holds. Its input must be there.
     pub fn begin_experts(&mut self, call: &ExpertCall, routing: &Routing, card: usize) -> Result<()> {
-        let (few, all) = (call.input.count <= FEW_TOKENS, routing.choices());
-        let (choices, picks) = (self.rows(call.choices), self.address(self.experts.offsets.picks));
-        let (network, multiplier) = (self.network(call), self.multiplier);
-        let Live { queue, inbox, .. } = self.live();
+        let few = call.input.count <= FEW_TOKENS;
+        let all = routing.choices();
+        let choices = self.rows(call.choices);
+        let input_rows = self.address(self.experts.offsets.input_rows);
+        let network = self.network(call);
+        let matmul = self.matmul;
+        let Loaded { queue, inbox, .. } = self.loaded();
         inbox.post(queue.stream()?, choices, all.len(), |cells: &mut [Choice]| {
             for (cell, choice) in cells.iter_mut().zip(all) {
                 let row = if routing.site_of(choice).card() == Some(card) { choice.row } else { ELSEWHERE };
@@ -263,11 +269,11 @@ impl Gpu {
             self.run_chosen(call, routing.choices_of(0).len());
             return self.flush();
         }
-        inbox.post(queue.stream()?, picks, all.len(), |cells| {
+        inbox.post(queue.stream()?, input_rows, all.len(), |cells| {
             cells.copy_from_slice(routing.tokens());
             Ok(())
         })?;
-        multiplier.prepare(queue, network.input);
+        matmul.prepare(queue, network.input);
         let slots = self.experts.offsets.slots;
         let held = routing.groups().iter().filter_map(|group| match group.site {
             Site::Resident { card: holder, slot } if holder == card => Some((slots + slot, group)),
@@ -292,21 +298,22 @@ impl Gpu {
             };
             (start..end).step_by(TILE_TOKENS).map(task)
         });
-        let (count, Offsets { picks, tasks: list, outputs, .. }) =
-            (tasks.clone().count(), self.experts.offsets);
-        let [picks, list, outputs] = [picks, list, outputs].map(|offset| self.address(offset));
-        let (network, multiplier) = (self.network(call), self.multiplier);
-        let Live { queue, inbox, .. } = self.live();
+        let count = tasks.clone().count();
+        let Offsets { input_rows, tasks: list, outputs, .. } = self.experts.offsets;
+        let [input_rows, list, outputs] = [input_rows, list, outputs].map(|offset| self.address(offset));
+        let network = self.network(call);
+        let matmul = self.matmul;
+        let Loaded { queue, inbox, .. } = self.loaded();
         if count > 0 {
             inbox.post(queue.stream()?, list, count, |cells: &mut [Task]| {
                 cells.iter_mut().zip(tasks).for_each(|(cell, task)| *cell = task);
                 Ok(())
             })?;
-            multiplier.run_tasks(
+            matmul.run_tasks(
                 queue,
                 &network,
                 (Tasks { list, ..Default::default() }, count),
-                picks,
+                input_rows,
                 outputs,
             );
         }
@@ -324,27 +331,28 @@ impl Gpu {
         let ExpertRoom { stream_slots, stream_slot_bytes, .. } = self.experts.room;
         self.launch_held();
         let queued = wave.chunks(stream_slots).try_for_each(|experts| {
-            let live = self.live.as_mut().expect("only a loaded card streams");
-            let (start, moves) = (self.experts.offsets.stream_slots, self.experts.moves());
-            let buffer = moves.next_buffer;
+            let loaded = self.loaded.as_mut().expect("only a loaded card streams");
+            let start = self.experts.offsets.stream_slots;
+            let transfers = self.experts.transfers();
+            let buffer = transfers.next_buffer;
             let slots = (buffer * stream_slots..).map(|slot| start + slot as u64 * stream_slot_bytes);
-            moves.next_buffer ^= 1;
+            transfers.next_buffer ^= 1;
 
-            live.uploader.stream.follow(&moves.computed[buffer])?;
+            loaded.uploader.stream.follow(&transfers.computed[buffer])?;
             for (expert, slot) in experts.iter().zip(slots.clone()) {
                 let addresses =
-                    slot_layout(call.shape.matrices).0.map(|offset| live.queue.slab + slot + offset);
+                    slot_layout(call.shape.matrices).0.map(|offset| loaded.queue.slab + slot + offset);
                 // SAFETY: the sources are released below, whatever fails.
-                unsafe { upload(&mut live.uploader, expert.bytes, addresses) }?;
+                unsafe { upload(&mut loaded.uploader, expert.bytes, addresses) }?;
             }
-            live.uploader.stream.record(&moves.landed)?;
-            live.queue.stream()?.follow(&moves.landed)?;
+            loaded.uploader.stream.record(&transfers.landed)?;
+            loaded.queue.stream()?.follow(&transfers.landed)?;
             self.run_groups(call, slots.zip(experts.iter().map(|expert| &routing.groups()[expert.group])))?;
-            let stream = self.live.as_mut().expect("only a loaded card streams").queue.stream()?;
-            stream.record(&self.experts.moves().computed[buffer])
+            let stream = self.loaded.as_mut().expect("only a loaded card streams").queue.stream()?;
+            stream.record(&self.experts.transfers().computed[buffer])
         });
         other_work();
-        queued.and(self.live().uploader.release_sources())
+        queued.and(self.loaded().uploader.release_sources())
     }
 
     /// After all of a layer's experts, leaves the card's weighted sum in the call's output.
@@ -358,7 +366,7 @@ impl Gpu {
                 width: width as u32,
                 per_token: routing.choices_of(0).len() as u32,
             };
-            self.live().queue.launch(COMBINE, [count, width.div_ceil(COMBINE.threads), 1], 0, &arguments);
+            self.loaded().queue.launch(COMBINE, [count, width.div_ceil(COMBINE.threads), 1], 0, &arguments);
         }
     }
 }

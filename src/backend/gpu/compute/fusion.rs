@@ -4,7 +4,7 @@
 
 use super::FEW_TOKENS;
 use super::kernels::MAX_SHARED_BYTES;
-use super::multiply::Input;
+use super::matmul::Input;
 use crate::backend::ops::{Add, Project, RmsNorm};
 use crate::backend::{DeviceChoice, Op, RoutingRule, Rows};
 

@@ -1,5 +1,5 @@
-//! The host's view of `kernels/`: each kernel's name and block, and the structs that they take. The fields are
-//! described there.
+//! The host's view of `kernels/gpu/`: each kernel's name and block size, and the structs that the kernels take. The
+//! fields are described there.
 
 use std::ffi::CStr;
 
@@ -9,8 +9,9 @@ use crate::backend::gpu::driver::Address;
 use crate::backend::{self, MatrixShape};
 
 pub const WARP: usize = 32;
-/// Activations that share a scale, and the bytes that they take in 8 bits.
+/// So many activations share a scale when they are quantized to 8 bits.
 pub const GROUP: usize = 32;
+/// The size of such a group.
 pub const GROUP_BYTES: usize = 48;
 pub const MAX_PRODUCTS: usize = 4;
 pub const MAX_ROUTED_EXPERTS: usize = 1024;
@@ -20,8 +21,22 @@ pub const TILE_TOKENS: usize = 64;
 pub const MAX_SHARED_BYTES: usize = 43 * 1024;
 /// Matrices and slots start at multiples of this.
 pub const ALIGNMENT: u64 = 256;
-/// In a [`Choice`] to combine: another device has that expert.
+/// The index of a [`Choice`] whose expert another device has run.
 pub const ELSEWHERE: u32 = u32::MAX;
+
+/// A struct that the host passes to kernels.
+pub struct Layout {
+    pub name: &'static str,
+    pub bytes: usize,
+    pub fields: &'static [Field],
+}
+
+pub struct Field {
+    pub name: &'static str,
+    pub rust_type: &'static str,
+    pub offset: usize,
+    pub bytes: usize,
+}
 
 macro_rules! structs {
     ($($name:ident { $($field:ident: $type:ty),+ })+) => {
@@ -33,82 +48,91 @@ macro_rules! structs {
             }
         )+
 
-        /// The kernels do not compile unless their structs have these sizes.
-        pub const ARGUMENT_SIZES: &[(&str, usize)] = &[$((stringify!($name), size_of::<$name>())),+];
+        /// The kernels do not compile unless their structs have these layouts.
+        pub const LAYOUTS: &[Layout] = &[$(Layout {
+            name: stringify!($name),
+            bytes: size_of::<$name>(),
+            fields: &[$(Field {
+                name: stringify!($field),
+                rust_type: stringify!($type),
+                offset: std::mem::offset_of!($name, $field),
+                bytes: size_of::<$type>(),
+            }),+],
+        }),+];
     };
 }
 
 structs! {
     Norm { weights: Address, epsilon: f32, length: u32 }
-    Onward { sums: Address, scale: f32, unused: u32 }
+    FusedAdd { sums: Address, scale: f32, unused: u32 }
     Activation { slope: f32, cubic: f32, limit: f32, up_offset: f32 }
     Choice { index: u32, weight: f32 }
     Matrix { offset: u64, kind: u32, width: u32, rows: u32, row_bytes: u32 }
-    Staging { input: Address, norm: Norm, normed: Address, floats: u32, groups: u32 }
+    InputPrologue { input: Address, norm: Norm, normed: Address, floats: u32, groups: u32 }
     Product { matrix: Matrix, bias: Address, output: Address, scale: f32, stride: u32 }
     Task { offset: u64, first_row: u32, count: u16, expert: u16 }
     Tasks { list: Address, tokens: u32, unused: u32 }
     Pages { start: Address, list: Address, page_bytes: u32, count: u32 }
     Cache { codes: u64, scales: u64, width: u32, padded_width: u32, stored_width: u32, interleaved: u32 }
-    Lines { pages: Pages, per_page: u32, line_bytes: u32 }
-    Sight { window: u32, ratio: u32, most: u32, spread: u32 }
-    Heads { values: Address, norm: Norm, count: u32, width: u32, offset: u32, unused: u32 }
+    Entries { pages: Pages, per_page: u32, entry_bytes: u32 }
+    SparsePattern { window: u32, block_size: u32, top_k: u32, block_entries: u32 }
+    RopeHeads { values: Address, norm: Norm, count: u32, width: u32, offset: u32, unused: u32 }
 
     RouteArguments {
-        scores: Address, choices: Address, bias: Address, factors: Address, given: Address, experts: u32,
+        scores: Address, choices: Address, bias: Address, factors: Address, hashed: Address, experts: u32,
         top_k: u32, groups: u32, groups_used: u32, scale: f32, scoring: u32, normalizes: u32, unused: u32
     }
     ProjectArguments {
-        slab: Address, staging: Staging, products: [Product; MAX_PRODUCTS], onward: Onward,
+        slab: Address, prologue: InputPrologue, products: [Product; MAX_PRODUCTS], fused_add: FusedAdd,
         route: RouteArguments, finished: Address, count: u32, heads: u32
     }
     NetworkArguments {
-        slab: Address, staging: Staging, gate: Matrix, up: Matrix, down: Matrix, activation: Activation,
+        slab: Address, prologue: InputPrologue, gate: Matrix, up: Matrix, down: Matrix, activation: Activation,
         biases: [Address; 3], choices: Address, slots: Address, hidden: Address, hidden_groups: Address,
-        output: Address, onward: Onward, per_token: u32, unused: u32
+        output: Address, fused_add: FusedAdd, per_token: u32, unused: u32
     }
     PrepareArguments {
         tasks: Tasks, values: Address, ups: Address, activation: Activation, groups: Address, width: u32,
         unused: u32
     }
     MultiplyArguments {
-        slab: Address, matrix: Matrix, tasks: Tasks, picks: Address, values: Address, groups: Address,
+        slab: Address, matrix: Matrix, tasks: Tasks, input_rows: Address, values: Address, groups: Address,
         bias: Address, output: Address, scale: f32, stride: u32
     }
     NormArguments { input: Address, output: Address, norm: Norm }
     LayerNormArguments { values: Address, norm: Norm, biases: Address }
-    AddArguments { sums: Address, values: Address, onward: Onward, length: u64, scale: f32, parts: u32 }
+    AddArguments { sums: Address, values: Address, fused_add: FusedAdd, length: u64, scale: f32, parts: u32 }
     CombineArguments { choices: Address, rows: Address, output: Address, width: u32, per_token: u32 }
-    BlendArguments {
+    ElementwiseArguments {
         from: Address, to: Address, from_stride: u32, from_step: u32, to_stride: u32, rows: u32, width: u32,
-        how: u32, constant: f32, unused: u32
+        function: u32, constant: f32, unused: u32
     }
-    RotateArguments { heads: [Heads; 2], angles: Address, pairs: u32, adjacent: u32 }
+    RopeArguments { heads: [RopeHeads; 2], angles: Address, pairs: u32, adjacent: u32 }
     AttendArguments {
         queries: Address, keys: Address, values: Address, sinks: Address, output: Address, pages: Pages,
-        key_cache: Cache, value_cache: Cache, near: Lines, far: Lines, sight: Sight, picks: Address,
+        key_cache: Cache, value_cache: Cache, local: Entries, blocks: Entries, pattern: SparsePattern, selected: Address,
         partials: Address, heads: u32, kv_heads: u32, length: u32, window: u32, start: u32, unused: u32,
         new_tokens: u32, tokens: u32, segments: u32, segment_positions: u32, scale: f32, appends: u32
     }
     PoolArguments {
-        values: Address, gates: Address, biases: Address, output: Address, stride: u32, width: u32, ratio: u32,
+        values: Address, gates: Address, biases: Address, output: Address, stride: u32, width: u32, block_size: u32,
         lead: u32
     }
-    PickArguments {
-        keys: Lines, key_cache: Cache, sight: Sight, queries: Address, weights: Address, scores: Address,
-        picks: Address, heads: u32, position: u32, merit_stride: u32, unused: u32
+    TopKArguments {
+        keys: Entries, key_cache: Cache, pattern: SparsePattern, queries: Address, weights: Address, scores: Address,
+        selected: Address, heads: u32, position: u32, score_stride: u32, unused: u32
     }
-    BalanceArguments {
+    SinkhornArguments {
         rows: Address, biases: Address, scales: [f32; 3], epsilon: f32, streams: u32, width: u32,
         iterations: u32, unused: u32
     }
     StreamArguments {
         streams: Address, single: Address, weights: Address, count: u32, width: u32, weight_stride: u32,
-        has_square: u32
+        has_matrix: u32
     }
     DeltaArguments {
-        inputs: Address, steps: Address, strengths: Address, convolved: Address, output: Address,
-        weights: Address, rates: Address, step_biases: Address, history: Address, matrices: Address,
+        inputs: Address, alphas: Address, betas: Address, convolved: Address, output: Address,
+        weights: Address, rates: Address, dt_biases: Address, history: Address, matrices: Address,
         key_heads: u32, value_heads: u32, key_width: u32, value_width: u32, taps: u32, tokens: u32,
         is_start: u32, epsilon: f32
     }
@@ -123,19 +147,20 @@ impl From<backend::Activation> for Activation {
     }
 }
 
-impl From<backend::SparsePattern> for Sight {
+impl From<backend::SparsePattern> for SparsePattern {
     fn from(
-        backend::SparsePattern { window, block_size: ratio, top_k: most, block_entries: spread }: backend::SparsePattern,
+        backend::SparsePattern { window, block_size, top_k, block_entries }: backend::SparsePattern,
     ) -> Self {
-        let [ratio, most] = [ratio, most].map(|count| count.min(NO_WINDOW as usize) as u32);
-        Self { window: window.unwrap_or(0) as u32, ratio, most, spread: spread as u32 }
+        let [block_size, top_k] = [block_size, top_k].map(|count| count.min(NO_WINDOW as usize) as u32);
+        Self { window: window.unwrap_or(0) as u32, block_size, top_k, block_entries: block_entries as u32 }
     }
 }
 
-/// The `how` and the `constant` of [`BlendArguments`]. The former go on from those of [`backend::Binary`].
-pub fn blend_of(map: backend::Unary) -> (u32, f32) {
+/// The `function` and the `constant` of [`ElementwiseArguments`]. The functions are numbered on from those
+/// of [`backend::Binary`].
+pub fn elementwise_function(unary: backend::Unary) -> (u32, f32) {
     use backend::Unary;
-    match map {
+    match unary {
         Unary::Scale(scale) => (backend::Binary::Multiply as u32, scale),
         Unary::SoftCap(cap) => (4, cap),
         Unary::Sigmoid(factor) => (5, factor),
@@ -158,7 +183,7 @@ impl RouteArguments {
             choices,
             bias: rule.bias.unwrap_or(0),
             factors: rule.factors.unwrap_or(0),
-            given: 0,
+            hashed: 0,
             experts: experts as u32,
             top_k: rule.top_k as u32,
             groups: rule.groups as u32,
@@ -172,7 +197,7 @@ impl RouteArguments {
 }
 
 impl Product {
-    /// With no scale and no bias, into rows of its own width.
+    /// A product with no scale and no bias, into rows of its own width.
     pub fn new(matrix: Matrix, output: Address) -> Self {
         Self { matrix, bias: 0, output, scale: 1.0, stride: matrix.rows }
     }
@@ -190,7 +215,7 @@ impl Matrix {
     }
 }
 
-impl Staging {
+impl InputPrologue {
     pub fn shared_bytes(&self) -> usize {
         let floats = if self.floats == 0 { 0 } else { self.norm.length as usize };
         self.groups as usize * GROUP_BYTES + floats * size_of::<f32>()
@@ -200,7 +225,7 @@ impl Staging {
 /// A kernel that takes `A`.
 #[derive(Clone, Copy)]
 pub struct Kernel<A> {
-    /// Into [`NAMES`].
+    /// An index into [`NAMES`].
     pub index: usize,
     pub threads: usize,
     arguments: std::marker::PhantomData<A>,
@@ -230,21 +255,21 @@ kernels! {
     RMS_NORM = c"rms_norm", 256 threads, NormArguments;
     ADD = c"add", 256 threads, AddArguments;
     COMBINE = c"combine", 256 threads, CombineArguments;
-    ROTATE = c"rotate", 256 threads, RotateArguments;
+    ROPE = c"rope", 256 threads, RopeArguments;
     APPEND = c"append", 128 threads, AttendArguments;
     ATTEND_8 = c"attend_8", 128 threads, AttendArguments;
     ATTEND_16 = c"attend_16", 128 threads, AttendArguments;
     MERGE = c"merge", 128 threads, AttendArguments;
-    BLEND = c"blend", 256 threads, BlendArguments;
+    ELEMENTWISE = c"elementwise", 256 threads, ElementwiseArguments;
     CONVOLVE = c"convolve", 128 threads, DeltaArguments;
-    RECUR = c"recur", 128 threads, DeltaArguments;
+    DELTA_NET = c"delta_net", 128 threads, DeltaArguments;
     LAYER_NORM = c"layer_norm", 256 threads, LayerNormArguments;
-    APPEND_LINES = c"append_lines", 128 threads, AttendArguments;
-    ATTEND_PICKED = c"attend_picked", 128 threads, AttendArguments;
+    APPEND_ENTRIES = c"append_entries", 128 threads, AttendArguments;
+    ATTEND_SPARSE = c"attend_sparse", 128 threads, AttendArguments;
     POOL = c"pool", 256 threads, PoolArguments;
-    SCORE_BLOCKS = c"score_blocks", 256 threads, PickArguments;
-    PICK_BLOCKS = c"pick_blocks", 256 threads, PickArguments;
-    BALANCE = c"balance", 32 threads, BalanceArguments;
+    SCORE_BLOCKS = c"score_blocks", 256 threads, TopKArguments;
+    TOP_K_BLOCKS = c"top_k_blocks", 256 threads, TopKArguments;
+    SINKHORN = c"sinkhorn", 32 threads, SinkhornArguments;
     GATHER_STREAMS = c"gather_streams", 256 threads, StreamArguments;
     SCATTER_STREAMS = c"scatter_streams", 256 threads, StreamArguments;
 }

@@ -3,16 +3,16 @@
 //! All that a card holds lies in one slab, at offsets that are settled before it is allocated. So the same code
 //! prices a card that is not there, and nothing is allocated after the load.
 
-mod attend;
+mod attention;
 mod backend;
-mod check;
 mod delta_net;
 mod experts;
 mod fusion;
 pub(super) mod kernels;
-mod multiply;
+mod matmul;
 mod ops;
 mod queue;
+mod self_test;
 mod sequence;
 mod trial;
 
@@ -22,12 +22,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::driver::{Address, Event, Slab};
 use super::staging::{Inbox, Outbox};
 use super::uploader::Uploader;
-use attend::{Attender, PageLayout};
+use attention::{AttentionPlan, PageLayout};
 use experts::Experts;
 pub use experts::{ExpertCall, ExpertRoom, slot_bytes};
 use fusion::Fused;
 use kernels::ALIGNMENT;
-use multiply::Multiplier;
+use matmul::Matmul;
 use queue::Queue;
 pub use trial::{KernelSpeed, Trial};
 
@@ -48,19 +48,20 @@ const RING_BYTES: u64 = 8 * MIB;
 const READ_AHEAD_BYTES: u64 = 64 * MIB;
 
 /// Hands out offsets in the slab, and keeps the card's account.
-struct Space {
+struct SlabLayout {
     ledger: Ledger,
     end: u64,
 }
 
-impl Space {
+impl SlabLayout {
     /// The queue has the first word, and so no slot is at offset 0.
     fn new() -> Self {
         Self { ledger: Ledger::of_a_card(), end: ALIGNMENT }
     }
 
     fn take(&mut self, item: Item, bytes: u64) -> u64 {
-        let (start, padding) = (self.end, bytes.wrapping_neg() % ALIGNMENT);
+        let start = self.end;
+        let padding = bytes.wrapping_neg() % ALIGNMENT;
         self.ledger.count(item, bytes);
         self.ledger.count(Item::Padding, padding);
         self.end = start.saturating_add(bytes).saturating_add(padding);
@@ -72,37 +73,37 @@ impl Space {
     }
 }
 
-/// What only a real load has.
-struct Live {
+/// The streams and memory of a card that is really loaded, and not only priced.
+struct Loaded {
     queue: Queue,
     uploader: Uploader,
     inbox: Inbox,
     outbox: Outbox,
-    /// Passed when this card has fetched another's outbox.
+    /// It completes when this card has fetched another's outbox.
     fetched: Event,
     slab: Arc<Slab>,
 }
 
 pub struct Gpu {
-    /// `None` for a card that is imagined, or left out.
+    /// It is `None` for a card that a plan only supposes, or has left out.
     card: Option<Arc<Card>>,
     files: Arc<Files>,
-    space: Space,
+    space: SlabLayout,
     /// The offset of each matrix and vector.
     weights: Vec<u64>,
     /// What [`Gpu::load`] has to upload, each with its offset: from the file, and from the host's memory.
     matrices: Vec<(Extent, u64)>,
-    made: Vec<(Vec<u8>, u64)>,
+    derived: Vec<(Vec<u8>, u64)>,
     /// The offset of each cache, and its layout if it has pages.
     caches: Vec<(u64, Option<PageLayout>)>,
     scratch: Scratch,
     scratch_offset: u64,
     transfer_words: usize,
-    multiplier: Multiplier,
-    attender: Attender,
+    matmul: Matmul,
+    attention: AttentionPlan,
     /// Why the kernels cannot run this model.
     limit: Option<String>,
-    live: Option<Live>,
+    loaded: Option<Loaded>,
     /// The last operation, if it waits to be fused with the next.
     held: Option<Fused>,
     experts: Experts,
@@ -113,18 +114,18 @@ impl Gpu {
         Self {
             card,
             files: Arc::clone(files),
-            space: Space::new(),
+            space: SlabLayout::new(),
             matrices: Vec::new(),
             weights: Vec::new(),
-            made: Vec::new(),
+            derived: Vec::new(),
             caches: Vec::new(),
             scratch: Scratch::default(),
             scratch_offset: 0,
             transfer_words: 0,
-            multiplier: Multiplier::default(),
-            attender: Attender::default(),
+            matmul: Matmul::default(),
+            attention: AttentionPlan::default(),
             limit: None,
-            live: None,
+            loaded: None,
             held: None,
             experts: Experts::default(),
         }
@@ -141,21 +142,21 @@ impl Gpu {
 
     /// The card, if it is loaded and has work.
     pub fn card(&self) -> Option<&Arc<Card>> {
-        self.live.as_ref().and(self.card.as_ref())
+        self.loaded.as_ref().and(self.card.as_ref())
     }
 
     /// The streams and buffers, with every earlier operation launched.
-    fn live(&mut self) -> &mut Live {
+    fn loaded(&mut self) -> &mut Loaded {
         self.launch_held();
-        self.live.as_mut().expect("only a loaded card is given work")
+        self.loaded.as_mut().expect("only a loaded card is hashed work")
     }
 
     fn queue(&mut self) -> &mut Queue {
-        &mut self.live().queue
+        &mut self.loaded().queue
     }
 
     fn address(&self, offset: u64) -> Address {
-        self.live.as_ref().map_or(0, |live| live.queue.slab) + offset
+        self.loaded.as_ref().map_or(0, |loaded| loaded.queue.slab) + offset
     }
 
     fn region(&self, region: Region) -> Address {
@@ -180,16 +181,17 @@ impl Gpu {
 
     /// Uploads the dense weights. With `release`, the page cache gives them up.
     pub fn load(&mut self, release: bool, meter: &AtomicU64) -> Result<()> {
-        let Some(Live { queue, uploader, .. }) = &mut self.live else { return Ok(()) };
+        let Some(Loaded { queue, uploader, .. }) = &mut self.loaded else { return Ok(()) };
         let files = &self.files;
-        for (bytes, offset) in self.made.drain(..) {
+        for (bytes, offset) in self.derived.drain(..) {
             uploader.upload_copy(&bytes, queue.slab + offset)?;
         }
         let pieces = self.matrices.iter().flat_map(|&(extent, offset)| {
             let piece = move |skip| (extent.part(skip, RING_BYTES.min(extent.bytes - skip)), offset + skip);
             (0..extent.bytes).step_by(RING_BYTES as usize).map(piece)
         });
-        let (mut ahead, mut ahead_bytes) = (pieces.clone(), 0);
+        let mut ahead = pieces.clone();
+        let mut ahead_bytes = 0;
         for (extent, offset) in pieces {
             while ahead_bytes < READ_AHEAD_BYTES
                 && let Some((next, _)) = ahead.next()
@@ -211,7 +213,7 @@ impl Gpu {
 
     /// Launches any operation that is held back, and fails if anything has failed.
     pub fn flush(&mut self) -> Result<()> {
-        if self.live.is_some() {
+        if self.loaded.is_some() {
             self.queue().stream()?;
         }
         Ok(())
@@ -219,7 +221,7 @@ impl Gpu {
 
     /// Waits for all its work.
     pub fn drain(&mut self) -> Result<()> {
-        if self.live.is_some() {
+        if self.loaded.is_some() {
             self.queue().stream()?.drain()?;
         }
         Ok(())
@@ -228,26 +230,26 @@ impl Gpu {
     /// Starts sending these regions to the host, one after another. Later work does not delay them.
     pub fn send<const COUNT: usize>(&mut self, regions: [Region; COUNT]) -> Result<()> {
         let parts = regions.map(|region| (self.region(region), region.words * size_of::<u32>()));
-        let Live { queue, outbox, .. } = self.live();
+        let Loaded { queue, outbox, .. } = self.loaded();
         outbox.send(queue.stream()?, parts.into_iter())
     }
 
     /// Waits for what was last sent.
     pub fn receive(&mut self) -> Result<&[u32]> {
         self.flush()?;
-        self.live().outbox.receive().map(bytemuck::cast_slice)
+        self.loaded().outbox.receive().map(bytemuck::cast_slice)
     }
 
     /// Fetches what `other` last sent. The host does not wait.
     pub fn fetch(&mut self, other: &mut Self, into: Region) -> Result<()> {
         let to = self.region(into);
-        let own = self.live();
-        let other = other.live();
+        let own = self.loaded();
+        let other = other.loaded();
         other.outbox.forward(other.queue.stream()?, own.queue.stream()?, to, &own.fetched)
     }
 
     /// Holds later work back until what `other` last sent has arrived, so that one wait covers both cards.
     pub fn follow(&mut self, other: &mut Self) -> Result<()> {
-        self.queue().stream()?.follow(&other.live().outbox.sent)
+        self.queue().stream()?.follow(&other.loaded().outbox.sent)
     }
 }

@@ -3,11 +3,11 @@
 use super::Gpu;
 use super::fusion::{Epilogue, Fused, Route};
 use super::kernels::{
-    self, AddArguments, BALANCE, BalanceArguments, BlendArguments, GATHER_STREAMS, Heads, Kernel, LAYER_NORM,
-    LayerNormArguments, NormArguments, Onward, Product, ROTATE, RotateArguments, RouteArguments,
-    SCATTER_STREAMS, StreamArguments, WARP,
+    self, AddArguments, ElementwiseArguments, FusedAdd, GATHER_STREAMS, Kernel, LAYER_NORM,
+    LayerNormArguments, NormArguments, Product, ROPE, RopeArguments, RouteArguments, SCATTER_STREAMS,
+    SINKHORN, SinkhornArguments, StreamArguments, WARP,
 };
-use super::multiply::{Fusions, Input, Network};
+use super::matmul::{Fusions, Input, Network};
 use crate::backend::ops::{Add, FeedForward, Project, RmsNorm};
 use crate::backend::{
     Batch, Binary, Columns, DeviceChoice, Matrix, MatrixShape, Norm, Op, Rope, RopeHeads, RopePairing,
@@ -51,7 +51,7 @@ impl Gpu {
         let mut fusions = Fusions { norm: norm.map(|norm| self.norm_arguments(&norm)), ..Fusions::default() };
         match epilogue {
             Some(Epilogue::Add(Add { sums, scale, .. })) => {
-                fusions.add = Onward { sums: self.rows(sums), scale, unused: 0 };
+                fusions.add = FusedAdd { sums: self.rows(sums), scale, unused: 0 };
             }
             Some(Epilogue::Route(route)) => fusions.route = self.route_arguments(&route),
             None => {}
@@ -71,26 +71,30 @@ impl Gpu {
             }
             Op::Add(op) => self.launch_add(&op, fusions.add),
             Op::Binary { function, from, to } => {
-                let arguments = BlendArguments {
+                let arguments = ElementwiseArguments {
                     from: self.columns(from),
                     from_stride: from.rows.width as u32,
                     from_step: (from.width > 1).into(),
-                    how: function as u32,
+                    function: function as u32,
                     ..self.elementwise_onto(to)
                 };
                 self.queue().binary(&arguments);
             }
             Op::Unary { function, rows } => {
-                let (how, constant) = kernels::blend_of(function);
-                let arguments =
-                    BlendArguments { from_step: 1, how, constant, ..self.elementwise_onto(rows.whole()) };
+                let (function, constant) = kernels::elementwise_function(function);
+                let arguments = ElementwiseArguments {
+                    from_step: 1,
+                    function,
+                    constant,
+                    ..self.elementwise_onto(rows.whole())
+                };
                 self.queue().binary(&arguments);
             }
             Op::MultiplyByVector { rows, weights } => {
-                let arguments = BlendArguments {
+                let arguments = ElementwiseArguments {
                     from: self.vector_address(weights),
                     from_step: 1,
-                    how: Binary::Multiply as u32,
+                    function: Binary::Multiply as u32,
                     ..self.elementwise_onto(rows.whole())
                 };
                 self.queue().binary(&arguments);
@@ -123,7 +127,7 @@ impl Gpu {
     fn route_arguments(&self, &Route { scores, rule, hashed, choices }: &Route) -> RouteArguments {
         let rule = rule.map(|vector| self.vector_address(vector));
         RouteArguments {
-            given: hashed.map_or(0, |hashed| self.rows(hashed)),
+            hashed: hashed.map_or(0, |hashed| self.rows(hashed)),
             ..RouteArguments::new(self.rows(scores), scores.width, rule, self.rows(choices))
         }
     }
@@ -133,8 +137,8 @@ impl Gpu {
         self.rows(columns.rows) + (columns.start * size_of::<f32>()) as u64
     }
 
-    fn elementwise_onto(&self, to: Columns) -> BlendArguments {
-        BlendArguments {
+    fn elementwise_onto(&self, to: Columns) -> ElementwiseArguments {
+        ElementwiseArguments {
             to: self.columns(to),
             to_stride: to.rows.width as u32,
             rows: to.rows.count as u32,
@@ -143,11 +147,11 @@ impl Gpu {
         }
     }
 
-    fn launch_add(&mut self, &Add { sums, values, scale }: &Add, onward: Onward) {
+    fn launch_add(&mut self, &Add { sums, values, scale }: &Add, fused_add: FusedAdd) {
         let arguments = AddArguments {
             sums: self.rows(sums),
             values: self.rows(values),
-            onward,
+            fused_add,
             length: sums.length() as u64,
             scale,
             parts: (values.count / sums.count) as u32,
@@ -169,8 +173,8 @@ impl Gpu {
         }
         let shapes = projections.iter().map(|projection| projection.matrix.shape);
         let input = Input::new(self.rows(op.input), op.input.count, shapes);
-        let multiplier = self.multiplier;
-        multiplier.project(self.queue(), input, products, 1, fusions);
+        let matmul = self.matmul;
+        matmul.project(self.queue(), input, products, 1, fusions);
     }
 
     fn launch_project_heads(
@@ -184,22 +188,22 @@ impl Gpu {
         let matrix = kernels::Matrix::new(head_shape, self.weights[id]);
         let product = Product { stride: output.width as u32, ..Product::new(matrix, self.rows(output)) };
         let input = Input::new(self.rows(input), input.count, [shape].into_iter());
-        let multiplier = self.multiplier;
-        multiplier.project(self.queue(), input, &[product], heads, &Fusions::default());
+        let matmul = self.matmul;
+        matmul.project(self.queue(), input, &[product], heads, &Fusions::default());
     }
 
-    fn launch_feed_forward(&mut self, op: &FeedForward, onward: Onward) {
+    fn launch_feed_forward(&mut self, op: &FeedForward, fused_add: FusedAdd) {
         let shapes = op.matrices.map(|matrix| matrix.shape);
         let offsets = op.matrices.map(|matrix| self.weights[matrix.id]);
         let mut network = Network::new(shapes, offsets, self.rows(op.input), op.input.count);
         network.activation = op.activation;
         let output = self.rows(op.output);
-        let multiplier = self.multiplier;
-        multiplier.feed_forward(self.queue(), &network, output, onward);
+        let matmul = self.matmul;
+        matmul.feed_forward(self.queue(), &network, output, fused_add);
     }
 
     fn launch_rope(&mut self, &Rope { heads, angles, pairing }: &Rope) {
-        let heads = heads.map(|RopeHeads { rows, norm, offset }| Heads {
+        let heads = heads.map(|RopeHeads { rows, norm, offset }| kernels::RopeHeads {
             values: self.rows(rows),
             norm: norm.map(|norm| self.norm(norm)).unwrap_or_default(),
             count: (rows.count / angles.count) as u32,
@@ -207,19 +211,19 @@ impl Gpu {
             offset: offset as u32,
             unused: 0,
         });
-        let arguments = RotateArguments {
+        let arguments = RopeArguments {
             heads,
             angles: self.rows(angles),
             pairs: angles.width as u32 / 2,
             adjacent: (pairing == RopePairing::Adjacent).into(),
         };
         // Each head has a warp.
-        let blocks = ((heads[0].count + heads[1].count) as usize).div_ceil(ROTATE.threads / WARP);
-        self.queue().launch(ROTATE, [angles.count, blocks, 1], 0, &arguments);
+        let blocks = ((heads[0].count + heads[1].count) as usize).div_ceil(ROPE.threads / WARP);
+        self.queue().launch(ROPE, [angles.count, blocks, 1], 0, &arguments);
     }
 
     fn launch_sinkhorn(&mut self, parameters: &Sinkhorn, rows: Rows) {
-        let arguments = BalanceArguments {
+        let arguments = SinkhornArguments {
             rows: self.rows(rows),
             biases: self.vector_address(parameters.biases),
             scales: parameters.scales,
@@ -229,7 +233,7 @@ impl Gpu {
             iterations: parameters.iterations as u32,
             unused: 0,
         };
-        self.queue().launch(BALANCE, [rows.count, 1, 1], 0, &arguments);
+        self.queue().launch(SINKHORN, [rows.count, 1, 1], 0, &arguments);
     }
 
     /// Gathers the streams into `single`, or scatters `single` to them.
@@ -248,7 +252,7 @@ impl Gpu {
             count: count as u32,
             width: single.width as u32,
             weight_stride: weights.map_or(0, |weights| weights.rows.width as u32),
-            has_square: weights.is_some_and(|weights| weights.width > count).into(),
+            has_matrix: weights.is_some_and(|weights| weights.width > count).into(),
         };
         let grid = [single.count, single.width.div_ceil(kernel.threads), 1];
         self.queue().launch(kernel, grid, 0, &arguments);

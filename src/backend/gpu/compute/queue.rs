@@ -85,7 +85,7 @@ impl Queue {
 
     /// Multiplies matrices with a few rows of inputs.
     pub fn project(&mut self, arguments: &ProjectArguments, input_rows: usize) {
-        let shared_bytes = arguments.staging.shared_bytes();
+        let shared_bytes = arguments.prologue.shared_bytes();
         let rows: usize = arguments.products.iter().map(|product| product.matrix.rows as usize).sum();
         let needed_blocks = rows.div_ceil(rows_per_block(PROJECT.threads));
         // No more blocks are launched than can be resident at once, and each makes the same number of rounds.
@@ -99,7 +99,7 @@ impl Queue {
         if arguments.per_token > 0 {
             let grid =
                 [(arguments.gate.rows as usize).div_ceil(GROUP), tokens * arguments.per_token as usize, 1];
-            self.launch(ACTIVATE, grid, arguments.staging.shared_bytes(), &arguments);
+            self.launch(ACTIVATE, grid, arguments.prologue.shared_bytes(), &arguments);
         }
         let blocks = (arguments.down.rows as usize).div_ceil(rows_per_block(PROJECT_DOWN.threads));
         self.launch(PROJECT_DOWN, [blocks, tokens, 1], 0, &arguments);
@@ -130,10 +130,10 @@ impl Queue {
         );
     }
 
-    pub fn binary(&mut self, arguments: &BlendArguments) {
-        let blocks = (arguments.rows as usize * arguments.width as usize).div_ceil(BLEND.threads);
+    pub fn binary(&mut self, arguments: &ElementwiseArguments) {
+        let blocks = (arguments.rows as usize * arguments.width as usize).div_ceil(ELEMENTWISE.threads);
         if blocks > 0 {
-            self.launch(BLEND, [blocks, 1, 1], 0, arguments);
+            self.launch(ELEMENTWISE, [blocks, 1, 1], 0, arguments);
         }
     }
 }

@@ -1,9 +1,9 @@
 //! Launches the kernels that work on one sequence's KV cache or recurrent state.
 
-use super::attend::PageLayout;
+use super::attention::PageLayout;
 use super::kernels::{
-    self, AttendArguments, BlendArguments, DeltaArguments, NO_WINDOW, PICK_BLOCKS, POOL, PickArguments,
-    PoolArguments, SCORE_BLOCKS,
+    self, AttendArguments, DeltaArguments, ElementwiseArguments, NO_WINDOW, POOL, PoolArguments,
+    SCORE_BLOCKS, TOP_K_BLOCKS, TopKArguments,
 };
 use super::{Gpu, delta_net};
 use crate::backend::cache::{Pages, SequenceCache};
@@ -29,9 +29,9 @@ impl Gpu {
         (layout, pages)
     }
 
-    fn entries(&self, cache: SequenceCache) -> (PageLayout, kernels::Lines) {
+    fn entries(&self, cache: SequenceCache) -> (PageLayout, kernels::Entries) {
         let (layout, pages) = self.pages(cache);
-        (layout, layout.lines(pages))
+        (layout, layout.entries(pages))
     }
 
     fn place(&self, place: Place) -> Address {
@@ -59,62 +59,62 @@ impl SequenceKernels for Gpu {
             scale: call.scale,
             ..Default::default()
         };
-        let attender = self.attender;
-        attender.attend(self.queue(), &layout, arguments);
+        let attention = self.attention;
+        attention.attend(self.queue(), &layout, arguments);
     }
 
     fn store_entries(&mut self, cache: SequenceCache, first: usize, keys: Rows, values: Rows) {
-        let (layout, near) = self.entries(cache);
+        let (layout, local) = self.entries(cache);
         let arguments = AttendArguments {
             keys: self.rows(keys),
             values: self.rows(values),
-            near,
+            local,
             length: (first + keys.count) as u32,
             new_tokens: keys.count as u32,
             ..Default::default()
         };
-        layout.append_lines(self.queue(), arguments);
+        layout.append_entries(self.queue(), arguments);
     }
 
     fn select_top_k(&mut self, call: &TopKCall) {
         let (layout, keys) = self.entries(call.keys);
-        let arguments = PickArguments {
+        let arguments = TopKArguments {
             keys,
             key_cache: layout.keys,
-            sight: call.pattern.into(),
+            pattern: call.pattern.into(),
             queries: self.rows(call.queries),
             weights: call.weights.map_or(0, |weights| self.rows(weights)),
             scores: self.rows(call.scores),
-            picks: self.rows(call.selected),
+            selected: self.rows(call.selected),
             heads: call.queries.width as u32 / layout.keys.width,
             position: call.position as u32,
-            merit_stride: call.scores.width as u32,
+            score_stride: call.scores.width as u32,
             unused: 0,
         };
         let tokens = call.queries.count;
         let blocks = (call.position + tokens) / call.pattern.block_size;
         let queue = self.queue();
         queue.launch(SCORE_BLOCKS, [blocks.div_ceil(SCORE_BLOCKS.threads), tokens, 1], 0, &arguments);
-        queue.launch(PICK_BLOCKS, [tokens, 1, 1], 0, &arguments);
+        queue.launch(TOP_K_BLOCKS, [tokens, 1, 1], 0, &arguments);
     }
 
     fn attend_sparsely(&mut self, call: &SparseAttentionCall) {
-        let (layout, near) = self.entries(call.local);
-        let (_, far) = self.entries(call.blocks);
+        let (layout, local) = self.entries(call.local);
+        let (_, blocks) = self.entries(call.blocks);
         let arguments = AttendArguments {
             queries: self.rows(call.queries),
             sinks: call.sinks.map_or(0, |sinks| self.vector_address(sinks)),
             output: self.rows(call.output),
-            near,
-            far,
-            picks: call.selected.map_or(0, |selected| self.rows(selected)),
+            local,
+            blocks,
+            selected: call.selected.map_or(0, |selected| self.rows(selected)),
             length: (call.position + call.queries.count) as u32,
             tokens: call.queries.count as u32,
             scale: call.scale,
             ..Default::default()
         };
-        let attender = self.attender;
-        attender.attend_picked(self.queue(), &layout, call.pattern, arguments);
+        let attention = self.attention;
+        attention.attend_sparse(self.queue(), &layout, call.pattern, arguments);
     }
 
     fn pool(&mut self, &PoolCall { values, gates, block_size, output }: &PoolCall) {
@@ -125,24 +125,24 @@ impl SequenceKernels for Gpu {
             output: self.rows(output),
             stride: values.width as u32,
             width: output.width as u32,
-            ratio: block_size as u32,
+            block_size: block_size as u32,
             lead: (values.count - output.count * block_size) as u32,
         };
         self.queue().launch(POOL, [output.count, output.width.div_ceil(POOL.threads), 1], 0, &arguments);
     }
 
     fn delta_net(&mut self, DeltaNetCall { op, sequence, is_start }: &DeltaNetCall) {
-        let [rates, step_biases] =
+        let [rates, dt_biases] =
             op.decay_weights.map_or([0; 2], |pair| pair.map(|vector| self.vector_address(vector)));
         let arguments = DeltaArguments {
             inputs: self.rows(op.inputs),
-            steps: self.rows(op.alphas),
-            strengths: self.rows(op.betas),
+            alphas: self.rows(op.alphas),
+            betas: self.rows(op.betas),
             convolved: self.rows(op.convolved),
             output: self.rows(op.output),
             weights: self.vector_address(op.conv_weights),
             rates,
-            step_biases,
+            dt_biases,
             tokens: op.inputs.count as u32,
             is_start: (*is_start).into(),
             epsilon: op.epsilon,
@@ -153,13 +153,13 @@ impl SequenceKernels for Gpu {
     }
 
     fn copy_floats(&mut self, from: Place, to: Place, floats: usize) {
-        let arguments = BlendArguments {
+        let arguments = ElementwiseArguments {
             from: self.place(from),
             to: self.place(to),
             from_step: 1,
             rows: 1,
             width: floats as u32,
-            how: Binary::Copy as u32,
+            function: Binary::Copy as u32,
             ..Default::default()
         };
         self.queue().binary(&arguments);

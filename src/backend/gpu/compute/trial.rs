@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::attend::{Attender, PageLayout};
+use super::attention::{AttentionPlan, PageLayout};
 use super::experts::slot_layout;
 use super::kernels::{ALIGNMENT, AttendArguments, Choice, Matrix, NO_WINDOW, NetworkArguments, Product};
-use super::multiply::{Fusions, Input, Multiplier, Network};
+use super::matmul::{Fusions, Input, Matmul, Network};
 use super::queue::Queue;
-use super::{RING_BYTES, Space, check};
+use super::{RING_BYTES, SlabLayout, self_test};
 use crate::backend::gpu::card::Card;
 use crate::backend::gpu::driver::{Address, Slab};
 use crate::backend::gpu::uploader::Uploader;
@@ -35,7 +35,8 @@ fn seconds_each<S>(
     mut work: impl FnMut(&mut S, u64) -> Result<()>,
     wait: impl Fn(&mut S) -> Result<()>,
 ) -> Result<f64> {
-    let (start, mut calls) = (Instant::now(), 0);
+    let start = Instant::now();
+    let mut calls = 0;
     while start.elapsed() < DURATION {
         (calls..=2 * calls).try_for_each(|call| work(state, call))?;
         calls = 2 * calls + 1;
@@ -80,11 +81,12 @@ impl Trial {
     pub fn new(card: &Arc<Card>) -> Result<Self> {
         let bytes =
             (card.free_bytes / 4 * 3).min(card.facts.multiprocessors as u64 * BYTES_PER_MULTIPROCESSOR);
-        let bytes = bytes.max(2 * check::SELF_TEST_BYTES);
+        let bytes = bytes.max(2 * self_test::SELF_TEST_BYTES);
         let slab = Slab::new(&card.context, bytes)?;
         let ring = Ledger::real(false).allocate(Item::Staging, RING_BYTES as usize)?;
-        let (mut queue, mut uploader) = (Queue::new(card, slab.address())?, Uploader::new(card, ring)?);
-        check::self_test(&mut queue, &mut uploader)?;
+        let mut queue = Queue::new(card, slab.address())?;
+        let mut uploader = Uploader::new(card, ring)?;
+        self_test::self_test(&mut queue, &mut uploader)?;
         Ok(Self { queue, uploader, bytes, _slab: slab })
     }
 
@@ -114,7 +116,7 @@ impl Trial {
     }
 
     /// Zeroes the slab, and says how many runs of `bytes` fit after `space`.
-    fn copies(&mut self, space: &Space, bytes: u64) -> Result<u64> {
+    fn copies(&mut self, space: &SlabLayout, bytes: u64) -> Result<u64> {
         let slab = self.queue.slab;
         self.queue.stream()?.set_words(slab, 0, self.bytes as usize / 4)?;
         self.queue.stream()?.drain()?;
@@ -139,15 +141,16 @@ impl Trial {
     fn projection(&mut self, kind: TensorType, tokens: usize) -> Result<KernelSpeed> {
         let shape =
             MatrixShape { kind, width: WIDTH, rows: (64 * self.queue.card.facts.multiprocessors).min(5120) };
-        let (mut space, mut multiplier) = (Space::new(), Multiplier::default());
+        let mut space = SlabLayout::new();
+        let mut matmul = Matmul::default();
         let [input, output] = [WIDTH, shape.rows].map(|width| self.queue.slab + space.floats(tokens * width));
-        multiplier.reserve_input(shape, tokens);
-        multiplier.commit(&mut space);
+        matmul.reserve_input(shape, tokens);
+        matmul.commit(&mut space);
         let stride = shape.bytes().next_multiple_of(ALIGNMENT);
         let copies = self.copies(&space, stride)?;
         let seconds = self.time(|queue, call| {
             let product = Product::new(Matrix::new(shape, space.end + call % copies * stride), output);
-            multiplier.project(
+            matmul.project(
                 queue,
                 Input::new(input, tokens, [shape].into_iter()),
                 &[product],
@@ -165,12 +168,13 @@ impl Trial {
     fn experts(&mut self, kind: TensorType) -> Result<KernelSpeed> {
         let gate = MatrixShape { kind, width: WIDTH, rows: INNER };
         let shapes = Gated { gate, up: gate, down: MatrixShape { kind, width: INNER, rows: WIDTH } };
-        let (mut space, mut multiplier, (offsets, slot_bytes)) =
-            (Space::new(), Multiplier::default(), slot_layout(shapes));
+        let mut space = SlabLayout::new();
+        let mut matmul = Matmul::default();
+        let (offsets, slot_bytes) = slot_layout(shapes);
         let floats = [WIDTH, WIDTH, 2 * TOP_K, (self.bytes / slot_bytes) as usize];
         let [input, output, choices, table] = floats.map(|floats| self.queue.slab + space.floats(floats));
-        multiplier.reserve_network(shapes, 1, TOP_K);
-        multiplier.commit(&mut space);
+        matmul.reserve_network(shapes, 1, TOP_K);
+        matmul.commit(&mut space);
         let copies = self.copies(&space, TOP_K as u64 * slot_bytes)?;
         let slots: Vec<_> = (0..copies * TOP_K as u64)
             .map(|slot| ((space.end + slot * slot_bytes) / ALIGNMENT) as u32)
@@ -187,7 +191,7 @@ impl Trial {
                     choices,
                     slots,
                     per_token: TOP_K as u32,
-                    ..multiplier.decode(queue, &network, output)
+                    ..matmul.decode(queue, &network, output)
                 },
                 1,
             );
@@ -201,14 +205,15 @@ impl Trial {
 
     fn attention(&mut self) -> Result<KernelSpeed> {
         let depth = (256 * self.queue.card.facts.multiprocessors).min(32_768);
-        let (mut space, mut attender) = (Space::new(), Attender::default());
+        let mut space = SlabLayout::new();
+        let mut attention = AttentionPlan::default();
         let [queries, output] =
             [(); 2].map(|()| self.queue.slab + space.floats(HEADS.heads * HEADS.key_width));
         let layout = PageLayout::new(HEADS, CacheTypes::default());
         let cache_bytes = (depth / PAGE * layout.bytes) as u64;
-        attender.add_cache(depth / PAGE);
-        attender.reserve(HEADS, 1);
-        attender.commit(&mut space);
+        attention.add_cache(depth / PAGE);
+        attention.reserve(HEADS, 1);
+        attention.commit(&mut space);
         let copies = self.copies(&space, cache_bytes)?;
         let seconds = self.time(|queue, call| {
             let pages = layout.ring(queue.slab + space.end + call % copies * cache_bytes, depth / PAGE);
@@ -225,7 +230,7 @@ impl Trial {
                 scale: 1.0,
                 ..Default::default()
             };
-            attender.attend(queue, &layout, call);
+            attention.attend(queue, &layout, call);
         })?;
         Ok(KernelSpeed {
             name: format!("attention at a depth of {depth}, batch 1"),

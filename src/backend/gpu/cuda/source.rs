@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt::Write;
 
-use crate::backend::gpu::compute::kernels::ARGUMENT_SIZES;
+use crate::backend::gpu::compute::kernels::{Field, LAYOUTS, Layout};
 use preheat_quant::{TensorType, codebooks};
 
 macro_rules! sources {
@@ -18,11 +18,11 @@ pub const SOURCES: &[(&str, &str)] = sources![
     "cache.cuh",
     "common.cuh",
     "delta.cuh",
+    "indexer.cuh",
     "linear_types.cuh",
     "table_types.cuh",
     "formats.cuh",
     "matvec.cuh",
-    "picking.cuh",
     "ptx.cuh",
     "route.cuh",
     "rows.cuh",
@@ -34,13 +34,31 @@ pub const SOURCES: &[(&str, &str)] = sources![
 pub fn main_source(types: &BTreeSet<TensorType>) -> String {
     let list: String = types.iter().map(|kind| format!(" X({kind})")).collect();
     let mut source = format!("#define TYPES(X){list}\n#include \"preheat.cu\"\n");
-    for (name, bytes) in ARGUMENT_SIZES {
-        _ = writeln!(source, "static_assert(sizeof({name}) == {bytes}, \"{name} differs from the host's\");");
+    for layout in LAYOUTS {
+        source += &layout_assertions(layout);
     }
     source
 }
 
-/// The tables of `quant`, as a header.
+/// Assertions that a struct in the kernels' source is laid out as the host's twin is.
+///
+/// NVRTC checks the struct's size. It has no `offsetof` in all its versions, so each field's offset, size and kind
+/// are checked where a host compiler builds the kernels, which is in every test on the fake driver.
+fn layout_assertions(&Layout { name, bytes, fields }: &Layout) -> String {
+    let mut text = format!("static_assert(sizeof({name}) == {bytes}, \"{name} differs from the host's\");\n");
+    text += "#ifndef __CUDACC_RTC__\n";
+    for &Field { name: field, rust_type, offset, bytes } in fields {
+        let is_float = rust_type == "f32";
+        _ = writeln!(
+            text,
+            "static_assert(__builtin_offsetof({name}, {field}) == {offset} && sizeof({name}::{field}) == {bytes} && \
+             __is_same(decltype({name}::{field}), float) == {is_float}, \"{name}::{field} differs from the host's\");"
+        );
+    }
+    text + "#endif\n"
+}
+
+/// The codebooks of the quantized types, as a header.
 pub fn codebooks_source() -> String {
     use codebooks::*;
     let words = |bytes: &[u8]| {

@@ -4,11 +4,11 @@
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::attend::{Attender, PageLayout};
+use super::attention::{AttentionPlan, PageLayout};
 use super::kernels::*;
-use super::multiply::{Fusions, Input, Multiplier, Network};
+use super::matmul::{Fusions, Input, Matmul, Network};
 use super::queue::Queue;
-use super::{Space, delta_net};
+use super::{SlabLayout, delta_net};
 use crate::backend::gpu::driver::Address;
 use crate::backend::gpu::uploader::Uploader;
 use crate::backend::{
@@ -21,11 +21,12 @@ use preheat_quant::TensorType;
 
 /// The start of the slab that the test uses.
 pub const SELF_TEST_BYTES: u64 = 48 * 1024;
-/// More than a fragment each way, and whole blocks of any type.
+/// The test's matrix is more than one tensor-core fragment each way, and has whole blocks of any type.
 const ROWS: usize = 21;
 const TOKENS: usize = 11;
 const WIDTH: usize = 256;
-/// Of a row's norm, for inputs below 1. Rounding them to 8 bits costs a tenth of this.
+/// The error allowed, as a share of a row's norm, for inputs below 1.
+/// Rounding them to 8 bits costs a tenth of this.
 const TOLERANCE: f32 = 0.03;
 
 /// Fails if the card computes wrongly. If only its tensor cores do, it turns them off with a warning.
@@ -49,13 +50,14 @@ fn test_multiplications(queue: &mut Queue, uploader: &mut Uploader) -> Result<()
     let name = queue.card.name().to_owned();
     let inputs: Vec<f32> = (0..TOKENS * WIDTH).map(|_| random.random_range(-1.0..1.0)).collect();
     for kind in queue.card.types.clone() {
-        let (shape, (bytes, weights)) =
-            (MatrixShape { kind, width: WIDTH, rows: ROWS }, kind.random_blocks(ROWS * WIDTH, &mut random));
-        let (mut space, mut multiplier) = (Space::new(), Multiplier::default());
+        let shape = MatrixShape { kind, width: WIDTH, rows: ROWS };
+        let (bytes, weights) = kind.random_blocks(ROWS * WIDTH, &mut random);
+        let mut space = SlabLayout::new();
+        let mut matmul = Matmul::default();
         let matrix = Matrix::new(shape, space.take(Item::Scratch, shape.bytes()));
         let [input, output] = [TOKENS * WIDTH, TOKENS * ROWS].map(|floats| queue.slab + space.floats(floats));
-        multiplier.reserve_input(shape, TOKENS);
-        multiplier.commit(&mut space);
+        matmul.reserve_input(shape, TOKENS);
+        matmul.commit(&mut space);
         assert!(space.end <= SELF_TEST_BYTES);
         uploader.upload_copy(&bytes, queue.slab + matrix.offset)?;
         uploader.upload_copy(bytemuck::cast_slice(&inputs), input)?;
@@ -63,7 +65,7 @@ fn test_multiplications(queue: &mut Queue, uploader: &mut Uploader) -> Result<()
 
         let mut is_right = |queue: &mut Queue, tokens: usize| -> Result<bool> {
             queue.stream()?.set_words(output, f32::NAN.to_bits(), tokens * ROWS)?;
-            multiplier.project(
+            matmul.project(
                 queue,
                 Input::new(input, tokens, [shape].into_iter()),
                 &[Product::new(matrix, output)],
@@ -104,21 +106,22 @@ fn test_the_rest(queue: &mut Queue, uploader: &mut Uploader) -> Result<()> {
     const FLOATS: usize = DEPTH * HEAD.key_width;
     let square = MatrixShape { kind: TensorType::F32, width: GROUP, rows: GROUP };
     let shapes = Gated::from_array([square; 3]);
-    let (mut space, mut multiplier, mut attender) =
-        (Space::new(), Multiplier::default(), Attender::default());
+    let mut space = SlabLayout::new();
+    let mut matmul = Matmul::default();
+    let mut attention = AttentionPlan::default();
     let [ones, output, choices] = [(); 3].map(|()| queue.slab + space.floats(FLOATS));
     let layout = PageLayout::new(HEAD, CacheTypes { keys: CacheType::F16, values: CacheType::Q8_0 });
     let cache = queue.slab + space.take(Item::KvCache, 2 * layout.bytes as u64);
-    attender.add_cache(2);
-    attender.reserve(HEAD, DEPTH);
-    attender.commit(&mut space);
-    multiplier.reserve_network(shapes, 1, 1);
-    multiplier.commit(&mut space);
+    attention.add_cache(2);
+    attention.reserve(HEAD, DEPTH);
+    attention.commit(&mut space);
+    matmul.reserve_network(shapes, 1, 1);
+    matmul.commit(&mut space);
     assert!(space.end <= SELF_TEST_BYTES);
     queue.stream()?.set_words(ones, 1f32.to_bits(), FLOATS)?;
-    let mut expect = |queue: &mut Queue, subject: &str, expected: [f32; 2]| {
+    let mut expect = |queue: &mut Queue, subject: &str, expected: &[f32]| {
         let found = download(queue, uploader, output, expected.len())?;
-        let is_close = |(found, expected): (&f32, f32)| (found - expected).abs() <= 1e-3 * expected.max(1.0);
+        let is_close = |(found, expected): (&f32, &f32)| (found - expected).abs() <= 1e-3 * expected.max(1.0);
         if found.iter().zip(expected).all(is_close) { Ok(()) } else { failure(queue, subject) }
     };
 
@@ -134,22 +137,30 @@ fn test_the_rest(queue: &mut Queue, uploader: &mut Uploader) -> Result<()> {
         parts: 1,
         ..Default::default()
     });
-    let heads = [Heads { values: output, count: 1, width: 2, ..Default::default() }, Heads::default()];
-    queue.launch(ROTATE, [1; 3], 0, &RotateArguments { heads, angles: ones, pairs: 1, adjacent: 0 });
-    expect(queue, "norms and rotation", [0.0, 5.0])?;
+    let heads =
+        [RopeHeads { values: output, count: 1, width: 2, ..Default::default() }, RopeHeads::default()];
+    queue.launch(ROPE, [1; 3], 0, &RopeArguments { heads, angles: ones, pairs: 1, adjacent: 0 });
+    expect(queue, "norms and rotation", &[0.0, 5.0])?;
 
-    let how = Binary::Sigmoid as u32;
-    queue.binary(&BlendArguments { from: ones, to: output, rows: 1, width: 2, how, ..Default::default() });
+    let function = Binary::Sigmoid as u32;
+    queue.binary(&ElementwiseArguments {
+        from: ones,
+        to: output,
+        rows: 1,
+        width: 2,
+        function,
+        ..Default::default()
+    });
     let sigmoid = 1.0 / (1.0 + (-1f32).exp());
-    expect(queue, "gates", [0.0, 5.0 * sigmoid])?;
+    expect(queue, "gates", &[0.0, 5.0 * sigmoid])?;
 
     let call = DeltaArguments {
         inputs: ones,
-        steps: ones,
-        strengths: ones,
+        alphas: ones,
+        betas: ones,
         weights: ones,
         rates: ones,
-        step_biases: ones,
+        dt_biases: ones,
         convolved: choices,
         output,
         tokens: 1,
@@ -157,7 +168,7 @@ fn test_the_rest(queue: &mut Queue, uploader: &mut Uploader) -> Result<()> {
         ..Default::default()
     };
     delta_net::launch(queue, DELTA, cache, call);
-    expect(queue, "delta nets", [sigmoid * sigmoid / 2.0; 2])?;
+    expect(queue, "delta nets", &[sigmoid * sigmoid / 2.0; 2])?;
 
     queue.route(
         RouteArguments::new(ones, 40, RoutingRule { scale: 3.0, ..RoutingRule::plain(4) }, choices),
@@ -169,11 +180,11 @@ fn test_the_rest(queue: &mut Queue, uploader: &mut Uploader) -> Result<()> {
         0,
         &CombineArguments { choices, rows: ones, output, width: 2, per_token: 4 },
     );
-    expect(queue, "routing", [3.0; 2])?;
+    expect(queue, "routing", &[3.0; 2])?;
 
     let network = Network::new(shapes, Gated::from_array([ones - queue.slab; 3]), ones, 1);
-    multiplier.feed_forward(queue, &network, output, Onward::default());
-    expect(queue, "gated networks", [GROUP.pow(3) as f32; 2])?;
+    matmul.feed_forward(queue, &network, output, FusedAdd::default());
+    expect(queue, "gated networks", &[GROUP.pow(3) as f32; GROUP])?;
 
     for (position, tokens) in [(0, DEPTH), (DEPTH, 1)] {
         let call = AttendArguments {
@@ -190,50 +201,48 @@ fn test_the_rest(queue: &mut Queue, uploader: &mut Uploader) -> Result<()> {
             ..Default::default()
         };
         queue.stream()?.set_words(output, 0, FLOATS)?;
-        attender.attend(queue, &layout, call);
-        expect(queue, "attention", [1.0; 2])?;
+        attention.attend(queue, &layout, call);
+        expect(queue, "attention", &[1.0; FLOATS][..tokens * HEAD.value_width])?;
     }
 
     let layout =
-        PageLayout::of_lines(EntryShape { shape: HEAD, types: CacheTypes::default(), per_page: PAGE });
-    let (lines, sight) = (
-        layout.lines(layout.ring(cache, 1)),
-        backend::SparsePattern { window: None, block_size: 1, top_k: 2, block_entries: 1 },
-    );
+        PageLayout::of_entries(EntryShape { shape: HEAD, types: CacheTypes::default(), per_page: PAGE });
+    let entries = layout.entries(layout.ring(cache, 1));
+    let pattern = backend::SparsePattern { window: None, block_size: 1, top_k: 2, block_entries: 1 };
     let call = AttendArguments {
         keys: ones,
         values: ones,
-        near: lines,
+        local: entries,
         length: 3,
         new_tokens: 3,
         ..Default::default()
     };
-    layout.append_lines(queue, call);
-    let pick = PickArguments {
-        keys: lines,
+    layout.append_entries(queue, call);
+    let top_k = TopKArguments {
+        keys: entries,
         key_cache: layout.keys,
-        sight: sight.into(),
+        pattern: pattern.into(),
         queries: ones,
         scores: output,
-        picks: choices,
+        selected: choices,
         heads: 2,
         position: 2,
         ..Default::default()
     };
-    [SCORE_BLOCKS, PICK_BLOCKS].into_iter().for_each(|kernel| queue.launch(kernel, [1; 3], 0, &pick));
-    expect(queue, "indexers", [16.0; 2])?;
+    [SCORE_BLOCKS, TOP_K_BLOCKS].into_iter().for_each(|kernel| queue.launch(kernel, [1; 3], 0, &top_k));
+    expect(queue, "indexers", &[16.0; 2])?;
     let call = AttendArguments {
         queries: ones,
         sinks: ones,
         output,
-        far: lines,
-        picks: choices,
+        blocks: entries,
+        selected: choices,
         tokens: 1,
         scale: 0.125,
         ..call
     };
-    attender.attend_picked(queue, &layout, sight, call);
-    expect(queue, "sparse attention", [2.0 / 3.0; 2])?;
+    attention.attend_sparse(queue, &layout, pattern, call);
+    expect(queue, "sparse attention", &[2.0 / 3.0; HEAD.value_width])?;
 
     let pool = PoolArguments {
         values: ones,
@@ -242,13 +251,13 @@ fn test_the_rest(queue: &mut Queue, uploader: &mut Uploader) -> Result<()> {
         output,
         stride: 8,
         width: 8,
-        ratio: 2,
+        block_size: 2,
         lead: 0,
     };
     queue.launch(POOL, [1; 3], 0, &pool);
     let norm = Norm { weights: ones, epsilon: 1.0, length: 8 };
     queue.launch(LAYER_NORM, [1; 3], 0, &LayerNormArguments { values: output, norm, biases: ones });
-    let balance = BalanceArguments {
+    let sinkhorn = SinkhornArguments {
         rows: output,
         biases: ones,
         streams: 2,
@@ -256,7 +265,7 @@ fn test_the_rest(queue: &mut Queue, uploader: &mut Uploader) -> Result<()> {
         iterations: 2,
         ..Default::default()
     };
-    queue.launch(BALANCE, [1; 3], 0, &balance);
+    queue.launch(SINKHORN, [1; 3], 0, &sinkhorn);
     let streams = StreamArguments {
         streams: ones,
         single: choices,
@@ -271,7 +280,7 @@ fn test_the_rest(queue: &mut Queue, uploader: &mut Uploader) -> Result<()> {
         SCATTER_STREAMS,
         [1; 3],
         0,
-        &StreamArguments { streams: output, weights, has_square: 1, ..streams },
+        &StreamArguments { streams: output, weights, has_matrix: 1, ..streams },
     );
-    expect(queue, "hyper-connections", [sigmoid + 4.0 * sigmoid * sigmoid; 2])
+    expect(queue, "hyper-connections", &[sigmoid + 4.0 * sigmoid * sigmoid; 2])
 }

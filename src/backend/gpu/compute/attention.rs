@@ -2,7 +2,7 @@
 
 use super::kernels::*;
 use super::queue::Queue;
-use super::{FEW_TOKENS, Space};
+use super::{FEW_TOKENS, SlabLayout};
 use crate::backend::gpu::driver::Address;
 use crate::backend::{self, AttentionShape, EntryShape, PAGE};
 use crate::settings::{CacheType, CacheTypes};
@@ -20,7 +20,7 @@ pub struct PageLayout {
     shape: AttentionShape,
     pub keys: Cache,
     values: Cache,
-    /// The lines of a page, if it has lines, and otherwise 1.
+    /// For sparse attention, the entries in a page. Otherwise it is 1.
     per_page: usize,
     pub bytes: usize,
 }
@@ -30,16 +30,17 @@ impl PageLayout {
         Self::of_positions(shape, types, PAGE)
     }
 
-    pub fn of_lines(EntryShape { shape, types, per_page }: EntryShape) -> Self {
-        let line = Self::of_positions(shape, types, 1);
-        Self { per_page, bytes: per_page * line.bytes, ..line }
+    pub fn of_entries(EntryShape { shape, types, per_page }: EntryShape) -> Self {
+        let entry = Self::of_positions(shape, types, 1);
+        Self { per_page, bytes: per_page * entry.bytes, ..entry }
     }
 
     fn of_positions(shape: AttentionShape, types: CacheTypes, positions: usize) -> Self {
         let mut bytes = 0;
         let mut place = |width: usize, kind: CacheType, interleaved: bool| {
             let padded_width = width.next_multiple_of(if kind == CacheType::F16 { 8 } else { GROUP });
-            let (codes, count) = (bytes, positions * shape.kv_heads * padded_width);
+            let codes = bytes;
+            let count = positions * shape.kv_heads * padded_width;
             bytes += kind.bytes_for(count).next_multiple_of(WIDEST_LOAD_BYTES);
             Cache {
                 codes: codes as u64,
@@ -62,11 +63,11 @@ impl PageLayout {
         Self { shape, keys, values, per_page: 1, bytes }
     }
 
-    pub fn lines(&self, pages: Pages) -> Lines {
-        Lines { pages, per_page: self.per_page as u32, line_bytes: (self.bytes / self.per_page) as u32 }
+    pub fn entries(&self, pages: Pages) -> Entries {
+        Entries { pages, per_page: self.per_page as u32, entry_bytes: (self.bytes / self.per_page) as u32 }
     }
 
-    /// `call` with what follows from the layout.
+    /// Fills in the arguments that follow from the layout.
     fn complete(&self, call: AttendArguments) -> AttendArguments {
         AttendArguments {
             values: if self.shape.values_in_keys { 0 } else { call.values },
@@ -78,9 +79,9 @@ impl PageLayout {
         }
     }
 
-    pub fn append_lines(&self, queue: &mut Queue, call: AttendArguments) {
+    pub fn append_entries(&self, queue: &mut Queue, call: AttendArguments) {
         queue.launch(
-            APPEND_LINES,
+            APPEND_ENTRIES,
             [call.new_tokens as usize, self.shape.kv_heads, 1],
             0,
             &self.complete(call),
@@ -93,15 +94,16 @@ impl PageLayout {
     }
 }
 
+/// How attention is cut into thread blocks, and the scratch for the partial results of those.
 #[derive(Clone, Copy, Default)]
-pub struct Attender {
+pub struct AttentionPlan {
     partial_floats: usize,
-    /// Of the longest cache.
+    /// The pages of the largest cache.
     pages: usize,
     partials: u64,
 }
 
-impl Attender {
+impl AttentionPlan {
     pub fn add_cache(&mut self, pages: usize) {
         self.pages = self.pages.max(pages);
     }
@@ -119,11 +121,11 @@ impl Attender {
         self.pages.min(MAX_SEGMENTS)
     }
 
-    pub fn commit(&mut self, space: &mut Space) {
+    pub fn commit(&mut self, space: &mut SlabLayout) {
         self.partials = space.floats(self.partial_floats * self.most_segments());
     }
 
-    /// `call` lacks only what follows from the layout, and how the work is cut.
+    /// Launches dense attention. It fills in the arguments that follow from the layout and from how the work is cut.
     pub fn attend(&self, queue: &mut Queue, layout: &PageLayout, call: AttendArguments) {
         let AttentionShape { heads, kv_heads, .. } = layout.shape;
         let [tokens, new_tokens, length] =
@@ -142,20 +144,22 @@ impl Attender {
         }
     }
 
-    /// The same for sparse attention.
-    pub fn attend_picked(
+    /// Launches sparse attention, and fills in the same arguments.
+    pub fn attend_sparse(
         &self,
         queue: &mut Queue,
         layout: &PageLayout,
-        sight: backend::SparsePattern,
+        pattern: backend::SparsePattern,
         call: AttendArguments,
     ) {
         const BLOCK_ROWS: usize = 16;
-        let (tokens, length) = (call.tokens as usize, call.length as usize);
-        let longest = (length - tokens + 1..=length).map(|end| sight.entries(end)).max().unwrap_or(0);
+        let tokens = call.tokens as usize;
+        let length = call.length as usize;
+        let longest = (length - tokens + 1..=length).map(|end| pattern.entries(end)).max().unwrap_or(0);
         let chunks = tokens * (layout.shape.heads / layout.shape.kv_heads).div_ceil(BLOCK_ROWS);
-        let arguments = AttendArguments { sight: sight.into(), window: NO_WINDOW, ..layout.complete(call) };
-        self.launch(queue, (ATTEND_PICKED, BLOCK_ROWS), chunks, longest, arguments);
+        let arguments =
+            AttendArguments { pattern: pattern.into(), window: NO_WINDOW, ..layout.complete(call) };
+        self.launch(queue, (ATTEND_SPARSE, BLOCK_ROWS), chunks, longest, arguments);
     }
 
     /// Cuts a context of `length` into segments for `chunks` runs of rows, and merges those after.

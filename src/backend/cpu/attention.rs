@@ -15,14 +15,15 @@ use crate::ledger::{Block, Item, Ledger};
 use crate::settings::CacheTypes;
 use preheat_cpu::attention::{Attention, BLOCK, Head, MAX_QUERIES, Softmax};
 
-/// So few tokens do not make enough tasks, so their context is cut into segments, which are merged after.
+/// Up to so many tokens make too few tasks for the threads. Their context is therefore cut into segments, whose
+/// results are merged afterwards, as in flash decoding.
 const SPLIT_TOKENS: usize = 4;
 const MAX_SEGMENTS: usize = 16;
 /// A segment is at least so many products of queries and keys, or four blocks.
 const MIN_SEGMENT_PRODUCTS: usize = 1 << 17;
 
 #[derive(Default)]
-pub struct Attender {
+pub struct TiledAttention {
     /// For each query row and segment: its softmax, then its undivided output.
     partials: Block<f32>,
     partial_floats: usize,
@@ -93,10 +94,13 @@ pub fn append(
     keys: &[f32],
     values: &[f32],
 ) {
-    let (Blocks { head, kv_heads, .. }, tokens, cache) = (blocks, call.keys.count, SharedSlice::new(cache));
+    let Blocks { head, kv_heads, .. } = blocks;
+    let tokens = call.keys.count;
+    let cache = SharedSlice::new(cache);
     workers.each_index(kv_heads, tokens * (head.key_width + head.value_width), |kv_head| {
         for token in 0..tokens {
-            let (position, row) = (call.position + token, token * kv_heads + kv_head);
+            let position = call.position + token;
+            let row = token * kv_heads + kv_head;
             let start = blocks.start(position, kv_head);
             // SAFETY: each head goes to one task.
             let block = unsafe { cache.get_mut(start..start + head.block_length()) };
@@ -118,15 +122,16 @@ pub struct Job<'a> {
 
 /// How a job is cut into tasks.
 #[derive(Clone, Copy)]
-pub struct Cut {
+pub struct Split {
     segments: usize,
     segment_length: usize,
     /// The tokens whose rows may be in one task.
-    together: usize,
+    tokens_per_task: usize,
 }
 
-impl Cut {
-    /// For a context of `length`. With `by_token`, no two tokens read the same.
+impl Split {
+    /// The split for a context of `length`. With `by_token`, each token attends to positions of its own, so no task
+    /// has rows of two tokens.
     pub fn new(shape: AttentionShape, tokens: usize, length: usize, by_token: bool) -> Self {
         let shortest =
             (MIN_SEGMENT_PRODUCTS / (shape.heads / shape.kv_heads * shape.key_width)).min(4 * BLOCK);
@@ -137,7 +142,7 @@ impl Cut {
         Self {
             segments: length.div_ceil(segment_length),
             segment_length,
-            together: if by_token { 1 } else { tokens },
+            tokens_per_task: if by_token { 1 } else { tokens },
         }
     }
 }
@@ -146,13 +151,13 @@ impl Cut {
 pub struct Task<'a> {
     pub kv_head: usize,
     pub segment: Range<usize>,
-    /// Of each row.
+    /// The token of each row.
     pub tokens: &'a [usize],
-    /// Already scaled.
+    /// The queries have already been multiplied by the scale.
     pub queries: &'a [f32],
 }
 
-impl Attender {
+impl TiledAttention {
     /// Returns the floats that each thread's workspace must have.
     pub fn reserve(&mut self, shape: AttentionShape, tokens: usize) -> usize {
         let value_width = head_of(shape, CacheTypes::default()).padded_value_width();
@@ -174,16 +179,17 @@ impl Attender {
         (queries, sinks): (&[f32], Option<&[f32]>),
         output: Output,
     ) {
-        let (kernels, tokens, length) =
-            (workers.kernels, call.queries.count, call.position + call.keys.count);
-        // The start of the block in which the window begins of a token that ends here.
+        let kernels = workers.kernels;
+        let tokens = call.queries.count;
+        let length = call.position + call.keys.count;
+        // For a token whose context ends at `end`, this is the start of the first block that its window reaches.
         let first_seen = |end: usize| end.saturating_sub(call.window) / BLOCK * BLOCK;
         let start = first_seen(length - tokens + 1);
         let job = Job { shape: call.shape, scale: call.scale, tokens, queries, sinks, output };
         self.run(
             workers,
             job,
-            Cut::new(call.shape, tokens, length - start, false),
+            Split::new(call.shape, tokens, length - start, false),
             |task, outputs, softmaxes, _| {
                 let ends = &mut [0; MAX_QUERIES][..task.tokens.len()];
                 ends.iter_mut().zip(task.tokens).for_each(|(end, token)| *end = length - tokens + token + 1);
@@ -207,33 +213,40 @@ impl Attender {
         &mut self,
         workers: &mut Workers,
         Job { shape, scale, tokens, queries, sinks, output }: Job,
-        Cut { segments, segment_length, together }: Cut,
+        Split { segments, segment_length, tokens_per_task }: Split,
         attend: impl Fn(Task, &mut [f32], &mut [Softmax], &mut [f32]) + Sync,
     ) {
         let AttentionShape { heads, kv_heads, key_width, value_width, .. } = shape;
-        let (kernels, sharing) = (workers.kernels, heads / kv_heads);
+        let kernels = workers.kernels;
+        let group_size = heads / kv_heads;
         let padded_width = head_of(shape, CacheTypes::default()).padded_value_width();
-        let run_chunks = (together * sharing).div_ceil(MAX_QUERIES);
-        let chunks = tokens / together * run_chunks;
-        let sunk = |head: usize, largest: f32| sinks.map_or(0.0, |sinks| (sinks[head] - largest).exp());
+        let run_chunks = (tokens_per_task * group_size).div_ceil(MAX_QUERIES);
+        let chunks = tokens / tokens_per_task * run_chunks;
+        let sink_weight =
+            |head: usize, largest: f32| sinks.map_or(0.0, |sinks| (sinks[head] - largest).exp());
         let partials = SharedSlice::new(&mut self.partials);
         let partial_width = SOFTMAX_FLOATS + padded_width;
 
         workers.each_task(kv_heads * chunks * segments, |task, workspace| {
-            let (kv_head, chunk, segment) =
-                (task / segments / chunks, task / segments % chunks, task % segments);
+            let kv_head = task / segments / chunks;
+            let chunk = task / segments % chunks;
+            let segment = task % segments;
             // The token and the head of each query row of this task.
-            let rows = nth(chunk / run_chunks, together * sharing).skip(chunk % run_chunks * MAX_QUERIES);
-            let rows = rows.take(MAX_QUERIES).map(|row| (row / sharing, kv_head * sharing + row % sharing));
+            let rows =
+                nth(chunk / run_chunks, tokens_per_task * group_size).skip(chunk % run_chunks * MAX_QUERIES);
+            let rows =
+                rows.take(MAX_QUERIES).map(|row| (row / group_size, kv_head * group_size + row % group_size));
             let (scaled, rest) = workspace.split_at_mut(MAX_QUERIES * key_width);
             let (outputs, rest) = rest.split_at_mut(MAX_QUERIES * padded_width);
-            let (mut tokens, mut softmaxes) = ([0; MAX_QUERIES], [Softmax::EMPTY; MAX_QUERIES]);
+            let mut tokens = [0; MAX_QUERIES];
+            let mut softmaxes = [Softmax::EMPTY; MAX_QUERIES];
             for (row, (token, query_head)) in rows.clone().enumerate() {
                 let query = &queries[nth(token * heads + query_head, key_width)];
                 scaled[nth(row, key_width)].iter_mut().zip(query).for_each(|(to, from)| *to = from * scale);
                 tokens[row] = token;
             }
-            let (tokens, queries) = (&tokens[..rows.len()], &scaled[..rows.len() * key_width]);
+            let tokens = &tokens[..rows.len()];
+            let queries = &scaled[..rows.len() * key_width];
             attend(
                 Task { kv_head, segment: nth(segment, segment_length), tokens, queries },
                 outputs,
@@ -247,7 +260,7 @@ impl Attender {
                 if segments == 1 {
                     // SAFETY: each head of each token is in one task.
                     let cells = unsafe { output.cells(token, nth(query_head, value_width)) };
-                    let factor = (softmax.sum + sunk(query_head, softmax.largest)).recip();
+                    let factor = (softmax.sum + sink_weight(query_head, softmax.largest)).recip();
                     cells.iter_mut().zip(sums).for_each(|(cell, sum)| *cell = sum * factor);
                 } else {
                     let index = (token * heads + query_head) * segments + segment;
@@ -266,7 +279,7 @@ impl Attender {
                 let largest = partials.clone().fold(f32::MIN, |largest, partial| largest.max(partial[0]));
                 let share = |partial: &[f32]| (partial[0] - largest).exp();
                 let sum: f32 = partials.clone().map(|partial| share(partial) * partial[1]).sum();
-                let sum = sum + sunk(row % heads, largest);
+                let sum = sum + sink_weight(row % heads, largest);
                 // SAFETY: each head of each token is in one task.
                 let cells = unsafe { output.cells(row / heads, nth(row % heads, value_width)) };
                 cells.fill(0.0);

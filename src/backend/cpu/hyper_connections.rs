@@ -8,14 +8,16 @@ use preheat_cpu::elementwise::sigmoid;
 /// Columns of all streams that are mixed at once.
 const COLUMNS: usize = 256;
 
-/// Divides each line of a square by its sum. The steps are those within a line and between lines.
-fn normalize(square: &mut [f32], count: usize, [within, between]: [usize; 2], epsilon: f32) {
+/// Divides each row, or each column, of a square matrix by its sum. The two strides are those within and between
+/// the rows or columns.
+fn normalize(matrix: &mut [f32], count: usize, [within, between]: [usize; 2], epsilon: f32) {
     for start in (0..count).map(|line| line * between) {
-        let sum = square[start..].iter().step_by(within).take(count).sum::<f32>() + epsilon;
-        square[start..].iter_mut().step_by(within).take(count).for_each(|cell| *cell /= sum);
+        let sum = matrix[start..].iter().step_by(within).take(count).sum::<f32>() + epsilon;
+        matrix[start..].iter_mut().step_by(within).take(count).for_each(|cell| *cell /= sum);
     }
 }
 
+/// Turns one token's projections into weights, as [`Sinkhorn`] describes.
 fn sinkhorn(
     &Sinkhorn { streams, scales, iterations, epsilon, .. }: &Sinkhorn,
     biases: &[f32],
@@ -26,17 +28,17 @@ fn sinkhorn(
         let value = *cell * scales[part] + bias;
         *cell = [sigmoid(value) + epsilon, 2.0 * sigmoid(value), value][part];
     }
-    let Some(square) = row.get_mut(2 * streams..) else { return };
-    for line in square.chunks_mut(streams) {
+    let Some(matrix) = row.get_mut(2 * streams..) else { return };
+    for line in matrix.chunks_mut(streams) {
         let largest = line.iter().copied().fold(f32::MIN, f32::max);
         let sum: f32 = line.iter().map(|cell| (cell - largest).exp()).sum();
         line.iter_mut().for_each(|cell| *cell = (*cell - largest).exp() / sum + epsilon);
     }
     for round in 0..iterations {
         if round > 0 {
-            normalize(square, streams, [1, streams], epsilon);
+            normalize(matrix, streams, [1, streams], epsilon);
         }
-        normalize(square, streams, [streams, 1], epsilon);
+        normalize(matrix, streams, [streams, 1], epsilon);
     }
 }
 
@@ -49,7 +51,8 @@ impl Cpu {
     }
 
     pub(super) fn gather_streams(&mut self, streams: Rows, weights: Option<Columns>, output: Rows) {
-        let (kernels, count) = (self.workers.kernels, streams.width / output.width);
+        let kernels = self.workers.kernels;
+        let count = streams.width / output.width;
         let scratch = self.buffers.borrow();
         let values = scratch.read(streams);
         let all_weights = weights.map_or(&[][..], |weights| scratch.read(weights.rows));
@@ -65,28 +68,30 @@ impl Cpu {
     }
 
     pub(super) fn scatter_streams(&mut self, update: Rows, weights: Columns, streams: Rows) {
-        let (kernels, width, count) = (self.workers.kernels, update.width, streams.width / update.width);
+        let kernels = self.workers.kernels;
+        let width = update.width;
+        let count = streams.width / update.width;
         let scratch = self.buffers.borrow();
         let updates = scratch.read(update);
         let all_weights = scratch.read(weights.rows);
         let rows = scratch.write(streams);
         self.workers.each_row(rows, streams.count, count * streams.width, |token, row| {
             let own = &all_weights[token * weights.rows.width + weights.start..][..weights.width];
-            let (shares, square) = own.split_at(count);
+            let (own_weights, matrix) = own.split_at(count);
             let mut before = [[0.0; COLUMNS]; MAX_STREAMS];
-            for first in (0..width).step_by(COLUMNS).filter(|_| !square.is_empty()) {
+            for first in (0..width).step_by(COLUMNS).filter(|_| !matrix.is_empty()) {
                 let columns = first..width.min(first + COLUMNS);
                 for (copy, stream) in before.iter_mut().zip(row.chunks_mut(width)) {
                     copy[..columns.len()].copy_from_slice(&stream[columns.clone()]);
                     stream[columns.clone()].fill(0.0);
                 }
-                for (source, factors) in before.iter().zip(square.chunks(count)) {
+                for (source, factors) in before.iter().zip(matrix.chunks(count)) {
                     for (stream, &factor) in row.chunks_mut(width).zip(factors) {
                         kernels.add_scaled(&mut stream[columns.clone()], source, factor);
                     }
                 }
             }
-            for (stream, &share) in row.chunks_mut(width).zip(shares) {
+            for (stream, &share) in row.chunks_mut(width).zip(own_weights) {
                 kernels.add_scaled(stream, &updates[nth(token, width)], share);
             }
         });

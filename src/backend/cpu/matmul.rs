@@ -18,7 +18,7 @@ pub struct ProjectionJob<'a> {
     pub output: Output<'a>,
 }
 
-/// One network, and the tokens that go through it.
+/// One feed-forward network, and the tokens that go through it.
 #[derive(Clone, Copy)]
 pub struct NetworkJob<'a> {
     pub weights: Gated<Weights<'a>>,
@@ -31,12 +31,12 @@ pub struct NetworkJob<'a> {
 
 /// What multiplications need besides their inputs and outputs.
 #[derive(Default)]
-pub struct Multiplier {
+pub struct Matmul {
     sizes: Sizes,
-    /// 0, 1, 2, …: the picks of a multiplication that takes consecutive rows.
-    counting: Block<u32>,
+    /// The numbers 0, 1, 2 and so on. They are the row indices of a multiplication that takes consecutive rows.
+    identity_rows: Block<u32>,
     input_spans: Block<Span>,
-    /// Between gate and down: one of these, by the type of the down matrix.
+    /// The hidden activations are in one of these two: quantized if the down matrix is, and otherwise as floats.
     hidden_spans: Block<Span>,
     hidden_floats: Block<f32>,
 }
@@ -50,7 +50,7 @@ struct Sizes {
     hidden_floats: usize,
 }
 
-impl Multiplier {
+impl Matmul {
     pub fn reserve_input(&mut self, matrix: MatrixShape, tokens: usize) {
         let sizes = &mut self.sizes;
         sizes.tokens = sizes.tokens.max(tokens);
@@ -73,8 +73,8 @@ impl Multiplier {
 
     pub fn commit(&mut self, ledger: &mut Ledger) -> Result<()> {
         let sizes = &self.sizes;
-        self.counting = ledger.allocate(Item::Scratch, sizes.tokens.max(sizes.hidden_rows))?;
-        self.counting.iter_mut().zip(0..).for_each(|(pick, row)| *pick = row);
+        self.identity_rows = ledger.allocate(Item::Scratch, sizes.tokens.max(sizes.hidden_rows))?;
+        self.identity_rows.iter_mut().zip(0..).for_each(|(cell, row)| *cell = row);
         self.input_spans = ledger.allocate(Item::Scratch, sizes.input_spans)?;
         self.hidden_spans = ledger.allocate(Item::Scratch, sizes.hidden_rows * sizes.hidden_spans)?;
         self.hidden_floats = ledger.allocate(Item::Scratch, sizes.hidden_rows * sizes.hidden_floats)?;
@@ -91,7 +91,8 @@ impl Multiplier {
         let Some(MatrixShape { width, .. }) = matrices.find(|matrix| matrix.kind.is_quantized()) else {
             return;
         };
-        let (kernels, spans) = (workers.kernels, SharedSlice::new(&mut self.input_spans));
+        let kernels = workers.kernels;
+        let spans = SharedSlice::new(&mut self.input_spans);
         workers.each_index(input.len() / width, width, |row| {
             // SAFETY: each row goes to one task.
             kernels
@@ -106,10 +107,12 @@ impl Multiplier {
         jobs: usize,
         job: impl Fn(usize) -> ProjectionJob<'a> + Sync,
     ) {
-        let (kernels, width) = (workers.kernels, job(0).weights.width);
-        let (spans, counting) = (&*self.input_spans, &*self.counting);
+        let kernels = workers.kernels;
+        let width = job(0).weights.width;
+        let spans = &*self.input_spans;
+        let identity_rows = &*self.identity_rows;
         let size = |index| (job(index).weights.rows(), input.len() / width);
-        // A router is too few tiles to share out.
+        // A router has too few whole tiles to give each thread one, so its tiles are made smaller.
         let is_small = jobs == 1 && input.len() == width && size(0).0 <= 8 * TILE_ROWS;
         workers.each_tile(
             jobs,
@@ -117,7 +120,8 @@ impl Multiplier {
             size,
             |task, [tiles, _]| {
                 let ProjectionJob { weights, scale, bias, output } = job(task.job);
-                let inputs = Inputs { floats: input, spans, width, picks: &counting[task.tokens.clone()] };
+                let inputs =
+                    Inputs { floats: input, spans, width, picks: &identity_rows[task.tokens.clone()] };
                 kernels.multiply(weights.part(&task.rows), inputs, tiles);
                 for (token, tile) in task.tokens.zip(tiles) {
                     // SAFETY: this task alone has these columns of these tokens.
@@ -140,7 +144,9 @@ impl Multiplier {
         heads: usize,
         output: Output,
     ) {
-        let (kernels, spans, width) = (workers.kernels, &*self.input_spans, weights.width);
+        let kernels = workers.kernels;
+        let spans = &*self.input_spans;
+        let width = weights.width;
         let size = (weights.rows() / heads, input.len() / width / heads);
         for first in (0..heads).step_by(MAX_WAVE) {
             workers.each_tile(
@@ -148,11 +154,12 @@ impl Multiplier {
                 TILE_ROWS,
                 |_| size,
                 |task, [tiles, _]| {
-                    let (head, picks) = (first + task.job, &mut [0; TOKEN_BLOCK][..task.tokens.len()]);
+                    let head = first + task.job;
+                    let picks = &mut [0; TOKEN_BLOCK][..task.tokens.len()];
                     picks
                         .iter_mut()
                         .zip(task.tokens)
-                        .for_each(|(pick, token)| *pick = (token * heads + head) as u32);
+                        .for_each(|(row, token)| *row = (token * heads + head) as u32);
                     let weights = weights.part(&nth(head, size.0)).part(&task.rows);
                     kernels.multiply(weights, Inputs { floats: input, spans, width, picks }, tiles);
                     for (&row, tile) in picks.iter().zip(tiles) {
@@ -201,15 +208,17 @@ impl Multiplier {
         jobs: usize,
         job: impl Fn(usize) -> (NetworkJob<'a>, Range<usize>) + Sync,
     ) {
-        let (kernels, Gated { gate, down, .. }) = (workers.kernels, job(0).0.weights);
-        let (spans, counting) = (&*self.input_spans, &*self.counting);
-        let (hidden_spans, hidden_floats) =
-            (SharedSlice::new(&mut self.hidden_spans), SharedSlice::new(&mut self.hidden_floats));
+        let kernels = workers.kernels;
+        let Gated { gate, down, .. } = job(0).0.weights;
+        let spans = &*self.input_spans;
+        let identity_rows = &*self.identity_rows;
+        let hidden_spans = SharedSlice::new(&mut self.hidden_spans);
+        let hidden_floats = SharedSlice::new(&mut self.hidden_floats);
         let row_spans = down.width.div_ceil(SPAN);
         let size = |index| (down.width, job(index).1.len());
         workers.each_tile(jobs, TILE_ROWS, size, |task, [gates, ups]| {
             let (NetworkJob { weights, biases, activation, tokens, .. }, hidden_rows) = job(task.job);
-            let picks = &tokens.unwrap_or(counting)[task.tokens.clone()];
+            let picks = &tokens.unwrap_or(identity_rows)[task.tokens.clone()];
             let inputs = Inputs { floats: input, spans, width: gate.width, picks };
             kernels.multiply(weights.gate.part(&task.rows), inputs, gates);
             kernels.multiply(weights.up.part(&task.rows), inputs, ups);
@@ -244,13 +253,16 @@ impl Multiplier {
         job: impl Fn(usize) -> (NetworkJob<'a>, Range<usize>) + Sync,
         output: Output,
     ) {
-        let (kernels, down) = (workers.kernels, job(0).0.weights.down);
-        let (floats, spans, counting) = (&*self.hidden_floats, &*self.hidden_spans, &*self.counting);
+        let kernels = workers.kernels;
+        let down = job(0).0.weights.down;
+        let floats = &*self.hidden_floats;
+        let spans = &*self.hidden_spans;
+        let identity_rows = &*self.identity_rows;
         let rows = down.rows();
         let size = |index| (rows, job(index).1.len());
         workers.each_tile(jobs, TILE_ROWS, size, |task, [tiles, _]| {
             let (NetworkJob { weights, biases, first_output_row, .. }, hidden_rows) = job(task.job);
-            let picks = &counting[hidden_rows][task.tokens.clone()];
+            let picks = &identity_rows[hidden_rows][task.tokens.clone()];
             kernels.multiply(
                 weights.down.part(&task.rows),
                 Inputs { floats, spans, width: down.width, picks },

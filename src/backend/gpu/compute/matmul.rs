@@ -2,14 +2,14 @@
 
 use super::kernels::*;
 use super::queue::Queue;
-use super::{FEW_TOKENS, Space};
+use super::{FEW_TOKENS, SlabLayout};
 use crate::backend::gpu::driver::Address;
 use crate::backend::{Activation, Gated, MatrixShape};
 use crate::ledger::Item;
 
 /// The kernels of decode keep a token's quantized input in shared memory.
 const MAX_WIDTH: usize = MAX_SHARED_BYTES / GROUP_BYTES * GROUP;
-/// A grid's y.
+/// The rows of a matrix are cut into tiles along a grid's y, which has at most 65,535 blocks.
 const MAX_ROWS: usize = u16::MAX as usize * TILE_ROWS;
 
 /// Rows of activations, and the forms in which their matrices need them.
@@ -33,9 +33,9 @@ impl Input {
         input
     }
 
-    fn staging(self) -> Staging {
+    fn prologue(self) -> InputPrologue {
         let groups = if self.as_groups { self.width / GROUP } else { 0 };
-        Staging {
+        InputPrologue {
             input: self.values,
             floats: self.as_floats.into(),
             groups: groups as u32,
@@ -46,7 +46,7 @@ impl Input {
     /// The shared memory that the kernels of decode need if they also normalize this input.
     pub fn shared_bytes_with_norm(self) -> usize {
         let norm = Norm { length: self.width as u32, ..Default::default() };
-        Staging { norm, ..self.staging() }.shared_bytes()
+        InputPrologue { norm, ..self.prologue() }.shared_bytes()
     }
 
     /// All of its rows as tasks, and their count.
@@ -59,7 +59,7 @@ impl Input {
 #[derive(Default)]
 pub struct Fusions {
     pub norm: Option<NormArguments>,
-    pub add: Onward,
+    pub add: FusedAdd,
     pub route: RouteArguments,
 }
 
@@ -69,12 +69,12 @@ pub struct Network {
     matrices: Gated<Matrix>,
     down_is_quantized: bool,
     pub activation: Activation,
-    /// 0, or those of each expert in turn.
+    /// Each is 0 if there are none, and otherwise has those of all experts, one after another.
     pub biases: Gated<Address>,
 }
 
 impl Network {
-    /// With SiLU, and no biases.
+    /// A network with SiLU and no biases.
     pub fn new(shapes: Gated<MatrixShape>, offsets: Gated<u64>, input: Address, tokens: usize) -> Self {
         Self {
             input: Input::new(input, tokens, [shapes.gate, shapes.up].into_iter()),
@@ -88,7 +88,7 @@ impl Network {
 
 /// The scratch of multiplications. Each field is a size in bytes until it is committed, and then an offset.
 #[derive(Clone, Copy, Default)]
-pub struct Multiplier {
+pub struct Matmul {
     input_groups: u64,
     gates: u64,
     ups: u64,
@@ -99,8 +99,8 @@ fn group_bytes(matrix: MatrixShape, rows: usize) -> u64 {
     if matrix.kind.is_quantized() { (rows * matrix.width / GROUP * GROUP_BYTES) as u64 } else { 0 }
 }
 
-impl Multiplier {
-    /// These two return the limit that the matrices exceed, if any.
+impl Matmul {
+    /// This and the next method return, in words, any limit of the kernels that the matrices exceed.
     pub fn reserve_input(&mut self, matrix: MatrixShape, tokens: usize) -> Option<String> {
         self.input_groups = self.input_groups.max(group_bytes(matrix, tokens));
         (matrix.width > MAX_WIDTH || matrix.rows > MAX_ROWS)
@@ -119,7 +119,7 @@ impl Multiplier {
         self.reserve_input(gate, tokens).or(self.reserve_input(up, tokens))
     }
 
-    pub fn commit(&mut self, space: &mut Space) {
+    pub fn commit(&mut self, space: &mut SlabLayout) {
         for field in [&mut self.input_groups, &mut self.gates, &mut self.ups, &mut self.hidden_groups] {
             *field = space.take(Item::Scratch, *field);
         }
@@ -127,7 +127,8 @@ impl Multiplier {
 
     /// Makes `input` the one that tiled multiplications read.
     pub fn prepare(&self, queue: &mut Queue, input: Input) {
-        let ((tasks, count), groups) = (input.tasks(), queue.slab + self.input_groups);
+        let (tasks, count) = input.tasks();
+        let groups = queue.slab + self.input_groups;
         if input.as_groups {
             queue.prepare(
                 &PrepareArguments {
@@ -156,8 +157,8 @@ impl Multiplier {
             let mut arguments = ProjectArguments {
                 slab: queue.slab,
                 finished: queue.slab,
-                staging: input.staging(),
-                onward: fusions.add,
+                prologue: input.prologue(),
+                fused_add: fusions.add,
                 route: fusions.route,
                 count: products.len() as u32,
                 heads: heads as u32,
@@ -165,19 +166,21 @@ impl Multiplier {
             };
             arguments.products[..products.len()].copy_from_slice(products);
             if let Some(NormArguments { input, output, norm }) = fusions.norm {
-                arguments.staging = Staging { input, norm, normed: output, ..arguments.staging };
+                arguments.prologue = InputPrologue { input, norm, normed: output, ..arguments.prologue };
             }
             return queue.project(&arguments, input.tokens);
         }
         self.prepare(queue, input);
-        let ((tasks, count), slab, values) = (Input { tokens, ..input }.tasks(), queue.slab, input.values);
+        let (tasks, count) = Input { tokens, ..input }.tasks();
+        let slab = queue.slab;
+        let values = input.values;
         for &Product { matrix, bias, output, scale, stride } in products {
             let groups = slab + self.input_groups;
             let arguments = MultiplyArguments {
                 slab,
                 matrix,
                 tasks,
-                picks: 0,
+                input_rows: 0,
                 values,
                 groups,
                 bias,
@@ -189,10 +192,10 @@ impl Multiplier {
         }
     }
 
-    /// With a few tokens, it also adds its output to the rows that `onward` names, if any.
-    pub fn feed_forward(&self, queue: &mut Queue, network: &Network, output: Address, onward: Onward) {
+    /// With a few tokens, it also adds its output to the rows that `fused_add` names, if any.
+    pub fn feed_forward(&self, queue: &mut Queue, network: &Network, output: Address, fused_add: FusedAdd) {
         if network.input.tokens <= FEW_TOKENS {
-            let arguments = NetworkArguments { onward, ..self.decode(queue, network, output) };
+            let arguments = NetworkArguments { fused_add, ..self.decode(queue, network, output) };
             return queue.network(arguments, network.input.tokens);
         }
         self.prepare(queue, network.input);
@@ -201,10 +204,11 @@ impl Multiplier {
 
     /// The arguments for a dense network on a few tokens.
     pub fn decode(&self, queue: &Queue, network: &Network, output: Address) -> NetworkArguments {
-        let (Gated { gate, up, down }, slab) = (network.matrices, queue.slab);
+        let Gated { gate, up, down } = network.matrices;
+        let slab = queue.slab;
         NetworkArguments {
             slab,
-            staging: network.input.staging(),
+            prologue: network.input.prologue(),
             gate,
             up,
             down,
@@ -224,15 +228,18 @@ impl Multiplier {
         queue: &mut Queue,
         network: &Network,
         (tasks, count): (Tasks, usize),
-        picks: Address,
+        input_rows: Address,
         output: Address,
     ) {
-        let (Gated { gate, up, down }, slab) = (network.matrices, queue.slab);
-        let (gates, ups) = (slab + self.gates, slab + self.ups);
+        let Gated { gate, up, down } = network.matrices;
+        let slab = queue.slab;
+        let gates = slab + self.gates;
+        let ups = slab + self.ups;
         let hidden_groups = if network.down_is_quantized { slab + self.hidden_groups } else { 0 };
-        let (values, groups) = (network.input.values, slab + self.input_groups);
+        let values = network.input.values;
+        let groups = slab + self.input_groups;
         let first =
-            MultiplyArguments { slab, tasks, picks, values, groups, scale: 1.0, ..Default::default() };
+            MultiplyArguments { slab, tasks, input_rows, values, groups, scale: 1.0, ..Default::default() };
         let of = |matrix: Matrix, bias, output| MultiplyArguments {
             matrix,
             bias,
@@ -242,13 +249,19 @@ impl Multiplier {
         };
         queue.multiply(&of(gate, network.biases.gate, gates), count, 1);
         queue.multiply(&of(up, network.biases.up, ups), count, 1);
-        let (activation, groups) = (network.activation.into(), hidden_groups);
+        let activation = network.activation.into();
+        let groups = hidden_groups;
         queue.prepare(
             &PrepareArguments { tasks, values: gates, ups, activation, groups, width: down.width, unused: 0 },
             count,
         );
         queue.multiply(
-            &MultiplyArguments { picks: 0, values: gates, groups, ..of(down, network.biases.down, output) },
+            &MultiplyArguments {
+                input_rows: 0,
+                values: gates,
+                groups,
+                ..of(down, network.biases.down, output)
+            },
             count,
             1,
         );
