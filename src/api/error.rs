@@ -77,7 +77,7 @@ fn remedy(cause: &Cause) -> Option<String> {
         Cause::Request(RequestCause::PromptTooLong { .. }) => {
             Some("shorten it, or raise Options::context".into())
         }
-        Cause::Host(_) | Cause::Request(_) => None,
+        Cause::Host(_) | Cause::Model(_) | Cause::Request(_) => None,
     }
 }
 
