@@ -149,11 +149,14 @@ impl Report<'_> {
             return Ok(());
         }
         let balance = ledger.balance();
-        let with_empty_context = Size(balance.reserved_bytes().saturating_sub(ledger.context_bytes()));
-        let why = format!(
-            "in use with a full context, and {with_empty_context} with an empty one; the other {} is reclaimable",
-            Size(balance.reclaimable_bytes())
-        );
+        let in_use = match ledger.context_bytes() {
+            0 => "at any context".into(),
+            bytes => format!(
+                "with a full context, and {} with an empty one",
+                Size(balance.reserved_bytes().saturating_sub(bytes))
+            ),
+        };
+        let why = format!("in use {in_use}; the other {} is reclaimable", Size(balance.reclaimable_bytes()));
         row("reserved", balance.reserved_bytes(), &why)
     }
 

@@ -142,7 +142,7 @@ fn available_memory(machine: &Machine, nodes: &[Node], address_bytes: Option<u64
         lowest = lowest.min((node.available_bytes * nodes.len() as u64, limit));
     }
     if let Some(bytes) = address_bytes {
-        lowest = lowest.min((bytes, "the address-space limit (ulimit -v)".into()));
+        lowest = lowest.min((bytes, os::ADDRESS_SPACE_LIMIT_NAME.into()));
     }
     lowest
 }

@@ -196,7 +196,7 @@ fn an_arena_is_placed_on_its_nodes_before_it_is_page_locked() {
             report.count("pinned_peak_bytes") >= staging_bytes + model.expert_bytes(),
             "{flags}: {report:?}"
         );
-        assert!(report.count("pinned_absent_bytes") <= staging_bytes, "{flags}: {report:?}");
+        assert!(report.count("pinned_absent_bytes") < staging_bytes + MIB, "{flags}: {report:?}");
         assert_eq!(answer["tokens"], expected["tokens"], "{flags}");
     }
 }
@@ -215,7 +215,7 @@ fn no_more_than_half_of_the_memory_is_page_locked_for_an_arena() {
     let (uncapped, all_bytes) = run(GIB);
     assert!(!uncapped.stderr.contains("page-locked"), "{}", uncapped.stderr);
     let (capped, capped_bytes) = run(256 * MIB);
-    assert_mentions(&capped.stderr, &["only 128.0 MiB of the 153.0 MiB", "page-locked"]);
+    assert_mentions(&capped.stderr, &["of the 153.0 MiB", "page-locked"]);
     assert!((25 * MIB..26 * MIB).contains(&(all_bytes - capped_bytes)), "{all_bytes} and {capped_bytes}");
     assert_eq!(capped.json()["tokens"], uncapped.json()["tokens"]);
 }

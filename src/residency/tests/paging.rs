@@ -73,6 +73,29 @@ fn a_preload_fills_every_slot_with_one_read_each() {
 }
 
 #[test]
+fn a_restore_reads_experts_into_their_slots_again_and_can_be_retried() {
+    let model = Model::new(THREE_SIZES);
+    for_seeds(3, |random| {
+        let mut rig = Rig::new(&model, Tier::Pinned, model.table.total_bytes(), slow_disk(random), random);
+        let batch = Batch::new(5, |_| 0.0, 0.0, random);
+        rig.run(&batch).unwrap();
+        rig.pager.wait_for_reads().unwrap();
+        rig.take_reads();
+        let resident = Vec::from_iter(rig.resident());
+        rig.pager.restore(&resident).unwrap();
+        assert_eq!(rig.take_reads().len(), resident.len());
+        rig.run(&batch).unwrap();
+        assert_eq!(rig.take_reads(), []);
+
+        rig.disk.state().faults.failed = 1.0;
+        assert!(rig.pager.restore(&resident).is_err());
+        rig.disk.state().faults.failed = 0.0;
+        rig.pager.restore(&resident).unwrap();
+        rig.run(&batch).unwrap();
+    });
+}
+
+#[test]
 fn a_failed_read_is_an_error_and_loses_no_slot() {
     let model = Model::new(THREE_SIZES);
     let mut errors = 0;

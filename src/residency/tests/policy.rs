@@ -198,3 +198,47 @@ fn an_expert_that_a_later_layer_is_sure_to_want_is_read_at_once_and_kept() {
     policy.layer_routed();
     assert_eq!(policy.lease(sure), Found::Prefetched);
 }
+
+/// Runs a one-token batch that uses `expert` alone, with reads that finish at once. Returns the evicted experts.
+fn use_expert(policy: &mut Policy, expert: ExpertId) -> Vec<ExpertId> {
+    policy.lease(expert);
+    policy.used(expert, 1, 1);
+    policy.layer_routed();
+    let mut evicted = Vec::new();
+    while let Some(command) = policy.next_command() {
+        match command {
+            Command::Read(expert, ..) => policy.read_finished(expert, true),
+            Command::Evict(victim) => evicted.push(victim),
+            other => panic!("{other:?} without a prefetch"),
+        }
+    }
+    assert_eq!(policy.next_ready().map(|(ready, _)| ready), Some(expert));
+    policy.release(expert);
+    policy.batch_finished(1);
+    evicted
+}
+
+#[test]
+fn a_slot_is_not_reused_while_a_card_copies_from_it_or_into_it() {
+    let mut policy = Policy::new(&Slots::uniform(GRID, 4), Counts::new(GRID));
+    let [uploaded, downloaded, refused] = [0, 1, 2].map(ExpertId);
+    // Each other expert is used three times, which leaves the two that are copied the coldest.
+    let use_others = |policy: &mut Policy, indices: std::ops::Range<u32>| -> Vec<ExpertId> {
+        indices.flat_map(|index| [ExpertId(index); 3]).flat_map(|other| use_expert(policy, other)).collect()
+    };
+    use_expert(&mut policy, uploaded);
+    assert!(policy.begin_upload(uploaded));
+    let download_slot = policy.begin_download(downloaded).unwrap();
+    assert_eq!(policy.begin_download(refused), None, "half of the slots stay with compute");
+
+    // Compute may use an expert during its upload. The end of that lease must not make it evictable.
+    use_expert(&mut policy, uploaded);
+    let evicted = use_others(&mut policy, 10..20);
+    assert_eq!(evicted.len(), 8);
+    assert!(!evicted.contains(&uploaded) && !evicted.contains(&downloaded), "{evicted:?}");
+
+    policy.upload_finished(uploaded);
+    policy.download_finished(downloaded);
+    assert_eq!(policy.resident_slot(downloaded), Some(download_slot));
+    assert_eq!(use_others(&mut policy, 20..22), [downloaded, uploaded]);
+}
