@@ -22,8 +22,6 @@ pub use shared::{Account, Entry, Pool, SharedLedger};
 use crate::error::{BudgetCause, Result};
 use crate::os::{self, AnonymousMemory};
 
-// TRANSITIONAL: use `os::page_bytes()`.
-pub const PAGE_BYTES: u64 = 4096;
 /// A card's blocks are padded to this, so that a plan for VRAM does not depend on the host's page size.
 const CARD_PAGE_BYTES: u64 = 4096;
 /// One entry of a page table maps one page.

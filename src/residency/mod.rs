@@ -22,8 +22,6 @@ mod vram_slots;
 
 pub use heat::Counts;
 pub use page_lock::PageLockOptions;
-// TRANSITIONAL
-pub use pager::PagerStats as Tally;
 pub use pager::{Pager, PagerStats};
 pub use policy::Policy;
 pub use profile::Profile;

@@ -175,8 +175,8 @@ fn profile_folder() -> Option<PathBuf> {
     folder
 }
 
-/// A hash that identifies a model by its experts' shapes and the start of its first router, which tells two fine-tunes apart.
-/// Renaming, splitting or moving the files keeps it.
+/// A hash that identifies a model by its experts' shapes and the start of its first router, which tells two
+/// fine-tunes apart. Renaming, splitting or moving the files does not change it.
 fn fingerprint(files: &Files, table: &ExpertTable) -> Result<String> {
     const ROUTER_BYTES: u64 = 1024;
     let mut hash = Sha256::new();

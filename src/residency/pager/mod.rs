@@ -108,11 +108,6 @@ impl Pager {
     }
 
     // TRANSITIONAL
-    pub fn tally(&self) -> PagerStats {
-        self.stats()
-    }
-
-    // TRANSITIONAL
     pub fn expect(&mut self, layer: usize, experts: impl Iterator<Item = u32>) -> Result<()> {
         self.prefetch(layer, experts)
     }

@@ -90,7 +90,9 @@ impl Batch {
             let score = |index| bias(index % GRID.per_layer) + random.random::<f32>();
             let mut scores: Vec<_> = (0..tokens * GRID.per_layer).map(score).collect();
             let routing = route(&scores);
-            scores.iter_mut().for_each(|score| *score += error * random.random::<f32>());
+            for score in &mut scores {
+                *score += error * random.random::<f32>();
+            }
             (routing, route(&scores))
         };
         let (routings, predictions) = (0..GRID.layers).map(layer).unzip();
