@@ -107,11 +107,6 @@ impl Pager {
         PagerStats { disk_bytes: self.reader.disk_bytes(), vram, ..self.stats }
     }
 
-    // TRANSITIONAL
-    pub fn expect(&mut self, layer: usize, experts: impl Iterator<Item = u32>) -> Result<()> {
-        self.prefetch(layer, experts)
-    }
-
     /// The name of the way in which it reads, such as "pread".
     pub fn method(&self) -> &'static str {
         self.reader.method()

@@ -14,16 +14,6 @@ use crate::residency::vram::Vram;
 use crate::storage::Reader;
 
 impl Pager {
-    // TRANSITIONAL
-    pub fn worth_keeping(&mut self) -> (Vec<Promotion>, Vec<ExpertId>) {
-        self.choose_for_warmup()
-    }
-
-    // TRANSITIONAL
-    pub fn settle(&mut self) -> Result<()> {
-        self.wait_for_reads()
-    }
-
     /// Chooses what warmup puts in VRAM, sorted by expert, and what it keeps on the host.
     ///
     /// Each tier gets the most used experts that fit, and ties are spread evenly over the layers. An arena prefers
