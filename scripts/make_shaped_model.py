@@ -1,27 +1,23 @@
 #!/usr/bin/env python3
-"""Write a model with the layer shapes of a published one, for scripts/compare.py, or only its header.
+"""Write a model with the layer shapes of a published one, for benchmarks, or only its header.
 
 The matrices have the types that llama-quantize gives them, and are filled with blocks of random weights. The
 text is noise and the routing is untrained. It has no vocabulary, so it is for `bench`, `plan` and `logits`.
+It needs only the standard library.
 """
 
 import argparse
-import ctypes
+import sys
 from collections.abc import Callable, Iterator
-from functools import cache
-from math import prod
+from math import sqrt
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import gguf
-import numpy as np
-from gguf import GGMLQuantizationType as Type
-from numpy.typing import NDArray
-
-from make_type_models import sample_blocks
+import random_gguf
+from random_gguf import F32, Q4_K, Q5_0, Q6_K, Q8_0, Tensor
 
 Keys = dict[str, Any]
-# By name: the sizes, the length of a row first.
+# Each tensor's shape, by its name. The length of a row comes first.
 Tensors = dict[str, tuple[int, ...]]
 IN_FLOATS = ("ffn_gate_inp.weight", "ssm_conv1d.weight")
 WITH_MORE_BITS = ("attn_v.", "attn_qkv.", "ffn_down")
@@ -31,6 +27,8 @@ class Family(NamedTuple):
     architecture: str
     keys: Keys
     block: Callable[[int], Tensors]
+    # Large embeddings keep each token's identity in the residual stream, which spreads the routing.
+    embedding_deviation: float = 30.0
 
 
 def common(blocks: int, width: int, heads: int, vocabulary: int, context: int) -> Keys:
@@ -67,56 +65,72 @@ def latent(
     dense: tuple[int, int],
     experts: tuple[int, int, int, int],
 ) -> Family:
-    """`ranks`: of the queries, the cache and a key's unturned part. `dense`: blocks, and their width."""
-    width, heads, (query, cached, unturned) = keys["embedding_length"], keys["attention.head_count"], ranks
+    """A model with multi-head latent attention.
+
+    `ranks` has the LoRA ranks of the queries and of the KV cache, and the length of a key without RoPE.
+    `dense` has the number of leading dense blocks and their width. `experts` has the arguments of `routed`.
+    """
+    width = keys["embedding_length"]
+    heads = keys["attention.head_count"]
+    query_rank, kv_rank, nope_length = ranks
+    dense_blocks, dense_width = dense
     keys |= {
         "attention.head_count_kv": 1,
-        "attention.q_lora_rank": query,
-        "attention.kv_lora_rank": cached,
-        "attention.key_length": cached + 64,
-        "attention.value_length": cached,
-        "attention.key_length_mla": unturned + 64,
+        "attention.q_lora_rank": query_rank,
+        "attention.kv_lora_rank": kv_rank,
+        "attention.key_length": kv_rank + 64,
+        "attention.value_length": kv_rank,
+        "attention.key_length_mla": nope_length + 64,
         "attention.value_length_mla": 128,
         "rope.dimension_count": 64,
-        "leading_dense_block_count": dense[0],
-        "feed_forward_length": dense[1],
+        "leading_dense_block_count": dense_blocks,
+        "feed_forward_length": dense_width,
         "expert_shared_count": experts[3],
     }
-    queries = heads * (unturned + 64)
+    queries = heads * (nope_length + 64)
     attention = weights(
         attn_norm=(width,),
-        attn_kv_a_mqa=(width, cached + 64),
-        attn_kv_a_norm=(cached,),
-        attn_k_b=(unturned, cached, heads),
-        attn_v_b=(cached, 128, heads),
+        attn_kv_a_mqa=(width, kv_rank + 64),
+        attn_kv_a_norm=(kv_rank,),
+        attn_k_b=(nope_length, kv_rank, heads),
+        attn_v_b=(kv_rank, 128, heads),
         attn_output=(128 * heads, width),
         ffn_norm=(width,),
     )
-    if query:
-        attention |= weights(attn_q_a=(width, query), attn_q_a_norm=(query,), attn_q_b=(query, queries))
+    if query_rank:
+        attention |= weights(
+            attn_q_a=(width, query_rank), attn_q_a_norm=(query_rank,), attn_q_b=(query_rank, queries)
+        )
     else:
         attention |= weights(attn_q=(width, queries))
     sparse = routed(keys, *experts)
     return Family(
-        architecture, keys, lambda at: attention | (network(width, dense[1]) if at < dense[0] else sparse)
+        architecture,
+        keys,
+        lambda at: attention | (network(width, dense_width) if at < dense_blocks else sparse),
     )
 
 
-def attention(width: int, heads: int, shared_heads: int, head: int) -> Tensors:
+def attention(width: int, heads: int, kv_heads: int, head: int) -> Tensors:
     return weights(
         attn_q=(width, heads * head),
-        attn_k=(width, shared_heads * head),
-        attn_v=(width, shared_heads * head),
+        attn_k=(width, kv_heads * head),
+        attn_v=(width, kv_heads * head),
         attn_q_norm=(head,),
         attn_k_norm=(head,),
         attn_output=(heads * head, width),
     )
 
 
-def qwen(keys: Keys, shared_heads: int, value_heads: int, inner: int | None) -> Family:
-    width, heads, values = keys["embedding_length"], keys["attention.head_count"], 128 * value_heads
+def qwen(keys: Keys, kv_heads: int, delta_heads: tuple[int, int], inner: int, experts: int = 0) -> Family:
+    """`delta_heads` has the delta net's key and value heads. `inner` is the width of an FFN or an expert."""
+    width = keys["embedding_length"]
+    heads = keys["attention.head_count"]
+    key_heads, value_heads = delta_heads
+    values = 128 * value_heads
+    channels = 2 * 128 * key_heads + values
     keys |= {
-        "attention.head_count_kv": shared_heads,
+        "attention.head_count_kv": kv_heads,
         "attention.key_length": 256,
         "attention.value_length": 256,
         "rope.dimension_count": 64,
@@ -124,35 +138,35 @@ def qwen(keys: Keys, shared_heads: int, value_heads: int, inner: int | None) -> 
         "full_attention_interval": 4,
         "ssm.conv_kernel": 4,
         "ssm.state_size": 128,
-        "ssm.group_count": 16,
+        "ssm.group_count": key_heads,
         "ssm.time_step_rank": value_heads,
         "ssm.inner_size": values,
-        "feed_forward_length" if inner else "expert_shared_feed_forward_length": inner or 512,
+        "expert_shared_feed_forward_length" if experts else "feed_forward_length": inner,
     }
-    gated = attention(width, heads, shared_heads, 256) | weights(attn_q=(width, 2 * heads * 256))
+    gated = attention(width, heads, kv_heads, 256) | weights(attn_q=(width, 2 * heads * 256))
     recurrent = {"ssm_a": (value_heads,), "ssm_dt.bias": (value_heads,)} | weights(
-        attn_qkv=(width, 4096 + values),
+        attn_qkv=(width, channels),
         attn_gate=(width, values),
-        ssm_conv1d=(4, 4096 + values),
+        ssm_conv1d=(4, channels),
         ssm_alpha=(width, value_heads),
         ssm_beta=(width, value_heads),
         ssm_norm=(128,),
         ssm_out=(values, width),
     )
     rest = weights(attn_norm=(width,), post_attention_norm=(width,))
-    rest |= (
-        network(width, inner)
-        if inner
-        else routed(keys, 256, 8, 512, 1) | weights(ffn_gate_inp_shexp=(width,))
-    )
+    if experts:
+        rest |= routed(keys, experts, 8, inner, 1) | weights(ffn_gate_inp_shexp=(width,))
+    else:
+        rest |= network(width, inner)
     return Family(
-        "qwen35" if inner else "qwen35moe", keys, lambda at: (gated if at % 4 == 3 else recurrent) | rest
+        "qwen35moe" if experts else "qwen35", keys, lambda at: (gated if at % 4 == 3 else recurrent) | rest
     )
 
 
 def with_head(family: Family) -> Family:
     """A Qwen with its MTP block, which is one of full attention."""
-    blocks, width = family.keys["block_count"], family.keys["embedding_length"]
+    blocks = family.keys["block_count"]
+    width = family.keys["embedding_length"]
     head = family.block(3) | {"nextn.eh_proj.weight": (2 * width, width)}
     head |= {f"nextn.{name}.weight": (width,) for name in ["enorm", "hnorm", "shared_head_norm"]}
     keys = family.keys | {"block_count": blocks + 1, "nextn_predict_layers": 1}
@@ -160,7 +174,8 @@ def with_head(family: Family) -> Family:
 
 
 def gemma() -> Family:
-    width, slides = 5376, [at % 6 < 5 for at in range(60)]
+    width = 5376
+    slides = [at % 6 < 5 for at in range(60)]
     keys = common(60, width, 32, 262144, 262144) | {
         "attention.head_count_kv": [16 if each else 4 for each in slides],
         "attention.sliding_window": 1024,
@@ -168,7 +183,8 @@ def gemma() -> Family:
     }
     for key in ["attention.key_length", "attention.value_length", "rope.dimension_count"]:
         keys |= {key: 512, f"{key}_swa": 256}
-    local, whole = attention(width, 32, 16, 256), attention(width, 32, 4, 512)
+    local = attention(width, 32, 16, 256)
+    whole = attention(width, 32, 4, 512)
     del whole["attn_v.weight"]
     norms = {f"{name}_norm.weight": (width,) for name in ["attn", "post_attention", "ffn", "post_ffw"]}
     return Family("gemma4", keys, lambda at: (local if slides[at] else whole) | norms | network(width, 21504))
@@ -184,76 +200,74 @@ FAMILIES = {
     "mistral-small-4": latent(
         "mistral4", common(36, 4096, 32, 131072, 1 << 20), (1024, 256, 64), (0, 12288), (128, 4, 2048, 1)
     ),
-    "qwen3.6-27b": qwen(common(64, 5120, 24, 248320, 262144), 4, 48, 17408),
-    "qwen3.6-35b-a3b": qwen(common(40, 2048, 16, 248320, 262144), 2, 32, None),
+    "qwen3.6-27b": qwen(common(64, 5120, 24, 248320, 262144), 4, (16, 48), 17408),
+    "qwen3.6-35b-a3b": qwen(common(40, 2048, 16, 248320, 262144), 2, (16, 32), 512, experts=256),
     "gemma-4-31b": gemma(),
 }
 FAMILIES["qwen3.6-27b-mtp"] = with_head(FAMILIES["qwen3.6-27b"])
+# For comparing devices. Every token uses all 8 experts, so rounding cannot change the routing, and the
+# embeddings are small, so every layer shows in the logits.
+FAMILIES["qwen3.6-tiny"] = qwen(common(4, 256, 2, 512, 4096), 1, (1, 2), 256, experts=8)._replace(
+    embedding_deviation=1.0
+)
 
 
-def tensors_of(family: Family, blocks: int, quant: str) -> Iterator[tuple[str, tuple[int, ...], Type]]:
-    def typed(name: str, shape: tuple[int, ...], has_more_bits: bool) -> tuple[str, tuple[int, ...], Type]:
-        kinds = [Type.Q4_K, Type.Q6_K] if shape[0] % 256 == 0 else [Type.Q5_0, Type.Q8_0]
-        kind = Type.Q8_0 if quant == "Q8_0" else kinds[has_more_bits]
-        return name, shape, Type.F32 if len(shape) == 1 or name.endswith(IN_FLOATS) else kind
+def tensors_of(family: Family, blocks: int, quant: str) -> Iterator[Tensor]:
+    def tensor(name: str, shape: tuple[int, ...], has_more_bits: bool) -> Tensor:
+        if name.endswith("ssm_a"):
+            return Tensor(name, shape, F32, deviation=0.02, mean=-0.5)
+        if len(shape) == 1:
+            return Tensor(name, shape, F32, deviation=0.02, mean=1.0 if "norm" in name else 0.0)
+        if name.endswith(IN_FLOATS):
+            kind = F32
+        elif quant == "Q8_0":
+            kind = Q8_0
+        elif shape[0] % 256 == 0:
+            kind = Q6_K if has_more_bits else Q4_K
+        else:
+            kind = Q8_0 if has_more_bits else Q5_0
+        deviation = family.embedding_deviation if name == "token_embd.weight" else 1 / sqrt(shape[0])
+        return Tensor(name, shape, kind, deviation)
 
-    table, is_tied = (
-        (family.keys["embedding_length"], family.keys["vocab_size"]),
-        family.architecture == "gemma4",
-    )
-    yield typed("token_embd.weight", table, is_tied)
-    yield typed("output_norm.weight", table[:1], False)
+    table = (family.keys["embedding_length"], family.keys["vocab_size"])
+    is_tied = family.architecture == "gemma4"
+    yield tensor("token_embd.weight", table, is_tied)
+    yield tensor("output_norm.weight", table[:1], False)
     if not is_tied:
-        yield typed("output.weight", table, True)
+        yield tensor("output.weight", table, True)
     for at in range(blocks):
+        # Q4_K_M gives more bits to the first and last eighth of the blocks, and to every third in between.
         is_chosen = not blocks // 8 <= at < 7 * blocks // 8 or (at - blocks // 8) % 3 == 2
         for name, shape in family.block(at).items():
-            yield typed(f"blk.{at}.{name}", shape, is_chosen and name.startswith(WITH_MORE_BITS))
+            yield tensor(f"blk.{at}.{name}", shape, is_chosen and name.startswith(WITH_MORE_BITS))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("family", choices=FAMILIES)
     parser.add_argument("target", type=Path)
-    parser.add_argument(
-        "--library", type=Path, help="libggml-base.so; without it, only the header is written"
-    )
+    parser.add_argument("--header-only", action="store_true", help="leave the weights out")
     parser.add_argument("--layers", type=int, help="fewer than the published model has")
     parser.add_argument("--quant", choices=["Q4_K_M", "Q8_0"], default="Q4_K_M")
     args = parser.parse_args()
 
-    family, random = FAMILIES[args.family], np.random.default_rng(0)
-    if args.layers and "nextn_predict_layers" in family.keys:
-        parser.error("--layers would leave the MTP block out; choose the family without it")
-    keys = family.keys | {"block_count": args.layers or family.keys["block_count"]}
-    out = gguf.GGUFWriter(args.target, family.architecture)
-    out.add_tokenizer_model("none")
-    for key, value in keys.items():
-        stored = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-        out.add_key_value(f"{family.architecture}.{key}", value, stored)
-    tensors = list(tensors_of(family, keys["block_count"], args.quant))
-    for name, shape, kind in tensors:
-        sizes = gguf.quant_shape_to_byte_shape(shape[::-1], kind)
-        out.add_tensor_info(name, sizes, np.dtype("u1"), prod(sizes), kind)
-    out.write_header_to_file()
-    out.write_kv_data_to_file()
-    out.write_ti_data_to_file()
-
-    @cache
-    def pool(kind: Type, deviation: float) -> NDArray[np.uint8]:
-        sample = random.normal(0, deviation, (256, 1024)).astype(np.float32)
-        return sample_blocks(ctypes.CDLL(str(args.library)), kind, sample)
-
-    for name, shape, kind in tensors if args.library else []:
-        if kind == Type.F32:
-            mean = -0.5 if name.endswith("ssm_a") else 1.0 if "norm" in name else 0.0
-            out.write_tensor_data(random.normal(mean, 0.02, shape[::-1]).astype(np.float32))
-        else:
-            # Large embeddings keep each token's identity in the stream, which spreads the routing.
-            blocks = pool(kind, 30.0 if name == "token_embd.weight" else 0.02)
-            count = prod(shape) // gguf.GGML_QUANT_SIZES[kind][0]
-            out.write_tensor_data(blocks.take(random.integers(len(blocks), size=count), axis=0))
-    out.close()
+    family = FAMILIES[args.family]
+    blocks = family.keys["block_count"]
+    if args.layers is not None:
+        if "nextn_predict_layers" in family.keys:
+            parser.error("--layers would leave the MTP block out; choose the family without it")
+        if not 1 <= args.layers <= blocks:
+            parser.error(f"--layers must be from 1 to {blocks}")
+        blocks = args.layers
+    metadata: Keys = {"general.architecture": family.architecture, "tokenizer.ggml.model": "none"}
+    for key, value in (family.keys | {"block_count": blocks}).items():
+        metadata[f"{family.architecture}.{key}"] = value
+    try:
+        random_gguf.write(
+            args.target, metadata, list(tensors_of(family, blocks, args.quant)), args.header_only
+        )
+    except OSError as error:
+        sys.exit(f"cannot write {args.target}: {error.strerror}")
 
 
 if __name__ == "__main__":
