@@ -8,8 +8,8 @@ from pathlib import Path
 
 FUZZ = Path(__file__).resolve().parent
 DATA = FUZZ.parent / "tests/data"
-# Signs of a format that its replies do not show.
-SIGNS = {"Llama 3": "<|start_header_id|> ipython", "Granite 3.3": "<|tool_call|> <response>"}
+# Markers by which a format is detected in a template, where its replies do not contain them.
+MARKERS = {"Llama 3": "<|start_header_id|> ipython", "Granite 3.3": "<|tool_call|> <response>"}
 EXPERT_BYTES = 3 * 64 * 32 * 4
 COMMAND_LINES = [
     "-c 512 -b 64 -ub=7 -t 2 --ram 1.5GiB --expert-ram 8M --io pread --load-mode mmap --numa distribute",
@@ -26,7 +26,7 @@ def trace() -> bytes:
 
 
 def profile() -> bytes:
-    """For the recorded Granite's header, with zeros for its weights."""
+    """A profile that matches the recorded Granite's header, with zeros for its weights."""
     sizes = b"".join(struct.pack("<3Q", block, 8, EXPERT_BYTES) for block in range(3))
     model = hashlib.sha256(sizes + bytes(1024)).hexdigest()[:16]
     stored = {"format": "preheat-profile", "version": 1, "model": model, "tokens": 9, "uses": [[3] * 8] * 3}
@@ -35,7 +35,7 @@ def profile() -> bytes:
 
 def replies() -> list[bytes]:
     samples = json.loads((DATA / "replies.json").read_text())["samples"]
-    texts = [f"{SIGNS.get(s['format'], '')}{s['text']}{s['prompt']}\0{s['text']}" for s in samples]
+    texts = [f"{MARKERS.get(s['format'], '')}{s['text']}{s['prompt']}\0{s['text']}" for s in samples]
     return [text.encode() for text in texts]
 
 

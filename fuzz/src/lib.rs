@@ -1,40 +1,137 @@
-//! The readers of untrusted input, for `cargo fuzz`. `docs/testing.md` says how to run them.
+//! Checks of preheat's readers of untrusted input, for `cargo fuzz`. `docs/testing.md` says how to run them.
 //!
-//! They are private to preheat, so its modules are included by path. Only what a check reaches is compiled to
-//! code, which leaves out the kernels.
-#![allow(dead_code, unused_imports)]
+//! There is one function for each target. It panics if the reader accepts an input and gives a wrong result.
 
-mod checks;
-pub use checks::*;
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::sync::LazyLock;
 
-#[path = "../../src"]
-mod preheat {
-    pub mod backend;
-    pub mod error;
-    pub mod gguf;
-    pub mod host;
-    pub mod ledger;
-    pub mod quant;
-    pub mod residency;
-    pub mod settings;
-    pub mod size;
-    pub mod storage;
+use clap::{CommandFactory, Parser as _};
+use preheat::unstable::{
+    ExpertTable, Files, Format, Gguf, LoadFlags, Parser, Part, Profile, ProfilePath, SamplingFlags, Tool,
+    Trace, read_uint16, translate,
+};
+use serde_json::{Value, json};
+use tempfile::NamedTempFile;
 
-    pub mod cli {
-        pub mod flags;
-        pub mod gpu_flags;
-        pub mod llama_flags;
-        pub mod npy;
+/// A header is padded to this size, which is enough for the recorded models whose headers seed the corpus.
+const PADDED_BYTES: u64 = 1 << 26;
+
+fn file_of(bytes: &[u8]) -> NamedTempFile {
+    let file = NamedTempFile::new().unwrap();
+    std::fs::write(&file, bytes).unwrap();
+    file
+}
+
+fn model_of(header: &[u8]) -> NamedTempFile {
+    let file = file_of(header);
+    file.as_file().set_len(PADDED_BYTES).unwrap();
+    file
+}
+
+/// A header that opens has its tensors, and its experts, inside the file.
+pub fn gguf(bytes: &[u8]) {
+    let Ok(gguf) = Gguf::open(model_of(bytes).path()) else { return };
+    assert!(gguf.tensors().iter().all(|tensor| tensor.extent.end() <= PADDED_BYTES));
+    // Printing a value, as `preheat inspect` does, must not panic.
+    for (_, value) in gguf.metadata.iter() {
+        _ = value.to_string();
     }
-    pub mod engine {
-        pub mod sampling;
-    }
-    pub mod hub {
-        mod reference;
-        pub use reference::Reference;
-    }
-    pub mod text {
-        pub mod reply;
+    let Ok(table) = ExpertTable::read(&gguf) else { return };
+    for expert in table.grid.ids() {
+        assert_eq!(table.all_of(expert, |extent| Some(extent.end() <= PADDED_BYTES)), Some(true));
     }
 }
-use preheat::*;
+
+/// Any profile gives counts that fit the model.
+pub fn profile(bytes: &[u8]) {
+    static MODEL: LazyLock<(Files, ExpertTable)> = LazyLock::new(|| {
+        let model = model_of(include_bytes!("../../tests/data/models/granitemoe/header.gguf"));
+        let files = Files::open(model.path()).unwrap();
+        let table = ExpertTable::read(&files.gguf).unwrap();
+        (files, table)
+    });
+    let (files, table) = &*MODEL;
+    let file = file_of(bytes);
+    let (_, counts) = Profile::open(&ProfilePath::At(file.path().into()), files, table).unwrap();
+    assert_eq!(counts.uses.len(), table.grid.count());
+    assert!(counts.uses.iter().all(|&uses| uses <= counts.tokens));
+}
+
+/// A trace that is accepted can be played, and no eviction order beats the optimum.
+pub fn trace(bytes: &[u8]) {
+    let Ok((shape, choices)) = read_uint16(bytes) else { return };
+    let Ok(trace) = Trace::new(&shape, choices, None) else { return };
+    let total = trace.grid().count();
+    let slots = (total / 4).max(2).min(total);
+    assert!(trace.lru_hit_rate(slots) <= trace.optimal_hit_rate(slots));
+    // The first use of an expert is always a miss.
+    assert!(trace.hit_rate(slots) < 1.0);
+    assert!(trace.in_vram(&[slots]).hit_rate() < 1.0);
+}
+
+/// The input, split at spaces, is a command line. It is refused with a message, or becomes settings.
+pub fn flags(bytes: &[u8]) {
+    #[derive(clap::Parser)]
+    #[command(args_override_self = true)]
+    struct Arguments {
+        #[command(flatten)]
+        load: LoadFlags,
+        #[command(flatten)]
+        sampling: SamplingFlags,
+    }
+    let line = [b"preheat -m model.gguf ", bytes].concat();
+    let words = line.split(|&byte| byte == b' ').map(|word| OsString::from_vec(word.into()));
+    let translated = translate(&Arguments::command(), words);
+    _ = translated.refusal();
+    _ = translated.notices().count();
+    match Arguments::try_parse_from(&translated.arguments) {
+        Ok(Arguments { load, sampling }) => {
+            _ = load.settings();
+            _ = sampling.sampling().validate();
+        }
+        Err(error) => assert!(!error.to_string().is_empty()),
+    }
+}
+
+/// The input is a chat template, a zero byte and a reply. The reply parses to the same parts whether it arrives
+/// whole or a character at a time, and the arguments of its tool calls are JSON objects.
+pub fn reply(bytes: &[u8]) {
+    let text = String::from_utf8_lossy(bytes);
+    let Some((template, reply)) = text.split_once('\0') else { return };
+    let characters = reply.split_inclusive(|_| true);
+    assert_eq!(parse_reply(template, [reply]), parse_reply(template, characters));
+}
+
+#[derive(Debug, Default, PartialEq)]
+struct Reply {
+    reasoning: String,
+    content: String,
+    /// The name and the arguments of each tool call.
+    calls: Vec<(String, String)>,
+}
+
+fn parse_reply<'a>(template: &str, pieces: impl IntoIterator<Item = &'a str>) -> Reply {
+    let format = Format::detect(template);
+    let parameters = json!({"properties": {"line": {"type": "integer"}}});
+    let tool = Tool { name: "write".into(), parameters };
+    let mut parser = Parser::new(format, format.thinking_after(template), vec![tool], false);
+    let mut parts = Vec::new();
+    for piece in pieces {
+        parser.push(piece, false, &mut parts);
+    }
+    parser.push("", true, &mut parts);
+
+    let mut reply = Reply::default();
+    for part in parts {
+        match part {
+            Part::Reasoning(text) => reply.reasoning += &text,
+            Part::Content(text) => reply.content += &text,
+            Part::Call(call) => {
+                assert!(serde_json::from_str::<Value>(&call.arguments).unwrap().is_object());
+                reply.calls.push((call.name, call.arguments));
+            }
+        }
+    }
+    reply
+}
