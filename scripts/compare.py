@@ -78,8 +78,11 @@ def compare(model: Path, args: argparse.Namespace) -> list[Result]:
 
 def chart(results: list[Result], threads: int) -> str:
     """A pair of bars for each model, under a heading for each test."""
-    left, width, bar = 170, 470, 13
-    shapes, top = [], 26
+    left = 170
+    width = 470
+    bar = 13
+    shapes = []
+    top = 26
 
     def text(x: float, y: float, words: str, style: str = "") -> None:
         shapes.append(f'<text x="{x:.0f}" y="{y:.0f}" {style}>{escape(words)}</text>')

@@ -45,7 +45,9 @@ def ask(server: Server, path: str, body: dict[str, Any], tokens: int) -> Answer:
     body = body | {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
     body |= {"stream": True, "stream_options": {"include_usage": True}}
     usage: dict[str, Any] = {}
-    start, first, text = time.perf_counter(), None, ""
+    start = time.perf_counter()
+    first = None
+    text = ""
     with server.call(path, body) as response:
         if response.status != 200:
             sys.exit(f"{path} gave {response.status}: {response.read().decode()}")
@@ -68,7 +70,7 @@ def chat(server: Server, turns: list[str], tokens: int) -> Answer:
 
 
 def disk_bytes(server: Server) -> int:
-    """By the kernel's count, so page faults are included."""
+    """Bytes that the server has read from disk, by the kernel's count, which includes page faults."""
     return int(Path(f"/proc/{server.pid}/io").read_text().split("read_bytes: ")[1].split()[0])
 
 
@@ -88,9 +90,11 @@ def first(names: list[str], args: argparse.Namespace) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         launch = time.perf_counter()
         with start(name, args) as server:
-            ready, read, seconds = time.perf_counter() - launch, [disk_bytes(server)], []
+            ready = time.perf_counter() - launch
+            read = [disk_bytes(server)]
+            seconds = []
             for index in range(10):
-                # The same words in another order: as much work, and no start to reuse.
+                # Shuffling the words keeps the work equal, and leaves no prefix for the prompt cache.
                 prompt = " ".join([str(index), *random.Random(index).sample(WORDS, len(WORDS))])
                 seconds.append(ask(server, "/v1/completions", {"prompt": prompt}, args.tokens).seconds)
                 read.append(disk_bytes(server))
@@ -104,7 +108,7 @@ def first(names: list[str], args: argparse.Namespace) -> None:
 
 
 def speed(server: Server, prompts: list[str], tokens: int) -> float:
-    """Of all the streams together, from the first request to the last token."""
+    """Tokens a second of all the streams together, from the first request to the last token."""
     begun = time.perf_counter()
     with ThreadPoolExecutor(len(prompts)) as pool:
         list(pool.map(lambda prompt: chat(server, [prompt], tokens), prompts))

@@ -84,16 +84,17 @@ def call(command: list[str]) -> Any:
 
 
 def compare(command: list[str], prompts: list[str]) -> str:
-    plain, drafting = Totals(), Totals()
+    plain = Totals()
+    drafting = Totals()
     for index, prompt in enumerate(prompts):
         turns = [(plain, []), (drafting, SPECULATION)]
         for totals, flags in reversed(turns) if index % 2 else turns:
             totals.add(call([*command, "-p", prompt, *flags]))
     pairs = [pair for pair in zip(plain.texts, drafting.texts, strict=True) if pair[0] != pair[1]]
-    partings = [str(len(os.path.commonprefix(pair))) for pair in pairs]
+    divergences = [str(len(os.path.commonprefix(pair))) for pair in pairs]
     equal = f"{len(prompts) - len(pairs)} of {len(prompts)}"
-    if partings:
-        equal += f" (the others up to token {', '.join(partings)})"
+    if divergences:
+        equal += f" (the others up to token {', '.join(divergences)})"
     speeds = f"{plain.speed:.1f} | {drafting.speed:.1f} | {drafting.speed / plain.speed:.3f}"
     return f"{speeds} | {drafting.accepted} of {drafting.drafted}, in {drafting.tokens} | {equal}"
 

@@ -49,7 +49,9 @@ def rename(vocabulary: bytes, name: str) -> bytes:
 def main() -> None:
     if len(sys.argv) != 4:
         sys.exit(__doc__)
-    ours, theirs, models = sys.argv[1], sys.argv[2], Path(sys.argv[3])
+    ours = sys.argv[1]
+    theirs = sys.argv[2]
+    models = Path(sys.argv[3])
     all_equal = True
     with tempfile.TemporaryDirectory() as folder:
         text = Path(folder) / "text.txt"

@@ -60,7 +60,8 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=6)
     args = parser.parse_args()
 
-    source, library = gguf.GGUFReader(args.source), ctypes.CDLL(str(args.library))
+    source = gguf.GGUFReader(args.source)
+    library = ctypes.CDLL(str(args.library))
     matrix = next(tensor for tensor in source.tensors if tensor.name == "blk.0.attn_q.weight")
     weights = gguf.dequantize(matrix.data[:SAMPLE_ROWS], matrix.tensor_type)
     for kind in (Type[name] for name in args.types):

@@ -25,7 +25,7 @@ WORDS = ["heat", "pump", "moves", "warm", "air", "from", "the", "cold", "outside
 
 
 def write_model(folder: Path, experts: int, shards: int) -> Path:
-    """With so many experts in each block. Returns its first file."""
+    """Write a model with `experts` experts in each block, and return the path of its first shard."""
     header = read_header(MODELS / "granitemoe/header.gguf", folder)
     shapes: dict[str, list[int]] = {}
     for tensor in header.tensors:
@@ -62,7 +62,8 @@ def row(preheat: Path, case: str, *flags: object) -> None:
         seconds = time.perf_counter() - start
         if done.returncode != 0:
             sys.exit(f"{case} failed:\n{done.stderr}")
-        result, peak_kib = json.loads(done.stdout), int(peak.read())
+        result = json.loads(done.stdout)
+        peak_kib = int(peak.read())
     prefill = result["prompt_tokens"] / result["prefill_per_second"]
     loading = result["first_token_seconds"] - prefill
     print(

@@ -39,11 +39,15 @@ def fill(folder: Path, scratch: Path) -> Path:
 def record(arguments: argparse.Namespace, scratch: Path) -> None:
     runner = compile_runner(arguments.llama_source, arguments.llama_libraries, scratch)
     if arguments.fixtures:
-        folder, name = arguments.fixtures / arguments.name, f"fixture-{arguments.name}"
-        model, tokens = folder / "model.gguf", json.loads((folder / "tokens.json").read_text())
+        folder = arguments.fixtures / arguments.name
+        name = f"fixture-{arguments.name}"
+        model = folder / "model.gguf"
+        tokens = json.loads((folder / "tokens.json").read_text())
     else:
-        folder, name = MODELS / arguments.name, arguments.name
-        model, tokens = fill(folder, scratch), json.loads((folder / "reference.json").read_text())["tokens"]
+        folder = MODELS / arguments.name
+        name = arguments.name
+        model = fill(folder, scratch)
+        tokens = json.loads((folder / "reference.json").read_text())["tokens"]
     ids = np.array(tokens[:TOKENS], np.int32).tobytes()
     result = subprocess.run([runner, model, str(DRAFT)], input=ids, capture_output=True, check=False)
     if result.returncode != 0:

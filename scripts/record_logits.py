@@ -5,8 +5,8 @@ Only the header of the given GGUF is used, so a recorded header.gguf will do as 
 tests/cli/support/fill.rs makes the same weights again. The reference is llama.cpp on their float32
 values, so it has none of the rounding of 8-bit activations.
 
-Where a router or an indexer is nearly tied, rounding decides its choice. So they are shaken by more than
-rounding could, and any token whose logits then jump is drawn again.
+Where a router or an indexer is nearly tied, rounding decides its choice. So their weights are
+perturbed by more than rounding could, and any token whose logits then jump is drawn again.
 """
 
 import argparse
@@ -29,13 +29,13 @@ from numpy.typing import NDArray
 
 SCRIPTS = Path(__file__).resolve().parent
 MODELS = SCRIPTS.parent / "tests/data/models"
-# The start, either side of a batch of 7 and of tiles of 32 and 64, and the end.
+# Logits are kept at both ends, and at the edges of a batch of 7 and of tiles of 32 and 64 tokens.
 POSITIONS = "0,1,6,7,32,63,64,95"
 ROUTER = "ffn_gate_inp.weight"
-SHAKEN = (ROUTER, "indexer.attn_q_b.weight", "indexer.q_proj.weight")
-# By the last part of a name. A delta net's rates are negative.
+PERTURBED = (ROUTER, "indexer.attn_q_b.weight", "indexer.q_proj.weight")
+# The mean of a vector, by the last part of its name. A delta net's decay rates (ssm_a) are negative.
 VECTOR_MEANS = {"weight": 1.0, "scale": 1.0, "ssm_a": -0.5}
-SHAKES = 4
+PERTURBATIONS = 4
 LOOK_AHEAD = 12
 MAX_DRAWS = 500
 SPARSE_FILE_BYTES = 1 << 30
@@ -65,9 +65,11 @@ class Tensor:
         block_weights, block_bytes = gguf.GGML_QUANT_SIZES[self.kind]
         blocks = prod(self.shape) // block_weights
         if prod(self.shape[1:]) > 1 and not self.name.endswith(".ssm_a"):
-            mean, deviation = 0.0, 1 / sqrt(self.shape[0])
+            mean = 0.0
+            deviation = 1 / sqrt(self.shape[0])
         else:
-            mean, deviation = VECTOR_MEANS.get(self.name.rsplit(".", 1)[-1], 0.0), 0.25
+            mean = VECTOR_MEANS.get(self.name.rsplit(".", 1)[-1], 0.0)
+            deviation = 0.25
 
         data: NDArray[Any]
         if self.kind in BLOCK_SCALES:
@@ -117,7 +119,7 @@ def write_model(path: Path, header: gguf.GGUFReader, tensors: dict[Tensor, NDArr
     return path
 
 
-def deal_types(tensors: list[Tensor], kinds: list[Type]) -> list[Tensor]:
+def assign_types(tensors: list[Tensor], kinds: list[Type]) -> list[Tensor]:
     """Gives the types in turn to the experts' matrices, and again to the other matrices but routers."""
     turns = {True: cycle(kinds), False: cycle(kinds)}
     return [
@@ -148,27 +150,30 @@ def record(arguments: argparse.Namespace, scratch: Path) -> None:
     header = read_header(arguments.model, scratch)
     tensors = [Tensor(each.name, each.tensor_type, tuple(map(int, each.shape))) for each in header.tensors]
     if arguments.types:
-        tensors = deal_types(tensors, [Type[name] for name in arguments.types.split(",")])
+        tensors = assign_types(tensors, [Type[name] for name in arguments.types.split(",")])
     stored = {tensor: tensor.fill() for tensor in tensors}
     floats = {
         tensor: data if tensor.kind == Type.I32 else gguf.dequantize(data, tensor.kind)
         for tensor, data in stored.items()
     }
-    # Both as a share of the standard deviation: of a router's weights, and of the logits.
     quantized = any(tensor.kind in BLOCK_SCALES for tensor in tensors)
-    shake, tolerance_share = (0.03, 0.12) if quantized else (0.004, 0.02)
+    # The noise is a share of the standard deviation of a router's weights, and the tolerance of the logits'.
+    noise_share = 0.03 if quantized else 0.004
+    tolerance_share = 0.12 if quantized else 0.02
 
     random = np.random.default_rng(0)
     exact = write_model(scratch / "exact.gguf", header, floats)
-    routers = {tensor: values for tensor, values in floats.items() if tensor.name.endswith(SHAKEN)}
-    shaken = []
-    for index in range(SHAKES):
-        noise = {tensor: random.normal(0, shake * each.std(), each.shape) for tensor, each in routers.items()}
+    routers = {tensor: values for tensor, values in floats.items() if tensor.name.endswith(PERTURBED)}
+    perturbed = []
+    for index in range(PERTURBATIONS):
+        noise = {
+            tensor: random.normal(0, noise_share * each.std(), each.shape) for tensor, each in routers.items()
+        }
         for sign in [1, -1]:
             moved = {
                 tensor: (each + sign * noise[tensor]).astype(np.float32) for tensor, each in routers.items()
             }
-            shaken.append(write_model(scratch / f"shaken{sign:+}-{index}.gguf", header, floats | moved))
+            perturbed.append(write_model(scratch / f"perturbed{sign:+}-{index}.gguf", header, floats | moved))
 
     vocabulary = len(header.fields["tokenizer.ggml.tokens"].data)
     positions = [int(position) for position in arguments.positions.split(",")]
@@ -176,11 +181,11 @@ def record(arguments: argparse.Namespace, scratch: Path) -> None:
     tolerance = round(tolerance_share * float(logits_of(runner, exact, tokens).std()), 4)
     settled = 0
     for _ in range(MAX_DRAWS):
-        # A new token unsettles all that follow it, so it is no use to look far ahead.
+        # Drawing a token again changes the logits of all later ones, so only a few are tried at a time.
         start = tokens[: settled + LOOK_AHEAD]
         logits = logits_of(runner, exact, start)
-        moves = np.array([logits_of(runner, model, start) - logits for model in shaken])
-        # What changes smoothly cancels between opposite shakes, and another choice of experts does not.
+        moves = np.array([logits_of(runner, model, start) - logits for model in perturbed])
+        # Smooth changes cancel between opposite perturbations. Another choice of experts does not.
         jumps = np.flatnonzero(~(np.abs(moves[::2] + moves[1::2]).max(axis=(0, 2)) <= tolerance))
         tokens[jumps] = random.integers(vocabulary, size=len(jumps))
         settled = int(jumps.min(initial=len(start)))
@@ -205,7 +210,7 @@ def main() -> None:
     parser.add_argument("model", type=Path, help="a tiny GGUF, or only its header")
     parser.add_argument("--llama-source", type=Path, required=True, help="llama.cpp's source folder")
     parser.add_argument("--llama-libraries", type=Path, required=True, help="the folder of libllama.so")
-    parser.add_argument("--types", help="types to deal to the matrices in turn, as in Q8_0,Q4_K,F16")
+    parser.add_argument("--types", help="types to give to the matrices in turn, as in Q8_0,Q4_K,F16")
     parser.add_argument("--positions", default=POSITIONS, help="those whose logits are kept, in order")
     with tempfile.TemporaryDirectory() as scratch:
         record(parser.parse_args(), Path(scratch))

@@ -115,7 +115,8 @@ def record(folder: Path, name: str, count: int) -> dict[str, Any]:
     # These two write one call a turn, and Granite 3 writes none.
     most = {"Llama 3": 1, "gpt-oss": 1, "Granite 3.3": 0}.get(FORMATS[name], count)
     arguments = ARGUMENTS[: min(count, most)]
-    prompt, whole = render([]), render([turn(name, arguments)])
+    prompt = render([])
+    whole = render([turn(name, arguments)])
     if not whole.startswith(prompt):
         # R1's prompt opens a block of reasoning that its history leaves out.
         prompt = os.path.commonprefix([prompt, whole]).removesuffix("<")

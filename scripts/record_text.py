@@ -33,7 +33,11 @@ PRE_TOKENIZERS = (
     "llama4 minimax-m2 kimi-k2 deepseek-coder deepseek-llm deepseek-v3 joyai-llm phi-2 olmo mpt "
     "gigachat stablelm2 hunyuan solar-open grok-2 megrez hunyuan-dense"
 )
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED, BYTE = 1, 2, 3, 4, 6
+NORMAL = 1
+UNKNOWN = 2
+CONTROL = 3
+USER_DEFINED = 4
+BYTE = 6
 SPECIAL = {
     "<unk>": UNKNOWN,
     "<s>": CONTROL,
@@ -151,12 +155,13 @@ def render(template: str) -> str:
     return str(texts[0])
 
 
-def render_named(library: Path, name: str, opens: bool) -> str:
+def render_named(library: Path, name: str, add_generation_prompt: bool) -> str:
     """Calls llama.cpp's built-in format. A message there is two pointers to text."""
     texts = [text.encode() for message in NAMED_CHAT for text in message.values()]
-    messages, out = (ctypes.c_char_p * len(texts))(*texts), ctypes.create_string_buffer(4096)
+    messages = (ctypes.c_char_p * len(texts))(*texts)
+    out = ctypes.create_string_buffer(4096)
     length = ctypes.CDLL(str(library)).llama_chat_apply_template(
-        name.encode(), messages, ctypes.c_size_t(len(NAMED_CHAT)), opens, out, len(out)
+        name.encode(), messages, ctypes.c_size_t(len(NAMED_CHAT)), add_generation_prompt, out, len(out)
     )
     return out.raw[:length].decode()
 
@@ -174,9 +179,7 @@ def main() -> None:
     save("ids.json", SAMPLE, record_ids(sys.argv[1]))
     save("templates.json", CHAT, [(template, render(template)) for template in TEMPLATES])
     library = Path(sys.argv[1]).with_name("libllama.so")
-    named = [
-        (name, [render_named(library, name, opens) for opens in (False, True)]) for name in NAMES.split()
-    ]
+    named = [(name, [render_named(library, name, add) for add in (False, True)]) for name in NAMES.split()]
     save("named.json", NAMED_CHAT, named)
 
 

@@ -3,8 +3,8 @@
 
 Usage: render_chats.py FOLDER    (needs the package transformers)
 
-The chats are written as OpenAI's clients send them. preheat finds by itself what shapes a template
-expects; here a table says so, by the file's name. tests/data/text/chats.json is the output for
+The chats are written as OpenAI's clients send them. preheat detects each template's
+capabilities; here a table gives them by the file's name. tests/data/text/chats.json is the output for
 tests/data/text/templates.
 """
 
@@ -19,19 +19,20 @@ from typing import Any
 
 Json = dict[str, Any]
 
-# Of llama.cpp's folder of templates, those of the supported families; and our own.
+# The templates to render: llama.cpp's for the supported families, and those in tests/data.
 WANTED = (
     "(?i)deepseek|kimi-k2|mistral|qwen|gpt-oss|glm|minimax-m2|gemma-4|granite|meta-llama"
     "|^(objects|text-arguments|thinking-field|thinking-part|queue)$"
 )
-HABITS = {
-    "text arguments": "Distill-Llama|^text-arguments",
+# Each template capability, and a pattern for the names of the templates that have it.
+CAPABILITIES = {
+    "string arguments": "Distill-Llama|^text-arguments",
     "null content": "Distill|^text-arguments",
     "short ids": "Mistral-Small|Nemo|^thinking-part",
-    "whole tools": "gpt-oss|^thinking-field",
-    "parts": "GLM|Kimi|MiniMax|Mistral-Small|Ministral|Devstral|Qwen3.[5-9]|gemma-4|granite-4"
+    "tool defaults": "gpt-oss|^thinking-field",
+    "typed content": "GLM|Kimi|MiniMax|Mistral-Small|Ministral|Devstral|Qwen3.[5-9]|gemma-4|granite-4"
     "|^objects|^thinking-part",
-    "developer": "gpt-oss|gemma-4|DeepSeek-V4|^objects",
+    "developer role": "gpt-oss|gemma-4|DeepSeek-V4|^objects",
     "thinking field": "gpt-oss|^thinking-field",
     "thinking part": "Ministral|^thinking-part",
 }
@@ -82,9 +83,11 @@ def chat(messages: list[Json], tools: tuple[Json, ...] = (), opens: bool = True,
     return {"messages": messages, "tools": list(tools), "variables": variables, "opens": opens}
 
 
-SYSTEM, QUESTION = turn("system", " Be brief.\n"), turn("user", " Is it <wet> in 北京?\n")
+SYSTEM = turn("system", " Be brief.\n")
+QUESTION = turn("user", " Is it <wet> in 北京?\n")
 ANSWER = turn("assistant", "No. ", reasoning_content="\nLet me see.\n", tool_calls=[])
-FIRST, SECOND = call(1, "weather", ARGUMENTS), call(2, "clock", "")
+FIRST = call(1, "weather", ARGUMENTS)
+SECOND = call(2, "clock", "")
 ROUND = [turn("assistant", None, tool_calls=[FIRST], reasoning_content="Ask."), result(1, '{"mm": 0}')]
 BOTH = [
     turn("assistant", "Wait.", tool_calls=[FIRST, SECOND], reasoning_content="Two."),
@@ -110,40 +113,42 @@ def short(name: str) -> str:
     return "".join(chr(ord("a") + byte % 26) for byte in hashlib.sha256(name.encode()).digest()[:9])
 
 
-def adapt(given: Json, habits: set[str]) -> Json:
+def adapt(given: Json, capabilities: set[str]) -> Json:
     message = {name: value for name, value in deepcopy(given).items() if value}
-    role, content, calls = given["role"], given["content"] or "", message.get("tool_calls", [])
-    if isinstance(content, list) and not (role == "user" and "parts" in habits):
+    role = given["role"]
+    content = given["content"] or ""
+    calls = message.get("tool_calls", [])
+    if isinstance(content, list) and not (role == "user" and "typed content" in capabilities):
         content = "\n".join(part["text"] for part in content)
-    if role == "developer" and "developer" not in habits:
+    if role == "developer" and "developer role" not in capabilities:
         message["role"] = "system"
     for each in calls:
         text = each["function"]["arguments"] or "{}"
-        each["function"]["arguments"] = text if "text arguments" in habits else json.loads(text)
+        each["function"]["arguments"] = text if "string arguments" in capabilities else json.loads(text)
     for holder, key in [(message, "tool_call_id"), *((each, "id") for each in calls)]:
-        if "short ids" in habits and key in holder:
+        if "short ids" in capabilities and key in holder:
             holder[key] = short(holder[key])
     if reasoning := message.get("reasoning_content"):
-        if "thinking field" in habits:
+        if "thinking field" in capabilities:
             del message["reasoning_content"]
             message |= {} if calls and content else {"thinking": reasoning}
-        if "thinking part" in habits:
+        if "thinking part" in capabilities:
             content = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": content}]
-    message["content"] = None if "null content" in habits and calls and not content else content
+    message["content"] = None if "null content" in capabilities and calls and not content else content
     return message
 
 
 def render(path: Path, given: Json) -> Json:
-    """The text, or the template's refusal, or why Python fails."""
-    habits = {habit for habit, names in HABITS.items() if re.search(names, path.stem)}
+    """Return the rendered text, or the error that the template raises, or the one that Python raises."""
+    capabilities = {capability for capability, names in CAPABILITIES.items() if re.search(names, path.stem)}
     tools = deepcopy(given["tools"])
-    for tool in tools if "whole tools" in habits else []:
+    for tool in tools if "tool defaults" in capabilities else []:
         tool["function"].setdefault("description", "")
         tool["function"].setdefault("parameters", {"type": "object", "properties": {}})
     jinja2 = import_module("jinja2")
     try:
         texts, _ = import_module("transformers.utils.chat_template_utils").render_jinja_template(
-            [[adapt(message, habits) for message in given["messages"]]],
+            [[adapt(message, capabilities) for message in given["messages"]]],
             tools=tools or None,
             chat_template=path.read_text(),
             add_generation_prompt=given["opens"],

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPResponse
 from typing import Any
 
-# Only so that a hang ends as a failure.
-PATIENCE_SECONDS = 3600
+# Far longer than any request takes. It only turns a hang into a failure.
+TIMEOUT_SECONDS = 3600
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Server:
         return f"http://127.0.0.1:{self.port}"
 
     def call(self, path: str, body: dict[str, Any] | None = None) -> HTTPResponse:
-        connection = HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE_SECONDS)
+        connection = HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT_SECONDS)
         headers = {"content-type": "application/json", "connection": "close"}
         connection.request("POST" if body else "GET", path, json.dumps(body) if body else None, headers)
         return connection.getresponse()
@@ -41,13 +41,14 @@ class Server:
 
 @contextmanager
 def started(*command: object) -> Iterator[Server]:
-    """Run `preheat serve ...` or `llama-server ...` from when /health gives 200."""
+    """Start `preheat serve ...` or `llama-server ...`, yield once /health gives 200, and then stop it."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     words = [str(word) for word in (*command, "--host", "127.0.0.1", "--port", port)]
     with tempfile.TemporaryFile() as log, subprocess.Popen(words, stdout=log, stderr=log) as process:
         try:
-            server, deadline = Server(port, process.pid), time.monotonic() + PATIENCE_SECONDS
+            server = Server(port, process.pid)
+            deadline = time.monotonic() + TIMEOUT_SECONDS
             while not server.is_ready():
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)

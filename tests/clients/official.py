@@ -42,7 +42,8 @@ def expect_error(kind: type[Exception], call: object) -> None:
 
 def check_openai(client: openai.OpenAI) -> None:
     model = client.models.list().data[0].id
-    chat, usual = client.chat.completions, {"model": model, "max_tokens": 60}
+    chat = client.chat.completions
+    usual = {"model": model, "max_tokens": 60}
     whole = chat.create(messages=CAPITAL, logprobs=True, top_logprobs=2, **usual).choices[0]
     assert "Paris" in whole.message.content and whole.finish_reason == "stop", whole
     assert "".join(token.token for token in whole.logprobs.content) == whole.message.content, whole
@@ -74,7 +75,8 @@ def check_openai(client: openai.OpenAI) -> None:
 
 
 def check_anthropic(client: anthropic.Anthropic) -> None:
-    messages, usual = client.messages, {"model": "granite", "max_tokens": 60}
+    messages = client.messages
+    usual = {"model": "granite", "max_tokens": 60}
     whole = messages.create(messages=CAPITAL, system="Be brief.", **usual)
     assert "Paris" in whole.content[0].text and whole.stop_reason == "end_turn", whole
     with messages.stream(messages=CAPITAL, system="Be brief.", **usual) as stream:
@@ -103,7 +105,9 @@ def check_anthropic(client: anthropic.Anthropic) -> None:
 
 
 def main() -> None:
-    # Of text completions, which local servers keep.
+    if not __debug__:
+        sys.exit("these checks are assertions, which `python -O` leaves out")
+    # OpenAI has deprecated text completions, but local servers still offer them.
     warnings.simplefilter("ignore", DeprecationWarning)
     with started(*sys.argv[1:], "--api-key", KEY, "--temp", 0, "-c", 2048, "--no-profile") as server:
         check_openai(openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0))

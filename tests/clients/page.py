@@ -18,7 +18,7 @@ from serving import Server, started
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-# The colour in the middle of each expert's cell, as whether it is more red than blue.
+# For each expert, whether the middle of its cell on the map is more red than blue.
 WARM_CELLS = """([rows, columns]) => {
   const canvas = document.getElementById("map"), { width, height } = canvas;
   const { data } = canvas.getContext("2d").getImageData(0, 0, width, height);
@@ -64,6 +64,8 @@ def check(page: Page, server: Server, screenshot: str) -> None:
 
 
 def main() -> None:
+    if not __debug__:
+        sys.exit("these checks are assertions, which `python -O` leaves out")
     screenshot, *command = sys.argv[1:]
     program = (
         os.environ.get("CHROMIUM") or shutil.which("chromium") or sys.exit("chromium is not on the PATH")
