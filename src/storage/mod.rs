@@ -16,7 +16,6 @@ pub mod simulated;
 mod speed;
 #[cfg(test)]
 mod tests;
-mod transitional;
 mod window;
 
 pub use atomic::write_atomically;
