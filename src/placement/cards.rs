@@ -18,7 +18,7 @@ const MARGIN_LIMIT_BYTES: u64 = GIB;
 const LEAST_MARGIN_PARTS: u64 = 32;
 const LEAST_MARGIN_LIMIT_BYTES: u64 = 256 * MIB;
 /// How the plan says that a budget is the cap which was given.
-const CAP_REASON: &str = "--vram";
+const CAP_REASON: &str = "the cap that was given";
 /// What the driver is taken to need on the host for a card that is only imagined.
 const IMAGINED_DRIVER_BYTES: u64 = 256 * MIB;
 /// What a real driver is allowed on the host for the threads and the queues that it makes later.
@@ -167,7 +167,7 @@ fn budget(
 ) -> CardBudget {
     let entry = |list: &[u64]| list.get(index).or(list.first()).copied();
     let (budget_bytes, budget_reason) = match (&card, entry(&settings.vram_bytes)) {
-        _ if !settings.uses(index) => (0, "--split-mode none".into()),
+        _ if !settings.uses(index) => (0, "only the main GPU is used".into()),
         (_, Some(cap)) if what_if => (cap, CAP_REASON.into()),
         (Some(card), cap) => budget_of_open_card(card, cap, entry(&settings.margin_bytes)),
         (None, _) => (0, "it cannot be used".into()),

@@ -11,14 +11,12 @@ mod driver;
 mod page_lock;
 mod platform;
 mod staging;
-#[cfg(test)]
-mod tests;
 mod upload_worker;
 mod uploader;
 
 pub use card::Card;
 pub use compute::{ExpertCall, ExpertRoom, FEW_TOKENS, Gpu, KernelSpeed, Trial, slot_bytes};
-pub use page_lock::{PageLock, page_lock};
+pub use page_lock::PageLock;
 pub use platform::Platform;
 pub use upload_worker::{MAX_UPLOAD_JOBS, UploadJob, UploadWorker};
 

@@ -59,11 +59,3 @@ impl Drop for PageLock {
         unsafe { self.context.driver.page_unlock(self.start) };
     }
 }
-
-// TRANSITIONAL
-/// # Safety
-/// The memory must outlive the lock.
-pub unsafe fn page_lock(card: &Card, memory: *mut [u8]) -> Option<PageLock> {
-    // SAFETY: the caller keeps the memory.
-    unsafe { PageLock::new(card, Arc::new(()), memory) }
-}

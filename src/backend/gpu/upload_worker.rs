@@ -74,14 +74,6 @@ impl UploadWorker {
         }
     }
 
-    // TRANSITIONAL
-    /// # Safety
-    /// As for `submit`, and the caller keeps the memory.
-    pub unsafe fn send(&self, job: UploadJob) {
-        // SAFETY: the caller keeps the memory.
-        unsafe { self.submit(job, self._slab.clone()) }
-    }
-
     /// The tag and the result of a job whose copies have all ended.
     pub fn report(&self) -> Option<(u32, Result<()>)> {
         self.reports.try_recv().ok()

@@ -2,11 +2,12 @@
 
 use preheat::unstable::TensorType;
 
-use super::{assert_agrees_with_the_cpu, differences, or_skip};
+use super::{assert_agrees_with_the_cpu, or_skip};
 use crate::support::cards::{self, SCHEDULES, column, numbers};
 use crate::support::generated::Shape;
+use crate::support::needs::Need;
 use crate::support::reference::Reference;
-use crate::support::sandbox::Sandbox;
+use crate::support::sandbox::{Sandbox, assert_close, differences};
 use crate::support::{assert_mentions, bundle};
 
 /// Fails unless the last command, with these flags, gave every card in the plan its work.
@@ -20,7 +21,8 @@ fn assert_the_cards_worked(sandbox: &Sandbox, flags: &str) {
     );
     let Some(report) = report else { return };
     // The self-test launches each of these once, and warmup a few times for each layer.
-    let (decode, prefill) = (report.launches_of(&["project_down"]), report.launches_of(&["combine"]));
+    let decode = report.launches_of(&["project_down"]);
+    let prefill = report.launches_of(&["combine"]);
     for (card, gpu) in plan["gpus"].as_array().unwrap().iter().enumerate() {
         let has_dense = gpu["head"] == true || !gpu["layers"].as_array().unwrap().is_empty();
         assert!(
@@ -36,21 +38,25 @@ fn assert_the_cards_worked(sandbox: &Sandbox, flags: &str) {
     );
 }
 
-/// Unless it is `thorough`, the fake driver's schedules take turns, and do not each get every case.
+/// Runs the references with none, some and all of their experts in VRAM. If `thorough`, each case runs under both of the
+/// fake driver's schedules, and otherwise the schedules take turns.
 fn check_references(references: &[Reference], sizes: &str, thorough: bool) {
     // The machine's own cards are the same whatever sizes are asked for.
     if bundle().is_some() && sizes.contains(',') {
-        return crate::support::skip("the cards are the machine's own");
+        return Need::Checkout.skip();
     }
-    // Two cards run every family. The other counts are about placement, for which a few do.
+    // Every architecture runs on two cards. Other numbers of cards test placement, for which a few models are enough.
+    let card_count = sizes.split(',').count();
     let is_chosen = |reference: &&Reference| {
         bundle().is_some()
-            || sizes.split(',').count() == 2
+            || card_count == 2
             || ["granitemoe", "llama", "qwen3moe-mixed"].iter().any(|name| reference.name.ends_with(name))
     };
-    for (place, reference) in references.iter().filter(is_chosen).enumerate() {
+    let chosen: Vec<_> = references.iter().filter(is_chosen).collect();
+    assert_eq!(chosen.is_empty(), references.is_empty());
+    for (place, reference) in chosen.into_iter().enumerate() {
         let sandbox = or_skip!(reference.sandbox().with_any_cards(sizes));
-        let some = reference.model.expert_bytes() / 3 / sizes.split(',').count() as u64;
+        let some = reference.model.expert_bytes() / 3 / card_count as u64;
         let schedules = if cards::are_real() { &SCHEDULES[..1] } else { &SCHEDULES };
         for (schedule, (turn, cap)) in schedules
             .iter()
@@ -60,7 +66,7 @@ fn check_references(references: &[Reference], sizes: &str, thorough: bool) {
                 continue;
             }
             // Every batch size meets every count of cards, and every share of experts.
-            let batch = [1, 7, 96][(turn + sizes.split(',').count().ilog2() as usize) % 3];
+            let batch = [1, 7, 96][(turn + card_count.ilog2() as usize) % 3];
             let flags = format!("{schedule} --expert-vram {cap} -ub {batch} --upload-tokens 5");
             reference.check(&sandbox, &flags);
             assert_the_cards_worked(&sandbox, &flags);
@@ -127,9 +133,9 @@ fn quantized_rows_of_any_length_agree_with_the_cpu() {
     for shape in odd.into_iter().chain(whole) {
         let sandbox = or_skip!(Sandbox::new(&shape.model()).with_any_cards("64M"));
         sandbox.write_tokens(&(0..70).map(|index| index * 37 % 320).collect::<Vec<_>>());
-        let (expected, flags) = (sandbox.logits("-dev none"), "-ub 67 --vram 32M");
-        let differences = differences(&sandbox.logits(flags), &expected);
-        assert!(differences.iter().all(|&difference| difference < 0.05), "{shape:?}: {differences:?}");
+        let expected = sandbox.logits("-dev none");
+        let flags = "-ub 67 --vram 32M";
+        assert_close(&sandbox.logits(flags), &expected, 0.05, &format!("{shape:?}"));
         assert_the_cards_worked(&sandbox, flags);
     }
 }
@@ -148,7 +154,7 @@ fn decode_with_promotions_and_paging_gives_the_cpus_tokens() {
         "-ngl 0",
         "-ngl 2",
     ] {
-        // Without warmup, only promotions fill the cards, and they come when they come.
+        // Without warmup only promotions fill the cards, and none need have ended within so few tokens.
         for warmup in ["", "--no-warmup"] {
             let answer = sandbox
                 .generate(&format!("--no-profile {warmup} --expert-vram {} {flags}", third / 2))
@@ -166,6 +172,7 @@ fn decode_with_promotions_and_paging_gives_the_cpus_tokens() {
 fn doctor_passes_each_card() {
     let sandbox = or_skip!(Sandbox::new(&Shape::SMALL.model()).with_any_cards("64M,32M"));
     let cards = column(&sandbox.on_model("plan --json").json()["gpus"], "budget_bytes").len();
+    assert!(cards > 0);
     let output = sandbox.on_model("doctor").succeeds().stdout;
     assert_mentions(
         &output,
@@ -181,8 +188,10 @@ fn a_q8_0_cache_agrees_with_the_cpus() {
     sandbox.write_tokens(&(0..141).map(|index| index * 37 % 320).collect::<Vec<_>>());
     let exact = sandbox.logits("-dev none");
     for flags in ["-ub 70 -ctk q8_0 -ctv q8_0", "-ub 69 -ctk q8_0", "-ub 140 -ctv q8_0"] {
-        let (expected, found) = (sandbox.logits(&format!("-dev none {flags}")), sandbox.logits(flags));
-        // A few values round the other way, which is far less than all of the rounding.
+        let expected = sandbox.logits(&format!("-dev none {flags}"));
+        let found = sandbox.logits(flags);
+        assert_close(&found, &expected, 0.05, flags);
+        // A few values round the other way than on the CPU, which costs far less than rounding to q8_0 at all.
         let [error, rounding] =
             [&expected, &exact].map(|other| differences(&found, other).iter().sum::<f32>());
         assert!(error < rounding / 2.0 && rounding < 141.0 * 0.05, "{flags}: {error} and {rounding}");

@@ -15,7 +15,8 @@ fn each_cards_peak_is_its_plan_through_a_full_context() {
             .on_model(&format!("run --raw -p {} --ignore-eos {schedule} {flags}", "hello".repeat(12)))
             .succeeds();
         output.warning("the end of the context");
-        let (report, planned) = (sandbox.report(), column(&plan["gpus"], "total_bytes"));
+        let report = sandbox.report();
+        let planned = column(&plan["gpus"], "total_bytes");
         assert_eq!(report.by_card("peak_bytes"), planned, "{flags}");
         assert!(
             planned
@@ -23,38 +24,38 @@ fn each_cards_peak_is_its_plan_through_a_full_context() {
                 .zip(column(&plan["gpus"], "budget_bytes"))
                 .all(|(&bytes, budget)| (1..=budget).contains(&bytes))
         );
-        assert_eq!(
-            (report.by_card("allocations"), report.by_card("allocations_after_first_launch")),
-            (vec![1; 3], vec![0; 3])
-        );
+        assert_eq!(report.by_card("allocations"), [1; 3]);
+        assert_eq!(report.by_card("allocations_after_first_launch"), [0; 3]);
     }
 }
 
 #[test]
 fn a_decoded_token_costs_one_wait_and_at_most_twelve_launches_a_layer() {
     const TOKENS: u64 = 100;
-    let (layers, mut schedules) = (u64::from(Shape::SMALL.blocks), SCHEDULES.into_iter().cycle());
+    let layers = u64::from(Shape::SMALL.blocks);
+    let mut schedules = SCHEDULES.into_iter().cycle();
     for (sizes, flags) in
         [("64M", ""), ("64M,32M", ""), ("32M,32M,64M,64M", ""), ("64M,32M", "-ngl 0"), ("64M,32M", "-ts 1,0")]
     {
         let sandbox = or_skip!(small_on(sizes));
         for (cap, schedule) in [0, 6, 48].map(|cap| cap * EXPERT_BYTES).into_iter().zip(&mut schedules) {
-            let costs = |tokens: u64| {
+            let report_of = |tokens: u64| {
                 sandbox
                     .generate(&format!(
                         "{schedule} {flags} --expert-vram {cap} --upload-tokens 5 --no-profile -n {tokens}"
                     ))
                     .succeeds();
-                (
-                    sandbox.report().count("host_synchronizations"),
-                    sandbox.report().by_card("launches").iter().sum::<u64>(),
-                )
+                sandbox.report()
             };
             // The context passes 128, from where attention takes one more launch.
-            let (before, after) = (costs(60), costs(60 + TOKENS));
-            let (waits, launches) = (after.0.saturating_sub(before.0), after.1 - before.1);
+            let short = report_of(60);
+            let long = report_of(60 + TOKENS);
+            let waits =
+                long.count("host_synchronizations").saturating_sub(short.count("host_synchronizations"));
+            let launches =
+                long.by_card("launches").iter().sum::<u64>() - short.by_card("launches").iter().sum::<u64>();
             let case = format!("{sizes} {flags} {schedule} {cap}: {waits} waits and {launches} launches");
-            // One more wait is for the logits. The division drops the few by which two loads differ.
+            // One more wait is for the logits. Rounding down drops the few waits by which two loads may differ.
             assert!(waits / TOKENS <= layers + 1 && launches <= TOKENS * layers * 12, "{case}");
             assert!(launches > 0 || (flags, cap) == ("-ngl 0", 0), "{case}");
         }
@@ -68,8 +69,29 @@ fn warmup_runs_every_kernel_on_every_card() {
     let kernels = "project activate project_down route prepare multiply_tensor multiply_plain rms_norm add combine \
                    rope append attend_8 attend_16 merge elementwise convolve delta_net layer_norm append_entries \
                    attend_sparse pool score_blocks top_k_blocks sinkhorn gather_streams scatter_streams";
+    let report = sandbox.report();
     for kernel in kernels.split(' ') {
-        assert!(!sandbox.report().launches_of(&[kernel]).contains(&0), "{kernel}: {:?}", sandbox.report());
+        assert!(matches!(report.launches_of(&[kernel])[..], [(1..), (1..)]), "{kernel}: {report:?}");
+    }
+}
+
+#[test]
+fn a_projection_has_no_more_blocks_than_the_driver_says_can_run_at_once() {
+    const MULTIPROCESSORS: u64 = 4;
+    let sandbox = or_skip!(small_on("64M"));
+    for occupancy in [1, 5] {
+        let report_of = |tokens: u64| {
+            sandbox.generate(&format!("FAKE_CUDA_OCCUPANCY={occupancy} -n {tokens}")).succeeds();
+            sandbox.report()
+        };
+        let report = report_of(4);
+        // The head's 320 rows are work for 20 blocks.
+        assert_eq!(
+            report.0["cards"][0]["widest_grids"]["project"],
+            occupancy * MULTIPROCESSORS,
+            "{report:?}"
+        );
+        assert_eq!(report_of(40).by_card("occupancy_queries"), report.by_card("occupancy_queries"));
     }
 }
 

@@ -1,24 +1,32 @@
 //! Faults that are planted must show, and faults of the driver must end in a message.
 
-use super::{EXPERT_BYTES, assert_agrees_with_the_cpu, differences, or_skip, small_on};
+use super::{EXPERT_BYTES, FLOAT_TOLERANCE, assert_agrees_with_the_cpu, or_skip, small_on};
 use crate::support::cards::{SCHEDULES, column, numbers};
 use crate::support::generated::Shape;
 use crate::support::model::Model;
-use crate::support::sandbox::{Sandbox, npy_parts, words};
+use crate::support::reference::Reference;
+use crate::support::sandbox::{Sandbox, differences, npy_parts, words};
 use crate::support::{MIB, assert_mentions};
 
 #[test]
 fn a_missing_wait_an_early_reuse_and_a_missing_barrier_are_each_caught() {
     let sandbox = or_skip!(small_on("8M,4M"));
-    let (expected, flags) = (sandbox.logits("-dev none"), "--expert-vram 100K --upload-tokens 5");
+    let expected = sandbox.logits("-dev none");
+    let flags = "--expert-vram 100K --upload-tokens 5";
     let is_right = |variables: String| {
         let line = format!("logits --tokens tokens.json --out planted.npy {flags} {variables}");
-        let (status, _) = sandbox.on_model(&line).start().finish();
-        assert!(matches!(status.code(), Some(0 | 1)), "{variables}: {status}");
-        status.success()
-            && differences(&words(npy_parts(&sandbox.read("planted.npy")).1), &expected)
-                .iter()
-                .all(|&difference| difference < 0.005)
+        let (status, output) = sandbox.on_model(&line).start().finish();
+        if !status.success() {
+            // A run that fails for another reason has not caught the fault.
+            let signs =
+                ["fails the self-test", "NaN", "expert that does not exist", "CUDA_ERROR_ILLEGAL_ADDRESS"];
+            assert_eq!(status.code(), Some(1), "{variables}: {output}");
+            assert!(signs.iter().any(|sign| output.contains(sign)), "{variables}: {output}");
+            return false;
+        }
+        let found = words(npy_parts(&sandbox.read("planted.npy")).1);
+        found.iter().all(|&bits| f32::from_bits(bits).is_finite())
+            && differences(&found, &expected).iter().all(|&difference| difference < FLOAT_TOLERANCE)
     };
     assert!(SCHEDULES.into_iter().all(|schedule| is_right(schedule.into())));
     for fault in ["missing-wait", "early-reuse", "missing-barrier"] {
@@ -31,10 +39,7 @@ fn a_missing_wait_an_early_reuse_and_a_missing_barrier_are_each_caught() {
 
 #[test]
 fn wrong_tensor_cores_and_old_cards_take_the_plain_path() {
-    let reference = crate::support::reference::Reference::recorded()
-        .into_iter()
-        .find(|each| each.name == "qwen3moe-mixed")
-        .unwrap();
+    let reference = Reference::named("qwen3moe-mixed");
     let sandbox = or_skip!(reference.sandbox().with_fake_cards("64M"));
     sandbox.generate("FAKE_CUDA_PLANT=wrong-mma").succeeds().warning("tensor cores");
     for variable in ["FAKE_CUDA_PLANT=wrong-mma", "FAKE_CUDA_CAPABILITY=61"] {
@@ -75,10 +80,9 @@ fn a_card_that_another_process_has_filled_is_left_out() {
         assert_eq!(sandbox.report().by_card("allocations"), [0, 1]);
     }
     sandbox.generate("-dev CUDA1").succeeds();
-    assert_eq!(
-        (&sandbox.report().0["cards"][0]["opened"], &sandbox.report().0["cards"][1]["opened"]),
-        (&false.into(), &true.into())
-    );
+    let cards = &sandbox.report().0["cards"];
+    assert_eq!(cards[0]["opened"], false);
+    assert_eq!(cards[1]["opened"], true);
     // The driver is not even started, and so leaves no report.
     std::fs::remove_file(sandbox.path("report.json")).unwrap();
     sandbox.generate("-dev none").succeeds();
@@ -91,8 +95,9 @@ fn a_refusal_to_page_lock_is_one_warning_and_the_same_tokens() {
     let sandbox = or_skip!(Sandbox::new(&model).with_fake_cards("64M,32M"));
     let flags = "--no-mmap --expert-vram 1M --upload-tokens 1 --no-profile -c 64";
     let expected = sandbox.generate(flags).json();
-    let (all, chunks) =
-        (sandbox.report().count("pinned_peak_bytes"), sandbox.report().count("pinned_chunks"));
+    let all = sandbox.report().count("pinned_peak_bytes");
+    let chunks = sandbox.report().count("pinned_chunks");
+    // Each card locks four staging buffers, and the arena is locked in eight parts or more.
     assert!(all > model.expert_bytes() && chunks >= 2 * 4 + 8, "{all} in {chunks}");
     for limit in [0, MIB, all - model.expert_bytes() / 2] {
         for schedule in SCHEDULES {
@@ -118,13 +123,13 @@ fn without_a_driver_or_a_compiler_it_runs_on_the_cpu() {
     assert_mentions(&sandbox.preheat("doctor").succeeds().stdout, &["CPU only", "disk speed"]);
 
     let sandbox = or_skip!(sandbox.with_fake_cards("64M"));
-    for (variable, subject) in [
-        ("PREHEAT_NVRTC=nowhere.so", "pip install"),
-        ("FAKE_CUDA_FAIL=cuModuleLoadData:1", "leaving CUDA0 out"),
-        ("FAKE_CUDA_CAPABILITY=52", "older"),
+    for (variable, subject, detail) in [
+        ("PREHEAT_NVRTC=nowhere.so", "running on the CPU", "pip install"),
+        ("FAKE_CUDA_FAIL=cuModuleLoadData:1", "leaving CUDA0 out", "preheat doctor"),
+        ("FAKE_CUDA_CAPABILITY=52", "leaving CUDA0 out", "older"),
     ] {
         let output = sandbox.generate(variable).succeeds();
-        output.warning(subject);
+        assert_mentions(output.warning(subject), &[detail]);
         assert_eq!(output.json()["tokens"], plain.json()["tokens"]);
     }
 }

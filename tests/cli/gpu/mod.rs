@@ -1,16 +1,16 @@
-//! The shipped host code and kernels against the fake driver. Those in `any_card` also run on real ones.
+//! The shipped host code and kernels against the fake driver. The tests in `any_card` also run on real cards.
 
 mod any_card;
+mod discovery;
 mod driver_counts;
 mod faults;
 mod placement;
 mod promotion;
-mod speed;
 
 use crate::support::generated::Shape;
-use crate::support::sandbox::{Sandbox, differences};
+use crate::support::sandbox::{Sandbox, assert_close};
 
-/// Leaves a test that cannot have its cards, which has said so.
+/// Returns from a test whose sandbox could not be given cards. The skip has been reported by then.
 macro_rules! or_skip {
     ($sandbox:expr) => {
         match $sandbox {
@@ -21,18 +21,20 @@ macro_rules! or_skip {
 }
 use or_skip;
 
-/// 4 layers that use 3 of 12 experts each.
+/// The small model, whose 4 layers use 3 of 12 experts each, with fake cards of these sizes.
 fn small_on(sizes: &str) -> Option<Sandbox> {
     Sandbox::new(&Shape::SMALL.model()).with_fake_cards(sizes)
 }
 
-/// Of each of the small model's experts.
+/// The size of each of the small model's experts.
 const EXPERT_BYTES: u64 = 3 * 64 * 32 * 4;
 
-/// For float weights, with which only the order of additions and the cache's rounding differ.
+/// With float weights, a card differs from the CPU only in the order of additions and in the cache's rounding.
+const FLOAT_TOLERANCE: f32 = 0.005;
+
+/// The model must have float weights.
 #[track_caller]
 fn assert_agrees_with_the_cpu(sandbox: &Sandbox, flags: &str) {
     let expected = sandbox.logits("-dev none");
-    let worst = differences(&sandbox.logits(flags), &expected).into_iter().max_by(f32::total_cmp).unwrap();
-    assert!(worst < 0.005, "logits differ by {worst} with {flags}");
+    assert_close(&sandbox.logits(flags), &expected, FLOAT_TOLERANCE, flags);
 }

@@ -42,6 +42,7 @@ fn a_what_if_needs_no_gpu_and_splits_by_bytes() {
         ("--n-cpu-moe 22", [1.0, 1.0, 2.0, 2.0]),
     ] {
         let bytes = dense_and_cache_bytes(&plan(&sandbox, &format!("--vram 16G,16G,32G,32G {flags}")));
+        assert_eq!(bytes.len(), shares.len(), "{flags}");
         let all: f64 = bytes.iter().sum();
         assert!(
             bytes.iter().zip(shares).all(|(bytes, share)| (bytes / all - share / 6.0).abs() < 0.04),
@@ -77,7 +78,8 @@ fn a_context_that_is_not_given_shrinks_before_a_layer_leaves_the_gpu() {
     let sandbox = Sandbox::new(&Shape::SMALL.model());
     let tight = number(&plan(&sandbox, "--vram 1G -c 256 -ub 4 --cpu-moe")["gpus"][0]["total_bytes"]);
     let shrunk = plan(&sandbox, &format!("--vram {tight} --fit-ctx 32 -ub 4 --cpu-moe"));
-    assert_eq!((&shrunk["context"], numbers(&shrunk["host"]["layers"])), (&256.into(), vec![]));
+    assert_eq!(shrunk["context"], 256);
+    assert!(numbers(&shrunk["host"]["layers"]).is_empty(), "{shrunk}");
     let fixed = plan(&sandbox, &format!("--vram {tight} --fit off -ub 4 --cpu-moe"));
     assert!(fixed["context"] == 512 && numbers(&fixed["host"]["layers"]).contains(&0), "{fixed}");
 }
@@ -97,7 +99,8 @@ fn layers_go_where_the_flags_say_and_the_logits_stay() {
     ] {
         let plan = plan(&sandbox, flags);
         let head = plan["gpus"].as_array().unwrap().iter().position(|gpu| gpu["head"] == true);
-        assert_eq!((&numbers(&plan["host"]["layers"])[..], head), (on_host, head_card), "{flags}");
+        assert_eq!(numbers(&plan["host"]["layers"]), on_host, "{flags}");
+        assert_eq!(head, head_card, "{flags}");
         for batch in [3, 40] {
             assert_agrees_with_the_cpu(
                 &sandbox,
@@ -123,9 +126,10 @@ fn cpu_moe_leaves_no_expert_on_a_gpu_even_in_a_fused_file() {
         );
         let output = sandbox.generate(flags).succeeds();
         assert_mentions(&output.stderr, &["never promoted", "hottest 48 of all 48"]);
-        let (answer, uses_a_token) = (output.json(), layers_on_gpu * 3);
-        let (uses, tokens) =
-            (numbers(&answer["experts"]["uses"])[0], number(&answer["prompt_tokens"]) as u64 + 23);
+        let answer = output.json();
+        let uses_a_token = layers_on_gpu * 3;
+        let uses = numbers(&answer["experts"]["uses"])[0];
+        let tokens = number(&answer["prompt_tokens"]) as u64 + 23;
         assert!((24 * uses_a_token..=tokens * uses_a_token).contains(&uses), "{flags}: {answer}");
     }
 }
@@ -154,17 +158,41 @@ fn the_margin_is_a_tenth_unless_it_is_given() {
 }
 
 #[test]
+fn a_cap_near_the_free_memory_is_lowered_with_a_notice() {
+    // The experts fill whatever budget the card has.
+    let model = Shape { blocks: 8, experts: 48, ..Shape::SMALL }.model();
+    let sandbox = or_skip!(Sandbox::new(&model).with_fake_cards("8M"));
+    let budget = |flags| column(&plan(&sandbox, flags)["gpus"], "budget_bytes")[0];
+    let free = budget("--fit-target 0");
+    assert!(model.expert_bytes() > free);
+    let peak = || sandbox.report().by_card("peak_bytes")[0];
+
+    let usual = budget("");
+    for cap in [free, free - 1024, 2 * free] {
+        let output = sandbox.generate(&format!("--vram {cap} --no-warmup --upload-tokens 5")).succeeds();
+        assert_mentions(output.warning("CUDA0 has only"), &["--vram", "--fit-target"]);
+        assert!((usual - 2 * EXPERT_BYTES..=usual).contains(&peak()), "{cap}: {}", peak());
+    }
+    // A cap may still take part of the usual margin.
+    let cap = (usual + free) / 2;
+    let output = sandbox.generate(&format!("--vram {cap} --no-warmup --upload-tokens 5")).succeeds();
+    assert!(!output.stderr.contains("has only") && (usual + 1..=cap).contains(&peak()), "{}", output.stderr);
+}
+
+#[test]
 fn wrong_gpu_flags_name_the_cause() {
     let sandbox = or_skip!(small_on("64M,32M"));
-    for (flags, part) in [
-        ("-dev CUDA2", "CUDA1"),
-        ("--vram 1M,1M,1M", "3 sizes"),
-        ("-ts 1,1,1", "3 shares"),
-        ("-mg 2", "0 to 1"),
-        ("-dev CUDA0 -ot x=CUDA1", "not in use"),
-        ("--vram 50K -ot attn=CUDA0", "too large"),
+    for (flags, parts) in [
+        ("-dev cuda2", ["CUDA1", "-dev"]),
+        ("--vram 1M,1M,1M", ["3 sizes", "--vram"]),
+        ("--expert-vram 1M,1M,1M", ["3 sizes", "--expert-vram"]),
+        ("--fit-target 1,1,1", ["3 sizes", "--fit-target"]),
+        ("-ts 1,1,1", ["3 shares", "-ts"]),
+        ("-mg 2", ["0 to 1", "-mg"]),
+        ("-dev CUDA0 -ot x=CUDA1,y=CUDA_Host", ["not in use", "-ot"]),
+        ("--vram 50K -ot attn=CUDA0", ["too large", "CUDA0"]),
     ] {
-        sandbox.generate(flags).fails(&[part]);
+        sandbox.generate(flags).fails(&parts);
     }
     for (flags, part) in [
         ("-dev vulkan0", "NVIDIA"),

@@ -22,7 +22,9 @@ fn plant_profile(sandbox: &Sandbox, hot: std::ops::Range<u32>) {
 fn both_cards_are_promoted_to_and_the_hit_rate_recovers_after_the_routing_shifts() {
     // Routers of zeros always choose experts 0, 1 and 2.
     let mut model = Shape::SMALL.model();
-    (0..4).for_each(|block| model.tensor(&format!("blk.{block}.ffn_gate_inp.weight")).1.fill(0));
+    for block in 0..4 {
+        model.tensor(&format!("blk.{block}.ffn_gate_inp.weight")).1.fill(0);
+    }
     let sandbox = or_skip!(Sandbox::new(&model).with_fake_cards("64M,32M"));
     // A third of the experts fit. With -ts 1,0 the second card has no layer of its own.
     for (schedule, flags) in SCHEDULES
@@ -32,11 +34,8 @@ fn both_cards_are_promoted_to_and_the_hit_rate_recovers_after_the_routing_shifts
         let flags = format!("{schedule} {flags} --expert-vram {} --profile heat.json", 8 * EXPERT_BYTES);
         plant_profile(&sandbox, 0..4);
         let warmed = sandbox.generate(&flags).json();
-        assert_eq!(
-            (&warmed["experts"]["decode_vram_hit_rate"], numbers(&warmed["experts"]["promotions"])),
-            (&json!(1.0), vec![0, 0]),
-            "{flags}"
-        );
+        assert_eq!(warmed["experts"]["decode_vram_hit_rate"], 1.0, "{flags}");
+        assert_eq!(numbers(&warmed["experts"]["promotions"]), [0, 0], "{flags}");
 
         plant_profile(&sandbox, 8..12);
         let chat = format!(
@@ -46,7 +45,8 @@ fn both_cards_are_promoted_to_and_the_hit_rate_recovers_after_the_routing_shifts
         let [first, second]: [Value; 2] = std::array::from_fn(|turn| {
             serde_json::from_str(output.stdout.lines().nth(turn).unwrap()).unwrap()
         });
-        let (first, second) = (&first["experts"], &second["experts"]);
+        let first = &first["experts"];
+        let second = &second["experts"];
         let promotions =
             [0, 1].map(|card| numbers(&first["promotions"])[card] + numbers(&second["promotions"])[card]);
         assert!(
@@ -54,7 +54,8 @@ fn both_cards_are_promoted_to_and_the_hit_rate_recovers_after_the_routing_shifts
             "{flags}: {first} {second}"
         );
         assert!(
-            promotions.iter().all(|&count| count > 0) && !numbers(&second["uses"]).contains(&0),
+            promotions.iter().all(|&count| count > 0)
+                && matches!(numbers(&second["uses"])[..], [(1..), (1..)]),
             "{flags}: {first} {second}"
         );
     }
@@ -75,10 +76,8 @@ fn vram_adds_to_ram_and_a_demoted_expert_is_copied_back() {
         assert_mentions(&output.stderr, &["48 of 48 experts run, 48 resident"]);
         let experts = &output.json()["experts"];
         // Without the copy, each demoted expert would be read from disk again.
-        let (promotions, misses) = (
-            numbers(&experts["promotions"]).iter().sum::<u64>(),
-            (1.0 - number(&experts["decode_hit_rate"])) * 299.0 * 12.0,
-        );
+        let promotions = numbers(&experts["promotions"]).iter().sum::<u64>();
+        let misses = (1.0 - number(&experts["decode_hit_rate"])) * 299.0 * 12.0;
         assert!(promotions > 8 && misses < promotions as f64 / 2.0, "{experts}");
 
         sandbox.write_tokens(&(0..300).map(|index| index / 50 * 37).collect::<Vec<_>>());

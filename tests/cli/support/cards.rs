@@ -4,11 +4,14 @@ use std::process::Command;
 
 use serde_json::Value;
 
+use super::needs::Need;
 use super::sandbox::Sandbox;
-use super::{bundle, number, project_path, skip};
+use super::{bundle, number, project_path};
 
+/// The two orders in which the fake driver can run work, as words for a command line.
 pub const SCHEDULES: [&str; 2] = ["FAKE_CUDA_SCHEDULE=laziest", "FAKE_CUDA_SCHEDULE=newest-first"];
 
+/// Whether the tests are running on the machine's own cards.
 pub fn are_real() -> bool {
     bundle().is_some() && std::env::var_os("FAKE_CUDA_CARDS").is_none()
 }
@@ -17,7 +20,7 @@ impl Sandbox {
     /// Gives the program fake cards of these sizes. Without a C++ compiler it says so, and returns `None`.
     pub fn with_fake_cards(mut self, sizes: &str) -> Option<Self> {
         if Command::new(std::env::var_os("CXX").unwrap_or("c++".into())).arg("--version").output().is_err() {
-            skip("the fake GPU driver needs a C++ compiler");
+            Need::CxxCompiler.skip();
             return None;
         }
         let listing =
@@ -47,6 +50,24 @@ impl Sandbox {
         std::fs::create_dir_all(self.path("cache")).unwrap();
         std::os::unix::fs::symlink(bundle.join("kernels"), self.path("cache/kernels")).unwrap();
         Some(self)
+    }
+
+    fn variable(&self, name: &str) -> Option<&str> {
+        self.variables.iter().rfind(|(known, _)| known == name).map(|(_, value)| value.as_str())
+    }
+
+    /// The bytes of the fake NVRTC's library. The sandbox must have fake cards.
+    pub fn fake_nvrtc(&self) -> Vec<u8> {
+        std::fs::read(self.variable("PREHEAT_NVRTC").unwrap()).unwrap()
+    }
+
+    /// Puts a folder of the sandbox at the start of a variable that lists folders, or sets the variable to it.
+    pub fn put_first_in(&mut self, name: &str, folder: &str) {
+        let mut value = self.path(folder).display().to_string();
+        if let Some(rest) = self.variable(name) {
+            value = format!("{value}:{rest}");
+        }
+        self.variables.push((name.into(), value));
     }
 
     /// What the fake driver counted in the last command.

@@ -7,6 +7,8 @@ mod cubin;
 mod nvrtc;
 mod search;
 mod source;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;

@@ -6,10 +6,10 @@
 use std::process::Command;
 use std::sync::Arc;
 
-use super::driver::{Event, Slab, Stream};
-use super::staging::{Inbox, Outbox};
-use super::uploader::Uploader;
-use super::{Card, PLATFORM, PageLock, UploadJob, UploadWorker};
+use crate::backend::gpu::driver::{Event, Slab, Stream};
+use crate::backend::gpu::staging::{Inbox, Outbox};
+use crate::backend::gpu::uploader::Uploader;
+use crate::backend::gpu::{Card, PLATFORM, PageLock, UploadJob, UploadWorker};
 use crate::ledger::{Block, Item, Ledger};
 use crate::needs::Need;
 use preheat_quant::TensorType;
