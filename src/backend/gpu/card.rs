@@ -21,7 +21,6 @@ pub struct Card {
     pub free_bytes: u64,
     pub total_bytes: u64,
     name: String,
-    ordinal: usize,
     pub(super) context: Arc<Context>,
     /// The tensor types that its kernels were compiled for.
     pub(super) types: BTreeSet<TensorType>,
@@ -44,7 +43,6 @@ impl Card {
             free_bytes,
             total_bytes,
             name: PLATFORM.device_name(ordinal),
-            ordinal,
             context,
             types: types.clone(),
             occupancies: functions.iter().map(|_| [const { AtomicU32::new(0) }; SHARED_STEPS]).collect(),
@@ -55,11 +53,6 @@ impl Card {
     /// The device name, by which users know it.
     pub fn name(&self) -> &str {
         &self.name
-    }
-
-    // TRANSITIONAL
-    pub fn ordinal(&self) -> usize {
-        self.ordinal
     }
 
     pub fn has_tensor_cores(&self) -> bool {

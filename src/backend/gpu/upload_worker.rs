@@ -1,6 +1,5 @@
 //! A thread that moves experts into a card's slots and out of them, so that decode never waits for that.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
@@ -56,11 +55,6 @@ impl UploadWorker {
         let builder = std::thread::Builder::new().name("upload worker".into()).stack_size(STACK_BYTES);
         let thread = builder.spawn(work).doing(|| "start a thread".into())?;
         Ok(Self { jobs: Some(jobs), reports, thread: Some(thread), _slab: slab })
-    }
-
-    // TRANSITIONAL
-    pub fn start(uploader: Uploader, slab: Arc<Slab>, _: Range<usize>, vacated: Arc<Event>) -> Result<Self> {
-        Self::spawn(uploader, slab, vacated)
     }
 
     /// Starts a job, and holds `owner` until it has ended. At most [`MAX_UPLOAD_JOBS`] may be unreported.

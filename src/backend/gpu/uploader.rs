@@ -1,8 +1,6 @@
 //! Copies weights between the host and a card, on a stream of their own. Memory that is not page-locked passes
 //! through a ring of two pieces, one of which the host fills while the other is on its way.
 
-use std::ops::Range;
-
 use super::card::Card;
 use super::driver::{Address, Event, Stream};
 use super::page_lock::is_page_locked;
@@ -16,8 +14,6 @@ pub struct Uploader {
     /// For each piece of the ring: passed when its last copy has ended.
     copied: [Event; 2],
     next_piece: usize,
-    // TRANSITIONAL: it is ignored.
-    pub locked: Range<usize>,
     /// Whether a copy straight from the caller's memory may be under way.
     borrows: bool,
 }
@@ -30,7 +26,6 @@ impl Uploader {
             ring: HostBuffer::new(card, ring),
             copied: [Event::new(context)?, Event::new(context)?],
             next_piece: 0,
-            locked: 0..0,
             borrows: false,
         })
     }

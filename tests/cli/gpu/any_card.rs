@@ -7,7 +7,7 @@ use crate::support::cards::{self, SCHEDULES, column, numbers};
 use crate::support::generated::Shape;
 use crate::support::needs::Need;
 use crate::support::reference::Reference;
-use crate::support::sandbox::{Sandbox, assert_close, differences};
+use crate::support::sandbox::{Sandbox, assert_close, differences, varied_tokens};
 use crate::support::{assert_mentions, bundle};
 
 /// Fails unless the last command, with these flags, gave every card in the plan its work.
@@ -103,7 +103,7 @@ fn ragged_shapes_wide_heads_and_long_contexts_agree_with_the_cpu() {
         (Shape { heads: 2, head_width: 264, experts: 2, top_k: 2, inner: 160, ..small }, 140),
     ] {
         let sandbox = or_skip!(Sandbox::new(&shape.model()).with_any_cards("64M,32M"));
-        sandbox.write_tokens(&(0..tokens).map(|index| index * 37 % 320).collect::<Vec<_>>());
+        sandbox.write_tokens(&varied_tokens(tokens));
         // The last batch of each has a few tokens, whose context is cut into segments.
         for batch in [tokens - 1, tokens / 2 - 2] {
             let flags =
@@ -132,7 +132,7 @@ fn quantized_rows_of_any_length_agree_with_the_cpu() {
     });
     for shape in odd.into_iter().chain(whole) {
         let sandbox = or_skip!(Sandbox::new(&shape.model()).with_any_cards("64M"));
-        sandbox.write_tokens(&(0..70).map(|index| index * 37 % 320).collect::<Vec<_>>());
+        sandbox.write_tokens(&varied_tokens(70));
         let expected = sandbox.logits("-dev none");
         let flags = "-ub 67 --vram 32M";
         assert_close(&sandbox.logits(flags), &expected, 0.05, &format!("{shape:?}"));
@@ -185,7 +185,7 @@ fn doctor_passes_each_card() {
 fn a_q8_0_cache_agrees_with_the_cpus() {
     let shape = Shape { blocks: 2, head_width: 72, experts: 2, top_k: 2, ..Shape::SMALL };
     let sandbox = or_skip!(Sandbox::new(&shape.model()).with_any_cards("64M"));
-    sandbox.write_tokens(&(0..141).map(|index| index * 37 % 320).collect::<Vec<_>>());
+    sandbox.write_tokens(&varied_tokens(141));
     let exact = sandbox.logits("-dev none");
     for flags in ["-ub 70 -ctk q8_0 -ctv q8_0", "-ub 69 -ctk q8_0", "-ub 140 -ctv q8_0"] {
         let expected = sandbox.logits(&format!("-dev none {flags}"));

@@ -12,19 +12,10 @@ pub mod process;
 pub mod reference;
 pub mod sandbox;
 
-use std::io::Write;
-
 pub use model::{bundle, project_path};
 
 pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;
-
-// TRANSITIONAL: `Need::skip` replaces this.
-/// Says why the present test checks nothing here. It writes past the harness, which hides a passing test's words.
-pub fn skip(why: &str) {
-    let line = format!("skipped {}: {why}\n", std::thread::current().name().unwrap_or("a test"));
-    std::io::stderr().write_all(line.as_bytes()).unwrap();
-}
 
 #[track_caller]
 pub fn assert_mentions(text: &str, parts: &[&str]) {
