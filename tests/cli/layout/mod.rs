@@ -207,13 +207,9 @@ fn system_specifics(source: &Source) -> Vec<usize> {
     if source.is_under(&["src/os"]) {
         return Vec::new();
     }
-    // The kernels' tests put a guard page behind their inputs, and cannot use `src/os`.
-    let is_kernel_test = source.is_under(KERNEL_CRATES) && source.is_test();
-    let is_kernel_manifest = source.is_under(KERNEL_CRATES) && source.path.ends_with("Cargo.toml");
-    if is_kernel_test || is_kernel_manifest {
-        return Vec::new();
-    }
-    let specific = regex!(r#"(?-u:\blibc\b)|io_uring|target_os|std::os::linux|["`\s]/(proc|sys)/"#);
+    let specific = regex!(
+        r#"(?-u:\blibc\b)|io_uring|target_os|std::os::|cfg\((unix|windows)|signal::unix|["`\s]/(proc|sys)/"#
+    );
     numbers_where(source.text.lines(), |line| specific.is_match(line))
 }
 
@@ -231,6 +227,7 @@ fn a_system_call_or_a_condition_on_the_system_is_caught() {
             ("src/storage/tests.rs", "use io_uring::IoUring;"),
             ("src/cli/doctor.rs", r#"row("io_uring", "yes");"#),
             ("kernels/cpu/src/lib.rs", r#"#[cfg(target_os = "linux")]"#),
+            ("src/cli/replay.rs", "use std::os::unix::ffi::OsStrExt;"),
             ("benches/policy.rs", r#"read("/proc/meminfo")"#),
         ],
         &[("src/os/memory.rs", "use libc::mmap;"), ("src/ledger.rs", "// As glibc does.")],
@@ -247,8 +244,9 @@ fn flags_in_strings(source: &Source) -> Vec<usize> {
         true => regex!(r"[\s(`'/]--?[a-z]"),
         false => regex!(r#"[\s(`'/"]--[a-z]|[\s(`'"]-[a-z]+(["\s,;.)`']|$)"#),
     };
-    // The shell's `ulimit` has flags too, by which people know its limits.
-    numbers_where(source.product_lines(), |line| flag.is_match(&line.strings.replace("ulimit -", "")))
+    // The flags of other programs, here the shell's and Docker's, are the same for every front end.
+    let without_others = |text: &str| text.replace("ulimit -", "").replace("--gpus all", "");
+    numbers_where(source.product_lines(), |line| flag.is_match(&without_others(&line.strings)))
 }
 
 #[test]
