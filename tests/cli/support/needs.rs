@@ -26,11 +26,10 @@ pub enum Need {
     UnnamedFiles,
     Tmpfs,
     Checkout,
-    GpuCheck,
 }
 
 /// Each need, its name in the variable, and its description.
-const NEEDS: [(Need, &str, &str); 12] = [
+const NEEDS: [(Need, &str, &str); 11] = [
     (Need::Fixtures, "fixtures", "PREHEAT_FIXTURES to name the folder of fixtures"),
     (Need::CxxCompiler, "c++", "a C++20 compiler, to build the fake GPU driver"),
     (Need::Nvrtc, "nvrtc", "the real NVRTC, installed or named by PREHEAT_NVRTC"),
@@ -42,7 +41,6 @@ const NEEDS: [(Need, &str, &str); 12] = [
     (Need::UnnamedFiles, "o-tmpfile", "a build folder whose file system has O_TMPFILE"),
     (Need::Tmpfs, "tmpfs", "a /dev/shm that it may write to"),
     (Need::Checkout, "checkout", "a checkout of the project, not the bundle of scripts/gpu-check"),
-    (Need::GpuCheck, "gpu-check", "to be run by scripts/gpu-check"),
 ];
 
 impl Need {
