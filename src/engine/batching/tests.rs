@@ -84,8 +84,9 @@ impl Runner for HashModel {
             self.pool[pages[position / PAGE] as usize][position % PAGE] = token;
             let seen =
                 pages.iter().flat_map(|&page| self.pool[page as usize]).take(position + 1).fold(0, hash);
-            let guess = (answer(seen) + u32::from(seen % 11 == 0)) % VOCABULARY;
-            self.logits.extend((0..VOCABULARY).map(|word| f32::from(word == guess) * (1 + seen % 5) as f32));
+            let drafted = (answer(seen) + u32::from(seen % 11 == 0)) % VOCABULARY;
+            self.logits
+                .extend((0..VOCABULARY).map(|token| f32::from(token == drafted) * (1 + seen % 5) as f32));
         }
         visit(&self.logits)
     }
@@ -288,7 +289,9 @@ fn any_traffic_gets_the_right_logits_and_ends() {
         );
         let DraftStats { drafted, accepted } = harness.scheduler.stats().drafts;
         let mut told = DraftStats::default();
-        checkers.iter().for_each(|checker| told += checker.record.lock().unwrap().drafts);
+        for checker in &checkers {
+            told += checker.record.lock().unwrap().drafts;
+        }
         assert_eq!(told, harness.scheduler.stats().drafts);
         assert!(if kind == 0 { drafted == 0 } else { 0 < accepted && accepted < drafted }, "seed {seed}");
     }
@@ -350,7 +353,9 @@ fn work_stops_at_once_when_a_client_leaves_or_the_model_fails() {
     let mut harness = Harness::new(1, true, 0);
     let checkers = [1, 2, 3, 4].map(|seed| harness.submit(&text(seed, 900), 9));
     harness.step();
-    checkers[..2].iter().for_each(|checker| checker.is_cancelled.store(true, Relaxed));
+    for checker in &checkers[..2] {
+        checker.is_cancelled.store(true, Relaxed);
+    }
     harness.model.fails = true;
     assert!(
         harness.scheduler.step(&mut harness.model).is_err()

@@ -114,7 +114,9 @@ fn min_p_keeps_a_token_that_is_exactly_at_the_threshold() {
 fn penalties_count_the_window() {
     let choice = |settings, history: &[u32], logits: &[f32]| {
         let mut sampler = Sampler::new(settings, logits.len(), &[]).unwrap();
-        history.iter().for_each(|&token| sampler.accept(token));
+        for &token in history {
+            sampler.accept(token);
+        }
         sampler.sample(logits).unwrap()
     };
     let repeat = Sampling { repeat_penalty: 2.0, ..GREEDY };
