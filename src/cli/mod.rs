@@ -54,7 +54,7 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Answer a prompt, or chat
-    Run(run::Arguments),
+    Run(Box<run::Arguments>),
     /// Serve the APIs of OpenAI and Anthropic, ready only when warm
     Serve(Box<serve::Arguments>),
     /// Bring every expert into memory, run it, and check that it stayed
@@ -102,7 +102,7 @@ pub fn main() -> ExitCode {
     }
 
     let result = match command {
-        Command::Run(arguments) => run::main(arguments),
+        Command::Run(arguments) => run::main(*arguments),
         Command::Serve(arguments) => serve::main(*arguments),
         Command::Warmup(arguments) => warmup::main(arguments),
         Command::Status(arguments) => status::main(arguments),
