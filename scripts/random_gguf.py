@@ -82,7 +82,8 @@ def encode_header(metadata: dict[str, Value], tensors: list[Tensor]) -> bytes:
 
 @cache
 def block_pool(kind: TensorType, mean: float, deviation: float) -> bytes:
-    draw = random.Random(0)
+    # Each pool has its own seed. A matrix row that is a multiple of an embedding gives a huge activation.
+    draw = random.Random(f"{kind.ggml_id} {mean} {deviation}")
     if kind == F32:
         return array("f", (draw.gauss(mean, deviation) for _ in range(POOL_BLOCKS))).tobytes()
     # Apart from its scales, every byte of a quantized block may have any value.

@@ -15,15 +15,13 @@ from .step import CARD, Step, experts_on_card
 # One batch for the prefill kernels, and then one token for those of decode. Every model has these ids.
 BATCH = 16
 TOKENS = [index * 37 % 500 for index in range(BATCH + 1)]
-# The length of the difference between a token's two vectors of logits, over the length of the CPU's.
-# The devices round activations to 8 bits in different ways, so they never agree exactly.
-TOLERANCE = 0.1
 
 
 class Comparison:
-    def __init__(self, step: Step, model: Path, placement: tuple[str, ...]) -> None:
+    def __init__(self, step: Step, model: Path, placement: tuple[str, ...], tolerance: float) -> None:
         """Compute the CPU's logits. `placement` has the flags of the run on the card."""
         self.step = step
+        self.tolerance = tolerance
         self.out = step.settings.scratch / "logits.npy"
         tokens = step.settings.scratch / "tokens.json"
         tokens.write_text(json.dumps(TOKENS))
@@ -48,7 +46,7 @@ class Comparison:
         worst = max(
             math.dist(card, cpu) / math.hypot(*cpu) for card, cpu in zip(found, self.expected, strict=True)
         )
-        if worst > TOLERANCE:
+        if worst > self.tolerance:
             self.step.fail(f"the card's logits differ from the CPU's by {worst:.1%}")
         return worst
 
@@ -74,4 +72,4 @@ def tiny_comparison(step: Step) -> Comparison:
     """A comparison on a tiny model with the layers of Qwen3.6, and with some of its experts on the card."""
     path = step.settings.scratch / "tiny.gguf"
     write(step, SMALL.family, path)
-    return Comparison(step, path, SMALL.hybrid_flags)
+    return Comparison(step, path, SMALL.hybrid_flags, SMALL.logits_tolerance)

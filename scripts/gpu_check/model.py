@@ -20,7 +20,11 @@ def run(step: Step) -> None:
 def write(step: Step, family: str, path: Path) -> None:
     # An old copy would double the need for disk space, and would pass for the new one after a failure.
     path.unlink(missing_ok=True)
-    step.runner.run(sys.executable, SCRIPTS / "make_shaped_model.py", family, path).require_success()
+    try:
+        step.runner.run(sys.executable, SCRIPTS / "make_shaped_model.py", family, path).require_success()
+    finally:
+        # A writer that is killed cannot remove its unfinished file, which may have gigabytes.
+        path.with_name(f"{path.name}.partial").unlink(missing_ok=True)
 
 
 def describe(step: Step) -> dict[str, Any]:

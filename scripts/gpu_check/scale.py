@@ -11,6 +11,9 @@ class Scale:
     # The filter that chooses among the tests of the `cli` binary.
     tests: str
     measures_kernels: bool
+    # The most by which a token's logits may differ from the CPU's, as a share of their norm. The devices
+    # round activations in different ways, and in the large model that also changes some of the routing.
+    logits_tolerance: float
     # The flags by which the `hybrid` step keeps most experts off the card.
     hybrid_flags: tuple[str, ...]
     # The values of -p, -n, -d and -r in the steps `vram` and `hybrid`.
@@ -29,6 +32,7 @@ FULL = Scale(
     family="qwen3.6-35b-a3b",
     tests="gpu::any_card::",
     measures_kernels=True,
+    logits_tolerance=0.25,
     hybrid_flags=("--expert-vram", "6G"),
     prompts=(5, 16, 512),
     decode_tokens=128,
@@ -43,6 +47,7 @@ SMALL = Scale(
     family="qwen3.6-tiny",
     tests="gpu::any_card::one_card::recorded_models",
     measures_kernels=False,
+    logits_tolerance=0.05,
     # With so little VRAM, a streaming buffer holds one expert, so prefill has to reuse the buffers.
     hybrid_flags=("--vram", "12M", "--expert-vram", "1M"),
     prompts=(5,),

@@ -44,7 +44,7 @@ def time_on_card(step: Step, placement: tuple[str, ...]) -> None:
         raise Failure(f"only {card['experts']} of {description['experts_total']} experts fit on {CARD}")
 
     # A model that computes garbage may route to few experts, and then looks fast.
-    Comparison(step, settings.model, placement).run()
+    Comparison(step, settings.model, placement, scale.logits_tolerance).run()
 
     layer_bytes = model.expert_bytes_by_layer(description)
     cpu_layers = layers_for_cpu(layer_bytes, card["expert_bytes"])
