@@ -46,8 +46,8 @@ struct Bench<'a> {
 impl<'a> Bench<'a> {
     fn new(file: &'a TestFile, threads: usize, nodes: usize) -> Self {
         let mapping = Arc::new(Mapping::new(&file.files, Granularity::Exact).unwrap());
-        let team = Threads { count: threads, nodes: vec![Vec::new(); nodes], instruction_set: None };
-        let cpu = Cpu::new(DenseWeights::new(Tier::PageCache, Some(mapping)), team).unwrap();
+        let pool = Threads { count: threads, nodes: vec![Vec::new(); nodes], instruction_set: None };
+        let cpu = Cpu::new(DenseWeights::new(Tier::PageCache, Some(mapping)), pool).unwrap();
         Self { file, cpu, ledger: Ledger::real(false), threads, random: ChaCha8Rng::seed_from_u64(1) }
     }
 
