@@ -1,21 +1,26 @@
-//! The codebooks of the IQ types, which are part of their formats.
+//! The codebooks of the IQ types, which are part of their formats. llama.cpp calls them grids.
 //!
 //! An entry is a run of weights, each a *level*: an index into the type's few magnitudes. The text has each entry
 //! as four hexadecimal digits, with the first weight in the lowest bits.
 
+/// The magnitude of each level in the IQ2 types, which use only the first three.
 pub const IQ2_MAGNITUDES: [u8; 8] = [8, 25, 43, 0, 0, 0, 0, 0];
+/// The magnitude of each level in IQ3_XXS.
 pub const IQ3_XXS_MAGNITUDES: [u8; 8] = [4, 12, 20, 28, 36, 44, 52, 62];
+/// The magnitude of each level in IQ3_S.
 pub const IQ3_S_MAGNITUDES: [u8; 8] = [1, 3, 5, 7, 9, 11, 13, 15];
 
-/// The values of a 4-bit code.
+/// The value of each 4-bit quant of IQ4_NL and IQ4_XS.
 pub const IQ4_VALUES: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
-/// Twice those of an E2M1 float.
+/// Twice the value of each E2M1 float, the quant of MXFP4 and NVFP4. Doubling makes them all integers.
 pub const FP4_VALUES: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
-/// Eight levels take two bits each, and four take three.
+/// Parses the text of a codebook. A level takes two bits in an entry of eight weights, and three in one of four.
 const fn expand<const WEIGHTS: usize, const ENTRIES: usize>(text: &str) -> [[u8; WEIGHTS]; ENTRIES] {
-    let (mut entries, bits) = ([[0; WEIGHTS]; ENTRIES], if WEIGHTS == 8 { 2 } else { 3 });
-    let (mut rest, mut entry) = (text, 0);
+    let bits = if WEIGHTS == 8 { 2 } else { 3 };
+    let mut entries = [[0; WEIGHTS]; ENTRIES];
+    let mut rest = text;
+    let mut entry = 0;
     while entry < ENTRIES {
         let digits;
         (digits, rest) = rest.split_at(4);
@@ -31,6 +36,7 @@ const fn expand<const WEIGHTS: usize, const ENTRIES: usize>(text: &str) -> [[u8;
     entries
 }
 
+/// The codebook of IQ2_XXS.
 pub static IQ2_XXS: [[u8; 8]; 256] = expand(
     "0000000200050008000a00110014002000220028002a00410044005000580061006400800082008a00a2010101040110\
      0115014001840198020002020222028204010404041004210424044004420448046004810484049004a4050005020508\
@@ -45,6 +51,7 @@ pub static IQ2_XXS: [[u8; 8]; 256] = expand(
      91809245940094229444955198819920a002a050a085a109a200a418a850a904",
 );
 
+/// The codebook of IQ2_XS.
 pub static IQ2_XS: [[u8; 8]; 512] = expand(
     "0000000200050008000a0011001400160019002000220025002800410044004600490050005200550058006100640080\
      00820085008800910094009900a001010104010601090110011201150118011a01210124014001420145014801510154\
@@ -70,6 +77,7 @@ pub static IQ2_XS: [[u8; 8]; 512] = expand(
      a8a8a904a984a986aa28aa2aaa91aaaa",
 );
 
+/// The codebook of IQ2_S.
 pub static IQ2_S: [[u8; 8]; 1024] = expand(
     "0000000200050008000a0011001400160019002000220025002800410044004600490050005200550058006100640066\
      006900800082008500880091009400a000a500aa01010104010601090110011201150118012101240140014201450148\
@@ -116,6 +124,7 @@ pub static IQ2_S: [[u8; 8]; 1024] = expand(
      a4a4a500a519a651a80aa828a8a2a954a986aa08aa0aaa20aa22aa28aa88aaaa",
 );
 
+/// The codebook of IQ3_XXS.
 pub static IQ3_XXS: [[u8; 4]; 256] = expand(
     "0000000200040009000b000f0010001200190022003b003d004100430048004a005100550058005a0061006c00780080\
      008200840089009000920099009b009f00a900af00bd00c100c700c800ca00d500f8010b011f0124012f013b013d0141\
@@ -130,6 +139,7 @@ pub static IQ3_XXS: [[u8; 4]; 256] = expand(
      0e2a0e560e600e8a0ea50eaa0ec00ecd0edb0ef00f110f210f400f420f540f98",
 );
 
+/// The codebook of IQ3_S.
 pub static IQ3_S: [[u8; 4]; 512] = expand(
     "0000000100020005000700080009000a000c000e001000110015001b00200022002500270029002b003000320039003c\
      003f004000410042004400480049004d0050005300570059005d006400710075007a00800081008500870088008b008e\
@@ -155,7 +165,7 @@ pub static IQ3_S: [[u8; 4]; 512] = expand(
      0f0b0f100f280f520f620f820f990fc0",
 );
 
-/// Of IQ1_S and IQ1_M. Levels 0, 1 and 2 are -1, 0 and 1.
+/// The codebook of IQ1_S and IQ1_M. Levels 0, 1 and 2 are -1, 0 and 1.
 pub static IQ1: [[u8; 8]; 2048] = expand(
     "0000000200050008000a00110015002000220028002a00450051005400560065008000820088008a009500a000a200a8\
      00aa010401050111011401160119011a012501410146014901520155015a0161016401660168018501910194019601a5\

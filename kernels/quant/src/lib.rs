@@ -7,8 +7,6 @@ mod blocks;
 mod cache;
 pub mod codebooks;
 pub mod samples;
-#[cfg(test)]
-mod tests;
 
 use std::fmt;
 
@@ -30,7 +28,7 @@ macro_rules! tensor_types {
             /// Every type whose size is known, whether or not it can be computed with.
             pub const ALL: &[Self] = &[$(Self::$name,)+];
 
-            /// The weights in one block, and the bytes that it takes.
+            /// The number of weights in one block, and the block's size in bytes.
             #[inline]
             pub const fn block(self) -> (usize, usize) {
                 match self {
@@ -93,7 +91,7 @@ impl TensorType {
         self.block().0 > 1
     }
 
-    /// The bytes of `weights` values, which must be a whole number of blocks.
+    /// The size in bytes of `weights` values, which must be a whole number of blocks.
     #[inline]
     pub const fn bytes_for(self, weights: usize) -> usize {
         let (block_weights, block_bytes) = self.block();
@@ -105,7 +103,7 @@ impl TensorType {
         self.decoder().is_some()
     }
 
-    /// Every such type.
+    /// Every type that preheat can compute with.
     pub fn supported() -> impl Iterator<Item = Self> {
         Self::ALL.iter().copied().filter(|kind| kind.is_supported())
     }
@@ -144,10 +142,14 @@ impl TensorType {
         })
     }
 
-    /// Random blocks whose `count` weights are of an ordinary size, and those weights.
+    /// Makes random blocks that hold `count` weights, and returns their bytes and their decoded weights.
+    ///
+    /// A block is drawn again until its weights are finite, and neither tiny nor huge.
     pub fn random_blocks(self, count: usize, random: &mut impl rand::Rng) -> (Vec<u8>, Vec<f32>) {
-        let (mut bytes, mut weights) = (vec![0; self.bytes_for(count)], vec![0.0; count]);
-        for (block, weights) in bytes.chunks_mut(self.block().1).zip(weights.chunks_mut(self.block().0)) {
+        let (block_weights, block_bytes) = self.block();
+        let mut bytes = vec![0; self.bytes_for(count)];
+        let mut weights = vec![0.0; count];
+        for (block, weights) in bytes.chunks_mut(block_bytes).zip(weights.chunks_mut(block_weights)) {
             while !(0.1..100.0).contains(&weights.iter().map(|weight: &f32| weight.abs()).sum::<f32>()) {
                 random.fill_bytes(block);
                 self.dequantize(block, weights);

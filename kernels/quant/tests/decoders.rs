@@ -1,9 +1,8 @@
-//! The scalar decoders. `tests/cli/quant_types.rs` compares them with libggml's.
+//! The samples and the Q8_0 quantizer. The `preheat` package's tests compare the decoders with libggml's.
 
+use preheat_quant::{TensorType, q8_0_block, quantize_q8_0, samples};
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
-
-use super::{TensorType, quantize_q8_0, samples};
 
 #[test]
 fn every_supported_type_has_samples() {
@@ -14,8 +13,9 @@ fn every_supported_type_has_samples() {
 
 #[test]
 fn q8_0_keeps_each_value_to_half_a_step() {
-    let (mut values, mut bytes) = (samples::floats(320, &mut ChaCha8Rng::seed_from_u64(0)), Vec::new());
+    let mut values = samples::floats(320, &mut ChaCha8Rng::seed_from_u64(0));
     values[32..64].fill(0.0);
+    let mut bytes = Vec::new();
     quantize_q8_0(&values, &mut bytes);
     let decoded = samples::decoded(TensorType::Q8_0, &bytes);
     assert_eq!(decoded.len(), values.len());
@@ -24,5 +24,15 @@ fn q8_0_keeps_each_value_to_half_a_step() {
         // The second term is the rounding of the scale to f16.
         let tolerance = largest / 254.0 + largest / 2048.0;
         assert!(values.iter().zip(decoded).all(|(value, decoded)| (value - decoded).abs() <= tolerance));
+    }
+}
+
+#[test]
+fn a_nan_becomes_the_scale_of_its_q8_0_block() {
+    for index in 0..32 {
+        let mut values = [1.0; 32];
+        values[index] = f32::NAN;
+        let (scale, _) = q8_0_block(&values);
+        assert!(scale.is_nan(), "a NaN at {index} was lost");
     }
 }
