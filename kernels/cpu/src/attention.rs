@@ -1,41 +1,45 @@
-//! Attention over a KV cache, a block of positions at a time, with a running softmax.
+//! Attention over a KV cache, a block of positions at a time, with an online softmax.
 //!
-//! A block holds one head's keys and then its values, both as *strips* of 32 columns. Keys are transposed
-//! (a column is a position) and values are not, so scores and outputs are the same multiplication: broadcast
-//! floats times a strip, with no sum across lanes. Every query row that shares the head reads a block once.
+//! A block holds one KV head's keys and then its values, both as [strips](crate::strips) of 32 columns. Keys are
+//! transposed, so that a column is a position, and values are not. Scores and outputs then come from the same
+//! multiplication. A block is read once for all the queries that share the head.
 //!
-//! Where the values are the start of the keys, a block has only the keys, and is transposed again as it is read.
+//! In latent attention (MLA), the values are the start of the keys. A block then has only the keys, and they are
+//! transposed back into values as they are read.
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
+use preheat_quant::{CacheType, CacheTypes, q8_0_block};
 
-use super::elementwise::exp;
-use super::strips::{FLOATS, HALVES, KEY_BYTES, Product, STRIP, VALUE_BYTES};
-use crate::simd::{MAX_LANES, Simd, eight_times};
-use preheat_quant::q8_0_block;
-use preheat_quant::{CacheType, CacheTypes};
+use crate::elementwise::exp;
+use crate::simd::{MAX_LANES, Simd, compiled, eight_times};
+use crate::strips::{F16, Product, Q8_0_KEYS, Q8_0_VALUES, STRIP};
 
-/// Positions in a block.
+/// The number of positions in a block.
 pub const BLOCK: usize = 64;
 /// The most query rows in one call.
 pub const MAX_QUERIES: usize = 48;
 
-/// The sizes of one head.
+/// The shape of one KV head.
 #[derive(Clone, Copy, Debug)]
 pub struct Head {
+    /// The number of values in a key, and in a query.
     pub key_width: usize,
+    /// The number of values in a value vector.
     pub value_width: usize,
+    /// Whether a value is the start of its key, and so is not stored.
     pub values_in_keys: bool,
+    /// How keys and values are stored.
     pub types: CacheTypes,
 }
 
 impl Head {
-    /// The width of an output row, which is whole strips.
+    /// The width of an output row, which is rounded up to whole strips.
     pub fn padded_value_width(self) -> usize {
         self.value_width.next_multiple_of(STRIP)
     }
 
-    /// These three are in units of an f16.
+    /// The size of a strip of keys, in f16 units.
     fn key_strip_length(self) -> usize {
         match self.types.keys {
             CacheType::F16 => STRIP * self.key_width,
@@ -43,10 +47,12 @@ impl Head {
         }
     }
 
+    /// The size of a strip of values, in f16 units.
     fn value_strip_length(self) -> usize {
         BLOCK * self.types.values.bytes_for(STRIP) / size_of::<f16>()
     }
 
+    /// The size of a block, in f16 units.
     pub fn block_length(self) -> usize {
         let value_strips = if self.values_in_keys { 0 } else { self.value_width.div_ceil(STRIP) };
         BLOCK / STRIP * self.key_strip_length() + value_strips * self.value_strip_length()
@@ -55,22 +61,20 @@ impl Head {
     /// Writes the key and the value of one position into its block.
     pub fn store(self, block: &mut [f16], position: usize, key: &[f32], value: &[f32]) {
         let (keys, values) = block.split_at_mut(BLOCK / STRIP * self.key_strip_length());
-        let (at, column) = (position % BLOCK, position % STRIP);
+        let at = position % BLOCK;
+        let column = position % STRIP;
         let keys = &mut keys[at / STRIP * self.key_strip_length()..][..self.key_strip_length()];
         for (first, floats) in (0..).step_by(STRIP).zip(key.chunks(STRIP)) {
-            fn scatter<T: Copy>(cells: &mut [T], values: &[T]) {
-                values.iter().zip(cells.iter_mut().step_by(STRIP)).for_each(|(&value, cell)| *cell = value);
-            }
             if self.types.keys == CacheType::F16 {
                 let halves = &mut [f16::ZERO; STRIP][..floats.len()];
                 halves.convert_from_f32_slice(floats);
-                scatter(&mut keys[first * STRIP + column..], halves);
+                write_column(&mut keys[first * STRIP + column..], halves);
             } else {
-                let ((codes, scales), (scale, bytes)) =
-                    (keys.split_at_mut(STRIP / 2 * self.key_width), q8_0_block(floats));
+                let (quants, scales) = keys.split_at_mut(STRIP / 2 * self.key_width);
+                let (scale, bytes) = q8_0_block(floats);
                 scales[first + column] = scale;
-                scatter(
-                    &mut bytemuck::cast_slice_mut(codes)[first * STRIP + column..],
+                write_column(
+                    &mut bytemuck::cast_slice_mut(quants)[first * STRIP + column..],
                     &bytes[..floats.len()],
                 );
             }
@@ -79,46 +83,63 @@ impl Head {
             if self.types.values == CacheType::F16 {
                 strip[at * STRIP..][..floats.len()].convert_from_f32_slice(floats);
             } else {
-                let (codes, scales) = strip.split_at_mut(STRIP / 2 * BLOCK);
-                (scales[at], bytemuck::cast_slice_mut::<_, [i8; STRIP]>(codes)[at]) = q8_0_block(floats);
+                let (quants, scales) = strip.split_at_mut(STRIP / 2 * BLOCK);
+                let (scale, bytes) = q8_0_block(floats);
+                scales[at] = scale;
+                bytemuck::cast_slice_mut::<_, [i8; STRIP]>(quants)[at] = bytes;
             }
         }
     }
 }
 
-/// Where a row's running softmax stands.
+/// Writes `values` down the column of a strip that starts with `strip[0]`.
+fn write_column<T: Copy>(strip: &mut [T], values: &[T]) {
+    for (&value, element) in values.iter().zip(strip.iter_mut().step_by(STRIP)) {
+        *element = value;
+    }
+}
+
+/// The state of one query's online softmax.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct Softmax {
+    /// The largest score so far.
     pub largest: f32,
-    /// Of `exp(score - largest)`. The row's output is yet to be divided by it.
+    /// The sum of `exp(score - largest)` over the scores so far. The query's output is yet to be divided by it.
     pub sum: f32,
 }
 
 impl Softmax {
+    /// The state before any score.
     pub const EMPTY: Self = Self { largest: f32::MIN, sum: 0.0 };
 }
 
-/// Query rows that share a head, and the part of the cache that they read.
+/// Queries that share a KV head, and the part of the cache that they read.
 pub struct Attention<'a> {
+    /// The shape of the head.
     pub head: Head,
+    /// The memory that holds the head's blocks.
     pub cache: &'a [f16],
-    /// Where in that the head's block for a position starts.
+    /// Maps a position to the index in `cache` at which its block starts.
     pub block_at: &'a dyn Fn(usize) -> usize,
-    /// Positions to read. It starts at a block.
+    /// The positions to read. The first is a multiple of [`BLOCK`].
     pub positions: std::ops::Range<usize>,
-    /// Rows of `key_width`, already scaled.
+    /// The queries, as rows of `key_width` values that are already scaled.
     pub queries: &'a [f32],
-    /// Each row sees only the positions below its end.
+    /// The causal mask: each query attends only to the positions below its end.
     pub ends: &'a [usize],
-    /// And only so many of those.
+    /// The sliding window: each query attends to at most this many positions before its end.
     pub window: usize,
 }
 
-/// Writes each row's undivided output, `padded_value_width` wide, and its softmax.
+pub(crate) fn attend<S: Simd>(simd: S, work: &Attention, outputs: &mut [f32], softmaxes: &mut [Softmax]) {
+    compiled!(simd, attend_blocks(simd, work, outputs, softmaxes));
+}
+
 #[inline(always)]
-pub fn attend<S: Simd>(simd: S, work: &Attention, outputs: &mut [f32], softmaxes: &mut [Softmax]) {
-    let (head, rows) = (work.head, work.ends.len());
+fn attend_blocks<S: Simd>(simd: S, work: &Attention, outputs: &mut [f32], softmaxes: &mut [Softmax]) {
+    let head = work.head;
+    let rows = work.ends.len();
     let value_width = head.padded_value_width();
     let mut storage = [const { std::mem::MaybeUninit::<[f32; BLOCK]>::uninit() }; MAX_QUERIES];
     outputs[..rows * value_width].fill(0.0);
@@ -132,62 +153,90 @@ pub fn attend<S: Simd>(simd: S, work: &Attention, outputs: &mut [f32], softmaxes
     let mut transposed = None;
 
     for start in work.positions.clone().step_by(BLOCK) {
-        let [at, next] = [start, (start + BLOCK).min(work.positions.end - 1)].map(work.block_at);
+        let at = (work.block_at)(start);
+        let next = (work.block_at)((start + BLOCK).min(work.positions.end - 1));
         let block = &work.cache[at..][..head.block_length()];
         let (keys, values) = block.split_at(BLOCK / STRIP * head.key_strip_length());
         let length = BLOCK.min(work.positions.end - start);
-        let ahead = next as isize - at as isize;
+        let prefetch_offset = next as isize - at as isize;
 
         for (index, strip) in
             keys.chunks_exact(head.key_strip_length()).enumerate().take(length.div_ceil(STRIP))
         {
             let sums = &mut scores.as_flattened_mut()[index * STRIP..];
-            let (left, depth) = (work.queries, head.key_width);
-            let product = Product { rows, left, left_width: depth, strip, depth, ahead, keep: None };
+            let left = work.queries;
+            let depth = head.key_width;
+            let product =
+                Product { rows, left, left_width: depth, strip, depth, prefetch_offset, beta: None };
             match head.types.keys {
-                CacheType::F16 => product.add_to::<S, HALVES>(simd, sums, BLOCK),
-                CacheType::Q8_0 => product.add_to::<S, KEY_BYTES>(simd, sums, BLOCK),
+                CacheType::F16 => product.add_to::<S, F16>(simd, sums, BLOCK),
+                CacheType::Q8_0 => product.add_to::<S, Q8_0_KEYS>(simd, sums, BLOCK),
             }
         }
         for (row, output) in outputs.chunks_exact_mut(value_width).enumerate().take(rows) {
-            let seen = work.ends[row].saturating_sub(start).min(length);
-            let passed = work.ends[row].saturating_sub(work.window).saturating_sub(start).min(BLOCK);
-            scores[row][seen..].fill(f32::NEG_INFINITY);
-            scores[row][..passed].fill(f32::NEG_INFINITY);
-            weigh(simd, &mut scores[row], &mut softmaxes[row], output);
+            let mask_from = work.ends[row].saturating_sub(start).min(length);
+            let mask_until = work.ends[row].saturating_sub(work.window).saturating_sub(start).min(BLOCK);
+            scores[row][mask_from..].fill(f32::NEG_INFINITY);
+            scores[row][..mask_until].fill(f32::NEG_INFINITY);
+            update_softmax(simd, &mut scores[row], &mut softmaxes[row], output);
         }
-        for first in (0..head.value_width).step_by(STRIP).filter(|_| head.values_in_keys) {
-            let lines = transposed.get_or_insert([[0.0; STRIP]; BLOCK]);
-            values_from_keys(simd, head, keys, first, lines);
-            let (left, strip) = (scores.as_flattened(), bytemuck::cast_slice(lines));
-            let product =
-                Product { rows, left, left_width: BLOCK, strip, depth: length, ahead, keep: Some(1.0) };
-            product.add_to::<S, FLOATS>(simd, &mut outputs[first..], value_width);
+        let left = scores.as_flattened();
+        if head.values_in_keys {
+            for first in (0..head.value_width).step_by(STRIP) {
+                let strip = transposed.get_or_insert([[0.0; STRIP]; BLOCK]);
+                values_from_keys(simd, head, keys, first, strip);
+                let strip = bytemuck::cast_slice(strip);
+                let product = Product {
+                    rows,
+                    left,
+                    left_width: BLOCK,
+                    strip,
+                    depth: length,
+                    prefetch_offset,
+                    beta: Some(1.0),
+                };
+                product.add_floats_to(simd, &mut outputs[first..], value_width);
+            }
         }
         for (index, strip) in values.chunks_exact(head.value_strip_length()).enumerate() {
-            let (left, sums) = (scores.as_flattened(), &mut outputs[index * STRIP..]);
-            let product =
-                Product { rows, left, left_width: BLOCK, strip, depth: length, ahead, keep: Some(1.0) };
+            let sums = &mut outputs[index * STRIP..];
+            let product = Product {
+                rows,
+                left,
+                left_width: BLOCK,
+                strip,
+                depth: length,
+                prefetch_offset,
+                beta: Some(1.0),
+            };
             match head.types.values {
-                CacheType::F16 => product.add_to::<S, HALVES>(simd, sums, value_width),
-                CacheType::Q8_0 => product.add_to::<S, VALUE_BYTES>(simd, sums, value_width),
+                CacheType::F16 => product.add_to::<S, F16>(simd, sums, value_width),
+                CacheType::Q8_0 => product.add_to::<S, Q8_0_VALUES>(simd, sums, value_width),
             }
         }
     }
 }
 
-/// Turns scores into weights, and rescales what came before if there is a new largest score.
+/// Replaces a block's scores with their exponentials, and adds those to the softmax. If there is a new largest score,
+/// the sum and the output so far are rescaled first.
 #[inline(always)]
-pub(super) fn weigh<S: Simd>(simd: S, scores: &mut [f32; BLOCK], softmax: &mut Softmax, output: &mut [f32]) {
+pub(crate) fn update_softmax<S: Simd>(
+    simd: S,
+    scores: &mut [f32; BLOCK],
+    softmax: &mut Softmax,
+    output: &mut [f32],
+) {
     let mut largest = simd.splat(softmax.largest);
     for vector in scores.chunks_exact(S::LANES) {
         // SAFETY: the chunk is one vector.
         largest = simd.max(largest, unsafe { simd.load(vector.as_ptr()) });
     }
-    let largest = simd.largest(largest);
+    let largest = simd.reduce_max(largest);
     if largest > softmax.largest {
-        let factor = simd.largest(exp(simd, simd.splat(softmax.largest - largest)));
-        output.iter_mut().for_each(|value| *value *= factor);
+        let factor = simd.reduce_max(exp(simd, simd.splat(softmax.largest - largest)));
+        for value in output {
+            *value *= factor;
+        }
         *softmax = Softmax { largest, sum: softmax.sum * factor };
     }
     let mut sum = simd.splat(0.0);
@@ -199,10 +248,10 @@ pub(super) fn weigh<S: Simd>(simd: S, scores: &mut [f32; BLOCK], softmax: &mut S
             sum = simd.add(sum, weights);
         }
     }
-    softmax.sum += simd.sum(sum);
+    softmax.sum += simd.reduce_sum(sum);
 }
 
-/// Turns 32 lines of a block's keys from `first` on into a strip of values.
+/// Transposes the 32 dimensions from `first` on of a block's keys into a strip of values.
 #[inline(always)]
 fn values_from_keys<S: Simd>(
     simd: S,
@@ -211,17 +260,19 @@ fn values_from_keys<S: Simd>(
     first: usize,
     out: &mut [[f32; STRIP]; BLOCK],
 ) {
-    let (narrow, is_q8) = (simd.narrow(), head.types.keys == CacheType::Q8_0);
+    let narrow = simd.narrow();
+    let is_q8 = head.types.keys == CacheType::Q8_0;
     for (strip, out) in keys.chunks_exact(head.key_strip_length()).zip(out.chunks_exact_mut(STRIP)) {
-        for (position, column) in
-            (0..STRIP).step_by(8).flat_map(|at| [0, 8, 16, 24].map(|column| (at, column)))
-        {
+        // The strip is transposed in sixteen squares of 8 x 8.
+        for square_index in 0..16 {
+            let position = square_index / 4 * 8;
+            let column = square_index % 4 * 8;
             let mut square = [narrow.splat_int(0); MAX_LANES];
-            // SAFETY: a strip has `key_width` lines and then their scales, and `out` has 32 rows.
+            // SAFETY: a strip has `key_width` rows and then their scales, and `out` has 32 rows.
             unsafe {
                 eight_times!(|index| {
                     let at = (first + column + index).min(head.key_width - 1) * STRIP + position;
-                    square[index] = narrow.bits(match is_q8 {
+                    square[index] = narrow.to_bits(match is_q8 {
                         false => narrow.load_f16(strip.as_ptr().add(at).cast()),
                         true => narrow.mul(
                             narrow.load_signed_bytes(strip.as_ptr().cast::<i8>().add(at)),

@@ -1,4 +1,11 @@
-//! Single-threaded kernels, each written once over [`Simd`], and the choice of instruction set.
+//! preheat's CPU kernels. Each runs on one thread, and is written once for all instruction sets.
+//!
+//! [`choose`] returns the [`Kernels`] of one instruction set. They are a trait object, so no kernel is compiled again
+//! in the crates that call them.
+
+// The kernels index several arrays with one counter. The compiler unrolls such loops as it would iterator chains, and
+// has far less code to optimize.
+#![allow(clippy::needless_range_loop)]
 
 pub mod attention;
 pub mod delta;
@@ -12,8 +19,6 @@ mod peaks;
 mod simd;
 pub mod sparse_attention;
 pub mod strips;
-#[cfg(test)]
-mod tests;
 mod tiled;
 
 use std::sync::LazyLock;
@@ -21,16 +26,15 @@ use std::sync::LazyLock;
 use attention::{Attention, Softmax};
 use formats::{Format, with_format};
 use inputs::{GROUP, Inputs, Span};
+pub use parameters::{Activation, Binary, RopePairing, Unary};
 pub use peaks::REGISTER_PRODUCTS;
+use preheat_quant::TensorType;
+use simd::Simd;
 use sparse_attention::SparseAttention;
 use strips::STRIP;
 
-pub use parameters::{Activation, Binary, RopePairing, Unary};
-use preheat_quant::TensorType;
-use simd::Simd;
-
-/// The most rows in one multiplication. It is a group of activations, so that a task which computes them can
-/// also quantize them.
+/// The most rows of weights in one multiplication. Their products are one group of activations, so a task that computes
+/// them can also quantize them.
 pub const TILE_ROWS: usize = GROUP;
 /// One token's products with the rows of a multiplication.
 pub type Tile = [f32; TILE_ROWS];
@@ -41,16 +45,21 @@ const TILED_TOKENS: usize = 4;
 /// Whole rows of a matrix, as they lie in the file.
 #[derive(Clone, Copy)]
 pub struct Weights<'a> {
+    /// How the weights are stored.
     pub kind: TensorType,
+    /// The number of weights in a row.
     pub width: usize,
+    /// The rows, one after another.
     pub bytes: &'a [u8],
 }
 
 impl Weights<'_> {
+    /// The number of rows.
     pub fn rows(&self) -> usize {
         self.bytes.len() / self.kind.bytes_for(self.width)
     }
 
+    /// The matrix that consists of these rows.
     #[inline]
     pub fn part(self, rows: &std::ops::Range<usize>) -> Self {
         let row_bytes = self.kind.bytes_for(self.width);
@@ -60,19 +69,31 @@ impl Weights<'_> {
 
 /// The kernels of one instruction set.
 pub trait Kernels: Send + Sync {
+    /// The name of the instruction set, as [`choose`] takes it.
     fn name(&self) -> &'static str;
-    /// Multiplies at most a tile of rows with each pick of `inputs`. What lies beyond the rows is arbitrary.
+    /// Multiplies at most [`TILE_ROWS`] rows with each selected row of `inputs`, and writes one tile for each. If there
+    /// are fewer rows, the rest of each tile is arbitrary.
     fn multiply(&self, weights: Weights, inputs: Inputs, out: &mut [Tile]);
-    /// Quantizes a row, and pads it with zeros to the end of `spans`.
+    /// Quantizes a row of activations, and pads it with zeros to the end of `spans`.
     fn quantize(&self, values: &[f32], spans: &mut [Span]);
+    /// Quantizes `values` into one group of a span, and leaves its other groups alone.
+    ///
     /// # Safety
     /// `span` must be valid, and nothing else may use that group of it.
     unsafe fn quantize_group(&self, values: &Tile, span: *mut Span, group: usize);
-    /// Joins each gate with its up, in the gate's place.
+    /// Applies a gated activation to the gate and up projections, and writes the result over `gate`.
     fn activate(&self, how: Activation, gate: &mut [Tile], up: &[Tile]);
+    /// Combines each value of `to` with the same value of `from`, or with its only value.
     fn binary(&self, how: Binary, from: &[f32], to: &mut [f32]);
+    /// Applies a function to each value.
     fn unary(&self, how: Unary, values: &mut [f32]);
+    /// Computes one token of a depthwise convolution, followed by SiLU. Each tap is a row of inputs and a row of
+    /// weights.
+    ///
+    /// With `length`, which is a target L2 norm and an epsilon, the result is then normalized to that norm.
     fn convolve(&self, out: &mut [f32], taps: &[(&[f32], &[f32])], length: Option<(f32, f32)>);
+    /// Runs the gated delta rule over a chunk of tokens: see [`delta`]. It updates `state`, and writes a row of
+    /// `outputs` for each token, padded to whole strips. `workspace` has [`delta::workspace_floats`] values.
     fn advance_delta(
         &self,
         chunk: &delta::Chunk,
@@ -80,12 +101,18 @@ pub trait Kernels: Send + Sync {
         outputs: &mut [f32],
         workspace: &mut [f32],
     );
-    /// Normalizes each run of `weights.len()` values.
+    /// Applies RMS normalization to each run of `weights.len()` values.
     fn rms_norm(&self, values: &mut [f32], weights: &[f32], epsilon: f32);
+    /// Adds `scale` times each value to the same element of `sums`.
     fn add_scaled(&self, sums: &mut [f32], values: &[f32], scale: f32);
-    /// Turns the start of `values` by `angles`: the cosines, then the sines.
+    /// Applies RoPE to the first `angles.len()` values of a head. `angles` holds the cosines and then the sines.
     fn rope(&self, values: &mut [f32], angles: &[f32], pairing: RopePairing);
+    /// Computes attention over a range of positions. For each query it writes a [`Softmax`], and a row of `outputs`
+    /// that is [`padded_value_width`](attention::Head::padded_value_width) wide and not yet divided by the softmax's
+    /// sum.
     fn attend(&self, work: &Attention, outputs: &mut [f32], softmaxes: &mut [Softmax]);
+    /// Like [`attend`](Self::attend), but over selected entries of the cache. `workspace` has
+    /// [`sparse_attention::workspace_floats`] values.
     fn sparse_attention(
         &self,
         work: &SparseAttention,
@@ -93,6 +120,9 @@ pub trait Kernels: Send + Sync {
         softmaxes: &mut [Softmax],
         workspace: &mut [f32],
     );
+    /// Computes an indexer's scores of up to [`STRIP`] keys for each token. The queries are each token's heads in turn.
+    /// A score is the sum over the heads of the ReLU of query times key, each multiplied by its weight if there are
+    /// any.
     fn indexer_scores(
         &self,
         work: &SparseAttention,
@@ -100,21 +130,13 @@ pub trait Kernels: Send + Sync {
         scores: &mut [[f32; STRIP]],
         workspace: &mut [f32],
     );
-    /// Each source is values, gates and the gates' biases.
+    /// Pools rows, each of which is given as values, gates and the gates' biases. In each column, the values are
+    /// averaged under a softmax of their gates plus biases.
     fn pool(&self, out: &mut [f32], sources: &[[&[f32]; 3]]);
-    /// These two only take time.
+    /// Reads the bytes and does nothing with them, to measure the bandwidth of memory.
     fn read_all(&self, bytes: &[u8]);
+    /// Multiplies [`REGISTER_PRODUCTS`] pairs of bytes in registers, to measure the peak rate of arithmetic.
     fn multiply_in_registers(&self);
-}
-
-/// Compiles an expression for the instruction set.
-macro_rules! compiled {
-    ($simd:expr, $kernel:expr) => {
-        $simd.run(
-            #[inline(always)]
-            || $kernel,
-        )
-    };
 }
 
 impl<S: Simd> Kernels for S {
@@ -123,50 +145,43 @@ impl<S: Simd> Kernels for S {
     }
 
     fn multiply(&self, weights: Weights, inputs: Inputs, out: &mut [Tile]) {
-        let simd = *self;
         assert!(weights.width == inputs.width && out.len() == inputs.picks.len());
-        debug_assert!(weights.rows() <= TILE_ROWS);
         macro_rules! multiply {
             ($format:ty) => {
-                multiply_quantized::<S, $format>(simd, weights, inputs, out)
+                multiply_quantized::<S, $format>(*self, weights, inputs, out)
             };
         }
         match weights.kind {
-            TensorType::F32 => {
-                compiled!(simd, floats::multiply::<S, { floats::F32 }>(simd, weights, inputs, out))
-            }
-            TensorType::F16 => {
-                compiled!(simd, floats::multiply::<S, { floats::F16 }>(simd, weights, inputs, out))
-            }
-            TensorType::BF16 if out.len() >= TILED_TOKENS && simd.has_bf16_pairs() => {
-                compiled!(simd, floats::multiply::<S, { floats::BF16_PAIRS }>(simd, weights, inputs, out))
-            }
-            TensorType::BF16 => {
-                compiled!(simd, floats::multiply::<S, { floats::BF16 }>(simd, weights, inputs, out))
+            TensorType::F32 | TensorType::F16 | TensorType::BF16 => {
+                floats::multiply(self.base(), weights, inputs, out)
             }
             kind => with_format!(kind, multiply),
         }
     }
 
     fn quantize(&self, values: &[f32], spans: &mut [Span]) {
-        compiled!(self, inputs::quantize(*self, values, spans));
+        inputs::quantize(self.base(), values, spans);
     }
 
     unsafe fn quantize_group(&self, values: &Tile, span: *mut Span, group: usize) {
-        // SAFETY: the caller's promise is the same.
-        compiled!(self, unsafe { inputs::quantize_group(*self, values, span, group) });
+        // SAFETY: the caller gives the same guarantee that this function needs.
+        unsafe { inputs::quantize_group(self.base(), values, span, group) };
+    }
+
+    fn activate(&self, how: Activation, gate: &mut [Tile], up: &[Tile]) {
+        elementwise::activate(self.base(), how, gate, up);
     }
 
     fn binary(&self, how: Binary, from: &[f32], to: &mut [f32]) {
-        compiled!(self, elementwise::binary(*self, how, from, to));
+        elementwise::binary(self.base(), how, from, to);
     }
 
     fn unary(&self, how: Unary, values: &mut [f32]) {
-        compiled!(self, elementwise::unary(*self, how, values));
+        elementwise::unary(self.base(), how, values);
     }
 
     fn convolve(&self, out: &mut [f32], taps: &[(&[f32], &[f32])], length: Option<(f32, f32)>) {
-        compiled!(self, elementwise::convolve(*self, out, taps, length));
+        elementwise::convolve(self.base(), out, taps, length);
     }
 
     fn advance_delta(
@@ -176,32 +191,23 @@ impl<S: Simd> Kernels for S {
         outputs: &mut [f32],
         workspace: &mut [f32],
     ) {
-        compiled!(self, delta::advance(*self, chunk, state, outputs, workspace));
-    }
-
-    fn activate(&self, how: Activation, gate: &mut [Tile], up: &[Tile]) {
-        compiled!(
-            self,
-            for (gate, up) in gate.iter_mut().zip(up) {
-                elementwise::activate(*self, how, gate, up);
-            }
-        );
+        delta::advance(self.base(), chunk, state, outputs, workspace);
     }
 
     fn rms_norm(&self, values: &mut [f32], weights: &[f32], epsilon: f32) {
-        compiled!(self, elementwise::rms_norm(*self, values, weights, epsilon));
+        elementwise::rms_norm(self.base(), values, weights, epsilon);
     }
 
     fn add_scaled(&self, sums: &mut [f32], values: &[f32], scale: f32) {
-        compiled!(self, elementwise::add_scaled(sums, values, scale));
+        elementwise::add_scaled(self.base(), sums, values, scale);
     }
 
     fn rope(&self, values: &mut [f32], angles: &[f32], pairing: RopePairing) {
-        compiled!(self, elementwise::rope(values, angles, pairing));
+        elementwise::rope(self.base(), values, angles, pairing);
     }
 
     fn attend(&self, work: &Attention, outputs: &mut [f32], softmaxes: &mut [Softmax]) {
-        compiled!(self, attention::attend(*self, work, outputs, softmaxes));
+        attention::attend(self.base(), work, outputs, softmaxes);
     }
 
     fn sparse_attention(
@@ -211,7 +217,7 @@ impl<S: Simd> Kernels for S {
         softmaxes: &mut [Softmax],
         workspace: &mut [f32],
     ) {
-        compiled!(self, sparse_attention::attend(*self, work, outputs, softmaxes, workspace));
+        sparse_attention::attend(self.base(), work, outputs, softmaxes, workspace);
     }
 
     fn indexer_scores(
@@ -221,39 +227,27 @@ impl<S: Simd> Kernels for S {
         scores: &mut [[f32; STRIP]],
         workspace: &mut [f32],
     ) {
-        compiled!(self, sparse_attention::score(*self, work, weights, scores, workspace));
+        sparse_attention::indexer_scores(self.base(), work, weights, scores, workspace);
     }
 
     fn pool(&self, out: &mut [f32], sources: &[[&[f32]; 3]]) {
-        compiled!(self, elementwise::pool(*self, out, sources));
+        elementwise::pool(self.base(), out, sources);
     }
 
     fn read_all(&self, bytes: &[u8]) {
-        compiled!(self, peaks::read_all(*self, bytes));
+        peaks::read_all(self.base(), bytes);
     }
 
     fn multiply_in_registers(&self) {
-        compiled!(self, peaks::multiply_in_registers(*self));
+        peaks::multiply_in_registers(*self);
     }
 }
 
 fn multiply_quantized<S: Simd, F: Format>(simd: S, weights: Weights, inputs: Inputs, out: &mut [Tile]) {
     if out.len() >= TILED_TOKENS {
-        return tiled::multiply::<S, F>(simd, weights, inputs, out);
-    }
-    for (pick, out) in (0..).step_by(2).zip(out.chunks_mut(2)) {
-        match out.len() {
-            1 => compiled!(simd, matvec::multiply::<S, F, 1>(simd, weights, [inputs.spans_of(pick)], out)),
-            _ => compiled!(
-                simd,
-                matvec::multiply::<S, F, 2>(
-                    simd,
-                    weights,
-                    [inputs.spans_of(pick), inputs.spans_of(pick + 1)],
-                    out
-                )
-            ),
-        }
+        tiled::multiply::<S, F>(simd, weights, inputs, out);
+    } else {
+        matvec::multiply::<S, F>(simd, weights, inputs, out);
     }
 }
 
@@ -271,7 +265,8 @@ pub static AVAILABLE: LazyLock<Vec<Box<dyn Kernels>>> = LazyLock::new(|| {
     sets
 });
 
-/// The instruction set with this name if the CPU has it, or without a name the fastest.
+/// The kernels of the instruction set with this name, in any letter case, or `None` if the CPU lacks it. Without a
+/// name, it chooses the fastest.
 pub fn choose(name: Option<&str>) -> Option<&'static dyn Kernels> {
     let is_wanted = |set: &&dyn Kernels| name.is_none_or(|name| name.eq_ignore_ascii_case(set.name()));
     AVAILABLE.iter().map(Box::as_ref).rfind(is_wanted)

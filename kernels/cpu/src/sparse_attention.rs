@@ -1,75 +1,79 @@
-//! Kernels over the lines of a cache, which may lie anywhere: attention, and the scores of blocks.
+//! Sparse attention, and the indexer's scores that select its positions.
 //!
-//! Each first gathers its lines into strips of floats, so that the multiplications are those of dense attention.
-//! A key or a value is padded to whole strips, and is f16 values or q8_0 blocks.
+//! The cache keeps each position's key and value together as one *line*, so that any set of positions can be read. Both
+//! are padded to a multiple of 32 values, and stored as f16 values or Q8_0 blocks. Each kernel first gathers its lines
+//! into [strips](crate::strips) of floats, and then multiplies as dense attention does.
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
+use preheat_quant::{CacheType, q8_0_block};
 
-use super::attention::{BLOCK, Head, MAX_QUERIES, Softmax, weigh};
-use super::strips::{FLOATS, Product, STRIP};
-use crate::simd::{Eight, MAX_LANES, Simd, eight_times};
-use preheat_quant::CacheType;
-use preheat_quant::q8_0_block;
+use crate::attention::{BLOCK, Head, MAX_QUERIES, Softmax, update_softmax};
+use crate::simd::{MAX_LANES, NarrowFloats, Simd, compiled, eight_times};
+use crate::strips::{Product, STRIP};
 
-/// In units of an f16, as are all lengths here.
+/// The size of a stored key or value of this width, in f16 units.
 fn stored_length(width: usize, kind: CacheType) -> usize {
     kind.bytes_for(width.next_multiple_of(STRIP)) / size_of::<f16>()
 }
 
 impl Head {
+    /// Where the value starts within a line, in f16 units.
     fn value_start(self) -> usize {
         if self.values_in_keys { 0 } else { stored_length(self.key_width, self.types.keys) }
     }
 
+    /// The size of one position's key and value in a sparse cache, in f16 units.
     pub fn line_length(self) -> usize {
         let values = if self.values_in_keys { 0 } else { stored_length(self.value_width, self.types.values) };
         stored_length(self.key_width, self.types.keys) + values
     }
 
+    /// Writes one position's key and value into its line of a sparse cache.
     pub fn store_line(self, line: &mut [f16], key: &[f32], value: &[f32]) {
         let (keys, values) = line.split_at_mut(stored_length(self.key_width, self.types.keys));
-        for (cells, floats, kind) in [(keys, key, self.types.keys), (values, value, self.types.values)] {
-            for (cells, floats) in
-                cells.chunks_exact_mut(stored_length(STRIP, kind)).zip(floats.chunks(STRIP))
-            {
+        for (out, floats, kind) in [(keys, key, self.types.keys), (values, value, self.types.values)] {
+            for (out, floats) in out.chunks_exact_mut(stored_length(STRIP, kind)).zip(floats.chunks(STRIP)) {
                 if kind == CacheType::F16 {
-                    cells[..floats.len()].convert_from_f32_slice(floats);
+                    out[..floats.len()].convert_from_f32_slice(floats);
                 } else {
-                    let (scale, codes) = q8_0_block(floats);
-                    cells[0] = scale;
-                    bytemuck::cast_slice_mut(&mut cells[1..]).copy_from_slice(&codes);
+                    let (scale, quants) = q8_0_block(floats);
+                    out[0] = scale;
+                    bytemuck::cast_slice_mut(&mut out[1..]).copy_from_slice(&quants);
                 }
             }
         }
     }
 }
 
-/// The floats that [`attend`] and [`score`] need to work in.
+/// The number of floats in the workspace of sparse attention and of the indexer's scores.
 pub fn workspace_floats(key_width: usize) -> usize {
     (key_width.next_multiple_of(STRIP) + BLOCK) * STRIP + MAX_QUERIES * BLOCK
 }
 
+/// Loads eight values of a stored key or value, from `column` on.
+///
 /// # Safety
 /// `stored` must reach past `column`, which is a multiple of 8.
 #[inline(always)]
-unsafe fn load_eight<S: Simd>(simd: S, stored: &[f16], kind: CacheType, column: usize) -> Eight<S> {
+unsafe fn load_eight<S: Simd>(simd: S, stored: &[f16], kind: CacheType, column: usize) -> NarrowFloats<S> {
     let narrow = simd.narrow();
-    // SAFETY: what is stored is whole strips.
+    // SAFETY: keys and values are padded to a multiple of 32, so all eight are there, as is their scale.
     unsafe {
         if kind == CacheType::F16 {
             return narrow.load_f16(stored.as_ptr().add(column).cast());
         }
         let block = stored.as_ptr().add(column / STRIP * (1 + STRIP / 2));
-        let codes = narrow.load_signed_bytes(block.add(1).cast::<i8>().add(column % STRIP));
-        narrow.mul(codes, narrow.splat((*block).to_f32()))
+        let quants = narrow.load_signed_bytes(block.add(1).cast::<i8>().add(column % STRIP));
+        narrow.mul(quants, narrow.splat((*block).to_f32()))
     }
 }
 
 /// Makes a strip whose columns are the keys of 32 lines, and returns it.
 #[inline(always)]
 fn gather_keys<'a, S: Simd>(simd: S, head: Head, lines: &[&[f16]], strip: &'a mut [f32]) -> &'a [f16] {
-    let (narrow, width) = (simd.narrow(), head.key_width);
+    let narrow = simd.narrow();
+    let width = head.key_width;
     assert!(lines.len() == STRIP && strip.len() >= width.next_multiple_of(8) * STRIP);
     assert!(lines.iter().all(|line| line.len() == head.line_length()));
     for (first, lines) in (0..).step_by(8).zip(lines.as_chunks::<8>().0) {
@@ -78,7 +82,7 @@ fn gather_keys<'a, S: Simd>(simd: S, head: Head, lines: &[&[f16]], strip: &'a mu
             // SAFETY: the lengths were just checked.
             unsafe {
                 eight_times!(|index| {
-                    square[index] = narrow.bits(load_eight(simd, lines[index], head.types.keys, column));
+                    square[index] = narrow.to_bits(load_eight(simd, lines[index], head.types.keys, column));
                 });
                 narrow.transpose(&mut square);
                 eight_times!(|index| {
@@ -93,35 +97,48 @@ fn gather_keys<'a, S: Simd>(simd: S, head: Head, lines: &[&[f16]], strip: &'a mu
     bytemuck::cast_slice(&strip[..width * STRIP])
 }
 
-/// Query rows of one token that share a head, and the lines that they read.
+/// One token's queries that share a KV head, and the lines that they read.
 pub struct SparseAttention<'a> {
+    /// The shape of the head.
     pub head: Head,
+    /// Maps each number in `lines` to a line of the cache.
     pub line_at: &'a dyn Fn(usize) -> &'a [f16],
+    /// The numbers of the lines to read.
     pub lines: std::ops::Range<usize>,
-    /// Rows of `key_width`. For attention, they are already scaled.
+    /// The queries, as rows of `key_width` values. For attention, they are already scaled.
     pub queries: &'a [f32],
 }
 
 impl<'a> SparseAttention<'a> {
-    /// So many lines from `start` on. The last stands in for those beyond the end.
-    #[inline(always)]
+    /// The `COUNT` lines from `start` on. If there are fewer, the last is repeated.
     fn lines_from<const COUNT: usize>(&self, start: usize) -> [&'a [f16]; COUNT] {
         std::array::from_fn(|index| (self.line_at)((start + index).min(self.lines.end - 1)))
     }
 }
 
-/// Writes each row's undivided output, `padded_value_width` wide, and its softmax.
-#[inline(always)]
-pub fn attend<S: Simd>(
+pub(crate) fn attend<S: Simd>(
     simd: S,
     work: &SparseAttention,
     outputs: &mut [f32],
     softmaxes: &mut [Softmax],
     workspace: &mut [f32],
 ) {
-    let (head, narrow) = (work.head, simd.narrow());
-    let (rows, depth, value_width) =
-        (work.queries.len() / head.key_width, head.key_width, head.padded_value_width());
+    compiled!(simd, attend_lines(simd, work, outputs, softmaxes, workspace));
+}
+
+#[inline(always)]
+fn attend_lines<S: Simd>(
+    simd: S,
+    work: &SparseAttention,
+    outputs: &mut [f32],
+    softmaxes: &mut [Softmax],
+    workspace: &mut [f32],
+) {
+    let narrow = simd.narrow();
+    let head = work.head;
+    let depth = head.key_width;
+    let rows = work.queries.len() / depth;
+    let value_width = head.padded_value_width();
     let (scores, rest) = workspace.split_at_mut(MAX_QUERIES * BLOCK);
     let (values, keys) = rest.split_at_mut(BLOCK * STRIP);
     let value_kind = if head.values_in_keys { head.types.keys } else { head.types.values };
@@ -129,51 +146,77 @@ pub fn attend<S: Simd>(
     softmaxes[..rows].fill(Softmax::EMPTY);
 
     for start in work.lines.clone().step_by(BLOCK) {
-        let (lines, length) = (work.lines_from::<BLOCK>(start), BLOCK.min(work.lines.end - start));
+        let lines = work.lines_from::<BLOCK>(start);
+        let length = BLOCK.min(work.lines.end - start);
         for first in (0..length).step_by(STRIP) {
             let strip = gather_keys(simd, head, &lines[first..][..STRIP], keys);
-            let product =
-                Product { rows, left: work.queries, left_width: depth, strip, depth, ahead: 0, keep: None };
-            product.add_to::<S, FLOATS>(simd, &mut scores[first..], BLOCK);
+            let product = Product {
+                rows,
+                left: work.queries,
+                left_width: depth,
+                strip,
+                depth,
+                prefetch_offset: 0,
+                beta: None,
+            };
+            product.add_floats_to(simd, &mut scores[first..], BLOCK);
         }
         for (row, output) in outputs.chunks_exact_mut(value_width).enumerate().take(rows) {
             let scores = &mut scores.as_chunks_mut::<BLOCK>().0[row];
             scores[length..].fill(f32::NEG_INFINITY);
-            weigh(simd, scores, &mut softmaxes[row], output);
+            update_softmax(simd, scores, &mut softmaxes[row], output);
         }
         for first in (0..value_width).step_by(STRIP) {
-            for (cells, line) in values.chunks_exact_mut(STRIP).zip(&lines[..length]) {
+            for (out, line) in values.chunks_exact_mut(STRIP).zip(&lines[..length]) {
                 let stored = &line[head.value_start()..];
-                for (column, cells) in (first..).step_by(8).zip(cells.chunks_exact_mut(8)) {
+                for (column, out) in (first..).step_by(8).zip(out.chunks_exact_mut(8)) {
                     // SAFETY: `gather_keys` has checked the line's length, and the chunk is one vector.
-                    unsafe { narrow.store(cells.as_mut_ptr(), load_eight(simd, stored, value_kind, column)) };
+                    unsafe { narrow.store(out.as_mut_ptr(), load_eight(simd, stored, value_kind, column)) };
                 }
             }
-            let (left, strip) = (&*scores, bytemuck::cast_slice(values));
-            let product =
-                Product { rows, left, left_width: BLOCK, strip, depth: length, ahead: 0, keep: Some(1.0) };
-            product.add_to::<S, FLOATS>(simd, &mut outputs[first..], value_width);
+            let left = &*scores;
+            let strip = bytemuck::cast_slice(values);
+            let product = Product {
+                rows,
+                left,
+                left_width: BLOCK,
+                strip,
+                depth: length,
+                prefetch_offset: 0,
+                beta: Some(1.0),
+            };
+            product.add_floats_to(simd, &mut outputs[first..], value_width);
         }
     }
 }
 
-/// The scores of up to 32 lines for each token, whose heads are the next rows of the queries.
-#[inline(always)]
-pub fn score<S: Simd>(
+pub(crate) fn indexer_scores<S: Simd>(
     simd: S,
     work: &SparseAttention,
     weights: Option<&[f32]>,
     scores: &mut [[f32; STRIP]],
     workspace: &mut [f32],
 ) {
-    let (depth, (products, keys)) = (work.head.key_width, workspace.split_at_mut(MAX_QUERIES * STRIP));
+    compiled!(simd, score_lines(simd, work, weights, scores, workspace));
+}
+
+#[inline(always)]
+fn score_lines<S: Simd>(
+    simd: S,
+    work: &SparseAttention,
+    weights: Option<&[f32]>,
+    scores: &mut [[f32; STRIP]],
+    workspace: &mut [f32],
+) {
+    let depth = work.head.key_width;
+    let (products, keys) = workspace.split_at_mut(MAX_QUERIES * STRIP);
     let heads = work.queries.len() / depth / scores.len();
     let strip = gather_keys(simd, work.head, &work.lines_from::<STRIP>(work.lines.start), keys);
     scores.fill([0.0; STRIP]);
     for (first, left) in (0..).step_by(MAX_QUERIES).zip(work.queries.chunks(MAX_QUERIES * depth)) {
         let rows = left.len() / depth;
-        let product = Product { rows, left, left_width: depth, strip, depth, ahead: 0, keep: None };
-        product.add_to::<S, FLOATS>(simd, products, STRIP);
+        let product = Product { rows, left, left_width: depth, strip, depth, prefetch_offset: 0, beta: None };
+        product.add_floats_to(simd, products, STRIP);
         for (row, products) in (first..first + rows).zip(products.as_chunks::<STRIP>().0) {
             let weight = weights.map_or(1.0, |weights| weights[row]);
             for (score, &product) in scores[row / heads].iter_mut().zip(products) {

@@ -1,43 +1,53 @@
-//! Rows of floats times a *strip*: lines of 32 columns. Each float is broadcast, so no sum crosses lanes.
+//! The small matrix multiplication within attention and the delta rule: rows of floats times a *strip*, which is a
+//! row-major matrix of 32 columns. Each float is broadcast and multiplied with a row of the strip, so no sum crosses
+//! lanes.
 //!
-//! A line is 32 f16 or f32 values. For q8_0 it is 32 bytes, and f16 scales follow all the lines: for keys a line
-//! of them for each 32 lines, and for values one for each line.
+//! A strip holds f16 values, floats or Q8_0 quants. The f16 scales of Q8_0 follow all the quants. In a strip of keys,
+//! each column has a scale for each 32 rows. In a strip of values, each row has one scale.
 
 use half::f16;
 
-use crate::simd::Simd;
+use crate::simd::{Simd, compiled};
 
+/// The number of columns in a strip.
 pub const STRIP: usize = 32;
 
-/// The kinds of strip.
-pub const HALVES: u8 = 0;
-pub const KEY_BYTES: u8 = 1;
-pub const VALUE_BYTES: u8 = 2;
-pub const FLOATS: u8 = 3;
+// The values of the `KIND` parameter, which says how a strip is stored.
+pub(crate) const F16: u8 = 0;
+pub(crate) const Q8_0_KEYS: u8 = 1;
+pub(crate) const Q8_0_VALUES: u8 = 2;
+pub(crate) const F32: u8 = 3;
 
-pub struct Product<'a> {
+/// The product of a left matrix with a strip.
+pub(crate) struct Product<'a> {
+    /// The number of rows of the left matrix, and so of the result.
     pub rows: usize,
     pub left: &'a [f32],
-    /// Also the lines that the strip has room for.
+    /// The width of the left matrix, which is also the number of rows that the strip has room for.
     pub left_width: usize,
-    /// In units of an f16, whatever its kind.
+    /// The strip's memory, which is typed as f16 whatever it holds.
     pub strip: &'a [f16],
-    /// The lines to multiply.
+    /// How many of the strip's rows to multiply.
     pub depth: usize,
-    /// How many such units on the strip lies that is to be fetched meanwhile.
-    pub ahead: isize,
-    /// What the sums are multiplied by before the product is added. With `None` it replaces them.
-    pub keep: Option<f32>,
+    /// The distance, in f16 units, from this strip to the one that is prefetched meanwhile.
+    pub prefetch_offset: isize,
+    /// As in BLAS, what the result is multiplied by before the product is added. With `None` it is overwritten.
+    pub beta: Option<f32>,
 }
 
 impl Product<'_> {
-    /// The rows of `sums` lie `stride` apart.
+    /// Like [`add_to`](Self::add_to) for a strip of floats, but compiled only once for all its callers.
+    pub fn add_floats_to<S: Simd>(&self, simd: S, sums: &mut [f32], stride: usize) {
+        compiled!(simd, Self { ..*self }.add_to::<S, F32>(simd, sums, stride));
+    }
+
+    /// Adds the product to `sums`, whose rows lie `stride` apart.
     #[inline(always)]
     pub fn add_to<S: Simd, const KIND: u8>(&self, simd: S, sums: &mut [f32], stride: usize) {
         let mut row = 0;
         while row < self.rows {
             let sums = &mut sums[row * stride..];
-            // As many sums as there are registers for, and at least enough to hide the latency of one.
+            // A block has as many sums as fit in the registers, and if possible enough to hide an addition's latency.
             row += match (self.rows - row, S::LANES) {
                 (6 | 7 | 9.., _) => self.block::<S, KIND, 6, 2>(simd, row, sums, stride),
                 (4.., _) => self.block::<S, KIND, 4, 2>(simd, row, sums, stride),
@@ -48,7 +58,7 @@ impl Product<'_> {
         }
     }
 
-    /// Does `ROWS` rows, `VECTORS` vectors of columns at a time, and returns `ROWS`.
+    /// Computes `ROWS` rows, `VECTORS` vectors of columns at a time, and returns `ROWS`.
     #[inline(always)]
     fn block<S: Simd, const KIND: u8, const ROWS: usize, const VECTORS: usize>(
         &self,
@@ -58,13 +68,13 @@ impl Product<'_> {
         stride: usize,
     ) -> usize {
         let width = self.left_width;
-        let (line_length, scale_count) = match KIND {
-            HALVES => (STRIP, 0),
-            KEY_BYTES => (STRIP / 2, width.next_multiple_of(STRIP)),
-            VALUE_BYTES => (STRIP / 2, width),
+        let (row_length, scale_count) = match KIND {
+            F16 => (STRIP, 0),
+            Q8_0_KEYS => (STRIP / 2, width.next_multiple_of(STRIP)),
+            Q8_0_VALUES => (STRIP / 2, width),
             _ => (2 * STRIP, 0),
         };
-        let (lines, scales) = self.strip.split_at(width * line_length);
+        let (strip, scales) = self.strip.split_at(width * row_length);
         let left = self.left[first_row * width..][..ROWS * width].as_ptr();
         let sums = sums[..(ROWS - 1) * stride + STRIP].as_mut_ptr();
         assert!(self.depth <= width && VECTORS * S::LANES <= STRIP && scales.len() == scale_count);
@@ -74,11 +84,11 @@ impl Product<'_> {
             unsafe {
                 let mut factors = [0.0; STRIP];
                 for depth in 0..self.depth {
-                    let line = lines.as_ptr().add(depth * line_length);
-                    if KIND != FLOATS {
-                        simd.prefetch(line.wrapping_offset(self.ahead).cast());
+                    let strip_row = strip.as_ptr().add(depth * row_length);
+                    if KIND != F32 {
+                        simd.prefetch(strip_row.wrapping_offset(self.prefetch_offset).cast());
                     }
-                    if matches!(KIND, KEY_BYTES | VALUE_BYTES) && depth % STRIP == 0 {
+                    if matches!(KIND, Q8_0_KEYS | Q8_0_VALUES) && depth % STRIP == 0 {
                         for at in (0..STRIP).step_by(S::LANES) {
                             simd.store(
                                 factors.as_mut_ptr().add(at),
@@ -90,16 +100,16 @@ impl Product<'_> {
                     for (vector, right) in right.iter_mut().enumerate() {
                         let at = column + vector * S::LANES;
                         *right = match KIND {
-                            HALVES => simd.load_f16(line.add(at).cast()),
-                            KEY_BYTES => simd.mul(
-                                simd.load_signed_bytes(line.cast::<i8>().add(at)),
+                            F16 => simd.load_f16(strip_row.add(at).cast()),
+                            Q8_0_KEYS => simd.mul(
+                                simd.load_signed_bytes(strip_row.cast::<i8>().add(at)),
                                 simd.load(factors.as_ptr().add(at)),
                             ),
-                            VALUE_BYTES => simd.mul(
-                                simd.load_signed_bytes(line.cast::<i8>().add(at)),
+                            Q8_0_VALUES => simd.mul(
+                                simd.load_signed_bytes(strip_row.cast::<i8>().add(at)),
                                 simd.splat(factors[depth % STRIP]),
                             ),
-                            _ => simd.load(line.cast::<f32>().add(at)),
+                            _ => simd.load(strip_row.cast::<f32>().add(at)),
                         };
                     }
                     for (row, block) in block.iter_mut().enumerate() {
@@ -112,8 +122,8 @@ impl Product<'_> {
                 for (row, block) in block.into_iter().enumerate() {
                     for (vector, sum) in block.into_iter().enumerate() {
                         let at = sums.add(row * stride + column + vector * S::LANES);
-                        match self.keep {
-                            Some(keep) => simd.store(at, simd.mul_add(simd.load(at), simd.splat(keep), sum)),
+                        match self.beta {
+                            Some(beta) => simd.store(at, simd.mul_add(simd.load(at), simd.splat(beta), sum)),
                             None => simd.store(at, sum),
                         }
                     }

@@ -1,100 +1,99 @@
-//! How each quantized type unpacks. This is all that a type adds: the multiplications are shared.
+//! How each quantized type is unpacked. That is all that a type adds, because the multiplications are shared.
 //!
-//! Every type is read a *span* of 256 weights at a time, as eight *groups* of 32 byte-sized codes and their
-//! scales. A weight is `scale * (code - zero) - minimum`. `quant` describes the layouts.
+//! Every type is read a *span* of 256 weights at a time, which is a super-block of the K and IQ types and several
+//! blocks of the others. A span unpacks to eight *groups* of 32 byte-sized quants, and their scales. A weight is
+//! `scale * (quant - zero_point) - minimum`. The `preheat-quant` crate describes the layout of each block.
 
 mod codebooks;
 mod linear;
-mod pieces;
+mod unpacking;
 
 use std::mem::MaybeUninit;
 
 pub use codebooks::*;
 pub use linear::*;
-
-use super::inputs::SPAN;
-use crate::simd::{Eight, Simd};
 use preheat_quant::TensorType;
 
-/// The largest code of a type whose codes are signed bytes. Those of the others are unsigned, and below this.
+use crate::inputs::SPAN;
+use crate::simd::{NarrowFloats, NarrowInts, Simd};
+
+/// The `MAX_QUANT` of a type whose quants are signed bytes. The quants of the others are unsigned, and below this.
 const SIGNED: usize = 128;
 
-/// For each group of a span. The second of each pair is for its second half, in a type that has halves.
+/// The scales and minimums of a span, with a lane for each group.
+///
+/// In a type with half scales, the first of each pair is for the groups' first 16 weights and the second for the rest.
 pub struct Scales<S: Simd> {
-    pub scales: [Eight<S>; 2],
-    pub minimums: [Eight<S>; 2],
+    pub scales: [NarrowFloats<S>; 2],
+    pub minimums: [NarrowFloats<S>; 2],
 }
 
-/// What a type works out for a whole span at once, for its groups to read: the numbers of its codebook's entries in
-/// the first two vectors, and their signs in the third.
-pub type Notes<S> = [<<S as Simd>::Narrow as Simd>::Ints; 3];
+/// What an IQ type decodes for a whole span at once, before it unpacks the groups: 32 grid indices of 16 bits in the
+/// first two vectors, and their sign bits in the third. Types that need neither leave zeros.
+pub type GridIndices<S> = [NarrowInts<S>; 3];
 
-/// The methods read one whole span at `span`, and are safe if it is there.
+/// A quantized type. Each method needs `span` to point at `SPAN_BYTES` readable bytes.
 pub trait Format {
     const KIND: TensorType;
-    const LARGEST_CODE: usize;
-    /// The code that stands for 0: a power of two, or 0. It is 0 where there are minimums.
-    const ZERO: u32;
-    /// Whether the halves of a group have scales of their own.
-    const HAS_HALVES: bool;
+    /// The largest magnitude of an unpacked quant, which decides how many products fit in a 16-bit sum.
+    const MAX_QUANT: usize;
+    /// The quant that stands for zero. It is a power of two or 0, and is 0 in a type with minimums.
+    const ZERO_POINT: u32;
+    /// Whether each half of a group has a scale of its own.
+    const HAS_HALF_SCALES: bool;
     const HAS_MINIMUMS: bool;
 
     const SPAN_BYTES: usize = Self::KIND.bytes_for(SPAN);
-    const IS_SIGNED: bool = Self::LARGEST_CODE == SIGNED;
+    const IS_SIGNED: bool = Self::MAX_QUANT == SIGNED;
+    /// Whether blocks are shorter than a span, so that a row can end within one.
+    const HAS_SHORT_BLOCKS: bool = Self::KIND.block().0 < SPAN;
+    const SCALES_PER_GROUP: usize = if Self::HAS_HALF_SCALES { 2 } else { 1 };
 
-    /// The codes of `group` and, in a wide vector, of the next.
-    unsafe fn codes<S: Simd>(simd: S, span: *const u8, notes: &Notes<S>, group: usize) -> S::Ints;
-    unsafe fn notes<S: Simd>(simd: S, span: *const u8) -> Notes<S>;
+    /// The quants of `group` and, in a vector of 16 lanes, of the next group.
+    unsafe fn quants<S: Simd>(simd: S, span: *const u8, grid: &GridIndices<S>, group: usize) -> S::Ints;
     unsafe fn scales<S: Simd>(simd: S, span: *const u8) -> Scales<S>;
-}
 
-/// The zero of the codes that [`multipliable_codes`] gives.
-pub const fn zero<S: Simd, F: Format>() -> u32 {
-    if F::IS_SIGNED && !S::SIGNED_CODES { 128 } else { F::ZERO }
-}
-
-/// Codes as [`add_products`] takes them: where it needs unsigned ones, signed codes are moved up by 128.
-#[inline(always)]
-pub unsafe fn multipliable_codes<S: Simd, F: Format>(
-    simd: S,
-    span: *const u8,
-    notes: &Notes<S>,
-    group: usize,
-) -> S::Ints {
-    // SAFETY: the caller vouches for the span.
-    let codes = unsafe { F::codes(simd, span, notes, group) };
-    if F::IS_SIGNED && !S::SIGNED_CODES { simd.xor(codes, pieces::splat_byte(simd, 128)) } else { codes }
-}
-
-#[inline(always)]
-pub fn add_products<S: Simd, F: Format>(
-    simd: S,
-    partial: S::Ints,
-    codes: S::Ints,
-    inputs: S::Ints,
-) -> S::Ints {
-    if F::IS_SIGNED {
-        simd.add_products::<true>(partial, codes, inputs)
-    } else {
-        simd.add_products::<false>(partial, codes, inputs)
+    #[inline(always)]
+    unsafe fn grid_indices<S: Simd>(simd: S, _span: *const u8) -> GridIndices<S> {
+        [simd.narrow().splat_int(0); 3]
     }
 }
 
-/// How many steps of [`add_products`] a partial sum can take before it might overflow, up to a group's eight.
+/// Whether the type's quants are signed but the instruction set multiplies only unsigned ones. They then go through
+/// [`to_unsigned`].
+pub const fn needs_unsigned<S: Simd, F: Format>() -> bool {
+    F::IS_SIGNED && !S::SIGNED_QUANTS
+}
+
+/// Adds 128 to each signed byte.
+#[inline(always)]
+pub fn to_unsigned<S: Simd>(simd: S, quants: S::Ints) -> S::Ints {
+    simd.xor(quants, unpacking::splat_byte(simd, 128))
+}
+
+/// The zero point of the type's quants as the instruction set multiplies them.
+pub const fn zero_point<S: Simd, F: Format>() -> u32 {
+    if needs_unsigned::<S, F>() { 128 } else { F::ZERO_POINT }
+}
+
+/// How many calls of [`Simd::add_products`] a partial sum can take without overflow. It is a power of two, and at most
+/// the eight that a group needs.
 pub const fn safe_steps<S: Simd, F: Format>() -> usize {
-    let steps = i16::MAX as usize / (2 * F::LARGEST_CODE * 127);
+    let steps = i16::MAX as usize / (2 * F::MAX_QUANT * 127);
     if S::WIDE_SUMS || steps >= 8 { 8 } else { 1 << steps.ilog2() }
 }
 
-/// Room for the last blocks of a tile that ends within a span.
+/// Room for a copy of a tile's last blocks, if they end within a span. Q8_0 has the longest span.
 pub struct PaddedSpan([u8; Q8_0::SPAN_BYTES]);
 
 impl PaddedSpan {
-    /// A whole span that starts with `blocks`. Where a row ends within it, the rest meets activations of zero, and so
-    /// may as well be the next row's.
+    /// Returns a pointer to a whole readable span that starts with `blocks`, which run to the end of the tile.
+    ///
+    /// If a row ends within the span, the rest is multiplied by activations of zero, so it may be the next row's bytes.
+    /// Only at the end of the tile are the blocks copied to `room` and padded.
     #[inline(always)]
     pub fn whole<F: Format>(blocks: &[u8], room: &mut MaybeUninit<Self>) -> *const u8 {
-        if F::KIND.block().0 == SPAN || blocks.len() >= F::SPAN_BYTES {
+        if !F::HAS_SHORT_BLOCKS || blocks.len() >= F::SPAN_BYTES {
             return blocks.as_ptr();
         }
         let bytes = &mut room.write(Self([0; _])).0;
@@ -103,77 +102,77 @@ impl PaddedSpan {
     }
 }
 
-/// Implements [`Format`]. The bodies may read the span.
+/// Defines a type and implements [`Format`] for it. The blocks are unsafe code that may read the span.
 ///
-/// `codes` gives a whole vector, and `group` one group as a narrow vector. `scales` gives an array of narrow
-/// vectors: the scales, and then the minimums if there are any, each for both halves if they differ.
-macro_rules! format {
+/// - The quants come from either a `vector` block, which gives a whole vector of the instruction set, or a `group`
+///   block, which gives one group as a narrow vector.
+/// - `scales` gives an array of narrow vectors: the scales, and then the minimums if the type has them. With half
+///   scales there are two of each.
+/// - `grid_indices` is optional. The quants' block gets a pointer to its result under the fourth name.
+macro_rules! define_format {
     (
-        $name:ident, codes up to $largest:expr, zero $zero:literal, halves $halves:literal, minimums $minimums:literal;
-        |$simd:ident, $span:ident, $group:ident $(, $notes:ident)?| $how:ident $codes:block
-        scales $scales:block $(notes $noting:block)?
+        $name:ident, max_quant: $max_quant:expr, zero_point: $zero_point:literal,
+        half_scales: $half_scales:literal, minimums: $minimums:literal;
+        |$simd:ident, $span:ident, $group:ident $(, $grid:ident)?| $unit:ident $quants:block
+        scales $scales:block $(grid_indices $grid_indices:block)?
     ) => {
         #[allow(non_camel_case_types, clippy::upper_case_acronyms)]
         pub struct $name;
 
         impl Format for $name {
             const KIND: TensorType = TensorType::$name;
-            const LARGEST_CODE: usize = $largest;
-            const ZERO: u32 = $zero;
-            const HAS_HALVES: bool = $halves;
+            const MAX_QUANT: usize = $max_quant;
+            const ZERO_POINT: u32 = $zero_point;
+            const HAS_HALF_SCALES: bool = $half_scales;
             const HAS_MINIMUMS: bool = $minimums;
 
-            #[inline(always)]
-            unsafe fn notes<S: Simd>(simd: S, _span: *const u8) -> Notes<S> {
-                let ($simd, mut _notes) = (simd.narrow(), [simd.narrow().splat_int(0); 3]);
-                let _ = $simd;
-                $(
-                    let $span = _span;
-                    // SAFETY: the caller vouches for the span.
-                    _notes = unsafe { $noting };
-                )?
-                _notes
-            }
+            $(
+                #[inline(always)]
+                unsafe fn grid_indices<S: Simd>(simd: S, $span: *const u8) -> GridIndices<S> {
+                    let $simd = simd.narrow();
+                    // SAFETY: the caller vouches for the span, and the block reads only within it.
+                    unsafe { $grid_indices }
+                }
+            )?
 
             #[inline(always)]
-            unsafe fn codes<S: Simd>($simd: S, $span: *const u8, _notes: &Notes<S>, $group: usize) -> S::Ints {
-                $(let ($notes, _) = (_notes.as_ptr().cast::<u8>(), $span);)?
-                // SAFETY: the caller vouches for the span.
-                unsafe { format!($how, $simd, $group, $codes) }
+            #[allow(unused_variables, reason = "IQ1_S reads only its grid indices, and most types read none")]
+            unsafe fn quants<S: Simd>($simd: S, $span: *const u8, grid: &GridIndices<S>, $group: usize) -> S::Ints {
+                $(let $grid = grid.as_ptr().cast::<u8>();)?
+                // SAFETY: the caller vouches for the span, and the block reads only within it and the grid indices.
+                unsafe { define_format!($unit, $simd, $group, $quants) }
             }
 
             #[inline(always)]
             unsafe fn scales<S: Simd>(simd: S, $span: *const u8) -> Scales<S> {
-                let ($simd, halves) = (simd.narrow(), usize::from($halves));
-                // SAFETY: the caller vouches for the span.
+                let $simd = simd.narrow();
+                // SAFETY: the caller vouches for the span, and the block reads only within it.
                 let all = unsafe { $scales };
-                Scales {
-                    scales: [all[0], all[halves]],
-                    minimums: [all[all.len() - 1 - halves], all[all.len() - 1]],
-                }
+                let second = Self::SCALES_PER_GROUP - 1;
+                let last = all.len() - 1;
+                Scales { scales: [all[0], all[second]], minimums: [all[last - second], all[last]] }
             }
         }
     };
-    (codes, $simd:ident, $group:ident, $codes:block) => {
-        $codes
+    (vector, $simd:ident, $group:ident, $quants:block) => {
+        $quants
     };
-    (group, $simd:ident, $group:ident, $codes:block) => {{
-        let (wide, $simd) = ($simd, $simd.narrow());
-        let first = $codes;
-        wide.join([
-            first,
-            if S::LANES == 8 {
-                first
-            } else {
-                let $group = $group + 1;
-                $codes
-            },
-        ])
+    (group, $simd:ident, $group:ident, $quants:block) => {{
+        let wide = $simd;
+        let $simd = wide.narrow();
+        let first = $quants;
+        let second = if const { S::LANES == 8 } {
+            first
+        } else {
+            let $group = $group + 1;
+            $quants
+        };
+        wide.join([first, second])
     }};
 }
-use format;
+use define_format;
 
-/// Calls `$work!(Type)` for the format of a quantized `$kind`.
+/// Evaluates `$work!(Type)`, where `Type` is the format of the quantized tensor type `$kind`.
 macro_rules! with_format {
     ($kind:expr, $work:ident) => {
         with_format!(
@@ -188,4 +187,4 @@ macro_rules! with_format {
         }
     };
 }
-pub(super) use with_format;
+pub(crate) use with_format;

@@ -1,5 +1,5 @@
-//! AVX2 with FMA and F16C: every x86 CPU since 2015. With `VNNI`, also the dot product of Intel's since Alder
-//! Lake that have no AVX-512.
+//! AVX2 with FMA and F16C, which x86 CPUs have had since 2015. `Avx2<true>` also uses the byte dot product of
+//! AVX-VNNI, which is for Intel's CPUs since Alder Lake that lack AVX-512.
 
 use std::arch::x86_64::*;
 
@@ -15,14 +15,20 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const NAME: &'static str = if VNNI { "avxvnni" } else { "avx2" };
     const LANES: usize = 8;
     const WIDE_SUMS: bool = VNNI;
-    const SIGNED_CODES: bool = !VNNI;
+    const SIGNED_QUANTS: bool = !VNNI;
 
     type Floats = __m256;
     type Ints = __m256i;
     type Narrow = Avx2;
+    type Base = Avx2;
 
     #[inline(always)]
     fn narrow(self) -> Avx2 {
+        Avx2(())
+    }
+
+    #[inline(always)]
+    fn base(self) -> Avx2 {
         Avx2(())
     }
 
@@ -39,47 +45,38 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         values
     }
 
-    /// Sums are merged in pairs, and stay in 16 bits for as long as there is room.
+    /// The vectors are merged in pairs, in three rounds. The sums stay in 16 bits for as long as they cannot overflow.
     #[inline(always)]
-    fn group_totals<const HALVES: bool>(self, partials: [__m256i; 8], room: usize) -> Option<[__m256; 2]> {
-        if VNNI {
-            return None;
-        }
+    fn group_totals<const HALF_SCALES: bool>(self, partials: [__m256i; 8], safe_steps: usize) -> [__m256; 2] {
         // SAFETY: `self` proves that the CPU has these instructions.
         unsafe {
             let mut sums = partials;
             for sum in &mut sums {
-                *sum = widened(*sum, room == 1);
+                *sum = widen_if(*sum, safe_steps == 1);
             }
             for pair in 0..4 {
-                let (a, b) = (sums[2 * pair], sums[2 * pair + 1]);
-                sums[pair] = widened(
-                    add(_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b), room >= 2),
-                    room == 2,
-                );
+                let a = sums[2 * pair];
+                let b = sums[2 * pair + 1];
+                let merged = add(_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b), safe_steps >= 2);
+                sums[pair] = widen_if(merged, safe_steps == 2);
             }
             for quad in 0..2 {
-                let (a, b) = (sums[2 * quad], sums[2 * quad + 1]);
-                sums[quad] = widened(
-                    add(_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b), room >= 4),
-                    room == 4,
-                );
+                let a = sums[2 * quad];
+                let b = sums[2 * quad + 1];
+                let merged = add(_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b), safe_steps >= 4);
+                sums[quad] = widen_if(merged, safe_steps == 4);
             }
             let [a, b, ..] = sums;
-            let halves = match HALVES {
-                true => [_mm256_permute2x128_si256::<0x20>(a, b), _mm256_permute2x128_si256::<0x31>(a, b)],
-                false => {
-                    [add(
-                        _mm256_blend_epi32::<0xf0>(a, b),
-                        _mm256_permute2x128_si256::<0x21>(a, b),
-                        room >= 8,
-                    ); 2]
-                }
+            let is_16_bit = safe_steps >= 8;
+            let halves = if HALF_SCALES {
+                [_mm256_permute2x128_si256::<0x20>(a, b), _mm256_permute2x128_si256::<0x31>(a, b)]
+            } else {
+                [add(_mm256_blend_epi32::<0xf0>(a, b), _mm256_permute2x128_si256::<0x21>(a, b), is_16_bit); 2]
             };
-            Some([
-                _mm256_cvtepi32_ps(widened(halves[0], room >= 8)),
-                _mm256_cvtepi32_ps(widened(halves[1], room >= 8)),
-            ])
+            [
+                _mm256_cvtepi32_ps(widen_if(halves[0], is_16_bit)),
+                _mm256_cvtepi32_ps(widen_if(halves[1], is_16_bit)),
+            ]
         }
     }
 
@@ -108,27 +105,27 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
         fn max(a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
         fn min(a: __m256, b: __m256) -> __m256 { _mm256_min_ps(a, b) }
-        fn largest(values: __m256) -> f32 {
+        fn reduce_max(values: __m256) -> f32 {
             let four = _mm_max_ps(_mm256_castps256_ps128(values), _mm256_extractf128_ps::<1>(values));
             let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
         }
-        fn spread<const HALVES: bool>(scales: &[[f32; 8]; 2], group: usize) -> __m256 {
-            // Volatile, so that these stay broadcasts from memory, which take no arithmetic port. The
-            // compiler would turn them into slow shuffles across lanes.
+        fn broadcast_scales<const HALF_SCALES: bool>(scales: &[[f32; 8]; 2], group: usize) -> __m256 {
+            // The reads are volatile so that they stay broadcasts from memory, which need no arithmetic port.
+            // The compiler would otherwise turn them into slow shuffles across lanes.
             let first = _mm256_set1_ps(std::ptr::read_volatile(&scales[0][group]));
-            if HALVES {
+            if HALF_SCALES {
                 _mm256_blend_ps::<0xf0>(first, _mm256_set1_ps(std::ptr::read_volatile(&scales[1][group])))
             } else {
                 first
             }
         }
 
-        fn in_order(ints: __m256i) -> __m256i { pass_through_register(ints) }
+        fn barrier(ints: __m256i) -> __m256i { pass_through_register(ints) }
 
         fn to_floats(ints: __m256i) -> __m256 { _mm256_cvtepi32_ps(ints) }
         fn round(values: __m256) -> __m256i { _mm256_cvtps_epi32(values) }
-        fn bits(values: __m256) -> __m256i { _mm256_castps_si256(values) }
+        fn to_bits(values: __m256) -> __m256i { _mm256_castps_si256(values) }
         fn as_floats(bits: __m256i) -> __m256 { _mm256_castsi256_ps(bits) }
 
         fn splat_int(value: i32) -> __m256i { _mm256_set1_epi32(value) }
@@ -142,7 +139,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             if bits[0] < 0 { _mm256_sllv_epi32(ints, distance) } else { _mm256_srlv_epi32(ints, distance) }
         }
         fn transpose(square: &mut [__m256i; MAX_LANES]) -> () {
-            let [upper, lower] = [transpose_quads(&square[..4]), transpose_quads(&square[4..8])];
+            let upper = transpose_quads(&square[..4]);
+            let lower = transpose_quads(&square[4..8]);
             for column in 0..4 {
                 square[column] = _mm256_permute2x128_si256::<0x20>(upper[column], lower[column]);
                 square[column + 4] = _mm256_permute2x128_si256::<0x31>(upper[column], lower[column]);
@@ -150,14 +148,14 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         }
 
         fn open_sum(total: __m256i) -> __m256i { if VNNI { total } else { _mm256_setzero_si256() } }
-        fn add_products<const SIGNED: bool>(partial: __m256i, codes: __m256i, inputs: __m256i) -> __m256i {
+        fn add_products<const SIGNED: bool>(partial: __m256i, quants: __m256i, inputs: __m256i) -> __m256i {
             if VNNI {
-                return _mm256_dpbusd_avx_epi32(partial, codes, inputs);
+                return _mm256_dpbusd_avx_epi32(partial, quants, inputs);
             }
             let products = if SIGNED {
-                _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(inputs, codes))
+                _mm256_maddubs_epi16(_mm256_abs_epi8(quants), _mm256_sign_epi8(inputs, quants))
             } else {
-                _mm256_maddubs_epi16(codes, inputs)
+                _mm256_maddubs_epi16(quants, inputs)
             };
             _mm256_add_epi16(partial, products)
         }
@@ -167,24 +165,24 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 }
 
-/// Adds sums of 16 bits if they are `short`, and else of 32.
+/// Adds 16-bit lanes if `is_16_bit`, and 32-bit lanes otherwise.
 #[inline(always)]
-unsafe fn add(a: __m256i, b: __m256i, short: bool) -> __m256i {
-    // SAFETY: the caller holds an `Avx2`.
-    unsafe { if short { _mm256_add_epi16(a, b) } else { _mm256_add_epi32(a, b) } }
+unsafe fn add(a: __m256i, b: __m256i, is_16_bit: bool) -> __m256i {
+    // SAFETY: the caller holds an `Avx2`, which proves that the CPU has these instructions.
+    unsafe { if is_16_bit { _mm256_add_epi16(a, b) } else { _mm256_add_epi32(a, b) } }
 }
 
-/// If that is `due`, each two sums of 16 bits as one of 32.
+/// If `condition` holds, adds each pair of 16-bit sums into one 32-bit sum.
 #[inline(always)]
-unsafe fn widened(sums: __m256i, due: bool) -> __m256i {
-    // SAFETY: the caller holds an `Avx2`.
-    unsafe { if due { _mm256_madd_epi16(sums, _mm256_set1_epi16(1)) } else { sums } }
+unsafe fn widen_if(sums: __m256i, condition: bool) -> __m256i {
+    // SAFETY: the caller holds an `Avx2`, which proves that the CPU has these instructions.
+    unsafe { if condition { _mm256_madd_epi16(sums, _mm256_set1_epi16(1)) } else { sums } }
 }
 
 /// Transposes the 4 x 4 square in each 128-bit half of four vectors.
 #[inline(always)]
 unsafe fn transpose_quads(rows: &[__m256i]) -> [__m256i; 4] {
-    // SAFETY: the caller holds an `Avx2`.
+    // SAFETY: the caller holds an `Avx2`, which proves that the CPU has these instructions.
     unsafe {
         let low = [_mm256_unpacklo_epi32(rows[0], rows[1]), _mm256_unpacklo_epi32(rows[2], rows[3])];
         let high = [_mm256_unpackhi_epi32(rows[0], rows[1]), _mm256_unpackhi_epi32(rows[2], rows[3])];
@@ -204,7 +202,7 @@ impl NarrowSimd for Avx2 {
             let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
         }
-        fn magnitude(values: [__m256; 4]) -> f32 {
+        fn abs_max(values: [__m256; 4]) -> f32 {
             // Without their signs floats sort as integers do, and NaN sorts last.
             let mut eight = _mm256_setzero_si256();
             for vector in values {
@@ -230,16 +228,17 @@ impl NarrowSimd for Avx2 {
         }
         fn splat_f16(bits: u16) -> __m256 { _mm256_cvtph_ps(_mm_set1_epi16(bits as i16)) }
 
-        fn twice(bytes: [u8; 16]) -> __m256i { _mm256_broadcastsi128_si256(bytemuck::cast(bytes)) }
-        fn look_up(table: __m256i, indices: __m256i) -> __m256i { _mm256_shuffle_epi8(table, indices) }
+        fn broadcast_bytes(bytes: [u8; 16]) -> __m256i { _mm256_broadcastsi128_si256(bytemuck::cast(bytes)) }
+        fn shuffle_bytes(table: __m256i, indices: __m256i) -> __m256i { _mm256_shuffle_epi8(table, indices) }
         fn equal_bytes(a: __m256i, b: __m256i) -> __m256i { _mm256_cmpeq_epi8(a, b) }
-        fn shift_by(ints: __m256i, bits: __m256i) -> __m256i { _mm256_srlv_epi32(ints, bits) }
+        fn shift_right(ints: __m256i, bits: __m256i) -> __m256i { _mm256_srlv_epi32(ints, bits) }
         fn multiply_words<const HIGH: bool>(a: __m256i, b: __m256i) -> __m256i {
             if HIGH { _mm256_mulhi_epu16(a, b) } else { _mm256_mullo_epi16(a, b) }
         }
     }
 }
 
+/// An empty piece of assembly that needs `ints` in a register, and that the compiler cannot move or see through.
 #[inline]
 #[target_feature(enable = "avx")]
 fn pass_through_register(mut ints: __m256i) -> __m256i {

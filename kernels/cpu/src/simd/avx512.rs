@@ -1,5 +1,5 @@
-//! AVX-512 with VNNI: Intel's server CPUs since Cascade Lake, and AMD's since Zen 4. Its BF16 instructions are
-//! used where they are there too.
+//! AVX-512 with VNNI: Intel's server CPUs since Cascade Lake, and AMD's since Zen 4. The BF16 instructions are
+//! used too if the CPU has them.
 
 use std::arch::x86_64::*;
 
@@ -25,15 +25,22 @@ impl Simd for Avx512 {
     const NAME: &'static str = "avx512";
     const LANES: usize = 16;
     const WIDE_SUMS: bool = true;
-    const SIGNED_CODES: bool = false;
+    const SIGNED_QUANTS: bool = false;
+    const MAY_HAVE_BF16_DOT: bool = true;
 
     type Floats = __m512;
     type Ints = __m512i;
     type Narrow = Avx2;
+    type Base = Self;
 
     #[inline(always)]
     fn narrow(self) -> Avx2 {
         self.0
+    }
+
+    #[inline(always)]
+    fn base(self) -> Self {
+        self
     }
 
     #[inline(always)]
@@ -48,7 +55,7 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn has_bf16_pairs(self) -> bool {
+    fn has_bf16_dot(self) -> bool {
         is_x86_feature_detected!("avx512bf16")
     }
 
@@ -72,7 +79,7 @@ impl Simd for Avx512 {
             _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast())))
         }
         unsafe fn load_as_bf16(from: *const f32) -> __m512i { round_to_bf16(_mm512_loadu_ps(from), _mm512_loadu_ps(from.add(16))) }
-        unsafe fn add_bf16_pairs(sums: __m512, a: __m512i, b: __m512i) -> __m512 { add_bf16_pairs(sums, a, b) }
+        unsafe fn add_bf16_dot(sums: __m512, a: __m512i, b: __m512i) -> __m512 { add_bf16_dot(sums, a, b) }
         unsafe fn store(to: *mut f32, values: __m512) -> () { _mm512_storeu_ps(to, values) }
         unsafe fn load_ints(from: *const u8) -> __m512i { _mm512_loadu_si512(from.cast()) }
         unsafe fn load_groups(from: [*const u8; 2]) -> __m512i {
@@ -98,18 +105,19 @@ impl Simd for Avx512 {
         fn fold(values: __m512) -> __m256 {
             _mm256_add_ps(_mm512_castps512_ps256(values), _mm512_extractf32x8_ps::<1>(values))
         }
-        fn largest(values: __m512) -> f32 { _mm512_reduce_max_ps(values) }
-        fn spread<const HALVES: bool>(scales: &[[f32; 8]; 2], group: usize) -> __m512 {
-            let (first, second) = (group as i32, group as i32 + if HALVES { 8 } else { 0 });
+        fn reduce_max(values: __m512) -> f32 { _mm512_reduce_max_ps(values) }
+        fn broadcast_scales<const HALF_SCALES: bool>(scales: &[[f32; 8]; 2], group: usize) -> __m512 {
+            let first = group as i32;
+            let second = first + if HALF_SCALES { 8 } else { 0 };
             let quarters = [[first; 4], [second; 4], [first + 1; 4], [second + 1; 4]];
             _mm512_permutexvar_ps(bytemuck::cast(quarters), bytemuck::cast(*scales))
         }
 
-        fn in_order(ints: __m512i) -> __m512i { pass_through_register(ints) }
+        fn barrier(ints: __m512i) -> __m512i { pass_through_register(ints) }
 
         fn to_floats(ints: __m512i) -> __m512 { _mm512_cvtepi32_ps(ints) }
         fn round(values: __m512) -> __m512i { _mm512_cvtps_epi32(values) }
-        fn bits(values: __m512) -> __m512i { _mm512_castps_si512(values) }
+        fn to_bits(values: __m512) -> __m512i { _mm512_castps_si512(values) }
         fn as_floats(bits: __m512i) -> __m512 { _mm512_castsi512_ps(bits) }
 
         fn splat_int(value: i32) -> __m512i { _mm512_set1_epi32(value) }
@@ -122,7 +130,7 @@ impl Simd for Avx512 {
             _mm512_rorv_epi32(ints, bytemuck::cast([[bits[0] & 31; 8], [bits[1] & 31; 8]]))
         }
         fn transpose(square: &mut [__m512i; MAX_LANES]) -> () {
-            // Four rounds of the perfect shuffle, each of which turns one bit of the row into the column.
+            // Four rounds of the perfect shuffle, each of which moves one bit of the row index into the column index.
             let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
             let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
             for _ in 0..4 {
@@ -134,12 +142,13 @@ impl Simd for Avx512 {
             }
         }
 
-        fn add_products<const SIGNED: bool>(partial: __m512i, codes: __m512i, inputs: __m512i) -> __m512i {
-            _mm512_dpbusd_epi32(partial, codes, inputs)
+        fn add_products<const SIGNED: bool>(partial: __m512i, quants: __m512i, inputs: __m512i) -> __m512i {
+            _mm512_dpbusd_epi32(partial, quants, inputs)
         }
     }
 }
 
+/// An empty piece of assembly that needs `ints` in a register, and that the compiler cannot move or see through.
 #[inline]
 #[target_feature(enable = "avx512f")]
 fn pass_through_register(mut ints: __m512i) -> __m512i {
@@ -148,7 +157,8 @@ fn pass_through_register(mut ints: __m512i) -> __m512i {
     ints
 }
 
-/// These two are assembly, so that they inline into kernels that are compiled without the feature.
+/// This and the next function are assembly, because the intrinsics would not be inlined into kernels that are compiled
+/// without the BF16 feature.
 ///
 /// # Safety
 /// The CPU must have AVX-512 BF16.
@@ -164,11 +174,11 @@ unsafe fn round_to_bf16(low: __m512, high: __m512) -> __m512i {
 }
 
 /// # Safety
-/// As above.
+/// The CPU must have AVX-512 BF16.
 #[inline]
 #[target_feature(enable = "avx512f")]
-unsafe fn add_bf16_pairs(mut sums: __m512, a: __m512i, b: __m512i) -> __m512 {
-    // SAFETY: as above.
+unsafe fn add_bf16_dot(mut sums: __m512, a: __m512i, b: __m512i) -> __m512 {
+    // SAFETY: the caller vouches for the instruction, which touches only its registers.
     unsafe {
         std::arch::asm!("vdpbf16ps {0}, {1}, {2}", inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b, options(pure, nomem, nostack, preserves_flags));
     }

@@ -1,7 +1,9 @@
 //! The vector primitives over which every kernel is written once.
 //!
-//! An instruction set is a token that only detection can make, so holding one makes its instructions safe.
-//! Kernels and primitives are all `#[inline(always)]`, and become real code only inside [`Simd::run`].
+//! An instruction set is a token type that only feature detection can construct, so holding a token makes its
+//! instructions safe to use. Primitives and the inner loops of kernels are `#[inline(always)]`, and become machine
+//! code only inside [`compiled!`]. Every use of that macro is compiled again for each set of generic arguments, so
+//! code around the inner loops stays outside it and is generic over as little as possible.
 
 #[cfg(target_arch = "x86_64")]
 pub mod avx2;
@@ -14,30 +16,40 @@ pub mod scalar;
 use half::bf16;
 use half::slice::HalfFloatSliceExt;
 
-/// The widest vector, in 32-bit lanes.
+/// The number of 32-bit lanes in the widest vector.
 pub const MAX_LANES: usize = 16;
 
-/// Eight floats of an instruction set, whatever its width.
-pub type Eight<S> = <<S as Simd>::Narrow as Simd>::Floats;
+/// A vector of eight floats on the instruction set `S`, whatever the width of its own vectors.
+pub type NarrowFloats<S> = <<S as Simd>::Narrow as Simd>::Floats;
+/// A vector of eight integers, or of 32 bytes, on the instruction set `S`.
+pub type NarrowInts<S> = <<S as Simd>::Narrow as Simd>::Ints;
 
-/// A vector of `LANES` 32-bit lanes. Read as bytes, it holds one or two *groups* of 32.
+/// An instruction set with vectors of `LANES` 32-bit lanes. Read as bytes, a vector holds one or two groups of 32.
 ///
-/// The `unsafe` methods need their pointer to be valid for a whole vector, and nothing else: no alignment.
+/// The `unsafe` methods need their pointer to be valid for a whole vector. It need not be aligned.
 pub trait Simd: Copy + Send + Sync + 'static {
     const NAME: &'static str;
     const LANES: usize;
-    /// Whether products of bytes are summed in 32 bits. If not, a partial sum must stay within 16.
+    /// Whether products of bytes are summed in 32 bits. If not, a partial sum must fit in 16 bits.
     const WIDE_SUMS: bool;
-    /// Whether codes may be signed bytes. If not, they may be any unsigned ones.
-    const SIGNED_CODES: bool;
+    /// Whether [`add_products`](Self::add_products) takes signed quants. If not, it takes any unsigned ones.
+    const SIGNED_QUANTS: bool;
+    /// Whether [`has_bf16_dot`](Self::has_bf16_dot) can ever be true. If not, the kernel that needs it is not compiled.
+    const MAY_HAVE_BF16_DOT: bool = false;
+    /// Whether [`eight_steps!`] is unrolled. For the scalar set, that would multiply the build time.
+    const UNROLLS: bool = true;
 
     type Floats: Copy;
     type Ints: Copy;
-    /// The same CPU at eight lanes, which is the shape of a block's scales.
+    /// The same CPU with vectors of eight lanes, which is the shape of a span's scales.
     type Narrow: NarrowSimd;
+    /// The instruction set that runs the kernels which do not multiply bytes. AVX-VNNI adds only that one instruction
+    /// to AVX2, so it shares those kernels with it. Every other set is its own base.
+    type Base: Simd<Floats = Self::Floats, Ints = Self::Ints>;
 
     fn narrow(self) -> Self::Narrow;
-    /// Calls `kernel`, an `#[inline(always)]` closure, compiled for this instruction set.
+    fn base(self) -> Self::Base;
+    /// Calls `kernel`, an `#[inline(always)]` closure, from a function that is compiled for this instruction set.
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R;
     /// Starts loading the cache line at `address`, which need not be valid.
     fn prefetch(self, address: *const u8);
@@ -54,75 +66,82 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn div(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     /// `a * b + c`.
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
-    /// The larger, or `b` if either is NaN.
+    /// In each lane the larger value, or `b` if either is NaN.
     fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
-    /// The smaller, or `b` if either is NaN.
+    /// In each lane the smaller value, or `b` if either is NaN.
     fn min(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
-    /// Eight lanes with the same sum.
-    fn fold(self, values: Self::Floats) -> Eight<Self>;
+    /// Adds the halves of a 16-lane vector, so that eight lanes with the same sum remain.
+    fn fold(self, values: Self::Floats) -> NarrowFloats<Self>;
     /// The largest lane.
-    fn largest(self, values: Self::Floats) -> f32;
-    /// For the groups from `group` on, the scale of each lane: `scales[0]` in the first half of a group and
-    /// `scales[1]` in the second if `HALVES`, and `scales[0]` throughout if not.
-    fn spread<const HALVES: bool>(self, scales: &[[f32; 8]; 2], group: usize) -> Self::Floats;
+    fn reduce_max(self, values: Self::Floats) -> f32;
+    /// The scale of each lane of a vector that starts at `group`. It is `scales[0][group]` throughout a group, except
+    /// that with `HALF_SCALES` the second half of a group gets `scales[1][group]`.
+    fn broadcast_scales<const HALF_SCALES: bool>(self, scales: &[[f32; 8]; 2], group: usize) -> Self::Floats;
 
     fn to_floats(self, ints: Self::Ints) -> Self::Floats;
-    /// To the nearest integer, ties to even.
+    /// Rounds to the nearest integer, ties to even.
     fn round(self, values: Self::Floats) -> Self::Ints;
-    fn bits(self, values: Self::Floats) -> Self::Ints;
+    fn to_bits(self, values: Self::Floats) -> Self::Ints;
     fn as_floats(self, bits: Self::Ints) -> Self::Floats;
 
     fn splat_int(self, value: i32) -> Self::Ints;
-    /// One vector from groups. A narrow one is the first.
-    fn join(self, groups: [<Self::Narrow as Simd>::Ints; 2]) -> Self::Ints;
+    /// Concatenates two groups. A vector of eight lanes takes only the first.
+    fn join(self, groups: [NarrowInts<Self>; 2]) -> Self::Ints;
     unsafe fn load_ints(self, from: *const u8) -> Self::Ints;
-    /// 32 bytes for each group of the vector. A narrow vector does not read `from[1]`.
+    /// Loads 32 bytes for each group of the vector. A vector of eight lanes does not read `from[1]`.
     unsafe fn load_groups(self, from: [*const u8; 2]) -> Self::Ints;
     unsafe fn store_ints(self, to: *mut u8, ints: Self::Ints);
     fn add_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn and(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn xor(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn shift_left(self, ints: Self::Ints, bits: u32) -> Self::Ints;
-    /// Moves the bits of each group's lanes down (up, if negative). What moves in is arbitrary.
+    /// Shifts each group's lanes right by that group's count, or left if it is negative. The bits that come in are
+    /// arbitrary, so the caller masks them.
     fn shift_groups(self, ints: Self::Ints, bits: [i32; 2]) -> Self::Ints;
-    /// Transposes the square of the first `LANES` vectors.
+    /// Transposes the square matrix whose rows are the first `LANES` vectors.
     fn transpose(self, square: &mut [Self::Ints; MAX_LANES]);
 
     /// Starts a partial sum that [`close_sum`](Self::close_sum) will add to `total`.
     fn open_sum(self, total: Self::Ints) -> Self::Ints;
-    /// Adds to each lane its four products of `codes` and signed `inputs`. Without `WIDE_SUMS`, each half of a
-    /// lane sums two of them in 16 bits. With `SIGNED_CODES`, a code is signed if `SIGNED`, and else below 128.
+    /// Adds to each lane of `partial` the four products of that lane's `quants` and signed `inputs`.
+    ///
+    /// Without `WIDE_SUMS`, each 16-bit half of a lane takes two of the products. With `SIGNED_QUANTS`, the quants are
+    /// signed if `SIGNED`, and must otherwise be below 128.
     fn add_products<const SIGNED: bool>(
         self,
         partial: Self::Ints,
-        codes: Self::Ints,
+        quants: Self::Ints,
         inputs: Self::Ints,
     ) -> Self::Ints;
+    /// Returns `total` plus the products that went into `partial` since [`open_sum`](Self::open_sum).
     fn close_sum(self, total: Self::Ints, partial: Self::Ints) -> Self::Ints;
 
-    /// From a partial sum for each of eight groups, the total of each group in its own lane: of the first halves
-    /// and of the second if `HALVES`, and of the whole groups in both if not. `room` partial sums can be added
-    /// without overflow. It is `None` where scaling each partial sum is quicker.
+    /// Reduces the partial sums of eight groups to a vector with each group's total in its own lane. Only an
+    /// instruction set without `WIDE_SUMS` has this; on the others it is faster to scale each partial sum.
+    ///
+    /// With `HALF_SCALES`, the results are the totals of the groups' first halves and of their second halves. Otherwise
+    /// both are the totals of whole groups. `safe_steps` is how many partial sums can be added without overflow.
     #[inline(always)]
-    fn group_totals<const HALVES: bool>(
+    fn group_totals<const HALF_SCALES: bool>(
         self,
         _partials: [Self::Ints; 8],
-        _room: usize,
-    ) -> Option<[Eight<Self>; 2]> {
-        None
+        _safe_steps: usize,
+    ) -> [NarrowFloats<Self>; 2] {
+        unreachable!("{} sums products in 32 bits", Self::NAME)
     }
 
-    /// Whether the two methods below may be called. They multiply BF16 weights faster, but round the inputs.
+    /// Whether the CPU has a BF16 dot product, without which the next two methods must not be called. It multiplies
+    /// BF16 weights faster than widening them does, but rounds the inputs to BF16.
     #[inline(always)]
-    fn has_bf16_pairs(self) -> bool {
-        false
+    fn has_bf16_dot(self) -> bool {
+        Self::MAY_HAVE_BF16_DOT
     }
 
-    /// `2 * LANES` floats in order, each rounded to the nearest BF16.
+    /// Loads `2 * LANES` floats and rounds each to the nearest BF16.
     #[inline(always)]
     unsafe fn load_as_bf16(self, from: *const f32) -> Self::Ints {
         let mut rounded = [bf16::ZERO; 2 * MAX_LANES];
-        // SAFETY: the caller vouches for two vectors, and the array is at least one.
+        // SAFETY: the caller guarantees two vectors at `from`, and the array is at least one vector long.
         unsafe {
             rounded[..2 * Self::LANES]
                 .convert_from_f32_slice(std::slice::from_raw_parts(from, 2 * Self::LANES));
@@ -130,65 +149,77 @@ pub trait Simd: Copy + Send + Sync + 'static {
         }
     }
 
-    /// Adds to each lane the products of its two BF16 values in `a` and in `b`.
+    /// Adds to each lane of `sums` the dot product of that lane's two BF16 values in `a` and in `b`.
     #[inline(always)]
-    unsafe fn add_bf16_pairs(self, sums: Self::Floats, a: Self::Ints, b: Self::Ints) -> Self::Floats {
-        let (low, high) = (
-            |pairs| self.as_floats(self.shift_left(pairs, 16)),
-            |pairs| self.as_floats(self.and(pairs, self.splat_int(!0xffff))),
-        );
+    unsafe fn add_bf16_dot(self, sums: Self::Floats, a: Self::Ints, b: Self::Ints) -> Self::Floats {
+        let low = |pairs| self.as_floats(self.shift_left(pairs, 16));
+        let high = |pairs| self.as_floats(self.and(pairs, self.splat_int(!0xffff)));
         self.mul_add(low(a), low(b), self.mul_add(high(a), high(b), sums))
     }
 
-    /// `ints`, computed at this point of the code. Left free, the compiler turns sums that were interleaved to
-    /// fit the registers into one long chain after another, and spills.
+    /// Returns `ints`, and forces the compiler to have computed it at this point of the code.
+    ///
+    /// The kernels interleave their sums so that they fit in the registers. Without this barrier, the compiler reorders
+    /// them into one long chain after another, and spills.
     #[inline(always)]
-    fn in_order(self, ints: Self::Ints) -> Self::Ints {
+    fn barrier(self, ints: Self::Ints) -> Self::Ints {
         ints
     }
 
+    /// The sum of all lanes.
     #[inline(always)]
-    fn sum(self, values: Self::Floats) -> f32 {
+    fn reduce_sum(self, values: Self::Floats) -> f32 {
         self.narrow().sum_eight(self.fold(values))
     }
 }
 
-/// What only eight-lane vectors need.
+/// The primitives that only vectors of eight lanes need.
 pub trait NarrowSimd: Simd {
     fn sum_eight(self, values: Self::Floats) -> f32;
-    /// The largest absolute value of all 32, or NaN if one is NaN.
-    fn magnitude(self, values: [Self::Floats; 4]) -> f32;
-    /// 32 integers that fit a signed byte, as bytes in order.
+    /// The largest absolute value of the 32 floats, or NaN if one of them is NaN.
+    fn abs_max(self, values: [Self::Floats; 4]) -> f32;
+    /// Packs 32 integers, each of which fits in a signed byte, into bytes in the same order.
     fn pack_bytes(self, ints: [Self::Ints; 4]) -> Self::Ints;
-    /// Eight signed bytes, the first in the lowest.
+    /// Converts eight signed bytes to floats. The lowest byte goes to the first lane.
     fn widen_bytes(self, bytes: u64) -> Self::Floats;
-    /// The bytes at even places and those at odd places, as signed numbers.
+    /// Converts signed bytes to floats: those at even indices to the first vector, and the others to the second.
     fn widen_alternate_bytes(self, bytes: [u8; 16]) -> [Self::Floats; 2];
     fn splat_f16(self, bits: u16) -> Self::Floats;
 
-    /// These bytes in both halves.
-    fn twice(self, bytes: [u8; 16]) -> Self::Ints;
-    /// For each byte of `indices`, which is below 16, that byte of the same half of `table`.
-    fn look_up(self, table: Self::Ints, indices: Self::Ints) -> Self::Ints;
-    /// All ones in each byte that is the same in both, and zeros in the others.
+    /// Puts the same 16 bytes in both halves of a vector.
+    fn broadcast_bytes(self, bytes: [u8; 16]) -> Self::Ints;
+    /// Replaces each byte of `indices`, which must be below 16, with that byte of the same half of `table`.
+    fn shuffle_bytes(self, table: Self::Ints, indices: Self::Ints) -> Self::Ints;
+    /// Gives 0xff in each byte that is the same in both vectors, and 0 in the others.
     fn equal_bytes(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
-    /// Moves each lane's bits down by its own count, which is below 32. Zeros move in.
-    fn shift_by(self, ints: Self::Ints, bits: Self::Ints) -> Self::Ints;
-    /// The low or the high 16 bits of the products of unsigned 16-bit words.
+    /// Shifts each lane right by its own count, which must be below 32, and fills with zeros.
+    fn shift_right(self, ints: Self::Ints, bits: Self::Ints) -> Self::Ints;
+    /// Multiplies unsigned 16-bit words, and keeps the high or the low 16 bits of each product.
     fn multiply_words<const HIGH: bool>(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
 
+    /// [`shift_right`](Self::shift_right) with the counts in an array.
     #[inline(always)]
     fn shift_lanes(self, ints: Self::Ints, bits: [u32; 8]) -> Self::Ints {
-        // SAFETY: the array is one vector.
-        self.shift_by(ints, unsafe { self.load_ints(bits.as_ptr().cast()) })
+        // SAFETY: the array is one vector long.
+        self.shift_right(ints, unsafe { self.load_ints(bits.as_ptr().cast()) })
     }
 }
 
-/// Repeats `$body` with `$index` as a constant from 0 to 7, so that offsets and shifts fold.
-#[cfg(not(debug_assertions))]
+/// Evaluates `$kernel` in a function of its own that is compiled for the instruction set of the token `$simd`.
+macro_rules! compiled {
+    ($simd:expr, $kernel:expr) => {
+        $simd.run(
+            #[inline(always)]
+            move || $kernel,
+        )
+    };
+}
+pub(crate) use compiled;
+
+/// Unrolls `$body` for `$index` from 0 to 7, so that the offsets and shifts that depend on it become constants.
 macro_rules! eight_times {
     (|$index:ident| $body:block) => {
-        eight_times!($index, $body, 0 1 2 3 4 5 6 7)
+        $crate::simd::eight_times!($index, $body, 0 1 2 3 4 5 6 7)
     };
     ($index:ident, $body:block, $($value:literal)+) => {{
         $({
@@ -197,15 +228,19 @@ macro_rules! eight_times {
         })+
     }};
 }
-/// A debug build has the same as a loop, which compiles several times sooner.
-#[cfg(debug_assertions)]
-macro_rules! eight_times {
-    (|$index:ident| $body:block) => {
-        #[allow(clippy::needless_range_loop)]
-        for $index in 0..8usize $body
+pub(crate) use eight_times;
+
+/// Like [`eight_times!`], but a plain loop on an instruction set without [`Simd::UNROLLS`]. It is for long bodies.
+macro_rules! eight_steps {
+    ($set:ty, |$index:ident| $body:block) => {
+        if <$set>::UNROLLS {
+            $crate::simd::eight_times!(|$index| $body)
+        } else {
+            for $index in 0..8usize $body
+        }
     };
 }
-pub(super) use eight_times;
+pub(crate) use eight_steps;
 
 /// Defines trait methods whose bodies are intrinsics of the implementing token's instruction set.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
@@ -229,7 +264,7 @@ macro_rules! intrinsics {
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;
 
-/// Writes a token's `detect` and its `target_feature` wrapper from one list of features.
+/// Defines a token's `detect` and its `target_feature` wrapper from one list of features.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! features {
     ($token:ty = $value:expr, $detected:ident: $($feature:tt),+) => {

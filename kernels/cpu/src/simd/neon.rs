@@ -26,11 +26,12 @@ impl Simd for Neon {
     const NAME: &'static str = "neon";
     const LANES: usize = 8;
     const WIDE_SUMS: bool = true;
-    const SIGNED_CODES: bool = true;
+    const SIGNED_QUANTS: bool = true;
 
     type Floats = Floats;
     type Ints = Ints;
     type Narrow = Self;
+    type Base = Self;
 
     #[inline(always)]
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -40,7 +41,7 @@ impl Simd for Neon {
 
     intrinsics! {
         unsafe fn load(from: *const f32) -> Floats { from.cast::<Floats>().read_unaligned() }
-        unsafe fn load_f16(from: *const u16) -> Floats { widen_halves(from.cast::<uint16x8_t>().read_unaligned()) }
+        unsafe fn load_f16(from: *const u16) -> Floats { widen_f16(from.cast::<uint16x8_t>().read_unaligned()) }
         unsafe fn load_bf16(from: *const u16) -> Floats {
             let bits = from.cast::<uint16x8_t>().read_unaligned();
             cast([vshll_n_u16::<16>(vget_low_u16(bits)), vshll_high_n_u16::<16>(bits)])
@@ -54,6 +55,7 @@ impl Simd for Neon {
 
     intrinsics! {
         fn narrow() -> Self { Neon(()) }
+        fn base() -> Self { Neon(()) }
         fn prefetch(address: *const u8) -> () {
             asm!("prfm pldl1keep, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags))
         }
@@ -66,14 +68,14 @@ impl Simd for Neon {
         fn max(a: Floats, b: Floats) -> Floats { halves!(|a, b| vbslq_f32(vcgtq_f32(a, b), a, b)) }
         fn min(a: Floats, b: Floats) -> Floats { halves!(|a, b| vbslq_f32(vcltq_f32(a, b), a, b)) }
         fn fold(values: Floats) -> Floats { values }
-        fn largest(values: Floats) -> f32 { vmaxnmvq_f32(vmaxnmq_f32(values[0], values[1])) }
-        fn spread<const HALVES: bool>(scales: &[[f32; 8]; 2], group: usize) -> Floats {
-            [vdupq_n_f32(scales[0][group]), vdupq_n_f32(scales[usize::from(HALVES)][group])]
+        fn reduce_max(values: Floats) -> f32 { vmaxnmvq_f32(vmaxnmq_f32(values[0], values[1])) }
+        fn broadcast_scales<const HALF_SCALES: bool>(scales: &[[f32; 8]; 2], group: usize) -> Floats {
+            [vdupq_n_f32(scales[0][group]), vdupq_n_f32(scales[usize::from(HALF_SCALES)][group])]
         }
 
         fn to_floats(ints: Ints) -> Floats { halves!(|ints| vcvtq_f32_s32(ints)) }
         fn round(values: Floats) -> Ints { halves!(|values| vcvtnq_s32_f32(values)) }
-        fn bits(values: Floats) -> Ints { cast(values) }
+        fn to_bits(values: Floats) -> Ints { cast(values) }
         fn as_floats(bits: Ints) -> Floats { cast(bits) }
 
         fn splat_int(value: i32) -> Ints { [vdupq_n_s32(value); 2] }
@@ -86,7 +88,8 @@ impl Simd for Neon {
         fn transpose(square: &mut [Ints; MAX_LANES]) -> () {
             let before = *square;
             for quarter in 0..4 {
-                let (rows, half) = (&before[quarter / 2 * 4..], quarter % 2);
+                let rows = &before[quarter / 2 * 4..];
+                let half = quarter % 2;
                 let low = [vzip1q_s32(rows[0][half], rows[2][half]), vzip1q_s32(rows[1][half], rows[3][half])];
                 let high = [vzip2q_s32(rows[0][half], rows[2][half]), vzip2q_s32(rows[1][half], rows[3][half])];
                 for (pair, [even, odd]) in [low, high].into_iter().enumerate() {
@@ -97,8 +100,8 @@ impl Simd for Neon {
         }
 
         fn open_sum(total: Ints) -> Ints { total }
-        fn add_products<const SIGNED: bool>(partial: Ints, codes: Ints, inputs: Ints) -> Ints {
-            halves!(|partial, codes, inputs| add_dots(partial, codes, inputs))
+        fn add_products<const SIGNED: bool>(partial: Ints, quants: Ints, inputs: Ints) -> Ints {
+            halves!(|partial, quants, inputs| add_dots(partial, quants, inputs))
         }
         fn close_sum(_total: Ints, partial: Ints) -> Ints { partial }
     }
@@ -107,7 +110,7 @@ impl Simd for Neon {
 impl NarrowSimd for Neon {
     intrinsics! {
         fn sum_eight(values: Floats) -> f32 { vaddvq_f32(vaddq_f32(values[0], values[1])) }
-        fn magnitude(values: [Floats; 4]) -> f32 {
+        fn abs_max(values: [Floats; 4]) -> f32 {
             // Without their signs floats sort as integers do, and NaN sorts last.
             let mut four = vdupq_n_u32(0);
             for &vector in values.as_flattened() {
@@ -127,15 +130,16 @@ impl NarrowSimd for Neon {
         fn widen_alternate_bytes(bytes: [u8; 16]) -> [Floats; 2] {
             [widen_words(vshrq_n_s16::<8>(vshlq_n_s16::<8>(cast(bytes)))), widen_words(vshrq_n_s16::<8>(cast(bytes)))]
         }
-        fn splat_f16(bits: u16) -> Floats { [widen_halves(vdupq_n_u16(bits))[0]; 2] }
+        fn splat_f16(bits: u16) -> Floats { [widen_f16(vdupq_n_u16(bits))[0]; 2] }
 
-        fn twice(bytes: [u8; 16]) -> Ints { [cast(bytes); 2] }
-        fn look_up(table: Ints, indices: Ints) -> Ints { halves!(|table, indices| cast(vqtbl1q_u8(cast(table), cast(indices)))) }
+        fn broadcast_bytes(bytes: [u8; 16]) -> Ints { [cast(bytes); 2] }
+        fn shuffle_bytes(table: Ints, indices: Ints) -> Ints { halves!(|table, indices| cast(vqtbl1q_u8(cast(table), cast(indices)))) }
         fn equal_bytes(a: Ints, b: Ints) -> Ints { halves!(|a, b| cast(vceqq_u8(cast(a), cast(b)))) }
-        fn shift_by(ints: Ints, bits: Ints) -> Ints { halves!(|ints, bits| cast(vshlq_u32(cast(ints), vnegq_s32(bits)))) }
+        fn shift_right(ints: Ints, bits: Ints) -> Ints { halves!(|ints, bits| cast(vshlq_u32(cast(ints), vnegq_s32(bits)))) }
         fn multiply_words<const HIGH: bool>(a: Ints, b: Ints) -> Ints {
             halves!(|a, b| {
-                let (a, b) = (cast(a), cast(b));
+                let a = cast(a);
+                let b = cast(b);
                 let products = [vmull_u16(vget_low_u16(a), vget_low_u16(b)), vmull_high_u16(a, b)];
                 cast(if HIGH { vuzp2q_u16(cast(products[0]), cast(products[1])) } else { vmulq_u16(a, b) })
             })
@@ -145,21 +149,22 @@ impl NarrowSimd for Neon {
 
 #[inline(always)]
 unsafe fn widen_words(words: int16x8_t) -> Floats {
-    // SAFETY: the caller holds a `Neon`.
+    // SAFETY: the caller holds a `Neon`, which proves that the CPU has these instructions.
     unsafe { [vcvtq_f32_s32(vmovl_s16(vget_low_s16(words))), vcvtq_f32_s32(vmovl_high_s16(words))] }
 }
 
-/// These two instructions have no stable intrinsics.
+/// Converts eight f16 values to floats. It is assembly because the instructions have no stable intrinsics.
 #[inline(always)]
-unsafe fn widen_halves(halves: uint16x8_t) -> Floats {
+unsafe fn widen_f16(bits: uint16x8_t) -> Floats {
     let (low, high);
     // SAFETY: the caller holds a `Neon`, and the instructions touch only their registers.
     unsafe {
-        asm!("fcvtl {0:v}.4s, {2:v}.4h", "fcvtl2 {1:v}.4s, {2:v}.8h", out(vreg) low, out(vreg) high, in(vreg) halves, options(pure, nomem, nostack));
+        asm!("fcvtl {0:v}.4s, {2:v}.4h", "fcvtl2 {1:v}.4s, {2:v}.8h", out(vreg) low, out(vreg) high, in(vreg) bits, options(pure, nomem, nostack));
     }
     [low, high]
 }
 
+/// The `sdot` instruction, which has no stable intrinsic.
 #[inline]
 #[target_feature(enable = "dotprod")]
 fn add_dots(mut sums: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {

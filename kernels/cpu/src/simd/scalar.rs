@@ -1,4 +1,7 @@
-//! The primitives in plain Rust, lane by lane: their definition, and the path for any other CPU.
+//! The primitives in plain Rust, lane by lane. They define what the others must do, and run on any CPU.
+//!
+//! Most of the longer ones are never inlined. The compiler would otherwise vectorize each of their thousands of uses again,
+//! which takes longer than compiling all the other instruction sets.
 
 use std::array::from_fn;
 
@@ -29,11 +32,15 @@ impl Simd for Scalar {
     const NAME: &'static str = "scalar";
     const LANES: usize = 8;
     const WIDE_SUMS: bool = true;
-    const SIGNED_CODES: bool = false;
+    const SIGNED_QUANTS: bool = false;
+    /// The dot product is emulated, so that the kernel which needs it is tested on every CPU.
+    const MAY_HAVE_BF16_DOT: bool = true;
+    const UNROLLS: bool = false;
 
     type Floats = Floats;
     type Ints = Ints;
     type Narrow = Self;
+    type Base = Self;
 
     lanewise! {
         add(a: Floats, b: Floats) -> Floats = a + b;
@@ -46,7 +53,7 @@ impl Simd for Scalar {
         fold(values: Floats) -> Floats = values;
         to_floats(ints: Ints) -> Floats = ints as f32;
         round(values: Floats) -> Ints = values.round_ties_even() as i32;
-        bits(values: Floats) -> Ints = values.to_bits() as i32;
+        to_bits(values: Floats) -> Ints = values.to_bits() as i32;
         as_floats(bits: Ints) -> Floats = f32::from_bits(bits as u32);
         add_ints(a: Ints, b: Ints) -> Ints = a.wrapping_add(b);
         and(a: Ints, b: Ints) -> Ints = a & b;
@@ -58,14 +65,13 @@ impl Simd for Scalar {
         self
     }
 
+    fn base(self) -> Self {
+        self
+    }
+
     #[inline(never)]
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
         kernel()
-    }
-
-    /// So that the kernel which needs them is tested on every CPU.
-    fn has_bf16_pairs(self) -> bool {
-        true
     }
 
     fn prefetch(self, _address: *const u8) {}
@@ -79,6 +85,7 @@ impl Simd for Scalar {
         unsafe { from.cast::<Floats>().read_unaligned() }
     }
 
+    #[inline(never)]
     unsafe fn load_f16(self, from: *const u16) -> Floats {
         // SAFETY: the caller vouches for the pointer.
         unsafe { from.cast::<[half::f16; 8]>().read_unaligned() }.map(half::f16::to_f32)
@@ -89,6 +96,7 @@ impl Simd for Scalar {
         unsafe { from.cast::<[half::bf16; 8]>().read_unaligned() }.map(half::bf16::to_f32)
     }
 
+    #[inline(never)]
     unsafe fn load_signed_bytes(self, from: *const i8) -> Floats {
         // SAFETY: the caller vouches for the pointer.
         unsafe { from.cast::<[i8; 8]>().read_unaligned() }.map(f32::from)
@@ -99,12 +107,12 @@ impl Simd for Scalar {
         unsafe { to.cast::<Floats>().write_unaligned(values) }
     }
 
-    fn largest(self, values: Floats) -> f32 {
+    fn reduce_max(self, values: Floats) -> f32 {
         values.into_iter().fold(f32::NEG_INFINITY, f32::max)
     }
 
-    fn spread<const HALVES: bool>(self, scales: &[[f32; 8]; 2], group: usize) -> Floats {
-        from_fn(|lane| scales[usize::from(HALVES && lane >= 4)][group])
+    fn broadcast_scales<const HALF_SCALES: bool>(self, scales: &[[f32; 8]; 2], group: usize) -> Floats {
+        from_fn(|lane| scales[usize::from(HALF_SCALES && lane >= 4)][group])
     }
 
     fn splat_int(self, value: i32) -> Ints {
@@ -138,15 +146,23 @@ impl Simd for Scalar {
         ints.map(|int| int.rotate_right(bits[0] as u32))
     }
 
+    #[inline(never)]
     fn transpose(self, square: &mut [Ints; MAX_LANES]) {
         let transposed: [Ints; 8] = from_fn(|row| from_fn(|column| square[column][row]));
         square[..8].copy_from_slice(&transposed);
     }
 
-    fn add_products<const SIGNED: bool>(self, partial: Ints, codes: Ints, inputs: Ints) -> Ints {
-        let (codes, inputs): ([[u8; 4]; 8], [[i8; 4]; 8]) = (cast(codes), cast(inputs));
-        let product = |lane: usize, byte: usize| i32::from(codes[lane][byte]) * i32::from(inputs[lane][byte]);
-        from_fn(|lane| partial[lane] + (0..4).map(|byte| product(lane, byte)).sum::<i32>())
+    #[inline(always)]
+    fn add_products<const SIGNED: bool>(self, partial: Ints, quants: Ints, inputs: Ints) -> Ints {
+        // The product of an unsigned and a signed byte fits in 16 bits. Working on whole words and lanes, and never on
+        // single bytes, lets the compiler use whatever vector instructions the target has.
+        let quants: [u16; 16] = cast(quants);
+        let inputs: [i16; 16] = cast(inputs);
+        let low: Ints =
+            cast::<[i16; 16], _>(from_fn(|at| (quants[at] & 0xff) as i16 * (inputs[at] << 8 >> 8)));
+        let high: Ints = cast::<[i16; 16], _>(from_fn(|at| (quants[at] >> 8) as i16 * (inputs[at] >> 8)));
+        let add_words = |lane: i32| (lane << 16 >> 16) + (lane >> 16);
+        from_fn(|lane| partial[lane] + add_words(low[lane]) + add_words(high[lane]))
     }
 
     fn close_sum(self, _total: Ints, partial: Ints) -> Ints {
@@ -159,7 +175,7 @@ impl NarrowSimd for Scalar {
         values.iter().sum()
     }
 
-    fn magnitude(self, values: [Floats; 4]) -> f32 {
+    fn abs_max(self, values: [Floats; 4]) -> f32 {
         f32::from_bits(values.as_flattened().iter().fold(0, |bits, value| value.abs().to_bits().max(bits)))
     }
 
@@ -167,38 +183,47 @@ impl NarrowSimd for Scalar {
         cast::<[i8; 32], _>(from_fn(|index| ints[index / 8][index % 8] as i8))
     }
 
+    #[inline(never)]
     fn widen_bytes(self, bytes: u64) -> Floats {
         bytes.to_le_bytes().map(|byte| f32::from(byte as i8))
     }
 
+    #[inline(never)]
     fn widen_alternate_bytes(self, bytes: [u8; 16]) -> [Floats; 2] {
         from_fn(|parity| from_fn(|lane| f32::from(bytes[2 * lane + parity] as i8)))
     }
 
+    #[inline(never)]
     fn splat_f16(self, bits: u16) -> Floats {
         [half::f16::from_bits(bits).to_f32(); 8]
     }
 
-    fn twice(self, bytes: [u8; 16]) -> Ints {
+    fn broadcast_bytes(self, bytes: [u8; 16]) -> Ints {
         cast([bytes; 2])
     }
 
-    fn look_up(self, table: Ints, indices: Ints) -> Ints {
-        let (table, indices): ([[u8; 16]; 2], [u8; 32]) = (cast(table), cast(indices));
+    #[inline(never)]
+    fn shuffle_bytes(self, table: Ints, indices: Ints) -> Ints {
+        let table: [[u8; 16]; 2] = cast(table);
+        let indices: [u8; 32] = cast(indices);
         cast::<[u8; 32], _>(from_fn(|at| table[at / 16][usize::from(indices[at])]))
     }
 
+    #[inline(never)]
     fn equal_bytes(self, a: Ints, b: Ints) -> Ints {
-        let (a, b): ([u8; 32], [u8; 32]) = (cast(a), cast(b));
+        let a: [u8; 32] = cast(a);
+        let b: [u8; 32] = cast(b);
         cast::<[u8; 32], _>(from_fn(|at| if a[at] == b[at] { 0xff } else { 0 }))
     }
 
     lanewise! {
-        shift_by(ints: Ints, bits: Ints) -> Ints = (ints as u32 >> bits) as i32;
+        shift_right(ints: Ints, bits: Ints) -> Ints = (ints as u32 >> bits) as i32;
     }
 
+    #[inline(never)]
     fn multiply_words<const HIGH: bool>(self, a: Ints, b: Ints) -> Ints {
-        let (a, b): ([u16; 16], [u16; 16]) = (cast(a), cast(b));
+        let a: [u16; 16] = cast(a);
+        let b: [u16; 16] = cast(b);
         cast::<[u16; 16], _>(from_fn(|at| {
             ((u32::from(a[at]) * u32::from(b[at])) >> if HIGH { 16 } else { 0 }) as u16
         }))

@@ -4,23 +4,26 @@
 //! The cases are small because they also run in an emulator: see `scripts/emulate-avx512`.
 
 mod attention;
+mod delta;
 mod elementwise;
 mod multiply;
+mod sparse_attention;
 
 use std::fmt::Arguments;
 use std::io::Write;
 use std::sync::LazyLock;
 
+use preheat_cpu::{AVAILABLE, Kernels, choose};
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
-
-use super::{AVAILABLE, Kernels, choose};
 
 const EVERY_SET: [&str; 5] = ["scalar", "avx2", "avxvnni", "avx512", "neon"];
 
 /// The instruction sets under test, the scalar one first.
 static SETS: LazyLock<Vec<&'static dyn Kernels>> = LazyLock::new(|| {
-    let only = std::env::var("PREHEAT_ISA").ok().map(|name| choose(Some(&name)).unwrap().name());
+    let only = std::env::var("PREHEAT_ISA").ok().map(|name| {
+        choose(Some(&name)).unwrap_or_else(|| panic!("PREHEAT_ISA is {name:?}, which this CPU lacks")).name()
+    });
     let is_wanted = |name| name == EVERY_SET[0] || only.is_none_or(|only| only == name);
     let sets: Vec<_> = AVAILABLE.iter().map(|set| &**set).filter(|set| is_wanted(set.name())).collect();
     for name in EVERY_SET.into_iter().filter(|&name| sets.iter().all(|set| set.name() != name)) {
@@ -31,11 +34,16 @@ static SETS: LazyLock<Vec<&'static dyn Kernels>> = LazyLock::new(|| {
     sets
 });
 
+/// What outputs and workspaces hold before a kernel runs. It is finite and far from any result, so an output that is
+/// never written fails whether a number or NaN is expected.
+const UNWRITTEN: f32 = 1e38;
+
 fn random() -> ChaCha8Rng {
     ChaCha8Rng::seed_from_u64(1)
 }
 
 fn dot(left: &[f32], right: &[f32]) -> f64 {
+    assert_eq!(left.len(), right.len());
     left.iter().zip(right).map(|(&left, &right)| f64::from(left) * f64::from(right)).sum()
 }
 
@@ -50,17 +58,24 @@ struct Expected {
     tolerance: f64,
 }
 
-/// Compares each set's outputs with `expected`, and with the scalar set's.
+/// Compares every output of each set with `expected`, and with the scalar set's. NaN fails wherever a number is
+/// expected.
 #[track_caller]
 fn check(case: Arguments, expected: &[Expected], run: impl Fn(&dyn Kernels) -> Vec<f32>) {
+    assert!(expected.iter().any(|expected| expected.value.is_finite()), "{case} expects no number at all");
+    for Expected { value, tolerance } in expected {
+        assert!(tolerance.is_finite() || !value.is_finite(), "{case} would accept anything for {value}");
+    }
     let outputs: Vec<_> = SETS.iter().map(|&set| run(set)).collect();
     for (set, output) in SETS.iter().zip(&outputs) {
         assert_eq!(output.len(), expected.len(), "{case}");
         for (index, &Expected { value, tolerance }) in expected.iter().enumerate() {
-            let (got, scalar) = (f64::from(output[index]), f64::from(outputs[0][index]));
-            let is_right = match value.is_finite() {
-                true => (got - value).abs() <= tolerance && (got - scalar).abs() <= tolerance,
-                false => !got.is_finite(),
+            let got = f64::from(output[index]);
+            let scalar = f64::from(outputs[0][index]);
+            let is_right = if value.is_finite() {
+                (got - value).abs() <= tolerance && (got - scalar).abs() <= tolerance
+            } else {
+                !got.is_finite()
             };
             let name = set.name();
             assert!(
@@ -72,8 +87,12 @@ fn check(case: Arguments, expected: &[Expected], run: impl Fn(&dyn Kernels) -> V
 }
 
 #[test]
-fn an_instruction_set_is_chosen_by_its_name_in_any_case() {
-    assert_eq!(super::choose(Some("Scalar")).unwrap().name(), "scalar");
-    assert_eq!(super::choose(None).unwrap().name(), AVAILABLE.last().unwrap().name());
-    assert!(super::choose(Some("mmx")).is_none());
+fn sets_are_chosen_by_name_and_the_fastest_by_default() {
+    assert_eq!(SETS[0].name(), "scalar");
+    for set in AVAILABLE.iter() {
+        assert!(EVERY_SET.contains(&set.name()));
+        assert_eq!(choose(Some(&set.name().to_uppercase())).unwrap().name(), set.name());
+    }
+    assert_eq!(choose(None).unwrap().name(), AVAILABLE.last().unwrap().name());
+    assert!(choose(Some("mmx")).is_none());
 }

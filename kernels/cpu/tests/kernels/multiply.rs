@@ -1,41 +1,49 @@
 //! Quantizing activations, and multiplying them with each type: up to three tokens go through the
 //! matrix-vector kernel, and more through the tiled one.
 
-use bytemuck::Zeroable;
-use memmap2::MmapMut;
+use std::io::Write;
+use std::ops::Range;
 
-use super::super::inputs::{GROUP, Inputs, SPAN, SPAN_GROUPS, Span};
-use super::super::{Kernels, TILE_ROWS, TILED_TOKENS, Weights};
-use super::{Expected, SETS, check, dot, norm, random};
+use bytemuck::Zeroable;
+use memmap2::{Mmap, MmapOptions};
+use preheat_cpu::inputs::{GROUP, Inputs, SPAN, SPAN_GROUPS, Span};
+use preheat_cpu::{Kernels, TILE_ROWS, Weights};
 use preheat_quant::{TensorType, samples};
 
-/// Of the product of the norms. It allows for rounding only: the reference has the quantized activations.
+use crate::{Expected, SETS, UNWRITTEN, check, dot, norm, random};
+
+/// The tolerance as a share of the product of the norms. It allows for rounding only: the reference has the quantized
+/// activations.
 const TOLERANCE: f64 = 2e-6;
-/// Each type takes those that are whole blocks. The last two are wider than any panel of the tiled kernel.
+/// Each type is tested with those widths that are whole blocks. The last two are wider than any panel of the tiled
+/// kernel.
 const WIDTHS: [usize; 11] = [1, 7, 45, 32, 96, 160, 288, 256, 768, 1056, 1280];
 /// Rows and tokens: whole and partial panels, and each remainder of the tokens in threes and in fours.
 const SHAPES: [(usize, usize); 9] =
     [(1, 1), (32, 1), (31, 2), (5, 3), (17, 4), (32, 5), (9, 6), (15, 7), (5, 13)];
-const BOTH_KERNELS: [usize; 2] = [TILED_TOKENS - 1, TILED_TOKENS + 1];
+/// A number of tokens for the matrix-vector kernel, and one for the tiled kernel.
+const BOTH_KERNELS: [usize; 2] = [3, 5];
 
-/// Bytes that end just before memory which cannot be read, as the last tensor of a mapped file does.
-struct Fenced {
-    map: MmapMut,
-    range: std::ops::Range<usize>,
+/// Bytes that end just before a guard page, as the last tensor of a mapped file does.
+struct Guarded {
+    map: Mmap,
+    range: Range<usize>,
 }
 
-impl Fenced {
+impl Guarded {
+    /// The bytes end `gap_bytes` before the end of a file. The mapping is longer than the file, so a read past the
+    /// file's end raises SIGBUS.
     fn new(bytes: &[u8], gap_bytes: usize) -> Self {
         const LARGEST_PAGE_BYTES: usize = 1 << 16;
-        let fence = (bytes.len() + gap_bytes).next_multiple_of(LARGEST_PAGE_BYTES);
-        let mut map = MmapMut::map_anon(fence + LARGEST_PAGE_BYTES).unwrap();
-        let range = fence - gap_bytes - bytes.len()..fence - gap_bytes;
-        map[range.clone()].copy_from_slice(bytes);
-        // SAFETY: these pages are the end of our own mapping, and `range` lies before them.
-        let status = unsafe {
-            libc::mprotect(map.as_mut_ptr().add(fence).cast(), LARGEST_PAGE_BYTES, libc::PROT_NONE)
-        };
-        assert_eq!(status, 0);
+        let file_bytes = (bytes.len() + gap_bytes).next_multiple_of(LARGEST_PAGE_BYTES);
+        let end = file_bytes - gap_bytes;
+        let range = end - bytes.len()..end;
+        let mut contents = vec![0; file_bytes];
+        contents[range.clone()].copy_from_slice(bytes);
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(&contents).unwrap();
+        // SAFETY: the file has no name, so nothing else can change it, and only `range` of the mapping is handed out.
+        let map = unsafe { MmapOptions::new().len(file_bytes + LARGEST_PAGE_BYTES).map(&file) }.unwrap();
         Self { map, range }
     }
 
@@ -44,7 +52,7 @@ impl Fenced {
     }
 }
 
-/// Rows of `width` values in whole spans, which held rubbish before.
+/// Quantizes rows of `width` values into spans that held other bytes before.
 fn quantized(set: &dyn Kernels, floats: &[f32], width: usize) -> Vec<Span> {
     let mut spans = vec![Span::zeroed(); floats.len() / width * width.div_ceil(SPAN)];
     bytemuck::cast_slice_mut::<_, u8>(&mut spans).fill(0xff);
@@ -56,7 +64,7 @@ fn quantized(set: &dyn Kernels, floats: &[f32], width: usize) -> Vec<Span> {
 
 fn values_of(spans: &[Span]) -> Vec<f32> {
     let groups = spans.iter().flat_map(|span| span.codes.iter().zip(span.scales));
-    groups.flat_map(|(codes, scale)| codes.map(|code| f32::from(code) * scale)).collect()
+    groups.flat_map(|(quants, scale)| quants.map(|quant| f32::from(quant) * scale)).collect()
 }
 
 /// Multiplies with the rows of `floats` from the last to the first. `gap_bytes` moves the weights' address.
@@ -66,27 +74,32 @@ fn check_product(kind: TensorType, width: usize, bytes: &[u8], floats: &[f32], g
     let round =
         |&value: &f32| if kind == TensorType::BF16 { half::bf16::from_f32(value).to_f32() } else { value };
     let floats = &floats.iter().map(round).collect::<Vec<_>>();
-    let (decoded, fenced) = (samples::decoded(kind, bytes), Fenced::new(bytes, gap_bytes));
-    let (rows, tokens) = (decoded.len() / width, floats.len() / width);
+    let decoded = samples::decoded(kind, bytes);
+    let guarded = Guarded::new(bytes, gap_bytes);
+    let rows = decoded.len() / width;
+    let tokens = floats.len() / width;
     let picks: Vec<_> = (0..tokens as u32).rev().collect();
-    // The largest, since codes that stand for 0 are summed like any others, and only then cancel.
+    // Every row gets the tolerance of the largest, because quants that stand for 0 are summed like any others, and only
+    // then cancel against the zero point.
     let weight_norm = decoded.chunks(width).map(norm).filter(|norm| norm.is_finite()).fold(0.0, f64::max);
     let mut expected = Vec::new();
     for token in floats.chunks(width).rev() {
         let token = if kind.is_quantized() { &values_of(&quantized(SETS[0], token, width)) } else { token };
         let tolerance = TOLERANCE * weight_norm * norm(token);
-        expected.extend(decoded.chunks(width).map(|row| Expected { value: dot(row, token), tolerance }));
+        expected.extend(
+            decoded.chunks(width).map(|row| Expected { value: dot(row, &token[..width]), tolerance }),
+        );
     }
     check(format_args!("{kind}, {rows} rows of {width}, {tokens} tokens"), &expected, |set| {
         let spans = if kind.is_quantized() { quantized(set, floats, width) } else { Vec::new() };
-        let mut tiles = vec![[f32::NAN; TILE_ROWS]; tokens];
+        let mut tiles = vec![[UNWRITTEN; TILE_ROWS]; tokens];
         let inputs = Inputs { floats, spans: &spans, width, picks: &picks };
-        set.multiply(Weights { kind, width, bytes: fenced.bytes() }, inputs, &mut tiles);
+        set.multiply(Weights { kind, width, bytes: guarded.bytes() }, inputs, &mut tiles);
         tiles.iter().flat_map(|tile| &tile[..rows]).copied().collect()
     });
 }
 
-/// More than a span, and if the type allows it, a partial one.
+/// A width of more than one span, which ends within a span if the type allows that.
 fn uneven_width(kind: TensorType) -> usize {
     (SPAN + 13).next_multiple_of(kind.block().0)
 }
@@ -99,8 +112,8 @@ fn products_are_right_at_every_size_and_alignment() {
         for width in WIDTHS.into_iter().filter(|width| width.is_multiple_of(kind.block().0)) {
             let bytes = samples::weights(kind, TILE_ROWS * width, random);
             for (rows, tokens) in SHAPES {
-                let (bytes, floats) =
-                    (&bytes[..kind.bytes_for(rows * width)], samples::floats(tokens * width, random));
+                let bytes = &bytes[..kind.bytes_for(rows * width)];
+                let floats = samples::floats(tokens * width, random);
                 check_product(kind, width, bytes, &floats, gaps.next().unwrap());
             }
         }
@@ -108,9 +121,10 @@ fn products_are_right_at_every_size_and_alignment() {
 }
 
 #[test]
-fn extreme_codes_and_scales_do_not_saturate() {
+fn extreme_quants_and_scales_do_not_saturate() {
     const FILLS: [u8; 7] = [0x00, 0xff, 0x7f, 0x80, 0x81, 0x0f, 0xf0];
-    let (largest_f16, least_f16) = (half::f16::MAX.to_f32(), half::f16::MIN_POSITIVE_SUBNORMAL.to_f32());
+    let largest_f16 = half::f16::MAX.to_f32();
+    let least_f16 = half::f16::MIN_POSITIVE_SUBNORMAL.to_f32();
     for kind in samples::types() {
         let width = uneven_width(kind);
         let mut bytes: Vec<_> = FILLS.iter().flat_map(|&fill| vec![fill; kind.bytes_for(width)]).collect();
@@ -128,10 +142,11 @@ fn extreme_codes_and_scales_do_not_saturate() {
 }
 
 #[test]
-fn a_nan_or_an_infinity_spoils_its_own_row_or_token_and_no_other() {
+fn a_nan_or_an_infinity_reaches_its_own_row_or_token_and_no_other() {
     let random = &mut random();
     for kind in samples::types() {
-        let (width, block_bytes) = (uneven_width(kind), kind.block().1);
+        let width = uneven_width(kind);
+        let block_bytes = kind.block().1;
         for (fault, column) in [(f32::NAN, 0), (f32::NAN, width - 1), (f32::INFINITY, 77)] {
             for tokens in BOTH_KERNELS {
                 let mut bytes = samples::weights(kind, 3 * width, random);
@@ -160,14 +175,16 @@ fn activations_are_kept_to_half_a_step_and_padded_with_zeros() {
             }
             floats.resize(spans.len() * SPAN, 0.0);
             for (index, values) in floats.chunks(GROUP).enumerate() {
-                let (span, group) = (&spans[index / SPAN_GROUPS], index % SPAN_GROUPS);
-                let (codes, scale) = (span.codes[group], span.scales[group]);
+                let span = &spans[index / SPAN_GROUPS];
+                let group = index % SPAN_GROUPS;
+                let quants = span.codes[group];
+                let scale = span.scales[group];
                 let step = values.iter().fold(0.0, |largest: f32, value| largest.max(value.abs())) / 127.0;
-                for (value, code) in values.iter().zip(codes) {
-                    assert!((f32::from(code) * scale - value).abs() <= 0.5001 * step, "{value} in {width}");
+                for (value, quant) in values.iter().zip(quants) {
+                    assert!((f32::from(quant) * scale - value).abs() <= 0.5001 * step, "{value} in {width}");
                 }
-                let sums: [i32; 2] =
-                    [&codes[..16], &codes[16..]].map(|half| half.iter().map(|&code| -i32::from(code)).sum());
+                let sums: [i32; 2] = [&quants[..16], &quants[16..]]
+                    .map(|half| half.iter().map(|&quant| -i32::from(quant)).sum());
                 assert_eq!(span.negated_half_sums.map(|sums| sums[group]), sums);
                 assert_eq!(span.negated_totals[group], (sums[0] + sums[1]) as f32 * scale);
             }

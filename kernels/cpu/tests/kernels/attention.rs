@@ -3,48 +3,48 @@
 use std::ops::Range;
 
 use half::f16;
-
-use super::super::attention::{Attention, BLOCK, Head, MAX_QUERIES, Softmax};
-use super::{Expected, check, dot, norm, random};
-use preheat_quant::q8_0_block;
+use preheat_cpu::attention::{Attention, BLOCK, Head, MAX_QUERIES, Softmax};
 use preheat_quant::samples::floats;
-use preheat_quant::{CacheType, CacheTypes};
+use preheat_quant::{CacheType, CacheTypes, q8_0_block};
+
+use crate::{Expected, UNWRITTEN, check, dot, norm, random};
 
 /// Values lie between -1 and 1, so an output errs by as much as a score does, and by a few roundings more.
 const TOLERANCE: f64 = 1e-6;
 
-struct Case {
-    head: Head,
-    positions: Range<usize>,
-    ends: Vec<usize>,
+/// Queries, and the keys and values of a context.
+pub struct Case {
+    pub head: Head,
+    pub positions: Range<usize>,
+    pub ends: Vec<usize>,
     window: usize,
-    queries: Vec<f32>,
+    pub queries: Vec<f32>,
     keys: Vec<f32>,
     values: Vec<f32>,
 }
 
 impl Case {
     /// The last row sees all of `positions`, and each before it one fewer.
-    fn new((key_width, value_width): (usize, usize), rows: usize, positions: Range<usize>) -> Self {
+    pub fn new((key_width, value_width): (usize, usize), rows: usize, positions: Range<usize>) -> Self {
         let random = &mut random();
-        let mut halves =
+        let mut rounded_to_f16 =
             |count| floats(count, random).into_iter().map(|value| f16::from_f32(value).to_f32()).collect();
         Self {
             head: Head { key_width, value_width, values_in_keys: false, types: CacheTypes::default() },
             window: usize::MAX,
             ends: (0..rows).rev().map(|back| positions.end.saturating_sub(back).max(1)).collect(),
-            keys: halves(positions.end * key_width),
-            values: halves(positions.end * value_width),
+            keys: rounded_to_f16(positions.end * key_width),
+            values: rounded_to_f16(positions.end * value_width),
             queries: floats(rows * key_width, random),
             positions,
         }
     }
 
-    fn key(&self, position: usize) -> &[f32] {
+    pub fn key(&self, position: usize) -> &[f32] {
         &self.keys[position * self.head.key_width..][..self.head.key_width]
     }
 
-    fn value(&self, position: usize) -> &[f32] {
+    pub fn value(&self, position: usize) -> &[f32] {
         let values = if self.head.values_in_keys {
             self.key(position)
         } else {
@@ -53,16 +53,30 @@ impl Case {
         &values[..self.head.value_width]
     }
 
+    /// Sets the cache's types. Keys and values that go into Q8_0 are rounded to it first. Rounding them again changes
+    /// nothing, so the reference sees what the cache holds.
+    pub fn set_types(&mut self, types: CacheTypes) {
+        self.head.types = types;
+        if types.keys == CacheType::Q8_0 {
+            round_to_q8_0(&mut self.keys, self.head.key_width);
+        }
+        if types.values == CacheType::Q8_0 {
+            round_to_q8_0(&mut self.values, self.head.value_width);
+        }
+    }
+
     /// For each row, its output and then the logarithm of its sum, by which segments are merged.
-    fn expected(&self) -> Vec<Expected> {
+    pub fn expected(&self) -> Vec<Expected> {
         let mut expected = Vec::new();
+        // `max` ignores NaN, so a key that holds one leaves the tolerance of the other outputs finite.
         let key_norm = self.keys.chunks(self.head.key_width).map(norm).fold(0.0, f64::max);
         for (query, &end) in self.queries.chunks(self.head.key_width).zip(&self.ends) {
             let seen = self.positions.start.max(end.saturating_sub(self.window))..end;
             let scores: Vec<_> = seen.clone().map(|position| dot(query, self.key(position))).collect();
             let largest = scores.iter().copied().fold(f64::MIN, f64::max);
             let weights: Vec<_> = scores.iter().map(|score| (score - largest).exp()).collect();
-            let (sum, mut output) = (weights.iter().sum::<f64>(), vec![0.0; self.head.value_width]);
+            let sum: f64 = weights.iter().sum();
+            let mut output = vec![0.0; self.head.value_width];
             for (position, weight) in seen.zip(weights) {
                 for (output, &value) in output.iter_mut().zip(self.value(position)) {
                     *output += weight * f64::from(value);
@@ -96,17 +110,30 @@ impl Case {
             window,
         };
         check(format_args!("{head:?}, {} rows, {positions:?}", ends.len()), &self.expected(), |set| {
-            let mut outputs = vec![f32::NAN; ends.len() * head.padded_value_width()];
-            let mut softmaxes = vec![Softmax { largest: f32::NAN, sum: f32::NAN }; ends.len()];
+            let mut outputs = vec![UNWRITTEN; ends.len() * head.padded_value_width()];
+            let mut softmaxes = vec![Softmax { largest: UNWRITTEN, sum: UNWRITTEN }; ends.len()];
             set.attend(&work, &mut outputs, &mut softmaxes);
-            let mut results = Vec::new();
-            for (output, Softmax { largest, sum }) in outputs.chunks(head.padded_value_width()).zip(softmaxes)
-            {
-                results.extend(output[..head.value_width].iter().map(|value| value / sum));
-                results.push(largest + sum.ln());
-            }
-            results
+            normalized(head, &outputs, &softmaxes)
         });
+    }
+}
+
+/// Brings a kernel's results into the form of [`Case::expected`].
+pub fn normalized(head: Head, outputs: &[f32], softmaxes: &[Softmax]) -> Vec<f32> {
+    let mut results = Vec::new();
+    for (output, Softmax { largest, sum }) in outputs.chunks(head.padded_value_width()).zip(softmaxes) {
+        results.extend(output[..head.value_width].iter().map(|value| value / sum));
+        results.push(largest + sum.ln());
+    }
+    results
+}
+
+fn round_to_q8_0(values: &mut [f32], width: usize) {
+    for block in values.chunks_mut(width).flat_map(|row| row.chunks_mut(32)) {
+        let (scale, quants) = q8_0_block(block);
+        for (value, quant) in block.iter_mut().zip(quants) {
+            *value = scale.to_f32() * f32::from(quant);
+        }
     }
 }
 
@@ -161,17 +188,18 @@ fn scores_far_beyond_the_range_of_the_exponential_do_not_overflow() {
 }
 
 #[test]
-fn a_nan_spoils_the_rows_that_see_it() {
+fn a_nan_reaches_the_rows_that_attend_to_it() {
     const WIDTH: usize = 32;
-    let spoilers: [fn(&mut Case); 4] = [
+    let faults: [fn(&mut Case); 4] = [
         |case| case.queries[WIDTH] = f32::NAN,
-        |case| case.keys[7 * WIDTH] = f32::NAN,
+        |case| case.keys[(BLOCK - 1) * WIDTH] = f32::NAN,
         |case| case.keys[(BLOCK + 7) * WIDTH] = f32::NAN,
         |case| case.values[3 * WIDTH + 5] = f32::NAN,
     ];
-    for spoil in spoilers {
-        let mut case = Case::new((WIDTH, WIDTH), 4, 0..BLOCK + 9);
-        spoil(&mut case);
+    for add_nan in faults {
+        // The first rows end before either key that gets a NaN, and so stay finite.
+        let mut case = Case::new((WIDTH, WIDTH), 12, 0..BLOCK + 9);
+        add_nan(&mut case);
         assert!(case.expected().iter().any(|expected| expected.value.is_nan()));
         case.check();
     }
@@ -179,25 +207,15 @@ fn a_nan_spoils_the_rows_that_see_it() {
 
 #[test]
 fn a_q8_0_cache_attends_to_the_values_that_it_can_hold() {
-    // Rounding these again changes nothing, so the reference sees what the cache holds.
-    let round = |values: &mut [f32], width: usize| {
-        for run in values.chunks_mut(width).flat_map(|row| row.chunks_mut(32)) {
-            let (scale, codes) = q8_0_block(run);
-            run.iter_mut().zip(codes).for_each(|(value, code)| *value = scale.to_f32() * f32::from(code));
-        }
-    };
-    let [f16, q8] = [CacheType::F16, CacheType::Q8_0];
-    for (widths, rows, keys, values) in
-        [((64, 64), 2, q8, q8), ((72, 40), 7, q8, f16), ((9, 72), 5, f16, q8), ((33, 8), 1, q8, q8)]
-    {
+    use CacheType::{F16, Q8_0};
+    for (widths, rows, keys, values) in [
+        ((64, 64), 2, Q8_0, Q8_0),
+        ((72, 40), 7, Q8_0, F16),
+        ((9, 72), 5, F16, Q8_0),
+        ((33, 8), 1, Q8_0, Q8_0),
+    ] {
         let mut case = Case::new(widths, rows, 0..BLOCK + 37);
-        case.head.types = CacheTypes { keys, values };
-        if keys == q8 {
-            round(&mut case.keys, widths.0);
-        }
-        if values == q8 {
-            round(&mut case.values, widths.1);
-        }
+        case.set_types(CacheTypes { keys, values });
         case.check();
         case.head.values_in_keys = widths.1 <= widths.0;
         case.check();
