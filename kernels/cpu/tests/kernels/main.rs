@@ -28,8 +28,9 @@ static SETS: LazyLock<Vec<&'static dyn Kernels>> = LazyLock::new(|| {
     let sets: Vec<_> = AVAILABLE.iter().map(|set| &**set).filter(|set| is_wanted(set.name())).collect();
     for name in EVERY_SET.into_iter().filter(|&name| sets.iter().all(|set| set.name() != name)) {
         let why = if is_wanted(name) { "this CPU lacks them" } else { "PREHEAT_ISA names others" };
-        // Not `eprintln`, whose output the harness hides when a test passes.
-        writeln!(std::io::stderr(), "skipped: the {name} kernels; {why}").unwrap();
+        // The harness would hide the output of `eprintln` when a test passes.
+        let mut stderr = std::io::stderr();
+        writeln!(stderr, "skipped: the {name} kernels; {why}").unwrap();
     }
     sets
 });
