@@ -152,10 +152,10 @@ unsafe fn multiply_group<
 
     eight_steps!(S, |first_step| {
         let half = first_step / scale_steps;
-        if first_step % stride == 0 {
+        if first_step.is_multiple_of(stride) {
             for token in 0..TOKENS {
                 let span = spans[token];
-                if first_step % scale_steps == 0 {
+                if first_step.is_multiple_of(scale_steps) {
                     let start = if const { OFFSET != SIGNED && OFFSET != MINIMUMS } {
                         zero_point_correction::<S, HALF_SCALES>(simd, span, group, half, OFFSET)
                     } else {
