@@ -136,7 +136,7 @@ pub struct Serving {
     /// The memory that the server itself may take, whatever the model.
     pub own_bytes: u64,
     /// What the server may take on top of that for each token of the vocabulary.
-    pub own_bytes_per_word: u64,
+    pub own_bytes_per_vocabulary_token: u64,
 }
 
 /// A draft has no tokens, or from `least` to `most`.
@@ -153,15 +153,15 @@ pub struct LookupSettings {
     /// The length of the n-gram at the end of the sequence that must have occurred before.
     pub match_tokens: usize,
     /// How often that n-gram must have been followed by the same token.
-    pub least_hits: usize,
+    pub min_hits: usize,
 }
 
 /// Drafts from the model's MTP block.
 #[derive(Clone, Copy, Debug)]
-pub struct HeadSettings {
+pub struct MtpSettings {
     pub lengths: DraftLengths,
     /// A draft ends where the MTP block is less sure of its token than this.
-    pub least_probability: f32,
+    pub min_probability: f32,
     pub cache_types: CacheTypes,
     /// Whether the MTP block may run on a GPU. `None` leaves that to [`GpuSettings::layers`].
     pub may_use_gpu: Option<bool>,
@@ -169,12 +169,12 @@ pub struct HeadSettings {
     pub has_cpu_experts: bool,
 }
 
-impl HeadSettings {
+impl MtpSettings {
     /// Settings that always draft `most` tokens, for recording the MTP block's logits.
     pub fn of_length(most: usize) -> Self {
         Self {
             lengths: DraftLengths { least: 0, most },
-            least_probability: 0.0,
+            min_probability: 0.0,
             cache_types: CacheTypes::default(),
             may_use_gpu: None,
             has_cpu_experts: false,
@@ -186,7 +186,7 @@ impl HeadSettings {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Speculation {
     pub lookup: Option<LookupSettings>,
-    pub head: Option<HeadSettings>,
+    pub head: Option<MtpSettings>,
     /// Whether each draft is as long as it may be, whatever that costs.
     pub is_fixed: bool,
 }

@@ -6,7 +6,7 @@ use super::flags::LoadFlags;
 use super::{load, npy};
 use crate::engine::Source;
 use crate::error::{IoContext, Result, fail};
-use crate::settings::{HeadSettings, MAX_DRAFT};
+use crate::settings::{MAX_DRAFT, MtpSettings};
 use crate::storage::write_atomically;
 
 #[derive(clap::Args)]
@@ -38,7 +38,7 @@ pub fn main(arguments: Arguments) -> Result<()> {
             fail!(Input, "-ub is {batch}, and with --mtp it is a draft's length; use at most {MAX_DRAFT}");
         }
         settings.batch = Some(batch);
-        settings.speculation.head = Some(HeadSettings::of_length(batch));
+        settings.speculation.head = Some(MtpSettings::of_length(batch));
     }
     let source = Source::open_for(&arguments.load.engine.model.path()?, &settings)?;
     load::check_output(&arguments.out, &source)?;

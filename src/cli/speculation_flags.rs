@@ -7,7 +7,7 @@ use super::flags::from_one_to;
 use super::gpu_flags::layers;
 use crate::error::{Result, fail};
 use crate::settings::{
-    CacheType, CacheTypes, DraftLengths, HeadSettings, LookupSettings, MAX_DRAFT, Speculation,
+    CacheType, CacheTypes, DraftLengths, LookupSettings, MAX_DRAFT, MtpSettings, Speculation,
 };
 
 /// The longest n-gram that llama.cpp accepts.
@@ -146,16 +146,16 @@ impl SpeculationFlags {
         if wants(Kind::NgramMod) || self.spec_default {
             let lengths = lengths("ngram-mod", self.spec_ngram_mod_n_min, self.spec_ngram_mod_n_max)?;
             let match_tokens = self.spec_ngram_mod_n_match;
-            let least_hits = self.spec_ngram_simple_min_hits;
-            settings.lookup = lengths.map(|lengths| LookupSettings { lengths, match_tokens, least_hits });
+            let min_hits = self.spec_ngram_simple_min_hits;
+            settings.lookup = lengths.map(|lengths| LookupSettings { lengths, match_tokens, min_hits });
         }
         if wants(Kind::DraftMtp) {
             let keys = self.spec_draft_type_k.resolve("-ctkd");
             let values = self.spec_draft_type_v.resolve("-ctvd");
             let lengths = lengths("draft", self.spec_draft_n_min, self.spec_draft_n_max)?;
-            settings.head = lengths.map(|lengths| HeadSettings {
+            settings.head = lengths.map(|lengths| MtpSettings {
                 lengths,
-                least_probability: self.spec_draft_p_min,
+                min_probability: self.spec_draft_p_min,
                 cache_types: CacheTypes { keys, values },
                 may_use_gpu: self.spec_draft_ngl.map(|layers| layers > 0),
                 has_cpu_experts: self.spec_draft_cpu_moe,

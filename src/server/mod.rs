@@ -69,7 +69,8 @@ impl Capacity {
             sequences: self.sequences,
             cache_bytes: self.cache_bytes,
             own_bytes: limits::own_bytes(self.requests()),
-            own_bytes_per_word: GRAMMAR_BYTES_PER_TOKEN + self.sequences as u64 * SAMPLER_BYTES_PER_TOKEN,
+            own_bytes_per_vocabulary_token: GRAMMAR_BYTES_PER_TOKEN
+                + self.sequences as u64 * SAMPLER_BYTES_PER_TOKEN,
         }
     }
 }

@@ -117,8 +117,7 @@ pub(crate) fn binary<S: Simd>(simd: S, how: Binary, from: &[f32], to: &mut [f32]
 pub(crate) fn unary<S: Simd>(simd: S, how: Unary, values: &mut [f32]) {
     compiled!(simd, {
         if let Unary::SignedRoot = how {
-            let root =
-                |x: f32| if x == 0.0 { 0.0 } else { x.abs().sqrt().max(Unary::LEAST_ROOT) * x.signum() };
+            let root = |x: f32| if x == 0.0 { 0.0 } else { x.abs().sqrt().max(Unary::MIN_ROOT) * x.signum() };
             for value in values {
                 *value = root(*value);
             }

@@ -37,21 +37,21 @@ pub struct Inputs<'a> {
     /// The number of values in a row.
     pub width: usize,
     /// The indices of the rows to multiply, in order.
-    pub picks: &'a [u32],
+    pub row_indices: &'a [u32],
 }
 
 impl<'a> Inputs<'a> {
-    /// The floats of the row whose index is `picks[pick]`.
+    /// The floats of the row whose index is `row_indices[index]`.
     #[inline]
-    pub fn floats_of(&self, pick: usize) -> &'a [f32] {
-        &self.floats[self.picks[pick] as usize * self.width..][..self.width]
+    pub fn floats_of(&self, index: usize) -> &'a [f32] {
+        &self.floats[self.row_indices[index] as usize * self.width..][..self.width]
     }
 
-    /// The spans of the row whose index is `picks[pick]`.
+    /// The spans of the row whose index is `row_indices[index]`.
     #[inline]
-    pub fn spans_of(&self, pick: usize) -> &'a [Span] {
+    pub fn spans_of(&self, index: usize) -> &'a [Span] {
         let length = self.width.div_ceil(SPAN);
-        &self.spans[self.picks[pick] as usize * length..][..length]
+        &self.spans[self.row_indices[index] as usize * length..][..length]
     }
 }
 

@@ -145,7 +145,7 @@ impl<S: Simd> Kernels for S {
     }
 
     fn multiply(&self, weights: Weights, inputs: Inputs, out: &mut [Tile]) {
-        assert!(weights.width == inputs.width && out.len() == inputs.picks.len());
+        assert!(weights.width == inputs.width && out.len() == inputs.row_indices.len());
         macro_rules! multiply {
             ($format:ty) => {
                 multiply_quantized::<S, $format>(*self, weights, inputs, out)

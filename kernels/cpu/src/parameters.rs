@@ -49,13 +49,13 @@ pub enum Unary {
     Softplus,
     /// The exponential.
     Exp,
-    /// The square root of the magnitude, raised to at least [`Unary::LEAST_ROOT`], with the value's sign. 0 stays 0.
+    /// The square root of the magnitude, raised to at least [`Unary::MIN_ROOT`], with the value's sign. 0 stays 0.
     SignedRoot,
 }
 
 impl Unary {
     /// The smallest magnitude that [`Unary::SignedRoot`] gives for a value other than 0.
-    pub const LEAST_ROOT: f32 = 1e-3;
+    pub const MIN_ROOT: f32 = 1e-3;
 }
 
 /// Which two values of a head RoPE rotates together.

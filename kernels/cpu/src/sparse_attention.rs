@@ -1,7 +1,7 @@
 //! Sparse attention, and the indexer's scores that select its positions.
 //!
-//! The cache keeps each position's key and value together as one *line*, so that any set of positions can be read. Both
-//! are padded to a multiple of 32 values, and stored as f16 values or Q8_0 blocks. Each kernel first gathers its lines
+//! The cache keeps each position's key and value together as one *entry*, so that any set of positions can be read. Both
+//! are padded to a multiple of 32 values, and stored as f16 values or Q8_0 blocks. Each kernel first gathers its entries
 //! into [strips](crate::strips) of floats, and then multiplies as dense attention does.
 
 use half::f16;
@@ -18,20 +18,20 @@ fn stored_length(width: usize, kind: CacheType) -> usize {
 }
 
 impl Head {
-    /// Where the value starts within a line, in f16 units.
+    /// Where the value starts within an entry, in f16 units.
     fn value_start(self) -> usize {
         if self.values_in_keys { 0 } else { stored_length(self.key_width, self.types.keys) }
     }
 
     /// The size of one position's key and value in a sparse cache, in f16 units.
-    pub fn line_length(self) -> usize {
+    pub fn entry_length(self) -> usize {
         let values = if self.values_in_keys { 0 } else { stored_length(self.value_width, self.types.values) };
         stored_length(self.key_width, self.types.keys) + values
     }
 
-    /// Writes one position's key and value into its line of a sparse cache.
-    pub fn store_line(self, line: &mut [f16], key: &[f32], value: &[f32]) {
-        let (keys, values) = line.split_at_mut(stored_length(self.key_width, self.types.keys));
+    /// Writes one position's key and value into its entry of a sparse cache.
+    pub fn store_entry(self, entry: &mut [f16], key: &[f32], value: &[f32]) {
+        let (keys, values) = entry.split_at_mut(stored_length(self.key_width, self.types.keys));
         for (out, floats, kind) in [(keys, key, self.types.keys), (values, value, self.types.values)] {
             for (out, floats) in out.chunks_exact_mut(stored_length(STRIP, kind)).zip(floats.chunks(STRIP)) {
                 if kind == CacheType::F16 {
@@ -69,20 +69,20 @@ unsafe fn load_eight<S: Simd>(simd: S, stored: &[f16], kind: CacheType, column: 
     }
 }
 
-/// Makes a strip whose columns are the keys of 32 lines, and returns it.
+/// Makes a strip whose columns are the keys of 32 entries, and returns it.
 #[inline(always)]
-fn gather_keys<'a, S: Simd>(simd: S, head: Head, lines: &[&[f16]], strip: &'a mut [f32]) -> &'a [f16] {
+fn gather_keys<'a, S: Simd>(simd: S, head: Head, entries: &[&[f16]], strip: &'a mut [f32]) -> &'a [f16] {
     let narrow = simd.narrow();
     let width = head.key_width;
-    assert!(lines.len() == STRIP && strip.len() >= width.next_multiple_of(8) * STRIP);
-    assert!(lines.iter().all(|line| line.len() == head.line_length()));
-    for (first, lines) in (0..).step_by(8).zip(lines.as_chunks::<8>().0) {
+    assert!(entries.len() == STRIP && strip.len() >= width.next_multiple_of(8) * STRIP);
+    assert!(entries.iter().all(|entry| entry.len() == head.entry_length()));
+    for (first, entries) in (0..).step_by(8).zip(entries.as_chunks::<8>().0) {
         for column in (0..width).step_by(8) {
             let mut square = [narrow.splat_int(0); MAX_LANES];
             // SAFETY: the lengths were just checked.
             unsafe {
                 eight_times!(|index| {
-                    square[index] = narrow.to_bits(load_eight(simd, lines[index], head.types.keys, column));
+                    square[index] = narrow.to_bits(load_eight(simd, entries[index], head.types.keys, column));
                 });
                 narrow.transpose(&mut square);
                 eight_times!(|index| {
@@ -97,22 +97,22 @@ fn gather_keys<'a, S: Simd>(simd: S, head: Head, lines: &[&[f16]], strip: &'a mu
     bytemuck::cast_slice(&strip[..width * STRIP])
 }
 
-/// One token's queries that share a KV head, and the lines that they read.
+/// One token's queries that share a KV head, and the entries that they read.
 pub struct SparseAttention<'a> {
     /// The shape of the head.
     pub head: Head,
-    /// Maps each number in `lines` to a line of the cache.
-    pub line_at: &'a dyn Fn(usize) -> &'a [f16],
-    /// The numbers of the lines to read.
-    pub lines: std::ops::Range<usize>,
+    /// Maps each number in `entries` to an entry of the cache.
+    pub entry_at: &'a dyn Fn(usize) -> &'a [f16],
+    /// The numbers of the entries to read.
+    pub entries: std::ops::Range<usize>,
     /// The queries, as rows of `key_width` values. For attention, they are already scaled.
     pub queries: &'a [f32],
 }
 
 impl<'a> SparseAttention<'a> {
-    /// The `COUNT` lines from `start` on. If there are fewer, the last is repeated.
-    fn lines_from<const COUNT: usize>(&self, start: usize) -> [&'a [f16]; COUNT] {
-        std::array::from_fn(|index| (self.line_at)((start + index).min(self.lines.end - 1)))
+    /// The `COUNT` entries from `start` on. If there are fewer, the last is repeated.
+    fn entries_from<const COUNT: usize>(&self, start: usize) -> [&'a [f16]; COUNT] {
+        std::array::from_fn(|index| (self.entry_at)((start + index).min(self.entries.end - 1)))
     }
 }
 
@@ -145,11 +145,11 @@ fn attend_lines<S: Simd>(
     outputs[..rows * value_width].fill(0.0);
     softmaxes[..rows].fill(Softmax::EMPTY);
 
-    for start in work.lines.clone().step_by(BLOCK) {
-        let lines = work.lines_from::<BLOCK>(start);
-        let length = BLOCK.min(work.lines.end - start);
+    for start in work.entries.clone().step_by(BLOCK) {
+        let entries = work.entries_from::<BLOCK>(start);
+        let length = BLOCK.min(work.entries.end - start);
         for first in (0..length).step_by(STRIP) {
-            let strip = gather_keys(simd, head, &lines[first..][..STRIP], keys);
+            let strip = gather_keys(simd, head, &entries[first..][..STRIP], keys);
             let product = Product {
                 rows,
                 left: work.queries,
@@ -167,10 +167,10 @@ fn attend_lines<S: Simd>(
             update_softmax(simd, scores, &mut softmaxes[row], output);
         }
         for first in (0..value_width).step_by(STRIP) {
-            for (out, line) in values.chunks_exact_mut(STRIP).zip(&lines[..length]) {
-                let stored = &line[head.value_start()..];
+            for (out, entry) in values.chunks_exact_mut(STRIP).zip(&entries[..length]) {
+                let stored = &entry[head.value_start()..];
                 for (column, out) in (first..).step_by(8).zip(out.chunks_exact_mut(8)) {
-                    // SAFETY: `gather_keys` has checked the line's length, and the chunk is one vector.
+                    // SAFETY: `gather_keys` has checked the entry's length, and the chunk is one vector.
                     unsafe { narrow.store(out.as_mut_ptr(), load_eight(simd, stored, value_kind, column)) };
                 }
             }
@@ -211,7 +211,7 @@ fn score_lines<S: Simd>(
     let depth = work.head.key_width;
     let (products, keys) = workspace.split_at_mut(MAX_QUERIES * STRIP);
     let heads = work.queries.len() / depth / scores.len();
-    let strip = gather_keys(simd, work.head, &work.lines_from::<STRIP>(work.lines.start), keys);
+    let strip = gather_keys(simd, work.head, &work.entries_from::<STRIP>(work.entries.start), keys);
     scores.fill([0.0; STRIP]);
     for (first, left) in (0..).step_by(MAX_QUERIES).zip(work.queries.chunks(MAX_QUERIES * depth)) {
         let rows = left.len() / depth;

@@ -121,7 +121,7 @@ impl Matmul {
             |task, [tiles, _]| {
                 let ProjectionJob { weights, scale, bias, output } = job(task.job);
                 let inputs =
-                    Inputs { floats: input, spans, width, picks: &identity_rows[task.tokens.clone()] };
+                    Inputs { floats: input, spans, width, row_indices: &identity_rows[task.tokens.clone()] };
                 kernels.multiply(weights.part(&task.rows), inputs, tiles);
                 for (token, tile) in task.tokens.zip(tiles) {
                     // SAFETY: this task alone has these columns of these tokens.
@@ -155,14 +155,14 @@ impl Matmul {
                 |_| size,
                 |task, [tiles, _]| {
                     let head = first + task.job;
-                    let picks = &mut [0; TOKEN_BLOCK][..task.tokens.len()];
-                    picks
+                    let row_indices = &mut [0; TOKEN_BLOCK][..task.tokens.len()];
+                    row_indices
                         .iter_mut()
                         .zip(task.tokens)
                         .for_each(|(row, token)| *row = (token * heads + head) as u32);
                     let weights = weights.part(&nth(head, size.0)).part(&task.rows);
-                    kernels.multiply(weights, Inputs { floats: input, spans, width, picks }, tiles);
-                    for (&row, tile) in picks.iter().zip(tiles) {
+                    kernels.multiply(weights, Inputs { floats: input, spans, width, row_indices }, tiles);
+                    for (&row, tile) in row_indices.iter().zip(tiles) {
                         // SAFETY: this task alone has these columns of these rows.
                         let cells = unsafe { output.cells(row as usize, task.rows.clone()) };
                         cells.copy_from_slice(&tile[..task.rows.len()]);
@@ -218,8 +218,8 @@ impl Matmul {
         let size = |index| (down.width, job(index).1.len());
         workers.each_tile(jobs, TILE_ROWS, size, |task, [gates, ups]| {
             let (NetworkJob { weights, biases, activation, tokens, .. }, hidden_rows) = job(task.job);
-            let picks = &tokens.unwrap_or(identity_rows)[task.tokens.clone()];
-            let inputs = Inputs { floats: input, spans, width: gate.width, picks };
+            let row_indices = &tokens.unwrap_or(identity_rows)[task.tokens.clone()];
+            let inputs = Inputs { floats: input, spans, width: gate.width, row_indices };
             kernels.multiply(weights.gate.part(&task.rows), inputs, gates);
             kernels.multiply(weights.up.part(&task.rows), inputs, ups);
             if let Some(biases) = biases {
@@ -262,10 +262,10 @@ impl Matmul {
         let size = |index| (rows, job(index).1.len());
         workers.each_tile(jobs, TILE_ROWS, size, |task, [tiles, _]| {
             let (NetworkJob { weights, biases, first_output_row, .. }, hidden_rows) = job(task.job);
-            let picks = &identity_rows[hidden_rows][task.tokens.clone()];
+            let row_indices = &identity_rows[hidden_rows][task.tokens.clone()];
             kernels.multiply(
                 weights.down.part(&task.rows),
-                Inputs { floats, spans, width: down.width, picks },
+                Inputs { floats, spans, width: down.width, row_indices },
                 tiles,
             );
             if let Some(biases) = biases {

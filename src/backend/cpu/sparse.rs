@@ -15,7 +15,7 @@ use crate::backend::{CacheUnit, EntryShape, IndexerTopK, Rows};
 use crate::ledger::Block;
 
 pub fn page_bytes(EntryShape { shape, types, per_page }: EntryShape) -> usize {
-    per_page * shape.kv_heads * head_of(shape, types).line_length() * size_of::<f16>()
+    per_page * shape.kv_heads * head_of(shape, types).entry_length() * size_of::<f16>()
 }
 
 /// Where the entries of one sequence lie in a cache. Within an entry, the heads follow each other.
@@ -45,7 +45,7 @@ impl<'a> Layout<'a> {
     fn range(&self, entry: usize, kv_head: usize) -> std::ops::Range<usize> {
         let EntryShape { shape, per_page, .. } = self.page;
         let in_cache = self.pages.page(entry / per_page) * per_page + entry % per_page;
-        nth(in_cache * shape.kv_heads + kv_head, self.head.line_length())
+        nth(in_cache * shape.kv_heads + kv_head, self.head.entry_length())
     }
 }
 
@@ -88,7 +88,7 @@ impl Cpu {
         let values = scratch.read(values);
         for (row, key) in scratch.read(keys).chunks(head.key_width).enumerate() {
             let entry = &mut cache[layout.range(first + row / kv_heads, row % kv_heads)];
-            head.store_line(entry, key, &values[nth(row, head.value_width)]);
+            head.store_entry(entry, key, &values[nth(row, head.value_width)]);
         }
     }
 
@@ -103,14 +103,14 @@ impl Cpu {
         let scores = scratch.write(call.scores);
         let (layout, cache) = Layout::of(&self.caches, call.keys, &scratch);
         self.workers.each_task(blocks.div_ceil(STRIP), |strip, workspace| {
-            let lines = strip * STRIP..blocks.min((strip + 1) * STRIP);
+            let entries = strip * STRIP..blocks.min((strip + 1) * STRIP);
             let found = &mut [[0.0; STRIP]; IndexerTopK::MAX_TOKENS][..tokens];
-            let line_at = &|block| &cache[layout.range(block, 0)];
-            let work = SparseAttention { head: layout.head, line_at, lines: lines.clone(), queries };
+            let entry_at = &|block| &cache[layout.range(block, 0)];
+            let work = SparseAttention { head: layout.head, entry_at, entries: entries.clone(), queries };
             kernels.indexer_scores(&work, weights, found, workspace);
             for (token, found) in found.iter().enumerate() {
                 // SAFETY: each strip of columns goes to one task.
-                unsafe { scores.cells(token, lines.clone()) }.copy_from_slice(&found[..lines.len()]);
+                unsafe { scores.cells(token, entries.clone()) }.copy_from_slice(&found[..entries.len()]);
             }
         });
     }
@@ -153,7 +153,7 @@ impl Cpu {
             let positions = pattern.local_positions(context);
             let has_selection = pattern.needs_selection(context);
             // A token's entries are numbered with the local ones first, and then those of its blocks.
-            let line_at = &|index: usize| match index.checked_sub(positions.len()) {
+            let entry_at = &|index: usize| match index.checked_sub(positions.len()) {
                 None => &local_cache[local.range(positions.start + index, task.kv_head)],
                 Some(entry) if !has_selection => &block_cache[blocks.range(entry, task.kv_head)],
                 Some(entry) => {
@@ -162,8 +162,8 @@ impl Cpu {
                     &block_cache[blocks.range(entry, task.kv_head)]
                 }
             };
-            let lines = task.segment.start..task.segment.end.min(pattern.entries(context));
-            let work = SparseAttention { head: local.head, line_at, lines, queries: task.queries };
+            let entries = task.segment.start..task.segment.end.min(pattern.entries(context));
+            let work = SparseAttention { head: local.head, entry_at, entries, queries: task.queries };
             kernels.sparse_attention(&work, outputs, softmaxes, workspace);
         });
     }

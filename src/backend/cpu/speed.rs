@@ -71,7 +71,7 @@ struct Sample {
     bytes: Vec<u8>,
     floats: Vec<f32>,
     spans: Vec<Span>,
-    picks: Vec<u32>,
+    row_indices: Vec<u32>,
 }
 
 impl Sample {
@@ -85,20 +85,21 @@ impl Sample {
             bytes: tile.repeat(least_bytes.div_ceil(tile.len())),
             floats,
             spans,
-            picks: (0..tokens as u32).collect(),
+            row_indices: (0..tokens as u32).collect(),
         }
     }
 
     /// Multiplies a tile, and returns the products.
     fn multiply(&self, kernels: &dyn Kernels, tile: usize, out: &mut [f32]) -> usize {
         let weights = Weights { kind: self.kind, width: WIDTH, bytes: &self.bytes };
-        let inputs = Inputs { floats: &self.floats, spans: &self.spans, width: WIDTH, picks: &self.picks };
+        let inputs =
+            Inputs { floats: &self.floats, spans: &self.spans, width: WIDTH, row_indices: &self.row_indices };
         kernels.multiply(
             weights.part(&nth(tile % (weights.rows() / TILE_ROWS), TILE_ROWS)),
             inputs,
-            &mut out.as_chunks_mut().0[..self.picks.len()],
+            &mut out.as_chunks_mut().0[..self.row_indices.len()],
         );
-        TILE_ROWS * WIDTH * self.picks.len()
+        TILE_ROWS * WIDTH * self.row_indices.len()
     }
 }
 

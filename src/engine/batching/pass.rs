@@ -7,7 +7,7 @@ use crate::backend::PAGE;
 use crate::engine::speculation::{DraftSource, DraftStats, PlannedPass, confident_token};
 use crate::error::Result;
 use crate::model::Run;
-use crate::settings::{HeadSettings, MAX_SEQUENCES};
+use crate::settings::{MAX_SEQUENCES, MtpSettings};
 
 /// Calls `work` with the runs as a slice, without allocating.
 fn with_runs<'a, T>(runs: impl Iterator<Item = Run<'a>>, work: impl FnOnce(&[Run<'a>]) -> T) -> T {
@@ -89,7 +89,7 @@ impl Scheduler {
     }
 
     /// Runs the MTP head once, which adds a token to each draft that it still has to extend.
-    fn draft_with_head(&mut self, runner: &mut impl Runner, head: HeadSettings) -> Result<()> {
+    fn draft_with_head(&mut self, runner: &mut impl Runner, head: MtpSettings) -> Result<()> {
         let start = Instant::now();
         let drafting = self.slots.iter().filter(|slot| slot.head_tokens_left > 0);
         self.tokens.clear();
@@ -99,7 +99,7 @@ impl Scheduler {
         let mut drafted = [None; MAX_SEQUENCES];
         let choose = |logits: &[f32]| {
             for (token, row) in drafted.iter_mut().zip(logits.chunks(self.limits.vocabulary)) {
-                *token = confident_token(row, head.least_probability);
+                *token = confident_token(row, head.min_probability);
             }
             Ok(())
         };

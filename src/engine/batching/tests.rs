@@ -7,7 +7,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::*;
-use crate::settings::{DraftLengths, HeadSettings, LookupSettings};
+use crate::settings::{DraftLengths, LookupSettings, MtpSettings};
 
 /// The vocabulary is tiny, so that answers repeat themselves.
 const VOCABULARY: u32 = 3;
@@ -242,11 +242,10 @@ fn text(seed: u32, length: usize) -> Vec<u32> {
 }
 
 fn speculation(has_lookup: bool, has_head: bool, is_fixed: bool) -> Speculation {
-    let lookup =
-        LookupSettings { lengths: DraftLengths { least: 0, most: 7 }, match_tokens: 3, least_hits: 1 };
+    let lookup = LookupSettings { lengths: DraftLengths { least: 0, most: 7 }, match_tokens: 3, min_hits: 1 };
     Speculation {
         lookup: has_lookup.then_some(lookup),
-        head: has_head.then_some(HeadSettings::of_length(4)),
+        head: has_head.then_some(MtpSettings::of_length(4)),
         is_fixed,
     }
 }
@@ -373,7 +372,7 @@ fn work_stops_at_once_when_a_client_leaves_or_the_model_fails() {
 #[test]
 fn a_draft_keeps_within_its_lengths_and_the_answer() {
     let lengths = DraftLengths { least: 2, most: 4 };
-    let head = HeadSettings { lengths, least_probability: 0.7, ..HeadSettings::of_length(4) };
+    let head = MtpSettings { lengths, min_probability: 0.7, ..MtpSettings::of_length(4) };
     let mut harness =
         Harness::speculating(1, true, 0, Speculation { head: Some(head), lookup: None, is_fixed: true });
     let checker = harness.submit(&text(1, 20), 900);

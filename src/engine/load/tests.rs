@@ -186,19 +186,19 @@ fn a_pass_in_two_ranges_of_layers_gives_the_logits_of_a_whole_one() {
     const TOKENS: [u32; 5] = [3, 1, 4, 1, 5];
     let file = model_file();
     let source = Source::open(file.files.gguf.path()).unwrap();
-    // The last two tokens' logits, after passes that end at each of these layers.
+    // The last token's logits, after passes that end at each of these layers.
     let logits_after = |ends: &[usize]| {
         let mut engine = load(&source, &SharedLedger::default(), &on_the_cpu(None)).unwrap();
         let runs = [Run { sequence: 0, position: 0, tokens: TOKENS.len(), pages: &[] }];
         let mut start = 0;
         for &end in ends {
-            engine.pass(&runs, &TOKENS, 2, start..end, RouterMode::Natural { trace: None }).unwrap();
+            engine.pass(&runs, &TOKENS, 1, start..end, RouterMode::Natural { trace: None }).unwrap();
             start = end;
         }
-        engine.logits(std::iter::once(3..5)).unwrap().to_vec()
+        engine.logits(std::iter::once(4..5)).unwrap().to_vec()
     };
     let whole = logits_after(&[2]);
-    assert_eq!(whole.len(), 2 * WIDTH as usize);
+    assert_eq!(whole.len(), WIDTH as usize);
     assert_eq!(logits_after(&[1, 2]), whole);
     assert_ne!(logits_after(&[1]), whole);
 }

@@ -88,7 +88,7 @@ impl Lookup {
     /// Whether enough matches go on with the same token as `best`.
     fn has_enough_hits(&self, tokens: &[u32], best: Match) -> bool {
         let hits = self.candidates(tokens).filter(|other| tokens[other.next] == tokens[best.next]);
-        self.settings.least_hits == 1 || hits.count() >= self.settings.least_hits
+        self.settings.min_hits == 1 || hits.count() >= self.settings.min_hits
     }
 }
 

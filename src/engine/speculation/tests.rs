@@ -4,10 +4,10 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::*;
-use crate::settings::{DraftLengths, HeadSettings, LookupSettings, MAX_DRAFT, Speculation};
+use crate::settings::{DraftLengths, LookupSettings, MAX_DRAFT, MtpSettings, Speculation};
 
 const LOOKUP: LookupSettings =
-    LookupSettings { lengths: DraftLengths { least: 0, most: MAX_DRAFT }, match_tokens: 4, least_hits: 1 };
+    LookupSettings { lengths: DraftLengths { least: 0, most: MAX_DRAFT }, match_tokens: 4, min_hits: 1 };
 /// Granite's shape.
 const ESTIMATE: Estimate = Estimate { experts: 0.67, active: 0.25, token: 0.3, head: 0.15 };
 
@@ -31,7 +31,7 @@ fn the_longest_match_is_continued() {
         lookup_draft(LOOKUP, &[1, 2, 3, 4, 9, 1, 2, 3]).is_empty() && lookup_draft(LOOKUP, &[1]).is_empty()
     );
 
-    let twice = LookupSettings { least_hits: 2, ..short };
+    let twice = LookupSettings { min_hits: 2, ..short };
     assert!(lookup_draft(twice, &[1, 2, 3, 1, 2, 4, 1, 2]).is_empty());
     assert_eq!(lookup_draft(twice, &[1, 2, 4, 5, 1, 2, 4, 6, 1, 2])[..2], [4, 6]);
 
@@ -57,7 +57,7 @@ struct Simulation {
 }
 
 impl Simulation {
-    fn new(lookup: Option<LookupSettings>, head: Option<HeadSettings>) -> Self {
+    fn new(lookup: Option<LookupSettings>, head: Option<MtpSettings>) -> Self {
         let settings = Speculation { lookup, head, is_fixed: false };
         Self {
             settings,
@@ -131,7 +131,7 @@ fn a_copy_is_drafted_and_short_echoes_are_not() {
 #[test]
 fn the_measured_cost_overrules_the_estimate_both_ways() {
     let text = noise(1, 6000);
-    let mut simulation = Simulation::new(None, Some(HeadSettings::of_length(3)));
+    let mut simulation = Simulation::new(None, Some(MtpSettings::of_length(3)));
     let often = |at: usize| text[at] % 10 < 7;
     let cheap = |tokens| 1.0 + 0.05 * tokens as f64;
     let speedups = [
@@ -145,7 +145,7 @@ fn the_measured_cost_overrules_the_estimate_both_ways() {
 #[test]
 fn a_head_that_is_wrong_is_given_up_and_tried_again() {
     let text = noise(1, 4000);
-    let mut simulation = Simulation::new(None, Some(HeadSettings::of_length(3)));
+    let mut simulation = Simulation::new(None, Some(MtpSettings::of_length(3)));
     let seconds = |tokens| 0.7 + 0.3 * tokens as f64;
     let never = simulation.speedup(&[0], &text, seconds, |_| false);
     let later = simulation.speedup(&[0], &text, seconds, |at| at > 2000);

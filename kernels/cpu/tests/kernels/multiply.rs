@@ -78,7 +78,7 @@ fn check_product(kind: TensorType, width: usize, bytes: &[u8], floats: &[f32], g
     let guarded = Guarded::new(bytes, gap_bytes);
     let rows = decoded.len() / width;
     let tokens = floats.len() / width;
-    let picks: Vec<_> = (0..tokens as u32).rev().collect();
+    let row_indices: Vec<_> = (0..tokens as u32).rev().collect();
     // Every row gets the tolerance of the largest, because quants that stand for 0 are summed like any others, and only
     // then cancel against the zero point.
     let weight_norm = decoded.chunks(width).map(norm).filter(|norm| norm.is_finite()).fold(0.0, f64::max);
@@ -93,7 +93,7 @@ fn check_product(kind: TensorType, width: usize, bytes: &[u8], floats: &[f32], g
     check(format_args!("{kind}, {rows} rows of {width}, {tokens} tokens"), &expected, |set| {
         let spans = if kind.is_quantized() { quantized(set, floats, width) } else { Vec::new() };
         let mut tiles = vec![[UNWRITTEN; TILE_ROWS]; tokens];
-        let inputs = Inputs { floats, spans: &spans, width, picks: &picks };
+        let inputs = Inputs { floats, spans: &spans, width, row_indices: &row_indices };
         set.multiply(Weights { kind, width, bytes: guarded.bytes() }, inputs, &mut tiles);
         tiles.iter().flat_map(|tile| &tile[..rows]).copied().collect()
     });

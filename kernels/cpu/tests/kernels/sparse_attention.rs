@@ -10,13 +10,13 @@ use preheat_quant::{CacheType, CacheTypes};
 use crate::attention::{Case, normalized};
 use crate::{Expected, UNWRITTEN, check, dot, norm, random};
 
-/// A line of the cache for each position of the case.
-fn lines_of(case: &Case) -> Vec<Vec<f16>> {
-    let mut lines = vec![vec![f16::ZERO; case.head.line_length()]; case.positions.end];
-    for (position, line) in lines.iter_mut().enumerate() {
-        case.head.store_line(line, case.key(position), case.value(position));
+/// An entry of the cache for each position of the case.
+fn entries_of(case: &Case) -> Vec<Vec<f16>> {
+    let mut entries = vec![vec![f16::ZERO; case.head.entry_length()]; case.positions.end];
+    for (position, entry) in entries.iter_mut().enumerate() {
+        case.head.store_entry(entry, case.key(position), case.value(position));
     }
-    lines
+    entries
 }
 
 #[test]
@@ -32,9 +32,9 @@ fn sparse_attention_agrees_with_a_softmax_over_the_same_positions() {
             case.set_types(CacheTypes { keys: kind, values: kind });
             case.head.values_in_keys = values_in_keys;
             let head = case.head;
-            let lines = lines_of(&case);
-            let line_at = &|position: usize| &lines[position][..];
-            let work = SparseAttention { head, line_at, lines: positions, queries: &case.queries };
+            let entries = entries_of(&case);
+            let entry_at = &|position: usize| &entries[position][..];
+            let work = SparseAttention { head, entry_at, entries: positions, queries: &case.queries };
             check(format_args!("{head:?}, {rows} rows"), &case.expected(), |set| {
                 let mut outputs = vec![UNWRITTEN; rows * head.padded_value_width()];
                 let mut softmaxes = vec![Softmax { largest: UNWRITTEN, sum: UNWRITTEN }; rows];
@@ -51,9 +51,9 @@ fn an_indexer_sums_the_positive_scores_of_each_tokens_heads() {
     const WIDTH: usize = 40;
     for (tokens, heads, keys) in [(1, 1, 1), (3, 5, 19), (2, MAX_QUERIES - 3, STRIP)] {
         let case = Case::new((WIDTH, WIDTH), tokens * heads, 0..keys);
-        let lines = lines_of(&case);
-        let line_at = &|position: usize| &lines[position][..];
-        let work = SparseAttention { head: case.head, line_at, lines: 0..keys, queries: &case.queries };
+        let entries = entries_of(&case);
+        let entry_at = &|position: usize| &entries[position][..];
+        let work = SparseAttention { head: case.head, entry_at, entries: 0..keys, queries: &case.queries };
         let head_weights = floats(tokens * heads, &mut random());
         for weights in [None, Some(&head_weights[..])] {
             let mut expected = Vec::new();

@@ -167,7 +167,7 @@ pub fn elementwise_function(unary: backend::Unary) -> (u32, f32) {
         Unary::Silu => (6, 0.0),
         Unary::Softplus => (7, 0.0),
         Unary::Exp => (8, 0.0),
-        Unary::SignedRoot => (9, Unary::LEAST_ROOT),
+        Unary::SignedRoot => (9, Unary::MIN_ROOT),
     }
 }
 
