@@ -151,5 +151,5 @@ fn warmup_names_an_expert_in_vram_that_gives_nan() {
         .copy_from_slice(&f32::NAN.to_le_bytes());
     let sandbox = or_skip!(Sandbox::new(&model).with_fake_cards("64M,32M"));
     assert_eq!(column(&sandbox.on_model("plan --json").json()["gpus"], "experts").iter().sum::<u64>(), 48);
-    sandbox.generate("").fails(&["NaN: expert 7 of layer 2."]);
+    sandbox.generate("").fails(&["NaN: expert 7 of layer 2;"]);
 }
