@@ -75,8 +75,8 @@ impl Iterator for Stream<'_> {
                 Ok(Some(session::Event::Reasoning(text))) => break Event::Reasoning(text),
                 Ok(Some(session::Event::Content(text))) => break Event::Content(text),
                 Ok(Some(session::Event::ToolCall(call))) => break Event::ToolCall(call),
-                // The library does not ask for these.
-                Ok(Some(session::Event::Logprobs { .. })) => {}
+                // The library reports a call only when it is complete, and has no use for the other events.
+                Ok(Some(_)) => {}
                 Ok(None) => return Some(collect(events).map(Event::Done)),
                 Err(error) => return Some(Err(error.into())),
             }

@@ -250,7 +250,7 @@ fn show(stream: &mut Stream) -> Result<()> {
                 terminal::write(&text)?;
             }
             // No flag of `run` asks for these.
-            Event::ToolCall(_) | Event::Logprobs { .. } => {}
+            _ => {}
         }
     }
     Ok(())

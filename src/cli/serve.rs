@@ -170,6 +170,7 @@ pub fn main(arguments: Arguments) -> Result<()> {
     };
     let config = Config {
         name: arguments.name(&path),
+        aliases: arguments.alias.iter().cloned().collect(),
         capacity,
         keys,
         origins: arguments

@@ -224,7 +224,8 @@ impl Source {
         let mut bytes = PROGRAM_BYTES + text::memory_bytes(&self.files.gguf.metadata);
         bytes += vocabulary * (BYTES_PER_VOCABULARY_TOKEN + settings.grammar_bytes_per_token);
         if let Some(serving) = settings.serving {
-            bytes += serving.own_bytes + vocabulary * serving.own_bytes_per_vocabulary_token;
+            bytes += (serving.own_bytes)(resources.budget_bytes);
+            bytes += vocabulary * serving.own_bytes_per_vocabulary_token;
         }
         if !resources.cards.budgets.is_empty() {
             bytes += resources.cards.driver_bytes;

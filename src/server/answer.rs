@@ -45,7 +45,7 @@ impl UpdateReceiver {
 }
 
 pub async fn answer<A: Api>(State(server): State<Arc<Server>>, body: Body) -> Outcome {
-    let (body, memory) = server.pools.receive(body).await?;
+    let (body, mut memory) = server.pools.receive(body).await?;
     let arrived = Instant::now();
     let queue_place = server.pools.queue_place()?;
     wake(&server).await?;
@@ -62,6 +62,7 @@ pub async fn answer<A: Api>(State(server): State<Arc<Server>>, body: Body) -> Ou
         }
     };
     let (api, prepared, is_streamed) = server.pools.prepare(body, prepare).await?;
+    memory.grow(prepared.heap_bytes())?;
     let prompt_tokens = prepared.prompt_tokens();
     let (sender, channel) = updates::channel(&server, is_streamed, arrived);
     server.commands.send(Command::Run(Box::new(prepared), sender)).map_err(|_| Failure::stopping())?;

@@ -37,9 +37,9 @@ const BYTES_PER_OBJECT: usize = 640;
 /// What the tokenizer takes for each byte in the worst case, which is a text that is all one word.
 const MERGING_BYTES_PER_BYTE: usize = 48;
 
-/// The most memory that the server takes for this many running and waiting requests.
-pub fn own_bytes(requests: usize) -> u64 {
-    BODY_POOL.0 + WORK_POOL.0 + (MAX_CONNECTIONS * 2 * BUFFER_BYTES) as u64 + requests as u64 * MAX_UNSENT.0
+/// The most memory that the server takes.
+pub fn own_bytes(_budget_bytes: u64) -> u64 {
+    BODY_POOL.0 + WORK_POOL.0 + (MAX_CONNECTIONS * 2 * BUFFER_BYTES) as u64 + 68 * MAX_UNSENT.0
 }
 
 pub struct Pools {

@@ -5,6 +5,8 @@
 
 mod answer;
 mod api;
+mod capacity;
+mod config;
 mod failure;
 mod guard;
 mod limits;
@@ -16,64 +18,18 @@ mod worker;
 
 use std::net::TcpListener;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
 
 use crossbeam_channel::Sender;
 use serde_json::Value;
 
 use crate::engine::{Engine, Meter};
-use crate::error::{Error, IoContext, Result};
-use crate::session::{GRAMMAR_BYTES_PER_TOKEN, Preprocessor, RequestOptions};
-use crate::settings::Serving;
+use crate::error::{IoContext, Result};
+use crate::session::Preprocessor;
+pub use capacity::Capacity;
+pub use config::Config;
 use limits::Pools;
 use metrics::Metrics;
 use worker::{Command, Status};
-
-/// The memory of one running request's sampler, for each token of the vocabulary.
-const SAMPLER_BYTES_PER_TOKEN: u64 = 32;
-
-pub struct Config {
-    /// What the routes call the model.
-    pub name: String,
-    pub capacity: Capacity,
-    /// If there are any, a request must have one of them.
-    pub keys: Vec<String>,
-    /// The other sites whose pages may call the server. `*` is all.
-    pub origins: Vec<String>,
-    pub ping_interval: Duration,
-    pub sleep_after: Duration,
-    /// The options of a request that gives none.
-    pub defaults: RequestOptions,
-    /// Gives an error's message with the remedy for whoever started the server, such as a flag to add.
-    pub explain: fn(&Error) -> String,
-}
-
-#[derive(Clone, Copy)]
-pub struct Capacity {
-    /// How many requests run at once.
-    pub sequences: usize,
-    /// How many more may wait.
-    pub queue: usize,
-    /// The size of the prompt cache, if the plan is not to choose it.
-    pub cache_bytes: Option<u64>,
-}
-
-impl Capacity {
-    fn requests(self) -> usize {
-        self.sequences + self.queue
-    }
-
-    /// The memory that the plan has to count for the server.
-    pub fn serving(self) -> Serving {
-        Serving {
-            sequences: self.sequences,
-            cache_bytes: self.cache_bytes,
-            own_bytes: limits::own_bytes(self.requests()),
-            own_bytes_per_vocabulary_token: GRAMMAR_BYTES_PER_TOKEN
-                + self.sequences as u64 * SAMPLER_BYTES_PER_TOKEN,
-        }
-    }
-}
 
 /// Plans, loads and warms the model, and returns it with its plan as JSON. It is called again after each sleep.
 pub type Loader = Box<dyn Fn(&Meter) -> Result<(Engine, Value)> + Send + Sync>;

@@ -55,7 +55,9 @@ pub fn channel(
 /// The bytes that an event keeps on the heap.
 pub fn event_bytes(event: &Event) -> usize {
     match event {
-        Event::Reasoning(text) | Event::Content(text) => text.len(),
+        Event::Reasoning(text) | Event::Content(text) | Event::ToolCallArguments(text) => text.len(),
+        Event::ToolCallStart { id, name } => id.len() + name.len(),
+        Event::Progress(_) => 0,
         Event::ToolCall(call) => call.id.len() + call.name.len() + call.arguments.len(),
         Event::Logprobs { best, .. } => size_of_val(&**best),
     }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::reply::{Event, FinishReason, Next, Reply};
+use super::reply::{Event, FinishReason, Next, Progress, Reply};
 use crate::engine::batching::{Client, Ending};
 use crate::engine::speculation::DraftStats;
 use crate::error::{Error, Kind, Result};
@@ -116,6 +116,21 @@ impl Client for ActiveRequest {
         self.started = Instant::now();
         self.usage.cached_tokens = cached_tokens;
         self.listener.start();
+        self.prefilled(cached_tokens);
+    }
+
+    fn prefilled(&mut self, done_tokens: usize) {
+        // A request that was preempted computes its tokens again, which is no progress to report.
+        if self.first_token.is_none() {
+            let Usage { prompt_tokens, cached_tokens, .. } = self.usage;
+            let elapsed = self.started.elapsed();
+            self.listener.event(Event::Progress(Progress {
+                prompt_tokens,
+                cached_tokens,
+                done_tokens,
+                elapsed,
+            }));
+        }
     }
 
     fn tokens_left(&self) -> usize {

@@ -17,7 +17,9 @@ mod timing;
 
 pub use active::{End, Listener, Usage};
 pub use preprocess::Preprocessor;
-pub use reply::{Event, FinishReason, GRAMMAR_BYTES_PER_TOKEN, Logprob, ParsedReply, ToolCall, random_id};
+pub use reply::{
+    Event, FinishReason, GRAMMAR_BYTES_PER_TOKEN, Logprob, ParsedReply, Progress, ToolCall, random_id,
+};
 pub use request::{PreparedRequest, Prompt, Request, RequestOptions, ToolChoice};
 pub use stream::{Generation, Stream};
 
@@ -73,7 +75,7 @@ impl Session {
 
     /// Queues a request. Its events and its end go to `listener`, during later calls of [`step`](Self::step).
     pub fn submit(&mut self, prepared: PreparedRequest, listener: Box<dyn Listener>) {
-        let PreparedRequest { tokens, message_starts, reply } = prepared;
+        let PreparedRequest { tokens, message_starts, cache_prompt, reply } = prepared;
         // The request may have been prepared for an earlier load of the model, which had a longer context.
         if let Err(error) = check_prompt_length(tokens.len(), self.context()) {
             return listener.end(End::Refused(error));
@@ -91,7 +93,7 @@ impl Session {
         let client = Box::new(ActiveRequest::new(reply, tokens.len(), listener));
         let mut request = batching::Request::new(tokens, client);
         request.checkpoints = checkpoints;
-        request.max_cached_tokens = max_cached_tokens;
+        request.max_cached_tokens = if cache_prompt { max_cached_tokens } else { 0 };
         request.is_seeded = is_seeded;
         self.schedule(request);
     }

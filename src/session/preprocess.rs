@@ -122,8 +122,9 @@ impl Preprocessor {
             None => Vec::new(),
         };
         let chat_text = messages.is_some().then_some(text.as_str());
+        let cache_prompt = request.options.cache_prompt;
         let reply = self.replies.start(request.options, &tokens, chat_text)?;
-        Ok(PreparedRequest { tokens, message_starts, reply })
+        Ok(PreparedRequest { tokens, message_starts, cache_prompt, reply })
     }
 
     fn tokenize(&self, text: &str, context: usize) -> Result<Vec<u32>> {

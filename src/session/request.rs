@@ -64,6 +64,10 @@ pub struct RequestOptions {
     pub parallel_tool_calls: bool,
     /// The JSON schema that the content must fit.
     pub schema: Option<Value>,
+    /// Whether a keyword of the schema that cannot be enforced is an error. A tool says so with its field `strict`.
+    pub is_schema_strict: bool,
+    /// Whether the start of the prompt may come from the prompt cache.
+    pub cache_prompt: bool,
     /// After this many tokens of reasoning, the message below and the closing marker are written for the model.
     pub reasoning_budget: Option<usize>,
     pub reasoning_budget_message: String,
@@ -84,6 +88,8 @@ impl Default for RequestOptions {
             tool_choice: ToolChoice::Auto,
             parallel_tool_calls: true,
             schema: None,
+            is_schema_strict: false,
+            cache_prompt: true,
             reasoning_budget: None,
             reasoning_budget_message: String::new(),
             template_variables: Map::new(),
@@ -126,11 +132,17 @@ pub struct PreparedRequest {
     pub(super) tokens: Vec<u32>,
     /// The positions in `tokens` at which later prompts are likely to diverge from this one.
     pub(super) message_starts: Vec<usize>,
+    pub(super) cache_prompt: bool,
     pub(super) reply: Reply,
 }
 
 impl PreparedRequest {
     pub fn prompt_tokens(&self) -> usize {
         self.tokens.len()
+    }
+
+    /// The most memory that the request holds while it waits and runs, beyond what the plan counts for each slot.
+    pub fn heap_bytes(&self) -> usize {
+        size_of_val(&*self.tokens) + self.reply.heap_bytes()
     }
 }

@@ -85,6 +85,8 @@ pub trait Client: Send {
     fn is_cancelled(&self) -> bool;
     /// The request has got a slot for the first time, and `cached_tokens` of its prompt need not be computed.
     fn start(&mut self, cached_tokens: usize);
+    /// A batch has computed the request's tokens up to this many.
+    fn prefilled(&mut self, _tokens: usize) {}
     /// The most tokens that the client may still choose.
     fn tokens_left(&self) -> usize;
     /// Chooses the next token from the logits that follow the last one. `None` ends the request.

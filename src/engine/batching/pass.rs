@@ -154,6 +154,9 @@ impl Scheduler {
 
         let mut rows = logits.chunks(self.limits.vocabulary);
         for slot in &mut self.slots {
+            if slot.batch_tokens > 0 {
+                slot.request.client.prefilled(slot.batch_range().end);
+            }
             if slot.batch_tokens == slot.pending_tokens() {
                 let count = 1 + slot.draft().len();
                 slot.batch_tokens += slot.verify(rows.clone().take(count), self.limits.context);

@@ -213,7 +213,10 @@ impl Api for Anthropic {
 
     fn stream_event(&mut self, event: Event) -> Vec<sse::Event> {
         let (block, delta) = match event {
-            Event::Logprobs { .. } => return Vec::new(),
+            Event::Logprobs { .. }
+            | Event::Progress(_)
+            | Event::ToolCallStart { .. }
+            | Event::ToolCallArguments(_) => return Vec::new(),
             Event::Content(text) => (text_block(""), json!({ "type": "text_delta", "text": text })),
             Event::Reasoning(text) => {
                 (thinking_block(""), json!({ "type": "thinking_delta", "thinking": text }))

@@ -313,6 +313,9 @@ impl<const IS_CHAT: bool> Api for OpenAi<IS_CHAT> {
     }
 
     fn stream_event(&mut self, event: Event) -> Vec<sse::Event> {
+        if matches!(event, Event::Progress(_) | Event::ToolCallStart { .. } | Event::ToolCallArguments(_)) {
+            return Vec::new();
+        }
         let server = Arc::clone(&self.server);
         let mut part = ParsedReply::default();
         part.add(event);
@@ -339,7 +342,14 @@ impl<const IS_CHAT: bool> Api for OpenAi<IS_CHAT> {
 
 fn describe_model(server: &Server) -> Value {
     let meta = json!({ "n_ctx": server.status().context, "n_vocab": server.preprocessor.tokenizer().len() });
-    json!({ "id": server.config.name, "object": "model", "created": 0, "owned_by": "preheat", "meta": meta })
+    json!({
+        "id": server.config.name,
+        "aliases": server.config.aliases,
+        "object": "model",
+        "created": 0,
+        "owned_by": "preheat",
+        "meta": meta,
+    })
 }
 
 /// Describes the one model, under whichever name it is asked for.

@@ -33,6 +33,7 @@ pub fn read(server: &Server, fields: &mut Fields) -> Outcome<RequestOptions> {
         options.reasoning_budget = tokens.try_into().ok();
     }
     options.ignore_eos = fields.take("ignore_eos")?.unwrap_or(options.ignore_eos);
+    options.cache_prompt = fields.take("cache_prompt")?.unwrap_or(options.cache_prompt);
     options.logit_bias = logit_bias(fields)?;
     options.stops = stops(fields)?;
     options.schema = fields.take("json_schema")?.or(options.schema);

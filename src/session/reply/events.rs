@@ -1,6 +1,7 @@
 //! What a reply is made of, piece by piece and as a whole.
 
 use std::hash::{BuildHasher, RandomState};
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
@@ -11,13 +12,34 @@ pub type Logprob = (u32, f32);
 pub enum Event {
     Reasoning(String),
     Content(String),
-    /// A call is only reported once it is complete.
+    /// The model has begun a call.
+    ToolCallStart {
+        id: String,
+        name: String,
+    },
+    /// More of the arguments of the call that was begun last. Joined, the pieces are those of the complete call. If the
+    /// call is cut short or turns out to be malformed, they never become valid JSON, and no `ToolCall` follows.
+    ToolCallArguments(String),
+    /// The call that was begun last is complete.
     ToolCall(ToolCall),
+    /// This comes when the request leaves the queue, and after each batch of its prefill.
+    Progress(Progress),
     /// This comes for each token but an end token, before any text that the token completes.
     Logprobs {
         chosen: Logprob,
         best: Vec<Logprob>,
     },
+}
+
+/// How far the prefill has come.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Progress {
+    pub prompt_tokens: usize,
+    /// How many of them came from the prompt cache.
+    pub cached_tokens: usize,
+    /// How many of them are done, the cached ones included.
+    pub done_tokens: usize,
+    pub elapsed: Duration,
 }
 
 /// The model's call of a tool.
@@ -82,6 +104,7 @@ impl ParsedReply {
             Event::Reasoning(text) => self.reasoning += &text,
             Event::Content(text) => self.content += &text,
             Event::ToolCall(call) => self.tool_calls.push(call),
+            Event::ToolCallStart { .. } | Event::ToolCallArguments(_) | Event::Progress(_) => {}
             Event::Logprobs { chosen, best } => self.logprobs.push((chosen, best)),
         }
     }

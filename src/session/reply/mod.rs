@@ -13,7 +13,7 @@ use std::sync::Arc;
 use budget::ReasoningBudget;
 use constraint::Constraint;
 pub use constraint::GRAMMAR_BYTES_PER_TOKEN;
-pub use events::{Event, FinishReason, Logprob, ParsedReply, ToolCall, random_id};
+pub use events::{Event, FinishReason, Logprob, ParsedReply, Progress, ToolCall, random_id};
 pub use factory::ReplyFactory;
 use transcript::Transcript;
 
@@ -105,6 +105,12 @@ impl Reply {
     /// Ends the reply where it is, and adds events for the text that was held back.
     pub fn cut_short(&mut self, events: &mut Vec<Event>) {
         self.transcript.end(FinishReason::Length, events);
+    }
+
+    /// The most memory that the reply holds from now to its end, apart from the tables that grow with the vocabulary
+    /// and exist only while it runs.
+    pub fn heap_bytes(&self) -> usize {
+        size_of_val(&*self.logit_bias)
     }
 
     pub fn is_seeded(&self) -> bool {

@@ -88,6 +88,7 @@ fn run(mut reply: Reply, mut model: impl FnMut(&[u32]) -> Vec<f32>) -> Outcome {
                 outcome.names.push(name);
                 outcome.arguments.push(serde_json::from_str(&arguments).unwrap());
             }
+            Event::ToolCallStart { .. } | Event::ToolCallArguments(_) | Event::Progress(_) => {}
             Event::Logprobs { .. } => outcome.logprobs.push(event),
         }
     }
