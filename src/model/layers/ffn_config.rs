@@ -66,7 +66,7 @@ impl FfnConfig {
         let groups_used =
             keys.optional("expert_group_used_count")?.filter(|_| groups > 1).unwrap_or(groups).min(groups);
         let max_groups = RoutingRule::<()>::MAX_GROUPS;
-        let are_equal = grid.per_layer % groups == 0;
+        let are_equal = grid.per_layer.is_multiple_of(groups);
         let hold_enough = groups_used * (grid.per_layer / groups) >= grid.top_k;
         if groups_used < groups && (groups > max_groups || !are_equal || !hold_enough) {
             let top_k = grid.top_k;
