@@ -2,17 +2,10 @@
 
 use serde_json::{Value, json};
 
-use super::{CHAT, COMPLETIONS, MESSAGES, Server, chat, streamed, with};
-use crate::library::reciting::reciting_model;
+use super::{CHAT, COMPLETIONS, MESSAGES, Server, chat, reciting, streamed, with};
 use crate::support::model::Model;
 use crate::support::sandbox::Sandbox;
 use crate::support::{assert_mentions, number};
-
-/// A server whose model answers any prompt with these pieces.
-fn reciting(pieces: &[&[u8]], flags: &str) -> (Server, Sandbox) {
-    let sandbox = Sandbox::new(&reciting_model(pieces));
-    (Server::start(&sandbox, flags), sandbox)
-}
 
 #[derive(Debug, Default, PartialEq)]
 struct Reply {

@@ -1,9 +1,12 @@
 //! `preheat serve`, over loopback.
 
+mod access;
 mod answers;
 mod command_lines;
+mod histories;
 mod lifecycle;
 mod pressure;
+mod replies;
 mod reuse;
 mod safety;
 mod speculation;
@@ -15,6 +18,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use ureq::http::{HeaderMap, Request};
 
+use crate::library::reciting::reciting_model;
 use crate::support::process::{Running, wait_until};
 use crate::support::sandbox::Sandbox;
 use crate::support::{assert_mentions, between};
@@ -161,6 +165,12 @@ impl Response {
         assert_mentions(body["error"]["message"].as_str().unwrap(), parts);
         body
     }
+}
+
+/// A server whose model answers any prompt with these pieces.
+fn reciting(pieces: &[&[u8]], flags: &str) -> (Server, Sandbox) {
+    let sandbox = Sandbox::new(&reciting_model(pieces));
+    (Server::start(&sandbox, flags), sandbox)
 }
 
 /// `body` with more fields.

@@ -1,0 +1,1 @@
+//! Chat histories that clients send, and the prompts that they become.

@@ -1,0 +1,1 @@
+//! Tool calls and schemas, from the model's text to the client.
