@@ -17,6 +17,11 @@ pub struct Reference {
 }
 
 impl Reference {
+    /// The same repository, with the file at this path in it chosen in place of a quant.
+    pub fn with_file(self, path: &str) -> Self {
+        Self { quant: Some(path.into()), ..self }
+    }
+
     /// `USER/REPO`.
     pub(super) fn repository(&self) -> String {
         format!("{}/{}", self.user, self.name)

@@ -55,7 +55,8 @@ impl Settings {
         }
     }
 
-    pub(super) fn from_environment() -> Result<Self> {
+    /// The settings that the environment gives. A caller may then replace `token` or set `offline`.
+    pub fn from_environment() -> Result<Self> {
         Self::from_variables(|name| env::var_os(name), env::home_dir())
     }
 
