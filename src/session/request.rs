@@ -10,6 +10,7 @@ pub struct Request {
     pub options: RequestOptions,
 }
 
+#[derive(Clone)]
 pub enum Prompt {
     /// Messages in OpenAI's shape, each with a string as its content. The model writes the assistant's next turn.
     Chat(Vec<Value>),
@@ -73,6 +74,8 @@ pub struct RequestOptions {
     pub reasoning_budget_message: String,
     /// What the chat template sees besides the messages and the tools.
     pub template_variables: Map<String, Value>,
+    /// Whether the chat template opens the assistant's turn after the messages of a [`Prompt::Chat`].
+    pub add_generation_prompt: bool,
 }
 
 impl Default for RequestOptions {
@@ -93,6 +96,7 @@ impl Default for RequestOptions {
             reasoning_budget: None,
             reasoning_budget_message: String::new(),
             template_variables: Map::new(),
+            add_generation_prompt: true,
         }
     }
 }
@@ -137,6 +141,15 @@ pub struct PreparedRequest {
 }
 
 impl PreparedRequest {
+    pub(super) fn new(
+        tokens: Vec<u32>,
+        message_starts: Vec<usize>,
+        cache_prompt: bool,
+        reply: Reply,
+    ) -> Self {
+        Self { tokens, message_starts, cache_prompt, reply }
+    }
+
     pub fn prompt_tokens(&self) -> usize {
         self.tokens.len()
     }
