@@ -198,8 +198,20 @@ impl Speculation {
     }
 }
 
+/// A value that replaces, or adds to, the metadata of a model's file.
+#[derive(Clone, Debug, PartialEq)]
+pub enum MetadataValue {
+    Integer(i64),
+    Float(f32),
+    Bool(bool),
+    Text(String),
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
+    /// Keys of the model's metadata, each with the value that it is to have. The file is not changed.
+    pub metadata_overrides: Vec<(String, MetadataValue)>,
+
     /// A cap on the process's resident memory.
     pub ram_bytes: Option<u64>,
     /// A cap on the routed experts alone.
