@@ -66,7 +66,9 @@ impl Preprocessor {
     /// The text of a request's prompt, with the chat template applied.
     pub fn render(&self, request: &Request) -> Result<String> {
         match &request.prompt {
-            Prompt::Chat(messages) => self.render_chat(messages, &request.options, true),
+            Prompt::Chat(messages) => {
+                self.render_chat(messages, &request.options, request.options.add_generation_prompt)
+            }
             Prompt::OpenChat(messages) => self.render_open_chat(messages, &request.options),
             Prompt::Text(text) => Ok(text.clone()),
             Prompt::Tokens(tokens) => self.detokenize(tokens),
@@ -124,7 +126,7 @@ impl Preprocessor {
         let chat_text = messages.is_some().then_some(text.as_str());
         let cache_prompt = request.options.cache_prompt;
         let reply = self.replies.start(request.options, &tokens, chat_text)?;
-        Ok(PreparedRequest { tokens, message_starts, cache_prompt, reply })
+        Ok(PreparedRequest::new(tokens, message_starts, cache_prompt, reply))
     }
 
     fn tokenize(&self, text: &str, context: usize) -> Result<Vec<u32>> {
