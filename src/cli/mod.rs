@@ -87,6 +87,7 @@ enum Command {
 pub fn main() -> ExitCode {
     crate::text::isolate_templates();
     crate::os::allow_many_files();
+    crate::os::keep_heap_small();
     let root = help::with_help(Arguments::command());
     let translated = llama_flags::translate(&root, std::env::args_os());
     if let Some(message) = translated.refusal() {

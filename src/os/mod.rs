@@ -23,8 +23,9 @@ pub use system::async_reads::{
     ASYNC_READS_HINT, ASYNC_READS_NAME, AsyncReads, try_async_reads, was_cancelled,
 };
 pub use system::files::{
-    FileId, PositionalIo, UnnamedFile, free_disk_bytes, home_folder, new_file_permissions, not_found_error,
-    open_for_direct_reads, path_from_bytes, path_to_bytes, symlink_file, user_cache_folder, volume_id,
+    FileId, PositionalIo, UnnamedFile, WriteWatch, free_disk_bytes, home_folder, new_file_permissions,
+    not_found_error, open_for_direct_reads, path_from_bytes, path_to_bytes, symlink_file, user_cache_folder,
+    volume_id,
 };
 pub use system::mapping::{AnonymousMemory, MappedFile};
 pub use system::page_cache::{
@@ -36,9 +37,10 @@ pub use system::pages::{
 };
 pub use system::pci::gpu_vendor_ids;
 pub use system::process::{
-    ADDRESS_SPACE_HINT, ADDRESS_SPACE_LIMIT_NAME, LOCK_LIMIT_HINT, address_space_left_bytes,
-    allow_many_files, bytes_read_from_disk, lockable_bytes, pin_current_thread, resident_bytes,
-    return_freed_memory, seconds_since_process_start,
+    ADDRESS_SPACE_HINT, ADDRESS_SPACE_LIMIT_NAME, FILE_LIMIT_HINT, LOCK_LIMIT_HINT, address_space_left_bytes,
+    allow_many_files, bytes_read_from_disk, has_waiting_input, is_file_limit, keep_heap_small,
+    lockable_bytes, pin_current_thread, resident_bytes, return_freed_memory, seconds_since_process_start,
+    spare_files,
 };
 #[cfg(feature = "server")]
 pub use system::server::{StopSignals, set_send_timeout};

@@ -6,7 +6,8 @@ use std::path::Path;
 
 use preheat_quant::TensorType;
 
-use crate::error::{IoContext, Result};
+use super::changes::{ChangeDetector, Stamp};
+use crate::error::Result;
 use crate::gguf::{Extent, Gguf, Shard};
 use crate::os::{self, FileId, PositionalIo};
 
@@ -16,17 +17,19 @@ pub struct Files {
     direct: Vec<Option<File>>,
     /// For each shard, whether the system tells this user which of its pages are cached.
     can_see_cache: Vec<bool>,
+    changes: ChangeDetector,
 }
 
 impl Files {
     pub fn open(path: &Path) -> Result<Self> {
         // Every read is of exactly what is needed, so read-ahead would only fill the page cache.
         let gguf = Gguf::open_with(path, os::disable_read_ahead)?;
+        let changes = ChangeDetector::new(gguf.shards())?;
         let shards = gguf.shards().iter();
         let can_see_cache =
             shards.clone().map(|shard| os::can_see_page_cache(&shard.file, shard.bytes)).collect();
         let direct = shards.map(open_direct).collect();
-        Ok(Self { gguf, direct, can_see_cache })
+        Ok(Self { gguf, direct, can_see_cache, changes })
     }
 
     pub fn total_bytes(&self) -> u64 {
@@ -104,16 +107,14 @@ impl Files {
         self.gguf.shards().iter().any(|shard| FileId::of(&shard.file).ok() == Some(id))
     }
 
-    /// Fails if a file has shrunk. A mapping would not notice that within the file's last page, which just reads as
-    /// zeros.
-    pub fn check_sizes(&self) -> Result<()> {
-        for shard in self.gguf.shards() {
-            let metadata = shard.file.metadata().doing(|| format!("read {}", shard.path.display()))?;
-            if metadata.len() < shard.bytes {
-                return Err(shard.shrank());
-            }
-        }
-        Ok(())
+    /// Fails if a file has been changed in place since it was opened.
+    pub fn check_unchanged(&self) -> Result<()> {
+        self.changes.check(self.gguf.shards())
+    }
+
+    /// A value that stays the same for as long as nothing writes to the files.
+    pub fn stamps(&self) -> Result<Vec<Stamp>> {
+        self.gguf.shards().iter().map(Stamp::of).collect()
     }
 }
 

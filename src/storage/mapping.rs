@@ -72,7 +72,7 @@ impl Mapping {
 
     /// Fails if anything that was read through the mapping may have been wrong.
     pub fn check(&self) -> Result<()> {
-        self.files.check_sizes()?;
+        self.files.check_unchanged()?;
         if let Some(shard) = self.shards.iter().position(MappedFile::has_faulted) {
             let name = self.files.gguf.shards()[shard].path.display();
             fail!(

@@ -3,6 +3,7 @@
 mod async_queue;
 mod atomic;
 mod cache;
+mod changes;
 mod dense;
 mod files;
 mod mapping;

@@ -329,7 +329,7 @@ impl Reader {
             *direct = false;
             return Ok(Progress::Retry);
         }
-        self.files.check_sizes()?;
+        self.files.check_unchanged()?;
         let path = self.files.gguf.shards()[operation.extent.shard].path.display();
         let action = format!("read {path} at byte {} (check the disk)", operation.extent.offset);
         Err(Error::Io { action, cause })

@@ -2,9 +2,9 @@
 
 use std::ffi::{CString, OsString};
 use std::fs::{File, Metadata, Permissions};
-use std::io;
+use std::io::{self, Read};
 use std::mem::MaybeUninit;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -125,7 +125,7 @@ impl UnnamedFile {
     /// `None` if the folder's file system has no such files, or if the file could not be named later.
     pub fn create_in(folder: &Path) -> Option<Self> {
         let file = File::options().write(true).custom_flags(libc::O_TMPFILE).open(folder).ok()?;
-        let descriptor_path = format!("/proc/self/fd/{}", file.as_raw_fd());
+        let descriptor_path = descriptor_path(&file);
         Path::new(&descriptor_path).exists().then_some(Self { file, descriptor_path })
     }
 
@@ -138,4 +138,49 @@ impl UnnamedFile {
             libc::linkat(libc::AT_FDCWD, from.as_ptr(), libc::AT_FDCWD, to.as_ptr(), libc::AT_SYMLINK_FOLLOW)
         })
     }
+}
+
+/// Learns of writes to some files on this machine, even of those that leave a file's size and times as they were.
+pub struct WriteWatch {
+    events: File,
+    /// inotify's number for each file.
+    watches: Vec<i32>,
+}
+
+impl WriteWatch {
+    /// `None` if the system refuses, as it does when the user has too many watches.
+    pub fn new<'a>(files: impl Iterator<Item = &'a File>) -> Option<Self> {
+        // SAFETY: the call takes no pointer.
+        let descriptor = unsafe { libc::inotify_init1(libc::IN_NONBLOCK | libc::IN_CLOEXEC) };
+        check(descriptor).ok()?;
+        // SAFETY: the descriptor is new, so nothing else owns it.
+        let events = unsafe { File::from_raw_fd(descriptor) };
+        let mut watches = Vec::new();
+        for file in files {
+            let path = CString::new(descriptor_path(file)).ok()?;
+            // SAFETY: the path ends in a zero byte, and the call only reads it.
+            let watch = unsafe { libc::inotify_add_watch(descriptor, path.as_ptr(), libc::IN_MODIFY) };
+            check(watch).ok()?;
+            watches.push(watch);
+        }
+        Some(Self { events, watches })
+    }
+
+    /// The index of a file that was written to, and has not been reported since. It does not wait.
+    pub fn next_written(&self) -> Option<usize> {
+        // An event about a file has no name after it, so it is four numbers, of which the first two matter here.
+        let mut event = [0i32; size_of::<libc::inotify_event>() / size_of::<i32>()];
+        while (&self.events).read_exact(bytemuck::bytes_of_mut(&mut event)).is_ok() {
+            let [watch, mask, ..] = event;
+            if mask as u32 & libc::IN_MODIFY != 0 {
+                return self.watches.iter().position(|&known| known == watch);
+            }
+        }
+        None
+    }
+}
+
+/// A path that leads to an open file, whatever has become of its name.
+fn descriptor_path(file: &File) -> String {
+    format!("/proc/self/fd/{}", file.as_raw_fd())
 }

@@ -1,6 +1,6 @@
 //! System calls about this process: its affinity, resource limits and age. They ignore `PREHEAT_SYSROOT`.
 
-use std::io;
+use std::io::{self, IsTerminal};
 use std::sync::LazyLock;
 use std::time::Instant;
 
@@ -15,6 +15,8 @@ pub const LOCK_LIMIT_HINT: &str = "raise it with `ulimit -l` or LimitMEMLOCK=";
 pub const ADDRESS_SPACE_LIMIT_NAME: &str = "the address-space limit (ulimit -v)";
 /// How a user raises [`address_space_left_bytes`].
 pub const ADDRESS_SPACE_HINT: &str = "raise it with `ulimit -v`";
+/// How a user raises [`spare_files`].
+pub const FILE_LIMIT_HINT: &str = "raise the limit on open files with `ulimit -n` or LimitNOFILE=";
 
 const WORD_BITS: usize = c_ulong::BITS as usize;
 
@@ -27,6 +29,42 @@ pub fn allow_many_files() {
         if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
             libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: limit.rlim_max, ..limit });
         }
+    }
+}
+
+/// How many more files and sockets the process may open, or `None` if that is unlimited or unknown.
+pub fn spare_files() -> Option<u64> {
+    let limit = soft_limit(libc::RLIMIT_NOFILE as _)?;
+    match std::fs::read_dir("/proc/self/fd") {
+        // The list includes the descriptor that reads it.
+        Ok(open) => Some((limit + 1).saturating_sub(open.count() as u64)),
+        Err(error) => is_file_limit(&error).then_some(0),
+    }
+}
+
+/// Whether something failed because the process has as many files open as it may.
+pub fn is_file_limit(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::EMFILE)
+}
+
+/// Whether standard input is a pipe or a file with bytes that can be read at once. It takes none of them.
+pub fn has_waiting_input() -> bool {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: this request writes one `int`.
+    let status = unsafe { libc::ioctl(libc::STDIN_FILENO, libc::FIONREAD, &mut bytes) };
+    status == 0 && bytes > 0 && !io::stdin().is_terminal()
+}
+
+/// Makes the allocator's use of memory follow the program's. It must be called before any thread is started.
+///
+/// glibc otherwise gives each thread a heap of its own, which takes 64 MiB of address space and keeps what that thread
+/// has freed. It also learns to keep blocks of up to 32 MiB. A forward pass allocates nothing, so one heap is enough.
+pub fn keep_heap_small() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the calls take no pointer, and a setting that is refused changes nothing.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 512 << 10);
     }
 }
 

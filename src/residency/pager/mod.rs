@@ -296,7 +296,7 @@ impl Pager {
     pub fn check(&self) -> Result<()> {
         match &self.store {
             Store::PageCache(mapping) => mapping.check(),
-            Store::Pinned(_) => Ok(()),
+            Store::Pinned(_) => self.files.check_unchanged(),
         }
     }
 
