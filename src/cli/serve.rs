@@ -2,6 +2,7 @@
 
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use clap::builder::RangedU64ValueParser;
@@ -163,6 +164,7 @@ pub fn main(arguments: Arguments) -> Result<()> {
     let source = Source::open_for(&path, &settings)?;
     let preprocessor = Preprocessor::new(&source, template.as_deref())?;
     let warmup = (!arguments.load.engine.no_warmup).then_some(Reach::Budget);
+    let files = Arc::clone(&source.files);
     let loader = move |meter: &Meter| {
         let plan = source.plan(&settings, false)?;
         let description = plan::json(&plan, &settings);
@@ -184,5 +186,5 @@ pub fn main(arguments: Arguments) -> Result<()> {
         explain: remedy::explain,
     };
     terminal::line(format_args!("listening on http://{address}"))?;
-    server::serve(listener, config, preprocessor, Box::new(loader))
+    server::serve(listener, config, preprocessor, files, Box::new(loader))
 }

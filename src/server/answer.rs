@@ -11,12 +11,13 @@ use axum::response::sse::{KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc::UnboundedReceiver;
-use tokio::sync::{OwnedSemaphorePermit, oneshot};
+use tokio::sync::oneshot;
 
 use super::Server;
 use super::api::{Api, Fields};
 use super::failure::{Failure, Outcome};
 use super::limits::Reservation;
+use super::pool::Share;
 use super::updates::{self, Update, event_bytes};
 use super::worker::{Command, Phase};
 use crate::session::{Event, FinishReason, ParsedReply, Usage};
@@ -30,7 +31,7 @@ const BYTES_PER_LOGPROB: usize = 384;
 struct UpdateReceiver {
     channel: UnboundedReceiver<Update>,
     memory: Reservation,
-    _queue_place: OwnedSemaphorePermit,
+    _queue_place: Share,
 }
 
 impl UpdateReceiver {
@@ -48,6 +49,7 @@ pub async fn answer<A: Api>(State(server): State<Arc<Server>>, body: Body) -> Ou
     let (body, mut memory) = server.pools.receive(body).await?;
     let arrived = Instant::now();
     let queue_place = server.pools.queue_place()?;
+    server.check_files()?;
     wake(&server).await?;
 
     let prepare = {

@@ -68,6 +68,11 @@ impl Failure {
         Self { lengths: Some((tokens, context)), ..Self::bad_request(message) }
     }
 
+    /// If the prompt was too long, its length and that of the context.
+    pub fn lengths(&self) -> Option<(usize, usize)> {
+        self.lengths
+    }
+
     fn kind(&self) -> &'static str {
         match self.status.as_u16() {
             401 => "authentication_error",

@@ -119,12 +119,9 @@ pub async fn around(State(guard): State<Arc<Guard>>, request: Request, next: Nex
     let allowed = origin.filter(|origin| origin.to_str().is_ok_and(|origin| guard.is_allowed_origin(origin)));
     let is_anthropic = request.uri().path().starts_with("/v1/messages");
     let mut response = guard.respond(request, next).await;
-    if let Some(failure) = response.extensions_mut().remove::<Failure>() {
-        tracing::debug!("refused a request with {}: {:?}", failure.status, failure.message);
-        if is_anthropic {
-            *response.body_mut() = json_text(failure.for_anthropic()).into();
-            response.headers_mut().remove(header::CONTENT_LENGTH);
-        }
+    if is_anthropic && let Some(failure) = response.extensions().get::<Failure>() {
+        *response.body_mut() = json_text(failure.for_anthropic()).into();
+        response.headers_mut().remove(header::CONTENT_LENGTH);
     }
     guard.server.metrics.count_response(response.status());
     let headers = response.headers_mut();

@@ -1,89 +1,147 @@
 //! What requests may take of the server's memory. Each use draws on a pool, and the plan counts the pools.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use axum::body::{Body, BodyDataStream};
+use axum::body::{Body, BodyDataStream, Bytes, HttpBody};
+use axum::extract::{Request, State};
 use axum::http::StatusCode;
+use axum::middleware::Next;
+use axum::response::Response;
 use futures_util::StreamExt;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
+use super::Server;
 use super::api::Fields;
-use super::failure::{Failure, Outcome, refuse};
+use super::failure::{Failure, Outcome};
+use super::json_cost::{BYTES_PER_TEXT_BYTE, parsed_bytes};
+use super::pool::{Pool, Share};
 use crate::os;
 use crate::size::{KIB, MIB, Size};
 
-pub const MAX_BODY: Size = Size(8 * MIB);
-pub const MAX_CONNECTIONS: usize = 512;
 /// A connection's buffer in each direction, and so the limit on a request's headers.
 pub const BUFFER_BYTES: usize = 32 * KIB as usize;
-/// How far a reader may fall behind its answer, beyond what its connection buffers.
+/// This much of an answer may wait to be sent however full the pools are, since each connection is counted with it.
+pub const GUARANTEED_UNSENT_BYTES: usize = 16 * KIB as usize;
+/// How far a reader may fall behind a stream, beyond what its connection buffers.
 pub const MAX_UNSENT: Size = Size(256 * KIB);
 pub const PREPARING_THREADS: usize = 2;
 /// How long a client may take to send its headers, to send its body, or to read any more of its answer.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
-const MAX_DEPTH: usize = 64;
-/// The memory for the bodies of all requests, and for the answers that are not streamed. A request keeps its body's
-/// share until it ends, to account for its prompt.
-const BODY_POOL: Size = Size(32 * MIB);
-/// The memory for parsing JSON, rendering templates and tokenizing.
-const WORK_POOL: Size = Size(64 * MIB);
-/// What that work takes for each byte of text, each JSON value and each object, including the template's copies.
-const BYTES_PER_TEXT_BYTE: usize = 6;
-const BYTES_PER_VALUE: usize = 160;
-const BYTES_PER_OBJECT: usize = 640;
-/// What the tokenizer takes for each byte in the worst case, which is a text that is all one word.
-const MERGING_BYTES_PER_BYTE: usize = 48;
+/// The largest body at any budget. It is also the limit of Anthropic's API.
+const MAX_BODY: Size = Size(32 * MIB);
+/// The pools together have the first of these, and the budget divided by the second, up to the third.
+const SMALLEST_POOLS_BYTES: u64 = 48 * MIB;
+const POOLS_DIVISOR: u64 = 32;
+const LARGEST_POOLS_BYTES: u64 = 512 * MIB;
+/// There is a connection for this much of the budget, within the range below.
+const BUDGET_BYTES_PER_CONNECTION: u64 = 4 * MIB;
+const FEWEST_CONNECTIONS: u64 = 128;
+const MOST_CONNECTIONS: u64 = 512;
+/// Running and waiting requests leave this many connections free, so that `/health` gets one.
+const SPARE_CONNECTIONS: usize = 16;
+/// The peak of tokenizing or of compiling a grammar, which does not depend on the size of the body.
+const FIXED_WORK_BYTES: usize = 24 * MIB as usize;
+/// The limit on working on JSON that lies within a request's strings.
+const MAX_INNER_JSON: Size = Size(64 * MIB);
 
-/// The most memory that the server takes.
-pub fn own_bytes(_budget_bytes: u64) -> u64 {
-    BODY_POOL.0 + WORK_POOL.0 + (MAX_CONNECTIONS * 2 * BUFFER_BYTES) as u64 + 68 * MAX_UNSENT.0
+/// The limits for one budget of the host.
+struct Limits {
+    /// For all that requests hold: their bodies, prompts and grammars, and their answers until those are sent.
+    held_bytes: usize,
+    /// For parsing JSON, rendering templates, tokenizing and compiling grammars.
+    work_bytes: usize,
+    connections: usize,
+}
+
+impl Limits {
+    fn new(budget_bytes: u64) -> Self {
+        let bytes = (SMALLEST_POOLS_BYTES + budget_bytes / POOLS_DIVISOR).min(LARGEST_POOLS_BYTES) as usize;
+        let held_bytes = bytes / 8 * 3;
+        let connections =
+            (budget_bytes / BUDGET_BYTES_PER_CONNECTION).clamp(FEWEST_CONNECTIONS, MOST_CONNECTIONS);
+        Self { held_bytes, work_bytes: bytes - held_bytes, connections: connections as usize }
+    }
+}
+
+/// The most memory that the server takes for its connections and their requests.
+pub fn own_bytes(budget_bytes: u64) -> u64 {
+    let Limits { held_bytes, work_bytes, connections } = Limits::new(budget_bytes);
+    (held_bytes + work_bytes + connections * (2 * BUFFER_BYTES + GUARANTEED_UNSENT_BYTES)) as u64
 }
 
 pub struct Pools {
+    /// How many requests may run or wait, if there are enough connections.
     requests: usize,
-    queue_places: Arc<Semaphore>,
-    bodies: Arc<Semaphore>,
-    work: Arc<Semaphore>,
+    /// These two count requests and connections, and the others bytes.
+    queue_places: Arc<Pool>,
+    pub(super) connections: Arc<Pool>,
+    pub(super) held: Arc<Pool>,
+    work: Arc<Pool>,
+    /// Until the model has been planned, the pools have their smallest sizes.
+    is_planned: AtomicBool,
 }
 
-/// A share of [`BODY_POOL`].
-pub struct Reservation(OwnedSemaphorePermit);
+/// One request's share of the memory that all requests may hold.
+pub struct Reservation(Share);
 
 impl Reservation {
     pub fn grow(&mut self, bytes: usize) -> Outcome<()> {
-        let pool = Arc::clone(self.0.semaphore());
-        match pool.try_acquire_many_owned(bytes.try_into().unwrap_or(u32::MAX)) {
-            Ok(more) => {
-                self.0.merge(more);
-                Ok(())
-            }
-            Err(_) => Err(Failure::busy(format!(
-                "the requests under way and their unstreamed answers fill the limit of {BODY_POOL}; try again, or stream"
-            ))),
+        if self.0.try_grow(bytes) {
+            return Ok(());
         }
+        let limit = Size(self.0.pool().limit() as u64);
+        if self.0.amount().saturating_add(bytes) as u64 > limit.0 {
+            return Err(too_large(format!(
+                "the request and its answer need more than the {limit} that all requests have; \
+                 ask for less, stream the answer, or raise --ram"
+            )));
+        }
+        Err(Failure::busy(format!(
+            "the requests under way and their unread answers fill the limit of {limit}; try again, or raise --ram"
+        )))
     }
 }
 
 impl Pools {
     pub fn new(requests: usize) -> Self {
-        let pool = |permits| Arc::new(Semaphore::new(permits));
-        Self {
-            requests,
-            queue_places: pool(requests),
-            bodies: pool(BODY_POOL.0 as usize),
-            work: pool(WORK_POOL.0 as usize),
-        }
+        let [queue_places, connections, held, work] = [0; 4].map(Pool::new);
+        let pools = Self { requests, queue_places, connections, held, work, is_planned: false.into() };
+        pools.set_limits(Limits::new(0));
+        pools
+    }
+
+    /// Gives the pools the sizes that a plan for this budget has counted, with at most `max_connections`.
+    pub fn fit(&self, budget_bytes: u64, max_connections: usize) {
+        let limits = Limits::new(budget_bytes);
+        self.set_limits(Limits { connections: limits.connections.min(max_connections), ..limits });
+        self.is_planned.store(true, Relaxed);
+    }
+
+    fn set_limits(&self, limits: Limits) {
+        let spare_connections = SPARE_CONNECTIONS.min(limits.connections / 4);
+        self.queue_places.set_limit(self.requests.min(limits.connections - spare_connections));
+        self.connections.set_limit(limits.connections);
+        self.held.set_limit(limits.held_bytes);
+        self.work.set_limit(limits.work_bytes);
     }
 
     /// Takes one of the places for requests that run or wait, or refuses if all are taken.
-    pub fn queue_place(&self) -> Outcome<OwnedSemaphorePermit> {
-        Arc::clone(&self.queue_places).try_acquire_owned().map_err(|_| {
-            let count = self.requests;
-            Failure::busy(format!("{count} requests are running or waiting; try again, or raise --queue"))
+    pub fn queue_place(&self) -> Outcome<Share> {
+        self.queue_places.try_take(1).ok_or_else(|| {
+            let count = self.queue_places.limit();
+            let remedy = if count == self.requests { "--queue" } else { "--ram or the limit on open files" };
+            Failure::busy(format!("{count} requests are running or waiting; try again, or raise {remedy}"))
         })
+    }
+
+    pub fn reserve(&self, bytes: usize) -> Outcome<Reservation> {
+        let mut reservation = Reservation(self.held.empty_share());
+        reservation.grow(bytes)?;
+        Ok(reservation)
     }
 
     pub async fn receive(&self, body: Body) -> Outcome<(Vec<u8>, Reservation)> {
@@ -99,19 +157,35 @@ impl Pools {
     }
 
     async fn collect(&self, chunks: &mut BodyDataStream) -> Outcome<(Vec<u8>, Reservation)> {
-        let nothing = Arc::clone(&self.bodies).try_acquire_many_owned(0).map_err(Failure::internal)?;
-        let mut reservation = Reservation(nothing);
+        let mut reservation = self.reserve(0)?;
         let mut bytes = Vec::new();
         while let Some(chunk) = chunks.next().await {
             let chunk =
                 chunk.map_err(|cause| Failure::bad_request(format!("cannot read the body: {cause}")))?;
-            if (bytes.len() + chunk.len()) as u64 > MAX_BODY.0 {
-                return Err(too_large(format!("the body is larger than the limit of {MAX_BODY}; send less")));
-            }
+            self.check_body_size(bytes.len() + chunk.len())?;
             reservation.grow(chunk.len())?;
             bytes.extend_from_slice(&chunk);
         }
         Ok((bytes, reservation))
+    }
+
+    fn check_body_size(&self, bytes: usize) -> Outcome<()> {
+        if bytes as u64 > MAX_BODY.0 {
+            return Err(too_large(format!("the body is larger than the limit of {MAX_BODY}; send less")));
+        }
+        let limit = Size((self.work.limit() / BYTES_PER_TEXT_BYTE) as u64);
+        if bytes as u64 > limit.0 {
+            return Err(self.beyond_budget(format!("the body is larger than the limit of {limit}")));
+        }
+        Ok(())
+    }
+
+    /// The refusal of a request that a larger budget would allow.
+    fn beyond_budget(&self, cause: String) -> Failure {
+        if !self.is_planned.load(Relaxed) {
+            return Failure::unavailable("the model is loading; wait until /health gives 200");
+        }
+        too_large(format!("{cause}; send less, or raise --ram"))
     }
 
     /// Waits until the work pool has room, and then parses a body and calls `work` on one of the preparing threads.
@@ -120,20 +194,49 @@ impl Pools {
         body: Vec<u8>,
         work: impl FnOnce(Fields) -> Outcome<T> + Send + 'static,
     ) -> Outcome<T> {
-        let bytes = work_bytes([&*body])?.max(body.len() * MERGING_BYTES_PER_BYTE).min(WORK_POOL.0 as usize);
-        let share = Arc::clone(&self.work).acquire_many_owned(bytes as u32).await;
+        let json_bytes = parsed_bytes(&body)?;
+        if json_bytes > self.work.limit() {
+            let needed = Size(json_bytes as u64);
+            let limit = Size(self.work.limit() as u64);
+            return Err(self.beyond_budget(format!(
+                "the JSON has so many values that it would take {needed} to work on, and the limit is {limit}"
+            )));
+        }
+        let share = self.work.take(json_bytes + FIXED_WORK_BYTES).await;
         let task = tokio::task::spawn_blocking(move || {
             let fields = Fields::parse(&body);
             drop(body);
             let result = fields.and_then(work);
-            if bytes as u64 > WORK_POOL.0 / 8 {
-                os::return_freed_memory();
-            }
+            os::return_freed_memory();
             drop(share);
             result
         });
         task.await.map_err(Failure::internal)?
     }
+}
+
+/// Middleware that charges a whole response to the pool until its last byte has been sent, or its client is gone.
+pub async fn hold_response(State(server): State<Arc<Server>>, request: Request, next: Next) -> Outcome {
+    struct HeldBytes {
+        bytes: Bytes,
+        _memory: Reservation,
+    }
+    impl AsRef<[u8]> for HeldBytes {
+        fn as_ref(&self) -> &[u8] {
+            &self.bytes
+        }
+    }
+
+    let response = next.run(request).await;
+    // A stream has no known length, and accounts for its own memory.
+    let length = response.body().size_hint().exact().unwrap_or(0) as usize;
+    if length <= GUARANTEED_UNSENT_BYTES {
+        return Ok(response);
+    }
+    let memory = server.pools.reserve(length)?;
+    let (head, body) = response.into_parts();
+    let bytes = axum::body::to_bytes(body, length).await.map_err(Failure::internal)?;
+    Ok(Response::from_parts(head, Bytes::from_owner(HeldBytes { bytes, _memory: memory }).into()))
 }
 
 /// Reads and drops the rest of a body. A client that is still sending would otherwise see a reset connection in place
@@ -146,38 +249,14 @@ pub fn too_large(message: String) -> Failure {
     Failure::new(StatusCode::PAYLOAD_TOO_LARGE, message)
 }
 
-/// Estimates what JSON takes once it is parsed, without parsing it, and refuses what is too deep or too much.
+/// Estimates what JSON within a request's strings takes once it is parsed, and refuses what is too deep or too much.
 pub fn work_bytes<'a>(texts: impl IntoIterator<Item = &'a [u8]>) -> Outcome<usize> {
     let bytes = texts.into_iter().map(parsed_bytes).sum::<Outcome<usize>>()?;
-    if bytes as u64 > WORK_POOL.0 {
+    if bytes as u64 > MAX_INNER_JSON.0 {
         return Err(too_large(format!(
-            "the JSON has so many values that it would take {} to work on, and the limit is {WORK_POOL}; send fewer",
+            "the JSON has so many values that it would take {} to work on, and the limit is {MAX_INNER_JSON}; send fewer",
             Size(bytes as u64)
         )));
-    }
-    Ok(bytes)
-}
-
-fn parsed_bytes(json: &[u8]) -> Outcome<usize> {
-    let mut bytes = json.len() * BYTES_PER_TEXT_BYTE;
-    let mut depth = 0usize;
-    let mut in_string = false;
-    let mut rest = json.iter();
-    while let Some(byte) = rest.next() {
-        match (byte, in_string) {
-            (b'"', _) => in_string = !in_string,
-            (b'\\', true) => _ = rest.next(),
-            (b',', false) => bytes += BYTES_PER_VALUE,
-            (b'[' | b'{', false) => {
-                bytes += BYTES_PER_OBJECT;
-                depth += 1;
-            }
-            (b']' | b'}', false) => depth = depth.saturating_sub(1),
-            _ => {}
-        }
-        if depth > MAX_DEPTH {
-            refuse!("the JSON nests deeper than the limit of {MAX_DEPTH} levels; flatten it");
-        }
     }
     Ok(bytes)
 }

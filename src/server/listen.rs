@@ -7,19 +7,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use axum::middleware::{from_fn, from_fn_with_state};
 use futures_util::future::{Either, select};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Semaphore, oneshot, watch};
+use tokio::sync::{oneshot, watch};
 use tokio::time::{sleep, timeout};
 
 use super::guard::{self, Guard};
-use super::limits::{BUFFER_BYTES, MAX_CONNECTIONS, PATIENCE};
+use super::limits::{self, BUFFER_BYTES, PATIENCE};
+use super::pool::Pool;
 use super::worker::{Command, Phase};
-use super::{Server, routes};
+use super::{Server, log, routes};
 use crate::error::{IoContext, Result, fail};
 use crate::os::{self, StopSignals};
 
@@ -28,6 +30,10 @@ use crate::os::{self, StopSignals};
 const DRAIN_TIME: Duration = Duration::from_secs(25);
 /// How long to wait after a failure to accept a connection, which is mostly for want of file descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+/// The files that connections leave for the pipes of the template's processes, and for saving the profile.
+const RESERVED_FILES: usize = 16;
+/// With fewer spare files than this, a few idle connections would keep all others out.
+const FEWEST_FILES: usize = 16;
 /// The size of a socket's send buffer, which the kernel would otherwise grow to megabytes for each slow client.
 const SOCKET_BYTES: usize = 2 * BUFFER_BYTES;
 
@@ -51,10 +57,16 @@ pub async fn run(
     let listener = TcpListener::from_std(listener).doing(action)?;
     let mut signals = StopSignals::new().doing(action)?;
     let guard = Arc::new(Guard { server: Arc::clone(&server), is_on_loopback: address.ip().is_loopback() });
-    let router = routes::router(&server).layer(axum::middleware::from_fn_with_state(guard, guard::around));
+    // The guard may change a request's path, so it comes before the routing.
+    let router = Router::new()
+        .fallback_service(routes::router(&server))
+        .layer(from_fn_with_state(Arc::clone(&server), limits::hold_response))
+        .layer(from_fn_with_state(guard, guard::around))
+        .layer(from_fn(log::around));
     // Each connection has a receiver, so the channel closes with the last of them.
     let closing = watch::Sender::new(());
-    let accepting = tokio::spawn(accept(listener, router, closing.clone()));
+    let accepting =
+        tokio::spawn(accept(listener, router, Arc::clone(&server.pools.connections), closing.clone()));
 
     let failure = unless_stopped(&mut signals, &mut ended).await;
     accepting.abort();
@@ -68,7 +80,7 @@ pub async fn run(
         match failure {
             Some(failure) => failure,
             // A model that is still loading has no profile to save, and waiting for it may take minutes.
-            None if server.status().phase != Phase::Ready => Ok(Ok(())),
+            None if matches!(server.status().phase, Phase::Loading | Phase::Waking) => Ok(Ok(())),
             None => {
                 _ = server.commands.send(Command::Stop);
                 ended.await
@@ -82,17 +94,39 @@ pub async fn run(
     }
 }
 
-async fn accept(listener: TcpListener, router: Router, closing: watch::Sender<()>) {
-    let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(permit) = Arc::clone(&connections).acquire_owned().await {
-        let Ok((stream, _)) = listener.accept().await else {
-            sleep(ACCEPT_PAUSE).await;
-            continue;
+/// The most connections that the limit on open files leaves room for, once the model is loaded.
+pub fn connections_within_file_limit(server: &Server) -> Result<usize> {
+    let Some(spare_files) = os::spare_files() else { return Ok(usize::MAX) };
+    // The count includes a connection that is still awaited, which has no file yet.
+    let files = spare_files as usize + server.pools.connections.used().saturating_sub(1);
+    if files < FEWEST_FILES {
+        let hint = os::FILE_LIMIT_HINT;
+        fail!(Input, "only {files} more files may be opened, and serving needs {FEWEST_FILES}; {hint}");
+    }
+    Ok(files - RESERVED_FILES.min(files / 2))
+}
+
+async fn accept(listener: TcpListener, router: Router, connections: Arc<Pool>, closing: watch::Sender<()>) {
+    let mut is_failing = false;
+    loop {
+        let share = connections.take(1).await;
+        let stream = match listener.accept().await {
+            Ok((stream, _)) => stream,
+            Err(error) => {
+                if !is_failing {
+                    let remedy = if os::is_file_limit(&error) { os::FILE_LIMIT_HINT } else { "trying again" };
+                    tracing::warn!("cannot accept a connection: {error}; {remedy}");
+                }
+                is_failing = true;
+                sleep(ACCEPT_PAUSE).await;
+                continue;
+            }
         };
+        is_failing = false;
         let connection = serve_connection(stream, router.clone(), closing.subscribe());
         tokio::spawn(async move {
             connection.await;
-            drop(permit);
+            drop(share);
         });
     }
 }

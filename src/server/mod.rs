@@ -9,9 +9,12 @@ mod capacity;
 mod config;
 mod failure;
 mod guard;
+mod json_cost;
 mod limits;
 mod listen;
+mod log;
 mod metrics;
+mod pool;
 mod routes;
 mod updates;
 mod worker;
@@ -25,11 +28,16 @@ use serde_json::Value;
 use crate::engine::{Engine, Meter};
 use crate::error::{IoContext, Result};
 use crate::session::Preprocessor;
+use crate::storage::Files;
 pub use capacity::Capacity;
 pub use config::Config;
+use failure::{Failure, Outcome};
 use limits::Pools;
 use metrics::Metrics;
 use worker::{Command, Status};
+
+/// The threads that work on requests have stacks as large as a main thread's.
+const STACK_BYTES: usize = 8 << 20;
 
 /// Plans, loads and warms the model, and returns it with its plan as JSON. It is called again after each sleep.
 pub type Loader = Box<dyn Fn(&Meter) -> Result<(Engine, Value)> + Send + Sync>;
@@ -37,6 +45,7 @@ pub type Loader = Box<dyn Fn(&Meter) -> Result<(Engine, Value)> + Send + Sync>;
 struct Server {
     config: Config,
     preprocessor: Preprocessor,
+    files: Arc<Files>,
     pools: Pools,
     metrics: Metrics,
     status: Mutex<Status>,
@@ -47,6 +56,11 @@ impl Server {
     fn status(&self) -> MutexGuard<'_, Status> {
         self.status.lock().unwrap_or_else(PoisonError::into_inner)
     }
+
+    /// Refuses with a 503 once the model's file has changed in place.
+    fn check_files(&self) -> Outcome<()> {
+        self.files.check_unchanged().map_err(|error| Failure::unavailable(self.explain(&error)))
+    }
 }
 
 /// Serves until a signal comes, or the model fails.
@@ -54,6 +68,7 @@ pub fn serve(
     listener: TcpListener,
     config: Config,
     preprocessor: Preprocessor,
+    files: Arc<Files>,
     loader: Loader,
 ) -> Result<()> {
     let (commands, inbox) = crossbeam_channel::unbounded();
@@ -61,6 +76,7 @@ pub fn serve(
         pools: Pools::new(config.capacity.requests()),
         config,
         preprocessor,
+        files,
         metrics: Metrics::new(),
         status: Mutex::default(),
         commands,
@@ -69,6 +85,7 @@ pub fn serve(
         .enable_all()
         .max_blocking_threads(limits::PREPARING_THREADS)
         .thread_name("prepare")
+        .thread_stack_size(STACK_BYTES)
         .build()
         .doing(|| "start the server".into())?;
     let ended = worker::start(Arc::clone(&server), inbox, loader)?;

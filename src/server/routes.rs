@@ -85,6 +85,9 @@ fn progress(Status { meter, .. }: &Status) -> Value {
 
 /// A server that is sleeping or waking counts as healthy, because a request wakes it and then waits until it is ready.
 async fn health(State(server): Shared) -> Response {
+    if let Err(failure) = server.check_files() {
+        return failure.into_response();
+    }
     let status = server.status();
     if status.phase != Phase::Loading {
         return json_response(json!({ "status": "ok", "state": status.phase }));

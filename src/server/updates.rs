@@ -6,46 +6,57 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::Server;
 use super::failure::{Failure, Outcome};
-use super::limits::MAX_UNSENT;
+use super::limits::{GUARANTEED_UNSENT_BYTES, MAX_UNSENT};
+use super::log::RequestLog;
+use super::pool::{Pool, Share};
 use crate::session::{End, Event, FinishReason, Listener, Usage};
 
 /// The memory that an event takes in the channel, apart from its text.
 const EVENT_BYTES: usize = 128;
 
 pub enum Update {
-    /// The permit is the event's share of [`MAX_UNSENT`], which is returned when the connection takes the event.
-    Event(Event, Option<OwnedSemaphorePermit>),
+    /// The event's memory is given back when the connection takes the event.
+    Event(Event, Unsent),
     End(Outcome<(FinishReason, Usage)>),
+}
+
+/// An event's shares of what its stream may leave unsent, and of what all requests may hold.
+#[derive(Default)]
+pub struct Unsent {
+    _of_stream: Option<Share>,
+    _of_server: Option<Share>,
 }
 
 /// The inference thread's end of the channel.
 pub struct UpdateSender {
     server: Arc<Server>,
     channel: UnboundedSender<Update>,
-    unsent_bytes: Arc<Semaphore>,
-    has_fallen_behind: bool,
+    /// Only a stream has one. The events of a whole answer are collected at once, and are counted there.
+    unsent: Option<Arc<Pool>>,
+    /// Why the answer is cut off, if its client does not keep up with it.
+    overflow: Option<Failure>,
+    log: Arc<RequestLog>,
     arrived: Instant,
     last_token: Option<Instant>,
 }
 
 /// Makes the channel for a request that `arrived` at that time. Dropping the receiver cancels the request.
+/// It must be called by the request's own task.
 pub fn channel(
     server: &Arc<Server>,
     is_streamed: bool,
     arrived: Instant,
 ) -> (UpdateSender, UnboundedReceiver<Update>) {
     let (channel, receiver) = unbounded_channel();
-    // The events of an answer that is not streamed are collected at once, and count against another limit.
-    let limit = if is_streamed { MAX_UNSENT.0 as usize } else { Semaphore::MAX_PERMITS };
     let sender = UpdateSender {
         server: Arc::clone(server),
         channel,
-        unsent_bytes: Arc::new(Semaphore::new(limit)),
-        has_fallen_behind: false,
+        unsent: is_streamed.then(|| Pool::new(MAX_UNSENT.0 as usize)),
+        overflow: None,
+        log: RequestLog::current(),
         arrived,
         last_token: None,
     };
@@ -65,13 +76,31 @@ pub fn event_bytes(event: &Event) -> usize {
 
 impl UpdateSender {
     pub fn fail(self, failure: Failure) {
+        self.log.failed(&failure);
         _ = self.channel.send(Update::End(Err(failure)));
+    }
+
+    fn reserve(&self, event: &Event) -> Outcome<Unsent> {
+        let Some(unsent) = &self.unsent else { return Ok(Unsent::default()) };
+        let bytes = EVENT_BYTES + event_bytes(event);
+        // One large event, such as a complete tool call, does not show that the client is slow.
+        let Some(of_stream) = unsent.try_take(bytes.min(MAX_UNSENT.0 as usize / 4)) else {
+            let message = format!("the client fell more than {MAX_UNSENT} behind the answer; read faster");
+            return Err(Failure::busy(message));
+        };
+        let of_server = self.server.pools.held.try_take(bytes);
+        if of_server.is_none() && unsent.used() > GUARANTEED_UNSENT_BYTES {
+            return Err(Failure::busy(
+                "the client fell behind the answer while memory was short; read faster",
+            ));
+        }
+        Ok(Unsent { _of_stream: Some(of_stream), _of_server: of_server })
     }
 }
 
 impl Listener for UpdateSender {
     fn is_cancelled(&self) -> bool {
-        self.has_fallen_behind || self.channel.is_closed()
+        self.overflow.is_some() || self.channel.is_closed()
     }
 
     fn start(&mut self) {
@@ -89,35 +118,39 @@ impl Listener for UpdateSender {
     }
 
     fn event(&mut self, event: Event) {
-        // A tool call arrives whole, so its size is capped here: a large one does not show that the client is slow.
-        let bytes = (EVENT_BYTES + event_bytes(&event)).min(MAX_UNSENT.0 as usize / 4);
-        let permit = Arc::clone(&self.unsent_bytes).try_acquire_many_owned(bytes as u32).ok();
-        self.has_fallen_behind |= permit.is_none();
-        _ = self.channel.send(Update::Event(event, permit));
+        if let Event::Progress(progress) = &event {
+            self.log.progress(progress);
+        }
+        if self.overflow.is_some() {
+            return;
+        }
+        match self.reserve(&event) {
+            Ok(unsent) => _ = self.channel.send(Update::Event(event, unsent)),
+            Err(failure) => self.overflow = Some(failure),
+        }
     }
 
     fn end(self: Box<Self>, end: End) {
         let server = &self.server;
-        if let End::Finished(FinishReason::Cancelled, _) = end
-            && !self.has_fallen_behind
-        {
-            server.metrics.abandoned_requests.inc();
-            return;
+        if let End::Finished(finish, usage) = &end {
+            self.log.finished(finish, usage);
+            if *finish == FinishReason::Cancelled && self.overflow.is_none() {
+                server.metrics.abandoned_requests.inc();
+                return;
+            }
+            server.status().last_usage = Some(*usage);
         }
-        if let End::Finished(_, usage) = end {
-            server.status().last_usage = Some(usage);
-        }
-        let outcome = match end {
-            End::Finished(FinishReason::Cancelled, _) => Err(Failure::busy(format!(
-                "the client fell more than {MAX_UNSENT} behind the answer; read faster"
-            ))),
-            End::Finished(finish, usage) => Ok((finish, usage)),
-            End::Refused(error) => Err(server.refusal(error)),
-            End::Failed(error) => Err(Failure::internal(server.explain(&error))),
-            End::BatchFailed(error) => Err(Failure::internal(server.explain(error))),
-        };
-        tracing::debug!("answered with {outcome:?}");
         server.metrics.request_seconds.observe(self.arrived.elapsed().as_secs_f64());
-        _ = self.channel.send(Update::End(outcome));
+        let failure = match (end, &self.overflow) {
+            (End::Finished(finish, usage), None) => {
+                _ = self.channel.send(Update::End(Ok((finish, usage))));
+                return;
+            }
+            (End::Finished(..), Some(overflow)) => overflow.clone(),
+            (End::Refused(error), _) => server.refusal(error),
+            (End::Failed(error), _) => Failure::internal(server.explain(&error)),
+            (End::BatchFailed(error), _) => Failure::internal(server.explain(error)),
+        };
+        self.fail(failure);
     }
 }

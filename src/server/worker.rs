@@ -1,16 +1,17 @@
 //! The inference thread: it loads and warms, runs batches, keeps the experts warm while idle, and sleeps.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::thread::Builder;
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::Receiver;
+use crossbeam_channel::{Receiver, RecvTimeoutError};
 use serde_json::Value;
 use tokio::sync::oneshot;
 
 use super::failure::{Failure, Outcome};
 use super::updates::UpdateSender;
-use super::{Loader, Server};
+use super::{Loader, STACK_BYTES, Server, listen};
 use crate::engine::batching::SchedulerStats;
 use crate::engine::{ExpertMap, Meter, Source};
 use crate::error::{Error, IoContext, Result};
@@ -24,13 +25,25 @@ const IDLE_INTERVAL: Duration = Duration::from_secs(1);
 const MAP_INTERVAL: Duration = Duration::from_millis(250);
 /// How often an idle server saves the profile, so that little is lost if the process is killed.
 const SAVE_INTERVAL: Duration = Duration::from_secs(60);
-/// The inference thread's stack is as large as a main thread's.
-const STACK_BYTES: usize = 8 << 20;
+/// After the model's file has changed, the server exits once nothing has written to it for this long.
+const SETTLING_TIME: Duration = Duration::from_secs(30);
 
 pub enum Command {
     Run(Box<PreparedRequest>, UpdateSender),
     Wake(oneshot::Sender<Outcome<()>>),
     Stop,
+}
+
+impl Command {
+    /// Answers with a failure. It breaks if the command is the one to stop.
+    fn refuse(self, failure: &Failure) -> ControlFlow<()> {
+        match self {
+            Self::Run(_, updates) => updates.fail(failure.clone()),
+            Self::Wake(waiter) => _ = waiter.send(Err(failure.clone())),
+            Self::Stop => return ControlFlow::Break(()),
+        }
+        ControlFlow::Continue(())
+    }
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, serde::Serialize)]
@@ -85,6 +98,36 @@ enum Unloaded {
 
 impl Worker<'_> {
     fn run(&self) -> Result<()> {
+        let Err(error) = self.serve_and_sleep() else { return Ok(()) };
+        // A file that changed is the cause of whatever else went wrong.
+        let Err(change) = self.server.files.check_unchanged() else { return Err(error) };
+        tracing::warn!("{}", self.server.explain(&change));
+        self.wait_until_file_settles(&change)?;
+        Err(change)
+    }
+
+    /// Refuses requests for as long as the file is being written. A service manager restarts a server that exits, and
+    /// the new one should find a whole file.
+    fn wait_until_file_settles(&self, change: &Error) -> Result<()> {
+        let failure = Failure::unavailable(self.server.explain(change));
+        let mut stamps = self.server.files.stamps()?;
+        let mut last_write = Instant::now();
+        while last_write.elapsed() < SETTLING_TIME {
+            if let Ok(command) = self.inbox.recv_timeout(IDLE_INTERVAL)
+                && command.refuse(&failure).is_break()
+            {
+                break;
+            }
+            let latest = self.server.files.stamps()?;
+            if latest != stamps {
+                stamps = latest;
+                last_write = Instant::now();
+            }
+        }
+        Ok(())
+    }
+
+    fn serve_and_sleep(&self) -> Result<()> {
         let mut wake_command = None;
         loop {
             // Each load gets a new thread, because a load may pin its thread to one NUMA node and the next plan has
@@ -104,9 +147,12 @@ impl Worker<'_> {
                     self.read_into_page_cache(&source);
                 }
             }
-            match self.inbox.recv() {
-                Ok(Command::Stop) | Err(_) => return Ok(()),
-                Ok(command) => wake_command = Some(command),
+            while wake_command.is_none() {
+                self.server.files.check_unchanged()?;
+                match self.inbox.recv_timeout(IDLE_INTERVAL) {
+                    Ok(Command::Stop) | Err(RecvTimeoutError::Disconnected) => return Ok(()),
+                    received => wake_command = received.ok(),
+                }
             }
         }
     }
@@ -126,6 +172,7 @@ impl Worker<'_> {
                 None => return Err(error),
             },
         };
+        self.fit_pools(engine.plan().resources.budget_bytes)?;
         let mut session = Session::new(engine);
         self.publish(&session, true);
         {
@@ -147,6 +194,15 @@ impl Worker<'_> {
         unloaded
     }
 
+    fn fit_pools(&self, budget_bytes: u64) -> Result<()> {
+        let connections = listen::connections_within_file_limit(self.server)?;
+        if connections <= self.server.config.capacity.requests() {
+            tracing::warn!("only {connections} clients can be connected at once; {}", os::FILE_LIMIT_HINT);
+        }
+        self.server.pools.fit(budget_bytes, connections);
+        Ok(())
+    }
+
     /// Refuses the command that should have woken the model. Those that arrived meanwhile get the same error, so that
     /// each does not wait for a plan of its own to fail.
     fn fail_to_wake(&self, wake_command: Command, error: &Error) -> Unloaded {
@@ -155,10 +211,8 @@ impl Worker<'_> {
         self.server.status().phase = Phase::Sleeping;
         let failure = Failure::unavailable(message);
         for command in std::iter::once(wake_command).chain(self.inbox.try_iter()) {
-            match command {
-                Command::Run(_, updates) => updates.fail(failure.clone()),
-                Command::Wake(waiter) => _ = waiter.send(Err(failure.clone())),
-                Command::Stop => return Unloaded::Stopped,
+            if command.refuse(&failure).is_break() {
+                return Unloaded::Stopped;
             }
         }
         Unloaded::FailedToWake
@@ -199,6 +253,7 @@ impl Worker<'_> {
             if next_command.is_some() {
                 continue;
             }
+            self.server.files.check_unchanged()?;
             if last_work.elapsed() >= sleep_after {
                 return Ok(Unloaded::Idle(session.engine().source().clone()));
             }

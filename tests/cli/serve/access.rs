@@ -3,9 +3,9 @@
 use serde_json::json;
 
 use super::{CHAT, MESSAGES, Server, chat};
-use crate::support::assert_mentions;
 use crate::support::model::Model;
 use crate::support::sandbox::Sandbox;
+use crate::support::{assert_mentions, between};
 
 #[test]
 fn a_key_guards_all_but_the_page_and_the_probe() {

@@ -5,7 +5,7 @@ use serde_json::json;
 use super::{CHAT, COMPLETIONS, MESSAGES, Server, chat, completion, streamed, tokens};
 use crate::support::model::Model;
 use crate::support::sandbox::Sandbox;
-use crate::support::{MIB, assert_mentions, between, number};
+use crate::support::{MIB, number};
 
 #[test]
 fn a_bad_request_is_told_what_is_wrong() {
