@@ -1,5 +1,7 @@
 //! What `/metrics` tells Prometheus.
 
+use std::sync::Arc;
+
 use axum::http::StatusCode;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -7,6 +9,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
 
+use super::pool::Pool;
 use super::worker::{Phase, Status};
 use crate::engine::ExpertMap;
 use crate::engine::batching::SchedulerStats;
@@ -55,6 +58,8 @@ pub struct Metrics {
     tier_experts: Labelled<Gauge>,
     tier_hits: Labelled<Counter>,
     tier_moves: Labelled<Counter>,
+    request_bytes: Gauge,
+    request_pool: Arc<Pool>,
     gauges: [Gauge; GAUGES.len()],
     totals: [Counter; TOTALS.len()],
     registry: Registry,
@@ -84,12 +89,14 @@ fn hits_and_moves(pager: &PagerStats, tier: u8) -> [u64; 2] {
 }
 
 impl Metrics {
-    pub fn new() -> Self {
+    pub fn new(request_pool: Arc<Pool>) -> Self {
         let mut registry = Registry::with_prefix("preheat");
         let all = &mut registry;
         Self {
             gauges: GAUGES.map(|(name, help, _)| add(all, name, help)),
             totals: TOTALS.map(|(name, help, _)| add(all, name, help)),
+            request_bytes: add(all, "request_bytes", "Memory that requests and unread answers hold"),
+            request_pool,
             generated_tokens: add(all, "generated_tokens", "Tokens of answers"),
             abandoned_requests: add(all, "abandoned_requests", "Requests whose client left"),
             rewarmed_experts: add(
@@ -133,6 +140,7 @@ impl Metrics {
         for (gauge, (_, _, read)) in self.gauges.iter().zip(GAUGES) {
             gauge.set(read(status) as i64);
         }
+        self.request_bytes.set(self.request_pool.used() as i64);
         for (name, experts, bytes) in status.experts.totals() {
             let label = [("tier", name.into())];
             self.tier_experts.get_or_create(&label).set(experts as i64);

@@ -72,15 +72,10 @@ pub fn serve(
     loader: Loader,
 ) -> Result<()> {
     let (commands, inbox) = crossbeam_channel::unbounded();
-    let server = Arc::new(Server {
-        pools: Pools::new(config.capacity.requests()),
-        config,
-        preprocessor,
-        files,
-        metrics: Metrics::new(),
-        status: Mutex::default(),
-        commands,
-    });
+    let pools = Pools::new(config.capacity.requests());
+    let metrics = Metrics::new(Arc::clone(&pools.held));
+    let server =
+        Arc::new(Server { pools, config, preprocessor, files, metrics, status: Mutex::default(), commands });
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .max_blocking_threads(limits::PREPARING_THREADS)

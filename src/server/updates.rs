@@ -9,13 +9,16 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::Server;
 use super::failure::{Failure, Outcome};
-use super::limits::{GUARANTEED_UNSENT_BYTES, MAX_UNSENT};
+use super::limits::{GUARANTEED_UNSENT_BYTES, MAX_UNSENT, Reservation};
 use super::log::RequestLog;
 use super::pool::{Pool, Share};
-use crate::session::{End, Event, FinishReason, Listener, Usage};
+use super::worker::Command;
+use crate::session::{End, Event, FinishReason, Listener, PreparedRequest, Usage};
 
 /// The memory that an event takes in the channel, apart from its text.
 const EVENT_BYTES: usize = 128;
+/// The memory that any request takes, for its channel and its entries in the queues.
+const REQUEST_BYTES: usize = 8 << 10;
 
 pub enum Update {
     /// The event's memory is given back when the connection takes the event.
@@ -39,6 +42,8 @@ pub struct UpdateSender {
     /// Why the answer is cut off, if its client does not keep up with it.
     overflow: Option<Failure>,
     log: Arc<RequestLog>,
+    /// The prepared request's memory. It is kept here because the request outlives a client that leaves during a batch.
+    _memory: Option<Reservation>,
     arrived: Instant,
     last_token: Option<Instant>,
 }
@@ -57,6 +62,7 @@ pub fn channel(
         unsent: is_streamed.then(|| Pool::new(MAX_UNSENT.0 as usize)),
         overflow: None,
         log: RequestLog::current(),
+        _memory: None,
         arrived,
         last_token: None,
     };
@@ -75,6 +81,13 @@ pub fn event_bytes(event: &Event) -> usize {
 }
 
 impl UpdateSender {
+    /// Gives the request to the inference thread, if the pool has room for it.
+    pub fn submit(mut self, prepared: PreparedRequest) -> Outcome<()> {
+        let server = Arc::clone(&self.server);
+        self._memory = Some(server.pools.reserve(REQUEST_BYTES + prepared.heap_bytes())?);
+        server.commands.send(Command::Run(Box::new(prepared), self)).map_err(|_| Failure::stopping())
+    }
+
     pub fn fail(self, failure: Failure) {
         self.log.failed(&failure);
         _ = self.channel.send(Update::End(Err(failure)));

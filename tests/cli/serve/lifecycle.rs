@@ -11,7 +11,7 @@ use crate::support::model::Model;
 use crate::support::page_cache::PageCache;
 use crate::support::process::wait_until;
 use crate::support::sandbox::Sandbox;
-use crate::support::{GIB, MIB, number};
+use crate::support::{GIB, MIB, assert_mentions, between, number};
 
 #[test]
 fn it_is_ready_only_when_warm_and_warms_again_what_is_evicted() {
@@ -118,13 +118,32 @@ fn a_signal_drains_and_saves_the_profile() {
 }
 
 #[test]
-fn a_model_that_cannot_load_or_go_on_ends_it_with_the_cause() {
+fn a_model_that_cannot_load_ends_it_with_the_cause() {
     let sandbox = Sandbox::new(&Model::small());
     let output = sandbox.on_model("serve --port 0 --ram 1M").exits_with(1);
     assert!(output.stderr.contains("error: the model does not fit"), "{}", output.stderr);
+}
 
-    let server = Server::start(&sandbox, "");
-    std::fs::File::options().write(true).open(sandbox.model()).unwrap().set_len(4096).unwrap();
-    let (status, said) = server.process.finish();
-    assert!(status.code() == Some(1) && said.contains("error: ") && said.contains("model.gguf"), "{said}");
+#[test]
+fn with_few_open_files_it_either_answers_or_names_the_limit() {
+    let sandbox = Sandbox::new(&Model::small());
+    let command = |files| sandbox.on_model("serve --port 0 -t 1").limit(libc::RLIMIT_NOFILE as _, files);
+    for files in [8, 10, 12, 14, 16, 20] {
+        let said = command(files).exits_with(1).stderr;
+        assert!(
+            between(&said, "error: ", "\n").contains("ulimit -n") && !said.contains("ready"),
+            "{files}: {said}"
+        );
+    }
+
+    let mut server = Server::of(command(40));
+    assert_mentions(&server.process.wait_for("connected at once"), &["ulimit -n"]);
+    server.process.wait_for("ready");
+    let body = chat(json!({ "max_tokens": 2 }));
+    let connections: Vec<_> = (0..40).map(|_| server.begin(CHAT, &body)).collect();
+    let statuses: Vec<_> = connections.into_iter().map(|mut connection| connection.status()).collect();
+    assert!(
+        statuses.contains(&200) && statuses.iter().all(|status| [200, 429].contains(status)),
+        "{statuses:?}"
+    );
 }

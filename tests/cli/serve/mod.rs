@@ -2,14 +2,18 @@
 
 mod access;
 mod answers;
+mod changed_file;
 mod command_lines;
 mod histories;
 mod lifecycle;
+mod log;
+mod memory;
 mod pressure;
 mod replies;
 mod reuse;
 mod safety;
 mod speculation;
+mod stress;
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
@@ -19,7 +23,7 @@ use serde_json::{Value, json};
 use ureq::http::{HeaderMap, Request};
 
 use crate::library::reciting::reciting_model;
-use crate::support::process::{Running, wait_until};
+use crate::support::process::{Preheat, Running, wait_until};
 use crate::support::sandbox::Sandbox;
 use crate::support::{assert_mentions, between};
 
@@ -50,7 +54,12 @@ struct Response {
 impl Server {
     /// Starts a server and returns once it listens. It may still be loading.
     fn listening(sandbox: &Sandbox, flags: &str) -> Self {
-        let mut process = sandbox.on_model(&format!("serve --port 0 -t 1 {flags}")).start();
+        Self::of(sandbox.on_model(&format!("serve --port 0 -t 1 {flags}")))
+    }
+
+    /// The same for any command line.
+    fn of(command: Preheat) -> Self {
+        let mut process = command.start();
         let address = process.wait_for("listening on").split_once("http://").unwrap().1.into();
         Self { process, client: Client { address } }
     }
@@ -95,8 +104,11 @@ impl Client {
 
     /// Sends a request and reads nothing. HTTP/1.0 keeps chunks out of the answer.
     fn begin(&self, path: &str, body: &Value) -> Connection {
+        self.begin_with_text(path, &body.to_string())
+    }
+
+    fn begin_with_text(&self, path: &str, body: &str) -> Connection {
         let mut stream = TcpStream::connect(&self.address).unwrap();
-        let body = body.to_string();
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
         let request = format!("POST {path} HTTP/1.0\r\ncontent-length: {}\r\n\r\n{body}", body.len());
         stream.write_all(request.as_bytes()).unwrap();
@@ -118,6 +130,12 @@ impl Client {
 struct Connection(BufReader<TcpStream>);
 
 impl Connection {
+    /// Reads the response's first line.
+    #[track_caller]
+    fn status(&mut self) -> u16 {
+        between(&self.read_until("HTTP/"), " ", " ").parse().unwrap()
+    }
+
     /// The lines up to the next that has `part`, with that one.
     #[track_caller]
     fn read_until(&mut self, part: &str) -> String {

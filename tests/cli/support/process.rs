@@ -111,9 +111,14 @@ impl Preheat {
     }
 
     pub fn lock_limit(self, bytes: u64) -> Self {
-        let limit = libc::rlimit { rlim_cur: bytes, rlim_max: bytes };
+        self.limit(libc::RLIMIT_MEMLOCK as _, bytes)
+    }
+
+    /// Sets the soft and the hard limit on a resource, as `ulimit` does.
+    pub fn limit(self, resource: libc::c_int, value: u64) -> Self {
+        let limit = libc::rlimit { rlim_cur: value, rlim_max: value };
         // SAFETY: the call only reads `limit`.
-        self.before_start(move || check(unsafe { libc::setrlimit(libc::RLIMIT_MEMLOCK, &limit) }))
+        self.before_start(move || check(unsafe { libc::setrlimit(resource as _, &limit) }))
     }
 
     /// Makes a system call fail with EPERM, as a container does.
