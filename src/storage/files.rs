@@ -11,6 +11,10 @@ use crate::error::Result;
 use crate::gguf::{Extent, Gguf, Shard};
 use crate::os::{self, FileId, PositionalIo};
 
+/// This many descriptors are left for connections, the GPU driver and other files. The shards for which that leaves no
+/// second descriptor are read through the page cache.
+const SPARE_FILES: u64 = 128;
+
 pub struct Files {
     pub gguf: Gguf,
     /// Each shard opened again for direct reads, which bypass the page cache, if its file system has them.
@@ -28,7 +32,9 @@ impl Files {
         let shards = gguf.shards().iter();
         let can_see_cache =
             shards.clone().map(|shard| os::can_see_page_cache(&shard.file, shard.bytes)).collect();
-        let direct = shards.map(open_direct).collect();
+        let room = os::spare_files().map_or(u64::MAX, |spare| spare.saturating_sub(SPARE_FILES).max(1));
+        let mut direct: Vec<_> = shards.take(room as usize).map(open_direct).collect();
+        direct.resize_with(gguf.shards().len(), || None);
         Ok(Self { gguf, direct, can_see_cache, changes })
     }
 
