@@ -103,6 +103,7 @@ impl ReplyFactory {
             transcript: Transcript::new(parser, Stops::new(options.stops)?, parallel_calls),
             is_seeded: options.sampling.seed.is_some(),
             last_token: None,
+            end_token: None,
             generated_tokens: 0,
             max_tokens: options.max_tokens,
         })

@@ -43,6 +43,7 @@ pub struct Reply {
     transcript: Transcript,
     is_seeded: bool,
     last_token: Option<u32>,
+    end_token: Option<u32>,
     generated_tokens: usize,
     max_tokens: usize,
 }
@@ -62,6 +63,7 @@ impl Reply {
         };
         self.generated_tokens += 1;
         if self.tokenizer.end_tokens().contains(&token) {
+            self.end_token = Some(token);
             return Ok(Next::End(self.transcript.end(FinishReason::End, events)));
         }
 
@@ -120,6 +122,11 @@ impl Reply {
     /// The token that the last [`advance`](Self::advance) added to the text, even if the reply ended with it.
     pub fn last_token(&self) -> Option<u32> {
         self.last_token
+    }
+
+    /// The end token with which the model ended the reply, if it did.
+    pub fn end_token(&self) -> Option<u32> {
+        self.end_token
     }
 
     pub fn tokens_left(&self) -> usize {

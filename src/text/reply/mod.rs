@@ -14,8 +14,7 @@ mod tests;
 mod tools;
 
 use calls::{Call, Cursor, ParseError};
-pub use formats::Format;
-use formats::channel;
+pub use formats::{Element, Format, GEMMA_QUOTE, channel};
 pub use grammar::GrammarSpec;
 pub use stops::Stops;
 pub use tools::Tool;
