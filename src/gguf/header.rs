@@ -3,10 +3,12 @@
 //! The file is untrusted. Nothing is allocated for a count or a length until the file is known to be large enough to
 //! hold that much.
 
-use std::io::{BufReader, Read};
+use std::cell::Cell;
+use std::io::{BufRead, BufReader, Read};
+use std::path::Path;
 
 use super::metadata::{ARRAY_ID, STRING_ID};
-use super::{Array, Extent, MAGIC, Metadata, NumberKind, Shard, Strings, Tensor, Value, identify};
+use super::{Array, Extent, MAGIC, Metadata, NumberKind, Shard, Strings, Tensor, Value, dialects, identify};
 use crate::error::{Error, IoContext, Result, fail};
 use crate::size::{MIB, Size};
 use preheat_quant::TensorType;
@@ -21,35 +23,42 @@ const MAX_NESTING: usize = 8;
 /// An array inside an array takes more memory than its bytes in the file, so their number has a limit of its own.
 const MAX_NESTED_ARRAYS: u64 = 1 << 20;
 
+/// What a file says before its tensors' data.
+#[derive(Debug)]
 pub struct Header {
+    /// The format version.
     pub version: u32,
+    /// The keys and values.
     pub metadata: Metadata,
+    /// The tensors of this file, which may be one shard of a model.
     pub tensors: Vec<Tensor>,
 }
 
-pub fn read(shard: &Shard) -> Result<Header> {
-    let input = BufReader::with_capacity(MIB as usize, GradualReader { file: &shard.file, bytes_read: 0 });
-    let mut parser = Parser { shard, input, position: 0, nested_arrays: 0 };
-    let version = parser.version()?;
-    let tensor_count = parser.u64()?;
-    let key_count = parser.u64()?;
-    parser.check_limit(tensor_count, MAX_TENSORS, "tensors")?;
-    parser.check_limit(key_count, MAX_KEYS, "keys")?;
-
-    let mut metadata = Metadata::default();
-    for _ in 0..key_count {
-        let key = parser.name()?;
-        if metadata.set(&key, parser.value()?).is_some() {
-            return Err(parser.damaged(format!("it repeats the key {key:?}")));
+impl Header {
+    /// Parses the first bytes of a file, such as one that is yet to be downloaded, which messages call `name`.
+    /// Returns `None` if the header goes on beyond them. Keys and tensors are named as when a file is opened.
+    pub fn from_prefix(name: &str, prefix: &[u8]) -> Result<Option<Self>> {
+        let mut parser = Parser::new(Path::new(name), prefix, prefix.len() as u64);
+        match parser.header() {
+            Ok(mut header) => {
+                dialects::translate(&mut header.metadata, &mut header.tensors)?;
+                Ok(Some(header))
+            }
+            Err(_) if prefix.is_empty() || parser.is_cut_short.get() => Ok(None),
+            Err(error) => Err(error),
         }
     }
-    let alignment = super::alignment(&metadata).map_err(|error| parser.damaged(error.to_string()))?;
-    let mut tensors = Vec::new();
-    for _ in 0..tensor_count {
-        tensors.push(parser.tensor(alignment)?);
+}
+
+/// Reads an open file's header as it is written, and checks that the file holds all of its tensors.
+pub fn read(shard: &Shard) -> Result<Header> {
+    let input = BufReader::with_capacity(MIB as usize, GradualReader { file: &shard.file, bytes_read: 0 });
+    let mut parser = Parser::new(&shard.path, input, shard.bytes);
+    let header = parser.header()?;
+    match header.tensors.iter().map(|tensor| tensor.extent.end()).max() {
+        Some(end) if end > shard.bytes => Err(parser.truncated("tensors need", end)),
+        _ => Ok(header),
     }
-    parser.resolve_offsets(&mut tensors, alignment)?;
-    Ok(Header { version, metadata, tensors })
 }
 
 /// Limits each read to an eighth of what has been read so far. A large header still takes few reads, but little of
@@ -68,24 +77,56 @@ impl Read for GradualReader<'_> {
     }
 }
 
-struct Parser<'a> {
-    shard: &'a Shard,
-    input: BufReader<GradualReader<'a>>,
+struct Parser<'a, R> {
+    path: &'a Path,
+    input: R,
+    /// The length of `input`.
+    input_bytes: u64,
     /// The offset in the file of the next byte to parse.
     position: u64,
     /// How many arrays inside arrays the header has declared so far.
     nested_arrays: u64,
+    /// Whether parsing failed only because the input ended.
+    is_cut_short: Cell<bool>,
 }
 
-impl Parser<'_> {
+impl<'a, R: BufRead> Parser<'a, R> {
+    fn new(path: &'a Path, input: R, input_bytes: u64) -> Self {
+        Self { path, input, input_bytes, position: 0, nested_arrays: 0, is_cut_short: Cell::new(false) }
+    }
+
+    fn header(&mut self) -> Result<Header> {
+        let version = self.version()?;
+        let tensor_count = self.u64()?;
+        let key_count = self.u64()?;
+        self.check_limit(tensor_count, MAX_TENSORS, "tensors")?;
+        self.check_limit(key_count, MAX_KEYS, "keys")?;
+
+        let mut metadata = Metadata::default();
+        for _ in 0..key_count {
+            let key = self.name()?;
+            if metadata.set(&key, self.value()?).is_some() {
+                return Err(self.damaged(format!("it repeats the key {key:?}")));
+            }
+        }
+        let alignment = super::alignment(&metadata).map_err(|error| self.damaged(error.to_string()))?;
+        let mut tensors = Vec::new();
+        for _ in 0..tensor_count {
+            tensors.push(self.tensor(&metadata, alignment)?);
+        }
+        self.resolve_offsets(&mut tensors, alignment)?;
+        Ok(Header { version, metadata, tensors })
+    }
+
     fn damaged(&self, why: String) -> Error {
-        Error::Model(format!("{} is damaged: {why}; download it again", self.shard.path.display()))
+        Error::Model(format!("{} is damaged: {why}; download it again", self.path.display()))
     }
 
     /// `what_needs` is "header needs" or "tensors need".
     fn truncated(&self, what_needs: &str, needed: u64) -> Error {
-        let name = self.shard.path.display();
-        let bytes = self.shard.bytes;
+        self.is_cut_short.set(true);
+        let name = self.path.display();
+        let bytes = self.input_bytes;
         Error::Model(format!(
             "{name} is cut short: it has {bytes} bytes, and its {what_needs} at least {needed}; download it again"
         ))
@@ -102,7 +143,7 @@ impl Parser<'_> {
     /// limit on a header's size.
     fn check_room(&self, count: u64, item_bytes: u64) -> Result<()> {
         match count.checked_mul(item_bytes).and_then(|bytes| bytes.checked_add(self.position)) {
-            Some(end) if end <= MAX_HEADER_BYTES.min(self.shard.bytes) => Ok(()),
+            Some(end) if end <= MAX_HEADER_BYTES.min(self.input_bytes) => Ok(()),
             Some(end) if end <= MAX_HEADER_BYTES => Err(self.truncated("header needs", end)),
             _ => Err(self.damaged(format!(
                 "a length of {count} at byte {} makes its header larger than the limit of {}",
@@ -115,7 +156,7 @@ impl Parser<'_> {
     fn fill(&mut self, out: &mut [u8]) -> Result<()> {
         self.check_room(out.len() as u64, 1)?;
         self.position += out.len() as u64;
-        self.input.read_exact(out).doing(|| format!("read {}", self.shard.path.display()))
+        self.input.read_exact(out).doing(|| format!("read {}", self.path.display()))
     }
 
     fn u32(&mut self) -> Result<u32> {
@@ -151,12 +192,12 @@ impl Parser<'_> {
 
     /// Checks the magic number, and reads the version that follows it.
     fn version(&mut self) -> Result<u32> {
-        let name = self.shard.path.display();
-        let start = std::io::BufRead::fill_buf(&mut self.input).doing(|| format!("read {name}"))?;
+        let name = self.path.display();
+        let start = self.input.fill_buf().doing(|| format!("read {name}"))?;
         // A file that ends inside the magic number is reported as truncated, by the next read.
         let ends_inside_magic = !start.is_empty() && MAGIC.starts_with(start);
         if !start.starts_with(&MAGIC) && !ends_inside_magic {
-            return Err(identify::not_gguf(&self.shard.path, start));
+            return Err(identify::not_gguf(self.path, start));
         }
         let _magic = self.u32()?;
         match self.u32()? {
@@ -221,7 +262,7 @@ impl Parser<'_> {
     }
 
     /// Reads one tensor's description. Its offset is still relative to the start of the tensor data.
-    fn tensor(&mut self, alignment: u64) -> Result<Tensor> {
+    fn tensor(&mut self, metadata: &Metadata, alignment: u64) -> Result<Tensor> {
         let name = self.name()?;
         let dimensions = self.u32()?;
         self.check_limit(dimensions.into(), MAX_DIMENSIONS.into(), &format!("dimensions for {name:?}"))?;
@@ -229,11 +270,12 @@ impl Parser<'_> {
         let id = self.u32()?;
         let offset = self.u64()?;
         let Some(kind) = TensorType::from_id(id) else {
+            dialects::explain_unknown_type(metadata, id)?;
             fail!(
                 Model,
                 "the tensor {name:?} in {} has the unknown type {id}, perhaps from a fork of llama.cpp; \
                  download a standard quant such as Q4_K_M",
-                self.shard.path.display()
+                self.path.display()
             );
         };
         let bytes =
@@ -244,8 +286,7 @@ impl Parser<'_> {
         Ok(Tensor { name, kind, shape, extent: Extent { shard: 0, offset, bytes } })
     }
 
-    /// Makes the tensors' offsets relative to the start of the file, and checks that no two tensors overlap and that
-    /// all lie within the file.
+    /// Makes the tensors' offsets relative to the start of the file, and checks that no two tensors overlap.
     fn resolve_offsets(&self, tensors: &mut [Tensor], alignment: u64) -> Result<()> {
         let data_start = self.position.next_multiple_of(alignment);
         let mut order: Vec<_> = tensors.iter_mut().collect();
@@ -261,9 +302,6 @@ impl Parser<'_> {
             }
             extent.offset = start;
             end = extent.end();
-        }
-        if end > self.shard.bytes {
-            return Err(self.truncated("tensors need", end));
         }
         Ok(())
     }

@@ -300,6 +300,13 @@ impl Metadata {
         self.0.remove(key)
     }
 
+    /// Moves the value of `old`, if there is one, to `new`. A value that `new` already has is kept in its place.
+    pub(super) fn rename(&mut self, old: &str, new: &str) {
+        if let Some(value) = self.0.remove(old) {
+            self.0.entry(new.to_owned()).or_insert(value);
+        }
+    }
+
     /// A key's value, or `None` if it is absent. A value of another type is an error, never absence.
     pub fn get<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<Option<T>> {
         let Some(value) = self.0.get(key) else { return Ok(None) };

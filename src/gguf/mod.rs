@@ -1,11 +1,14 @@
 //! The GGUF container: reading versions 2 and 3, whole or in shards, and writing version 3.
 //!
 //! Opening a model reads only its headers. It also checks that every tensor lies inside its file, so the rest of
-//! the program can trust a [`Gguf`]'s offsets and sizes.
+//! the program can trust a [`Gguf`]'s offsets and sizes. Files from other converters than llama.cpp's are given
+//! llama.cpp's names as they are opened ([`dialects`]).
 
+mod dialects;
 mod header;
 mod identify;
 mod metadata;
+mod nextn;
 mod shards;
 #[cfg(test)]
 mod tests;
@@ -15,6 +18,8 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
+pub use dialects::SetAside;
+pub use header::Header;
 pub use metadata::{Array, FromValue, Metadata, Number, NumberKind, Strings, Value};
 pub use shards::{shard_name, split_shard_name};
 pub use writer::{TensorSpec, Writer};
@@ -43,6 +48,11 @@ impl Tensor {
     /// The `N` in a name that begins with `blk.N.`, which is the tensor's layer.
     pub(crate) fn block(&self) -> Option<usize> {
         self.name.strip_prefix("blk.")?.split_once('.')?.0.parse().ok()
+    }
+
+    /// Whether it is one of the tensors that only a multi-token prediction (MTP) block has.
+    pub(crate) fn is_nextn(&self) -> bool {
+        self.name.contains(".nextn.")
     }
 }
 
@@ -89,6 +99,7 @@ pub struct Gguf {
     pub version: u32,
     tensors: Vec<Tensor>,
     by_name: HashMap<String, usize>,
+    set_aside: Vec<SetAside>,
     shards: Vec<Shard>,
 }
 
@@ -100,69 +111,53 @@ impl Gguf {
 
     /// Like [`open`](Self::open), but calls `prepare` on each file before anything is read from it.
     pub fn open_with(path: &Path, prepare: fn(&File)) -> Result<Self> {
-        let mut files = shards::open_all(path, prepare)?.into_iter();
-        let (shard, header) = files.next().expect("a model has at least one file");
-        let mut model = Self {
-            metadata: header.metadata,
-            version: header.version,
-            tensors: Vec::new(),
-            by_name: HashMap::new(),
-            shards: Vec::new(),
-        };
-        model.add(shard, header.tensors)?;
-        for (shard, header) in files {
-            model.add(shard, header.tensors)?;
+        let mut first = None;
+        let mut shards = Vec::new();
+        let mut tensors = Vec::new();
+        for (shard, header) in shards::open_all(path, prepare)? {
+            for mut tensor in header.tensors {
+                tensor.extent.shard = shards.len();
+                tensors.push(tensor);
+            }
+            shards.push(shard);
+            first.get_or_insert((header.metadata, header.version));
         }
-        if let Some(expected) = model.metadata.get::<usize>("split.tensors.count")?
-            && expected != model.tensors.len()
-        {
-            fail!(
-                Model,
-                "the shards of {} hold {} tensors, not {expected}; download all of them again",
-                path.display(),
-                model.tensors.len()
-            );
-        }
-        Ok(model)
-    }
+        let (mut metadata, version) = first.expect("a model has at least one file");
+        let found = tensors.len();
+        let set_aside = dialects::translate(&mut metadata, &mut tensors)?;
 
-    fn add(&mut self, shard: Shard, tensors: Vec<Tensor>) -> Result<()> {
-        for mut tensor in tensors {
-            tensor.extent.shard = self.shards.len();
-            if self.by_name.insert(tensor.name.clone(), self.tensors.len()).is_some() {
-                let name = shard.path.display();
+        let mut by_name = HashMap::new();
+        for (index, tensor) in tensors.iter().enumerate() {
+            if by_name.insert(tensor.name.clone(), index).is_some() {
+                let name = shards[tensor.extent.shard].path.display();
                 fail!(Model, "{name} repeats the tensor {:?}; download it again", tensor.name);
             }
-            self.tensors.push(tensor);
         }
-        self.shards.push(shard);
-        Ok(())
+        if let Some(expected) = metadata.get::<usize>("split.tensors.count")?
+            && expected != found
+        {
+            let name = path.display();
+            fail!(
+                Model,
+                "the shards of {name} hold {found} tensors, not {expected}; download all of them again"
+            );
+        }
+        Ok(Self { metadata, version, tensors, by_name, set_aside, shards })
     }
 
-    /// Every tensor, in the order of the files.
+    /// Every tensor of the text model, in the order of the files.
     pub fn tensors(&self) -> &[Tensor] {
         &self.tensors
+    }
+
+    /// The files' other tensors, such as those of a vision encoder.
+    pub fn set_aside(&self) -> &[SetAside] {
+        &self.set_aside
     }
 
     /// The tensor with this name.
     pub fn tensor(&self, name: &str) -> Option<&Tensor> {
         self.by_name.get(name).map(|&index| &self.tensors[index])
-    }
-
-    /// The index of the first multi-token prediction (MTP, or *nextn*) block, if the model has any. Those blocks
-    /// come last and are counted in `block_count`, but only speculative decoding runs them.
-    pub(crate) fn first_draft_block(&self) -> Result<Option<usize>> {
-        let Some(architecture) = self.metadata.get::<&str>("general.architecture")? else { return Ok(None) };
-        let draft_key = format!("{architecture}.nextn_predict_layers");
-        let draft_blocks = self.metadata.get::<usize>(&draft_key)?.unwrap_or(0);
-        if draft_blocks == 0 {
-            return Ok(None);
-        }
-        let all_blocks = self.metadata.require::<usize>(&format!("{architecture}.block_count"))?;
-        if draft_blocks >= all_blocks {
-            fail!(Model, "the model's {draft_key} leaves none of its blocks; convert it again");
-        }
-        Ok(Some(all_blocks - draft_blocks))
     }
 
     /// The files, in order.

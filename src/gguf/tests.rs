@@ -186,3 +186,47 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_prefix_needs_more_bytes_until_it_holds_the_whole_header() {
+    let bytes = encode(&sample_metadata(), &["a", "b"]);
+    let whole = open(&bytes).unwrap();
+    let parse = |length: usize| Header::from_prefix("remote.gguf", &bytes[..length]).unwrap();
+    let needed = (0..bytes.len()).find(|&length| parse(length).is_some()).unwrap();
+    // Only the padding lies between the header and the first tensor.
+    assert_eq!(needed.next_multiple_of(32) as u64, whole.tensors()[0].extent.offset);
+    let header = parse(needed).unwrap();
+    assert_eq!((&header.metadata, &header.tensors[..]), (&whole.metadata, whole.tensors()));
+
+    let refusal = |bytes: &[u8]| Header::from_prefix("remote.gguf", bytes).unwrap_err().to_string();
+    assert!(refusal(b"<!DOCTYPE html>").contains("remote.gguf is an HTML page"));
+    let endless_keys = [&bytes[..16], &u64::MAX.to_le_bytes()].concat();
+    assert!(refusal(&endless_keys).contains("remote.gguf is damaged"));
+}
+
+#[test]
+fn a_vocabulary_that_ollama_labels_loosely_gets_llama_cpps_labels() {
+    let llama_3: Strings = (0..128_010).map(|id| if id == 128_009 { "<|eot_id|>" } else { "a" }).collect();
+    let other: Strings = ["a"].into_iter().collect();
+    for (architecture, tokens, given, expected) in [
+        ("gptoss", &other, ["gpt2", "default"], ["gpt2", "gpt-4o"]),
+        ("mistral3", &other, ["gpt2", "default"], ["gpt2", "tekken"]),
+        ("mistral3", &other, ["gpt2", "pixtral"], ["gpt2", "pixtral"]),
+        ("gemma4", &other, ["llama", "gemma4"], ["gemma4", "gemma4"]),
+        ("llama", &llama_3, ["gpt2", "default"], ["gpt2", "llama-bpe"]),
+        ("llama", &other, ["gpt2", "default"], ["gpt2", "default"]),
+    ] {
+        let key = |name: &str| format!("tokenizer.ggml.{name}");
+        let mut metadata = Metadata::default();
+        metadata.set("general.architecture", architecture);
+        metadata.set(&key("model"), given[0]);
+        metadata.set(&key("pre"), given[1]);
+        metadata.set(&key("tokens"), tokens.clone());
+        metadata.set(&key("eos_token_id"), 7u32);
+        metadata.set(&key("eos_token_ids"), &[5i32, 7, 9][..]);
+        let found = Header::from_prefix("blob", &encode(&metadata, &[])).unwrap().unwrap().metadata;
+        assert_eq!(["model", "pre"].map(|name| found.require::<&str>(&key(name)).unwrap()), expected);
+        let ends = ["eos", "eot", "eom"].map(|name| found.require::<u32>(&key(&format!("{name}_token_id"))));
+        assert_eq!(ends.map(Result::unwrap), [7, 5, 9]);
+    }
+}

@@ -6,6 +6,7 @@
 mod arch;
 mod blueprint;
 mod caches;
+mod check;
 mod forward;
 mod graph;
 mod layers;
@@ -15,6 +16,7 @@ mod mtp;
 use blueprint::Blueprint;
 use caches::CacheRequest;
 pub use caches::{Caches, Capacity, Part};
+pub use check::{Role, check_header};
 pub use forward::Pass;
 use graph::Graph;
 use layers::{Embedding, FfnConfig, HyperConnection};

@@ -1,4 +1,7 @@
 //! Where in the files each expert lies. The table is built from tensor names alone, whatever the architecture.
+//!
+//! A layer's experts are usually stacked in tensors such as `ffn_up_exps`. Mixtral's first files have a tensor for
+//! each matrix of each expert, such as `ffn_up.3`.
 
 use crate::backend::{Gated, MatrixShape};
 use crate::error::{Result, fail};
@@ -53,15 +56,31 @@ pub struct RoutedLayer {
     /// The `N` of `blk.N`.
     pub block: usize,
     pub matrices: Gated<MatrixShape>,
-    /// The names of the tensors that hold the matrices. There are only two if gate and up are fused.
+    /// The names of the tensors that hold the matrices.
     pub tensors: Vec<String>,
+    layout: Layout,
+}
+
+#[derive(Clone, Debug)]
+enum Layout {
     /// For each matrix, where the first expert's lies, and the stride in bytes to the next expert's.
-    first: Gated<(Extent, u64)>,
+    Stacked(Gated<(Extent, u64)>),
+    /// Where each expert's matrices lie.
+    Separate(Vec<Gated<Extent>>),
 }
 
 impl RoutedLayer {
+    fn extents(&self, index: u32) -> Gated<Extent> {
+        match &self.layout {
+            Layout::Stacked(first) => {
+                first.map(|(extent, stride)| extent.part(u64::from(index) * stride, extent.bytes))
+            }
+            Layout::Separate(experts) => experts[index as usize],
+        }
+    }
+
     pub fn matrix_bytes(&self) -> [u64; 3] {
-        self.first.into_array().map(|(extent, _)| extent.bytes)
+        self.extents(0).into_array().map(|extent| extent.bytes)
     }
 
     pub fn expert_bytes(&self) -> u64 {
@@ -97,17 +116,22 @@ impl ExpertTable {
 
     fn of_blocks(gguf: &Gguf, blocks: usize) -> Result<Self> {
         let block_of = |tensor: &Tensor| {
-            tensor
-                .block()
-                .filter(|&block| block < blocks && tensor.name == format!("blk.{block}.ffn_down_exps.weight"))
+            let block = tensor.block().filter(|&block| block < blocks)?;
+            let stacked = format!("blk.{block}.ffn_down_exps.weight");
+            let is_separate =
+                tensor.name == separate_name(block, "down", 0) && gguf.tensor(&stacked).is_none();
+            (tensor.name == stacked || is_separate).then_some(block)
         };
         let mut downs: Vec<(usize, _)> =
             gguf.tensors().iter().filter_map(|tensor| Some((block_of(tensor)?, tensor))).collect();
         downs.sort_by_key(|down| down.0);
         let Some((_, first)) = downs.first() else { return Ok(Self::default()) };
 
-        let per_layer = first.shape.get(2).copied().unwrap_or(1);
         let architecture: &str = gguf.metadata.require("general.architecture")?;
+        let per_layer = match is_stacked(first) {
+            true => first.shape.get(2).copied().unwrap_or(1),
+            false => gguf.metadata.require::<u32>(&format!("{architecture}.expert_count"))?.into(),
+        };
         let top_k = gguf.metadata.require(&format!("{architecture}.expert_used_count"))?;
         let grid = Grid { layers: downs.len(), per_layer: per_layer as usize, top_k };
         if per_layer > MAX_EXPERTS_PER_LAYER || grid.count() > MAX_EXPERTS {
@@ -119,13 +143,15 @@ impl ExpertTable {
         if !(1..=grid.per_layer).contains(&top_k) {
             fail!(Model, "the model routes each token to {top_k} of {per_layer} experts; convert it again");
         }
-        let layers = downs.into_iter().map(|(block, down)| routed_layer(gguf, block, down, per_layer));
+        let layers = downs.into_iter().map(|(block, down)| match is_stacked(down) {
+            true => stacked_layer(gguf, block, down, per_layer),
+            false => separate_layer(gguf, block, down, per_layer),
+        });
         Ok(Self { grid, layers: layers.collect::<Result<_>>()?, draft_layers: 0 })
     }
 
     pub fn extents(&self, expert: ExpertId) -> Gated<Extent> {
-        let index = u64::from(self.grid.index_in_layer(expert));
-        self.layer_of(expert).first.map(|(extent, stride)| extent.part(index * stride, extent.bytes))
+        self.layer_of(expert).extents(self.grid.index_in_layer(expert))
     }
 
     pub fn layer_of(&self, expert: ExpertId) -> &RoutedLayer {
@@ -152,7 +178,11 @@ impl ExpertTable {
     }
 }
 
-fn routed_layer(gguf: &Gguf, block: usize, down: &Tensor, experts: u64) -> Result<RoutedLayer> {
+fn is_stacked(tensor: &Tensor) -> bool {
+    tensor.name.ends_with("_exps.weight")
+}
+
+fn stacked_layer(gguf: &Gguf, block: usize, down: &Tensor, experts: u64) -> Result<RoutedLayer> {
     let (inner, outer) = match down.shape[..] {
         [inner, outer, count] if count == experts && down.extent.bytes > 0 => (inner, outer),
         _ => fail!(
@@ -196,5 +226,60 @@ fn routed_layer(gguf: &Gguf, block: usize, down: &Tensor, experts: u64) -> Resul
         let stride = tensor.extent.bytes / experts;
         (tensor.extent.part(position * stride / count, stride / count), stride)
     });
-    Ok(RoutedLayer { block, matrices, tensors, first })
+    Ok(RoutedLayer { block, matrices, tensors, layout: Layout::Stacked(first) })
+}
+
+fn separate_name(block: usize, part: &str, expert: u64) -> String {
+    format!("blk.{block}.ffn_{part}.{expert}.weight")
+}
+
+/// `down` is the first expert's.
+fn separate_layer(gguf: &Gguf, block: usize, down: &Tensor, experts: u64) -> Result<RoutedLayer> {
+    let (inner, outer) = match down.shape[..] {
+        [inner, outer] if down.extent.bytes > 0 => (inner, outer),
+        _ => fail!(Model, "{} has the shape {:?}, not a matrix's; convert it again", down.name, down.shape),
+    };
+    let find = |part: &str, expert: u64, shape: [u64; 2]| -> Result<&Tensor> {
+        let name = separate_name(block, part, expert);
+        match gguf.tensor(&name) {
+            None => fail!(Model, "the model lacks the tensor {name}; download or convert it again"),
+            Some(tensor) if tensor.shape != shape => {
+                fail!(Model, "{name} has the shape {:?}, not {shape:?}; convert it again", tensor.shape)
+            }
+            Some(tensor) => Ok(tensor),
+        }
+    };
+    let find_all = |expert: u64| -> Result<Gated<&Tensor>> {
+        Ok(Gated {
+            gate: find("gate", expert, [outer, inner])?,
+            up: find("up", expert, [outer, inner])?,
+            down: find("down", expert, [inner, outer])?,
+        })
+    };
+    let first = find_all(0)?;
+    let mut tensors = Vec::new();
+    let mut extents = Vec::new();
+    for expert in 0..experts {
+        let own = find_all(expert)?;
+        for (tensor, first) in own.into_array().into_iter().zip(first.into_array()) {
+            // A layer has one kernel for each matrix, and one size of slot.
+            if tensor.kind != first.kind {
+                let (name, kind) = (&tensor.name, tensor.kind);
+                fail!(
+                    Model,
+                    "{name} has the type {kind} but {} has {}, and a layer's experts must be alike; use another quant",
+                    first.name,
+                    first.kind
+                );
+            }
+            tensors.push(tensor.name.clone());
+        }
+        extents.push(own.map(|tensor| tensor.extent));
+    }
+    let matrices = first.map(|tensor| MatrixShape {
+        kind: tensor.kind,
+        width: tensor.shape[0] as usize,
+        rows: tensor.shape[1] as usize,
+    });
+    Ok(RoutedLayer { block, matrices, tensors, layout: Layout::Separate(extents) })
 }

@@ -54,6 +54,22 @@ fn an_older_deepseek_file_gives_the_same_logits() {
 }
 
 #[test]
+fn a_deepseek_file_from_ik_llama_cpp_gives_the_same_logits() {
+    // It has the older file's keys and `attn_kv_b`, and also both parts of that, each as one plain matrix.
+    let reference = Reference::named("deepseek2");
+    let mut model = with_joined_kv_b(reference.model.clone());
+    for (spec, bytes) in &reference.model.tensors {
+        if spec.name.contains("attn_k_b") || spec.name.contains("attn_v_b") {
+            let shape = vec![spec.shape[0], spec.shape[1] * spec.shape[2]];
+            model.tensors.push((TensorSpec { shape, ..spec.clone() }, bytes.clone()));
+        }
+    }
+    let sandbox = reference.sandbox();
+    model.write(&sandbox.path("ik.gguf"));
+    assert!(reference.check(&sandbox, "-m ik.gguf") == sandbox.logits(""));
+}
+
+#[test]
 fn quantized_latent_attention_agrees_between_layouts_and_devices() {
     // What is left to differ is the rounding of activations, and of the cache, to 8 bits. That moves a logit by up
     // to 0.1. The logits have a standard deviation of 1.
@@ -146,10 +162,7 @@ fn what_is_not_implemented_is_refused_by_name() {
     let mut model = Model::recorded("minimax-m2");
     model.metadata.set("minimax-m2.trainers_remark", 1u32);
     Sandbox::new(&model).generate("").succeeds().warning("minimax-m2.trainers_remark");
-    model.tensors.push((
-        TensorSpec { name: "blk.1.attn_sinks.weight".into(), kind: TensorType::F32, shape: vec![4] },
-        vec![0; 16],
-    ));
+    model.add("blk.1.attn_sinks.weight", &[4]);
     Sandbox::new(&model).on_model("plan").fails(&["blk.1.attn_sinks.weight"]);
 }
 

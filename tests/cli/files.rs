@@ -1,4 +1,9 @@
-//! Files that are not what they should be end in a message that says what they are.
+//! Files that are not what they should be end in a message that says what they are. The submodules have the files
+//! that people really download.
+
+mod mixtral;
+mod nextn;
+mod ollama;
 
 use std::fs;
 
@@ -105,10 +110,7 @@ fn a_missing_tensor_and_a_strange_architecture_are_named() {
     let mut model = Model::small();
     model.tensors.retain(|(spec, _)| spec.name != "blk.1.attn_k.weight");
     Sandbox::new(&model).generate("").fails(&["blk.1.attn_k.weight"]);
-    for (key, value) in model.metadata.clone().iter() {
-        model.metadata.set(&key.replace("granitemoe", "abacus"), value.clone());
-    }
-    model.metadata.set("general.architecture", "abacus");
+    model.rename_architecture("abacus");
     Sandbox::new(&model).generate("").fails(&["abacus", "not supported"]);
 }
 

@@ -42,6 +42,7 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
                 AttentionConfig { norms: HeadNorms::Each, gated: true, ..AttentionConfig::new(rope) };
             match ratios.get(block) {
                 Some(1..) => attention.span = AttentionSpan::Indexed(IndexerConfig { pattern, keys, rope }),
+                // A block without a ratio attends to every position, so an indexer would have nothing to select.
                 _ => loader.ignore(&format!("blk.{block}.indexer.")),
             }
             blueprint.push_attention(loader, block, attention)?;

@@ -170,6 +170,7 @@ fn share_selection(loader: &mut Loader, block: usize, pattern: SparsePattern) ->
         let why = "has no indexer before the first block that shares one";
         return loader.keys.refuse("attention.indexer.types", why);
     };
+    // Some files have a copy of an indexer in every block, for loaders that demand one.
     loader.ignore(&format!("blk.{block}.indexer"));
     if holder != device {
         let need = Need::Transfer { words: loader.batch * pattern.top_k };

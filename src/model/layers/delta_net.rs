@@ -29,6 +29,10 @@ impl GatedDeltaNet {
             let why = "must divide ssm.inner_size, and be a multiple of ssm.group_count";
             return loader.keys.refuse("ssm.time_step_rank", why);
         }
+        // Ollama notes that it has put the value heads in llama.cpp's order, in which they take the key heads in turn.
+        if loader.keys.optional("ssm.v_head_reordered")? == Some(false) && value_heads != key_heads {
+            return loader.keys.refuse("ssm.v_head_reordered", "must be true");
+        }
         Ok(DeltaShape { key_heads, value_heads, key_width, value_width: inner / value_heads, taps })
     }
 

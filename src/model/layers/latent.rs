@@ -96,6 +96,8 @@ impl LatentAttention {
         let [into_latent, from_latent] = if is_older_file {
             split_kv_b(loader, &name("kv_b.weight"), heads, latent_width, nope_width, value_width)?
         } else {
+            // Some files, ik_llama.cpp's among them, also keep the matrix that these two were cut from.
+            loader.ignore(&name("kv_b.weight"));
             [
                 loader.head_matrices(&name("k_b"), [nope_width, latent_width, heads])?,
                 loader.head_matrices(&name("v_b"), [latent_width, value_width, heads])?,

@@ -14,7 +14,10 @@ const HARMLESS: &str = "context_length vocab_size feed_forward_length expert_fee
     expert_shared_feed_forward_length expert_count expert_used_count expert_shared_count leading_dense_block_count \
     nextn_predict_layers tensor_data_layout rope.scaling.finetuned rope.dimension_sections n_deepstack_layers \
     deepstack_mapping attention.layer_norm_epsilon attention.recurrent_layers full_attention_interval \
-    embedding_length_out ple.image_token_id";
+    embedding_length_out attention.indexer.index_share_mtp";
+/// Keys that begin with one of these are about images or sound. Text has one position in all sections of M-RoPE.
+const MULTIMODAL_PREFIXES: &str = "vision. vision_ audio. mm. image_token_ ple.image_token_ spatial_merge_size \
+    mrope_ rope.mrope_";
 /// Any other key that nothing asked for is refused if its name has one of these, unless it is 0 or false.
 const SIGNIFICANT_WORDS: &str = "attention attn rope expert moe ssm norm scal clamp softcap window residual glu activation \
     hidden_act hyper conv per_layer shared parallel router gate bias";
@@ -22,14 +25,16 @@ const SIGNIFICANT_WORDS: &str = "attention attn rope expert moe ssm norm scal cl
 pub struct Keys<'a> {
     metadata: &'a Metadata,
     pub architecture: &'a str,
+    first_draft_block: Option<usize>,
     asked: RefCell<HashSet<String>>,
 }
 
 impl<'a> Keys<'a> {
-    pub fn new(metadata: &'a Metadata) -> Result<Self> {
+    pub fn new(metadata: &'a Metadata, first_draft_block: Option<usize>) -> Result<Self> {
         Ok(Self {
             metadata,
             architecture: metadata.require("general.architecture")?,
+            first_draft_block,
             asked: RefCell::default(),
         })
     }
@@ -70,6 +75,10 @@ impl<'a> Keys<'a> {
     /// A block's entry, if the key is a list of this type.
     pub fn entry<T: Copy + for<'any> FromValue<'any>>(&self, block: usize, name: &str) -> Result<Option<T>> {
         match self.optional::<Vec<T>>(name).ok().flatten() {
+            // A list may leave out the MTP block, which is then like the last of the model's own.
+            Some(list) if self.first_draft_block == Some(block) && list.len() == block => {
+                Ok(list.last().copied())
+            }
             Some(list) if block >= list.len() => {
                 self.refuse(name, format_args!("has no entry for block {block}"))
             }
@@ -99,7 +108,8 @@ impl<'a> Keys<'a> {
                 continue;
             };
             let is_off = f32::from_value(value) == Some(0.0) || bool::from_value(value) == Some(false);
-            if is_off || HARMLESS.split_whitespace().any(|harmless| harmless == name) {
+            let is_multimodal = MULTIMODAL_PREFIXES.split_whitespace().any(|prefix| name.starts_with(prefix));
+            if is_off || is_multimodal || HARMLESS.split_whitespace().any(|harmless| harmless == name) {
                 continue;
             } else if SIGNIFICANT_WORDS.split_whitespace().any(|word| name.contains(word)) {
                 fail!(

@@ -9,7 +9,8 @@ use std::ops::Range;
 use keys::{Keys, MAX_SIZE};
 
 use super::caches::{CacheId, CacheKind, CacheRequest};
-use super::{Drafting, Stage, arch};
+use super::check::{Role, check_metadata, check_type};
+use super::{Drafting, Stage};
 use crate::backend::{Backend, Buffer, Device, Devices, Need, Rows};
 use crate::error::{Result, fail};
 use crate::gguf::Tensor;
@@ -54,14 +55,10 @@ impl<'a> Loader<'a> {
         ledger: &'a mut Ledger,
         batch: usize,
     ) -> Result<Self> {
-        let keys = Keys::new(&files.gguf.metadata)?;
-        arch::find(keys.architecture)?;
-        if keys.optional("attention.causal")? == Some(false) {
-            fail!(
-                Model,
-                "the model's attention.causal is false, so it embeds text and cannot generate; use another model"
-            );
-        }
+        let gguf = &files.gguf;
+        check_metadata(&gguf.metadata, Role::of_model(&gguf.metadata, gguf.tensors()))?;
+        let first_draft_block = gguf.first_draft_block()?;
+        let keys = Keys::new(&gguf.metadata, first_draft_block)?;
         Ok(Self {
             files,
             table,
@@ -74,7 +71,7 @@ impl<'a> Loader<'a> {
             cache_requests: Vec::new(),
             selection_device: None,
             drafting: Drafting::default(),
-            first_draft_block: files.gguf.first_draft_block()?,
+            first_draft_block,
             width: keys.size("embedding_length", None)?,
             keys,
             used: HashSet::new(),
@@ -148,14 +145,16 @@ impl<'a> Loader<'a> {
     }
 
     pub fn is_routed(&self, block: usize) -> bool {
-        ["gate_inp", "down_exps"].iter().any(|part| self.has(&format!("blk.{block}.ffn_{part}.weight")))
+        ["gate_inp", "down_exps", "down.0"]
+            .iter()
+            .any(|part| self.has(&format!("blk.{block}.ffn_{part}.weight")))
     }
 
     pub fn has(&self, name: &str) -> bool {
         self.files.gguf.tensor(name).is_some()
     }
 
-    /// Lets the tensors whose names start with `prefix` go unused.
+    /// Lets the tensors whose names start with `prefix` go unused. The caller says why that cannot change the result.
     pub fn ignore(&mut self, prefix: &str) {
         let names = self.files.gguf.tensors().iter().map(|tensor| &*tensor.name);
         self.used.extend(names.filter(|name| name.starts_with(prefix)));
@@ -189,13 +188,7 @@ impl<'a> Loader<'a> {
     /// A tensor of this shape, and of a type that the kernels support.
     pub fn tensor(&mut self, name: &str, shape: &[Option<usize>]) -> Result<&'a Tensor> {
         let tensor = self.shaped(name, shape)?;
-        if !tensor.kind.is_supported() {
-            fail!(
-                Model,
-                "{name} has the type {}, which preheat cannot compute with; use another quant, such as Q4_K_M",
-                tensor.kind
-            );
-        }
+        check_type(tensor)?;
         Ok(tensor)
     }
 
@@ -252,19 +245,20 @@ impl<'a> Loader<'a> {
             );
         };
         self.stage().routed_layer = Some(self.moe_layers.len());
-        let (down, others) = layer.tensors.split_last().expect("a layer has tensors");
-        for name in others {
-            self.tensor(name, &[Some(width), None, None])?;
+        for name in &layer.tensors {
+            let is_down = name.contains("ffn_down");
+            self.tensor(name, &if is_down { [None, Some(width), None] } else { [Some(width), None, None] })?;
         }
-        self.tensor(down, &[None, Some(width), None]).map(|_| layer)
+        Ok(layer)
     }
 
-    /// Fails if a tensor was left unused, since running without it would give wrong results.
+    /// Fails if a tensor was left unused, since running without it would give wrong results. An MTP block that does
+    /// not draft is the one exception, beside what [`Loader::ignore`] was told of.
     pub fn check_all_used(&self) -> Result<()> {
-        let drafts = self.blocks()?.end..self.keys.size("block_count", None)?;
-        let is_needed = |tensor: &&Tensor| !tensor.block().is_some_and(|block| drafts.contains(&block));
-        let mut needed = self.files.gguf.tensors().iter().filter(is_needed);
-        match needed.find(|tensor| !self.used.contains(&*tensor.name)) {
+        let gguf = &self.files.gguf;
+        let idle_blocks = gguf.nextn_blocks().split_off(&self.blocks_with_draft()?.end);
+        let is_needed = |tensor: &&Tensor| !tensor.block().is_some_and(|block| idle_blocks.contains(&block));
+        match gguf.tensors().iter().filter(is_needed).find(|tensor| !self.used.contains(&*tensor.name)) {
             Some(Tensor { name, .. }) => fail!(
                 Model,
                 "the model has the tensor {name:?}, which preheat does not implement for {}; use another model",

@@ -86,7 +86,10 @@ impl Loader<'_> {
     /// `name.weight`, which has a matrix for each head, as one matrix.
     pub fn head_matrices(&mut self, name: &str, sizes @ [width, rows, heads]: [usize; 3]) -> Result<Matrix> {
         let name = format!("{name}.weight");
-        let Tensor { kind, extent, .. } = *self.tensor(&name, &sizes.map(Some))?;
+        // ik_llama.cpp stores the same bytes without a dimension for the heads.
+        let is_flat = self.files.gguf.tensor(&name).is_some_and(|tensor| tensor.shape.len() == 2);
+        let stored = if is_flat { [width, rows * heads, 1] } else { sizes };
+        let Tensor { kind, extent, .. } = *self.tensor(&name, &stored.map(Some))?;
         let shape = MatrixShape { kind, width, rows: rows * heads };
         Ok(self.note_matrix(name, shape).matrix(shape, extent))
     }

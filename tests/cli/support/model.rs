@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::BufWriter;
 use std::path::{Path, PathBuf};
 
-use preheat::unstable::{Gguf, Metadata, TensorSpec, TensorType, Writer, shard_name};
+use preheat::unstable::{Gguf, Metadata, TensorSpec, TensorType, Value, Writer, shard_name};
 
 use super::fill::fill;
 
@@ -139,6 +139,32 @@ impl Model {
 
     pub fn tensor(&mut self, name: &str) -> &mut (TensorSpec, Vec<u8>) {
         self.tensors.iter_mut().find(|(spec, _)| spec.name == name).unwrap()
+    }
+
+    /// Adds an F32 tensor with seeded weights.
+    pub fn add(&mut self, name: &str, shape: &[u64]) {
+        let spec = TensorSpec { name: name.into(), kind: TensorType::F32, shape: shape.into() };
+        self.tensors.push((spec.clone(), fill(&spec)));
+    }
+
+    /// The key `name` of the model's architecture.
+    pub fn key(&self, name: &str) -> String {
+        format!("{}.{name}", self.architecture())
+    }
+
+    /// Sets the key `name` of the model's architecture.
+    pub fn set(&mut self, name: &str, value: impl Into<Value>) {
+        self.metadata.set(&self.key(name), value);
+    }
+
+    /// Gives the architecture another name, in its keys too.
+    pub fn rename_architecture(&mut self, new: &str) {
+        let old_prefix = self.key("");
+        for (key, value) in std::mem::take(&mut self.metadata).iter() {
+            let key = key.strip_prefix(&old_prefix).map_or(key.into(), |name| format!("{new}.{name}"));
+            self.metadata.set(&key, value.clone());
+        }
+        self.metadata.set("general.architecture", new);
     }
 
     /// Gives a tensor another type, and zeros.
