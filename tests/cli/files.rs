@@ -4,6 +4,7 @@
 mod mixtral;
 mod nextn;
 mod ollama;
+mod published;
 
 use std::fs;
 
