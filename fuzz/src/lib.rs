@@ -70,25 +70,42 @@ pub fn trace(bytes: &[u8]) {
     assert!(trace.in_vram(&[slots]).hit_rate() < 1.0);
 }
 
-/// The input, split at spaces, is a command line. It is refused with a message, or becomes settings.
+/// The input, split at spaces, is a command line, in which a word like `LLAMA_X=1` is a variable. What follows a zero
+/// byte is a preset. It is refused with a message, or becomes settings.
 pub fn flags(bytes: &[u8]) {
     #[derive(clap::Parser)]
     #[command(args_override_self = true)]
-    struct Arguments {
-        #[command(flatten)]
-        load: LoadFlags,
-        #[command(flatten)]
-        sampling: SamplingFlags,
+    enum Arguments {
+        Serve {
+            #[command(flatten)]
+            load: LoadFlags,
+            #[command(flatten)]
+            sampling: SamplingFlags,
+        },
     }
-    let line = [b"preheat -m model.gguf ", bytes].concat();
-    let words = line.split(|&byte| byte == b' ').map(|word| OsString::from_vec(word.into()));
-    let translated = translate(&Arguments::command(), words);
+    let mut parts = bytes.splitn(2, |&byte| byte == 0);
+    let (line, preset) = (parts.next().unwrap_or_default(), parts.next().map(file_of));
+    // The only file that may be read is the preset that was just written.
+    if String::from_utf8_lossy(line).to_lowercase().replace('_', "-").contains("models-preset") {
+        return;
+    }
+    let text = |bytes: &[u8]| OsString::from_vec(bytes.into());
+    let mut words = Vec::from(["preheat", "serve", "-m", "model.gguf"].map(OsString::from));
+    words.extend(preset.iter().flat_map(|file| ["--models-preset".into(), file.path().into()]));
+    let mut variables = Vec::new();
+    for word in line.split(|&byte| byte == b' ') {
+        match word.iter().position(|&byte| byte == b'=').filter(|_| word.starts_with(b"LLAMA_")) {
+            Some(equals) => variables.push((text(&word[..equals]), text(&word[equals + 1..]))),
+            None => words.push(text(word)),
+        }
+    }
+    let translated = translate(&Arguments::command(), words.into_iter(), variables.into_iter());
     _ = translated.refusal();
     _ = translated.notices().count();
     match Arguments::try_parse_from(&translated.arguments) {
-        Ok(Arguments { load, sampling }) => {
+        Ok(Arguments::Serve { load, sampling }) => {
             _ = load.settings();
-            _ = sampling.sampling().validate();
+            _ = sampling.over(preheat::Sampling::default()).validate();
         }
         Err(error) => assert!(!error.to_string().is_empty()),
     }

@@ -14,7 +14,7 @@ pub use memory::{DevicePlan, LayerResidency, Plan, Residency, TierResidency};
 pub use options::Options;
 pub use request::{CancelToken, ChatMessage, Message, Request, Tool};
 
-use crate::engine::sampling::Sampling;
+use crate::engine::sampling::{ModelSampling, Sampling};
 use crate::engine::{Engine, Meter, Reach, Source, WarmupReport};
 use crate::session::{Preprocessor, Session};
 
@@ -46,6 +46,8 @@ pub struct Model {
     session: Session,
     /// Whether the plan has room for enforcing schemas and tool calls.
     has_grammar_memory: bool,
+    /// What a request with the default sampling gets.
+    sampling: Sampling,
 }
 
 impl Model {
@@ -59,8 +61,12 @@ impl Model {
         let source = Source::open(path.as_ref())?;
         let plan = source.plan(&settings, false)?;
         let preprocessor = Preprocessor::new(&source, options.chat_template.as_deref())?;
+        let sampling = match options.ignore_model_sampling {
+            true => Sampling::default(),
+            false => ModelSampling::read(&source.files.gguf.metadata).resolve(None, |defaults| defaults),
+        };
         let session = Session::new(Engine::load(source, &settings, plan, &Meter::default())?);
-        Ok(Self { preprocessor, session, has_grammar_memory: settings.grammar_bytes_per_token > 0 })
+        Ok(Self { preprocessor, session, has_grammar_memory: settings.grammar_bytes_per_token > 0, sampling })
     }
 
     /// Reads and runs every expert, or the hottest that fit. Without this, each is read when it is first used.
@@ -71,6 +77,14 @@ impl Model {
     /// The memory plan that the model was loaded with.
     pub fn plan(&self) -> Plan {
         Plan::describe(self.session.engine().plan())
+    }
+
+    /// The sampling that the model's file recommends, with [`Sampling::default`] for what it leaves out.
+    ///
+    /// A request gets this if its sampling is the default one, apart from the seed. To change one value and keep the
+    /// model's others, start from this.
+    pub fn sampling(&self) -> Sampling {
+        self.sampling
     }
 
     /// Where each expert is now, and how much it has been used lately.
@@ -86,7 +100,11 @@ impl Model {
     /// [`Error::Input`] if the prompt does not fit the context, if the chat template refuses the messages, or if an
     /// option is invalid. The model stays usable.
     pub fn stream(&mut self, request: &Request) -> Result<Stream<'_>> {
-        let session_request = request.to_session();
+        let mut session_request = request.to_session();
+        let seed = request.sampling.seed;
+        if request.sampling == (Sampling { seed, ..Sampling::default() }) {
+            session_request.options.sampling = Sampling { seed, ..self.sampling };
+        }
         if session_request.options.needs_grammar() && !self.has_grammar_memory {
             return Err(Error::Input(
                 "the memory plan has no room for enforcing a schema or a tool call; \

@@ -83,7 +83,7 @@ impl CancelToken {
 pub struct Request {
     /// The turns so far. The model writes the assistant's next one.
     pub messages: Vec<ChatMessage>,
-    /// How tokens are chosen.
+    /// How tokens are chosen. The default stands for [the model's own](super::Model::sampling).
     pub sampling: Sampling,
     /// The most tokens in the answer, reasoning included. Without it, only the context limits them.
     pub max_tokens: Option<usize>,
@@ -95,7 +95,7 @@ pub struct Request {
     pub tool_choice: ToolChoice,
     /// A JSON schema that the content must fit. It is enforced token by token.
     pub json_schema: Option<Value>,
-    /// Whether the chat template asks the model to reason before it answers. Without it, the template decides.
+    /// Whether the chat template asks the model to reason before it answers. Without it, a model that can reason does.
     pub reasoning: Option<bool>,
     /// How much reasoning to ask for, as in `low` or `high`, in the templates that have such levels.
     pub reasoning_effort: Option<String>,

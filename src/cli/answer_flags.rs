@@ -1,21 +1,15 @@
-//! The flags for reasoning and JSON schemas, which `run` and `serve` share.
+//! The flags for reasoning, JSON schemas and stop strings, which `run` and `serve` share.
 
 use std::path::PathBuf;
 
-use clap::ValueEnum;
 use serde_json::{Map, Value};
 
-use super::flags::SamplingFlags;
-use super::load;
+use super::input;
+use super::sampling_flags::SamplingFlags;
+use super::values::{Tristate, tristate, unescape};
+use crate::engine::sampling::Sampling;
 use crate::error::{Result, fail};
 use crate::session::RequestOptions;
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Reasoning {
-    On,
-    Off,
-    Auto,
-}
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Answers")]
@@ -28,10 +22,11 @@ pub struct AnswerFlags {
     json_schema_file: Option<PathBuf>,
     /// Variables for the chat template, as a JSON object
     #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Map<String, Value>>(text))]
-    chat_template_kwargs: Option<Map<String, Value>>,
+    chat_template_kwargs: Vec<Map<String, Value>>,
     /// Whether the template asks the model to reason first (also -rea)
-    #[arg(long, value_name = "WHEN", default_value = "auto", num_args = 0..=1, default_missing_value = "on")]
-    reasoning: Reasoning,
+    #[arg(long, value_name = "on|off|auto", default_value = "auto", num_args = 0..=1, default_missing_value = "on")]
+    #[arg(value_parser = tristate)]
+    reasoning: Tristate,
     /// How much reasoning to ask for, in the templates that have levels
     #[arg(long, value_name = "LEVEL")]
     reasoning_effort: Option<String>,
@@ -47,6 +42,15 @@ pub struct AnswerFlags {
     /// Drop it
     #[arg(long)]
     no_reasoning_preserve: bool,
+    /// End the answer before this text; it may be given several times
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
+    reverse_prompt: Vec<String>,
+    /// Read \n, \t and the like as escapes in -p too, and not only in -r
+    #[arg(short, long)]
+    pub escape: bool,
+    /// Read them in neither
+    #[arg(long)]
+    no_escape: bool,
 }
 
 impl AnswerFlags {
@@ -61,10 +65,14 @@ impl AnswerFlags {
         "no_reasoning_preserve",
     ];
 
-    /// The options that these flags and the sampling flags ask for. A negative `max_tokens` is no limit.
+    /// The options that these flags and the sampling flags ask for. A negative `max_tokens` is no limit. The
+    /// model's own sampling is not in them yet, so that a wrong flag is found before a download.
     pub fn options(&self, sampling: &SamplingFlags, max_tokens: i64) -> Result<RequestOptions> {
+        let stops = self.reverse_prompt.iter().filter(|stop| !stop.is_empty());
         let mut options = RequestOptions {
-            sampling: sampling.sampling(),
+            sampling: sampling.over(Sampling::default()),
+            logit_bias: sampling.logit_bias.clone(),
+            stops: stops.map(|stop| if self.no_escape { stop.clone() } else { unescape(stop) }).collect(),
             max_tokens: max_tokens.try_into().unwrap_or(usize::MAX),
             ignore_eos: sampling.ignore_eos,
             schema: self.schema()?,
@@ -73,24 +81,22 @@ impl AnswerFlags {
             ..RequestOptions::default()
         };
         options.sampling.check()?;
-        match self.reasoning {
-            Reasoning::On => options.set_reasoning(true),
-            Reasoning::Off => options.set_reasoning(false),
-            Reasoning::Auto => {}
+        if let Some(is_enabled) = self.reasoning.0 {
+            options.set_reasoning(is_enabled);
         }
-        if let Some(effort) = &self.reasoning_effort {
+        if let Some(effort) = self.reasoning_effort.as_ref().filter(|effort| *effort != "default") {
             options.set_reasoning_effort(effort);
         }
         if self.reasoning_preserve || self.no_reasoning_preserve {
             options.set_reasoning_preserved(self.reasoning_preserve);
         }
-        options.template_variables.extend(self.chat_template_kwargs.clone().unwrap_or_default());
+        options.template_variables.extend(self.chat_template_kwargs.iter().flat_map(Map::clone));
         Ok(options)
     }
 
     fn schema(&self) -> Result<Option<Value>> {
         let Some(path) = &self.json_schema_file else { return Ok(self.json_schema.clone()) };
-        match serde_json::from_str(&load::read_text(path)?) {
+        match serde_json::from_str(&input::read_text(path)?) {
             Ok(schema) => Ok(Some(schema)),
             Err(cause) => fail!(Input, "{} is not JSON ({cause}); write a JSON schema in it", path.display()),
         }

@@ -5,12 +5,14 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+use super::model_flags::optional_path;
 use super::remedy::explain;
 use super::terminal;
 use crate::backend::cpu;
 use crate::backend::gpu::{self, Card, KernelSpeed, PLATFORM, Trial};
 use crate::engine;
 use crate::error::{Result, fail};
+use crate::hub::Reference;
 use crate::os::{self, Machine};
 use crate::settings::Settings;
 use crate::size::{GIB, MIB, Size};
@@ -26,6 +28,9 @@ pub struct Arguments {
     /// A model whose disk to measure [default: a temporary file in the cache folder]
     #[arg(short, long, value_name = "PATH")]
     model: Option<PathBuf>,
+    /// The same, as a repository that has been downloaded (also -hf)
+    #[arg(long, value_name = "USER/REPO[:QUANT]", conflicts_with = "model")]
+    hf_repo: Option<Reference>,
     /// Also measure each GPU kernel, beside the card's peak
     #[arg(long)]
     kernels: bool,
@@ -57,7 +62,8 @@ struct Doctor {
 }
 
 pub fn main(arguments: Arguments) -> Result<()> {
-    let model = arguments.model.as_deref().map(Files::open).transpose()?;
+    let model = optional_path(arguments.model.as_deref(), arguments.hf_repo.as_ref())?;
+    let model = model.as_deref().map(Files::open).transpose()?;
     let mut doctor = Doctor { json: arguments.json, checks: Vec::new() };
     doctor.examine_host()?;
     doctor.examine_disk(model)?;
@@ -153,7 +159,9 @@ impl Doctor {
         };
         match files.map(Arc::new).and_then(|files| Ok((storage::measure_disk_speed(&files)?, files))) {
             Ok((speed, files)) => {
-                let place = files.gguf.path().parent().unwrap_or(files.gguf.path()).display().to_string();
+                // The model's path may be a bare name, or a link to another disk.
+                let path = files.gguf.path().canonicalize().unwrap_or_else(|_| files.gguf.path().into());
+                let place = path.parent().unwrap_or(&path).display();
                 self.check(
                     "disk speed",
                     format!("{speed}/s in {place}"),

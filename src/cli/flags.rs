@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 
-use clap::builder::{BoolishValueParser, RangedU64ValueParser};
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 
 use super::gpu_flags::GpuFlags;
-use crate::engine::sampling::Sampling;
-use crate::hub::Reference;
+pub use super::model_flags::ModelFlags;
+use super::model_flags::{MetadataOverrides, metadata_overrides};
+use super::values::on_or_off;
 use crate::settings::{CacheType, CacheTypes, Io, MAX_THREADS, Numa, ProfilePath, Settings, Tier};
 use crate::size::{MIB, Size};
 
@@ -31,18 +31,6 @@ fn ram(text: &str) -> Result<Size, String> {
 fn cache_type() -> impl TypedValueParser<Value = CacheType> {
     PossibleValuesParser::new(CacheType::ALL.map(CacheType::name))
         .map(|name| CacheType::from_name(&name).expect("it is one of the possible values"))
-}
-
-#[derive(Args)]
-#[group(required = true, multiple = false)]
-#[command(next_help_heading = "Model")]
-pub struct ModelFlags {
-    /// A GGUF file, or any shard of a split one
-    #[arg(short, long, value_name = "PATH")]
-    pub model: Option<PathBuf>,
-    /// A Hugging Face repository (also -hf)
-    #[arg(long, value_name = "USER/REPO[:QUANT]")]
-    pub hf_repo: Option<Reference>,
 }
 
 #[derive(Args)]
@@ -87,6 +75,16 @@ enum LoadMode {
 pub struct EngineFlags {
     #[command(flatten)]
     pub model: ModelFlags,
+    /// Give keys of the model's metadata other values, as in qwen3moe.expert_used_count=int:6
+    #[arg(long, value_name = "KEY=TYPE:VALUE[,…]", value_parser = metadata_overrides, help_heading = "Model")]
+    override_kv: Vec<MetadataOverrides>,
+    // `llama_flags` has acted on these two before clap sees them.
+    /// Take flags from one of llama-server's INI files of presets
+    #[arg(long, value_name = "PATH", help_heading = "Model")]
+    models_preset: Option<PathBuf>,
+    /// The section of that file [default: that of the model, or the only one]
+    #[arg(long, value_name = "NAME", requires = "models_preset", help_heading = "Model")]
+    preset: Option<String>,
 
     /// A hard cap on resident memory, as in 16G [default: what is available, less a margin]
     #[arg(long, value_name = "SIZE", value_parser = ram, help_heading = "Memory")]
@@ -94,7 +92,7 @@ pub struct EngineFlags {
     /// A cap on the routed experts alone
     #[arg(long, value_name = "SIZE", help_heading = "Memory")]
     expert_ram: Option<Size>,
-    /// Tokens of context; 0 is the trained length [default: up to 32768, less if memory is short]
+    /// Tokens of context; 0 is the trained length [default: that, as far as memory is spare; else up to 32768]
     #[arg(short, long, value_name = "N", help_heading = "Memory")]
     ctx_size: Option<usize>,
     /// How the KV cache stores keys (also -ctk)
@@ -105,7 +103,7 @@ pub struct EngineFlags {
     cache_type_v: CacheType,
     /// Whether the plan may shrink a context that -c does not give
     #[arg(long, value_name = "on|off", num_args = 0..=1, default_missing_value = "on", help_heading = "Memory")]
-    #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    #[arg(value_parser = on_or_off)]
     fit: Option<bool>,
     /// How far it may shrink it [default: 4096]
     #[arg(long, value_name = "N", value_parser = from_one_to(u32::MAX.into()), help_heading = "Memory")]
@@ -155,6 +153,7 @@ impl EngineFlags {
             LoadMode::MmapMlock => (Some(Tier::PageCache), true),
         };
         Settings {
+            metadata_overrides: self.override_kv.iter().flat_map(|list| list.0.clone()).collect(),
             ram_bytes: self.ram.map(|size| size.0),
             expert_ram_bytes: self.expert_ram.map(|size| size.0),
             tier: if self.no_mmap { Some(Tier::Pinned) } else { tier },
@@ -190,56 +189,5 @@ pub struct LoadFlags {
 impl LoadFlags {
     pub fn settings(&self) -> Settings {
         self.engine.settings(self.threads.filter(|&threads| threads > 0).map(|threads| threads as usize))
-    }
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Sampling", allow_negative_numbers = true)]
-pub struct SamplingFlags {
-    /// 0 always takes the likeliest token
-    #[arg(long, alias = "temperature", value_name = "T", default_value_t = Sampling::default().temperature)]
-    temp: f32,
-    /// Keep so many of the likeliest tokens; 0 keeps all
-    #[arg(long, value_name = "N", default_value_t = Sampling::default().top_k)]
-    top_k: i32,
-    /// Keep the likeliest tokens up to this total probability
-    #[arg(long, value_name = "P", default_value_t = Sampling::default().top_p)]
-    top_p: f32,
-    /// Drop tokens below this share of the likeliest one's probability
-    #[arg(long, value_name = "P", default_value_t = Sampling::default().min_p)]
-    min_p: f32,
-    /// Divide the logits of recent tokens by this
-    #[arg(long, value_name = "X", default_value_t = Sampling::default().repeat_penalty)]
-    repeat_penalty: f32,
-    /// Tokens that count as recent; -1 is all
-    #[arg(long, value_name = "N", default_value_t = Sampling::default().repeat_last_n)]
-    repeat_last_n: i32,
-    /// Subtract this from the logit of each recent token
-    #[arg(long, value_name = "X", default_value_t = Sampling::default().presence_penalty)]
-    presence_penalty: f32,
-    /// Subtract this for each time that it occurred
-    #[arg(long, value_name = "X", default_value_t = Sampling::default().frequency_penalty)]
-    frequency_penalty: f32,
-    /// The same seed gives the same text; -1 is a random one
-    #[arg(short, long, value_name = "N", default_value_t = -1)]
-    seed: i64,
-    /// Never end the answer early
-    #[arg(long)]
-    pub ignore_eos: bool,
-}
-
-impl SamplingFlags {
-    pub fn sampling(&self) -> Sampling {
-        Sampling {
-            temperature: self.temp,
-            top_k: self.top_k,
-            top_p: self.top_p,
-            min_p: self.min_p,
-            repeat_penalty: self.repeat_penalty,
-            repeat_last_n: self.repeat_last_n,
-            presence_penalty: self.presence_penalty,
-            frequency_penalty: self.frequency_penalty,
-            seed: self.seed.try_into().ok(),
-        }
     }
 }

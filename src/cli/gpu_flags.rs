@@ -115,7 +115,7 @@ pub struct GpuFlags {
     #[arg(long, value_name = "MiB[,MiB…]", value_parser = margins)]
     fit_target: Option<List<u64>>,
     /// The most layers whose dense weights go on GPUs, the head included (also -ngl) [default: all that fit]
-    #[arg(long, alias = "n-gpu-layers", value_name = "N", value_parser = layers, allow_negative_numbers = true)]
+    #[arg(long, value_name = "N", value_parser = layers, allow_negative_numbers = true)]
     gpu_layers: Option<usize>,
     /// Each GPU's share of their bytes, as in 3,1 (also -ts) [default: by memory]
     #[arg(long, value_name = "LIST", value_parser = shares)]

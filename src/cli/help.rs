@@ -14,7 +14,7 @@ const TOP_LEVEL_EXAMPLES: [&str; 4] = [
 const EXAMPLES: &[&str] = &[
     "run -m model.gguf",
     "run -m model.gguf -p 'Explain how a heat pump works.' --ram 16G",
-    "run -m model.gguf -f task.txt --spec-type ngram-mod",
+    "run model.gguf -f notes.txt -p 'Sum this up.' --spec-type ngram-mod",
     "serve -m model.gguf",
     "serve -m model.gguf --host 0.0.0.0 --api-key-file keys.txt -c 65536 -np 8",
     "warmup -m model.gguf",
@@ -23,7 +23,7 @@ const EXAMPLES: &[&str] = &[
     "plan -m model.gguf",
     "plan -m model.gguf --ram 64G --vram 24G -np 4 --spec-type draft-mtp",
     "pull ibm-granite/granite-3.1-1b-a400m-instruct",
-    "inspect -m model.gguf --tensors",
+    "inspect model.gguf --tensors",
     "doctor -m model.gguf",
     "bench -m model.gguf -p 512 -n 128 -d 0,8192",
     "replay trace.npy",
@@ -90,7 +90,8 @@ mod tests {
         let root = with_help(Arguments::command());
         // clap reports a request for help as an error, so that example is left out.
         for example in EXAMPLES.iter().chain(&TOP_LEVEL_EXAMPLES).filter(|line| !line.starts_with("help ")) {
-            let line = llama_flags::translate(&root, shell_words(example).into_iter().map(Into::into));
+            let words = shell_words(example).into_iter().map(Into::into);
+            let line = llama_flags::translate(&root, words, std::iter::empty());
             assert_eq!(line.refusal(), None, "{example}");
             assert_eq!(line.notices().count(), 0, "{example}");
             root.clone().try_get_matches_from(line.arguments).unwrap();

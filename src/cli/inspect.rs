@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::json;
 
-use super::flags::ModelFlags;
+use super::model_flags::ModelFlags;
 use super::{remedy, terminal};
 use crate::engine::Source;
 use crate::error::Result;

@@ -1,57 +1,19 @@
-//! The steps that subcommands share: finding a model, loading it with progress, and reading users' files.
+//! The steps that subcommands share: loading a model with progress, and saying how it went.
 
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
-use super::flags::ModelFlags;
+pub use super::input::{read_prompt, read_text};
 use super::terminal::{self, Progress};
 use crate::engine::{Engine, Meter, Reach, Source, WarmupReport};
-use crate::error::{Error, IoContext, Result, fail};
-use crate::hub::{Freshness, Hub, Reference};
+use crate::error::{Result, fail};
 use crate::placement::Plan;
 use crate::settings::{ProfilePath, Settings};
-use crate::size::{MIB, Size};
-use crate::text;
+use crate::size::Size;
 
 const REDRAW_INTERVAL: Duration = Duration::from_millis(100);
-/// The largest prompt, text or trace that is read.
-const MAX_INPUT_BYTES: u64 = 1024 * MIB;
-
-impl ModelFlags {
-    /// The model's path, downloading it first if need be.
-    pub fn path(&self) -> Result<PathBuf> {
-        self.resolve(|reference| download(reference, Freshness::Cached))
-    }
-
-    /// The model's path, for a command that changes nothing.
-    pub fn existing_path(&self) -> Result<PathBuf> {
-        self.resolve(|reference| match Hub::from_environment()?.cached(reference)? {
-            Some(path) => Ok(path),
-            None => {
-                fail!(Input, "{reference} has not been downloaded; get it with `preheat pull {reference}`")
-            }
-        })
-    }
-
-    fn resolve(&self, from_hub: impl FnOnce(&Reference) -> Result<PathBuf>) -> Result<PathBuf> {
-        match &self.hf_repo {
-            Some(reference) => from_hub(reference),
-            None => Ok(self.model.clone().unwrap_or_default()),
-        }
-    }
-}
-
-pub fn download(reference: &Reference, freshness: Freshness) -> Result<PathBuf> {
-    let mut current: Option<Progress> = None;
-    Hub::from_environment()?.obtain(reference, freshness, &mut |step| {
-        current.take_if(|progress| progress.activity() != step.activity);
-        let progress = current.get_or_insert_with(|| Progress::new(step.activity, step.done_bytes));
-        progress.show(step.done_bytes, step.total_bytes, "");
-    })
-}
 
 /// Plans and loads, warms unless `no_warmup`, and says on standard error how it went.
 pub fn engine(source: Source, settings: &Settings, no_warmup: bool) -> Result<Engine> {
@@ -170,32 +132,4 @@ pub fn check_output(path: &Path, source: &Source) -> Result<()> {
         fail!(Input, "{} is the model itself; choose another file to write", path.display());
     }
     Ok(())
-}
-
-pub fn read_bytes(path: &Path) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    let read =
-        std::fs::File::open(path).and_then(|file| file.take(MAX_INPUT_BYTES + 1).read_to_end(&mut bytes));
-    if read.doing(|| format!("read {}", path.display()))? as u64 > MAX_INPUT_BYTES {
-        fail!(
-            Input,
-            "{} is larger than the limit of {}; use a part of it",
-            path.display(),
-            Size(MAX_INPUT_BYTES)
-        );
-    }
-    Ok(bytes)
-}
-
-pub fn read_text(path: &Path) -> Result<String> {
-    text::decode_file(&read_bytes(path)?).map_err(|why| Error::Input(format!("{} {why}", path.display())))
-}
-
-/// Reads a file as a prompt. Line ends become `\n`, and the last one is dropped, as in llama.cpp.
-pub fn read_prompt(path: &Path) -> Result<String> {
-    let text = read_text(path)?.replace("\r\n", "\n").replace('\r', "\n");
-    if text.trim().is_empty() {
-        fail!(Input, "{} is empty; write the prompt in it", path.display());
-    }
-    Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned())
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::flags::LoadFlags;
-use super::{load, npy};
+use super::{input, load, npy};
 use crate::engine::Source;
 use crate::error::{IoContext, Result, fail};
 use crate::settings::{MAX_DRAFT, MtpSettings};
@@ -26,7 +26,7 @@ pub struct Arguments {
 
 pub fn main(arguments: Arguments) -> Result<()> {
     let name = arguments.tokens.display();
-    let tokens: Vec<u32> = match serde_json::from_str::<Vec<_>>(&load::read_text(&arguments.tokens)?) {
+    let tokens: Vec<u32> = match serde_json::from_str::<Vec<_>>(&input::read_text(&arguments.tokens)?) {
         Ok(tokens) if tokens.is_empty() => fail!(Input, "{name} lists no tokens; write them as in [1, 2, 3]"),
         Ok(tokens) => tokens,
         Err(cause) => fail!(Input, "{name} is not a list of token ids ({cause}); write them as in [1, 2, 3]"),

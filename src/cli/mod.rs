@@ -1,5 +1,6 @@
 //! The command line: one file per subcommand, and all terminal output.
 
+mod access_flags;
 mod answer_flags;
 mod bench;
 mod completions;
@@ -8,10 +9,13 @@ mod feeder;
 mod flags;
 mod gpu_flags;
 mod help;
+mod input;
 mod inspect;
 mod llama_flags;
 mod load;
+mod log;
 mod logits;
+mod model_flags;
 mod npy;
 mod perplexity;
 mod plan;
@@ -19,24 +23,28 @@ mod pull;
 mod remedy;
 mod replay;
 mod run;
+mod sampling_flags;
 mod serve;
 mod speculation_flags;
 mod status;
 mod template_flags;
 mod terminal;
 mod tokenize;
+mod values;
 mod warmup;
 
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use tracing::Level;
 
 pub use feeder::{decoder, feeder};
-pub use flags::{LoadFlags, SamplingFlags};
+pub use flags::LoadFlags;
 pub use llama_flags::translate;
 pub use npy::read_uint16;
+pub use sampling_flags::SamplingFlags;
 
-use crate::error::Error;
+use crate::error::{Error, Result};
 
 const WRONG_FLAG: u8 = 2;
 
@@ -46,9 +54,8 @@ const WRONG_FLAG: u8 = 2;
 struct Arguments {
     #[command(subcommand)]
     command: Command,
-    /// Say more on standard error
-    #[arg(short, long, global = true, display_order = 1000)]
-    verbose: bool,
+    #[command(flatten)]
+    log: log::LogFlags,
 }
 
 #[derive(Subcommand)]
@@ -89,20 +96,32 @@ pub fn main() -> ExitCode {
     crate::os::allow_many_files();
     crate::os::keep_heap_small();
     let root = help::with_help(Arguments::command());
-    let translated = llama_flags::translate(&root, std::env::args_os());
+    let translated = llama_flags::translate(&root, std::env::args_os(), std::env::vars_os());
     if let Some(message) = translated.refusal() {
-        terminal::note(format_args!("error: {message}"));
+        log::write(Level::ERROR, &message);
         return ExitCode::from(WRONG_FLAG);
     }
-    let Arguments { command, verbose } =
-        Arguments::from_arg_matches(&root.get_matches_from(&translated.arguments))
-            .unwrap_or_else(|error| error.exit());
-    terminal::start_logging(verbose);
-    for notice in translated.notices() {
-        tracing::warn!("{notice}");
+    let arguments = Arguments::from_arg_matches(&root.get_matches_from(&translated.arguments))
+        .unwrap_or_else(|error| error.exit());
+    let result = arguments.log.start().and_then(|()| {
+        for notice in translated.notices() {
+            tracing::warn!("{notice}");
+        }
+        dispatch(arguments.command)
+    });
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        // A closed pipe, as in `preheat run | head`, means that the reader wants no more. It is not a failure.
+        Err(Error::Io { cause, .. }) if cause.kind() == std::io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
+        Err(error) => {
+            log::write(Level::ERROR, &remedy::explain(&error));
+            ExitCode::FAILURE
+        }
     }
+}
 
-    let result = match command {
+fn dispatch(command: Command) -> Result<()> {
+    match command {
         Command::Run(arguments) => run::main(*arguments),
         Command::Serve(arguments) => serve::main(*arguments),
         Command::Warmup(arguments) => warmup::main(arguments),
@@ -117,14 +136,5 @@ pub fn main() -> ExitCode {
         Command::Logits(arguments) => logits::main(arguments),
         Command::Tokenize(arguments) => tokenize::main(arguments),
         Command::Completions(arguments) => completions::main(arguments),
-    };
-    match result {
-        Ok(()) => ExitCode::SUCCESS,
-        // A closed pipe, as in `preheat run | head`, means that the reader wants no more. It is not a failure.
-        Err(Error::Io { cause, .. }) if cause.kind() == std::io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
-        Err(error) => {
-            terminal::note(format_args!("error: {}", remedy::explain(&error)));
-            ExitCode::FAILURE
-        }
     }
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use super::flags::LoadFlags;
-use super::{load, terminal};
+use super::{input, load, terminal};
 use crate::engine::{Reach, Source};
 use crate::error::{Result, fail};
 use crate::text::{Special, Tokenizer};
@@ -31,7 +31,7 @@ pub struct Arguments {
 }
 
 pub fn main(arguments: Arguments) -> Result<()> {
-    let text = load::read_prompt(&arguments.file)?;
+    let text = input::read_prompt(&arguments.file)?;
     let source = Source::open(&arguments.load.engine.model.path()?)?;
     let settings = arguments.load.settings().for_scoring(DEFAULT_CONTEXT);
     let plan = source.plan(&settings, false)?;

@@ -2,12 +2,13 @@
 
 use clap::builder::{ValueParser, ValueParserFactory};
 
-use super::{load, terminal};
+use super::model_flags::HubFlags;
+use super::terminal;
 use crate::error::Result;
 use crate::hub::{Freshness, Reference};
 
 #[derive(clap::Args)]
-#[group(required = true, multiple = false)]
+#[command(group = clap::ArgGroup::new("source").required(true).args(["repository", "hf_repo"]))]
 pub struct Arguments {
     /// A Hugging Face repository
     #[arg(value_name = "USER/REPO[:QUANT]")]
@@ -15,6 +16,8 @@ pub struct Arguments {
     /// The same, as the other commands take it (also -hf)
     #[arg(long, value_name = "USER/REPO[:QUANT]")]
     hf_repo: Option<Reference>,
+    #[command(flatten)]
+    hub: HubFlags,
 }
 
 /// Makes every flag that takes a repository point to `-m` when it is given a file instead.
@@ -29,7 +32,7 @@ impl ValueParserFactory for Reference {
     }
 }
 
-pub fn main(Arguments { repository, hf_repo }: Arguments) -> Result<()> {
+pub fn main(Arguments { repository, hf_repo, hub }: Arguments) -> Result<()> {
     let reference = repository.or(hf_repo).expect("the parser requires one");
-    terminal::line(load::download(&reference, Freshness::Latest)?.display())
+    terminal::line(hub.download(&reference, Freshness::Latest)?.display())
 }

@@ -5,9 +5,11 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{load, npy, terminal};
+use super::model_flags::optional_path;
+use super::{input, load, npy, terminal};
 use crate::engine::{self, Engine, Source, TokenCosts};
 use crate::error::{Error, IoContext, Result, fail};
+use crate::hub::Reference;
 use crate::os;
 use crate::residency::{Grid, Trace};
 use crate::settings::Settings;
@@ -26,6 +28,9 @@ pub struct Arguments {
     /// The model, for its sizes and the speed of its disk [default: the one that the trace was made with]
     #[arg(short, long, value_name = "PATH")]
     model: Option<PathBuf>,
+    /// The same, as a repository that has been downloaded (also -hf)
+    #[arg(long, value_name = "USER/REPO[:QUANT]", conflicts_with = "model")]
+    hf_repo: Option<Reference>,
     /// What the disk reads in a second, as in 7G [default: measured]
     #[arg(long, value_name = "SIZE")]
     disk_speed: Option<Size>,
@@ -93,7 +98,7 @@ pub fn save_trace(path: &Path, engine: &Engine) -> Result<()> {
 
 /// The model that the trace's sidecar names, if there is one and the model is still there.
 fn model_of_trace(trace: &Path) -> Option<PathBuf> {
-    let sidecar: Sidecar = serde_json::from_slice(&load::read_bytes(&sidecar_path(trace)).ok()?).ok()?;
+    let sidecar: Sidecar = serde_json::from_slice(&input::read_bytes(&sidecar_path(trace)).ok()?).ok()?;
     let model = os::path_from_bytes(sidecar.model_bytes.unwrap_or(sidecar.model.into()));
     (sidecar.version == SIDECAR_VERSION && model.is_file()).then_some(model)
 }
@@ -190,8 +195,9 @@ pub fn main(arguments: Arguments) -> Result<()> {
     let bad_trace = |why| {
         Error::Input(format!("{} {why}; make a trace with `preheat run --trace`", arguments.trace.display()))
     };
-    let (shape, choices) = npy::read_uint16(&load::read_bytes(&arguments.trace)?).map_err(bad_trace)?;
-    let model = arguments.model.clone().or_else(|| model_of_trace(&arguments.trace));
+    let (shape, choices) = npy::read_uint16(&input::read_bytes(&arguments.trace)?).map_err(bad_trace)?;
+    let model = optional_path(arguments.model.as_deref(), arguments.hf_repo.as_ref())?;
+    let model = model.or_else(|| model_of_trace(&arguments.trace));
     let source = model.map(|path| Source::open(&path)).transpose()?;
     let trace =
         Trace::new(&shape, choices, source.as_ref().map(|source| source.table.grid)).map_err(bad_trace)?;

@@ -7,10 +7,12 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::answer_flags::AnswerFlags;
-use super::flags::{LoadFlags, SamplingFlags};
+use super::flags::LoadFlags;
+use super::sampling_flags::SamplingFlags;
 use super::speculation_flags::SpeculationFlags;
 use super::template_flags::TemplateFlags;
-use super::{load, remedy, replay, terminal};
+use super::values::unescape;
+use super::{input, load, remedy, replay, terminal};
 use crate::engine::batching::Runner;
 use crate::engine::{Engine, Reach, Source};
 use crate::error::{Error, IoContext, Kind, Result, fail};
@@ -28,12 +30,15 @@ pub struct Arguments {
     /// The prompt. Without one, each line of standard input is a turn of a chat
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
-    /// A file that holds the prompt
-    #[arg(short, long, value_name = "PATH", conflicts_with = "prompt")]
+    /// A file that holds the prompt, or a text that goes before -p; - is standard input
+    #[arg(short, long, value_name = "PATH")]
     file: Option<PathBuf>,
     /// The system message (also -sys)
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system_prompt: Option<String>,
+    /// A file that holds it (also -sysf)
+    #[arg(long, value_name = "PATH", conflicts_with_all = ["system_prompt", "raw"])]
+    system_prompt_file: Option<PathBuf>,
     /// Go on as a chat after the prompt (also -i)
     #[arg(long)]
     interactive: bool,
@@ -44,7 +49,7 @@ pub struct Arguments {
     #[command(flatten)]
     template: TemplateFlags,
     /// The most tokens in an answer; -1 is until the model or the context ends
-    #[arg(short = 'n', long, alias = "n-predict", value_name = "N", default_value_t = -1, allow_negative_numbers = true)]
+    #[arg(short = 'n', long, value_name = "N", default_value_t = -1, allow_negative_numbers = true)]
     predict: i64,
     /// Save the routing of every token, for `preheat replay`
     #[arg(long, value_name = "FILE.npy")]
@@ -62,12 +67,25 @@ pub struct Arguments {
     speculation: SpeculationFlags,
 }
 
+impl Arguments {
+    /// The file's text, a blank line and the text of `-p`, or the one of them that was given.
+    fn prompt(&self) -> Result<Option<String>> {
+        let text = self.file.as_deref().map(input::read_prompt).transpose()?;
+        let question =
+            self.prompt.as_ref().map(|text| if self.answers.escape { unescape(text) } else { text.clone() });
+        Ok(text.into_iter().chain(question).reduce(|text, question| text + "\n\n" + &question))
+    }
+
+    fn system_prompt(&self) -> Result<Option<String>> {
+        let from_file = self.system_prompt_file.as_deref().map(input::read_prompt).transpose()?;
+        Ok(from_file.or_else(|| self.system_prompt.clone()))
+    }
+}
+
 pub fn main(arguments: Arguments) -> Result<()> {
-    let options = arguments.answers.options(&arguments.sampling, arguments.predict)?;
-    let prompt = match &arguments.file {
-        Some(path) => Some(load::read_prompt(path)?),
-        None => arguments.prompt.clone(),
-    };
+    let mut options = arguments.answers.options(&arguments.sampling, arguments.predict)?;
+    let prompt = arguments.prompt()?;
+    let system = arguments.system_prompt()?.map(|text| json!({"role": "system", "content": text}));
     if arguments.raw && prompt.is_none() {
         fail!(Input, "--raw continues a prompt; give one with -p or -f");
     }
@@ -89,14 +107,14 @@ pub fn main(arguments: Arguments) -> Result<()> {
         replay::check_trace_path(path, &source)?;
     }
     let plan = source.plan(&settings, false)?;
+    options.sampling = arguments.sampling.for_model(&source);
 
     let preprocessor = if arguments.raw {
         Preprocessor::without_template(&source)?
     } else {
         Preprocessor::new(&source, arguments.template.choice()?.as_deref())?
     };
-    let system = arguments.system_prompt.iter().map(|text| json!({"role": "system", "content": text}));
-    let mut chat = Chat { arguments: &arguments, preprocessor, options, messages: system.collect() };
+    let mut chat = Chat { arguments: &arguments, preprocessor, options, messages: Vec::from_iter(system) };
     // A prompt that cannot be answered is refused before the weights are read.
     let first = prompt.map(|text| chat.ask(text, plan.layout.context)).transpose()?;
 
@@ -108,6 +126,9 @@ pub fn main(arguments: Arguments) -> Result<()> {
     }
     if is_interactive {
         chat.converse(&mut session)?;
+    } else if os::has_waiting_input() {
+        // Input is never waited for, since a script's may stay open for good. Asking last gives a slow writer time.
+        tracing::warn!("standard input was not read; add `-f -` to put it before the prompt");
     }
     Ok(())
 }
@@ -135,7 +156,7 @@ impl Chat<'_> {
     fn converse(&mut self, session: &mut Session) -> Result<()> {
         let at_keyboard = std::io::stdin().is_terminal();
         if at_keyboard {
-            terminal::note("Type a message. /clear starts afresh, and /exit or Ctrl-D ends the chat.");
+            terminal::aside("Type a message. /clear starts afresh, and /exit or Ctrl-D ends the chat.");
         }
         loop {
             if at_keyboard {
@@ -152,7 +173,7 @@ impl Chat<'_> {
                         // A person at a keyboard would rather lose the one turn than the whole conversation.
                         Err(error) if at_keyboard && error.kind() == Kind::Input => {
                             self.messages.pop();
-                            terminal::note(format_args!(
+                            terminal::aside(format_args!(
                                 "error: {}. /clear empties the context",
                                 remedy::explain(&error)
                             ));

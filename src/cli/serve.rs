@@ -1,14 +1,16 @@
 //! `preheat serve`: llama-server's flags, and their meaning for the server.
 
 use std::net::TcpListener;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use clap::builder::RangedU64ValueParser;
 
+use super::access_flags::AccessFlags;
 use super::answer_flags::AnswerFlags;
-use super::flags::{LoadFlags, SamplingFlags};
+use super::flags::LoadFlags;
+use super::sampling_flags::SamplingFlags;
 use super::speculation_flags::SpeculationFlags;
 use super::template_flags::TemplateFlags;
 use super::{load, plan, remedy, terminal};
@@ -69,23 +71,25 @@ impl CapacityFlags {
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The address to listen on
-    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1")]
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1", value_parser = host)]
     host: String,
     /// 0 takes any that is free, and prints it
     #[arg(long, value_name = "N", default_value_t = 8080)]
     port: u16,
-    /// The model's name in answers [default: its file's]
-    #[arg(short, long, value_name = "NAME")]
-    alias: Option<String>,
-    /// Requests must have one of these keys [default: $LLAMA_API_KEY]
-    #[arg(long, value_name = "KEY[,KEY…]")]
-    api_key: Vec<String>,
-    /// A file with one on each line
-    #[arg(long, value_name = "PATH")]
-    api_key_file: Option<PathBuf>,
-    /// Other sites whose pages may call the server, as in https://chat.example; * is all
-    #[arg(long, value_name = "ORIGIN[,ORIGIN…]", value_delimiter = ',')]
-    cors_origins: Vec<String>,
+    /// The model's names; answers have the first [default: its file's]
+    #[arg(short, long, value_name = "NAME[,NAME…]", value_delimiter = ',')]
+    alias: Vec<String>,
+    #[command(flatten)]
+    access: AccessFlags,
+    /// Drop a client that sends or reads nothing for so long; -1 is never (also -to) [default: 60]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds, help_heading = "Serving")]
+    timeout: Option<Duration>,
+    /// Compute each prompt whole, unless its request has `cache_prompt: true`
+    #[arg(long, help_heading = "Serving")]
+    no_cache_prompt: bool,
+    /// Answer after a last message of the assistant's, and do not continue it
+    #[arg(long, help_heading = "Serving")]
+    no_prefill_assistant: bool,
     /// Free the GPUs and the memory after so long without a request; -1 is never
     #[arg(long, value_name = "SECONDS", default_value = "-1", allow_negative_numbers = true, value_parser = seconds)]
     sleep_idle_seconds: Duration,
@@ -93,7 +97,7 @@ pub struct Arguments {
     #[arg(long, value_name = "SECONDS", default_value = "5", allow_negative_numbers = true, value_parser = seconds)]
     sse_ping_interval: Duration,
     /// The most tokens in an answer whose request gives no limit; -1 is until the context ends
-    #[arg(short = 'n', long, alias = "n-predict", value_name = "N", default_value_t = -1, allow_negative_numbers = true)]
+    #[arg(short = 'n', long, value_name = "N", default_value_t = -1, allow_negative_numbers = true)]
     predict: i64,
     #[command(flatten)]
     template: TemplateFlags,
@@ -117,34 +121,38 @@ fn seconds(text: &str) -> Result<Duration, String> {
     }
 }
 
+fn host(text: &str) -> Result<String, &'static str> {
+    match text.trim() {
+        list if list.contains(',') => Err("give one address; 0.0.0.0 or :: is all of them"),
+        socket if socket.ends_with(".sock") => Err("preheat listens only on TCP; give an address"),
+        address => Ok(address.trim_matches(['[', ']']).into()),
+    }
+}
+
 impl Arguments {
-    fn keys(&self) -> Result<Vec<String>> {
-        let mut lists = self.api_key.clone();
-        lists.extend(self.api_key_file.as_deref().map(load::read_text).transpose()?);
-        if lists.is_empty() {
-            lists.extend(std::env::var("LLAMA_API_KEY").ok().filter(|key| !key.is_empty()));
+    fn aliases(&self) -> Vec<String> {
+        let mut aliases = Vec::new();
+        for alias in self.alias.iter().map(|alias| alias.trim().to_owned()) {
+            if !alias.is_empty() && !aliases.contains(&alias) {
+                aliases.push(alias);
+            }
         }
-        let keys = lists.iter().flat_map(|list| list.split([',', '\n'])).map(str::trim);
-        let keys: Vec<_> = keys.filter(|key| !key.is_empty()).map(String::from).collect();
-        // An unset variable in a script must not leave the server open.
-        if keys.is_empty() && !lists.is_empty() {
-            fail!(Input, "the API key is empty; give one, or drop the flag to serve without");
-        }
-        Ok(keys)
+        aliases
     }
 
     fn name(&self, path: &Path) -> String {
         let repository = self.load.engine.model.hf_repo.as_ref().map(ToString::to_string);
         let file = || path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        self.alias.clone().or(repository).unwrap_or_else(file)
+        self.aliases().into_iter().next().or(repository).unwrap_or_else(file)
     }
 }
 
 pub fn main(arguments: Arguments) -> Result<()> {
-    let defaults = arguments.answers.options(&arguments.sampling, arguments.predict)?;
+    let mut defaults = arguments.answers.options(&arguments.sampling, arguments.predict)?;
+    defaults.cache_prompt = !arguments.no_cache_prompt;
     let capacity = arguments.capacity.capacity();
     let speculation = arguments.speculation.settings()?;
-    let keys = arguments.keys()?;
+    let access = arguments.access.access()?;
     let template = arguments.template.choice()?;
     let listening = || {
         format!(
@@ -152,10 +160,9 @@ pub fn main(arguments: Arguments) -> Result<()> {
             arguments.port, arguments.host
         )
     };
-    let listener =
-        TcpListener::bind((arguments.host.trim_matches(['[', ']']), arguments.port)).doing(listening)?;
+    let listener = TcpListener::bind((&*arguments.host, arguments.port)).doing(listening)?;
     let address = listener.local_addr().doing(listening)?;
-    if keys.is_empty() && !address.ip().is_loopback() {
+    if access.keys.is_empty() && !address.ip().is_loopback() {
         tracing::warn!("anyone who can reach {address} may use the model; set --api-key");
     }
 
@@ -163,6 +170,11 @@ pub fn main(arguments: Arguments) -> Result<()> {
     let settings = Settings { serving: Some(capacity.serving()), speculation, ..arguments.load.settings() };
     let source = Source::open_for(&path, &settings)?;
     let preprocessor = Preprocessor::new(&source, template.as_deref())?;
+    defaults.sampling = arguments.sampling.for_model(&source);
+    let tokens = preprocessor.tokenizer().len();
+    if let Some((token, _)) = defaults.logit_bias.iter().find(|(token, _)| *token as usize >= tokens) {
+        fail!(Input, "--logit-bias names token {token}, but the model has only {tokens}");
+    }
     let warmup = (!arguments.load.engine.no_warmup).then_some(Reach::Budget);
     let files = Arc::clone(&source.files);
     let loader = move |meter: &Meter| {
@@ -172,14 +184,11 @@ pub fn main(arguments: Arguments) -> Result<()> {
     };
     let config = Config {
         name: arguments.name(&path),
-        aliases: arguments.alias.iter().cloned().collect(),
+        aliases: arguments.aliases(),
         capacity,
-        keys,
-        origins: arguments
-            .cors_origins
-            .iter()
-            .map(|origin| origin.trim().trim_end_matches('/').into())
-            .collect(),
+        access,
+        timeout: arguments.timeout,
+        prefill_assistant: !arguments.no_prefill_assistant,
         ping_interval: arguments.sse_ping_interval,
         sleep_after: arguments.sleep_idle_seconds,
         defaults,

@@ -1,10 +1,11 @@
 //! The flags for speculative decoding, with llama.cpp's names.
 
-use clap::builder::{BoolishValueParser, RangedU64ValueParser};
+use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum};
 
 use super::flags::from_one_to;
 use super::gpu_flags::layers;
+use super::values::on_or_off;
 use crate::error::{Result, fail};
 use crate::settings::{
     CacheType, CacheTypes, DraftLengths, LookupSettings, MAX_DRAFT, MtpSettings, Speculation,
@@ -75,7 +76,7 @@ pub struct SpeculationFlags {
     spec_default: bool,
     /// Whether a draft's length follows what pays. If not, each is as long as it may be
     #[arg(long, value_name = "on|off", default_value = "on", action = clap::ArgAction::Set)]
-    #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    #[arg(value_parser = on_or_off)]
     spec_adapt: bool,
 
     /// The most tokens in a draft from the head
@@ -85,39 +86,36 @@ pub struct SpeculationFlags {
     #[arg(long, value_name = "N", default_value_t = 0, value_parser = count())]
     spec_draft_n_min: usize,
     /// End a draft where the head is less sure than this
-    #[arg(long, alias = "draft-p-min", value_name = "P", default_value_t = 0.0)]
+    #[arg(long, value_name = "P", default_value_t = 0.0)]
     #[arg(value_parser = probability)]
     spec_draft_p_min: f32,
     /// How the head's KV cache stores keys (also -ctkd)
-    #[arg(long, alias = "cache-type-k-draft", value_name = "TYPE", default_value = "f16")]
+    #[arg(long, value_name = "TYPE", default_value = "f16")]
     #[arg(value_parser = draft_type)]
     spec_draft_type_k: DraftCacheType,
     /// And values (also -ctvd)
-    #[arg(long, alias = "cache-type-v-draft", value_name = "TYPE", default_value = "f16")]
+    #[arg(long, value_name = "TYPE", default_value = "f16")]
     #[arg(value_parser = draft_type)]
     spec_draft_type_v: DraftCacheType,
     /// 0 keeps the head's block off the GPUs (also -ngld) [default: as -ngl allows the model's own head]
-    #[arg(long, aliases = ["gpu-layers-draft", "n-gpu-layers-draft"], value_name = "N")]
+    #[arg(long, value_name = "N")]
     #[arg(value_parser = layers, allow_negative_numbers = true)]
     spec_draft_ngl: Option<usize>,
     /// Keep its experts off them (also -cmoed)
-    #[arg(long, alias = "cpu-moe-draft")]
+    #[arg(long)]
     spec_draft_cpu_moe: bool,
 
     /// The last tokens that must have occurred before (also --spec-ngram-*-size-n)
     #[arg(long, value_name = "N", default_value_t = 4, value_parser = from_one_to(MAX_NGRAM))]
-    #[arg(aliases = ["spec-ngram-simple-size-n", "spec-ngram-map-k-size-n", "spec-ngram-map-k4v-size-n"])]
     spec_ngram_mod_n_match: usize,
     /// The most tokens in a draft from the context (also --spec-ngram-*-size-m)
     #[arg(long, value_name = "N", default_value_t = MAX_DRAFT, value_parser = count())]
-    #[arg(aliases = ["spec-ngram-simple-size-m", "spec-ngram-map-k-size-m", "spec-ngram-map-k4v-size-m"])]
     spec_ngram_mod_n_max: usize,
     /// The fewest, unless there are none
     #[arg(long, value_name = "N", default_value_t = 0, value_parser = count())]
     spec_ngram_mod_n_min: usize,
     /// How often the same token must have followed (also --spec-ngram-*-min-hits)
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = from_one_to(MAX_NGRAM))]
-    #[arg(aliases = ["spec-ngram-map-k-min-hits", "spec-ngram-map-k4v-min-hits"])]
     spec_ngram_simple_min_hits: usize,
 }
 

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::load;
+use super::input;
 use crate::error::Result;
 
 #[derive(clap::Args)]
@@ -18,7 +18,7 @@ pub struct TemplateFlags {
 impl TemplateFlags {
     /// The name or the Jinja that was given, for `ChatTemplate::choose`.
     pub fn choice(&self) -> Result<Option<String>> {
-        let from_file = self.chat_template_file.as_deref().map(load::read_text).transpose()?;
+        let from_file = self.chat_template_file.as_deref().map(input::read_text).transpose()?;
         Ok(from_file.or_else(|| self.chat_template.clone()))
     }
 }

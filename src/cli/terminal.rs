@@ -1,18 +1,13 @@
-//! Results go to standard output. NoteFormatter and progress go to standard error, as a bar on a terminal and as
-//! an occasional line in a log.
+//! Results go to standard output. Progress goes to standard error, as a bar on a terminal and as an occasional line in
+//! the log.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
-use tracing::field::{Field, Visit};
-use tracing::{Event, Level, Subscriber};
-use tracing_subscriber::fmt::format::Writer;
-use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
-use tracing_subscriber::registry::LookupSpan;
 
-use crate::error::{Cause, IoContext, Result};
+use crate::error::{IoContext, Result};
 use crate::size::Size;
 
 const FIRST_LOG_AFTER: Duration = Duration::from_secs(1);
@@ -28,55 +23,19 @@ pub fn line(text: impl Display) -> Result<()> {
     write(format_args!("{text}\n"))
 }
 
-/// Writes a line to standard error. A failure is ignored, since there is nowhere left to report it.
+/// Writes a line to the log.
 pub fn note(text: impl Display) {
+    tracing::info!("{text}");
+}
+
+/// Writes a line to standard error alone. A failure is ignored, since there is nowhere left to report it.
+pub fn aside(text: impl Display) {
     let mut out = console::Term::stderr();
     if out.is_term() {
-        // A progress bar may be on the current line. It is erased, and redraws itself below the note.
+        // A progress bar may be on the current line. It is erased, and redraws itself below the text.
         _ = out.clear_line();
     }
     _ = out.write_all(format!("{text}\n").as_bytes());
-}
-
-/// Shows the `tracing` events of the whole program on standard error.
-pub fn start_logging(verbose: bool) {
-    let level = if verbose { Level::DEBUG } else { Level::INFO };
-    _ = tracing_subscriber::fmt()
-        .with_max_level(level)
-        .event_format(NoteFormatter)
-        .with_writer(std::io::sink)
-        .try_init();
-}
-
-/// Prints each event itself, as a [`note`], so that it does not collide with a progress bar. It writes nothing to the
-/// subscriber's own writer.
-struct NoteFormatter;
-
-impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static> FormatEvent<S, N>
-    for NoteFormatter
-{
-    fn format_event(&self, context: &FmtContext<'_, S, N>, _: Writer<'_>, event: &Event<'_>) -> fmt::Result {
-        let mut text = String::from(if *event.metadata().level() <= Level::WARN { "warning: " } else { "" });
-        let mut visitor = CauseVisitor(None);
-        event.record(&mut visitor);
-        match visitor.0 {
-            Some(message) => text += &message,
-            None => context.format_fields(Writer::new(&mut text), event)?,
-        }
-        note(text);
-        Ok(())
-    }
-}
-
-/// Finds an event's typed cause, and keeps its message with the remedy.
-struct CauseVisitor(Option<String>);
-
-impl Visit for CauseVisitor {
-    fn record_error(&mut self, _: &Field, error: &(dyn std::error::Error + 'static)) {
-        self.0 = error.downcast_ref::<Cause>().map(super::remedy::explain_cause);
-    }
-
-    fn record_debug(&mut self, _: &Field, _: &dyn fmt::Debug) {}
 }
 
 /// A share from 0 to 1 as a percentage. It is rounded down, so that 100% is shown only when nothing is missing.

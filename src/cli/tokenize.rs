@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use super::flags::ModelFlags;
-use super::{load, terminal};
+use super::model_flags::ModelFlags;
+use super::{input, terminal};
 use crate::error::Result;
 use crate::gguf::Gguf;
 use crate::text::{Special, Tokenizer};
@@ -28,7 +28,7 @@ pub struct Arguments {
 
 pub fn main(arguments: Arguments) -> Result<()> {
     let text = match &arguments.file {
-        Some(path) => load::read_text(path)?,
+        Some(path) => input::read_text(path)?,
         None => arguments.prompt.unwrap_or_default(),
     };
     let gguf = Gguf::open(&arguments.model.path()?)?;

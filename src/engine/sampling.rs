@@ -4,6 +4,9 @@
 //! What a seed gives is part of the interface. So ties go to the lower id, no result depends on how the
 //! standard library selects or sorts, and a draw takes one 64-bit word from ChaCha8.
 
+mod model_defaults;
+mod order;
+
 use std::cmp::Ordering;
 use std::collections::VecDeque;
 
@@ -12,6 +15,8 @@ use rand::{RngCore, SeedableRng, TryRngCore};
 use rand_chacha::ChaCha8Rng;
 
 use crate::error::{IoContext, RequestCause, Result, fail};
+pub use model_defaults::ModelSampling;
+pub use order::SamplerOrder;
 
 /// The longest window for the penalties, since it is allocated at the start.
 const MAX_WINDOW_TOKENS: i32 = 1 << 22;

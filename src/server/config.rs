@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use axum::http::HeaderValue;
+
 use super::Capacity;
 use crate::error::Error;
 use crate::session::RequestOptions;
@@ -12,14 +14,33 @@ pub struct Config {
     /// All the names that the model was given.
     pub aliases: Vec<String>,
     pub capacity: Capacity,
-    /// If there are any, a request must have one of them.
-    pub keys: Vec<String>,
-    /// The other sites whose pages may call the server. `*` is all.
-    pub origins: Vec<String>,
+    pub access: Access,
+    /// How long a client may send or read nothing, if not the usual time.
+    pub timeout: Option<Duration>,
+    /// Whether the model continues a last message that is the assistant's.
+    pub prefill_assistant: bool,
     pub ping_interval: Duration,
     pub sleep_after: Duration,
     /// The options of a request that gives none.
     pub defaults: RequestOptions,
     /// Gives an error's message with the remedy for whoever started the server, such as a flag to add.
     pub explain: fn(&Error) -> String,
+}
+
+/// Who may call the server, and where.
+pub struct Access {
+    /// If there are any, a request must have one of them.
+    pub keys: Vec<String>,
+    /// The path under which all routes lie, such as `/llm`. It may be empty.
+    pub prefix: String,
+    /// Whether `/` is the dashboard.
+    pub has_page: bool,
+    /// The other sites whose pages may call the server. `*` is all, and `localhost` is this machine with any port.
+    pub origins: Vec<String>,
+    /// The methods that a preflight allows.
+    pub methods: HeaderValue,
+    /// The headers that a preflight allows. `None` is those that it asks for.
+    pub headers: Option<HeaderValue>,
+    /// Whether those pages may send cookies. `None` allows it unless `*` is what lets the page in.
+    pub credentials: Option<bool>,
 }

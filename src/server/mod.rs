@@ -30,7 +30,7 @@ use crate::error::{IoContext, Result};
 use crate::session::Preprocessor;
 use crate::storage::Files;
 pub use capacity::Capacity;
-pub use config::Config;
+pub use config::{Access, Config};
 use failure::{Failure, Outcome};
 use limits::Pools;
 use metrics::Metrics;

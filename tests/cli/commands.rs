@@ -1,5 +1,9 @@
 //! What each command prints and how it exits, which scripts rely on.
 
+mod input;
+mod log;
+mod settings;
+
 use serde_json::{Value, json};
 
 use crate::library::reciting::reciting_model;
@@ -103,9 +107,10 @@ fn run_takes_the_servers_reasoning_flags() {
     let prompt_tokens = |flags: &str| {
         number(&answer(&format!("-n 1 --chat-template-file template {flags}"))["prompt_tokens"])
     };
-    let plain = prompt_tokens("");
-    assert_eq!(prompt_tokens("--reasoning-effort low"), plain + 3.0);
-    assert_eq!(prompt_tokens("--reasoning-preserve"), plain + 4.0);
+    let plain = prompt_tokens("--no-reasoning-preserve");
+    assert_eq!(prompt_tokens("--reasoning-effort low --no-reasoning-preserve"), plain + 3.0);
+    assert_eq!(prompt_tokens("--reasoning-effort default --no-reasoning-preserve"), plain);
+    assert_eq!([prompt_tokens(""), prompt_tokens("--reasoning-preserve")], [plain + 4.0; 2]);
     assert_mentions(&sandbox.generate("--reasoning on").exits_with(2).stderr, &["--raw", "--reasoning"]);
 }
 
@@ -125,7 +130,7 @@ fn run_keeps_to_a_json_schema() {
     // A schema that cannot be enforced is refused before the model is loaded.
     let refused = sandbox.generate(r#"-j {"type":"thing"}"#).exits_with(1).stderr;
     assert!(refused.contains("thing") && !refused.contains("loaded in"), "{refused}");
-    assert_mentions(&sandbox.generate("-j {").exits_with(2).stderr, &["--json-schema"]);
+    assert_mentions(&sandbox.generate("-j {").exits_with(2).stderr, &["-j { (EOF"]);
     sandbox.write("schema.json", "{");
     sandbox.generate("-jf schema.json").fails(&["schema.json is not JSON"]);
 }
@@ -249,11 +254,11 @@ fn a_wrong_flag_exits_with_2_and_is_named() {
         assert_mentions(&output.stderr, &[flags.split(' ').next().unwrap()]);
         assert_eq!(output.stdout, "");
     }
-    assert_mentions(&sandbox.preheat("run model.gguf").exits_with(2).stderr, &["put -m before it"]);
-    assert_mentions(&sandbox.preheat("run --modle model.gguf").exits_with(2).stderr, &["--modle"]);
+    assert_mentions(&sandbox.preheat("run model.gguf hello").exits_with(2).stderr, &["hello (", "-p"]);
+    assert_mentions(&sandbox.preheat("run --modle model.gguf").exits_with(2).stderr, &["--modle", "--model"]);
     assert_mentions(&sandbox.generate("--ram 16").exits_with(2).stderr, &["16G"]);
     assert_mentions(&sandbox.preheat("run -p hello").exits_with(2).stderr, &["--model"]);
-    assert_mentions(sandbox.generate("-fa on --jinja").succeeds().warning("ignoring"), &["-fa", "--jinja"]);
+    assert_mentions(sandbox.generate("-fa on --poll 1").succeeds().warning("ignoring"), &["-fa", "--poll"]);
 }
 
 #[test]

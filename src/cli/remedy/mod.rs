@@ -8,11 +8,13 @@ mod model;
 mod request;
 
 use crate::error::{Cause, Error};
+use crate::os;
 
 /// An error's message, with its remedy.
 pub fn explain(error: &Error) -> String {
     match error {
         Error::Caused(cause) => explain_cause(cause),
+        Error::Io { cause, .. } if os::is_file_limit(cause) => format!("{error}; {}", os::FILE_LIMIT_HINT),
         other => other.to_string(),
     }
 }

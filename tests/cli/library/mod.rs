@@ -52,6 +52,25 @@ fn the_library_loads_warms_and_answers_as_the_command_does() {
 }
 
 #[test]
+fn the_default_sampling_is_the_models_own() {
+    let mut file = Model::small();
+    file.metadata.set("general.sampling.top_k", 1i32);
+    let sandbox = Sandbox::new(&file);
+    let tokens = |options: &Options, sampling| {
+        let mut model = preheat::Model::load(sandbox.model(), options).unwrap();
+        assert_eq!(model.sampling().top_k, if options.ignore_model_sampling { 40 } else { 1 });
+        model.generate(&[Message::User("hello")], sampling, 24, |_| ()).unwrap().tokens
+    };
+    let usual = Sampling { seed: Some(4), ..Sampling::default() };
+    let greedy = tokens(&options(), Sampling { temperature: 0.0, ..usual });
+    assert_eq!(tokens(&options(), usual), greedy);
+    assert_ne!(tokens(&options(), Sampling { top_k: 41, ..usual }), greedy);
+    let mut ignoring = options();
+    ignoring.ignore_model_sampling = true;
+    assert_ne!(tokens(&ignoring, usual), greedy);
+}
+
+#[test]
 fn errors_give_their_remedies_in_the_librarys_terms() {
     let sandbox = Sandbox::new(&Model::small());
     let load = |change: fn(&mut Options)| {

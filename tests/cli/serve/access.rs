@@ -67,3 +67,105 @@ fn other_sites_are_kept_out_unless_they_are_invited() {
         page.text.contains(&format!("<script nonce=\"{nonce}\">")) && !server.get("/").text.contains(nonce)
     );
 }
+
+fn status_with_key(server: &Server, key: &str) -> u16 {
+    server.call("GET", "/props", &[("x-api-key", key)], b"").status
+}
+
+#[test]
+fn a_comment_in_a_key_file_is_no_key() {
+    let sandbox = Sandbox::new(&Model::small());
+    let text = "\u{FEFF}# keys for ops, ci\r\n#sk-revoked\r\n  # sk-old\r\n\r\n sk-one \r\nsk-two # Zoë's, ci\r\na,b";
+    let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for (bytes, flags) in [(text.as_bytes(), "--api-key-file keys"), (&utf16, "LLAMA_ARG_API_KEY_FILE=keys")]
+    {
+        sandbox.write("keys", bytes);
+        let server = Server::start(&sandbox, flags);
+        assert_eq!(["sk-one", "sk-two", "a,b"].map(|key| status_with_key(&server, key)), [200; 3], "{flags}");
+        for key in ["", "ci", "#sk-revoked", "sk-revoked", "# sk-old", "# keys for ops", "a"] {
+            assert_eq!(status_with_key(&server, key), 401, "{key}");
+        }
+    }
+}
+
+#[test]
+fn a_key_that_could_never_be_sent_stops_the_start_and_is_not_shown() {
+    let sandbox = Sandbox::new(&Model::small());
+    for (text, parts) in [
+        ("good\nsecret-clé\n", ["line 2 of keys", "no header can carry"]),
+        ("good\nsecret\rother\n", ["line 2 of keys", "carriage return"]),
+        ("secret\x07", ["line 1 of keys", "no header can carry"]),
+        ("secret #mine", ["line 1 of keys", "comment"]),
+        ("# secret\n\n", ["keys holds no key", "each line"]),
+    ] {
+        sandbox.write("keys", text);
+        assert!(!sandbox.on_model("serve --port 0 --api-key-file keys").fails(&parts).contains("secret"));
+    }
+    sandbox.on_model("serve --port 0 LLAMA_API_KEY=clé").fails(&["no header can carry"]);
+    sandbox.on_model("serve --port 0 LLAMA_ARG_API_KEY_FILE=absent").fails(&["absent"]);
+}
+
+#[test]
+fn keys_come_from_variables_unless_their_flag_is_given() {
+    let sandbox = Sandbox::new(&Model::small());
+    sandbox.write("keys", "filed");
+    for (flags, expected) in [
+        (r#"LLAMA_API_KEY=set,"a,b" --api-key-file keys"#, [200, 200, 200, 401]),
+        ("LLAMA_API_KEY=set --api-key typed", [401, 401, 401, 200]),
+    ] {
+        let server = Server::start(&sandbox, flags);
+        assert_eq!(
+            ["set", "a,b", "filed", "typed"].map(|key| status_with_key(&server, key)),
+            expected,
+            "{flags}"
+        );
+    }
+}
+
+#[test]
+fn pages_on_localhost_may_be_invited_and_containers_need_no_invitation() {
+    let sandbox = Sandbox::new(&Model::small());
+    let server =
+        Server::start(&sandbox, "--cors-origins localhost --cors-methods POST --cors-headers x-api-key");
+    for origin in ["http://localhost:5173", "https://localhost", "http://127.0.0.1:3000", "http://[::1]:3000"]
+    {
+        let response = server.call("OPTIONS", CHAT, &[("origin", origin)], b"");
+        let allowed = ["origin", "methods", "headers", "credentials"]
+            .map(|name| response.header(&format!("access-control-allow-{name}")));
+        assert_eq!(allowed, [origin, "POST", "x-api-key", "true"].map(Some));
+    }
+    for origin in ["http://localhost.example", "http://example.org/localhost", "localhost", "null"] {
+        server.call("GET", "/props", &[("origin", origin)], b"").refusal(403, &["--cors-origins"]);
+    }
+    for (host, status) in [
+        ("host.docker.internal:8080", 200),
+        ("host.containers.internal", 200),
+        ("localhost.:8080", 200),
+        ("host.docker.internal.example", 403),
+    ] {
+        assert_eq!(server.call("GET", "/props", &[("host", host)], b"").status, status, "{host}");
+    }
+
+    let open = Server::start(&sandbox, "--cors-origins *");
+    let response = open.call("GET", "/props", &[("origin", "https://any.example")], b"");
+    assert_eq!(response.header("access-control-allow-origin"), Some("https://any.example"));
+    assert_eq!(response.header("access-control-allow-credentials"), None);
+}
+
+#[test]
+fn a_prefix_moves_every_route_and_the_key_still_guards_them() {
+    let sandbox = Sandbox::new(&Model::small());
+    let server = Server::start(&sandbox, "--api-prefix llm/ --api-key sesame");
+    let status = |path| server.get(path).status;
+    assert_eq!(["/llm", "/llm/", "/llm/health?probe", "/llm/props"].map(status), [200, 200, 200, 401]);
+    assert_eq!(["/", "/health", "/props", "/llmhealth"].map(status), [404; 4]);
+    let body = chat(json!({ "max_tokens": 1 })).to_string();
+    assert_eq!(
+        server.call("POST", "/llm/v1/messages", &[("x-api-key", "sesame")], body.as_bytes()).status,
+        200
+    );
+    assert_eq!(server.post("/llm/v1/messages", &json!({})).refusal(401, &[])["type"], "error");
+
+    let server = Server::start(&sandbox, "--no-webui");
+    assert_eq!([server.get("/").status, server.get("/health").status], [404, 200]);
+}

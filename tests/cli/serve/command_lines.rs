@@ -1,14 +1,105 @@
-//! Launch lines that llama-server's users bring, with their sizes scaled down.
+//! Launch lines that llama-server's users bring.
 
 use serde_json::json;
 
-use super::{CHAT, Server, chat};
+use super::{CHAT, Client, Server, chat, with};
 use crate::support::cards::column;
+use crate::support::machine::{MADE_UP, Machine};
 use crate::support::model::Model;
 use crate::support::sandbox::Sandbox;
 use crate::support::{assert_mentions, number};
 
-/// The cards, the flags, and the context and the experts in VRAM that they should give.
+/// The lines as they were published, but for the space in one message.
+const PUBLISHED: [&str; 4] = [
+    "--parallel 1 --n-gpu-layers all --flash-attn on --spec-type draft-mtp --spec-draft-n-max 2 \
+     --spec-draft-type-k q8_0 --spec-draft-type-v q8_0 --cache-type-k q8_0 --cache-type-v q8_0 --kv-unified \
+     --sleep-idle-seconds 10 --fit on --fit-ctx 131072 --verbose --log-verbosity 4",
+    "--log-colors off --log-file server.log --batch-size 8192 --ubatch-size 1024 --n-gpu-layers auto \
+     --spec-draft-ngl auto -fit off --ctx-size 131072 --no-mmap --mlock --cpu-moe",
+    r"--alias maker\Mistral-Small-4 --no-mmap --batch-size 1024 -c 32768 -fa on
+      -ngl 999 --n-cpu-moe 22 -ot blk\.16\.ffn_(up|down|gate)_(ch|)exps=CPU",
+    FROM_A_FORK,
+];
+
+/// It also had `--device vulkan0,vulkan1`.
+const FROM_A_FORK: &str = "-fa on --load-mode none --jinja -ctk q8_0 -ctv q8_0 -b 2250 -ub 750 --temp 0.8 --top-k 20 \
+    --top-p 0.95 --min-p 0.0 --repeat-penalty 1.0 --presence_penalty 0.0 --spec-mtp-cr-depth 1 --pipeline-parallel off \
+    --spec-draft-adaptive --spec-type draft-mtp,ngram-mod --spec-draft-p-min 0.85 --spec-draft-n-max 5 \
+    --spec-ngram-mod-n-match 24 --spec-ngram-mod-n-min 8 --spec-ngram-mod-n-max 32 -ctkd q4_0 -ctvd q4_0 \
+    --reasoning on --reasoning-preserve --reasoning-budget 6000 --reasoning-budget-message Answer. \
+    --ctx-checkpoints 256 -lv 3 --no-warmup --cache-ram 6000 -np 1 --fit-target 70 --no-log-timestamps \
+    --split-mode layer --tensor-split 0.59,0.41 -c 229376";
+
+/// Starts a line on a made-up machine that has room for its caches, and has it answer.
+fn assert_starts(sandbox: &Sandbox, line: &str) {
+    Machine::new(sandbox, 2);
+    let server = Server::start(sandbox, &format!("{MADE_UP} {line}"));
+    let answer = server.post(CHAT, &chat(json!({ "max_tokens": 2, "ignore_eos": true }))).json();
+    assert_eq!(answer["usage"]["completion_tokens"], 2, "{line}");
+}
+
+#[test]
+fn each_published_line_starts_without_a_gpu() {
+    let sandbox = Sandbox::new(&Model::recorded("qwen35moe"));
+    PUBLISHED.iter().for_each(|line| assert_starts(&sandbox, line));
+    assert_mentions(&String::from_utf8(sandbox.read("server.log")).unwrap(), &["ready\n"]);
+}
+
+#[test]
+fn the_forks_line_starts_on_two_cards_and_only_its_devices_are_refused() {
+    let sandbox = Sandbox::new(&Model::recorded("qwen35moe"));
+    for devices in ["vulkan0,vulkan1", "rocm0,rocm1"] {
+        let message =
+            sandbox.on_model(&format!("serve {FROM_A_FORK} --device {devices}")).exits_with(2).stderr;
+        assert_eq!((message.lines().count(), message.matches(" (").count()), (1, 1), "{message}");
+        assert_mentions(&message, &[&format!("--device {devices} ("), "-dev none"]);
+    }
+    let Some(sandbox) = sandbox.with_fake_cards("512M,384M") else { return };
+    assert_starts(&sandbox, FROM_A_FORK);
+}
+
+#[test]
+fn the_routers_line_serves_a_preset_of_one_model_under_its_name() {
+    let sandbox = Sandbox::new(&Model::small());
+    sandbox.write("router.ini", "[tiny]\nmodel = model.gguf\nc = 128\ntemp = 0.25\n");
+    let line = "serve --port 0 -t 1 --models-max 1 --models-preset router.ini --parallel 1 --n-gpu-layers auto \
+        --spec-draft-ngl auto --flash-attn on --cache-type-k q8_0 --cache-type-v q8_0 --kv-unified \
+        --sleep-idle-seconds 10 --no-mmap --mlock --cpu-moe";
+    let mut process = sandbox.preheat(line).start();
+    let client = Client { address: process.wait_for("listening on").split_once("http://").unwrap().1.into() };
+    process.wait_for("ready");
+    let props = client.get("/props").json();
+    let temperature = &props["default_generation_settings"]["params"]["temperature"];
+    assert_eq!(
+        json!([props["model_alias"], props["plan"]["context"], temperature]),
+        json!(["tiny", 128, 0.25])
+    );
+}
+
+#[test]
+fn the_servers_defaults_come_from_the_model_the_variables_and_the_flags() {
+    let mut model = Model::small();
+    model.metadata.set("general.sampling.temp", 1.5f32);
+    model.metadata.set("general.sampling.top_k", 20i32);
+    model.metadata.set("general.sampling.top_p", 0.75f32);
+    let sandbox = Sandbox::new(&model);
+    let server =
+        Server::start(&sandbox, "LLAMA_ARG_TOP_K=7 --top-p 0.5 --alias b,a -a c,b --no-cache-prompt");
+    let params = &server.get("/props").json()["default_generation_settings"]["params"];
+    assert_eq!(json!([params["temperature"], params["top_k"], params["top_p"]]), json!([1.5, 7, 0.5]));
+    let listed = &server.get("/v1/models").json()["data"][0];
+    assert_eq!(json!([listed["id"], listed["aliases"]]), json!(["b", ["b", "a", "c"]]));
+
+    let cached_tokens = |more| {
+        let answer = server.post(CHAT, &with(chat(json!({ "max_tokens": 1 })), more)).json();
+        number(&answer["usage"]["prompt_tokens_details"]["cached_tokens"])
+    };
+    cached_tokens(json!({ "cache_prompt": true }));
+    assert!(cached_tokens(json!({ "cache_prompt": true })) > 0.0 && cached_tokens(json!({})) == 0.0);
+    sandbox.on_model("serve --port 0 -l 320+1").fails(&["--logit-bias", "320"]);
+}
+
+/// The lines with their sizes scaled down: the cards, the flags, and the context and the experts in VRAM that they should give.
 const LINES: [(&str, &str, u64, std::ops::Range<u64>); 5] = [
     (
         "24M",
@@ -62,20 +153,19 @@ fn each_starts_and_answers() {
 #[test]
 fn the_line_for_a_chat_starts_one() {
     let sandbox = Sandbox::new(&Model::small());
-    let line =
-        "run -t 2 --numa distribute -c 128 -ngl 0 --interactive-first --chat-template deepseek3 -n 2 --json";
+    let line = "run -t 128 --numa distribute -c 8192 -ngl 0 --interactive-first --chat-template deepseek3 -n 2 --json";
     assert!(number(&sandbox.on_model(line).stdin("hello\n").json()["prompt_tokens"]) > 0.0);
 }
 
 #[test]
 fn what_is_not_supported_comes_in_one_message_and_what_is_harmless_in_a_notice() {
     let sandbox = Sandbox::new(&Model::small());
-    let line = "serve --models-preset a.ini --device vulkan0 --mmproj b.gguf --reasoning-format none";
+    let line = "serve --models-dir models --device vulkan0 --mmproj b.gguf --reasoning-format none";
     let message = sandbox.on_model(line).exits_with(2).stderr;
     assert_eq!(message.lines().count(), 1);
     assert_mentions(
         &message,
-        &["--models-preset a.ini (", "--device vulkan0 (", "--mmproj b.gguf (", "none ("],
+        &["--models-dir models (", "--device vulkan0 (", "--mmproj b.gguf (", "none ("],
     );
 
     let line =

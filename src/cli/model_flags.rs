@@ -1,0 +1,117 @@
+//! The flags that say which model to use, and how to get it from the hub.
+
+use std::path::{Path, PathBuf};
+
+use clap::{ArgGroup, Args};
+
+use super::terminal::Progress;
+use super::values::csv;
+use crate::error::{Result, fail};
+use crate::hub::{self, Freshness, Hub, Reference};
+use crate::settings::MetadataValue;
+
+#[derive(Args)]
+#[command(next_help_heading = "Model", group = ArgGroup::new("source").required(true))]
+pub struct ModelFlags {
+    /// A GGUF file, or any shard of a split one. The flag may be left out, here and before a repository
+    #[arg(short, long, value_name = "PATH", group = "source", conflicts_with_all = ["hf_repo", "hf_file"])]
+    pub model: Option<PathBuf>,
+    /// A Hugging Face repository (also -hf)
+    #[arg(long, value_name = "USER/REPO[:QUANT]", group = "source")]
+    pub hf_repo: Option<Reference>,
+    #[command(flatten)]
+    hub: HubFlags,
+}
+
+#[derive(Args, Default)]
+pub struct HubFlags {
+    /// The file in that repository, in place of a quant (also -hff)
+    #[arg(long, value_name = "FILE")]
+    hf_file: Option<String>,
+    /// The access token (also -hft) [default: $HF_TOKEN, or that of `hf auth login`]
+    #[arg(long, value_name = "TOKEN")]
+    hf_token: Option<String>,
+    /// Use only what has been downloaded
+    #[arg(long)]
+    offline: bool,
+}
+
+impl ModelFlags {
+    /// The model's path, downloading it first if need be.
+    pub fn path(&self) -> Result<PathBuf> {
+        match &self.hf_repo {
+            Some(reference) => self.hub.download(reference, Freshness::Cached),
+            None => Ok(self.model.clone().unwrap_or_default()),
+        }
+    }
+
+    /// The model's path, for a command that changes nothing.
+    pub fn existing_path(&self) -> Result<PathBuf> {
+        match &self.hf_repo {
+            Some(reference) => self.hub.cached(reference),
+            None => Ok(self.model.clone().unwrap_or_default()),
+        }
+    }
+}
+
+impl HubFlags {
+    fn open(&self, reference: &Reference) -> Result<(Hub, Reference)> {
+        let mut settings = hub::Settings::from_environment()?;
+        settings.offline |= self.offline;
+        if let Some(token) = self.hf_token.as_deref().map(str::trim).filter(|token| !token.is_empty()) {
+            settings.token = Some(token.into());
+        }
+        let reference = match self.hf_file.as_deref().filter(|file| !file.is_empty()) {
+            Some(file) => reference.clone().with_file(file),
+            None => reference.clone(),
+        };
+        Ok((Hub::new(settings)?, reference))
+    }
+
+    pub fn download(&self, reference: &Reference, freshness: Freshness) -> Result<PathBuf> {
+        let (hub, reference) = self.open(reference)?;
+        let mut current: Option<Progress> = None;
+        hub.obtain(&reference, freshness, &mut |step| {
+            current.take_if(|progress| progress.activity() != step.activity);
+            let progress = current.get_or_insert_with(|| Progress::new(step.activity, step.done_bytes));
+            progress.show(step.done_bytes, step.total_bytes, "");
+        })
+    }
+
+    /// The path of a model that has been downloaded.
+    fn cached(&self, reference: &Reference) -> Result<PathBuf> {
+        let (hub, reference) = self.open(reference)?;
+        match hub.cached(&reference)? {
+            Some(path) => Ok(path),
+            None => {
+                fail!(Input, "{reference} has not been downloaded; get it with `preheat pull {reference}`")
+            }
+        }
+    }
+}
+
+/// The path of a model that is optional, and is never downloaded.
+pub fn optional_path(model: Option<&Path>, repository: Option<&Reference>) -> Result<Option<PathBuf>> {
+    let cached = repository.map(|reference| HubFlags::default().cached(reference)).transpose()?;
+    Ok(cached.or(model.map(Path::to_owned)))
+}
+
+/// The keys and values of one `--override-kv`.
+#[derive(Clone)]
+pub struct MetadataOverrides(pub Vec<(String, MetadataValue)>);
+
+pub fn metadata_overrides(text: &str) -> Result<MetadataOverrides, &'static str> {
+    let parse = |item: &String| {
+        let (key, typed_value) = item.split_once('=').filter(|(key, _)| !key.trim().is_empty())?;
+        let value = match typed_value.split_once(':')? {
+            ("int", value) => MetadataValue::Integer(value.parse().ok()?),
+            ("float", value) => MetadataValue::Float(value.parse().ok().filter(|x: &f32| x.is_finite())?),
+            ("bool", value) => MetadataValue::Bool(super::values::boolean(value)?),
+            ("str", value) => MetadataValue::Text(value.into()),
+            _ => return None,
+        };
+        Some((key.trim().to_owned(), value))
+    };
+    let overrides = csv(text).iter().map(parse).collect::<Option<_>>();
+    overrides.map(MetadataOverrides).ok_or("write KEY=TYPE:VALUE, where TYPE is int, float, bool or str")
+}
