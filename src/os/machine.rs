@@ -25,7 +25,7 @@ impl Machine {
 /// The machine's memory, as far as this process may use it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Memory {
-    /// What is installed, or the container's limit if that is less.
+    /// What is installed, or the container's limit or the allowed NUMA nodes' memory if that is less.
     pub total_bytes: u64,
     /// What the process can still take, counting caches that the kernel would give up for it.
     pub available_bytes: u64,
@@ -50,6 +50,8 @@ pub enum Limit {
     Available,
     /// A limit that the system sets on this process or its container, under the name that the system's users know.
     Named { name: &'static str, size: Size },
+    /// What other programs have left of some NUMA nodes' memory. `chosen_by` names what keeps this process to them.
+    Nodes { chosen_by: &'static str },
 }
 
 impl fmt::Display for Limit {
@@ -57,6 +59,7 @@ impl fmt::Display for Limit {
         match self {
             Limit::Available => write!(out, "available memory"),
             Limit::Named { name, size } => write!(out, "{name} of {size}"),
+            Limit::Nodes { chosen_by } => write!(out, "available memory on the NUMA nodes of {chosen_by}"),
         }
     }
 }

@@ -1,9 +1,10 @@
 //! The default threads and memory follow what a machine really allows.
 
+use crate::support::cards::column;
 use crate::support::machine::{MADE_UP, Machine};
 use crate::support::model::Model;
 use crate::support::sandbox::Sandbox;
-use crate::support::{GIB, number};
+use crate::support::{GIB, assert_mentions, number};
 
 #[test]
 fn threads_follow_the_quota_the_affinity_and_the_fast_cores() {
@@ -52,4 +53,25 @@ fn reclaimable_memory_counts_as_available() {
         .available(2 * GIB)
         .file("proc/spl/kstat/zfs/arcstats", format!("c_min 4 {GIB}\nsize 4 {}", 31 * GIB));
     assert_budget_is_nearly(32);
+}
+
+#[test]
+fn memory_follows_the_nodes_that_a_policy_or_a_cpuset_allows() {
+    let sandbox = Sandbox::new(&Model::small());
+    for (file, contents, gib, limit) in [
+        ("numa_maps", "5563a5071000 bind:1 file=/usr/bin/preheat mapped=2 N0=2", 20, "the memory policy"),
+        ("status", "Mems_allowed_list:\t0,2", 28, "the cpuset"),
+        ("numa_maps", "5563a5071000 interleave:0-1 file=/usr/bin/preheat", 48, "(available memory, less"),
+    ] {
+        Machine::with_nodes(&sandbox, &[12 * GIB, 20 * GIB, 16 * GIB])
+            .file(&format!("proc/self/{file}"), contents);
+        let plan = sandbox.on_model(&format!("plan --json {MADE_UP}")).json();
+        assert_eq!(plan["host"]["budget_bytes"], gib * GIB / 32 * 31, "{contents}");
+        assert_mentions(&sandbox.on_model(&format!("plan {MADE_UP}")).succeeds().stdout, &[limit]);
+    }
+
+    // No rows go to a node whose memory is forbidden.
+    Machine::with_nodes(&sandbox, &[GIB; 3]).file("proc/self/numa_maps", "5563a5071000 bind:1-2");
+    let plan = sandbox.on_model(&format!("plan --json {MADE_UP} --numa distribute")).json();
+    assert_eq!(column(&plan["host"]["nodes"], "id"), [1, 2]);
 }

@@ -3,14 +3,15 @@
 use std::path::Path;
 
 use super::kernel_files::{field, field_bytes, read_text, sum_bytes};
-use super::{cgroup, process};
+use super::{cgroup, nodes, process};
 use crate::error::{HostCause, notice};
 use crate::os::machine::{Limit, Memory};
 use crate::size::Size;
 
-/// The machine's memory, less what control groups and `RLIMIT_DATA` forbid this process.
+/// The machine's memory, less what its NUMA placement, control groups and `RLIMIT_DATA` forbid this process.
 pub(super) fn read(root: &Path) -> Memory {
     let mut memory = whole_machine(root);
+    nodes::keep_to_allowed(root, &mut memory);
     for group in cgroup::memory_limits(root) {
         let limit = Limit::Named { name: "the cgroup's limit", size: Size(group.limit_bytes) };
         memory.total_bytes = memory.total_bytes.min(group.limit_bytes);

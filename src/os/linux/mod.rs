@@ -76,6 +76,7 @@ mod tests {
                 "proc/self/cgroup",
                 "proc/self/limits",
                 "proc/self/mountinfo",
+                "proc/self/numa_maps",
                 "proc/self/status",
                 "proc/spl/kstat/zfs/arcstats",
                 "sys/devices/cpu_core/cpus",
