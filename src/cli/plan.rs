@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::flags::LoadFlags;
 use super::serve::CapacityFlags;
 use super::speculation_flags::SpeculationFlags;
-use super::terminal;
+use super::{remedy, terminal};
 use crate::backend::Device;
 use crate::engine::Source;
 use crate::error::Result;
@@ -136,7 +136,13 @@ impl Report<'_> {
             "threads": resources.threads,
             "host": host,
             "gpus": Value::from_iter(gpus),
+            "advice": self.advice(),
         })
+    }
+
+    /// What leaves few experts in RAM, with the flags that would give more.
+    fn advice(&self) -> Option<String> {
+        self.plan.shortage(self.settings).map(|cause| remedy::explain_cause(&cause.into()))
     }
 
     fn print_device(&self, device: Device, budget_bytes: u64, budget_origin: &str) -> Result<()> {
@@ -172,7 +178,8 @@ impl Report<'_> {
             let why = format!("of {}: an equal share of each matrix's rows", Size(node.available_bytes));
             row(&format!("NUMA node {}", node.id), self.node_bytes(), &why)?;
         }
-        self.print_disk(source)
+        self.print_disk(source)?;
+        self.advice().map_or(Ok(()), terminal::line)
     }
 
     fn print_disk(&self, source: &Source) -> Result<()> {
@@ -184,7 +191,8 @@ impl Report<'_> {
             let held_bytes: u64 =
                 price.gpus.iter().chain([&price.host]).map(|ledger| ledger.bytes(Item::Experts)).sum();
             let bytes = source.table.total_bytes().saturating_sub(held_bytes);
-            row("experts", bytes, &format!("{count}, read when they are routed to"))?;
+            let verb = if self.plan.resources.is_stored_in_memory { "mapped" } else { "read" };
+            row("experts", bytes, &format!("{count}, {verb} when they are routed to"))?;
         }
         for (name, tensor) in
             [("embedding", "token_embd.weight"), ("n-gram table", "per_layer_token_embd.weight")]
@@ -229,6 +237,9 @@ impl Report<'_> {
         };
         let tier_reason = match tier {
             _ if settings.tier.is_some() => "as asked",
+            Tier::PageCache if self.plan.resources.is_stored_in_memory => {
+                "since the files are in RAM already"
+            }
             Tier::PageCache => "since the model fits",
             Tier::Pinned if settings.expert_ram_bytes.is_some() => "under --expert-ram",
             Tier::Pinned => "since the model does not fit",
@@ -251,7 +262,18 @@ impl Report<'_> {
             (Item::Padding, _) => "alignment for direct reads and pages".into(),
             (Item::LookupTables, _) => "those last used, and those on their way from disk".into(),
             (Item::RecurrentState, _) => "of a fixed size for each sequence".into(),
-            (Item::PromptCache, _) => "saved pages and states, taken only as it fills".into(),
+            (Item::PromptCache, _) => match settings.serving {
+                Some(serving) => format!(
+                    "saved pages and states, taken only as it fills ({})",
+                    origin(serving.cache_bytes.is_some(), "--cache-ram")
+                ),
+                None => "a saved state, taken only as it fills".into(),
+            },
+            (Item::Requests, _) => "the server's bodies, answers and work on prompts, at their limits".into(),
+            (Item::Samplers, _) => {
+                let sequences = settings.serving.map_or(1, |serving| serving.sequences);
+                format!("the grammars' vocabulary, and a sampler for each of {sequences} requests (-np)")
+            }
             (Item::KvCache, _) => {
                 let origin = origin(settings.context.is_some(), "-c");
                 format!("{}, for a context of {context} ({origin})", describe_cache(settings.cache_types))
@@ -280,15 +302,15 @@ impl Report<'_> {
             (Item::Staging, _) => "page-locked buffers to and from the GPUs".into(),
             (Item::Bookkeeping, Device::Gpu(_)) => "the slot table".into(),
             (Item::Bookkeeping, _) => "the tables of tensors, experts and tokens".into(),
-            (Item::Program, _) => {
-                let work =
-                    if settings.serving.is_some() { "the requests at their limits" } else { "the sampler" };
-                let last =
-                    if has_gpus { format!(", {work} and the GPU driver") } else { format!(" and {work}") };
-                format!("code, threads, the vocabulary{last}")
+            (Item::Program, _) if has_gpus => {
+                "code, threads, the vocabulary, the sampler and the GPU driver".into()
             }
+            (Item::Program, _) => "code, threads, the vocabulary and the sampler".into(),
             (Item::PageTables, _) => {
-                format!("{PAGE_TABLE_ENTRY_BYTES} bytes for each {} KiB of the above", os::page_bytes() / KIB)
+                format!(
+                    "{PAGE_TABLE_ENTRY_BYTES} bytes for each {} KiB that is mapped",
+                    os::page_bytes() / KIB
+                )
             }
         }
     }

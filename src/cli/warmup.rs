@@ -86,9 +86,13 @@ pub fn main(arguments: Arguments) -> Result<()> {
     let slots = &engine.plan().layout.slots;
     if !slots.holds_all() {
         let limit = settings.expert_ram_bytes.map_or(budget, |bytes| format!("--expert-ram {}", Size(bytes)));
-        terminal::note(format_args!("only {} experts fit in {limit}; the rest stay on disk", slots.count()));
+        let rest = match report.experts_resident.unwrap_or(0).saturating_sub(slots.count()) {
+            0 => "the rest stay on disk".into(),
+            count => format!("{count} more were in the page cache already"),
+        };
+        terminal::note(format_args!("only {} experts fit in {limit}; {rest}", slots.count()));
     }
-    if report.experts_resident.is_some_and(|resident| resident < slots.count()) {
+    if engine.evicted_experts() > 0 {
         tracing::warn!(
             "the kernel has already evicted some warmed experts; free some memory, or lower --ram"
         );

@@ -11,10 +11,10 @@ use crate::error::{BudgetCause, Result, notice};
 use crate::ledger::Ledger;
 use crate::model::Part;
 use crate::os;
-use crate::placement::{Layout, Plan};
+use crate::placement::{Layout, Plan, Resources};
 use crate::residency::{PageLockOptions, Pager, Profile, Store};
 use crate::settings::{Settings, Tier};
-use crate::storage::{self, Files, Granularity, Mapping, Reader};
+use crate::storage::{self, Files, Mapping, Reader};
 
 impl Engine {
     /// Reserves all that the plan lists, and reads the dense weights. The experts are left to [`Engine::warm`]
@@ -25,7 +25,7 @@ impl Engine {
         let Source { files, table } = &source;
         let Plan { layout, resources, .. } = &plan;
         let is_split_over_nodes = resources.nodes.len() > 1;
-        let mapping = map_files(files, layout, is_split_over_nodes)?;
+        let mapping = map_files(files, layout, resources)?;
         let mut ledger = Ledger::real(!is_split_over_nodes);
         let setup::Parts { mut devices, model, caches, routings, arena } =
             source.set_up(settings, resources, layout, mapping.clone(), &mut ledger)?;
@@ -77,6 +77,10 @@ impl Engine {
         for gpu in &mut devices.gpus {
             gpu.load(is_pinned, &meter.bytes)?;
         }
+        pager.check()?;
+        if let Some(shortage) = plan.shortage(settings) {
+            notice(shortage);
+        }
 
         let trace =
             settings.trace.then(|| Vec::with_capacity(layout.context * table.grid.layers * table.grid.top_k));
@@ -111,15 +115,13 @@ impl Engine {
 }
 
 /// Maps the files if the weights are to stay in the page cache.
-fn map_files(files: &Arc<Files>, layout: &Layout, is_split_over_nodes: bool) -> Result<Option<Arc<Mapping>>> {
+fn map_files(files: &Arc<Files>, layout: &Layout, resources: &Resources) -> Result<Option<Arc<Mapping>>> {
     if layout.tier == Tier::Pinned {
         // This tells any process that is holding the model in the page cache to stop.
         files.announce_arena();
         return Ok(None);
     }
-    let wants_whole_file = layout.slots.holds_all() && !is_split_over_nodes;
-    let granularity = if wants_whole_file { Granularity::Huge } else { Granularity::Exact };
-    Ok(Some(Arc::new(Mapping::new(files, granularity)?)))
+    Ok(Some(Arc::new(Mapping::new(files, setup::granularity(layout, resources))?)))
 }
 
 #[cfg(test)]

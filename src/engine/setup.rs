@@ -8,14 +8,15 @@ use crate::backend::cpu::{Cpu, Threads};
 use crate::backend::gpu::Gpu;
 use crate::backend::{Devices, Routing};
 use crate::error::Result;
+use crate::gguf::{Number, Value};
 use crate::ledger::{Item, Ledger, SharedLedger};
 use crate::model::{Caches, Capacity, Drafting, Loader, Model, Part};
 use crate::os::{self, Machine};
 use crate::placement::{Cards, Layout, Plan, Planner, Price, Resources};
 use crate::residency::{Arena, ExpertTable, Policy, Promoter, Slots};
-use crate::settings::{MAX_DRAFT, Settings, Tier};
+use crate::settings::{MAX_DRAFT, MetadataValue, Settings, Tier};
 use crate::size::{GIB, MIB};
-use crate::storage::{DenseWeights, Files, Mapping};
+use crate::storage::{DenseWeights, Files, Granularity, Mapping};
 use crate::text;
 use preheat_quant::TensorType;
 
@@ -29,6 +30,8 @@ const BYTES_PER_TENSOR: u64 = 512;
 const BYTES_PER_VOCABULARY_TOKEN: u64 = 32;
 /// For each token of the context: its id, its text, and its entries in the tokenizer's work lists.
 const BYTES_PER_POSITION: u64 = 128;
+/// Gate, up and down.
+const MATRICES_PER_EXPERT: usize = 3;
 
 /// By default, a server's prompt cache takes the budget divided by this, up to llama.cpp's default size.
 const PROMPT_CACHE_DIVISOR: u64 = 32;
@@ -37,12 +40,27 @@ const DEFAULT_PROMPT_CACHE_BYTES: u64 = 8 * GIB;
 /// The most that saved KV pages and states may take.
 pub(super) fn prompt_cache_bytes(settings: &Settings, resources: &Resources, caches: &Caches) -> u64 {
     if let Some(serving) = settings.serving {
-        let default = DEFAULT_PROMPT_CACHE_BYTES.min(resources.budget_bytes / PROMPT_CACHE_DIVISOR);
+        let default = DEFAULT_PROMPT_CACHE_BYTES.min(resources.allocatable_bytes / PROMPT_CACHE_DIVISOR);
         return serving.cache_bytes.unwrap_or(default);
     }
     // A single sequence keeps its pages in place, and needs to save only one recurrent or sliding-window state.
     let state_bytes = caches.bytes(Part::State(0));
     if settings.reuses_prompts && state_bytes > 0 { saving_cost(state_bytes) } else { 0 }
+}
+
+/// How the files are mapped, if the weights are to stay in the page cache.
+pub(super) fn granularity(layout: &Layout, resources: &Resources) -> Granularity {
+    let wants_whole_file = layout.slots.holds_all() && resources.nodes.len() <= 1;
+    if wants_whole_file { Granularity::Huge } else { Granularity::Exact }
+}
+
+fn gguf_value(value: &MetadataValue) -> Value {
+    match value {
+        MetadataValue::Integer(integer) => Value::Number(Number::I64(*integer)),
+        MetadataValue::Float(float) => (*float).into(),
+        MetadataValue::Bool(flag) => (*flag).into(),
+        MetadataValue::Text(text) => text.as_str().into(),
+    }
 }
 
 /// A model's files, and what their headers say of its experts.
@@ -66,9 +84,15 @@ impl Source {
         Self::open_for(path, &Settings::default())
     }
 
-    /// Opens a model, and lists the experts of its MTP block too if the settings draft with that block.
+    /// Opens a model with the settings' overrides of its metadata. It lists the experts of the MTP block too, if the
+    /// settings draft with that block.
     pub fn open_for(path: &std::path::Path, settings: &Settings) -> Result<Self> {
-        let files = Files::open(path)?;
+        let mut files = Files::open(path)?;
+        for (key, value) in &settings.metadata_overrides {
+            if files.gguf.metadata.set(key, gguf_value(value)).is_none() {
+                tracing::warn!("the model has no key {key}, so the override adds it");
+            }
+        }
         let read = if settings.speculation.head.is_some() {
             ExpertTable::read_with_draft
         } else {
@@ -101,7 +125,7 @@ impl Source {
             .filter(|kind| kind.is_supported())
             .chain([TensorType::F32]);
         let cards = Cards::open(&settings.gpus, &types.collect(), what_if)?;
-        let resources = &Resources::new(&machine, cards, ledger, settings, what_if);
+        let resources = &Resources::new(&machine, gguf, cards, ledger, settings, what_if);
         let price = |layout: &Layout| {
             let mut host = Ledger::dry();
             let Parts { devices, model, .. } = self.set_up(settings, resources, layout, None, &mut host)?;
@@ -156,7 +180,12 @@ impl Source {
         if settings.speculation.lookup.is_some() {
             ledger.count(Item::DraftScratch, sequences as u64 * Lookup::bytes(layout.context));
         }
-        let arena = self.reserve_experts(layout, ledger)?;
+        ledger.reserve_experts(Slots::smallest_budget(&self.table));
+        let mut arena = None;
+        match layout.tier {
+            Tier::Pinned => arena = Some(Arena::new(&layout.slots, ledger)?),
+            Tier::PageCache => self.count_mapping(layout, resources, devices.cpu.dense(), ledger),
+        }
 
         let grid = self.table.grid;
         let choices = layout.batch * grid.top_k;
@@ -164,7 +193,12 @@ impl Source {
             .map(|()| Routing::with_capacity(if ledger.is_dry() { 0 } else { choices }, grid.per_layer));
         ledger.count(Item::Scratch, (routings.len() * choices * Routing::CHOICE_BYTES) as u64);
         ledger.count(Item::Bookkeeping, self.bookkeeping_bytes(settings, resources, layout));
-        ledger.count(Item::Program, self.program_bytes(settings, resources, model.vocabulary() as u64));
+        let vocabulary = model.vocabulary() as u64;
+        ledger.count(Item::Program, self.program_bytes(settings, resources, vocabulary));
+        if let Some(serving) = settings.serving {
+            ledger.count(Item::Requests, (serving.own_bytes)(resources.budget_bytes));
+            ledger.count(Item::Samplers, vocabulary * serving.own_bytes_per_vocabulary_token);
+        }
         Ok(Parts { devices, model, caches, routings, arena })
     }
 
@@ -189,18 +223,30 @@ impl Source {
         Ok(Devices::new(cpu, gpus.collect()))
     }
 
-    /// Enters the host's slots for experts in the ledger. Only the pinned tier has an arena to allocate.
-    fn reserve_experts(&self, layout: &Layout, ledger: &mut Ledger) -> Result<Option<Arena>> {
-        ledger.reserve_experts(Slots::smallest_budget(&self.table));
-        if layout.tier == Tier::Pinned {
-            return Arena::new(&layout.slots, ledger).map(Some);
-        }
-        ledger.count(Item::Experts, layout.slots.expert_bytes());
-        // A huge page of the mapping can reach beyond the counted tensors: at both ends of each shard, and at both
-        // ends of the embedding, which is not resident.
-        let edges = 2 * self.files.gguf.shards().len() as u64 + 2;
-        ledger.count(Item::Padding, (edges * os::huge_page_bytes()).min(self.files.total_bytes()));
-        Ok(None)
+    /// Enters the mapped experts in the ledger, and as padding, whatever else the pages of the mapped weights hold.
+    fn count_mapping(
+        &self,
+        layout: &Layout,
+        resources: &Resources,
+        dense: &DenseWeights,
+        ledger: &mut Ledger,
+    ) {
+        let Self { files, table } = self;
+        let names = table.layers.iter().flat_map(|layer| &layer.tensors);
+        let experts = names.filter_map(|name| files.gguf.tensor(name)).map(|tensor| tensor.extent);
+        let all_bytes = granularity(layout, resources).resident_bytes(files, dense.extents().chain(experts));
+        // This much remains if every expert is mapped: the headers' ends, and parts of tensors that are not resident.
+        let edge_bytes = all_bytes.saturating_sub(dense.total_bytes() + table.total_bytes());
+        let expert_bytes = layout.slots.expert_bytes();
+        let absent_bytes = table.total_bytes().saturating_sub(expert_bytes);
+        // A resident matrix keeps both pages that it shares with absent neighbours. A page between two tensors may stay
+        // although neither has a resident part in it.
+        let expert_tensors: usize = table.layers.iter().map(|layer| layer.tensors.len()).sum();
+        let shared_pages = 2 * (MATRICES_PER_EXPERT * layout.slots.count() + expert_tensors) as u64;
+        let shared_bytes = absent_bytes.min(shared_pages * os::page_bytes());
+        ledger.count_mapped(Item::Experts, expert_bytes);
+        ledger.count_mapped(Item::Padding, edge_bytes + shared_bytes);
+        ledger.count_page_tables_for(absent_bytes - shared_bytes);
     }
 
     /// The tables on the heap that grow with the experts, the tensors and the context.
@@ -219,14 +265,10 @@ impl Source {
             + layout.context as u64 * bytes_per_position
     }
 
-    /// What the process takes around the model: its code, the tokenizer, the sampler, a server and the GPU driver.
+    /// What the process takes around the model: its code, the tokenizer, the sampler and the GPU driver.
     fn program_bytes(&self, settings: &Settings, resources: &Resources, vocabulary: u64) -> u64 {
         let mut bytes = PROGRAM_BYTES + text::memory_bytes(&self.files.gguf.metadata);
         bytes += vocabulary * (BYTES_PER_VOCABULARY_TOKEN + settings.grammar_bytes_per_token);
-        if let Some(serving) = settings.serving {
-            bytes += (serving.own_bytes)(resources.budget_bytes);
-            bytes += vocabulary * serving.own_bytes_per_vocabulary_token;
-        }
         if !resources.cards.budgets.is_empty() {
             bytes += resources.cards.driver_bytes;
         }

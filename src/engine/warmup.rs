@@ -37,7 +37,8 @@ pub struct WarmupReport {
     pub experts_total: usize,
     /// Those that were read and run.
     pub experts_run: usize,
-    /// Those in memory, by the kernel's word. `None` if it will not say.
+    /// Those in memory, by the kernel's word. `None` if it will not say. For a mapped model, these include any that
+    /// were in the page cache already, and for which the budget has no room.
     pub experts_resident: Option<usize>,
 }
 
@@ -76,7 +77,8 @@ impl Engine {
         self.report_faults(&mut faults)?;
 
         let resident = || {
-            grid.ids().try_fold(0, |count, expert| Some(count + usize::from(self.pager.is_resident(expert)?)))
+            grid.ids()
+                .try_fold(0, |count, expert| Some(count + usize::from(self.pager.is_in_memory(expert)?)))
         };
         Ok(WarmupReport {
             experts_total: grid.count(),
@@ -125,7 +127,9 @@ impl Engine {
     fn warm_lookup_table(&self) {
         let plan = &self.plan;
         let extent = self.model.lookup_table();
-        let has_room = plan.price.host.total_bytes() + extent.bytes <= plan.resources.budget_bytes;
+        // The KV cache is still empty, and the kernel can drop these pages again as it fills.
+        let used_bytes = plan.price.host.total_bytes() - plan.price.host.context_bytes();
+        let has_room = used_bytes + extent.bytes <= plan.resources.budget_bytes;
         if plan.layout.tier == Tier::PageCache
             && has_room
             && self.source.files.is_cached(extent) != Some(true)
@@ -145,6 +149,11 @@ impl Engine {
             (faults.len() > NAMED_FAULTS).then(|| format!("and {} more", faults.len() - NAMED_FAULTS)),
         );
         Err(BudgetCause::ExpertsGiveNan { experts: names.join(", ") }.into())
+    }
+
+    /// How many of the experts that have a slot on the host the kernel has evicted.
+    pub fn evicted_experts(&self) -> usize {
+        self.pager.evicted(self.source.table.grid.ids()).len()
     }
 
     /// Looks at a sample of the warmed experts, a different one each `round`. If the kernel has evicted any, it

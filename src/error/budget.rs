@@ -53,6 +53,17 @@ pub enum BudgetCause {
         /// The VRAM slots that there would be if every layer could use them.
         unrestricted_slots: usize,
     },
+    /// What the settings could shrink takes much of the room that experts would otherwise have on the host.
+    #[error("RAM has room for only {slots} of {experts} experts ({}), beside {parts}", Size(*expert_bytes))]
+    FewExperts {
+        slots: usize,
+        experts: usize,
+        expert_bytes: u64,
+        /// The lines of the plan that could shrink, as in "KV cache 3.0 GiB, scratch 1.2 GiB".
+        parts: String,
+        /// The settings that would each make a difference, the most effective first.
+        levers: Vec<Lever>,
+    },
     #[error("the model is not locked in RAM, since a mapped model that does not fit has to give pages back")]
     LockIgnored,
     #[error("the profile is not saved: {cause}")]
@@ -61,6 +72,15 @@ pub enum BudgetCause {
     NoProfileFolder,
     #[error("these experts give NaN: {experts}")]
     ExpertsGiveNan { experts: String },
+}
+
+/// A setting that leaves more room for experts when it is lowered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lever {
+    Context,
+    Batch,
+    Sequences,
+    PromptCache,
 }
 
 impl BudgetCause {
@@ -73,6 +93,7 @@ impl BudgetCause {
             | Self::ExpertCapTooLow { .. }
             | Self::OverridesTooLarge { .. }
             | Self::DenseLayersOnCpu { .. }
+            | Self::FewExperts { .. }
             | Self::LockIgnored => Kind::Memory,
             Self::ContextOutOfRange { .. } | Self::ExpertsKeptOffGpus { .. } => Kind::Input,
             Self::ProfileNotSaved { .. } | Self::NoProfileFolder => Kind::System,

@@ -13,7 +13,7 @@ mod request;
 
 use std::io;
 
-pub use budget::BudgetCause;
+pub use budget::{BudgetCause, Lever};
 pub use file::FileCause;
 pub use gpu::GpuCause;
 pub use host::HostCause;

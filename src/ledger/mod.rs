@@ -37,6 +37,10 @@ pub struct Ledger {
     bytes: BTreeMap<Item, u64>,
     /// The part of [`Item::Experts`] that the model cannot run without.
     reserved_expert_bytes: u64,
+    /// The part of all lines that is pages of the mapped files.
+    mapped_bytes: u64,
+    /// Addresses that need page tables although their pages are not resident.
+    sparse_bytes: u64,
 }
 
 impl Ledger {
@@ -60,6 +64,8 @@ impl Ledger {
             has_page_tables: true,
             bytes: BTreeMap::new(),
             reserved_expert_bytes: 0,
+            mapped_bytes: 0,
+            sparse_bytes: 0,
         }
     }
 
@@ -67,10 +73,26 @@ impl Ledger {
         self.dry
     }
 
-    /// Records memory that is allocated elsewhere, such as a mapped file or the heap.
+    /// Records memory that is allocated elsewhere, such as the heap.
     pub fn count(&mut self, item: Item, bytes: u64) {
         let total = self.bytes.entry(item).or_default();
         *total = total.saturating_add(bytes);
+    }
+
+    /// Records resident pages of the mapped files.
+    pub fn count_mapped(&mut self, item: Item, bytes: u64) {
+        self.count(item, bytes);
+        self.mapped_bytes += bytes;
+    }
+
+    /// Records page tables for `bytes` of a mapping whose pages come and go. The kernel keeps a table when its pages go.
+    pub fn count_page_tables_for(&mut self, bytes: u64) {
+        self.sparse_bytes += bytes;
+    }
+
+    /// The part of the total that is pages of the mapped files.
+    pub fn mapped_bytes(&self) -> u64 {
+        self.mapped_bytes
     }
 
     /// Moves up to `bytes` from one line to another.
@@ -113,8 +135,8 @@ impl Ledger {
 
     /// Every line that is not empty, page tables included.
     pub fn lines(&self) -> impl Iterator<Item = (Item, u64)> {
-        let mapped_bytes = self.bytes.values().copied().fold(0, u64::saturating_add);
-        let pages = if self.has_page_tables { mapped_bytes.div_ceil(self.page_bytes) } else { 0 };
+        let address_bytes = self.bytes.values().copied().fold(self.sparse_bytes, u64::saturating_add);
+        let pages = if self.has_page_tables { address_bytes.div_ceil(self.page_bytes) } else { 0 };
         let page_tables = (Item::PageTables, pages * PAGE_TABLE_ENTRY_BYTES);
         let counted = self.bytes.iter().map(|(&item, &bytes)| (item, bytes));
         counted.chain([page_tables]).filter(|&(_, bytes)| bytes > 0)

@@ -29,8 +29,8 @@ pub use system::files::{
 };
 pub use system::mapping::{AnonymousMemory, MappedFile};
 pub use system::page_cache::{
-    can_see_page_cache, disable_read_ahead, drop_from_page_cache, is_in_page_cache, is_marked_by_another,
-    mark_in_use, start_read_ahead,
+    bytes_stored_in_memory, can_see_page_cache, disable_read_ahead, drop_from_page_cache, is_in_page_cache,
+    is_marked_by_another, mark_in_use, start_read_ahead,
 };
 pub use system::pages::{
     huge_page_bytes, is_in_memory, is_in_page_table, lock_in_memory, move_to_node, page_bytes, prefer_node,

@@ -7,7 +7,7 @@ use super::rules::Rules;
 use super::{Layout, Planner, Price};
 use crate::backend::Device;
 use crate::backend::gpu::{ExpertRoom, FEW_TOKENS};
-use crate::error::{BudgetCause, Result};
+use crate::error::{BudgetCause, Cause, Error, Result};
 use crate::ledger::{Item, Ledger};
 use crate::model::Stage;
 use crate::residency::{ExpertTable, LayerCards, SlotSize, VramSlots};
@@ -57,6 +57,10 @@ impl GpuLayout {
         self.stages.iter().filter(|&&device| device == Device::Cpu).count()
     }
 
+    fn streaming_cards(&self) -> usize {
+        self.roles.iter().filter(|role| role.stream_slots > 0).count()
+    }
+
     /// What `card` has to set aside for experts.
     pub fn room(&self, card: usize, table: &ExpertTable) -> ExpertRoom {
         let Role { has_slots, stream_slots } = self.roles.get(card).copied().unwrap_or_default();
@@ -81,6 +85,8 @@ fn largest_slot_bytes(table: &ExpertTable) -> u64 {
 enum SlotRules {
     /// Those that the user's rules and the cards' roles allow.
     Applied,
+    /// The same, as if no card were short of room.
+    AppliedWithRoom,
     /// Any card for any layer. This is only for telling users what their rules cost.
     Ignored,
 }
@@ -143,7 +149,7 @@ impl<'a> GpuPlanner<'a> {
         let resources = self.planner.resources;
         let floor = self.planner.smallest_context(layout);
         let (at_floor, _) = self.split(&layout.with_context(floor), false)?;
-        let all_memory_bytes = resources.budget_bytes.saturating_add(resources.cards.total_bytes());
+        let all_memory_bytes = resources.allocatable_bytes.saturating_add(resources.cards.total_bytes());
         self.planner.largest_context(layout, floor, |candidate| {
             let (gpus, price) = self.split(candidate, false)?;
             let kv_bytes: u64 = price.gpus.iter().chain([&price.host]).map(Ledger::context_bytes).sum();
@@ -174,6 +180,29 @@ impl<'a> GpuPlanner<'a> {
         let held_bytes: u64 = price.gpus.iter().enumerate().map(weight_bytes).sum();
         let is_asked_for = self.rules.stages.iter().flatten().any(|device| device.card().is_some());
         held_bytes < self.planner.file_bytes / NEGLIGIBLE_DIVISOR && !is_asked_for
+    }
+
+    /// How many experts the cards would hold if they had room for all that the user's rules and caps allow.
+    pub fn most_slots(&self, layout: &Layout) -> Result<usize> {
+        let price = (self.planner.price)(layout)?;
+        Ok(self.slots(&layout.gpus, &price, SlotRules::AppliedWithRoom).count())
+    }
+
+    /// Places the stages of a layout whose context has grown. It is `None` if a stage would leave the GPUs, a card
+    /// would stop streaming, or fewer than `slots` experts would fit.
+    pub fn place_again(&self, layout: &Layout, slots: usize) -> Result<Option<GpuLayout>> {
+        if !layout.gpus.has_any_work() {
+            return Ok(Some(layout.gpus.clone()));
+        }
+        let streaming_cards = layout.gpus.streaming_cards();
+        let (gpus, price) = match self.split(layout, streaming_cards > 0) {
+            Err(Error::Caused(Cause::Budget(BudgetCause::OverridesTooLarge { .. }))) => return Ok(None),
+            result => result?,
+        };
+        let loses_nothing = gpus.stages_on_cpu() <= layout.gpus.stages_on_cpu()
+            && gpus.streaming_cards() >= streaming_cards
+            && self.slots(&gpus, &price, SlotRules::Applied).count() >= slots;
+        Ok(loses_nothing.then_some(gpus))
     }
 
     /// Turns what is left of each card into slots. It comes last, since the host may have lowered the context or the
@@ -231,10 +260,11 @@ impl<'a> GpuPlanner<'a> {
         };
         let layers = price.stages.iter().filter_map(layer_cards).collect();
         let budget = |(index, card): (usize, &CardBudget)| {
-            if rules == SlotRules::Applied && !gpus.roles[index].has_slots {
+            if rules != SlotRules::Ignored && !gpus.roles[index].has_slots {
                 return SlotSize::default();
             }
-            let slot_bytes = card.budget_bytes.saturating_sub(price.gpus[index].total_bytes());
+            let left_bytes = card.budget_bytes.saturating_sub(price.gpus[index].total_bytes());
+            let slot_bytes = if rules == SlotRules::AppliedWithRoom { u64::MAX } else { left_bytes };
             SlotSize { expert_bytes: card.expert_cap_bytes, slot_bytes }
         };
         let budgets: Vec<_> = self.cards.iter().enumerate().map(budget).collect();

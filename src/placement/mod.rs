@@ -8,10 +8,11 @@ mod gpus;
 mod planner;
 mod resources;
 mod rules;
+mod shortage;
 
 pub use cards::Cards;
 use gpus::GpuLayout;
-pub use planner::Planner;
+pub use planner::{DEFAULT_SMALLEST_CONTEXT, Planner, USUAL_CONTEXT};
 pub use resources::{BudgetOrigin, Resources};
 
 use crate::error::Result;

@@ -1,16 +1,17 @@
 //! The search for a layout: the context, the batch size, the tier and the host's slots for experts.
 
 use super::gpus::{GpuLayout, GpuPlanner};
+use super::shortage::list_lines;
 use super::{Layout, Plan, Price, Resources};
 use crate::error::{BudgetCause, Result};
 use crate::gguf::Gguf;
 use crate::ledger::{Item, Ledger};
 use crate::residency::{ExpertTable, Slots};
 use crate::settings::{Settings, Tier, USUAL_BATCH};
-use crate::size::Size;
 
-const DEFAULT_CONTEXT: usize = 32_768;
-const DEFAULT_SMALLEST_CONTEXT: usize = 4096;
+/// A context that the plan chooses may displace experts only up to this length.
+pub const USUAL_CONTEXT: usize = 32_768;
+pub const DEFAULT_SMALLEST_CONTEXT: usize = 4096;
 const MAX_CONTEXT: usize = 1 << 24;
 /// A context that the plan chooses is a multiple of this.
 const CONTEXT_STEP: usize = 256;
@@ -23,7 +24,7 @@ pub(super) const KV_CACHE_DIVISOR: u64 = 10;
 pub(super) const SCRATCH_DIVISOR: u64 = 16;
 
 /// The lines of the plan that a refusal lists.
-const MAIN_ITEMS: [Item; 9] = [
+const MAIN_ITEMS: [Item; 11] = [
     Item::DenseWeights,
     Item::KvCache,
     Item::RecurrentState,
@@ -32,6 +33,8 @@ const MAIN_ITEMS: [Item; 9] = [
     Item::DraftWeights,
     Item::DraftCache,
     Item::DraftScratch,
+    Item::Requests,
+    Item::Samplers,
     Item::Experts,
 ];
 
@@ -75,13 +78,23 @@ impl Planner<'_> {
 
         // If the host's part is too large, a default context shrinks first, and then the experts are paged.
         if settings.context.is_none() && !self.fits(&layout)? {
-            let limit_bytes = resources.budget_bytes / KV_CACHE_DIVISOR;
-            self.shrink_context(&mut layout, |ledger| ledger.context_bytes() <= limit_bytes)?;
+            let share_bytes = resources.allocatable_bytes / KV_CACHE_DIVISOR;
+            self.shrink_context(&mut layout, |host| {
+                host.context_bytes() <= share_bytes || resources.affords(host)
+            })?;
         }
-        if !(layout.slots.holds_all() && self.fits(&layout)?) {
-            layout.tier = settings.tier.unwrap_or(Tier::Pinned);
+        let is_paged = !(layout.slots.holds_all() && self.fits(&layout)?);
+        if is_paged {
+            // An arena would be a second copy of a model that is stored in memory.
+            let tier = if resources.is_stored_in_memory { Tier::PageCache } else { Tier::Pinned };
+            layout.tier = settings.tier.unwrap_or(tier);
             layout.slots = Slots::new(table, smallest_bytes);
             self.fit_context_and_batch(&mut layout)?;
+        }
+        if settings.context.is_none() {
+            self.grow_context(&mut layout, &Slots::new(table, cap_bytes), gpu_planner.as_ref())?;
+        }
+        if is_paged {
             let with_experts = |bytes| Layout { slots: Slots::new(table, bytes), ..layout.clone() };
             let expert_bytes = largest(smallest_bytes, cap_bytes, |bytes| self.fits(&with_experts(bytes)))?;
             layout = with_experts(expert_bytes);
@@ -93,7 +106,7 @@ impl Planner<'_> {
         Ok(Plan { price: (self.price)(&layout)?, layout, resources: self.resources.clone() })
     }
 
-    /// The context to use if memory allows it.
+    /// The context to start from. One that the user did not choose may then shrink, or grow into spare memory.
     fn wanted_context(&self) -> Result<usize> {
         let context = match self.settings.context {
             Some(0) => self.trained_context,
@@ -101,7 +114,7 @@ impl Planner<'_> {
             None => {
                 // A floor of `usize::MAX` means "never shrink the context", and does not ask for a longer one.
                 let floor = self.settings.smallest_context.filter(|&floor| floor < usize::MAX);
-                self.trained_context.min(DEFAULT_CONTEXT.max(floor.unwrap_or(0)))
+                self.trained_context.min(USUAL_CONTEXT.max(floor.unwrap_or(0)))
             }
         };
         if !(1..=MAX_CONTEXT).contains(&context) {
@@ -112,7 +125,50 @@ impl Planner<'_> {
 
     /// Whether the layout keeps the host's budget.
     fn fits(&self, layout: &Layout) -> Result<bool> {
-        Ok((self.price)(layout)?.host.total_bytes() <= self.resources.budget_bytes)
+        Ok(self.resources.affords(&(self.price)(layout)?.host))
+    }
+
+    /// Lengthens the context towards the trained one, as far as a full one displaces no expert and no layer.
+    ///
+    /// The layout's batch size is settled. The host has to keep room for `wanted_slots`, unless VRAM holds every expert.
+    fn grow_context(
+        &self,
+        layout: &mut Layout,
+        wanted_slots: &Slots,
+        gpus: Option<&GpuPlanner>,
+    ) -> Result<()> {
+        let longest = self.trained_context.min(MAX_CONTEXT);
+        if longest <= layout.context {
+            return Ok(());
+        }
+        let vram_slots = match gpus {
+            Some(gpus) => gpus.most_slots(layout)?,
+            None => 0,
+        };
+        let host_slots = if vram_slots == self.table.grid.count() { &layout.slots } else { wanted_slots };
+        let lengthened = |context| -> Result<Option<Layout>> {
+            let mut candidate = Layout { context, slots: host_slots.clone(), ..layout.clone() };
+            if let Some(gpus) = gpus {
+                let Some(placement) = gpus.place_again(&candidate, vram_slots)? else { return Ok(None) };
+                candidate.gpus = placement;
+            }
+            let host = (self.price)(&candidate)?.host;
+            // The files are mapped whole, whatever part of them is resident.
+            let file_bytes = if candidate.tier == Tier::PageCache { self.file_bytes } else { 0 };
+            let address_bytes = (host.total_bytes() - host.mapped_bytes()).saturating_add(file_bytes);
+            let fits = self.resources.affords(&host) && self.resources.can_address(address_bytes);
+            Ok(fits.then_some(candidate))
+        };
+        if lengthened(layout.context)?.is_none() {
+            return Ok(());
+        }
+        let context = longest_context(layout.context, longest, |context| Ok(lengthened(context)?.is_some()))?;
+        if context > layout.context
+            && let Some(longer) = lengthened(context)?
+        {
+            *layout = longer;
+        }
+        Ok(())
     }
 
     /// The batch size that the user chose, or else `preferred`, within the user's cap and the context.
@@ -141,18 +197,15 @@ impl Planner<'_> {
         floor: usize,
         test: impl Fn(&Layout) -> Result<bool>,
     ) -> Result<usize> {
-        let context_of = |steps: u64| (steps as usize * CONTEXT_STEP).clamp(floor, layout.context);
-        let most_steps = layout.context.div_ceil(CONTEXT_STEP) as u64;
-        let steps = largest(0, most_steps, |steps| test(&layout.with_context(context_of(steps))))?;
-        Ok(context_of(steps))
+        longest_context(floor, layout.context, |context| test(&layout.with_context(context)))
     }
 
     /// Chooses the context and the batch size of a layout that has the fewest slots, so that it fits the host. If
     /// no choice does, the model is refused.
     fn fit_context_and_batch(&self, layout: &mut Layout) -> Result<()> {
-        let budget_bytes = self.resources.budget_bytes;
+        let resources = self.resources;
         if self.settings.context.is_none() && !self.fits(layout)? {
-            self.shrink_context(layout, |ledger| ledger.total_bytes() <= budget_bytes)?;
+            self.shrink_context(layout, |host| resources.affords(host))?;
         }
         let usual_batch = self.batch_up_to(USUAL_BATCH, layout.context);
         // If a GPU has work, the batch is already the largest that the GPUs can afford.
@@ -161,8 +214,9 @@ impl Planner<'_> {
         }
         loop {
             let ledger = (self.price)(layout)?.host;
-            let fits = ledger.total_bytes() <= budget_bytes;
-            let scratch_is_small = ledger.bytes(Item::Scratch) <= budget_bytes / SCRATCH_DIVISOR
+            let fits = resources.affords(&ledger);
+            let scratch_is_small = ledger.bytes(Item::Scratch)
+                <= resources.allocatable_bytes / SCRATCH_DIVISOR
                 || layout.batch <= usual_batch / 4;
             let can_shrink = self.settings.batch.is_none() && layout.batch > 1;
             if fits && (scratch_is_small || !can_shrink) {
@@ -178,16 +232,11 @@ impl Planner<'_> {
     /// Works out by how much the smallest layout is too large, and which context and batch size would fit.
     fn refusal(&self, layout: &Layout, ledger: &Ledger) -> Result<BudgetCause> {
         let fitting = self.largest_fitting_layout(layout)?;
-        let parts: Vec<_> = MAIN_ITEMS
-            .into_iter()
-            .filter(|&item| ledger.bytes(item) > 0)
-            .map(|item| format!("{} {}", item.name(), Size(ledger.bytes(item))))
-            .collect();
         Ok(BudgetCause::DoesNotFit {
             context: layout.context,
             needed_bytes: ledger.total_bytes(),
-            parts: parts.join(", "),
-            budget_bytes: self.resources.budget_bytes,
+            parts: list_lines(ledger, MAIN_ITEMS),
+            budget_bytes: self.resources.budget_for(ledger),
             budget_origin: self.resources.budget_origin.to_string(),
             fitting_context: fitting.as_ref().map(|fitting| fitting.context),
             fitting_batch: self.settings.batch.and(fitting.map(|fitting| fitting.batch)),
@@ -208,6 +257,14 @@ impl Planner<'_> {
         }
         Ok(None)
     }
+}
+
+/// The longest context up to `ceiling` that passes `test`, or `floor` if none above it does.
+fn longest_context(floor: usize, ceiling: usize, test: impl Fn(usize) -> Result<bool>) -> Result<usize> {
+    let context_of = |steps: u64| (steps as usize * CONTEXT_STEP).clamp(floor, ceiling);
+    let fewest_steps = (floor / CONTEXT_STEP) as u64;
+    let most_steps = ceiling.div_ceil(CONTEXT_STEP) as u64;
+    Ok(context_of(largest(fewest_steps, most_steps, |steps| test(context_of(steps)))?))
 }
 
 /// Finds by bisection the largest number up to `high` that passes `test`, or `low` if none above it does.

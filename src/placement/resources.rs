@@ -4,9 +4,10 @@ use std::fmt;
 
 use super::Cards;
 use crate::error::{BudgetCause, notice};
-use crate::ledger::{Pool, SharedLedger};
+use crate::gguf::Gguf;
+use crate::ledger::{Ledger, Pool, SharedLedger};
 use crate::os::{self, Machine, Node};
-use crate::settings::{Numa, Settings};
+use crate::settings::{Numa, Settings, Tier};
 use crate::size::{GIB, MIB, Size};
 
 /// The available memory divided by this is left to the kernel and to other programs, within the two limits below.
@@ -42,6 +43,11 @@ pub struct Resources {
     /// The cap on resident memory.
     pub budget_bytes: u64,
     pub budget_origin: BudgetOrigin,
+    /// The part of the budget that may be anything but pages of the mapped files. It is less than the whole only for a
+    /// model that is stored in memory.
+    pub allocatable_bytes: u64,
+    /// Whether the files lie on a file system in RAM, such as tmpfs, and are to be used where they are.
+    pub is_stored_in_memory: bool,
     /// The cap on how much of the expert arena is page-locked for the GPUs.
     pub page_lock_bytes: u64,
     pub threads: usize,
@@ -58,6 +64,7 @@ impl Resources {
     /// With `what_if`, the settings may give more RAM than this machine has.
     pub fn new(
         machine: &Machine,
+        gguf: &Gguf,
         cards: Cards,
         ledger: &SharedLedger,
         settings: &Settings,
@@ -66,21 +73,14 @@ impl Resources {
         let (threads, nodes) = threads_and_nodes(machine, settings);
         let address_bytes =
             os::address_space_left_bytes().map(|bytes| bytes - ADDRESS_SLACK_BYTES.min(bytes / 2));
-        let (available_bytes, limit) = available_memory(machine, &nodes, address_bytes);
-        let (budget_bytes, budget_origin) = match settings.ram_bytes {
-            Some(cap_bytes) if what_if || cap_bytes <= available_bytes => (cap_bytes, BudgetOrigin::Asked),
-            cap => {
-                if let Some(cap_bytes) = cap {
-                    notice(BudgetCause::RamCapTooHigh { cap_bytes, available_bytes, limit: limit.clone() });
-                }
-                let margin_bytes = margin_bytes(available_bytes);
-                let explanation = format!("{limit}, less a margin of {}", Size(margin_bytes));
-                (available_bytes - margin_bytes, BudgetOrigin::Available(explanation))
-            }
-        };
+        let stored_bytes = stored_bytes(gguf, settings, address_bytes);
+        let available = available_memory(machine, &nodes, address_bytes);
+        let budget = HostBudget::new(available, stored_bytes, address_bytes, settings.ram_bytes, what_if);
         let mut resources = Self {
-            budget_bytes,
-            budget_origin,
+            budget_bytes: budget.bytes,
+            budget_origin: budget.origin,
+            allocatable_bytes: budget.allocatable_bytes,
+            is_stored_in_memory: stored_bytes > 0,
             page_lock_bytes: machine.memory.total_bytes / PAGE_LOCK_DIVISOR,
             threads,
             nodes,
@@ -100,6 +100,7 @@ impl Resources {
         {
             self.budget_bytes = usage.free_bytes();
             self.budget_origin = BudgetOrigin::Available(usage.to_string());
+            self.allocatable_bytes = self.allocatable_bytes.min(self.budget_bytes);
         }
         for card in &mut self.cards.budgets {
             if let Some(usage) = self.ledger.usage(&Pool::Card(card.device_name()))
@@ -111,9 +112,91 @@ impl Resources {
         }
     }
 
+    /// The most that a layout with this price on the host may take.
+    pub(super) fn budget_for(&self, host: &Ledger) -> u64 {
+        self.budget_bytes.min(self.allocatable_bytes.saturating_add(host.mapped_bytes()))
+    }
+
+    /// Whether a layout with this price keeps the host's budget.
+    pub(super) fn affords(&self, host: &Ledger) -> bool {
+        host.total_bytes() <= self.budget_for(host)
+    }
+
     /// Whether there is enough address space to map the files whole.
     pub fn can_map(&self, file_bytes: u64) -> bool {
-        self.address_bytes.is_none_or(|bytes| file_bytes <= bytes / 2)
+        can_map(file_bytes, self.address_bytes)
+    }
+
+    /// Whether there is enough address space for `bytes` in all.
+    pub(super) fn can_address(&self, bytes: u64) -> bool {
+        self.address_bytes.is_none_or(|address_bytes| bytes <= address_bytes)
+    }
+}
+
+fn can_map(file_bytes: u64, address_bytes: Option<u64>) -> bool {
+    address_bytes.is_none_or(|bytes| file_bytes <= bytes / 2)
+}
+
+/// The RAM that the files occupy already. It is 0 if any is on a disk, or if the weights are to be copied to an arena.
+fn stored_bytes(gguf: &Gguf, settings: &Settings, address_bytes: Option<u64>) -> u64 {
+    let shards = gguf.shards().iter();
+    let bytes = shards.map(|shard| os::bytes_stored_in_memory(&shard.file)).sum::<Option<u64>>().unwrap_or(0);
+    let is_mapped = match settings.tier {
+        Some(tier) => tier == Tier::PageCache,
+        None => settings.expert_ram_bytes.is_none() && can_map(bytes, address_bytes),
+    };
+    if is_mapped { bytes } else { 0 }
+}
+
+/// The fields of [`Resources`] that make the host's budget.
+struct HostBudget {
+    bytes: u64,
+    allocatable_bytes: u64,
+    origin: BudgetOrigin,
+}
+
+impl HostBudget {
+    /// The cap if there is room for it, and else the available memory less a margin. The kernel counts the
+    /// `stored_bytes` of a model in RAM as taken, though mapping them takes nothing more, so they come on top.
+    fn new(
+        (available_bytes, limit): (u64, String),
+        stored_bytes: u64,
+        address_bytes: Option<u64>,
+        cap_bytes: Option<u64>,
+        what_if: bool,
+    ) -> Self {
+        // A mapped file takes address space wherever it lies.
+        let stored_bytes = stored_bytes.min(address_bytes.unwrap_or(u64::MAX) - available_bytes);
+        let limit = match stored_bytes {
+            0 => limit,
+            _ => format!("{limit}, and the {} that the model's files hold in RAM", Size(stored_bytes)),
+        };
+        let margin_bytes = margin_bytes(available_bytes);
+        let room_bytes = available_bytes + stored_bytes;
+        match cap_bytes {
+            Some(bytes) if bytes <= room_bytes => {
+                // Only a cap that the available memory alone can hold takes the margin.
+                let allocatable_bytes =
+                    if bytes <= available_bytes { bytes } else { available_bytes - margin_bytes };
+                return Self { bytes, allocatable_bytes, origin: BudgetOrigin::Asked };
+            }
+            Some(bytes) if what_if => {
+                return Self { bytes, allocatable_bytes: bytes, origin: BudgetOrigin::Asked };
+            }
+            Some(cap_bytes) => {
+                notice(BudgetCause::RamCapTooHigh {
+                    cap_bytes,
+                    available_bytes: room_bytes,
+                    limit: limit.clone(),
+                });
+            }
+            None => {}
+        }
+        Self {
+            bytes: room_bytes - margin_bytes,
+            allocatable_bytes: available_bytes - margin_bytes,
+            origin: BudgetOrigin::Available(format!("{limit}, less a margin of {}", Size(margin_bytes))),
+        }
     }
 }
 

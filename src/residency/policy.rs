@@ -140,6 +140,11 @@ impl Policy {
         if let Location::Resident(slot) = self.locations[expert.index()] { Some(slot) } else { None }
     }
 
+    /// Whether `expert` is resident or on its way.
+    pub fn has_slot(&self, expert: ExpertId) -> bool {
+        self.locations[expert.index()] != Location::Disk
+    }
+
     pub fn next_command(&mut self) -> Option<Command> {
         self.commands.pop_front()
     }

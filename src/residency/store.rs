@@ -128,11 +128,19 @@ impl Store {
     }
 
     /// Gives the pages of an evicted expert back to the system. An arena keeps them for the slot's next expert.
-    pub fn evict(&self, extents: Gated<Extent>) {
-        if let Self::PageCache(mapping) = self {
-            for extent in extents.into_array() {
-                mapping.evict(extent);
-            }
+    ///
+    /// A matrix shares its first and last page with its neighbours in the file. Such a page goes too if the neighbour
+    /// is one of the `unused` matrices.
+    pub fn evict(&self, extents: Gated<Extent>, unused: impl Iterator<Item = Extent> + Clone) {
+        let Self::PageCache(mapping) = self else { return };
+        for extent in extents.into_array() {
+            let neighbours = || unused.clone().filter(|other| other.shard == extent.shard);
+            let before = neighbours().find(|other| other.end() == extent.offset);
+            let after = neighbours().find(|other| other.offset == extent.end());
+            let pages = os::align_outward(extent.offset..extent.end(), os::page_bytes());
+            let start = before.unwrap_or(extent).offset.max(pages.start);
+            let end = after.unwrap_or(extent).end().min(pages.end);
+            mapping.evict(Extent { shard: extent.shard, offset: start, bytes: end - start });
         }
     }
 

@@ -62,10 +62,15 @@ impl DenseWeights {
         self.matrices.iter().map(|matrix| matrix.extent.bytes).sum()
     }
 
+    /// Where those matrices lie.
+    pub fn extents(&self) -> impl Iterator<Item = Extent> {
+        self.matrices.iter().map(|matrix| matrix.extent)
+    }
+
     /// Reserves the memory for the matrices that have been added.
     pub fn commit(&mut self, ledger: &mut Ledger) -> Result<()> {
         match self.tier {
-            Tier::PageCache => ledger.count(Item::DenseWeights, self.total_bytes()),
+            Tier::PageCache => ledger.count_mapped(Item::DenseWeights, self.total_bytes()),
             Tier::Pinned => {
                 let bytes = self.window_bytes as usize;
                 let padding_bytes = self.window_bytes - self.total_bytes();

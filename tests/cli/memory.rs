@@ -1,5 +1,9 @@
 //! The plan holds: what it promises is not exceeded, and what it refuses comes with flags that fit.
 
+mod context;
+mod mapping;
+mod reserves;
+
 use serde_json::{Value, json};
 
 use crate::support::machine::{MADE_UP, Machine};
@@ -34,6 +38,10 @@ fn the_plan_lists_all_that_it_adds_up() {
         &sandbox.on_model("plan --ram 4T").succeeds().stdout,
         &["KV cache", "all 24", "of 4.00 TiB"],
     );
+}
+
+fn plan(sandbox: &Sandbox, flags: &str) -> Value {
+    sandbox.on_model(&format!("plan --json {flags}")).json()
 }
 
 /// The bytes of one line of a device's plan.
@@ -109,10 +117,6 @@ fn the_peak_at_full_context_is_within_the_plan() {
     // Each of these is one token, and the answer fills what the prompt leaves.
     sandbox.write("prompt.txt", "#".repeat(2000));
     for flags in ["", "--no-mmap", "--ram 36M", "--ram 36M --io pread", "--ram 44M --load-mode mmap"] {
-        // Around each page that is asked for, the kernel maps those that others have already cached.
-        if flags.contains("--load-mode mmap") && PageCache::cold(&sandbox.model()).is_none() {
-            continue;
-        }
         let plan = sandbox.on_model(&format!("plan --json -c 2048 {flags}")).json();
         let chat = "run -c 2048 -f prompt.txt -i --ignore-eos --json --chat-template {{messages[0].content}}";
         let mut chat = sandbox.on_model(&format!("{chat} {flags}")).start();

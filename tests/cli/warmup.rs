@@ -85,6 +85,17 @@ fn only_what_fits_is_warmed_unless_all_are_to_be_verified() {
 }
 
 #[test]
+fn experts_that_were_cached_already_count_as_resident_though_they_do_not_fit() {
+    let sandbox = sandbox();
+    let Some(cache) = PageCache::cold(&sandbox.model()) else { return };
+    sandbox.read("model.gguf");
+    let output = sandbox.on_model("warmup --json --expert-ram 3M").succeeds();
+    assert_eq!(counts(&output.json()), [EXPERTS, 16, EXPERTS]);
+    assert_resident(&sandbox, &cache, EXPERTS);
+    assert_mentions(&output.stderr, &["only 16 experts fit", "32 more were in the page cache"]);
+}
+
+#[test]
 fn the_experts_that_sample_prompts_use_are_warmed_first() {
     let sandbox = sandbox();
     sandbox.write("prompts.txt", "one\n\ntwo\n");
@@ -126,7 +137,7 @@ fn an_expert_that_gives_nan_is_named() {
 fn hold_warms_again_what_is_evicted_and_stands_down_for_an_arena() {
     let sandbox = sandbox();
     let Some(cache) = PageCache::cold(&sandbox.model()) else { return };
-    let mut holder = sandbox.on_model("warmup --hold").start();
+    let mut holder = sandbox.on_model("warmup --hold").deny(libc::SYS_inotify_init1).start();
     holder.wait_for("holding");
     holder.pause();
     cache.evict();

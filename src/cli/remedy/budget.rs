@@ -1,6 +1,6 @@
 //! Remedies for what can go wrong when a model is fitted into memory, placed on devices and warmed.
 
-use crate::error::BudgetCause;
+use crate::error::{BudgetCause, Lever};
 use crate::size::Size;
 
 pub fn remedy(cause: &BudgetCause) -> String {
@@ -26,11 +26,27 @@ pub fn remedy(cause: &BudgetCause) -> String {
             "without the flags that ask for that, VRAM would hold the hottest {unrestricted_slots} of all \
              {experts} experts, and not {slots} of the other layers'"
         ),
+        BudgetCause::FewExperts { levers, .. } => {
+            let flags: Vec<_> = levers.iter().map(|&lever| flag(lever)).collect();
+            match flags[..] {
+                [] => "for more, raise --ram".into(),
+                _ => format!("for more, lower {}, or raise --ram", flags.join(" or ")),
+            }
+        }
         BudgetCause::LockIgnored => "--mlock is ignored unless you load with --no-mmap".into(),
         BudgetCause::ProfileNotSaved { .. } => "choose a place with --profile, or use --no-profile".into(),
         BudgetCause::NoProfileFolder => "set PREHEAT_CACHE, or use --no-profile".into(),
         BudgetCause::ExpertsGiveNan { .. } => {
             "download the model again, or run it anyway with --no-warmup".into()
         }
+    }
+}
+
+fn flag(lever: Lever) -> &'static str {
+    match lever {
+        Lever::Context => "-c",
+        Lever::Batch => "-ub",
+        Lever::Sequences => "-np",
+        Lever::PromptCache => "--cache-ram",
     }
 }

@@ -202,3 +202,17 @@ fn a_pass_in_two_ranges_of_layers_gives_the_logits_of_a_whole_one() {
     assert_eq!(logits_after(&[1, 2]), whole);
     assert_ne!(logits_after(&[1]), whole);
 }
+
+#[test]
+fn a_file_that_changes_under_an_arena_fails_the_warmup_and_the_upkeep() {
+    let file = model_file();
+    let source = Source::open(file.files.gguf.path()).unwrap();
+    let mut engine = load(&source, &SharedLedger::default(), &on_the_cpu(None)).unwrap();
+    engine.warm(Reach::Budget, &Meter::default()).unwrap();
+    assert_eq!(engine.keep_warm(0).unwrap(), 0);
+    // Every expert has been read by now, so no read meets the missing end.
+    let writer = std::fs::File::options().write(true).open(file.files.gguf.path()).unwrap();
+    writer.set_len(source.files.total_bytes() - 1).unwrap();
+    assert!(engine.keep_warm(1).is_err());
+    assert!(engine.warm(Reach::Budget, &Meter::default()).is_err());
+}

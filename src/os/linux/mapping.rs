@@ -49,8 +49,8 @@ pub struct MappedFile {
 }
 
 impl MappedFile {
-    /// Maps the first `bytes` of `file`. With `huge_pages`, touching a page may bring in a large region around it.
-    /// Without, it brings in only that page.
+    /// Maps the first `bytes` of `file`. With `huge_pages`, touching a page may read a large region around it.
+    /// Without, it reads only that page. Either way, it may map any cached page within the same huge page.
     pub fn new(file: &File, bytes: u64, huge_pages: bool) -> io::Result<Self> {
         // SAFETY: the bytes are only ever read as numbers, so a change to the file can do no more than spoil a
         // result. The guard covers a file that shrinks.
@@ -79,6 +79,22 @@ impl MappedFile {
             }
             result => result,
         }
+    }
+
+    /// Calls `touch`, whose page faults within `range` then map no page outside it.
+    ///
+    /// A fault normally maps the cached pages around it too: 64 KiB by fault-around, and up to a huge page where the
+    /// cache has large folios. All of those count as resident. The kernel never maps past the end of a virtual memory
+    /// area, so `range` becomes an area of its own for the moment, by a flag that affects only core dumps. It is
+    /// joined to the rest again afterwards, since a process may have fewer areas than a model has matrices.
+    pub fn confine_faults<T>(&self, range: Range<u64>, touch: impl FnOnce() -> T) -> T {
+        let start = range.start as usize;
+        let bytes = range.end as usize - start;
+        // If the kernel refuses, as it does within a page of hugetlbfs, the faults only map more.
+        _ = self.map.advise_range(Advice::DontDump, start, bytes);
+        let result = touch();
+        _ = self.map.advise_range(Advice::DoDump, start, bytes);
+        result
     }
 
     /// Takes the pages that lie wholly within `range` out of this process's page table, so that the page cache can

@@ -2,10 +2,13 @@
 //! share the file can tell each other how they use it.
 
 use std::fs::File;
+use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 
 use memmap2::MmapOptions;
 
+use super::check;
 use super::pages::is_in_memory;
 use crate::size::{GIB, KIB};
 
@@ -13,6 +16,25 @@ use crate::size::{GIB, KIB};
 const READ_AHEAD_BYTES: u64 = 128 * KIB;
 /// The mark is a lock on this byte, far beyond the data, where no other program's lock is likely to be.
 const MARK_OFFSET: i64 = 1 << 62;
+/// The types that statfs(2) gives for tmpfs, ramfs and hugetlbfs.
+const MEMORY_FILE_SYSTEMS: [u32; 3] = [TMPFS, 0x8584_58f6, 0x9584_58f6];
+const TMPFS: u32 = 0x0102_1994;
+/// The unit of a file's count of blocks.
+const BLOCK_BYTES: u64 = 512;
+
+/// The RAM that `file` occupies, if its file system has no disk behind it.
+///
+/// The kernel cannot drop such pages, so it does not count them as available. Mapping them takes no further memory.
+pub fn bytes_stored_in_memory(file: &File) -> Option<u64> {
+    let mut statistics = MaybeUninit::<libc::statfs>::uninit();
+    // SAFETY: `statistics` has room for the answer.
+    check(unsafe { libc::fstatfs(file.as_raw_fd(), statistics.as_mut_ptr()) }).ok()?;
+    // SAFETY: the call succeeded, so it filled the structure.
+    let kind = unsafe { statistics.assume_init() }.f_type as u32;
+    let metadata = file.metadata().ok().filter(|_| MEMORY_FILE_SYSTEMS.contains(&kind))?;
+    // A hole takes no memory yet. Only tmpfs counts a file's blocks.
+    Some(if kind == TMPFS { metadata.len().min(metadata.blocks() * BLOCK_BYTES) } else { metadata.len() })
+}
 
 /// Whether [`is_in_page_cache`] tells the truth about `file`, which has `file_bytes`.
 ///

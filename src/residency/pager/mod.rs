@@ -343,7 +343,12 @@ impl Pager {
 
     fn read_finished(&mut self, Completion { id, outcome, buffer }: Completion) -> Result<()> {
         self.store.put_back(buffer);
-        self.policy.read_finished(ExpertId(id), matches!(outcome, Outcome::Done));
+        let succeeded = matches!(outcome, Outcome::Done);
+        if !succeeded {
+            // The expert loses its slot, and so must not keep the pages that had already arrived.
+            self.free_pages(ExpertId(id));
+        }
+        self.policy.read_finished(ExpertId(id), succeeded);
         match outcome {
             Outcome::Done | Outcome::Cancelled => Ok(()),
             Outcome::Failed(error) => Err(error),
@@ -375,8 +380,16 @@ impl Pager {
                         governor.lost(in_flight_bytes);
                     }
                 }
-                Command::Evict(expert) => self.store.evict(self.table.extents(expert)),
+                Command::Evict(expert) => self.free_pages(expert),
             }
         }
+    }
+
+    /// Frees the pages of an expert that loses its slot, with those that it shares with neighbours that have none.
+    fn free_pages(&self, expert: ExpertId) {
+        let nearby = expert.0.saturating_sub(1)..(expert.0 + 2).min(self.table.grid.count() as u32);
+        let unused = nearby.map(ExpertId).filter(|&other| other == expert || !self.policy.has_slot(other));
+        let unused_matrices = unused.flat_map(|other| self.table.extents(other).into_array());
+        self.store.evict(self.table.extents(expert), unused_matrices);
     }
 }

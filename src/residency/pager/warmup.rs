@@ -92,6 +92,12 @@ impl Pager {
         }
     }
 
+    /// Whether using `expert` would read nothing from the disk. A mapped expert that has no slot may still be in the
+    /// page cache. `None` if the kernel will not say even of one that has a slot.
+    pub fn is_in_memory(&self, expert: ExpertId) -> Option<bool> {
+        Some(self.is_resident(expert)? || !self.store.is_arena() && self.is_cached(expert) == Some(true))
+    }
+
     /// Those of `experts` that have a host slot, but whose pages the kernel has evicted.
     pub fn evicted(&self, experts: impl Iterator<Item = ExpertId>) -> Vec<ExpertId> {
         experts.filter(|&expert| self.holds(expert) && self.is_resident(expert) == Some(false)).collect()

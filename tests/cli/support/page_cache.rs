@@ -54,8 +54,13 @@ impl PageCache {
 
     /// Overwrites the file with its own bytes by direct I/O, which evicts even the pages that a process has
     /// mapped. Returns how many experts are still cached.
+    ///
+    /// The file keeps its time of modification. So a running program takes this for an eviction and not for a change,
+    /// provided that it is paused meanwhile and was denied `inotify_init1`.
     pub fn evict(&self) -> usize {
+        let modified = self.direct.metadata().unwrap().modified().unwrap();
         self.direct.write_all_at(&self.contents, 0).unwrap();
+        self.direct.set_modified(modified).unwrap();
         self.resident_experts().len()
     }
 
