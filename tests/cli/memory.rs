@@ -1,5 +1,6 @@
 //! The plan holds: what it promises is not exceeded, and what it refuses comes with flags that fit.
 
+mod bench;
 mod context;
 mod mapping;
 mod reserves;

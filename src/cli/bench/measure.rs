@@ -43,6 +43,10 @@ pub struct Measurement {
     sizes: Test,
     pub n_threads: usize,
     instruction_set: &'static str,
+    /// The context that the plan reserves.
+    n_ctx: usize,
+    /// What was fed: "text" or "random".
+    tokens: &'static str,
     /// The experts that the host has room for.
     pub expert_bytes: u64,
     pub avg_ts: f64,
@@ -203,6 +207,8 @@ impl<'a> Bench<'a> {
             sizes: test,
             n_threads: plan.resources.threads,
             instruction_set: self.session.engine().instruction_set(),
+            n_ctx: plan.layout.context,
+            tokens: if self.text.is_empty() { "random" } else { "text" },
             expert_bytes: plan.layout.slots.expert_bytes(),
             avg_ts,
             stddev_ts: (squares / (seconds.len() - 1).max(1) as f64).sqrt(),

@@ -12,6 +12,7 @@ use super::{load, terminal};
 use crate::engine::{self, Source};
 use crate::error::{Result, fail};
 use crate::os;
+use crate::placement::{DEFAULT_SMALLEST_CONTEXT, Plan, USUAL_CONTEXT};
 use crate::residency::Slots;
 use crate::session::Session;
 use crate::settings::{MAX_THREADS, Settings};
@@ -22,6 +23,8 @@ use crate::text::{Special, Tokenizer};
 const MAX_REPETITIONS: u64 = 1 << 20;
 /// The length of the prompt that a cold start answers.
 const COLD_TOKENS: usize = 16;
+/// Prose, a list, figures and code, as in a chat's answers.
+const SAMPLE_TEXT: &str = include_str!("sample.txt");
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Output {
@@ -46,7 +49,7 @@ pub struct Arguments {
     /// Times to repeat each test
     #[arg(short, long, value_name = "N", default_value = "5", value_parser = from_one_to(MAX_REPETITIONS))]
     repetitions: usize,
-    /// Feed this text, and not random tokens. Routing, and so hit rates, are then those of real use
+    /// Feed this text [default: a sample text where experts are paged, and otherwise random tokens]
     #[arg(short, long, alias = "text", value_name = "PATH")]
     file: Option<PathBuf>,
     /// First drop the model from the page cache, and time the warmup and the first token
@@ -99,10 +102,7 @@ pub fn main(arguments: Arguments) -> Result<()> {
         fail!(Input, "there is nothing to measure; give -p or -n a number above 0");
     };
     let source = Source::open(&path)?;
-    let text = match &arguments.file {
-        Some(file) => read_tokens(file, &source)?,
-        None => Vec::new(),
-    };
+    let given_text = arguments.file.as_deref().map(|file| read_tokens(file, &source)).transpose()?;
     let expert_budgets = each_or_default(arguments.sweep.iter().map(|&percent| {
         (source.table.total_bytes() * percent as u64 / 100).max(Slots::smallest_budget(&source.table))
     }));
@@ -111,13 +111,19 @@ pub fn main(arguments: Arguments) -> Result<()> {
     let mut disk_bytes_per_second = None;
     for threads in each_or_default(arguments.threads.iter().copied()) {
         let mut settings = arguments.engine.settings(threads);
-        settings.context = settings.context.or(Some(longest));
-        settings.reuses_prompts = true;
+        make_room_for(&mut settings, longest, source.trained_context()?);
+        settings.reuses_prompts = tests.iter().any(|test| test.n_depth > 0);
         let peaks = engine::measure_peaks(&settings)?;
         for budget in &expert_budgets {
             let settings =
                 Settings { expert_ram_bytes: budget.or(settings.expert_ram_bytes), ..settings.clone() };
             let plan = source.plan(&settings, false)?;
+            // Every row of a sweep gets the same tokens, so that the rows can be compared.
+            let text = match &given_text {
+                Some(tokens) => tokens.clone(),
+                None if budget.is_some() || depends_on_routing(&plan) => sample_tokens(&source),
+                None => Vec::new(),
+            };
             let cold_tokens = COLD_TOKENS.min(plan.layout.context);
             if disk_bytes_per_second.is_none() && (arguments.cold || !plan.layout.slots.holds_all()) {
                 disk_bytes_per_second = Some(storage::measure_disk_speed(&source.files)?.0 as f64);
@@ -151,6 +157,39 @@ pub fn main(arguments: Arguments) -> Result<()> {
     } else {
         print_table(&measurements)
     }
+}
+
+/// Leaves the context to the plan, as `run` does, since what it takes is lost to the experts. It only must not be
+/// shorter than the longest test.
+fn make_room_for(settings: &mut Settings, test_tokens: usize, trained_context: usize) {
+    let floor = match settings.smallest_context {
+        Some(usize::MAX) => USUAL_CONTEXT,
+        floor => floor.unwrap_or(DEFAULT_SMALLEST_CONTEXT),
+    };
+    if test_tokens > trained_context {
+        settings.context = settings.context.or(Some(test_tokens));
+    } else if test_tokens > floor {
+        settings.smallest_context = Some(test_tokens);
+    }
+}
+
+/// Whether the experts lie in different tiers, so that the speed depends on which of them the tokens choose.
+fn depends_on_routing(Plan { layout, .. }: &Plan) -> bool {
+    match layout.gpus.slots.count() {
+        0 => !layout.slots.holds_all(),
+        in_vram => in_vram < layout.slots.grid.count(),
+    }
+}
+
+/// The sample text's tokens, or none if the model has no tokenizer. Random tokens keep to fewer experts than a text does,
+/// and so give too high a hit rate.
+fn sample_tokens(source: &Source) -> Vec<u32> {
+    let tokenizer = Tokenizer::from_metadata(&source.files.gguf.metadata);
+    let tokens = tokenizer.and_then(|tokenizer| tokenizer.encode(SAMPLE_TEXT.trim_end(), Special::AsText));
+    tokens.unwrap_or_else(|error| {
+        tracing::warn!("feeding random tokens, whose hit rate is not that of a text, since {error}");
+        Vec::new()
+    })
 }
 
 fn read_tokens(path: &Path, source: &Source) -> Result<Vec<u32>> {
