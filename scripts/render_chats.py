@@ -107,6 +107,15 @@ CHATS = [
     chat([QUESTION, *ROUND, *ROUND, ANSWER, QUESTION], (WEATHER,)),
     chat([SYSTEM, QUESTION, *BOTH], (WEATHER, CLOCK)),
 ]
+# Words that only one part of a chat has: the system message, each tool, the arguments, a result, a preamble.
+PIECES = ["Be brief", "Rain & sun", "clock", "-0.5", "mm", "Wait."]
+# How llama-server tells a template to keep past reasoning, which it does by default.
+PRESERVE = {
+    "preserve_thinking": True,
+    "clear_thinking": False,
+    "truncate_history_thinking": False,
+    "drop_thinking": False,
+}
 
 
 def short(name: str) -> str:
@@ -131,15 +140,25 @@ def adapt(given: Json, capabilities: set[str]) -> Json:
     if reasoning := message.get("reasoning_content"):
         if "thinking field" in capabilities:
             del message["reasoning_content"]
-            message |= {} if calls and content else {"thinking": reasoning}
+            message["thinking"] = reasoning
         if "thinking part" in capabilities:
             content = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": content}]
     message["content"] = None if "null content" in capabilities and calls and not content else content
     return message
 
 
+def left_out(text: str, given: Json) -> list[str]:
+    """Return the pieces of a chat that the text does not show, or shows in the wrong place."""
+    sent = json.dumps(given)
+    missing = [piece for piece in PIECES if piece in sent and piece not in text]
+    return missing + ["Wait."] * (text.find("Wait.") > text.find("-0.5"))
+
+
 def render(path: Path, given: Json) -> Json:
-    """Return the rendered text, or the error that the template raises, or the one that Python raises."""
+    """Return the rendered text, or the reason why there is none that has the whole chat."""
+    source = path.read_text()
+    can_reason = re.search(r"</think>|<channel\|>", source)
+    variables = PRESERVE | ({"enable_thinking": True} if can_reason else {}) | given["variables"]
     capabilities = {capability for capability, names in CAPABILITIES.items() if re.search(names, path.stem)}
     tools = deepcopy(given["tools"])
     for tool in tools if "tool defaults" in capabilities else []:
@@ -150,15 +169,16 @@ def render(path: Path, given: Json) -> Json:
         texts, _ = import_module("transformers.utils.chat_template_utils").render_jinja_template(
             [[adapt(message, capabilities) for message in given["messages"]]],
             tools=tools or None,
-            chat_template=path.read_text(),
+            chat_template=source,
             add_generation_prompt=given["opens"],
             bos_token="<s>",
             eos_token="</s>",
-            **given["variables"],
+            **variables,
         )
     except (jinja2.TemplateError, TypeError) as error:
-        return {"refusal" if type(error) is jinja2.TemplateError else "failure": str(error)}
-    return {"text": texts[0]}
+        return {"failure": str(error)}
+    missing = left_out(texts[0], given)
+    return {"failure": f"it leaves out {missing}"} if missing else {"text": texts[0]}
 
 
 def main() -> None:

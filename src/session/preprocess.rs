@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::reply::ReplyFactory;
-use super::{PreparedRequest, Prompt, Request, RequestOptions};
+use super::{PreparedRequest, Prompt, Request};
 use crate::engine::{Source, check_prompt_length, check_token_ids};
 use crate::error::{Result, fail};
 use crate::size::KIB;
@@ -65,39 +65,25 @@ impl Preprocessor {
 
     /// The text of a request's prompt, with the chat template applied.
     pub fn render(&self, request: &Request) -> Result<String> {
-        match &request.prompt {
-            Prompt::Chat(messages) => {
-                self.render_chat(messages, &request.options, request.options.add_generation_prompt)
+        Ok(self.render_with_prefill_start(request)?.0)
+    }
+
+    /// The same text, and the offset in it at which a prefill begins. Without a prefill, that is the text's length.
+    fn render_with_prefill_start(&self, request: &Request) -> Result<(String, usize)> {
+        let options = &request.options;
+        let chat =
+            |messages| Chat { messages, tools: &options.tools, variables: &options.template_variables };
+        let text = match (&request.prompt, &self.template) {
+            (Prompt::Text(text), _) => text.clone(),
+            (Prompt::Tokens(tokens), _) => self.detokenize(tokens)?,
+            (_, None) => fail!(Input, "a chat needs a chat template"),
+            (Prompt::Chat(messages), Some(template)) => {
+                template.render_chat(&chat(messages), options.add_generation_prompt)?
             }
-            Prompt::OpenChat(messages) => self.render_open_chat(messages, &request.options),
-            Prompt::Text(text) => Ok(text.clone()),
-            Prompt::Tokens(tokens) => self.detokenize(tokens),
-        }
-    }
-
-    fn render_chat(
-        &self,
-        messages: &[Value],
-        options: &RequestOptions,
-        add_generation_prompt: bool,
-    ) -> Result<String> {
-        let Some(template) = &self.template else { fail!(Input, "a chat needs a chat template") };
-        let chat = Chat { messages, tools: &options.tools, variables: &options.template_variables };
-        template.render_chat(&chat, add_generation_prompt)
-    }
-
-    /// Renders the whole chat, and cuts off what the template writes after the content of the last message.
-    fn render_open_chat(&self, messages: &[Value], options: &RequestOptions) -> Result<String> {
-        let opening = messages.last().map_or("", content);
-        if opening.is_empty() {
-            return self.render_chat(&messages[..messages.len().saturating_sub(1)], options, true);
-        }
-        let mut text = self.render_chat(messages, options, false)?;
-        let Some(start) = text.rfind(opening) else {
-            fail!(Input, "the chat template rewrites the assistant's last message, so it cannot be continued")
+            (Prompt::OpenChat(messages), Some(template)) => return template.render_prefill(&chat(messages)),
         };
-        text.truncate(start + opening.len());
-        Ok(text)
+        let end = text.len();
+        Ok((text, end))
     }
 
     /// The text of some tokens, control tokens included.
@@ -111,10 +97,12 @@ impl Preprocessor {
     /// Does all the work on a request that comes before the model, for a context of this many tokens. It may take a
     /// while, if the prompt is long or there is a grammar to compile.
     pub fn prepare(&self, request: Request, context: usize) -> Result<PreparedRequest> {
-        let text = self.render(&request)?;
-        let tokens = match &request.prompt {
-            Prompt::Tokens(tokens) => tokens.clone(),
-            _ => self.tokenize(&text, context)?,
+        let (tokens, text) = match &request.prompt {
+            Prompt::Tokens(tokens) => (tokens.clone(), String::new()),
+            _ => {
+                let text = self.render(&request)?;
+                (self.tokenize(&text, context)?, text)
+            }
         };
         check_prompt_length(tokens.len(), context)?;
         check_token_ids(&tokens, self.vocabulary)?;
@@ -175,12 +163,8 @@ impl Preprocessor {
     }
 }
 
-fn content(message: &Value) -> &str {
-    message["content"].as_str().unwrap_or_default().trim()
-}
-
 /// The start of a message's content, unless it has none.
 fn content_prefix(message: &Value) -> Option<&str> {
-    let content = content(message);
+    let content = message["content"].as_str().unwrap_or_default().trim();
     (!content.is_empty()).then(|| &content[..content.floor_char_boundary(MESSAGE_PREFIX_BYTES)])
 }

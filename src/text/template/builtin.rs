@@ -1,5 +1,5 @@
 //! The built-in templates, which are chosen by name. Each gives the same text as llama.cpp's built-in template of
-//! that name, so none writes BOS, tools or reasoning.
+//! that name, so none writes BOS, tools or reasoning. Tools and calls reach them as text in the messages.
 
 /// The parts in which the built-in templates differ. [`SKELETON`] has the rest.
 struct Builtin {
@@ -63,7 +63,11 @@ const BUILTINS: &[Builtin] = &[
         reply_marker: "<|channel|>",
         ..Builtin::new(
             &["gpt-oss"],
-            "'<|start|>' ~ role ~ '<|message|>' ~ text ~ ('<|return|>' if role == 'assistant' else '<|end|>')",
+            // A tool call comes as text with a header of its own, after any content.
+            r"'<|start|>' ~ role ~ '<|message|>' ~ text ~ '<|end|>' if role != 'assistant'
+              else '<|start|>assistant' ~ text ~ '<|call|>' if text.startswith('<|channel|>')
+              else '<|start|>assistant<|message|>' ~ text.replace('\n\n<|channel|>', '<|end|><|start|>assistant<|channel|>')
+                   ~ ('<|call|>' if '<|channel|>' in text else '<|return|>')",
             "<|start|>assistant",
         )
     },
@@ -132,6 +136,14 @@ const SKELETON: &str = r"{# MARKER #}{{ 'PREFIX' }}
     {%- endif %}
 {%- endfor %}
 {{- 'GENERATION_PROMPT' if add_generation_prompt }}";
+
+/// Templates with tools and reasoning, for the families whose files from Ollama have no template. Each comes with the
+/// family's architecture, and with a token of its format that the vocabulary must have.
+pub const FAMILIES: [(&str, &str, &str); 3] = [
+    ("gemma4", "<|turn>", include_str!("families/gemma4.jinja")),
+    ("gpt-oss", "<|channel|>", include_str!("families/gpt-oss.jinja")),
+    ("mistral3", "[SYSTEM_PROMPT]", include_str!("families/mistral3.jinja")),
+];
 
 pub fn names() -> impl Iterator<Item = &'static str> {
     BUILTINS.iter().flat_map(|builtin| builtin.names).copied()

@@ -1,20 +1,18 @@
-//! Template capabilities: what form of messages and tools a template expects, and the rewriting of a chat from
-//! OpenAI's format into that form. `probe` detects them.
-
-use std::collections::HashMap;
+//! Template capabilities: the form in which a template expects each message and tool, and the chats that it cannot
+//! take as they are. `probe` detects them.
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::json;
-use crate::error::{Result, fail};
+use super::message::{Message, arguments, arguments_as_object};
 
 /// Mistral's templates refuse a tool call's id unless it has this many characters.
 const SHORT_ID_LENGTH: usize = 9;
 
 /// Where in an assistant's message a template looks for the reasoning.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ReasoningField {
     /// In `reasoning_content`. Templates that show no reasoning get it there too.
     #[default]
@@ -25,9 +23,62 @@ pub enum ReasoningField {
     ContentPart,
 }
 
-/// The default is the form that `transformers` documents.
+/// A change to a chat, which a template needs if it would otherwise refuse the chat or leave out a part of it.
+#[derive(Clone, Copy, Debug)]
+pub enum Workaround {
+    /// The system message goes into the first user message.
+    SystemAsUser,
+    /// The system message goes into the last user message, unless that ends the chat. Mistral Nemo's template puts it
+    /// there by itself, but only in that case.
+    SystemInLastUser,
+    /// The system and developer messages at the start become one.
+    MergeLeadingSystem,
+    /// A system message in mid-chat becomes a user message.
+    LaterSystemAsUser,
+    LaterDeveloperAsUser,
+    /// If such a message follows a tool result, it is added to that result. A user message there would make the
+    /// template rewrite the turns before it, and the prompt cache could not be used for them.
+    LaterSystemInResult,
+    MergeUsers,
+    MergeAssistants,
+    /// A short assistant message goes between a tool result and a user message.
+    AssistantAfterResult,
+    /// An empty user message goes first, if no other does.
+    UserFirst,
+    /// The same, but only before tool calls.
+    UserBeforeFirstCalls,
+    DropEmptyAssistant,
+    /// The system message describes the tools.
+    ToolsAsText,
+    /// The schemas of the tools lose the unusual forms that break templates.
+    SimplifySchemas,
+    /// Only a tool with a parameter whose schema is `true` or `false` is simplified.
+    SimplifyBooleanSchemas,
+    /// A tool's description also has the parameters that are named like a keyword of JSON Schema.
+    DescribeKeywordParameters,
+    /// Tool calls are written into the content.
+    CallsAsText,
+    /// Tool results become user messages.
+    ResultsAsUser,
+    /// Only the results that have no call do.
+    OrphanResultsAsUser,
+    /// A call without a result gets one that says so.
+    FillResults,
+    /// Each call becomes a message of its own, followed by its result.
+    SplitCalls,
+    /// Arguments that are not a JSON object are wrapped in one.
+    WrapArguments,
+    /// The content beside tool calls is inserted into the rendered text: see `preamble`.
+    InsertPreambles,
+    /// The same, but only once the assistant has given an answer after the calls.
+    InsertPastPreambles,
+}
+
+/// The default is the form that `transformers` documents, with no workaround.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Capabilities {
+    /// The template shows all messages of a plain chat. If not, that is its purpose, and it gets no workarounds.
+    pub shows_chats: bool,
     /// A tool call's arguments must be a string of JSON, not an object.
     pub requires_string_arguments: bool,
     /// A message with tool calls and no text must have null content, not an empty string.
@@ -41,162 +92,94 @@ pub struct Capabilities {
     /// If not, a `developer` message becomes a `system` message.
     pub supports_developer_role: bool,
     pub reasoning_field: ReasoningField,
+    /// A bit for each [`Workaround`].
+    pub workarounds: u32,
 }
 
 impl Capabilities {
-    pub fn adapt_tools(&self, tools: &[Value]) -> Vec<Value> {
-        if self.requires_tool_defaults {
-            tools.iter().map(with_tool_defaults).collect()
+    pub fn needs(&self, workaround: Workaround) -> bool {
+        self.workarounds & (1 << workaround as u32) != 0
+    }
+
+    pub fn with(mut self, workarounds: &[Workaround]) -> Self {
+        for &workaround in workarounds {
+            self.workarounds |= 1 << workaround as u32;
+        }
+        self
+    }
+
+    /// A message in the form that the template expects.
+    pub fn adapt_message(&self, message: Message) -> Value {
+        let Message { role, text, parts, reasoning, mut calls, mut fields, .. } = message;
+        let role = if role == "developer" && !self.supports_developer_role { "system" } else { &role };
+        fields.insert("role".into(), role.into());
+        if role == "tool" && self.requires_short_ids {
+            shorten_id(fields.entry("tool_call_id").or_insert(Value::Null));
+        }
+
+        let is_null = self.requires_null_content && !calls.is_empty() && text.is_empty();
+        if calls.is_empty() {
+            fields.shift_remove("tool_calls");
         } else {
-            tools.to_vec()
+            calls.iter_mut().for_each(|call| self.adapt_call(call));
+            fields.insert("tool_calls".into(), calls.into());
         }
-    }
 
-    /// Rewrites messages for the template. A malformed one is an error that gives its index.
-    pub fn adapt_messages(&self, messages: &[Value]) -> Result<Vec<Value>> {
-        let mut adapted = Vec::with_capacity(messages.len());
-        for (index, message) in messages.iter().enumerate() {
-            adapted.push(self.adapt_message(index, message)?);
-        }
-        sort_tool_results(&mut adapted);
-        Ok(adapted)
-    }
-
-    fn adapt_message(&self, index: usize, message: &Value) -> Result<Value> {
-        let Some(role) = message["role"].as_str() else {
-            fail!(Input, "messages[{index}] must be an object with a role");
+        let mut content = match parts {
+            Some(parts) if self.supports_typed_content && role == "user" => parts,
+            _ => text.into(),
         };
-        let mut fields: Map<String, Value> = message.as_object().cloned().unwrap_or_default();
-        // Templates test whether a field is present, but clients send unused fields as null or empty.
-        fields.retain(|name, value| !(value.is_null() || (name == "tool_calls" && *value == json!([]))));
-        if role == "developer" && !self.supports_developer_role {
-            fields["role"] = "system".into();
-        }
-        self.shorten_id(fields.get_mut("tool_call_id"));
-        let has_calls = fields.contains_key("tool_calls");
-        if let Some(calls) = fields.get_mut("tool_calls") {
-            self.adapt_calls(index, calls)?;
-        }
-
-        let text = content_text(index, &message["content"])?;
-        let mut content = match &message["content"] {
-            Value::Array(parts) if self.supports_typed_content && role == "user" && !parts.is_empty() => {
-                json!(parts)
-            }
-            _ if self.requires_null_content && has_calls && text.is_empty() => Value::Null,
-            _ => json!(text),
-        };
-        let reasoning = message["reasoning_content"].as_str().or(message["reasoning"].as_str()).unwrap_or("");
-        if role == "assistant" && !reasoning.is_empty() {
+        if !reasoning.is_empty() {
             match self.reasoning_field {
                 ReasoningField::ReasoningContent => {
                     fields.insert("reasoning_content".into(), reasoning.into());
                 }
-                // In a message with a tool call, gpt-oss's template writes the content as the reasoning, and it
-                // raises an exception if `thinking` is there as well.
-                ReasoningField::Thinking if has_calls && !text.is_empty() => {}
                 ReasoningField::Thinking => {
                     fields.insert("thinking".into(), reasoning.into());
                 }
                 ReasoningField::ContentPart => {
-                    content =
-                        json!([{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": text}]);
+                    let thinking = json!({"type": "thinking", "thinking": reasoning});
+                    content = json!([thinking, {"type": "text", "text": content}]);
                 }
             }
         }
-        fields.insert("content".into(), content);
-        Ok(fields.into())
+        let is_null = is_null && content.is_string();
+        fields.insert("content".into(), if is_null { Value::Null } else { content });
+        fields.into()
     }
 
-    /// Rewrites the `tool_calls` of the message at `index`.
-    fn adapt_calls(&self, index: usize, calls: &mut Value) -> Result<()> {
-        let has_name = |call: &Value| call["function"]["name"].is_string();
-        let Some(calls) = calls.as_array_mut().filter(|calls| calls.iter().all(has_name)) else {
-            fail!(Input, "messages[{index}].tool_calls must be a list of calls with function.name");
+    fn adapt_call(&self, call: &mut Value) {
+        if self.requires_short_ids {
+            shorten_id(&mut call["id"]);
+        }
+        if call["type"].is_null() {
+            call["type"] = "function".into();
+        }
+        let given = &call["function"]["arguments"];
+        let object = match arguments(call) {
+            // The model's own spacing is kept.
+            Ok(object) if self.requires_string_arguments && given.is_string() && !object.is_empty() => return,
+            Ok(object) => object,
+            Err(_) if self.needs(Workaround::WrapArguments) => arguments_as_object(call),
+            Err(text) if self.requires_string_arguments => {
+                call["function"]["arguments"] = text.into();
+                return;
+            }
+            Err(_) => return,
         };
-        for call in calls {
-            self.shorten_id(call.get_mut("id"));
-            self.adapt_arguments(&mut call["function"]["arguments"]);
-        }
-        Ok(())
-    }
-
-    fn adapt_arguments(&self, arguments: &mut Value) {
-        if arguments.is_null() || arguments.as_str().is_some_and(|text| text.trim().is_empty()) {
-            *arguments = json!({});
-        }
-        // A string that is not a JSON object, such as the arguments of a truncated call, stays as it is.
-        let adapted = match arguments.as_str() {
-            None if self.requires_string_arguments => json::to_text(arguments).map(Value::String),
-            Some(text) if !self.requires_string_arguments => {
-                serde_json::from_str(text).ok().map(Value::Object)
-            }
-            _ => None,
-        };
-        if let Some(adapted) = adapted {
-            *arguments = adapted;
-        }
-    }
-
-    /// The short id is a hash of the long one. So a call and its result still match, and the prompt is the same in
-    /// the next request, which the prompt cache needs.
-    fn shorten_id(&self, id: Option<&mut Value>) {
-        if let Some(Value::String(id)) = id
-            && self.requires_short_ids
-            && id.chars().count() != SHORT_ID_LENGTH
-        {
-            let hash = Sha256::digest(id.as_bytes());
-            *id = hash[..SHORT_ID_LENGTH].iter().map(|byte| char::from(b'a' + byte % 26)).collect();
-        }
+        let object = Value::Object(object);
+        call["function"]["arguments"] =
+            if self.requires_string_arguments { json::to_text(&object).into() } else { object };
     }
 }
 
-/// Puts the tool results that follow a message in the order of that message's calls. Most templates write no ids,
-/// so only the order tells the model which result belongs to which call. If a result matches no call, none moves.
-fn sort_tool_results(messages: &mut [Value]) {
-    for turn in messages.chunk_by_mut(|_, next| next["role"] == "tool") {
-        let [caller, results @ ..] = turn else { continue };
-        let calls = caller["tool_calls"].as_array().into_iter().flatten();
-        let positions: HashMap<&str, usize> = calls.filter_map(|call| call["id"].as_str()).zip(0..).collect();
-        let position = |result: &Value| positions.get(result["tool_call_id"].as_str()?).copied();
-        if results.iter().all(|result| position(result).is_some()) {
-            results.sort_by_key(position);
-        }
+/// The short id is a hash of the long one. So a call and its result still match, and the prompt is the same in the
+/// next request, which the prompt cache needs.
+fn shorten_id(id: &mut Value) {
+    let long = id.as_str().unwrap_or_default();
+    if long.chars().count() != SHORT_ID_LENGTH {
+        let hash = Sha256::digest(long.as_bytes());
+        let letters = hash[..SHORT_ID_LENGTH].iter().map(|byte| char::from(b'a' + byte % 26));
+        *id = Value::String(letters.collect());
     }
-}
-
-/// A tool with an empty description and empty parameters in place of any that it lacks.
-pub fn with_tool_defaults(tool: &Value) -> Value {
-    let mut tool = tool.clone();
-    if let Some(Value::Object(function)) = tool.get_mut("function") {
-        for (name, empty) in
-            [("description", json!("")), ("parameters", json!({"type": "object", "properties": {}}))]
-        {
-            if function.get(name).is_none_or(Value::is_null) {
-                function.insert(name.into(), empty);
-            }
-        }
-    }
-    tool
-}
-
-/// The content of the message at `index` as one string. Text parts are joined by newlines, as in llama.cpp.
-fn content_text(index: usize, content: &Value) -> Result<String> {
-    let parts = match content {
-        Value::Null => return Ok(String::new()),
-        Value::String(text) => return Ok(text.clone()),
-        Value::Array(parts) => parts,
-        _ => fail!(Input, "messages[{index}].content must be text, a list of text parts, or null"),
-    };
-    let mut texts = Vec::new();
-    for part in parts {
-        match (part["type"].as_str(), part["text"].as_str()) {
-            (Some("text"), Some(text)) => texts.push(text),
-            (Some(kind), _) if kind != "text" => {
-                fail!(Input, "messages[{index}] has a part of the type {kind:?}, and preheat reads only text")
-            }
-            _ => fail!(Input, "each part of messages[{index}] must have the type \"text\" and a text"),
-        }
-    }
-    Ok(texts.join("\n"))
 }

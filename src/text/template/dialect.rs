@@ -4,10 +4,14 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Value, ValueKind, ValueOrKwargs, from_args};
-use minijinja::{Environment, Error, ErrorKind, functions};
+use minijinja::value::{Rest, Value, ValueKind, ValueOrKwargs, from_args};
+use minijinja::{Environment, Error, ErrorKind, State, filters, functions};
 
 use super::list::MutableList;
+
+/// llama.cpp lets a template call any method as a filter. These are the methods that are not filters in Jinja2.
+const METHODS_AS_FILTERS: [&str; 9] =
+    ["strip", "lstrip", "rstrip", "startswith", "endswith", "rsplit", "get", "keys", "values"];
 
 /// The message that a template passed to `raise_exception`, by which it rejects a chat.
 #[derive(Debug, thiserror::Error)]
@@ -18,8 +22,18 @@ pub struct RaisedException(String);
 pub fn environment() -> Result<Environment<'static>, Error> {
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.set_unknown_method_callback(call_method);
     environment.add_filter("tojson", super::json::tojson);
+    environment.add_filter("from_json", super::json::from_json);
+    environment.add_filter("fromjson", super::json::from_json);
+    for name in METHODS_AS_FILTERS {
+        environment.add_filter(name, move |state: &mut State, value: &Value, arguments: Rest<Value>| {
+            value.call_method(state, name, &arguments)
+        });
+    }
+    // llama.cpp leaves `tools` undefined where `transformers` makes it none, so its templates may take the length.
+    environment
+        .add_filter("length", |value: &Value| if value.is_none() { Ok(0) } else { filters::length(value) });
     environment.add_filter("string", |value: &Value| with_python_floats(value).to_string());
     environment.set_formatter(|out, state, value| {
         minijinja::escape_formatter(out, state, &with_python_floats(value))
@@ -55,6 +69,46 @@ pub fn translate(source: &str) -> String {
         }
     }
     translated
+}
+
+/// Python's methods of strings, lists and dictionaries. MiniJinja's companion crate has most of them.
+fn call_method(state: &mut State, value: &Value, method: &str, arguments: &[Value]) -> Result<Value, Error> {
+    match (value.as_str(), method) {
+        (Some(text), "rsplit") => {
+            let (separator, max_splits): (Option<&str>, Option<i64>) = from_args(arguments)?;
+            let max_splits = max_splits.and_then(|count| usize::try_from(count).ok());
+            rsplit(text, separator, max_splits.unwrap_or(usize::MAX))
+        }
+        (Some(text), "removeprefix") => {
+            let (prefix,): (&str,) = from_args(arguments)?;
+            Ok(text.strip_prefix(prefix).unwrap_or(text).into())
+        }
+        (Some(text), "removesuffix") => {
+            let (suffix,): (&str,) = from_args(arguments)?;
+            Ok(text.strip_suffix(suffix).unwrap_or(text).into())
+        }
+        _ => minijinja_contrib::pycompat::unknown_method_callback(state, value, method, arguments),
+    }
+}
+
+/// Python's `str.rsplit`. Without a separator, it splits at runs of whitespace.
+fn rsplit(text: &str, separator: Option<&str>, max_splits: usize) -> Result<Value, Error> {
+    let mut pieces: Vec<&str> = Vec::new();
+    match separator {
+        Some("") => return Err(invalid("rsplit needs a separator that is not empty")),
+        Some(separator) => pieces.extend(text.rsplitn(max_splits.saturating_add(1), separator)),
+        None => {
+            let mut rest = text.trim_end();
+            while pieces.len() < max_splits
+                && let Some((before, word)) = rest.rsplit_once(char::is_whitespace)
+            {
+                pieces.push(word);
+                rest = before.trim_end();
+            }
+            pieces.extend(Some(rest).filter(|rest| !rest.is_empty()));
+        }
+    }
+    Ok(Value::from(pieces.into_iter().rev().map(Value::from).collect::<Vec<_>>()))
 }
 
 pub fn invalid(message: impl Into<String>) -> Error {

@@ -22,6 +22,8 @@ const MAX_SECONDS: u64 = 10;
 /// A worker may take this much memory, plus a multiple of its job's size.
 const MAX_MEMORY_BYTES: u64 = 512 * MIB;
 const MEMORY_PER_JOB_BYTE: u64 = 32;
+/// The stack of a job that is done in this process. It is enough for the engine's own limit on recursion.
+const STACK_BYTES: usize = 8 * MIB as usize;
 
 static IS_ISOLATED: AtomicBool = AtomicBool::new(false);
 
@@ -54,13 +56,24 @@ fn work() -> io::Result<()> {
 pub fn run(job: &Job) -> Outcome {
     static WARNING: Once = Once::new();
     if !IS_ISOLATED.load(Ordering::Relaxed) {
-        return job.execute();
+        return run_in_thread(job);
     }
     run_in_worker(job).unwrap_or_else(|cause| {
         WARNING.call_once(|| {
             tracing::warn!("cannot start a process for the chat template ({cause}); it runs without one");
         });
-        job.execute()
+        run_in_thread(job)
+    })
+}
+
+/// A template recurses as deep as a tool's schema is nested, and the caller's stack may be too small for that.
+fn run_in_thread(job: &Job) -> Outcome {
+    std::thread::scope(|scope| {
+        let builder = std::thread::Builder::new().name("template".into()).stack_size(STACK_BYTES);
+        match builder.spawn_scoped(scope, || job.execute()) {
+            Ok(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+            Err(_) => job.execute(),
+        }
     })
 }
 

@@ -1,5 +1,5 @@
-//! The `tojson` filter of `transformers`, which is Python's `json.dumps`. Models were trained on JSON with exactly
-//! that spacing and escaping, and MiniJinja's own filter differs in both.
+//! JSON in templates: mainly the `tojson` filter of `transformers`, which is Python's `json.dumps`. Models were
+//! trained on JSON with exactly that spacing and escaping, and MiniJinja's own filter differs in both.
 
 use std::io::{self, Write};
 
@@ -8,10 +8,12 @@ use minijinja::value::{Kwargs, Serde, Value, ValueKind};
 
 use super::dialect::invalid;
 use super::output::LimitedOutput;
+use crate::size::MIB;
 
 /// The limit on nesting. It also ends the recursion into a namespace that contains itself.
 const MAX_DEPTH: usize = 128;
 const MAX_INDENT: usize = 1024;
+const MAX_TEXT_BYTES: u64 = 64 * MIB;
 
 pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     let option =
@@ -34,14 +36,22 @@ pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     }
     options.assert_all_used()?;
 
-    let mut out = LimitedOutput::default();
+    let mut out = LimitedOutput::new(MAX_TEXT_BYTES);
     style.write(value, 0, &mut out).map_err(|error| invalid(format!("tojson cannot write {error}")))?;
     Ok(out.into_string())
 }
 
-/// What `tojson` makes of a value, with no options.
-pub fn to_text(value: &serde_json::Value) -> Option<String> {
-    tojson(&Value::from(Serde(value)), Kwargs::from_iter::<[(&str, Value); 0]>([])).ok()
+/// What `tojson` makes of a value, with no options. Beyond that filter's limits, the text is compact JSON.
+pub fn to_text(value: &serde_json::Value) -> String {
+    let options = Kwargs::from_iter::<[(&str, Value); 0]>([]);
+    tojson(&Value::from(Serde(value)), options).unwrap_or_else(|_| value.to_string())
+}
+
+/// The filter `from_json`, which llama.cpp's templates for DeepSeek use.
+pub fn from_json(text: &str) -> Result<Value, Error> {
+    let value: serde_json::Value = serde_json::from_str(text)
+        .map_err(|error| invalid(format!("from_json cannot read its text: {error}")))?;
+    Ok(Value::from(Serde(&value)))
 }
 
 /// The options of `json.dumps`, under its names.

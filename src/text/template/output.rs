@@ -2,26 +2,30 @@
 
 use std::io;
 
-use crate::size::{MIB, Size};
+use crate::size::Size;
 
-pub const MAX_OUTPUT_BYTES: u64 = 64 * MIB;
-
-/// A write that would take it beyond [`MAX_OUTPUT_BYTES`] fails.
-#[derive(Default)]
-pub struct LimitedOutput(Vec<u8>);
+/// A write that would take it beyond its limit fails.
+pub struct LimitedOutput {
+    bytes: Vec<u8>,
+    limit_bytes: u64,
+}
 
 impl LimitedOutput {
+    pub fn new(limit_bytes: u64) -> Self {
+        Self { bytes: Vec::new(), limit_bytes }
+    }
+
     pub fn into_string(self) -> String {
-        String::from_utf8(self.0).expect("only whole strings are written")
+        String::from_utf8(self.bytes).expect("only whole strings are written")
     }
 }
 
 impl io::Write for LimitedOutput {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if (self.0.len() + bytes.len()) as u64 > MAX_OUTPUT_BYTES {
-            return Err(io::Error::other(format!("more than {} of text", Size(MAX_OUTPUT_BYTES))));
+        if (self.bytes.len() + bytes.len()) as u64 > self.limit_bytes {
+            return Err(io::Error::other(format!("more than {} of text", Size(self.limit_bytes))));
         }
-        self.0.write(bytes)
+        self.bytes.write(bytes)
     }
 
     fn flush(&mut self) -> io::Result<()> {

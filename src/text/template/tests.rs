@@ -1,6 +1,8 @@
 //! Templates against what `transformers` rendered, and their limits.
 
-use std::path::Path;
+mod histories;
+
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde::Deserialize;
@@ -8,6 +10,7 @@ use serde_json::json;
 
 use super::*;
 use crate::error::Kind;
+use crate::gguf::Strings;
 use crate::text::recorded;
 
 fn tokenizer() -> Tokenizer {
@@ -45,9 +48,7 @@ struct RecordedChat {
 #[serde(rename_all = "lowercase")]
 enum Outcome {
     Text(String),
-    /// The template calls `raise_exception` with this message.
-    Refusal(String),
-    /// Python fails, so there is nothing to compare with.
+    /// Python fails, or the template refuses the chat or leaves out a part of it. There is nothing to compare with.
     Failure(String),
 }
 
@@ -55,7 +56,7 @@ enum Outcome {
 type Rendered = (Vec<RecordedChat>, Vec<(String, Vec<Outcome>)>);
 
 /// Renders each chat with each template in `folder`, and asserts that the outcome is Python's. Returns how many
-/// outcomes could not be compared because Python failed.
+/// outcomes were compared.
 fn compare(folder: &Path, (chats, files): Rendered) -> usize {
     let tokenizer = tokenizer();
     let mut equal = 0;
@@ -69,10 +70,7 @@ fn compare(folder: &Path, (chats, files): Rendered) -> usize {
             let result = template.render_chat(&Chat { messages, tools, variables }, *add_generation_prompt);
             match (result, outcome) {
                 (Ok(text), Outcome::Text(wanted)) if text == *wanted => equal += 1,
-                (Err(error), Outcome::Refusal(why)) if error.to_string().ends_with(why) => equal += 1,
-                (result, Outcome::Failure(why)) => {
-                    println!("{file}, chat {index}: Python fails ({why}); here {:?}", result.map(|_| "text"));
-                }
+                (Ok(_), Outcome::Failure(why)) => println!("{file}, chat {index}: Python fails ({why})"),
                 (result, _) => {
                     println!("{file}, chat {index}: DIFFERENT\n{result:?}\n{outcome:?}");
                     different += 1;
@@ -82,24 +80,26 @@ fn compare(folder: &Path, (chats, files): Rendered) -> usize {
     }
     println!("{} templates, {equal} equal outcomes", files.len());
     assert_eq!(different, 0);
-    assert!(equal > files.len());
-    files.len() * chats.len() - equal
+    equal
 }
 
 #[test]
 fn each_template_gets_messages_in_the_form_that_it_expects() {
-    assert_eq!(compare(&recorded::path("templates"), recorded::json("chats.json")), 0);
+    assert_eq!(compare(&recorded::path("templates"), recorded::json("chats.json")), 47);
+}
+
+fn real_templates() -> PathBuf {
+    Path::new(&std::env::var("LLAMA_CPP_MODELS").expect("LLAMA_CPP_MODELS is set")).join("templates")
 }
 
 #[test]
 #[ignore = "needs LLAMA_CPP_MODELS, the models folder of llama.cpp's source, and a python3 with transformers"]
 fn real_templates_render_as_transformers_does() {
-    let folder =
-        Path::new(&std::env::var("LLAMA_CPP_MODELS").expect("LLAMA_CPP_MODELS is set")).join("templates");
+    let folder = real_templates();
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/render_chats.py");
     let output = Command::new(script).arg(&folder).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    compare(&folder, serde_json::from_slice(&output.stdout).unwrap());
+    assert!(compare(&folder, serde_json::from_slice(&output.stdout).unwrap()) > 200);
 }
 
 #[test]
@@ -109,9 +109,12 @@ fn each_name_gives_llama_cpps_text() {
     let chat = Chat { messages: &messages, tools: &[], variables: &Map::new() };
     for (name, texts) in cases {
         let template = ChatTemplate::choose(Some(&name), &Metadata::default(), &tokenizer()).unwrap();
-        let [without_generation_prompt, with_generation_prompt] = texts;
-        assert_eq!(template.render_chat(&chat, false).unwrap(), without_generation_prompt, "{name}");
-        assert_eq!(template.render_chat(&chat, true).unwrap(), with_generation_prompt, "{name}");
+        // The recording has a tool result and a later system message, for which some names need workarounds.
+        let compiled =
+            job::Compiled::new(&Job { template: Cow::Borrowed(&template.template), chat: None }).unwrap();
+        let rendered =
+            [false, true].map(|add_generation_prompt| compiled.run(&chat, add_generation_prompt).ok());
+        assert_eq!(rendered, texts.map(Some), "{name}");
     }
 }
 
@@ -139,15 +142,32 @@ fn variables_do_not_replace_the_chat() {
 }
 
 #[test]
-fn a_truncated_call_is_rendered_or_is_an_input_error() {
+fn a_truncated_call_is_wrapped_only_if_the_template_needs_an_object() {
     let chat =
         [json!({"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{\"a"}}]})];
-    let each_call = |body| {
-        format!("{{% for m in messages %}}{{% for c in m.tool_calls %}}{body}{{% endfor %}}{{% endfor %}}")
+    let render_call = |arguments| {
+        let call = format!(
+            "{{% for c in m.tool_calls %}}{{{{ c.function.name ~ {arguments} | tojson }}}}{{% endfor %}}"
+        );
+        render(&format!("{{% for m in messages %}}{{{{ m.content }}}}{call}{{% endfor %}}"), &chat).unwrap()
     };
-    assert_eq!(render(&each_call("{{ c.function.arguments | tojson }}"), &chat).unwrap(), r#""{\"a""#);
-    let error = render(&each_call("{{ c.function.arguments.items() | list | tojson }}"), &chat).unwrap_err();
-    assert_eq!(error.kind(), Kind::Input, "{error}");
+    assert_eq!(render_call("c.function.arguments"), r#"f"{\"a""#);
+    assert_eq!(render_call("c.function.arguments.items() | list"), r#"f[["invalid_arguments", "{\"a"]]"#);
+}
+
+#[test]
+fn llama_cpps_further_filters_and_methods_work() {
+    let cases = [
+        (r#"('{"a": [1]}' | from_json).a[0]"#, "1"),
+        ("'a.b.c'.rsplit('.', 1)", "['a.b', 'c']"),
+        ("' a b  c '.rsplit(none, 1) ~ ' a b '.rsplit()", "[' a b', 'c']['a', 'b']"),
+        ("'aba'.removeprefix('a') ~ 'aba'.removesuffix('a')", "baab"),
+        ("'xax' | lstrip('x') ~ ' b ' | strip ~ {'k': 1} | get('k')", "axb1"),
+        ("tools | length", "0"),
+    ];
+    for (expression, expected) in cases {
+        assert_eq!(render(&format!("{{{{ {expression} }}}}"), &[]).unwrap(), expected, "{expression}");
+    }
 }
 
 #[test]
@@ -157,7 +177,10 @@ fn results_come_in_the_order_of_their_calls() {
     let result = |id: &str| json!({"role": "tool", "tool_call_id": id, "content": id});
     // The last result matches no call, so the second turn's results stay as they are.
     let chat = [calls(["b", "a"]), result("a"), result("b"), calls(["c", "d"]), result("d"), result("x")];
-    assert_eq!(render("{% for m in messages %}{{ m.content }}{% endfor %}", &chat).unwrap(), "badx");
+    let source = "{% for m in messages if m.role == 'tool' %}{{ m.content }}{% endfor %}";
+    assert_eq!(render(source, &chat).unwrap(), "badx");
+    // A call without a result gets one, or the next result would seem to be its own.
+    assert_eq!(render(source, &[calls(["a", "b"]), result("b")]).unwrap(), "[no result]b");
 }
 
 #[test]
@@ -189,6 +212,24 @@ fn a_file_without_a_template_gets_chatml() {
     let template = ChatTemplate::choose(None, &Metadata::default(), &tokenizer()).unwrap();
     let text = prompt(&template, &[json!({"role": "user", "content": "Hi"})]).unwrap();
     assert_eq!(text, "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n");
+}
+
+#[test]
+fn a_file_without_a_template_gets_its_familys_if_it_has_the_tokens() {
+    let mut metadata = recorded::vocabulary("bytes.gguf");
+    metadata.set("general.architecture", "gpt-oss");
+    let source = |metadata: &Metadata| {
+        let tokenizer = Tokenizer::from_metadata(metadata).unwrap();
+        ChatTemplate::choose(None, metadata, &tokenizer).unwrap().source().to_owned()
+    };
+    assert!(source(&metadata).contains("<|im_start|>"));
+    let mut tokens = metadata.require::<&Strings>("tokenizer.ggml.tokens").unwrap().clone();
+    let mut kinds: Vec<u32> = metadata.require("tokenizer.ggml.token_type").unwrap();
+    tokens.push(b"<|channel|>");
+    kinds.push(3);
+    metadata.set("tokenizer.ggml.tokens", tokens);
+    metadata.set("tokenizer.ggml.token_type", &kinds[..]);
+    assert!(source(&metadata).contains("Harmony"));
 }
 
 #[test]
