@@ -109,7 +109,13 @@ fn open(path: &Path, prepare: fn(&File)) -> Result<(Shard, Header)> {
         let what = if info.is_dir() { "a folder" } else { "not a regular file" };
         fail!(Input, "{name} is {what}; give the path of a .gguf file");
     }
-    let file = File::open(path).doing(|| format!("open {name}"))?;
+    let file = match File::open(path) {
+        Err(error) if os::is_file_limit(&error) => {
+            let hint = os::FILE_LIMIT_HINT;
+            fail!(Input, "cannot open {name}: too many files are open, and each shard must stay open; {hint}")
+        }
+        result => result.doing(|| format!("open {name}"))?,
+    };
     prepare(&file);
     let bytes = file.metadata().doing(|| format!("open {name}"))?.len();
     let shard = Shard { path: path.to_owned(), file, bytes };

@@ -40,6 +40,14 @@ fn every_missing_shard_is_named() {
 }
 
 #[test]
+fn more_shards_than_may_be_open_name_the_limit() {
+    let sandbox = Sandbox::new(&Model::small());
+    let shards = Model::small().write_shards(sandbox.folder(), 30);
+    let plan = sandbox.preheat(&format!("plan -m {}", shards[0]));
+    plan.limit(libc::RLIMIT_NOFILE as _, 20).fails(&["each shard must stay open", "ulimit -n"]);
+}
+
+#[test]
 fn a_later_shard_finds_the_vocabulary_in_the_first() {
     let sandbox = Sandbox::new(&Model::small());
     let shards = Model::small().write_shards(sandbox.folder(), 3);
