@@ -172,7 +172,7 @@ fn plans_for_the_published_shapes_are_exact() {
     // A delta net's state is its matrices, and the last three inputs of its convolution.
     let state = |value_heads: u64| 4 * (value_heads * 128 * 128 + 3 * (2 * 16 + value_heads) * 128);
     for (name, shards, flags, cache_bytes, state_bytes) in [
-        ("deepseek-v3", 1, "--ram 768G -dev none", 61 * 32_768 * (512 + 64) * 2, 0),
+        ("deepseek-v3", 1, "--ram 768G -dev none -c 32768", 61 * 32_768 * (512 + 64) * 2, 0),
         ("mistral-small-4", 4, "--ram 128G --vram 32G", 36 * 32_768 * (256 + 64) * 2, 0),
         ("qwen3.6-27b", 1, CARDS, 16 * 262_144 * 4 * (256 + 256) * 2, 48 * state(48)),
         // The ring of a sliding window of 1,024 positions has one more page of 128.
