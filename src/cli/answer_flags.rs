@@ -18,7 +18,7 @@ pub struct AnswerFlags {
     #[arg(short, long, value_name = "SCHEMA", value_parser = |text: &str| serde_json::from_str::<Value>(text))]
     json_schema: Option<Value>,
     /// A file that holds one (also -jf)
-    #[arg(long, value_name = "PATH", conflicts_with = "json_schema")]
+    #[arg(long, value_name = "PATH", overrides_with = "json_schema")]
     json_schema_file: Option<PathBuf>,
     /// Variables for the chat template, as a JSON object
     #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Map<String, Value>>(text))]

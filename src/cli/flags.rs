@@ -81,7 +81,7 @@ pub struct EngineFlags {
     // `llama_flags` has acted on these two before clap sees them.
     /// Take flags from one of llama-server's INI files of presets
     #[arg(long, value_name = "PATH", help_heading = "Model")]
-    models_preset: Option<PathBuf>,
+    pub models_preset: Option<PathBuf>,
     /// The section of that file [default: that of the model, or the only one]
     #[arg(long, value_name = "NAME", requires = "models_preset", help_heading = "Model")]
     preset: Option<String>,
@@ -92,7 +92,7 @@ pub struct EngineFlags {
     /// A cap on the routed experts alone
     #[arg(long, value_name = "SIZE", help_heading = "Memory")]
     expert_ram: Option<Size>,
-    /// Tokens of context; 0 is the trained length [default: that, as far as memory is spare; else up to 32768]
+    /// Tokens of context; 0 is the trained length [default: as much of that as there is room for]
     #[arg(short, long, value_name = "N", help_heading = "Memory")]
     ctx_size: Option<usize>,
     /// How the KV cache stores keys (also -ctk)

@@ -8,7 +8,7 @@ use super::model_flags::ModelFlags;
 use super::{remedy, terminal};
 use crate::engine::Source;
 use crate::error::Result;
-use crate::gguf::{Gguf, Number, Tensor, Value};
+use crate::gguf::{Gguf, Number, SetAside, Tensor, Value};
 use crate::settings::Settings;
 use crate::size::Size;
 
@@ -63,22 +63,29 @@ fn print_summary(source: &Source, cannot_run: Option<String>) -> Result<()> {
             grid.per_layer
         ))?;
     }
+    for (part, (count, bytes)) in totals(gguf.set_aside().iter().map(|aside| (aside.part, &aside.tensor))) {
+        terminal::line(format_args!("Not used: the {part}, with {count} tensors in {}", Size(bytes)))?;
+    }
     match cannot_run {
         Some(why) => terminal::line(format_args!("preheat cannot run it: {why}")),
         None => terminal::line("preheat can run it"),
     }
 }
 
-/// Prints how many tensors there are of each type, and their size.
-fn print_types(gguf: &Gguf) -> Result<()> {
-    terminal::line("\nTypes")?;
+/// The number of tensors with each key, and their bytes.
+fn totals<'a, K: Ord>(tensors: impl Iterator<Item = (K, &'a Tensor)>) -> BTreeMap<K, (usize, u64)> {
     let mut totals = BTreeMap::new();
-    for tensor in gguf.tensors() {
-        let (count, bytes) = totals.entry(tensor.kind).or_insert((0, 0));
+    for (key, tensor) in tensors {
+        let (count, bytes) = totals.entry(key).or_insert((0, 0));
         *count += 1;
         *bytes += tensor.extent.bytes;
     }
-    for (kind, (count, bytes)) in totals {
+    totals
+}
+
+fn print_types(gguf: &Gguf) -> Result<()> {
+    terminal::line("\nTypes")?;
+    for (kind, (count, bytes)) in totals(gguf.tensors().iter().map(|tensor| (tensor.kind, tensor))) {
         terminal::line(format_args!("  {kind:<8}{count:>6} tensors{:>12}", Size(bytes)))?;
     }
     Ok(())
@@ -116,6 +123,7 @@ fn json_report(source: &Source, cannot_run: Option<String>) -> serde_json::Value
         "cannot_run": cannot_run,
         "metadata": metadata,
         "tensors": tensors,
+        "set_aside": gguf.set_aside().iter().map(set_aside_json).collect::<Vec<_>>(),
     })
 }
 
@@ -128,6 +136,12 @@ fn tensor_json(tensor: &Tensor) -> serde_json::Value {
         "file": tensor.extent.shard,
         "offset": tensor.extent.offset,
     })
+}
+
+fn set_aside_json(SetAside { tensor, part }: &SetAside) -> serde_json::Value {
+    let mut entry = tensor_json(tensor);
+    entry["part"] = json!(part);
+    entry
 }
 
 fn value_json(value: &Value) -> serde_json::Value {

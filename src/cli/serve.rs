@@ -1,7 +1,7 @@
 //! `preheat serve`: llama-server's flags, and their meaning for the server.
 
 use std::net::TcpListener;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -147,7 +147,23 @@ impl Arguments {
     }
 }
 
+/// llama-server reads these files unasked, and a key or an address may be in one.
+fn mention_unread_configs() {
+    let own_folder =
+        std::env::var_os("XDG_CONFIG_HOME").filter(|folder| !folder.is_empty()).map(PathBuf::from);
+    let own_folder = own_folder.or_else(|| Some(std::env::home_dir()?.join(".config")));
+    for folder in own_folder.into_iter().chain(["/etc".into()]) {
+        let path = folder.join("llama.cpp/config.ini");
+        if path.is_file() {
+            tracing::warn!("{} is not read; give it to --models-preset to use it", path.display());
+        }
+    }
+}
+
 pub fn main(arguments: Arguments) -> Result<()> {
+    if arguments.load.engine.models_preset.is_none() {
+        mention_unread_configs();
+    }
     let mut defaults = arguments.answers.options(&arguments.sampling, arguments.predict)?;
     defaults.cache_prompt = !arguments.no_cache_prompt;
     let capacity = arguments.capacity.capacity();

@@ -8,7 +8,7 @@ use crate::error::Result;
 #[derive(clap::Args)]
 pub struct TemplateFlags {
     /// A chat template in place of the model's: a name such as chatml or deepseek3, or Jinja
-    #[arg(long, value_name = "NAME|JINJA", conflicts_with = "chat_template_file")]
+    #[arg(long, value_name = "NAME|JINJA", overrides_with = "chat_template_file")]
     chat_template: Option<String>,
     /// A file that holds one
     #[arg(long, value_name = "PATH")]

@@ -236,6 +236,19 @@ fn inspect_describes_the_file() {
 }
 
 #[test]
+fn inspect_names_the_parts_that_are_not_used() {
+    let mut model = Model::recorded("qwen35moe");
+    model.add("v.blk.0.attn_out.weight", &[32, 32]);
+    let sandbox = Sandbox::new(&model);
+    assert_mentions(
+        &sandbox.on_model("inspect").succeeds().stdout,
+        &["Not used: the vision encoder, with 1 "],
+    );
+    let aside = &sandbox.on_model("inspect --json").json()["set_aside"][0];
+    assert_eq!([&aside["name"], &aside["part"]], ["v.blk.0.attn_out.weight", "vision encoder"]);
+}
+
+#[test]
 fn tokenize_needs_only_a_vocabulary_and_adds_no_bos() {
     let mut model = Model { tensors: Vec::new(), ..Model::small() };
     model.metadata.set("tokenizer.ggml.add_bos_token", true);

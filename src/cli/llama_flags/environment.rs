@@ -7,7 +7,7 @@ use super::Translated;
 use super::meaning::{Action, Setting, Subcommand};
 use super::table::{self, Scope};
 
-/// As with llama-bench, the environment does not change a benchmark. The others choose their model in ways of their own.
+/// As with llama-bench, the environment does not change a benchmark. The others do not load the server's model.
 const WITHOUT_VARIABLES: [&str; 5] = ["bench", "completions", "doctor", "pull", "replay"];
 
 /// The settings that the variables give to this subcommand. Those that are meant for another are left out.
@@ -39,13 +39,15 @@ pub fn read<'a>(
         };
         for (name, is_positive) in entry.flag.variables().filter(|_| is_in_scope) {
             let Some(value) = variables.get(&name) else { continue };
+            // A file of variables that was saved on Windows leaves a carriage return after each.
+            let value = value.to_str().map_or(&**value, |text| text.trim_end_matches('\r').as_ref());
             let meaning = subcommand.listed_meaning(entry);
             // Container files leave a variable empty to unset it. That must not open a server which was to have keys.
             if is_positive && value.is_empty() && entry.flag.id() != "--api-key-file" {
                 continue;
             }
             // In llama.cpp a LLAMA_ARG_NO_ variable counts whatever its value is.
-            let value = if is_positive { value.clone() } else { "off".into() };
+            let value = if is_positive { value.to_owned() } else { "off".into() };
             let setting = subcommand.assign(&name, meaning, value);
             let is_of_use = match setting.meaning.action {
                 Action::Pass(..) | Action::Nothing => true,

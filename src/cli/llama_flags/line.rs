@@ -8,6 +8,7 @@ use super::Translated;
 use super::meaning::{Meaning, Setting, Subcommand, shown};
 use super::table::Arity;
 use crate::hub::Reference;
+use crate::os;
 
 #[derive(Default)]
 pub struct Line<'a> {
@@ -28,6 +29,7 @@ pub fn read<'a>(subcommand: Subcommand<'a>, words: Vec<OsString>, out: &mut Tran
             Some("--help" | "--usage") => reader.line.query = Some("--help"),
             Some("--version") => reader.line.query = Some("--version"),
             Some(text) if is_like_a_flag(&word) => reader.flag(text),
+            None if is_like_a_flag(&word) => reader.flag_with_raw_value(&word),
             _ => bare_words.push(word),
         }
     }
@@ -83,6 +85,19 @@ impl<'a> Reader<'a, '_> {
         if let Some(setting) = setting {
             self.line.settings.retain(|earlier| setting.accumulates() || earlier.id() != setting.id());
             self.line.settings.push(setting);
+        }
+    }
+
+    /// Reads `--flag=value` where the value, which may be a path, is not Unicode.
+    fn flag_with_raw_value(&mut self, word: &OsStr) {
+        let text = word.to_string_lossy();
+        let name = text.split('=').next().unwrap_or_default();
+        match word.as_encoded_bytes().strip_prefix(format!("{name}=").as_bytes()) {
+            Some(value) => {
+                self.words.push_front(os::path_from_bytes(value.into()).into());
+                self.flag(name);
+            }
+            None => self.refuse_unknown(name, true),
         }
     }
 

@@ -80,7 +80,7 @@ impl<'a> Subcommand<'a> {
     pub fn listed_meaning(self, entry: Entry) -> Meaning<'a> {
         let lacking = match entry.scope == Scope::Run && self.is("serve") {
             true => Action::Refuse("only run takes it; a client sends its own messages", Neutral::Never),
-            false => Action::Ignore("this command has no use for them"),
+            false => Action::Ignore("of no use to this command"),
         };
         let action = match entry.form.handling {
             Handling::Own => {

@@ -126,7 +126,11 @@ fn check_sampler_order(settings: Vec<&Setting>, out: &mut Translated) {
     let is_sampling = |setting: &&&Setting| {
         setting.meaning.flag().is_some_and(|flag| flag.get_help_heading() == Some(SamplingFlags::HEADING))
     };
-    let arguments = settings.iter().filter(is_sampling).filter_map(|setting| setting.argument());
+    let arguments = settings
+        .iter()
+        .filter(is_sampling)
+        .filter(|setting| setting.fault().is_none())
+        .filter_map(|setting| setting.argument());
     if let Some(remedy) = SamplingFlags::order_fault(arguments) {
         out.refuse(&order.describe(), &remedy);
     }

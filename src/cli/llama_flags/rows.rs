@@ -27,7 +27,7 @@ const fn refuse(remedy: &'static str) -> Handling {
     Refuse(remedy, Never)
 }
 
-const NO_EFFECT: Handling = Ignore("they have no effect in preheat");
+const NO_EFFECT: Handling = Ignore("no effect in preheat");
 const ALWAYS_ON: Handling = Ignore("preheat always does that");
 
 const ROPE: &str = "set the model's rope keys with --override-kv";
@@ -140,7 +140,7 @@ const GPUS: &[Flag] = &[
 ];
 
 const OTHER_SAMPLER: &str = "use --temp, --top-k, --top-p, --min-p and the penalties";
-const SAMPLER_IS_OFF: Handling = Ignore("they tune a sampler that is off");
+const SAMPLER_IS_OFF: Handling = Ignore("that sampler is off");
 const GBNF: Handling = refuse("give a JSON schema with --json-schema");
 
 #[rustfmt::skip]
@@ -208,7 +208,7 @@ const PROXY: Handling = refuse("put a reverse proxy in front");
 const TOOLS: Handling = refuse("the server runs no tools; let the client run them");
 const NO_SLOTS: Handling = Ignore("the prompt cache is shared and has no slots");
 const ONE_MODEL: Handling = Ignore("one model is served");
-const PAGE: Handling = Ignore("they are settings of llama-server's own page");
+const PAGE: Handling = Ignore("preheat's page has no such setting");
 
 #[rustfmt::skip]
 const SERVER: &[Flag] = &[
@@ -341,7 +341,7 @@ const HELP: &[Flag] = &[
 
 const NO_DRAFT_MODEL: Handling = Ignore("drafts come from the model's MTP head or the context");
 const NO_TUNING: Handling = Ignore("preheat's speculation has no such setting");
-const RENAMED: Handling = Ignore("they are now --spec-draft-n-max and --spec-draft-n-min");
+const RENAMED: Handling = Ignore("use --spec-draft-n-max and --spec-draft-n-min");
 const MATCH: Handling = As("--spec-ngram-mod-n-match");
 const LENGTH: Handling = As("--spec-ngram-mod-n-max");
 const HITS: Handling = As("--spec-ngram-simple-min-hits");

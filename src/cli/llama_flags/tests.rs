@@ -127,7 +127,18 @@ fn the_last_form_of_a_flag_counts_and_lists_add_up() {
         accepted("serve -m x --no-warmup --warmup --no-jinja --jinja --mirostat 2 --mirostat 0"),
         "--model=x"
     );
+    accepted("serve -m x --chat-template chatml --chat-template-file a.jinja");
     assert_eq!(accepted("serve -m x --api-key a --api-key b"), "--model=x --api-key=a --api-key=b");
+}
+
+#[test]
+fn an_attached_path_need_not_be_unicode() {
+    let word = OsString::from(crate::os::path_from_bytes(b"--model=\xFF.gguf".into()));
+    let words = ["preheat".into(), "inspect".into(), word];
+    assert_eq!(
+        translate(&Arguments::command(), words.clone().into_iter(), std::iter::empty()).arguments,
+        words
+    );
 }
 
 #[test]
@@ -144,7 +155,7 @@ fn a_neutral_value_is_harmless() {
 #[test]
 fn refused_unknown_and_wrong_flags_come_together() {
     let line = "serve -ctk q4_0 --apikey secret --device vulkan0 -top --dry-multiplier 0.8 --port many \
-                --api-key --no-ui -sys Hush --samplers temperature;min_p LLAMA_ARG_EMBEDDINGS=true";
+                --api-key --no-ui -sys Hush --samplers temperature;min_p --top-k all LLAMA_ARG_EMBEDDINGS=true";
     let expected = [
         "--apikey",
         "-top",
@@ -155,6 +166,7 @@ fn refused_unknown_and_wrong_flags_come_together() {
         "--dry-multiplier 0.8",
         "--port many",
         "-sys Hush",
+        "--top-k all",
         "--samplers temperature;min_p",
     ];
     assert_eq!(refused(line), expected);
@@ -170,10 +182,11 @@ fn help_is_given_whatever_else_the_line_has() {
 }
 
 #[test]
-fn a_switch_reads_its_variable_as_llama_cpp_does() {
+fn the_value_of_a_variable_is_read_as_in_llama_cpp() {
     for (variables, expected) in [
         ("LLAMA_ARG_CPU_MOE=enabled", "--cpu-moe "),
         ("LLAMA_ARG_CPU_MOE=0", ""),
+        ("LLAMA_ARG_CTX_SIZE=8\r LLAMA_ARG_PORT=\r", "--ctx-size=8 "),
         ("LLAMA_ARG_CACHE_PROMPT=false", "--no-cache-prompt "),
         ("LLAMA_ARG_CACHE_PROMPT=on LLAMA_ARG_NO_CACHE_PROMPT=", "--no-cache-prompt "),
         ("LLAMA_ARG_NO_WEBUI=1", "--no-ui "),
@@ -248,7 +261,7 @@ fn describe(entry: Entry) -> String {
         Handling::Own => "Works".into(),
         Handling::As(other) => format!("Works as `{}`", other.replace('=', " ")),
         Handling::Usual => "The default".into(),
-        Handling::Ignore(reason) if reason.starts_with("they have no effect") => "Ignored".into(),
+        Handling::Ignore(reason) if reason.starts_with("no effect") => "Ignored".into(),
         Handling::Ignore(reason) => format!("Ignored: {reason}"),
         Handling::Refuse(remedy, neutral) => format!("Refused{}: {remedy}", unless(neutral)),
     }

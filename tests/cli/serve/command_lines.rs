@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{CHAT, Client, Server, chat, with};
+use super::{CHAT, Client, Server, chat, reciting, with};
 use crate::support::cards::column;
 use crate::support::machine::{MADE_UP, Machine};
 use crate::support::model::Model;
@@ -97,6 +97,20 @@ fn the_servers_defaults_come_from_the_model_the_variables_and_the_flags() {
     cached_tokens(json!({ "cache_prompt": true }));
     assert!(cached_tokens(json!({ "cache_prompt": true })) > 0.0 && cached_tokens(json!({})) == 0.0);
     sandbox.on_model("serve --port 0 -l 320+1").fails(&["--logit-bias", "320"]);
+}
+
+#[test]
+fn a_bias_a_stop_string_and_no_prefill_apply_to_every_request() {
+    let content = |server: &Server| {
+        server.post(CHAT, &chat(json!({}))).json()["choices"][0]["message"]["content"].take()
+    };
+    let (server, sandbox) = reciting(&[b"a", b"b", b"c"], "-r c --no-prefill-assistant");
+    assert_eq!(content(&server), "ab");
+    let messages = json!([{ "role": "user", "content": "hi" }, { "role": "assistant", "content": "so" }]);
+    let prompt = server.post("/apply-template", &json!({ "messages": messages })).json();
+    assert_eq!(prompt["prompt"], "<|user|>user:hi<|user|>assistant:so<|user|>");
+    // Token 1 ends the turn.
+    assert_eq!(content(&Server::start(&sandbox, "-l 1+100000")).as_str().unwrap_or_default(), "");
 }
 
 /// The lines with their sizes scaled down: the cards, the flags, and the context and the experts in VRAM that they should give.
