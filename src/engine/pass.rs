@@ -76,11 +76,12 @@ impl Runner for Engine {
         self.limits
     }
 
-    fn run(&mut self, runs: &[Run], tokens: &[u32], wanted: &[usize]) -> Result<&[f32]> {
-        let from_first_wanted = wanted.first().map_or(1, |first| tokens.len() - first);
-        self.route(self.with_known_pages(runs, &mut None), tokens, from_first_wanted)?;
-        let stretches = wanted.chunk_by(|a, b| a + 1 == *b).map(|rows| rows[0]..rows[0] + rows.len());
-        if wanted.is_empty() { Ok(&[]) } else { self.logits(stretches) }
+    fn run(&mut self, runs: &[Run], tokens: &[u32], outputs: usize) -> Result<()> {
+        self.route(self.with_known_pages(runs, &mut None), tokens, outputs)
+    }
+
+    fn logits_at(&mut self, indices: &[usize]) -> Result<&[f32]> {
+        self.logits(indices.chunk_by(|a, b| a + 1 == *b).map(|rows| rows[0]..rows[0] + rows.len()))
     }
 
     fn exchange(&mut self, part: Part, bytes: Exchange) -> Result<()> {

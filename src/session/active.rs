@@ -1,9 +1,13 @@
 //! A request while the scheduler has it. It turns rows of logits into events for the request's listener.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+use crossbeam_utils::atomic::AtomicCell;
 
 use super::reply::{Event, FinishReason, Next, Progress, Reply};
 use crate::engine::batching::{Client, Ending};
+use crate::engine::sampling::Logprobs;
 use crate::engine::speculation::DraftStats;
 use crate::error::{Error, Kind, Result};
 
@@ -15,6 +19,8 @@ pub trait Listener: Send {
     fn start(&mut self) {}
     /// A token has been sampled. It is `None` if it adds nothing to the reply, as an end token does not.
     fn token(&mut self, token: Option<u32>);
+    /// The request now holds this much memory. A reply's share grows as it runs.
+    fn holds(&mut self, _bytes: usize) {}
     fn event(&mut self, event: Event);
     fn end(self: Box<Self>, end: End);
 }
@@ -44,6 +50,9 @@ pub struct Usage {
     /// The time from the first token to the last.
     pub decode_time: Duration,
 }
+
+/// The usage of a request so far, which any thread can read. It is brought up to date before a token's events are sent.
+pub type LiveUsage = Arc<AtomicCell<Usage>>;
 
 impl Usage {
     pub fn prefill_tokens(&self) -> usize {
@@ -75,19 +84,30 @@ pub(super) struct ActiveRequest {
     events: Vec<Event>,
     /// Why the reply ended, once it has.
     result: Option<Result<FinishReason>>,
+    /// If the prompt is scored, the number of alternatives to report for each of its tokens.
+    prompt_logprobs: Option<usize>,
     usage: Usage,
+    live_usage: LiveUsage,
     started: Instant,
     first_token: Option<Instant>,
 }
 
 impl ActiveRequest {
-    pub fn new(reply: Reply, prompt_tokens: usize, listener: Box<dyn Listener>) -> Self {
+    pub fn new(
+        reply: Reply,
+        prompt_tokens: usize,
+        prompt_logprobs: Option<usize>,
+        live_usage: LiveUsage,
+        listener: Box<dyn Listener>,
+    ) -> Self {
         Self {
             reply,
             listener,
             events: Vec::new(),
             result: None,
+            prompt_logprobs,
             usage: Usage { prompt_tokens, ..Usage::default() },
+            live_usage,
             started: Instant::now(),
             first_token: None,
         }
@@ -115,6 +135,7 @@ impl Client for ActiveRequest {
     fn start(&mut self, cached_tokens: usize) {
         self.started = Instant::now();
         self.usage.cached_tokens = cached_tokens;
+        self.live_usage.store(self.usage);
         self.listener.start();
         self.prefilled(cached_tokens);
     }
@@ -133,17 +154,36 @@ impl Client for ActiveRequest {
         }
     }
 
+    fn scored(&mut self, token: u32, logits: &[f32]) {
+        let Some(alternatives) = self.prompt_logprobs else { return };
+        let logprobs = Logprobs::new(logits);
+        match logprobs.best(alternatives) {
+            Ok(best) => self.listener.event(Event::Logprobs { chosen: (token, logprobs.of(token)), best }),
+            Err(error) => self.result = Some(Err(error)),
+        }
+    }
+
     fn tokens_left(&self) -> usize {
         self.reply.tokens_left()
     }
 
     fn next_token(&mut self, logits: &[f32]) -> Option<u32> {
+        // Scoring the prompt has failed.
+        if self.result.is_some() {
+            return None;
+        }
         let next = self.reply.advance(logits, &mut self.events);
+        // Evaluation tools take the last score to be a generated token's and drop it, so an end token needs one too.
+        if let Some(token) = self.reply.end_token() {
+            self.scored(token, logits);
+        }
         let now = Instant::now();
         let first_token = *self.first_token.get_or_insert(now);
         self.usage.prefill_time = first_token - self.started;
         self.usage.decode_time = now - first_token;
         self.usage.generated_tokens = self.reply.generated_tokens();
+        self.live_usage.store(self.usage);
+        self.listener.holds(self.usage.prompt_tokens * size_of::<u32>() + self.reply.heap_bytes());
         self.listener.token(self.reply.last_token());
         self.send_events();
         match next {

@@ -15,7 +15,7 @@ mod request;
 mod stream;
 mod timing;
 
-pub use active::{End, Listener, Usage};
+pub use active::{End, Listener, LiveUsage, Usage};
 pub use preprocess::Preprocessor;
 pub use reply::{
     Event, FinishReason, GRAMMAR_BYTES_PER_TOKEN, Logprob, ParsedReply, Progress, ToolCall, random_id,
@@ -75,7 +75,8 @@ impl Session {
 
     /// Queues a request. Its events and its end go to `listener`, during later calls of [`step`](Self::step).
     pub fn submit(&mut self, prepared: PreparedRequest, listener: Box<dyn Listener>) {
-        let PreparedRequest { tokens, message_starts, cache_prompt, reply } = prepared;
+        let PreparedRequest { tokens, message_starts, cache_prompt, reply, prompt_logprobs, usage } =
+            prepared;
         // The request may have been prepared for an earlier load of the model, which had a longer context.
         if let Err(error) = check_prompt_length(tokens.len(), self.context()) {
             return listener.end(End::Refused(error));
@@ -90,11 +91,14 @@ impl Session {
         };
 
         let is_seeded = reply.is_seeded();
-        let client = Box::new(ActiveRequest::new(reply, tokens.len(), listener));
+        let client = Box::new(ActiveRequest::new(reply, tokens.len(), prompt_logprobs, usage, listener));
         let mut request = batching::Request::new(tokens, client);
         request.checkpoints = checkpoints;
         request.max_cached_tokens = if cache_prompt { max_cached_tokens } else { 0 };
         request.is_seeded = is_seeded;
+        if prompt_logprobs.is_some() {
+            request.score_prompt();
+        }
         self.schedule(request);
     }
 

@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value};
 
+use super::LiveUsage;
 use super::reply::Reply;
 use crate::engine::sampling::Sampling;
 
@@ -138,6 +139,9 @@ pub struct PreparedRequest {
     pub(super) message_starts: Vec<usize>,
     pub(super) cache_prompt: bool,
     pub(super) reply: Reply,
+    /// If the prompt is scored, the number of alternatives to report for each of its tokens.
+    pub(super) prompt_logprobs: Option<usize>,
+    pub(super) usage: LiveUsage,
 }
 
 impl PreparedRequest {
@@ -147,7 +151,28 @@ impl PreparedRequest {
         cache_prompt: bool,
         reply: Reply,
     ) -> Self {
-        Self { tokens, message_starts, cache_prompt, reply }
+        Self {
+            tokens,
+            message_starts,
+            cache_prompt,
+            reply,
+            prompt_logprobs: None,
+            usage: LiveUsage::default(),
+        }
+    }
+
+    /// Has [`Event::Logprobs`](super::Event::Logprobs) come also for each token of the prompt but the first, and for an
+    /// end token, each with this many alternatives.
+    pub fn score_prompt(&mut self, alternatives: usize) {
+        self.prompt_logprobs = Some(alternatives);
+    }
+
+    pub fn live_usage(&self) -> LiveUsage {
+        self.usage.clone()
+    }
+
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
     }
 
     pub fn prompt_tokens(&self) -> usize {

@@ -11,6 +11,7 @@ mod prompt_cache;
 mod tests;
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 pub use prompt_cache::saving_cost;
 use prompt_cache::{CachedSequence, PromptCache};
@@ -47,7 +48,7 @@ pub struct Limits {
     pub cache_bytes: u64,
     /// The length of a row of logits.
     pub vocabulary: usize,
-    /// The most rows of logits that one batch can give.
+    /// The most rows of logits that can be had at once.
     pub logit_rows: usize,
     pub speculation: Speculation,
     pub estimate: Estimate,
@@ -56,8 +57,11 @@ pub struct Limits {
 /// What the scheduler needs from a model.
 pub trait Runner {
     fn limits(&self) -> Limits;
-    /// Runs a batch, and returns a row of logits for each index into `tokens` that `wanted` lists.
-    fn run(&mut self, runs: &[Run], tokens: &[u32], wanted: &[usize]) -> Result<&[f32]>;
+    /// Runs a batch. Logits can afterwards be had for its last `outputs` tokens.
+    fn run(&mut self, runs: &[Run], tokens: &[u32], outputs: usize) -> Result<()>;
+    /// Returns a row of logits for each of these indices into the last batch, of which there may be
+    /// [`Limits::logit_rows`].
+    fn logits_at(&mut self, indices: &[usize]) -> Result<&[f32]>;
     /// Saves a page of the KV cache or a sequence's state to host memory, or restores it from there.
     fn exchange(&mut self, part: Part, bytes: Exchange) -> Result<()>;
     /// Runs one token of each run through the MTP block, and gives `visit` a row of logits for each.
@@ -87,6 +91,8 @@ pub trait Client: Send {
     fn start(&mut self, cached_tokens: usize);
     /// A batch has computed the request's tokens up to this many.
     fn prefilled(&mut self, _tokens: usize) {}
+    /// A token of a prompt that is scored, with the logits that came before it. See [`Request::score_prompt`].
+    fn scored(&mut self, _token: u32, _logits: &[f32]) {}
     /// The most tokens that the client may still choose.
     fn tokens_left(&self) -> usize;
     /// Chooses the next token from the logits that follow the last one. `None` ends the request.
@@ -108,6 +114,8 @@ pub struct Request {
     pub max_cached_tokens: usize,
     /// Whether it must give the same answer each time, so that the clock must not influence its drafts.
     pub is_seeded: bool,
+    /// The positions of the prompt whose logits the client has yet to be given.
+    unscored: Range<usize>,
     has_started: bool,
     client: Box<dyn Client>,
 }
@@ -119,9 +127,17 @@ impl Request {
             checkpoints: Vec::new(),
             max_cached_tokens: usize::MAX,
             is_seeded: false,
+            unscored: 0..0,
             has_started: false,
             client,
         }
+    }
+
+    /// Has the client be given each token of the prompt but the first, with its logits. The prompt cache keeps no
+    /// logits, so nothing is taken from it.
+    pub fn score_prompt(&mut self) {
+        self.unscored = 0..self.tokens.len() - 1;
+        self.max_cached_tokens = 0;
     }
 }
 
@@ -301,7 +317,8 @@ impl Scheduler {
             let prefix = self.cache.find(&request.tokens[..reusable]);
             // If a running request is about to compute another page of this prompt, waiting for it saves the work.
             let computes_shared_page = |slot: &Slot| {
-                let shared = shared_length(&slot.request.tokens, &request.tokens);
+                let shared =
+                    shared_length(&slot.request.tokens, &request.tokens).min(request.max_cached_tokens);
                 slot.pending_tokens() > 1 && shared >= slot.sequence.length.max(prefix.shared) + PAGE
             };
             if self.slots.iter().any(computes_shared_page) {

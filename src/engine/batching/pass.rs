@@ -1,5 +1,6 @@
 //! Runs one batch: makes the drafts, does the forward pass, and hands each request its logits.
 
+use std::ops::Range;
 use std::time::Instant;
 
 use super::{Ending, Runner, Scheduler, Slot};
@@ -33,8 +34,13 @@ impl Slot {
     }
 
     /// The tokens of the request that are in the present batch.
-    fn batch_range(&self) -> std::ops::Range<usize> {
+    fn batch_range(&self) -> Range<usize> {
         self.sequence.length..self.sequence.length + self.batch_tokens
+    }
+
+    /// The positions in the present batch whose logits score the next token of the prompt.
+    fn scored_range(&self) -> Range<usize> {
+        self.request.unscored.start..self.request.unscored.end.min(self.batch_range().end)
     }
 
     /// Gives the client one row of logits after another, for as long as it chooses the token that was drafted there.
@@ -134,20 +140,28 @@ impl Scheduler {
         let start = Instant::now();
         self.tokens.clear();
         self.wanted.clear();
+        let mut first_output = None;
         let in_batch = self.slots.iter().filter(|slot| slot.batch_tokens > 0);
         for slot in in_batch.clone() {
+            if !slot.scored_range().is_empty() {
+                first_output.get_or_insert(self.tokens.len());
+            }
             self.tokens.extend(&slot.request.tokens[slot.batch_range()]);
             let last = self.tokens.len() - 1;
             self.tokens.extend(slot.draft());
             if slot.batch_tokens == slot.pending_tokens() {
+                first_output.get_or_insert(last);
                 self.wanted.extend(last..self.tokens.len());
             }
             if !slot.draft().is_empty() {
                 runner.hold(slot.sequence.id);
             }
         }
+        let outputs = first_output.map_or(1, |first| self.tokens.len() - first);
         let runs = in_batch.map(|slot| slot.run(0, slot.batch_tokens + slot.draft().len()));
-        let logits = with_runs(runs, |runs| Runner::run(&mut *runner, runs, &self.tokens, &self.wanted))?;
+        with_runs(runs, |runs| runner.run(runs, &self.tokens, outputs))?;
+        self.score_prompts(runner)?;
+        let logits = if self.wanted.is_empty() { &[] } else { runner.logits_at(&self.wanted)? };
         let pass_time = start.elapsed();
         self.totals.batches += 1;
         self.totals.computed_tokens += self.tokens.len() as u64;
@@ -171,6 +185,24 @@ impl Scheduler {
             let has_drafts = self.tokens.len() > self.slots.len();
             let seconds = (pass_time + start.elapsed()).as_secs_f64();
             self.controller.measured.record_pass(self.tokens.len(), has_drafts, seconds);
+        }
+        Ok(())
+    }
+
+    /// Gives the requests that score their prompts the logits of their tokens in the batch, a few rows at a time.
+    fn score_prompts(&mut self, runner: &mut impl Runner) -> Result<()> {
+        let mut slot_start = 0;
+        for slot in &mut self.slots {
+            let index_in_batch = |position: usize| slot_start + position - slot.sequence.length;
+            let indices: Vec<usize> = slot.scored_range().map(index_in_batch).collect();
+            for indices in indices.chunks(self.limits.logit_rows) {
+                for logits in runner.logits_at(indices)?.chunks(self.limits.vocabulary) {
+                    let request = &mut slot.request;
+                    request.unscored.start += 1;
+                    request.client.scored(request.tokens[request.unscored.start], logits);
+                }
+            }
+            slot_start += slot.batch_tokens + slot.draft().len();
         }
         Ok(())
     }

@@ -28,6 +28,8 @@ struct HashModel {
     states: Vec<u32>,
     /// For each sequence that may be rolled back, its state after each token of its run.
     held: Vec<Option<Vec<u32>>>,
+    /// The logit after each token of the last batch, if it is among the outputs.
+    outputs: Vec<Option<u32>>,
     logits: Vec<f32>,
     batches: Vec<Vec<usize>>,
     fails: bool,
@@ -38,10 +40,10 @@ impl Runner for HashModel {
         self.limits
     }
 
-    fn run(&mut self, runs: &[Run], tokens: &[u32], wanted: &[usize]) -> Result<&[f32]> {
-        assert!(tokens.len() <= self.limits.batch && wanted.len() <= self.limits.logit_rows);
+    fn run(&mut self, runs: &[Run], tokens: &[u32], outputs: usize) -> Result<()> {
+        assert!(tokens.len() <= self.limits.batch);
         self.batches.push(runs.iter().map(|run| run.tokens).collect());
-        self.logits.clear();
+        self.outputs = vec![None; tokens.len()];
         let steps =
             runs.iter().flat_map(|run| (run.position..run.position + run.tokens).map(move |at| (run, at)));
         for (row, ((run, at), &token)) in steps.zip(tokens).enumerate() {
@@ -50,14 +52,21 @@ impl Runner for HashModel {
             if let Some(states) = &mut self.held[run.sequence] {
                 states.push(self.states[run.sequence]);
             }
-            if wanted.contains(&row) {
+            if row >= tokens.len() - outputs {
                 let seen =
                     run.pages.iter().flat_map(|&page| self.pool[page as usize]).take(at + 1).fold(0, hash);
                 assert!(self.limits.state_bytes == 0 || self.states[run.sequence] == seen);
-                self.logits.extend([seen as f32; VOCABULARY as usize]);
+                self.outputs[row] = Some(seen);
             }
         }
-        if self.fails { Err(Error::Gpu("it fell off the bus".into())) } else { Ok(&self.logits) }
+        if self.fails { Err(Error::Gpu("it fell off the bus".into())) } else { Ok(()) }
+    }
+
+    fn logits_at(&mut self, indices: &[usize]) -> Result<&[f32]> {
+        assert!((1..=self.limits.logit_rows).contains(&indices.len()));
+        let row = |&index: &usize| [self.outputs[index].unwrap() as f32; VOCABULARY as usize];
+        self.logits = indices.iter().flat_map(row).collect();
+        Ok(&self.logits)
     }
 
     fn exchange(&mut self, part: Part, bytes: Exchange) -> Result<()> {
@@ -107,6 +116,7 @@ impl Runner for HashModel {
 struct Record {
     tokens: Vec<u32>,
     reused: Option<usize>,
+    scored: usize,
     drafts: DraftStats,
     ending: Option<&'static str>,
 }
@@ -136,6 +146,13 @@ impl Client for Checker {
 
     fn start(&mut self, reused_tokens: usize) {
         assert!(self.record.lock().unwrap().reused.replace(reused_tokens).is_none());
+    }
+
+    fn scored(&mut self, token: u32, logits: &[f32]) {
+        let Record { tokens, scored, .. } = &mut *self.record.lock().unwrap();
+        *scored += 1;
+        let seen = tokens[..*scored].iter().copied().fold(0, hash);
+        assert_eq!((token, logits[0]), (tokens[*scored], seen as f32));
     }
 
     fn tokens_left(&self) -> usize {
@@ -197,6 +214,7 @@ impl Harness {
             pool: vec![[u32::MAX; PAGE]; limits.pages],
             states: vec![1; sequences],
             held: vec![None; sequences],
+            outputs: Vec::new(),
             logits: Vec::new(),
             batches: Vec::new(),
             fails: false,
@@ -205,11 +223,16 @@ impl Harness {
     }
 
     fn submit(&mut self, prompt: &[u32], answer_tokens: usize) -> Checker {
+        self.submit_with(prompt, answer_tokens, |_| {})
+    }
+
+    fn submit_with(&mut self, prompt: &[u32], answer_tokens: usize, change: fn(&mut Request)) -> Checker {
         let checker = Checker { length: prompt.len() + answer_tokens, ..Checker::default() };
         checker.record.lock().unwrap().tokens = prompt.to_vec();
         let mut request = Request::new(prompt.to_vec(), Box::new(checker.clone()));
         request.checkpoints.push(prompt.len().saturating_sub(REWRITTEN_TOKENS));
         request.is_seeded = true;
+        change(&mut request);
         self.scheduler.submit(request);
         checker
     }
@@ -403,4 +426,53 @@ fn a_checkpoint_outlives_the_page_that_it_was_made_in() {
     let prompt = |seed| [shared.clone(), text(seed, REWRITTEN_TOKENS)].concat();
     let reused = [2, 3, 4, 5].map(|seed| harness.reused(&prompt(seed)));
     assert_eq!(reused, [0, shared.len(), shared.len(), shared.len()]);
+}
+
+#[test]
+fn a_request_without_the_cache_gets_the_same_batches_whatever_came_before() {
+    let uncached: fn(&mut Request) = |request| request.max_cached_tokens = 0;
+    let prompt = text(1, 700);
+    for has_state in [false, true] {
+        let batches = [None, Some(700), Some(333)].map(|earlier_length| {
+            let mut harness = Harness::new(2, has_state, room_for(40));
+            if let Some(length) = earlier_length {
+                harness.reused(&[&prompt[..length], &text(2, 50)].concat());
+            }
+            harness.model.batches.clear();
+            let checker = harness.submit_with(&prompt, 3, uncached);
+            harness.drain();
+            assert_eq!(checker.outcome(), (Some(0), Some("done")));
+            harness.model.batches
+        });
+        assert!(batches.iter().all(|other| *other == batches[0]), "{batches:?}");
+    }
+
+    // Nor does it wait for a page that it may not use.
+    let mut harness = Harness::new(2, false, 0);
+    harness.submit(&prompt[..400], 3);
+    harness.submit_with(&prompt[..400], 3, uncached);
+    harness.step();
+    assert_eq!(harness.model.batches, [[150, 150]]);
+}
+
+#[test]
+fn a_scored_prompt_gets_each_row_once_beside_other_requests_and_after_preemption() {
+    for has_state in [false, true] {
+        let mut harness = Harness::new(3, has_state, room_for(40));
+        harness.reused(&text(1, 500));
+        // These two outgrow the pool while the long prompt is being answered, which preempts it.
+        let others = [2, 3].map(|seed| harness.submit(&text(seed, 2 * PAGE - 6), 300));
+        for _ in 0..3 {
+            harness.step();
+        }
+        let scored = [500, 1, 2]
+            .map(|length| (length, harness.submit_with(&text(1, length), 200, Request::score_prompt)));
+        harness.drain();
+        for (length, checker) in scored {
+            assert_eq!(checker.outcome(), (Some(0), Some("done")));
+            assert_eq!(checker.record.lock().unwrap().scored, length - 1);
+        }
+        assert!(others.iter().all(|checker| checker.record.lock().unwrap().scored == 0));
+        assert!(harness.scheduler.stats().preemptions > 0);
+    }
 }
