@@ -1,8 +1,9 @@
 //! Takes a request from its body to its answer, streamed or whole, in any [`Api`].
 
 use std::convert::Infallible;
-use std::ops::ControlFlow;
+use std::future::poll_fn;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Instant;
 
 use axum::body::Body;
@@ -14,97 +15,165 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::oneshot;
 
 use super::Server;
-use super::api::{Api, Fields};
+use super::api::{Api, Delivery, Fields, Finished, PreparedChoice};
 use super::failure::{Failure, Outcome};
 use super::limits::Reservation;
 use super::pool::Share;
-use super::updates::{self, Update, event_bytes};
+use super::updates::{self, Unsent, Update, event_bytes};
 use super::worker::{Command, Phase};
-use crate::session::{Event, FinishReason, ParsedReply, Usage};
+use crate::session::{Event, LiveUsage, Usage};
 
-/// The memory that writing a whole answer as JSON takes: for each byte of text, and for each log probability.
+/// The memory that writing an answer as JSON takes: for each byte of text, and for each log probability.
 const BYTES_PER_TEXT_BYTE: usize = 4;
 const BYTES_PER_LOGPROB: usize = 384;
 
-/// The connection's end of a request that the inference thread has. Dropping it, as a closed connection does, cancels
-/// the request.
-struct UpdateReceiver {
+/// The connection's end of one choice that the inference thread has.
+struct RunningChoice {
+    index: usize,
+    echo: std::vec::IntoIter<Event>,
     channel: UnboundedReceiver<Update>,
-    memory: Reservation,
+    usage: LiveUsage,
     _queue_place: Share,
 }
 
-impl UpdateReceiver {
-    /// Waits for the next event, or for the request's end.
-    async fn next(&mut self) -> ControlFlow<Outcome<(FinishReason, Usage)>, Event> {
-        match self.channel.recv().await {
-            Some(Update::Event(event, _permit)) => ControlFlow::Continue(event),
-            Some(Update::End(end)) => ControlFlow::Break(end),
-            None => ControlFlow::Break(Err(Failure::stopping())),
+/// The choices of a request that have not ended. Dropping this, as a closed connection does, cancels them.
+struct Running {
+    choices: Vec<RunningChoice>,
+    memory: Reservation,
+}
+
+impl Running {
+    /// Waits for the next update of any choice, and returns it with the choice's index and its usage so far. The
+    /// choices take turns, so that none falls behind. There must be one left.
+    async fn next(&mut self) -> (usize, Update, Usage) {
+        let (position, update) = poll_fn(|context| {
+            for (position, choice) in self.choices.iter_mut().enumerate() {
+                if let Some(event) = choice.echo.next() {
+                    return Poll::Ready((position, Update::Event(event, Unsent::default())));
+                }
+                if let Poll::Ready(update) = choice.channel.poll_recv(context) {
+                    return Poll::Ready((position, update.unwrap_or(Update::End(Err(Failure::stopping())))));
+                }
+            }
+            Poll::Pending
+        })
+        .await;
+        let choice = self.choices.remove(position);
+        let (index, usage) = (choice.index, choice.usage.load());
+        if matches!(update, Update::Event(..)) {
+            self.choices.push(choice);
         }
+        (index, update, usage)
     }
 }
 
 pub async fn answer<A: Api>(State(server): State<Arc<Server>>, body: Body) -> Outcome {
     let (body, mut memory) = server.pools.receive(body).await?;
     let arrived = Instant::now();
-    let queue_place = server.pools.queue_place()?;
+    let mut queue_places = vec![server.pools.queue_place()?];
     server.check_files()?;
     wake(&server).await?;
 
     let prepare = {
         let server = Arc::clone(&server);
-        move |mut fields: Fields| {
-            let is_streamed = fields.take("stream")?.unwrap_or(false);
-            let (api, request) = A::read(&server, fields)?;
-            let context = server.status().context;
-            let prepared =
-                server.preprocessor.prepare(request, context).map_err(|error| server.refusal(error))?;
-            Ok((api, prepared, is_streamed))
+        move |fields: Fields| {
+            let (api, job) = A::read(&server, fields)?;
+            let delivery = job.delivery;
+            while queue_places.len() < job.choices() {
+                queue_places.push(server.pools.queue_place()?);
+            }
+            let mut prepared = Vec::new();
+            for (choice, queue_place) in job.prepare(&server).zip(queue_places) {
+                let choice = choice?;
+                memory.grow(choice.request.heap_bytes() + echo_bytes(&choice))?;
+                prepared.push((choice, queue_place));
+            }
+            Ok((api, delivery, prepared, memory))
         }
     };
-    let (api, prepared, is_streamed) = server.pools.prepare(body, prepare).await?;
-    memory.grow(prepared.heap_bytes())?;
-    let prompt_tokens = prepared.prompt_tokens();
-    let (sender, channel) = updates::channel(&server, is_streamed, arrived);
-    server.commands.send(Command::Run(Box::new(prepared), sender)).map_err(|_| Failure::stopping())?;
+    let (api, delivery, prepared, memory) = server.pools.prepare(body, prepare).await?;
 
-    let receiver = UpdateReceiver { channel, memory, _queue_place: queue_place };
-    if is_streamed { Ok(stream(&server, api, receiver, prompt_tokens)) } else { collect(api, receiver).await }
+    let prompt_tokens = prepared[0].0.request.prompt_tokens();
+    // From here on, each choice accounts for its own request, which may outlive the connection.
+    drop(memory);
+    let memory = server.pools.reserve(prepared.iter().map(|(choice, _)| echo_bytes(choice)).sum())?;
+    let mut running = Running { choices: Vec::new(), memory };
+    for (index, (PreparedChoice { request, echo }, queue_place)) in prepared.into_iter().enumerate() {
+        let (sender, channel) = updates::channel(&server, delivery.is_streamed, arrived);
+        let usage = request.live_usage();
+        sender.submit(request)?;
+        running.choices.push(RunningChoice {
+            index,
+            echo: echo.into_iter(),
+            channel,
+            usage,
+            _queue_place: queue_place,
+        });
+    }
+    if delivery.is_streamed {
+        Ok(stream(api, running, delivery, prompt_tokens))
+    } else {
+        collect(api, running).await
+    }
 }
 
-fn stream(server: &Server, mut api: impl Api, receiver: UpdateReceiver, prompt_tokens: usize) -> Response {
+fn echo_bytes(choice: &PreparedChoice) -> usize {
+    choice.echo.iter().map(written_bytes).sum()
+}
+
+/// The memory that an event takes until it has been written as JSON.
+fn written_bytes(event: &Event) -> usize {
+    match event {
+        Event::Logprobs { best, .. } => (1 + best.len()) * BYTES_PER_LOGPROB,
+        // The complete call has the same text.
+        Event::ToolCallArguments(_) => 0,
+        text => event_bytes(text) * BYTES_PER_TEXT_BYTE,
+    }
+}
+
+fn stream<A: Api>(mut api: A, running: Running, delivery: Delivery, prompt_tokens: usize) -> Response {
     let start = stream::iter([api.stream_start(prompt_tokens)]);
-    let rest = stream::unfold(Some((api, receiver)), |state| async {
-        let (mut api, mut receiver) = state?;
-        Some(match receiver.next().await {
-            ControlFlow::Continue(event) => (api.stream_event(event), Some((api, receiver))),
-            ControlFlow::Break(end) => (api.stream_end(end), None),
-        })
+    let rest = stream::unfold((api, running), move |(mut api, mut running)| async move {
+        if running.choices.is_empty() {
+            return None;
+        }
+        let (index, update, usage) = running.next().await;
+        let events = match update {
+            Update::Event(Event::Progress(_), _) if !delivery.reports_progress => Vec::new(),
+            Update::Event(event, _unsent) => api.stream_event(index, event, usage),
+            Update::End(Ok((finish, usage))) => {
+                api.stream_finish(index, finish, usage, running.choices.is_empty())
+            }
+            Update::End(Err(failure)) => {
+                running.choices.clear();
+                vec![A::stream_error(&failure)]
+            }
+        };
+        Some((events, (api, running)))
     });
-    let events = start.chain(rest).flat_map(stream::iter).map(Ok::<_, Infallible>);
-    let events = Sse::new(events).keep_alive(KeepAlive::new().interval(server.config.ping_interval));
+    let events = Sse::new(start.chain(rest).flat_map(stream::iter).map(Ok::<_, Infallible>));
     // Without this header, nginx buffers the events.
-    ([("x-accel-buffering", "no")], events).into_response()
+    let headers = [("x-accel-buffering", "no")];
+    match delivery.ping_interval {
+        Some(interval) => {
+            (headers, events.keep_alive(KeepAlive::new().interval(interval).event(A::ping()))).into_response()
+        }
+        None => (headers, events).into_response(),
+    }
 }
 
-async fn collect(api: impl Api, mut receiver: UpdateReceiver) -> Outcome {
-    let mut reply = ParsedReply::default();
-    loop {
-        match receiver.next().await {
-            ControlFlow::Continue(event) => {
-                receiver.memory.grow(match &event {
-                    Event::Logprobs { best, .. } => (1 + best.len()) * BYTES_PER_LOGPROB,
-                    text => event_bytes(text) * BYTES_PER_TEXT_BYTE,
-                })?;
-                reply.add(event);
+async fn collect(api: impl Api, mut running: Running) -> Outcome {
+    let mut choices: Vec<_> = running.choices.iter().map(|_| Finished::default()).collect();
+    while !running.choices.is_empty() {
+        match running.next().await {
+            (index, Update::Event(event, _), _) => {
+                running.memory.grow(written_bytes(&event))?;
+                choices[index].reply.add(event);
             }
-            ControlFlow::Break(end) => {
-                let (finish, usage) = end?;
-                return Ok(api.response(reply, finish, usage));
-            }
+            (index, Update::End(end), _) => (choices[index].finish, choices[index].usage) = end?,
         }
     }
+    Ok(api.response(choices))
 }
 
 /// Returns once the model is loaded. During the first load it refuses, so that a load balancer tries another server.

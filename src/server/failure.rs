@@ -59,11 +59,12 @@ impl Failure {
         Self::unavailable("the server is stopping; try again when it is back")
     }
 
-    /// Agents look for the words "prompt is too long" or "context length" to know that they should compact a chat.
+    /// Agents know from the words of this message that they should compact a chat. Each looks for the words of one
+    /// server, so it has those of Anthropic, of llama-server and of OpenAI, in this order.
     fn prompt_too_long(tokens: usize, context: usize) -> Self {
         let message = format!(
-            "the prompt is too long: {tokens} tokens, and the maximum context length is {context}; \
-             shorten it, or raise -c"
+            "prompt is too long: {tokens} tokens > {context} maximum. The request exceeds the available context size. \
+             This model's maximum context length is {context} tokens; shorten the prompt, or raise -c"
         );
         Self { lengths: Some((tokens, context)), ..Self::bad_request(message) }
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use axum::Router;
 use axum::body::Body;
 use axum::extract::State;
-use axum::http::{StatusCode, header};
+use axum::http::{StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
 use serde::Serialize;
@@ -14,17 +14,35 @@ use serde_json::{Value, json};
 
 use super::Server;
 use super::answer::answer;
+use super::api::Fields;
 use super::api::anthropic::{self, Anthropic};
+use super::api::llama_server::{self, NativeCompletion};
 use super::api::openai::{self, Chat, Completion};
-use super::api::{Fields, llama_server};
 use super::failure::{Failure, Outcome, json_response};
 use super::worker::{Phase, Status};
 use crate::session::random_id;
 
 type Shared = State<Arc<Server>>;
 
+/// The routes of llama-server that preheat lacks, each with what to do instead. A route may begin with `/v1`, and may
+/// have more after it.
+const LACKING: [(&[&str], &str); 8] = [
+    (&["responses"], "set the client to use /v1/chat/completions or /v1/messages"),
+    (&["infill"], "send /completion a prompt with the model's own tokens for filling in"),
+    (
+        &["embedding", "embeddings", "rerank", "reranking", "audio"],
+        "only text is generated; use another server for this",
+    ),
+    (&["slots"], "prompts are cached without it, and /metrics shows the requests"),
+    (&["lora-adapters"], "merge the adapter into the model first"),
+    (&["chat/completions/control"], "limit the reasoning with reasoning_budget_tokens"),
+    (&["stream", "streams"], "a stream ends with its connection, so send the request again"),
+    (&["tools", "cors-proxy"], "run tools in the client"),
+];
+
 pub fn router(server: &Arc<Server>) -> Router {
-    let missing = |status, message: &'static str| move || async move { Failure::new(status, message) };
+    let wrong_method =
+        || async { Failure::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method") };
     Router::new()
         .route("/", get(page))
         .route("/health", get(health))
@@ -37,18 +55,31 @@ pub fn router(server: &Arc<Server>) -> Router {
         .route("/v1/models/{*name}", get(openai::model))
         .route("/chat/completions", post(answer::<Chat>))
         .route("/v1/chat/completions", post(answer::<Chat>))
+        .route("/chat/completions/input_tokens", text_route(openai::input_tokens))
+        .route("/v1/chat/completions/input_tokens", text_route(openai::input_tokens))
         .route("/v1/completions", post(answer::<Completion>))
+        .route("/completion", post(answer::<NativeCompletion>))
+        .route("/completions", post(answer::<NativeCompletion>))
         .route("/v1/messages", post(answer::<Anthropic>))
         .route("/v1/messages/count_tokens", text_route(anthropic::count_tokens))
         .route("/apply-template", text_route(llama_server::apply_template))
         .route("/tokenize", text_route(llama_server::tokenize))
         .route("/detokenize", text_route(llama_server::detokenize))
-        .fallback(missing(StatusCode::NOT_FOUND, "there is no such route; chats go to /v1/chat/completions"))
-        .method_not_allowed_fallback(missing(
-            StatusCode::METHOD_NOT_ALLOWED,
-            "this route takes another method",
-        ))
+        .fallback(missing)
+        .method_not_allowed_fallback(wrong_method)
         .with_state(Arc::clone(server))
+}
+
+/// The status is 404 and not 501, because clients repeat a request after a 5xx, and try another route after a 404.
+async fn missing(uri: Uri) -> Failure {
+    let path = uri.path().strip_prefix("/v1").unwrap_or(uri.path());
+    let path = format!("{path}/");
+    let mut all = LACKING.iter().flat_map(|(routes, remedy)| routes.iter().map(move |route| (route, remedy)));
+    let message = match all.find(|(route, _)| path.starts_with(&format!("/{route}/"))) {
+        Some((route, remedy)) => format!("preheat does not have llama-server's route /{route}; {remedy}"),
+        None => "there is no such route; chats go to /v1/chat/completions".into(),
+    };
+    Failure::new(StatusCode::NOT_FOUND, message)
 }
 
 /// A route that needs no weights, and so answers also while they load or sleep.

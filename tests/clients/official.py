@@ -70,7 +70,18 @@ def check_openai(client: openai.OpenAI) -> None:
     assert person == Person(name="Ada", age=36), person
     text = client.completions.create(prompt="1, 2, 3, 4,", stop=", 8", **usual).choices[0].text
     assert text == " 5, 6, 7", text
-    expect_error(openai.BadRequestError, lambda: chat.create(messages=CAPITAL, n=2, **usual))
+    with chat.stream(messages=CAPITAL, n=2, **usual) as stream:
+        choices = stream.get_final_completion().choices
+    assert ["Paris" in choice.message.content for choice in choices] == [True, True], choices
+
+    # This is how lm-evaluation-harness compares two endings.
+    prompts = [f"The capital of France is {city}" for city in ("Paris", "Rome")]
+    scored = client.completions.create(
+        model=model, prompt=prompts, echo=True, logprobs=1, max_tokens=0
+    ).choices
+    right, wrong = (sum(choice.logprobs.token_logprobs[1:]) for choice in scored)
+    assert [choice.text for choice in scored] == prompts and right > wrong, scored
+    expect_error(openai.BadRequestError, lambda: chat.create(messages=CAPITAL, modalities=["audio"], **usual))
     expect_error(openai.AuthenticationError, client.with_options(api_key="another").models.list)
 
 
@@ -90,7 +101,12 @@ def check_anthropic(client: anthropic.Anthropic) -> None:
         asked = stream.get_final_message()
     (call,) = asked.content
     assert (asked.stop_reason, call.name, call.input) == ("tool_use", "get_weather", {"city": "Paris"}), asked
-    result = {"type": "tool_result", "tool_use_id": call.id, "content": RESULT}
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+    result = {
+        "type": "tool_result",
+        "tool_use_id": call.id,
+        "content": [{"type": "text", "text": RESULT}, image],
+    }
     history = [
         *WEATHER,
         {"role": "assistant", "content": asked.content},

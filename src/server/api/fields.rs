@@ -5,32 +5,6 @@ use serde_json::{Map, Value};
 
 use crate::server::failure::{Failure, Outcome, refuse};
 
-const OTHER_SAMPLER: &str = "use temperature, top_k, top_p, min_p and the penalties";
-
-/// The fields that preheat lacks and that would change the result. Each entry has their names, the values that are
-/// harmless, and the remedy. Any other unknown field is ignored.
-const UNSUPPORTED: &[(&str, &[&str], &str)] = &[
-    ("n n_cmpl best_of", &["1"], "send a request for each answer"),
-    ("echo", &["false"], "put the prompt before the answer yourself"),
-    ("suffix", &["\"\""], "write the model's own tokens for filling in into the prompt"),
-    ("functions function_call", &["[]"], "use tools and tool_choice"),
-    ("grammar", &["\"\""], "use response_format with a JSON schema"),
-    ("guided_json guided_regex guided_choice guided_grammar structured_outputs", &[], "use response_format"),
-    ("modalities", &["[\"text\"]"], "only text is generated"),
-    ("audio", &[], "only text is generated"),
-    ("web_search_options mcp_servers container", &["[]"], "offer a tool, and run it in the client"),
-    ("lora", &["[]"], "merge it into the model first"),
-    ("chat_template", &[], "start the server with --chat-template"),
-    ("min_tokens", &["0"], "use ignore_eos"),
-    ("n_probs", &["0"], "use logprobs"),
-    ("post_sampling_probs", &["false"], "logprobs are those before sampling"),
-    ("stop_token_ids", &["[]"], "use stop"),
-    ("mirostat dry_multiplier xtc_probability dynatemp_range top_a", &["0", "0.0"], OTHER_SAMPLER),
-    ("typical_p tfs_z", &["1", "1.0"], OTHER_SAMPLER),
-    ("top_n_sigma", &["-1", "-1.0", "0", "0.0"], OTHER_SAMPLER),
-    ("samplers", &[], OTHER_SAMPLER),
-];
-
 pub struct Fields {
     /// Where the object is in the request, as in `messages[2].`.
     path: String,
@@ -56,8 +30,14 @@ impl Fields {
         self.map.get(key).filter(|value| !value.is_null())
     }
 
+    /// The field `type`, which says what kind of object this is.
+    pub fn kind(&self) -> Option<&str> {
+        self.peek("type")?.as_str()
+    }
+
     pub fn take<T: DeserializeOwned>(&mut self, key: &str) -> Outcome<Option<T>> {
-        let value = self.map.get_mut(key).map(Value::take).unwrap_or_default();
+        let mut value = self.take_raw(key);
+        make_whole_floats_integers(&mut value);
         serde_json::from_value(value)
             .map_err(|cause| Failure::bad_request(format!("{} is wrong: {cause}", self.name(key))))
     }
@@ -88,27 +68,25 @@ impl Fields {
         Ok(maps.into_iter().enumerate().map(at).collect())
     }
 
-    /// Takes a list of content parts. A plain string counts as one part of the type `text`.
+    /// Takes a list of content parts. One part counts as a list of it, and anything else as a part of the type `text`.
     pub fn parts(&mut self, key: &str) -> Outcome<Vec<Self>> {
-        if let Some(text @ Value::String(_)) = self.map.get_mut(key) {
-            let mut part = serde_json::json!([{ "type": "text" }]);
-            part[0]["text"] = text.take();
-            *text = part;
-        }
+        let as_part = |value: Value| match value {
+            Value::Object(ref map) if map.contains_key("type") || map.contains_key("text") => value,
+            Value::String(_) => Value::from_iter([("text", value)]),
+            other => Value::from_iter([("text", other.to_string())]),
+        };
+        let parts = match self.take_raw(key) {
+            Value::Null => Vec::new(),
+            Value::Array(parts) => parts,
+            part => vec![part],
+        };
+        self.set(key, Value::from_iter(parts.into_iter().map(as_part)));
         self.objects(key)
     }
 
-    /// The text of this object, which is a content part.
-    pub fn part_text(mut self) -> Outcome<String> {
-        match &*self.require::<String>("type")? {
-            kind @ ("text" | "refusal") => self.require(kind),
-            other => refuse!("{} is {other:?}, and only text is supported; leave it out", self.name("type")),
-        }
-    }
-
-    /// Takes a string or a list of content parts, and joins their texts with line breaks.
-    pub fn text(&mut self, key: &str) -> Outcome<String> {
-        Ok(self.parts(key)?.into_iter().map(Self::part_text).collect::<Outcome<Vec<_>>>()?.join("\n"))
+    /// Takes a field as it was written. It is null if it is absent.
+    pub fn take_raw(&mut self, key: &str) -> Value {
+        self.map.get_mut(key).map(Value::take).unwrap_or_default()
     }
 
     pub fn set(&mut self, key: &str, value: impl Into<Value>) {
@@ -118,18 +96,16 @@ impl Fields {
     pub fn into_value(self) -> Value {
         self.map.into()
     }
+}
 
-    /// Refuses the request if it has any [`UNSUPPORTED`] fields, and names them all in one message.
-    pub fn check_supported(&self) -> Outcome<()> {
-        let mut refused = Vec::new();
-        for (keys, harmless, remedy) in UNSUPPORTED {
-            let matters =
-                |key: &&str| self.peek(key).is_some_and(|value| !harmless.contains(&&*value.to_string()));
-            refused.extend(keys.split(' ').filter(matters).map(|key| format!("`{key}` ({remedy})")));
-        }
-        if !refused.is_empty() {
-            refuse!("these fields are not supported: {}", refused.join("; "));
-        }
-        Ok(())
+/// Sliders and configuration files give `12.0` where an integer is meant. Objects are left as they are, since they may
+/// be schemas or arguments that the model is to see.
+fn make_whole_floats_integers(value: &mut Value) {
+    if let Some(list) = value.as_array_mut() {
+        list.iter_mut().for_each(make_whole_floats_integers);
+    } else if let Some(float) = value.as_f64().filter(|_| value.is_f64())
+        && float == (float as i64) as f64
+    {
+        *value = (float as i64).into();
     }
 }

@@ -1,20 +1,22 @@
-//! The routes that only llama-server has, and the `timings` that it adds to OpenAI's answers.
+//! The routes that only llama-server has, and what it adds to OpenAI's answers.
 
-use std::collections::BTreeMap;
+mod completion;
+mod tokens;
+
 use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use serde::Serialize;
+pub use completion::NativeCompletion;
 use serde_json::{Value, json};
+pub use tokens::{detokenize, tokenize};
 
 use super::openai::Chat;
-use super::{Api, Fields, check_text_size};
+use super::{Api, Fields};
 use crate::server::Server;
 use crate::server::failure::{Outcome, json_response};
 use crate::server::worker::Phase;
-use crate::session::Usage;
-use crate::text::{Special, Tokenizer};
+use crate::session::{Progress, Usage};
 
 pub fn timings(usage: &Usage) -> Value {
     let prefill_ms = 1e3 * usage.prefill_time.as_secs_f64();
@@ -37,57 +39,18 @@ pub fn timings(usage: &Usage) -> Value {
     timings
 }
 
+pub fn prompt_progress(progress: Progress) -> Value {
+    json!({
+        "total": progress.prompt_tokens,
+        "cache": progress.cached_tokens,
+        "processed": progress.done_tokens,
+        "time_ms": progress.elapsed.as_millis() as u64,
+    })
+}
+
 pub fn apply_template(server: &Arc<Server>, fields: Fields) -> Outcome {
-    let (_, request) = Chat::read(server, fields)?;
-    let prompt = server.preprocessor.render(&request).map_err(|error| server.refusal(error))?;
+    let prompt = Chat::read(server, fields)?.1.render(server)?;
     Ok(json_response(json!({ "prompt": prompt })))
-}
-
-/// The answer of `/tokenize`. It is serialized token by token, since there may be millions.
-struct Tokens<'a> {
-    tokenizer: &'a Tokenizer,
-    ids: &'a [u32],
-    with_pieces: bool,
-}
-
-#[derive(Serialize)]
-#[serde(untagged)]
-enum Token<'a> {
-    Id(u32),
-    Text { id: u32, piece: &'a str },
-    Bytes { id: u32, piece: &'a [u8] },
-}
-
-impl Serialize for Tokens<'_> {
-    fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        out.collect_seq(self.ids.iter().map(|&id| {
-            let bytes = self.tokenizer.piece_with_special(id);
-            match str::from_utf8(bytes) {
-                _ if !self.with_pieces => Token::Id(id),
-                Ok(piece) => Token::Text { id, piece },
-                Err(_) => Token::Bytes { id, piece: bytes },
-            }
-        }))
-    }
-}
-
-pub fn tokenize(server: &Arc<Server>, mut fields: Fields) -> Outcome {
-    let tokenizer = server.preprocessor.tokenizer();
-    let text: String = fields.require("content")?;
-    let special = if fields.take("parse_special")? == Some(false) { Special::AsText } else { Special::Parse };
-    check_text_size(&text)?;
-    let mut ids = tokenizer.encode(&text, special).map_err(|error| server.refusal(error))?;
-    if fields.take("add_special")? == Some(true) && tokenizer.adds_bos() {
-        ids.splice(..0, tokenizer.bos());
-    }
-    let with_pieces = fields.take("with_pieces")? == Some(true);
-    Ok(json_response(BTreeMap::from([("tokens", Tokens { tokenizer, ids: &ids, with_pieces })])))
-}
-
-pub fn detokenize(server: &Arc<Server>, mut fields: Fields) -> Outcome {
-    let tokens: Vec<u32> = fields.require("tokens")?;
-    let text = server.preprocessor.detokenize(&tokens).map_err(|error| server.refusal(error))?;
-    Ok(json_response(json!({ "content": text })))
 }
 
 pub async fn props(State(server): State<Arc<Server>>) -> Response {

@@ -1,35 +1,75 @@
-//! The wire protocols, one in each file. Each translates its requests into the session's, and the events back.
+//! The wire protocols, one in each of [`openai`], [`anthropic`] and [`llama_server`]. Each translates its requests into
+//! the session's, and the events back. The other modules are what they share.
 
 pub mod anthropic;
+mod calls;
+mod content;
 mod fields;
+mod job;
 pub mod llama_server;
+mod logprobs;
 pub mod openai;
 mod options;
+mod reasoning;
+mod table;
 
 use std::sync::Arc;
 
 use axum::response::{Response, sse};
 pub use fields::Fields;
+pub use job::{Delivery, Job, PreparedChoice};
 
 use super::Server;
-use super::failure::Outcome;
+use super::failure::{Failure, Outcome, json_text};
 use super::limits::too_large;
-use crate::session::{Event, FinishReason, ParsedReply, Request, Usage};
+use crate::session::{Event, FinishReason, ParsedReply, Usage};
 use crate::size::{MIB, Size};
 
-/// The limit on a text that is tokenized only to be counted or shown, and so is not bounded by the context.
+/// The limit on a text that is tokenized without being bounded by the context first.
 const MAX_TEXT: Size = Size(2 * MIB);
 
 /// A protocol that generates text. A value of it writes the answer to one request.
+///
+/// An answer has one or more *choices*: `n` for each prompt. In a stream, their events are interleaved.
 pub trait Api: Sized + Send + 'static {
-    fn read(server: &Arc<Server>, fields: Fields) -> Outcome<(Self, Request)>;
+    fn read(server: &Arc<Server>, fields: Fields) -> Outcome<(Self, Job)>;
     /// The answer to a request that is not streamed.
-    fn response(self, reply: ParsedReply, finish: FinishReason, usage: Usage) -> Response;
+    fn response(self, choices: Vec<Finished>) -> Response;
 
     /// What a stream sends before the model has written anything.
-    fn stream_start(&mut self, prompt_tokens: usize) -> Vec<sse::Event>;
-    fn stream_event(&mut self, event: Event) -> Vec<sse::Event>;
-    fn stream_end(&mut self, end: Outcome<(FinishReason, Usage)>) -> Vec<sse::Event>;
+    fn stream_start(&mut self, _prompt_tokens: usize) -> Vec<sse::Event> {
+        Vec::new()
+    }
+    /// `usage` is that of the choice so far.
+    fn stream_event(&mut self, choice: usize, event: Event, usage: Usage) -> Vec<sse::Event>;
+    /// Ends one choice. After the last, the stream ends.
+    fn stream_finish(
+        &mut self,
+        choice: usize,
+        finish: FinishReason,
+        usage: Usage,
+        is_last: bool,
+    ) -> Vec<sse::Event>;
+    /// The last event of a stream that has failed.
+    fn stream_error(failure: &Failure) -> sse::Event {
+        data(failure.for_openai())
+    }
+    /// What keeps a silent stream alive.
+    fn ping() -> sse::Event {
+        sse::Event::default().comment("")
+    }
+}
+
+/// One choice of an answer that is not streamed.
+#[derive(Default)]
+pub struct Finished {
+    pub reply: ParsedReply,
+    pub finish: FinishReason,
+    pub usage: Usage,
+}
+
+fn data(value: impl serde::Serialize) -> sse::Event {
+    sse::Event::default().data(json_text(value))
 }
 
 fn check_text_size(text: &str) -> Outcome<()> {

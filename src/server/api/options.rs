@@ -1,43 +1,52 @@
-//! The parts of a request that all protocols write in the same way.
+//! The options of a request that all protocols write in the same way.
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
-use super::Fields;
+use super::{Fields, check_text_size, reasoning};
 use crate::engine::sampling::Sampling;
 use crate::server::Server;
-use crate::server::failure::{Failure, Outcome, refuse};
-use crate::session::{Prompt, RequestOptions};
+use crate::server::failure::{Outcome, refuse};
+use crate::session::RequestOptions;
+use crate::text::Special;
 
-/// Makes a prompt of messages in OpenAI's shape. If the last is the assistant's, the model continues it.
-pub fn chat_prompt(messages: Vec<Value>) -> Outcome<Prompt> {
-    let Some(last) = messages.last() else { refuse!("`messages` is missing or empty; send at least one") };
-    let has_calls = last["tool_calls"].as_array().is_some_and(|calls| !calls.is_empty());
-    Ok(if last["role"] == "assistant" && !has_calls {
-        Prompt::OpenChat(messages)
-    } else {
-        Prompt::Chat(messages)
-    })
+const MAX_TOP_LOGPROBS: usize = 64;
+/// llama.cpp's seeds have 32 bits, so its clients also write -1 as this.
+const RANDOM_SEED: i128 = u32::MAX as i128;
+
+/// One stage of the sampler, as llama-server's `samplers` names it.
+struct Stage {
+    letter: char,
+    /// They are written without hyphens and underscores.
+    names: &'static [&'static str],
+    turn_off: fn(&mut Sampling),
 }
+
+/// In the order in which they run.
+const STAGES: [Stage; 5] = [
+    Stage { letter: 'e', names: &["penalties"], turn_off: |sampling| sampling.repeat_last_n = 0 },
+    Stage { letter: 'k', names: &["topk"], turn_off: |sampling| sampling.top_k = 0 },
+    Stage { letter: 'p', names: &["topp", "nucleus"], turn_off: |sampling| sampling.top_p = 1.0 },
+    Stage { letter: 'm', names: &["minp"], turn_off: |sampling| sampling.min_p = 0.0 },
+    Stage { letter: 't', names: &["temperature", "temp"], turn_off: |sampling| sampling.temperature = 1.0 },
+];
 
 /// The server's defaults, changed by the fields that the request gives.
 pub fn read(server: &Server, fields: &mut Fields) -> Outcome<RequestOptions> {
-    fields.check_supported()?;
     let mut options = server.config.defaults.clone();
     options.sampling = sampling(fields, options.sampling)?;
     options.sampling.check().map_err(|error| server.refusal(error))?;
-    // For both limits, a negative number means that there is none.
+    // A negative number means that there is no limit.
     if let Some(tokens) = fields.take_any::<i64>(&["max_completion_tokens", "max_tokens", "n_predict"])? {
         options.max_tokens = tokens.try_into().unwrap_or(usize::MAX);
     }
-    if let Some(tokens) = fields.take_any::<i64>(&["reasoning_budget_tokens", "thinking_budget_tokens"])? {
-        options.reasoning_budget = tokens.try_into().ok();
-    }
     options.ignore_eos = fields.take("ignore_eos")?.unwrap_or(options.ignore_eos);
     options.cache_prompt = fields.take("cache_prompt")?.unwrap_or(options.cache_prompt);
-    options.logit_bias = logit_bias(fields)?;
-    options.stops = stops(fields)?;
-    options.schema = fields.take("json_schema")?.or(options.schema);
+    options.logit_bias = logit_bias(server, fields)?.unwrap_or(options.logit_bias);
+    options.stops = stops(fields)?.unwrap_or(options.stops);
+    options.logprobs = top_logprobs(fields)?;
+    read_schema(fields, &mut options)?;
     options.template_variables.extend(fields.take::<Map<_, _>>("chat_template_kwargs")?.unwrap_or_default());
+    reasoning::read(fields, &mut options)?;
     Ok(options)
 }
 
@@ -45,11 +54,11 @@ fn sampling(fields: &mut Fields, defaults: Sampling) -> Outcome<Sampling> {
     let repeat_penalty = fields.take_any(&["repeat_penalty", "repetition_penalty"])?;
     let seed = match fields.take::<i128>("seed")? {
         None => defaults.seed,
-        // Only -1 asks for a random seed. OpenAI's clients send other negative numbers as seeds.
-        Some(-1) => None,
+        // OpenAI's clients send other negative numbers as seeds.
+        Some(-1 | RANDOM_SEED) => None,
         Some(seed) => Some(seed as u64),
     };
-    Ok(Sampling {
+    let mut sampling = Sampling {
         temperature: fields.take("temperature")?.unwrap_or(defaults.temperature),
         top_k: fields.take("top_k")?.unwrap_or(defaults.top_k),
         top_p: fields.take("top_p")?.unwrap_or(defaults.top_p),
@@ -59,33 +68,113 @@ fn sampling(fields: &mut Fields, defaults: Sampling) -> Outcome<Sampling> {
         presence_penalty: fields.take("presence_penalty")?.unwrap_or(defaults.presence_penalty),
         frequency_penalty: fields.take("frequency_penalty")?.unwrap_or(defaults.frequency_penalty),
         seed,
-    })
+    };
+    if let Some(listed) = fields.peek("samplers").and_then(listed_stages) {
+        for index in (0..STAGES.len()).filter(|index| !listed.contains(index)) {
+            (STAGES[index].turn_off)(&mut sampling);
+        }
+    }
+    Ok(sampling)
 }
 
-fn stops(fields: &mut Fields) -> Outcome<Vec<String>> {
-    Ok(match fields.peek("stop") {
+/// The indices into [`STAGES`] of those that a list of names or a string of letters has. The stages that preheat
+/// lacks are left out: each does nothing until its own field turns it on, and that is refused.
+fn listed_stages(samplers: &Value) -> Option<Vec<usize>> {
+    if let Some(letters) = samplers.as_str() {
+        let by_letter = |letter| STAGES.iter().position(|stage| stage.letter == letter);
+        return Some(letters.chars().filter_map(by_letter).collect());
+    }
+    let by_name = |name: &Value| {
+        let name = name.as_str()?.to_lowercase().replace(['-', '_'], "");
+        STAGES.iter().position(|stage| stage.names.contains(&&*name))
+    };
+    Some(samplers.as_array()?.iter().filter_map(by_name).collect())
+}
+
+pub fn keeps_sampler_order(samplers: &Value) -> bool {
+    listed_stages(samplers).is_some_and(|stages| stages.is_sorted_by(|a, b| a < b))
+}
+
+/// As in llama-server, an empty list leaves the server's own stop strings in place.
+fn stops(fields: &mut Fields) -> Outcome<Option<Vec<String>>> {
+    let mut stops: Vec<String> = match fields.peek("stop") {
         Some(Value::String(_)) => vec![fields.require("stop")?],
         _ => fields.take_any(&["stop", "stop_sequences"])?.unwrap_or_default(),
-    })
+    };
+    stops.retain(|stop| !stop.is_empty());
+    Ok((!stops.is_empty()).then_some(stops))
 }
 
-/// Reads OpenAI's object from ids to numbers, or llama-server's list of pairs, in which `false` bans a token.
-fn logit_bias(fields: &mut Fields) -> Outcome<Vec<(u32, f32)>> {
+/// Reads OpenAI's object from ids to numbers, or llama-server's list of pairs. As in llama-server, `false` bans a
+/// token, and a text stands for each of its tokens.
+fn logit_bias(server: &Server, fields: &mut Fields) -> Outcome<Option<Vec<(u32, f32)>>> {
     let pairs: Vec<(Value, Value)> = match fields.peek("logit_bias") {
+        None => return Ok(None),
         Some(Value::Object(_)) => {
             let biases: Map<_, _> = fields.require("logit_bias")?;
-            biases.into_iter().map(|(id, bias)| (id.parse::<u32>().ok().into(), bias)).collect()
+            let id_or_text = |key: String| key.parse::<i64>().map_or_else(|_| key.into(), Value::from);
+            biases.into_iter().map(|(key, bias)| (id_or_text(key), bias)).collect()
         }
-        _ => fields.take("logit_bias")?.unwrap_or_default(),
+        Some(_) => fields.require("logit_bias")?,
     };
-    let read_pair = |(id, bias): (Value, Value)| {
-        let token = u32::try_from(id.as_u64()?).ok()?;
-        if bias == false {
-            return Some((token, f32::NEG_INFINITY));
+    let mut biases = Vec::new();
+    for (target, bias) in pairs {
+        let bias = match bias {
+            Value::Bool(false) => Some(f32::NEG_INFINITY),
+            bias => bias.as_f64().map(|bias| bias as f32).filter(|bias| bias.is_finite()),
+        };
+        let tokens = match target {
+            Value::String(text) => {
+                check_text_size(&text)?;
+                let tokens = server.preprocessor.tokenizer().encode(&text, Special::AsText);
+                Some(tokens.map_err(|error| server.refusal(error))?)
+            }
+            id => serde_json::from_value(id).ok().map(|token| vec![token]),
+        };
+        let Some((tokens, bias)) = tokens.zip(bias) else {
+            refuse!("`logit_bias` is wrong: write it as in {{\"50256\": -100}}")
+        };
+        biases.extend(tokens.into_iter().map(|token| (token, bias)));
+    }
+    Ok(Some(biases))
+}
+
+/// If log probabilities are wanted, the number of alternatives to report for each token.
+fn top_logprobs(fields: &mut Fields) -> Outcome<Option<usize>> {
+    let alternatives = fields.take_any(&["top_logprobs", "n_probs"])?.filter(|&count| count > 0);
+    let count = if fields.peek("logprobs").is_some_and(Value::is_number) {
+        fields.take("logprobs")?
+    } else {
+        match fields.take("logprobs")? {
+            Some(true) => alternatives.or(Some(0)),
+            Some(false) => None,
+            None => alternatives,
         }
-        let bias = bias.as_f64()? as f32;
-        bias.is_finite().then_some((token, bias))
     };
-    let biases = pairs.into_iter().map(read_pair).collect::<Option<_>>();
-    biases.ok_or_else(|| Failure::bad_request("`logit_bias` is wrong: write it as in {\"50256\": -100}"))
+    if let Some(count) = count.filter(|&count| count > MAX_TOP_LOGPROBS) {
+        refuse!("`logprobs` asks for {count} alternatives, and the limit is {MAX_TOP_LOGPROBS}");
+    }
+    Ok(count)
+}
+
+/// Reads llama-server's `json_schema`, and OpenAI's `response_format`, which overrides it if it has a schema.
+fn read_schema(fields: &mut Fields, options: &mut RequestOptions) -> Outcome<()> {
+    let mut schema = fields.take::<Value>("json_schema")?;
+    let mut format = fields.object("response_format")?;
+    match format.take::<String>("type")?.as_deref() {
+        None | Some("text") => {}
+        Some("json_object" | "json_schema") => {
+            let mut wrapper = format.object("json_schema")?;
+            options.is_schema_strict = wrapper.take("strict")?.or(format.take("strict")?) == Some(true);
+            schema = wrapper.take("schema")?.or(format.take("schema")?).or(schema).or(Some(json!({})));
+        }
+        Some(other) => {
+            refuse!("`response_format.type` is {other:?} but must be text, json_object or json_schema")
+        }
+    }
+    if let Some(schema) = schema {
+        // As in llama-server, an empty schema means any object.
+        options.schema = Some(if schema == json!({}) { json!({ "type": "object" }) } else { schema });
+    }
+    Ok(())
 }

@@ -1,5 +1,9 @@
 //! What the routes say, on models that recite a given answer.
 
+mod choices;
+mod content;
+mod fields;
+
 use serde_json::{Value, json};
 
 use super::{CHAT, COMPLETIONS, MESSAGES, Server, chat, reciting, streamed, with};
@@ -11,7 +15,7 @@ use crate::support::{assert_mentions, number};
 struct Reply {
     reasoning: String,
     content: String,
-    /// Each as its name and its arguments.
+    /// Each as its name and its arguments. Those of a stream are text until it has ended.
     calls: Vec<Value>,
 }
 
@@ -21,8 +25,22 @@ impl Reply {
         self.content += content.as_str().unwrap_or_default();
     }
 
-    fn add_call(&mut self, name: &Value, arguments: &Value) {
-        self.calls.push(json!([name, serde_json::from_str::<Value>(arguments.as_str().unwrap()).unwrap()]));
+    fn start_call(&mut self, name: &Value) {
+        self.calls.push(json!([name, ""]));
+    }
+
+    fn add_arguments(&mut self, piece: &Value) {
+        let arguments = &mut self.calls.last_mut().unwrap()[1];
+        *arguments = [&*arguments, piece].map(|text| text.as_str().unwrap()).concat().into();
+    }
+
+    /// Parses the arguments, and drops each call that has no valid ones, as a client would.
+    fn parse_calls(mut self) -> Self {
+        self.calls.retain_mut(|call| {
+            call[1] = serde_json::from_str(call[1].as_str().unwrap()).unwrap_or_default();
+            call[1].is_object()
+        });
+        self
     }
 
     fn from_openai<'a>(messages: impl Iterator<Item = &'a Value>) -> Self {
@@ -30,11 +48,14 @@ impl Reply {
         for message in messages {
             reply.add_text(&message["reasoning_content"], &message["content"]);
             for call in message["tool_calls"].as_array().into_iter().flatten() {
-                assert!(call["index"].is_null() || call["index"] == reply.calls.len());
-                reply.add_call(&call["function"]["name"], &call["function"]["arguments"]);
+                if call["id"].is_string() {
+                    reply.start_call(&call["function"]["name"]);
+                }
+                assert!(call["index"].is_null() || call["index"] == reply.calls.len() - 1);
+                reply.add_arguments(&call["function"]["arguments"]);
             }
         }
-        reply
+        reply.parse_calls()
     }
 }
 
@@ -67,19 +88,22 @@ fn ask(server: &Server, more: Value) -> (Reply, [Value; 2]) {
     for event in &events {
         let delta = &event["delta"];
         match event["type"].as_str().unwrap() {
-            "content_block_start" => assert!(std::mem::replace(&mut open, event).is_null()),
+            "content_block_start" => {
+                assert!(std::mem::replace(&mut open, event).is_null());
+                if event["content_block"]["type"] == "tool_use" {
+                    deltas.start_call(&event["content_block"]["name"]);
+                }
+            }
             "content_block_stop" => {
                 assert_eq!(std::mem::replace(&mut open, &Value::Null)["index"], event["index"])
             }
             "message_delta" => assert_eq!(delta["stop_reason"], message["stop_reason"]),
-            _ if delta["type"] == "input_json_delta" => {
-                deltas.add_call(&open["content_block"]["name"], &delta["partial_json"])
-            }
+            _ if delta["type"] == "input_json_delta" => deltas.add_arguments(&delta["partial_json"]),
             _ => deltas.add_text(&delta["thinking"], &delta["text"]),
         }
     }
     assert!(open.is_null() && events.last().unwrap()["type"] == "message_stop");
-    assert_eq!((&blocks, &deltas), (&reply, &reply));
+    assert_eq!((&blocks, &deltas.parse_calls()), (&reply, &reply));
     (reply, [choice["finish_reason"].clone(), message["stop_reason"].clone()])
 }
 

@@ -140,3 +140,48 @@ fn a_recurrent_model_resumes_after_the_system_part_and_before_the_last_message()
     assert_eq!(chats.map(|texts| cached(&server, texts)), reused.map(|answer| (0.0, answer.1)));
     assert_eq!(server.metric("prompt_cache_bytes"), 0.0);
 }
+
+#[test]
+fn without_the_cache_a_seeded_request_is_the_same_whatever_came_before() {
+    let sandbox = Sandbox::new(&Model::recorded("qwen35moe"));
+    let server = Server::start(&sandbox, "-c 256 -np 2");
+    let prompt = tokens(0, 140);
+    let ask = |cache_prompt: bool| {
+        let more = json!({ "temperature": 1.5, "seed": 7, "logprobs": 2, "cache_prompt": cache_prompt });
+        let mut answer = server.post(COMPLETIONS, &with(completion(&prompt, 8), more)).json();
+        (number(&answer["timings"]["cache_n"]), answer["choices"].take())
+    };
+    let first = ask(false);
+    assert_eq!(first.0, 0.0);
+    assert!(ask(true).0 > 0.0);
+    server.post(COMPLETIONS, &completion(&[&prompt[..70], &tokens(1, 30)].concat(), 1)).json();
+    assert_eq!(ask(false), first);
+}
+
+#[test]
+fn echo_scores_each_token_of_each_prompt_as_a_cold_run_does() {
+    let reference = Reference::named("qwen35moe");
+    let sandbox = reference.sandbox();
+    // The prompts take several batches, which they share, and are in the cache by the second round.
+    let server = Server::start(&sandbox, "-c 256 -np 2 -ub 32");
+    let prompts = [tokens(0, 70), tokens(1, 9)];
+    for max_tokens in [0, 1] {
+        let more = json!({ "prompt": prompts, "echo": true, "logprobs": 8 });
+        let answer = server.post(COMPLETIONS, &with(completion(&[], max_tokens), more)).json();
+        for (index, prompt) in prompts.iter().enumerate() {
+            let lists = &answer["choices"][index]["logprobs"];
+            let all = lists["content"].as_array().unwrap();
+            let tokens: Vec<_> = all.iter().map(|token| number(&token["id"]) as u32).collect();
+            assert!(tokens.starts_with(prompt) && tokens.len() == prompt.len() + max_tokens as usize);
+            assert!(lists["token_logprobs"][0].is_null() && lists["top_logprobs"][0].is_null());
+
+            // Each token takes the place of its likeliest alternative, so that its own score is checked too.
+            let mut logprobs = all[1..].to_vec();
+            for (token, score) in logprobs.iter_mut().zip(&lists["token_logprobs"].as_array().unwrap()[1..]) {
+                token["top_logprobs"][0] = json!({ "id": token["id"], "logprob": score });
+            }
+            let error = Answer { tokens, cached: 0, logprobs }.error(&sandbox);
+            assert!(error <= reference.tolerance().into(), "prompt {index} is off by {error}");
+        }
+    }
+}

@@ -2,52 +2,10 @@
 
 use serde_json::json;
 
-use super::{CHAT, COMPLETIONS, MESSAGES, Server, chat, completion, streamed, tokens};
+use super::{CHAT, Server, chat};
 use crate::support::model::Model;
 use crate::support::sandbox::Sandbox;
 use crate::support::{MIB, number};
-
-#[test]
-fn a_bad_request_is_told_what_is_wrong() {
-    let sandbox = Sandbox::new(&Model::small());
-    let server = Server::start(&sandbox, "-c 256");
-    let image = json!([{ "role": "user", "content": [{ "type": "image_url" }] }]);
-    for (more, parts) in [
-        (json!({ "n": 2, "grammar": "x", "typical_p": 1.0 }), &["`n` (", "`grammar` ("][..]),
-        (json!({ "top_p": 2 }), &["`top_p` is 2"]),
-        (json!({ "temperature": "hot" }), &["`temperature`", "hot"]),
-        (json!({ "messages": [] }), &["`messages`"]),
-        (json!({ "messages": [{ "content": "x" }] }), &["messages[0]", "role"]),
-        (json!({ "messages": image }), &["`messages[0].content[0].type`", "image_url"]),
-        (json!({ "tools": [{ "type": "web_search" }] }), &["`tools[0].function.name`"]),
-        (json!({ "tool_choice": "required" }), &["no tools"]),
-        (json!({ "logit_bias": { "999": 1 } }), &["999"]),
-        (json!({ "logprobs": true, "top_logprobs": 65 }), &["65", "64"]),
-        (json!({ "json_schema": { "type": "thing" } }), &["thing"]),
-    ] {
-        server.post(CHAT, &streamed(chat(more))).refusal(400, parts);
-    }
-    let harmless =
-        json!({ "n": 1, "user": "x", "store": false, "mirostat": 0, "stop": null, "max_tokens": 1 });
-    server.post(CHAT, &chat(harmless)).json();
-    server.post(COMPLETIONS, &completion(&[320], 1)).refusal(400, &["no token 320"]);
-    server.post(COMPLETIONS, &completion(&[], 1)).refusal(400, &["empty"]);
-    server.post("/detokenize", &json!({ "tokens": [320] })).refusal(400, &["no token 320"]);
-    assert_eq!(server.call("GET", "/health", &[("x-long", &"a".repeat(33 << 10))], b"").status, 431);
-    server.get("/nothing").refusal(404, &["route"]);
-    server.get(CHAT).refusal(405, &["method"]);
-    server.call("POST", CHAT, &[], b"{\"a\": \"\xFF\"}").refusal(400, &["not JSON"]);
-    assert_eq!(server.call("POST", MESSAGES, &[], b"[]").refusal(400, &["object"])["type"], "error");
-
-    let error =
-        server.post(COMPLETIONS, &completion(&tokens(0, 257), 1)).refusal(400, &["257 tokens", "is 256"]);
-    assert_eq!((&error["error"]["n_prompt_tokens"], &error["error"]["n_ctx"]), (&json!(257), &json!(256)));
-    let full = server.post(COMPLETIONS, &completion(&tokens(0, 256), 9)).json();
-    assert_eq!(
-        (&full["usage"]["completion_tokens"], &full["choices"][0]["finish_reason"]),
-        (&json!(1), &json!("length"))
-    );
-}
 
 #[test]
 fn a_template_that_fails_on_a_request_gives_a_400_with_the_remedy() {

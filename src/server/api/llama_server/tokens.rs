@@ -1,0 +1,91 @@
+//! `/tokenize` and `/detokenize`. Their answers can be many times larger than their requests, so only the ids are kept,
+//! and the JSON is written as the client reads it.
+
+use std::convert::Infallible;
+use std::iter::{from_fn, once};
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::http::header;
+use axum::response::IntoResponse;
+use futures_util::stream;
+
+use crate::engine::check_token_ids;
+use crate::server::Server;
+use crate::server::api::{Fields, check_text_size};
+use crate::server::failure::{Outcome, json_text};
+use crate::server::limits::Reservation;
+use crate::size::KIB;
+use crate::text::{Special, Utf8Stream};
+
+const CHUNK_BYTES: usize = 8 * KIB as usize;
+
+pub fn tokenize(server: &Arc<Server>, mut fields: Fields) -> Outcome {
+    let tokenizer = server.preprocessor.tokenizer();
+    let text: String = fields.require("content")?;
+    let special = if fields.take("parse_special")? == Some(false) { Special::AsText } else { Special::Parse };
+    check_text_size(&text)?;
+    let mut ids = tokenizer.encode(&text, special).map_err(|error| server.refusal(error))?;
+    if fields.take("add_special")? == Some(true) && tokenizer.adds_bos() {
+        ids.splice(..0, tokenizer.bos());
+    }
+    let with_pieces = fields.take("with_pieces")? == Some(true);
+
+    let memory = hold(server, &mut ids)?;
+    let server = Arc::clone(server);
+    let items = ids.into_iter().enumerate().map(move |(index, id)| {
+        let bytes = server.preprocessor.tokenizer().piece_with_special(id);
+        let comma = if index == 0 { "" } else { "," };
+        if !with_pieces {
+            return format!("{comma}{id}");
+        }
+        let piece = str::from_utf8(bytes).map_or_else(|_| json_text(bytes), json_text);
+        format!("{comma}{{\"id\":{id},\"piece\":{piece}}}")
+    });
+    respond("{\"tokens\":[", items, "]}", memory)
+}
+
+pub fn detokenize(server: &Arc<Server>, mut fields: Fields) -> Outcome {
+    let mut ids: Vec<u32> = fields.require("tokens")?;
+    check_token_ids(&ids, server.preprocessor.tokenizer().len()).map_err(|error| server.refusal(error))?;
+
+    let memory = hold(server, &mut ids)?;
+    let server = Arc::clone(server);
+    let mut characters = Utf8Stream::default();
+    let texts = ids.into_iter().map(Some).chain([None]).map(move |id| {
+        let quoted = json_text(match id {
+            Some(id) => characters.push(server.preprocessor.tokenizer().piece_with_special(id)),
+            None => std::mem::take(&mut characters).finish(),
+        });
+        quoted[1..quoted.len() - 1].to_owned()
+    });
+    respond("{\"content\":\"", texts, "\"}", memory)
+}
+
+fn hold(server: &Server, ids: &mut Vec<u32>) -> Outcome<Reservation> {
+    ids.shrink_to_fit();
+    server.pools.reserve(size_of_val(&**ids))
+}
+
+/// Sends JSON that is made piece by piece. `memory` is given back when it has been sent, or its client is gone.
+fn respond(
+    start: &str,
+    middle: impl Iterator<Item = String> + Send + 'static,
+    end: &str,
+    memory: Reservation,
+) -> Outcome {
+    let mut pieces = once(start.to_owned()).chain(middle).chain([end.to_owned()]).fuse();
+    let chunks = from_fn(move || {
+        let _memory = &memory;
+        let mut chunk = pieces.next()?;
+        while chunk.len() < CHUNK_BYTES
+            && let Some(piece) = pieces.next()
+        {
+            chunk += &piece;
+        }
+        chunk.shrink_to_fit();
+        Some(Ok::<_, Infallible>(chunk))
+    });
+    Ok(([(header::CONTENT_TYPE, "application/json")], Body::from_stream(stream::iter(chunks)))
+        .into_response())
+}
