@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use axum::body::Body;
 use axum::extract::State;
-use axum::response::sse::{KeepAlive, Sse};
+use axum::response::sse::Sse;
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc::UnboundedReceiver;
@@ -155,9 +155,7 @@ fn stream<A: Api>(mut api: A, running: Running, delivery: Delivery, prompt_token
     // Without this header, nginx buffers the events.
     let headers = [("x-accel-buffering", "no")];
     match delivery.ping_interval {
-        Some(interval) => {
-            (headers, events.keep_alive(KeepAlive::new().interval(interval).event(A::ping()))).into_response()
-        }
+        Some(interval) => (headers, events.keep_alive(A::keep_alive().interval(interval))).into_response(),
         None => (headers, events).into_response(),
     }
 }

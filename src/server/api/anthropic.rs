@@ -87,10 +87,19 @@ impl Anthropic {
         answer
     }
 
-    fn close_block(&mut self) -> Option<sse::Event> {
-        self.open_block
-            .take()
-            .map(|_| named(json!({ "type": "content_block_stop", "index": self.blocks - 1 })))
+    fn delta(&self, delta: Value) -> sse::Event {
+        named(json!({ "type": "content_block_delta", "index": self.blocks - 1, "delta": delta }))
+    }
+
+    fn close_block(&mut self) -> Vec<sse::Event> {
+        let Some(block) = self.open_block.take() else { return Vec::new() };
+        let mut events = Vec::new();
+        // Anthropic ends each thinking block with its signature, and so does llama-server, with an empty one.
+        if block["type"] == "thinking" {
+            events.push(self.delta(json!({ "type": "signature_delta", "signature": "" })));
+        }
+        events.push(named(json!({ "type": "content_block_stop", "index": self.blocks - 1 })));
+        events
     }
 }
 
@@ -158,8 +167,7 @@ impl Api for Anthropic {
             self.blocks += 1;
             self.open_block = block;
         }
-        events
-            .push(named(json!({ "type": "content_block_delta", "index": self.blocks - 1, "delta": delta })));
+        events.push(self.delta(delta));
         events
     }
 
@@ -183,7 +191,7 @@ impl Api for Anthropic {
         named(failure.for_anthropic())
     }
 
-    fn ping() -> sse::Event {
-        named(json!({ "type": "ping" }))
+    fn keep_alive() -> sse::KeepAlive {
+        sse::KeepAlive::new().event(named(json!({ "type": "ping" })))
     }
 }

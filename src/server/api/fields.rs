@@ -71,7 +71,7 @@ impl Fields {
     /// Takes a list of content parts. One part counts as a list of it, and anything else as a part of the type `text`.
     pub fn parts(&mut self, key: &str) -> Outcome<Vec<Self>> {
         let as_part = |value: Value| match value {
-            Value::Object(ref map) if map.contains_key("type") || map.contains_key("text") => value,
+            _ if value["type"].is_string() || value["text"].is_string() => value,
             Value::String(_) => Value::from_iter([("text", value)]),
             other => Value::from_iter([("text", other.to_string())]),
         };

@@ -41,7 +41,7 @@ pub struct PreparedChoice {
 }
 
 impl Job {
-    /// A chat of messages in OpenAI's shape. If the last is the assistant's, the model continues it.
+    /// A chat of messages in OpenAI's shape. If the last is the assistant's, the model usually continues it.
     pub fn chat(server: &Server, fields: &mut Fields, mut messages: Vec<Value>) -> Outcome<Self> {
         let Some(last) = messages.last_mut() else {
             refuse!("`messages` is missing or empty; send at least one")
@@ -50,9 +50,10 @@ impl Job {
         let can_continue = last["role"] == "assistant" && !has_calls;
         let add_generation_prompt = fields.take::<bool>("add_generation_prompt")?;
         let continues = match fields.take_raw("continue_final_message") {
-            Value::Null => can_continue && add_generation_prompt != Some(true),
-            Value::Bool(false) => can_continue && add_generation_prompt.is_none(),
-            Value::Bool(true) => true,
+            Value::Null => {
+                can_continue && server.config.prefill_assistant && add_generation_prompt != Some(true)
+            }
+            Value::Bool(continues) => continues,
             part if part == "content" => {
                 last["continue"] = part;
                 true

@@ -54,9 +54,9 @@ pub trait Api: Sized + Send + 'static {
     fn stream_error(failure: &Failure) -> sse::Event {
         data(failure.for_openai())
     }
-    /// What keeps a silent stream alive.
-    fn ping() -> sse::Event {
-        sse::Event::default().comment("")
+    /// What keeps a silent stream alive. Most protocols send a comment.
+    fn keep_alive() -> sse::KeepAlive {
+        sse::KeepAlive::new()
     }
 }
 

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::{Fields, check_text_size, reasoning};
-use crate::engine::sampling::Sampling;
+use crate::engine::sampling::{SamplerOrder, Sampling};
 use crate::server::Server;
 use crate::server::failure::{Outcome, refuse};
 use crate::session::RequestOptions;
@@ -12,23 +12,6 @@ use crate::text::Special;
 const MAX_TOP_LOGPROBS: usize = 64;
 /// llama.cpp's seeds have 32 bits, so its clients also write -1 as this.
 const RANDOM_SEED: i128 = u32::MAX as i128;
-
-/// One stage of the sampler, as llama-server's `samplers` names it.
-struct Stage {
-    letter: char,
-    /// They are written without hyphens and underscores.
-    names: &'static [&'static str],
-    turn_off: fn(&mut Sampling),
-}
-
-/// In the order in which they run.
-const STAGES: [Stage; 5] = [
-    Stage { letter: 'e', names: &["penalties"], turn_off: |sampling| sampling.repeat_last_n = 0 },
-    Stage { letter: 'k', names: &["topk"], turn_off: |sampling| sampling.top_k = 0 },
-    Stage { letter: 'p', names: &["topp", "nucleus"], turn_off: |sampling| sampling.top_p = 1.0 },
-    Stage { letter: 'm', names: &["minp"], turn_off: |sampling| sampling.min_p = 0.0 },
-    Stage { letter: 't', names: &["temperature", "temp"], turn_off: |sampling| sampling.temperature = 1.0 },
-];
 
 /// The server's defaults, changed by the fields that the request gives.
 pub fn read(server: &Server, fields: &mut Fields) -> Outcome<RequestOptions> {
@@ -58,7 +41,7 @@ fn sampling(fields: &mut Fields, defaults: Sampling) -> Outcome<Sampling> {
         Some(-1 | RANDOM_SEED) => None,
         Some(seed) => Some(seed as u64),
     };
-    let mut sampling = Sampling {
+    let sampling = Sampling {
         temperature: fields.take("temperature")?.unwrap_or(defaults.temperature),
         top_k: fields.take("top_k")?.unwrap_or(defaults.top_k),
         top_p: fields.take("top_p")?.unwrap_or(defaults.top_p),
@@ -69,30 +52,25 @@ fn sampling(fields: &mut Fields, defaults: Sampling) -> Outcome<Sampling> {
         frequency_penalty: fields.take("frequency_penalty")?.unwrap_or(defaults.frequency_penalty),
         seed,
     };
-    if let Some(listed) = fields.peek("samplers").and_then(listed_stages) {
-        for index in (0..STAGES.len()).filter(|index| !listed.contains(index)) {
-            (STAGES[index].turn_off)(&mut sampling);
+    keep_listed_samplers(fields, sampling)
+}
+
+/// Reads llama-server's `samplers`, which is a list of names or a string of letters.
+fn keep_listed_samplers(fields: &mut Fields, sampling: Sampling) -> Outcome<Sampling> {
+    let order = match fields.peek("samplers") {
+        None => return Ok(sampling),
+        Some(Value::String(letters)) => SamplerOrder::from_letters(letters),
+        Some(_) => {
+            let names: Vec<String> = fields.require("samplers")?;
+            // llama.cpp has dropped this sampler, and older presets still list it.
+            SamplerOrder::from_names(names.iter().map(String::as_str).filter(|&name| name != "tfs_z"))
         }
-    }
-    Ok(sampling)
-}
-
-/// The indices into [`STAGES`] of those that a list of names or a string of letters has. The stages that preheat
-/// lacks are left out: each does nothing until its own field turns it on, and that is refused.
-fn listed_stages(samplers: &Value) -> Option<Vec<usize>> {
-    if let Some(letters) = samplers.as_str() {
-        let by_letter = |letter| STAGES.iter().position(|stage| stage.letter == letter);
-        return Some(letters.chars().filter_map(by_letter).collect());
-    }
-    let by_name = |name: &Value| {
-        let name = name.as_str()?.to_lowercase().replace(['-', '_'], "");
-        STAGES.iter().position(|stage| stage.names.contains(&&*name))
     };
-    Some(samplers.as_array()?.iter().filter_map(by_name).collect())
-}
-
-pub fn keeps_sampler_order(samplers: &Value) -> bool {
-    listed_stages(samplers).is_some_and(|stages| stages.is_sorted_by(|a, b| a < b))
+    match order {
+        Ok(order) if order.is_usual_for(&sampling) => Ok(order.restrict(sampling)),
+        Ok(_) => refuse!("the order of `samplers` is not supported; use {}", SamplerOrder::usual_list()),
+        Err(cause) => refuse!("`samplers` is wrong: {cause}"),
+    }
 }
 
 /// As in llama-server, an empty list leaves the server's own stop strings in place.

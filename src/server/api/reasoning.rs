@@ -19,8 +19,8 @@ pub fn read(fields: &mut Fields, options: &mut RequestOptions) -> Outcome<()> {
         // Anthropic's SDK also sends `disabled` to a model that lacks `between_tools`.
         Some("disabled" | "between_tools") => is_enabled = Some(false),
         // This leaves it to the model, and so does not overrule a server on which reasoning is off.
-        Some("adaptive") if options.template_variables.contains_key("enable_thinking") => {}
-        Some("adaptive") => is_enabled = is_enabled.or(Some(true)),
+        Some("adaptive" | "auto") if options.template_variables.contains_key("enable_thinking") => {}
+        Some("adaptive" | "auto") => is_enabled = is_enabled.or(Some(true)),
         Some(other) => refuse!("`thinking.type` is {other:?} but must be enabled, disabled or adaptive"),
     }
     if let Some(is_enabled) = is_enabled {

@@ -6,7 +6,6 @@
 use serde_json::Value;
 
 use super::Fields;
-use super::options::keeps_sampler_order;
 use crate::server::failure::{Outcome, refuse};
 
 /// The values of a refused field that ask for nothing, and so are accepted. Null always is.
@@ -18,11 +17,10 @@ enum Neutral {
     AtMost(f64),
     AtLeast(f64),
     Negative,
-    UsualSamplerOrder,
     KnownToolType,
 }
 
-use Neutral::{AtLeast, AtMost, KnownToolType, Negative, Never, OneOf, UsualSamplerOrder};
+use Neutral::{AtLeast, AtMost, KnownToolType, Negative, Never, OneOf};
 
 const FALSE: Neutral = OneOf(&["false"]);
 const EMPTY: Neutral = OneOf(&["\"\"", "[]"]);
@@ -45,7 +43,6 @@ const REFUSED: &[(&str, &[(&str, Neutral)])] = &[
             ("guidance_scale", ONE),
         ],
     ),
-    ("keep the order penalties, top_k, top_p, min_p, temperature", &[("samplers", UsualSamplerOrder)]),
     ("use n, and choose in the client", &[("best_of", ONE), ("use_beam_search", FALSE)]),
     (
         "use response_format with a JSON schema",
@@ -125,7 +122,6 @@ impl Neutral {
             AtMost(limit) => number.is_some_and(|number| number <= limit),
             AtLeast(limit) => number.is_some_and(|number| number >= limit),
             Negative => number.is_some_and(|number| number < 0.0),
-            UsualSamplerOrder => keeps_sampler_order(value),
             KnownToolType => value
                 .as_str()
                 .is_some_and(|kind| matches!(kind, "function" | "custom") || is_tool_search(kind)),
@@ -197,7 +193,6 @@ mod tests {
                     AtMost(limit) => format!("{limit} or less"),
                     AtLeast(limit) => format!("{limit} or more"),
                     Negative => "negative".into(),
-                    UsualSamplerOrder => "any that has those stages in that order".into(),
                     KnownToolType => "a function, Anthropic's `custom`, or its tool search".into(),
                 };
                 let remedy = if index == 0 { remedy } else { "the same" };

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::serve::{CHAT, MESSAGES, Server, reciting, with};
+use crate::serve::{CHAT, MESSAGES, Server, chat, reciting, with};
 use crate::support::{assert_mentions, number};
 
 fn prompt(server: &Server, body: &Value) -> String {
@@ -123,6 +123,7 @@ fn the_request_decides_whether_the_last_message_is_continued_and_whether_the_mod
         (json!({}), ""),
         (json!({ "continue_final_message": true, "add_generation_prompt": false }), ""),
         (json!({ "add_generation_prompt": true }), "<|user|>"),
+        (json!({ "continue_final_message": false }), "<|user|>"),
         (json!({ "add_generation_prompt": true, "thinking": { "type": "adaptive" } }), "<|user|>"),
         (json!({ "add_generation_prompt": true, "thinking": { "type": "enabled" } }), "<|user|><think>"),
         (json!({ "add_generation_prompt": true, "enable_thinking": true }), "<|user|><think>"),
@@ -138,4 +139,16 @@ fn the_request_decides_whether_the_last_message_is_continued_and_whether_the_mod
     let anthropic = json!([messages[0], { "role": "assistant", "content": [thought] }]);
     let openai = json!([messages[0], { "role": "assistant", "reasoning_content": "T" }]);
     assert_same_prompt(&server, json!({ "messages": anthropic }), json!({ "messages": openai }));
+}
+
+#[test]
+fn the_servers_stops_and_its_rule_on_prefills_hold_unless_the_request_has_its_own() {
+    let (server, _sandbox) = reciting(&[b"one", b"two"], "--no-prefill-assistant --reasoning off -r two");
+    let content = |more| server.post(CHAT, &chat(more)).json()["choices"][0]["message"]["content"].take();
+    assert_eq!([content(json!({})), content(json!({ "stop": "six" }))], ["one", "onetwo"]);
+
+    let body =
+        json!({ "messages": [{ "role": "user", "content": "U" }, { "role": "assistant", "content": "A" }] });
+    assert!(prompt(&server, &body).ends_with("assistant:A<|user|>"));
+    assert!(prompt(&server, &with(body, json!({ "continue_final_message": true }))).ends_with("assistant:A"));
 }

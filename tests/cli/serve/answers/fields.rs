@@ -49,7 +49,7 @@ fn each_field_does_what_the_manual_says() {
     let refused = listed("Refused");
     for (path, route) in refused.iter().zip([CHAT, COMPLETIONS, MESSAGES, "/completion"].into_iter().cycle())
     {
-        post(route, at(path, json!("tk"))).refusal(400, &[&format!("`{path}`")]);
+        post(route, at(path, json!("anything"))).refusal(400, &[&format!("`{path}`")]);
     }
     let three =
         json!({ "mirostat": 2, "grammar": "x", "typical_p": 1.0, "tools": [{ "type": "web_search" }] });
@@ -169,6 +169,7 @@ fn a_bad_request_is_told_what_is_wrong() {
     for (more, parts) in [
         (json!({ "top_p": 2 }), &["`top_p` is 2"][..]),
         (json!({ "temperature": "hot" }), &["`temperature`", "hot"]),
+        (json!({ "samplers": "tp", "temperature": 2 }), &["order of `samplers`"]),
         (json!({ "n": 0 }), &["`n` is 0"]),
         (json!({ "n": 4 }), &["4 answers", "3 can", "--queue"]),
         (json!({ "messages": [] }), &["`messages`"]),
