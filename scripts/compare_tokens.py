@@ -4,7 +4,8 @@
 Usage: compare_tokens.py PATH/TO/preheat PATH/TO/llama-tokenize PATH/TO/llama.cpp/models
 
 Each vocabulary that llama.cpp ships is tried as it is. The other pre-tokenizers are tried on
-Llama 3's vocabulary, renamed.
+Llama 3's vocabulary, renamed. Those on which llama.cpp differs from their makers are left to
+compare_makers.py.
 """
 
 import json
@@ -17,8 +18,8 @@ from pathlib import Path
 from record_text import SAMPLE
 
 ROOT = Path(__file__).resolve().parent.parent
-SHIPPED = "deepseek-coder deepseek-llm gemma-4 llama-bpe llama-spm qwen2 qwen35 refact"
-RENAMED = "deepseek-v3 deepseek-r1-qwen kimi-k2 tekken gpt-4o glm4 glm5 chatglm-bpe minimax-m2 dbrx"
+SHIPPED = "gemma-4 llama-bpe llama-spm refact"
+RENAMED = "default deepseek-v3 glm4 dbrx seed-coder viking"
 # Latin, marks, Greek, Cyrillic, Arabic, Devanagari, Thai, signs, kana, Han, Hangul, wide forms, emoji
 BLOCKS = (
     "20-7E 20-7E 9-D A0-17F 300-36F 391-3A1 410-44F 621-669 901-939 E01-E3A 2000-2064 3000-303F "

@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
-"""Record in tests/data/text what llama.cpp and transformers make of the text tests' inputs.
+"""Record in tests/data/text what llama.cpp and the makers' libraries make of the text tests' inputs.
 
-Usage: record_text.py PATH/TO/llama-tokenize    (needs the packages gguf and transformers)
+Usage: record_text.py PATH/TO/llama-tokenize    (needs gguf, mistral-common and transformers)
 
-The two small vocabularies are trained on the sample without cutting it into words. Their merges
+The small vocabularies are trained on their sample without cutting it into words. Their merges
 therefore cross word boundaries, so that a wrong cut shows in the ids.
 """
 
@@ -18,6 +18,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from maker_tokenizers import PIPELINES, build, read_vocabulary, with_tiktoken
+
 DATA = Path(__file__).resolve().parent.parent / "tests/data/text"
 
 SAMPLE = (
@@ -27,11 +29,24 @@ SAMPLE = (
     "🦀🦀 👩\u200d🚀 a\u00a0\u00a0b\u3000\u3000c “d” ~+^`|x \x01\x7f aaaaaaaaa =======\n\n\n"
     "<s>one</s> two<|im_end|>\n<think>three<<think>> <ab<abcdef> 12  3   "
 )
+# Marks, letter case beyond ASCII, rare Han, wide spaces, and text that NFC changes.
+MAKERS_SAMPLE = (
+    "Hello, they'LL pay 1234567 for it'\u017f I'M o'clock parseHTTPRequest a/b;//\n/ x  \n\n  y\n"
+    "नमस्ते दुनिया \u0958लम สวัสดีครับ مَرْحَبًا שָׁלוֹם தமிழ் Tiếng Vie\u0323\u0302t cafe\u0301's \u0301a\n"
+    "ÉcoleÉté приветМИРмир ΑθήναΩ \u01c5ab a\u02b0B \u212b\u2126 \u1112\u1161\u11ab 한국어 \uf900 ½²٣٤٥٦\n"
+    "中文abc漢字，人々〇\U00030000a\u2e80かなカナ。ㄅㄆ\u3000\u3000c!\u3000!\u2003\u2003中 "
+    "“d”… 👩\u200d🚀 ❤\ufe0f 1\ufe0f\u20e3  "
+)
+TEKKEN_TEXTS = [
+    "नमस्ते, आप कैसे हैं? आज मौसम बहुत अच्छा है।",
+    "สวัสดีครับ วันนี้อากาศดีมาก",
+    "مَرْحَبًا வணக்கம் Tie\u0302\u0301ng Việt приветМир",
+]
+# Those that are recorded from llama.cpp. The others are recorded only from their makers' pipelines.
 PRE_TOKENIZERS = (
-    "default gpt-2 granite-docling refact starcoder smollm command-r llama-bpe llama3 llama-v3 "
-    "pixtral dbrx smaug-bpe chatglm-bpe glm4 glm5 qwen2 deepseek-r1-qwen qwen35 tekken gpt-4o "
-    "llama4 minimax-m2 kimi-k2 deepseek-coder deepseek-llm deepseek-v3 joyai-llm phi-2 olmo mpt "
-    "gigachat stablelm2 hunyuan solar-open grok-2 megrez hunyuan-dense"
+    "default gpt-2 granite-docling refact starcoder smollm llama-bpe llama3 llama-v3 dbrx smaug-bpe "
+    "deepseek-v3 joyai-llm phi-2 gigachat stablelm2 hunyuan solar-open grok-2 megrez "
+    "hunyuan-dense falcon3 midm-2.0 minerva-7b trillion mellum kormo seed-coder viking"
 )
 NORMAL = 1
 UNKNOWN = 2
@@ -102,13 +117,13 @@ def train(symbols: list[str]) -> list[tuple[str, str]]:
     return merges
 
 
-def write_vocabulary(path: Path, model: str, pre: str = "default") -> None:
+def write_vocabulary(path: Path, model: str, pre: str = "default", sample: str = SAMPLE) -> None:
     if model == "gpt2":
         alphabet = import_module("transformers.convert_slow_tokenizer").bytes_to_unicode()
-        text = [alphabet[byte] for byte in SAMPLE.encode()]
+        text = [alphabet[byte] for byte in sample.encode()]
         types = SPECIAL | dict.fromkeys(alphabet.values(), NORMAL)
     else:
-        text = [character for character in SAMPLE.replace(" ", "▁") if character not in "🦀ส"]
+        text = [character for character in sample.replace(" ", "▁") if character not in "🦀ส"]
         types = SPECIAL | {f"<0x{byte:02X}>": BYTE for byte in range(256)}
     # Last come any two neighbouring characters, so that fewer cuts go unnoticed.
     merges = list(dict.fromkeys([*train(text), *pairwise(text)]))
@@ -125,6 +140,10 @@ def write_vocabulary(path: Path, model: str, pre: str = "default") -> None:
     writer.add_token_merges([" ".join(pair) for pair in merges if "".join(pair) not in UNREACHABLE])
     writer.add_bos_token_id(1)
     writer.add_eos_token_id(2)
+    finish(writer)
+
+
+def finish(writer: Any) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.close()
@@ -145,6 +164,44 @@ def record_ids(program: str) -> list[dict[str, Any]]:
             case = {"model": model, "names": [], "parse": parse, "ids": json.loads(ids)}
             cases.setdefault(ids, case)["names"].append(pre)
     return list(cases.values())
+
+
+def record_makers() -> list[tuple[str, list[int]]]:
+    path = DATA / "scripts.gguf"
+    write_vocabulary(path, "gpt2", sample=MAKERS_SAMPLE)
+    ids = {name: build(pipeline, path).encode(MAKERS_SAMPLE).ids for name, pipeline in PIPELINES.items()}
+    alphabet = import_module("transformers.convert_slow_tokenizer").bytes_to_unicode()
+    byte_of = {character: byte for byte, character in alphabet.items()}
+    tokens, _ = read_vocabulary(path)
+    ordinary = (text for text in tokens if text not in SPECIAL and set(text) <= byte_of.keys())
+    ranks = {bytes(byte_of[character] for character in text): tokens[text] for text in ordinary}
+    ids["kimi-k2"] = with_tiktoken(PIPELINES["kimi-k2"], ranks)(MAKERS_SAMPLE)
+    return list(ids.items())
+
+
+def record_tekken() -> list[list[int]]:
+    """Tekken's own tokens for some texts. The file keeps only the tokens that occur in them."""
+    tekken = import_module("mistral_common.tokens.tokenizers.mistral").MistralTokenizer.v3(is_tekken=True)
+    tokenizer = tekken.instruct_tokenizer.tokenizer
+    alphabet = import_module("transformers.convert_slow_tokenizer").bytes_to_unicode()
+    all_text = "\n".join(TEKKEN_TEXTS).encode()
+    pieces = map(tokenizer.id_to_byte_piece, range(tokenizer.num_special_tokens, tokenizer.n_words))
+    kept = {piece: index for index, piece in enumerate(piece for piece in pieces if piece in all_text)}
+    texts = {piece: "".join(alphabet[byte] for byte in piece) for piece in kept}
+    merges: list[str] = []
+    for piece in kept:
+        halves = [(piece[:cut], piece[cut:]) for cut in range(1, len(piece))]
+        pairs = sorted((kept[a], kept[b], a, b) for a, b in halves if a in kept and b in kept)
+        merges += [f"{texts[a]} {texts[b]}" for _, _, a, b in pairs]
+
+    writer = import_module("gguf").GGUFWriter(DATA / "tekken.gguf", "llama")
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("tekken")
+    writer.add_token_list(list(texts.values()))
+    writer.add_token_merges(merges)
+    finish(writer)
+    encoded = (tokenizer.encode(text, bos=False, eos=False) for text in TEKKEN_TEXTS)
+    return [[kept[tokenizer.id_to_byte_piece(token)] for token in ids] for ids in encoded]
 
 
 def render(template: str) -> str:
@@ -177,6 +234,8 @@ def main() -> None:
     write_vocabulary(DATA / "bytes.gguf", "gpt2", "gpt-2")
     write_vocabulary(DATA / "characters.gguf", "llama")
     save("ids.json", SAMPLE, record_ids(sys.argv[1]))
+    save("makers.json", MAKERS_SAMPLE, record_makers())
+    save("tekken.json", TEKKEN_TEXTS, record_tekken())
     save("templates.json", CHAT, [(template, render(template)) for template in TEMPLATES])
     library = Path(sys.argv[1]).with_name("libllama.so")
     named = [(name, [render_named(library, name, add) for add in (False, True)]) for name in NAMES.split()]

@@ -1,19 +1,25 @@
-//! The tokenizer, built from a GGUF file's own vocabulary. Its ids equal llama.cpp's.
+//! The tokenizer, built from a GGUF file's own vocabulary. Its ids equal those of the model's maker.
 //!
-//! A text is split at its special tokens, and then into words by the pre-tokenizer. Each word is converted to the
-//! vocabulary's alphabet, its characters are merged, and each symbol that remains is looked up in the vocabulary.
+//! A text is split at its special tokens, normalized if the maker does that, and split into words by the
+//! pre-tokenizer. Each word is converted to the vocabulary's alphabet, its characters are merged, and each symbol that
+//! remains is looked up in the vocabulary.
 
 mod alphabet;
 mod index;
+mod long_word;
 mod merge;
+mod normalizer;
 mod pre_tokenizer;
 mod special;
 #[cfg(test)]
 mod tests;
 mod vocabulary;
 
+use std::sync::OnceLock;
+
 use alphabet::Alphabet;
 use index::StringIndex;
+use long_word::{BytePairs, MAX_PIECE_BYTES};
 use merge::Merger;
 use pre_tokenizer::{PreTokenizer, Splitter};
 pub use special::Special;
@@ -26,16 +32,46 @@ use crate::size::{GIB, MIB, Size};
 
 const MERGES_KEY: &str = "tokenizer.ggml.merges";
 
-/// Converting a text to an alphabet can triple its size, and the merge loop's offsets have 32 bits.
+/// The ids of a text can take several times its size.
 const MAX_TEXT: Size = Size(GIB);
 
 /// The ids of BOS and EOS in a SentencePiece vocabulary whose file does not name them.
 const SENTENCE_PIECE_BOS_AND_EOS: (u32, u32) = (1, 2);
 
+/// What `tokenizer.ggml.model` and `tokenizer.ggml.pre` name.
+enum Kind {
+    ByteLevel(PreTokenizer),
+    Gemma4,
+    SentencePiece,
+}
+
+impl Kind {
+    fn of(metadata: &Metadata) -> Result<Self> {
+        Ok(match metadata.require("tokenizer.ggml.model")? {
+            "gpt2" => {
+                Self::ByteLevel(PreTokenizer::named(pre_tokenizer_name(metadata)?.unwrap_or("default"))?)
+            }
+            "gemma4" => Self::Gemma4,
+            "llama" => Self::SentencePiece,
+            other => fail!(
+                Model,
+                "the model's tokenizer (tokenizer.ggml.model) is {other:?}, and preheat implements only \
+                 \"gpt2\", \"llama\" and \"gemma4\""
+            ),
+        })
+    }
+}
+
+/// As in llama.cpp, an empty name counts as none.
+fn pre_tokenizer_name(metadata: &Metadata) -> Result<Option<&str>> {
+    Ok(metadata.get::<&str>("tokenizer.ggml.pre")?.filter(|name| !name.is_empty()))
+}
+
 /// Decides which adjacent symbols are merged, and in what order.
 enum Algorithm {
     /// Merges the pairs that `merges` lists as `LEFT RIGHT`, in the order of that list, and only within a word.
-    Bpe { merges: StringIndex, splitters: Vec<Splitter>, ignore_merges: bool },
+    /// Without a list, it merges any two symbols that together are an ordinary token, the lowest id first.
+    Bpe { merges: Option<StringIndex>, splitters: Vec<Splitter>, normalizes: bool, ignore_merges: bool },
     /// Merges any two symbols that together are a token, the token with the highest score first. `ranks` has each
     /// token's place in that order.
     SentencePiece { ranks: Vec<u32>, add_space_prefix: bool },
@@ -48,44 +84,41 @@ pub struct Tokenizer {
     alphabet: Alphabet,
     algorithm: Algorithm,
     adds_bos: bool,
+    /// It is made when the first very long word needs it.
+    byte_pairs: OnceLock<BytePairs>,
 }
 
 impl Tokenizer {
     /// Builds the tokenizer that the `tokenizer.ggml.*` keys describe.
     pub fn from_metadata(metadata: &Metadata) -> Result<Self> {
         let add_bos_token = metadata.get::<bool>("tokenizer.ggml.add_bos_token")?;
-        match metadata.require("tokenizer.ggml.model")? {
-            "gpt2" => {
-                let name = metadata.get("tokenizer.ggml.pre")?.unwrap_or_else(|| {
+        match Kind::of(metadata)? {
+            Kind::ByteLevel(pre_tokenizer) => {
+                if pre_tokenizer_name(metadata)?.is_none() {
                     tracing::warn!(
                         "the model names no pre-tokenizer, which may harm its answers; convert it again"
                     );
-                    "default"
-                });
-                let pre_tokenizer = PreTokenizer::named(name)?;
+                }
                 let algorithm = Algorithm::bpe(metadata, &pre_tokenizer)?;
-                Self::new(
-                    metadata,
-                    Alphabet::ByteLevel,
-                    algorithm,
-                    add_bos_token.unwrap_or(pre_tokenizer.adds_bos),
-                )
+                let wants_bos = add_bos_token.unwrap_or(pre_tokenizer.adds_bos);
+                Self::new(metadata, Alphabet::ByteLevel, algorithm, wants_bos)
             }
-            "gemma4" => {
+            Kind::Gemma4 => {
                 let algorithm = Algorithm::bpe(metadata, &PreTokenizer::gemma4())?;
                 // Gemma 4 needs BOS, although its first files said that it does not.
                 Self::new(metadata, Alphabet::SentencePiece, algorithm, true)
             }
-            "llama" => {
+            Kind::SentencePiece => {
                 let algorithm = Algorithm::sentence_piece(metadata)?;
                 Self::new(metadata, Alphabet::SentencePiece, algorithm, add_bos_token.unwrap_or(true))
             }
-            other => fail!(
-                Model,
-                "the model's tokenizer (tokenizer.ggml.model) is {other:?}, and preheat implements only \
-                 \"gpt2\", \"llama\" and \"gemma4\""
-            ),
         }
+    }
+
+    /// Refuses a tokenizer or a pre-tokenizer that is not implemented, without building anything.
+    #[cfg(feature = "hub")]
+    pub fn check_names(metadata: &Metadata) -> Result<()> {
+        Kind::of(metadata).map(drop)
     }
 
     fn new(metadata: &Metadata, alphabet: Alphabet, algorithm: Algorithm, wants_bos: bool) -> Result<Self> {
@@ -96,7 +129,7 @@ impl Tokenizer {
         let vocabulary = Vocabulary::read(metadata, alphabet, default_ids)?;
         let special_tokens = SpecialTokenFinder::new(&vocabulary);
         let adds_bos = wants_bos && vocabulary.bos.is_some();
-        Ok(Self { vocabulary, special_tokens, alphabet, algorithm, adds_bos })
+        Ok(Self { vocabulary, special_tokens, alphabet, algorithm, adds_bos, byte_pairs: OnceLock::new() })
     }
 
     /// The ids of `text`, with no BOS added.
@@ -109,8 +142,9 @@ impl Tokenizer {
         for fragment in self.special_tokens.split(&self.vocabulary, text, special) {
             match (fragment, &self.algorithm) {
                 (Fragment::Token(id), _) => encoder.ids.push(id),
-                (Fragment::Text(text), Algorithm::Bpe { splitters, .. }) => {
-                    pre_tokenizer::split(splitters, text, &mut |word| encoder.add_word(self, word));
+                (Fragment::Text(text), Algorithm::Bpe { splitters, normalizes, .. }) => {
+                    let text = if *normalizes { normalizer::to_nfc(text) } else { text.into() };
+                    pre_tokenizer::split(splitters, &text, &mut |word| encoder.add_word(self, word));
                 }
                 (Fragment::Text(text), Algorithm::SentencePiece { .. }) => encoder.add_word(self, text),
             }
@@ -194,10 +228,15 @@ impl Tokenizer {
 
 impl Algorithm {
     fn bpe(metadata: &Metadata, pre_tokenizer: &PreTokenizer) -> Result<Self> {
-        let merges = StringIndex::new(read_list(metadata, MERGES_KEY)?);
+        let merges = if pre_tokenizer.merges_by_id {
+            None
+        } else {
+            Some(StringIndex::new(read_list(metadata, MERGES_KEY)?))
+        };
         Ok(Self::Bpe {
             merges,
             splitters: pre_tokenizer.compile()?,
+            normalizes: pre_tokenizer.normalizes,
             ignore_merges: pre_tokenizer.ignore_merges,
         })
     }
@@ -228,13 +267,25 @@ struct Encoder {
 }
 
 impl Encoder {
-    fn add_word(&mut self, tokenizer: &Tokenizer, word: &str) {
+    fn add_word(&mut self, tokenizer: &Tokenizer, mut word: &str) {
         let Tokenizer { vocabulary, alphabet, algorithm, .. } = tokenizer;
         self.word.clear();
         if let Algorithm::SentencePiece { add_space_prefix: true, .. } = algorithm {
             alphabet.encode(" ", &mut self.word);
         }
-        alphabet.encode(word, &mut self.word);
+        while !word.is_empty() {
+            let (piece, rest) = word.split_at(word.floor_char_boundary(MAX_PIECE_BYTES));
+            alphabet.encode(piece, &mut self.word);
+            word = rest;
+            while self.word.len() > MAX_PIECE_BYTES {
+                let pairs = tokenizer.byte_pairs.get_or_init(|| {
+                    BytePairs::new((0..tokenizer.len() as u32).map(|id| vocabulary.texts.get(id)))
+                });
+                let cut = long_word::find_cut(&self.word, |at| !pairs.may_span(self.word.as_bytes(), at));
+                self.merge(tokenizer, cut);
+                self.word.drain(..cut);
+            }
+        }
 
         // Gemma 4 has tokens for runs of newlines that its merges never produce, so those are looked up whole too.
         // No other BPE word starts with `\n`, because the byte-level alphabet writes it as another character.
@@ -245,10 +296,18 @@ impl Encoder {
             self.ids.push(id);
             return;
         }
+        self.merge(tokenizer, self.word.len());
+    }
 
+    /// Adds the ids of the current word's first `length` bytes.
+    fn merge(&mut self, tokenizer: &Tokenizer, length: usize) {
+        let Tokenizer { vocabulary, alphabet, algorithm, .. } = tokenizer;
         let key = &mut self.merge_key;
         let rank = |bigram: &[u8], left_length: usize| match algorithm {
-            Algorithm::Bpe { merges, .. } => {
+            Algorithm::Bpe { merges: None, .. } => {
+                vocabulary.texts.find(bigram).filter(|&id| vocabulary.types[id as usize] == TokenType::Normal)
+            }
+            Algorithm::Bpe { merges: Some(merges), .. } => {
                 key.clear();
                 key.extend_from_slice(&bigram[..left_length]);
                 key.push(b' ');
@@ -259,7 +318,7 @@ impl Encoder {
                 vocabulary.texts.find(bigram).map(|id| ranks[id as usize])
             }
         };
-        for symbol in self.merger.merge(&self.word, rank) {
+        for symbol in self.merger.merge(&self.word[..length], rank) {
             match (vocabulary.texts.find(symbol), alphabet) {
                 (Some(id), _) => self.ids.push(id),
                 (None, Alphabet::ByteLevel) => self.dropped_bytes += 1,

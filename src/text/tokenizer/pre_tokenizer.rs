@@ -1,7 +1,8 @@
 //! Pre-tokenizers, which split a text into words. BPE never merges across the boundary of a word.
 //!
-//! A GGUF file only names its pre-tokenizer, so the patterns are here. They split as llama.cpp's do, but are written
-//! for a regex engine without look-ahead or backtracking, which takes linear time and cannot fail on any text.
+//! A GGUF file only names its pre-tokenizer, so the patterns are here. They split as those of each model's maker
+//! do, which llama.cpp only approximates for some. They are written for a regex engine without look-ahead or
+//! backtracking, which takes linear time and cannot fail on any text.
 
 use std::ops::Range;
 
@@ -14,17 +15,25 @@ use crate::error::{Error, Result, fail};
 /// that follows. [`Splitter::next_match`] does that look-ahead by hand.
 const WHITESPACE: &str = r"\s+";
 
-const CONTRACTION: &str = "'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])";
+/// The makers write this with `(?i)`, under which the long s, U+017F, is an `s` too.
+const CONTRACTION: &str = r"'(?:[sS\u{17F}tTmMdD]|[rRvV][eE]|[lL][lL])";
 /// The single space or punctuation character that may be attached to the front of a word.
 const WORD_PREFIX: &str = r"[^\r\n\pL\pN]?";
 const NEWLINES: &str = r"\s*[\r\n]+";
 const GPT2: &str = r"'(?:[stmd]|re|ve|ll)| ?\pL+| ?\pN+| ?[^\s\pL\pN]+";
-/// The Han characters, which Kimi's tokenizer keeps apart from other letters.
-const KIMI_HAN: &str = concat!(
-    r"[\u{3400}-\u{4DBF}\u{4E00}-\u{9FFF}\u{F900}-\u{FAFF}",
-    r"\u{20000}-\u{2A6DF}\u{2A700}-\u{2EBEF}\u{2F800}-\u{2FA1F}]",
+/// The characters that can continue the upper-case and the lower-case part of a word. Marks, and the letters of
+/// scripts without case, are in both.
+const UPPER: &str = r"\p{Lu}\p{Lt}\p{Lm}\p{Lo}\pM";
+const LOWER: &str = r"\p{Ll}\p{Lm}\p{Lo}\pM";
+const DEEPSEEK_CJK: &str = r"[\u{800}-\u{9FA5}\u{AC00}-\u{D7FF}]+";
+const DEEPSEEK_PUNCTUATION: &str =
+    r"\s?[!-/:-~\u{FF01}-\u{FF0F}\u{FF1A}-\u{FF5E}\u{2018}-\u{201F}\u{3000}-\u{3002}]+";
+/// Runs of Hangul, of wide punctuation, of Bopomofo, and of Han with kana.
+const YOUTU_CJK: &str = concat!(
+    r"[\u{AC00}-\u{D7A3}\u{3131}-\u{318E}]+|",
+    r"[\u{FF01}\u{2026}\u{201C}\u{201D}\u{2018}\u{2019}\u{2014}\u{FF1A}\u{FF1B}\u{FF0C}\u{3001}-\u{303F}\u{FE30}-\u{FE4F}]+",
+    r"|[\u{3105}-\u{312F}]+|[\u{4E00}-\u{9FA5}\u{3040}-\u{309F}\u{30A0}-\u{30FF}]+",
 );
-const DEEPSEEK_CJK: &str = r"[\u{800}-\u{9FA5}\u{AC00}-\u{D7FF}--\s]+";
 /// A word of letters that have upper and lower case, which DeepSeek's first tokenizer lists range by range.
 const DEEPSEEK_CASED: &str = concat!(
     r"\s?[A-Za-z\u{B5}\u{C0}-\u{D6}\u{D8}-\u{F6}\u{F8}-\u{1BA}\u{1BC}-\u{1BF}\u{1C4}-\u{293}",
@@ -51,78 +60,108 @@ enum Pass {
     PatternOrWhitespace(String),
 }
 
+/// The pre-tokenizers whose prompts start with BOS, if the file has no `add_bos_token`.
+const ADDS_BOS: &[&str] = &["llama-bpe", "llama3", "llama-v3", "falcon3", "midm-2.0", "tekken", "pixtral"];
+
+/// The others, besides [`ADDS_BOS`], that look a whole word up first. Every tokenizer that runs on `tiktoken` does.
+const IGNORES_MERGES: &[&str] =
+    &["chatglm-bpe", "glm4", "glm5", "gpt-4o", "llama4", "kimi-k2", "minicpm5", "youtu"];
+
+/// The pre-tokenizers whose makers first normalize the text to NFC. No key of a GGUF file says so.
+const NORMALIZES: &[&str] =
+    &["qwen2", "qwen35", "deepseek-r1-qwen", "minimax-m2", "command-r", "olmo", "mpt"];
+
 /// What a value of `tokenizer.ggml.pre` implies.
 pub struct PreTokenizer {
     passes: Vec<Pass>,
+    /// Whether the text is normalized to NFC before it is split.
+    pub normalizes: bool,
     /// Whether a word that is in the vocabulary becomes that token at once, without going through the merges.
     pub ignore_merges: bool,
+    /// Whether any two symbols that together are a token are merged, the lowest id first, as in `tiktoken`.
+    pub merges_by_id: bool,
     /// Whether a prompt starts with BOS, if the file has no `add_bos_token`.
     pub adds_bos: bool,
+}
+
+/// The pattern for a word that ends where lower case changes to upper. It has none of the characters in `excluded`,
+/// which is empty or a class with `--` before it, and it may end in a contraction if `has_contraction` is set.
+fn cased_words(excluded: &str, has_contraction: bool) -> String {
+    let upper = format!("[{UPPER}{excluded}]");
+    let lower = format!("[{LOWER}{excluded}]");
+    let suffix = if has_contraction { format!("(?:{CONTRACTION})?") } else { String::new() };
+    format!("{WORD_PREFIX}{upper}*{lower}+{suffix}|{WORD_PREFIX}{upper}+{lower}*{suffix}")
+}
+
+/// Most later tokenizers use a variant of GPT-4's pattern. They differ in what a word is, in how many digits stay
+/// together, and in which characters besides newlines stay attached after punctuation.
+fn gpt4(words: &str, digits: u8, trailing: &str) -> Pass {
+    let punctuation = format!(r" ?[^\s\pL\pN]+[\r\n{trailing}]*");
+    Pass::PatternOrWhitespace(format!(r"{words}|\pN{{1,{digits}}}|{punctuation}|{NEWLINES}"))
+}
+
+/// The passes of the pre-tokenizer with this name, if it is known.
+fn passes(name: &str) -> Option<Vec<Pass>> {
+    let pattern = |pattern: &str| Pass::Pattern(pattern.to_owned());
+    let gpt2 = || Pass::PatternOrWhitespace(GPT2.to_owned());
+    let words = format!(r"{CONTRACTION}|{WORD_PREFIX}\pL+");
+    Some(match name {
+        "default" => vec![pattern(r"[\pP$+<=>^~|]+"), gpt2(), pattern(r"\pN+"), pattern("[0-9]{3}")],
+        "gpt-2" | "granite-docling" | "phi-2" | "olmo" | "mpt" | "gigachat" | "trillion" | "mellum" => {
+            vec![gpt2()]
+        }
+        "refact" | "starcoder" | "smollm" | "command-r" | "minerva-7b" => vec![pattern(r"\pN"), gpt2()],
+        "llama-bpe" | "llama3" | "llama-v3" | "falcon3" | "midm-2.0" | "dbrx" | "smaug-bpe"
+        | "chatglm-bpe" | "glm4" | "glm5" => vec![gpt4(&words, 3, "")],
+        "minicpm5" => vec![pattern(r"\pN{1,3}"), gpt4(&words, 3, "")],
+        "qwen2" | "deepseek-r1-qwen" | "stablelm2" | "hunyuan" | "solar-open" | "grok-2" | "megrez"
+        | "kormo" => vec![gpt4(&words, 1, "")],
+        "qwen35" => vec![Pass::PatternOrWhitespace(format!(
+            r"{CONTRACTION}|{WORD_PREFIX}[\pL\pM]+|\pN| ?[^\s\pL\pM\pN]+[\r\n]*|{NEWLINES}"
+        ))],
+        "seed-coder" => vec![Pass::PatternOrWhitespace(format!(r"{words}|\pN| ?[^\s\pL\pN]+|{NEWLINES}"))],
+        // llama.cpp's converter calls Tekken `pixtral` if its `tokenizer.json` adds no BOS.
+        "tekken" | "pixtral" => vec![gpt4(&cased_words("", false), 1, "/")],
+        "gpt-4o" | "llama4" | "minimax-m2" | "kanana2" => vec![gpt4(&cased_words("", true), 3, "/")],
+        "kimi-k2" => vec![gpt4(&format!(r"\p{{Han}}+|{}", cased_words(r"--\p{Han}", true)), 3, "")],
+        "youtu" => vec![pattern(YOUTU_CJK), gpt4(&cased_words("", true), 1, "/")],
+        "viking" => vec![pattern(r" ?[^(\s|.,!?…。，、।۔،)]+"), pattern(r"\pN")],
+        "deepseek-coder" => [r"[\r\n]", r"\s?\pL+", r"\s?\pP+", DEEPSEEK_CJK, r"\pN"].map(pattern).into(),
+        "deepseek-llm" => [r"[\r\n]", DEEPSEEK_CASED, DEEPSEEK_PUNCTUATION, r"\s+$", DEEPSEEK_CJK, r"\pN+"]
+            .map(pattern)
+            .into(),
+        "deepseek-v3" | "joyai-llm" | "hunyuan-dense" => vec![
+            pattern(r"\pN{1,3}"),
+            pattern(r"[\u{4E00}-\u{9FA5}\u{3040}-\u{30FF}]+"),
+            Pass::PatternOrWhitespace(format!(
+                r"[[:punct:]][A-Za-z]+|[^\r\n\pL\pP\pS]?[\pL\pM]+| ?[\pP\pS]+[\r\n]*|{NEWLINES}"
+            )),
+        ],
+        _ => return None,
+    })
 }
 
 impl PreTokenizer {
     /// The pre-tokenizer that a byte-level BPE vocabulary names.
     pub fn named(name: &str) -> Result<Self> {
-        let pattern = |pattern: &str| Pass::Pattern(pattern.to_owned());
-        let gpt2 = || Pass::PatternOrWhitespace(GPT2.to_owned());
-        // Most later tokenizers use a variant of GPT-4's pattern. They differ in what a word is, in how many digits
-        // stay together, and in which characters besides newlines stay attached after punctuation.
-        let gpt4 = |words: &str, digits: u8, trailing: &str| {
-            let punctuation = format!(r" ?[^\s\pL\pN]+[\r\n{trailing}]*");
-            vec![Pass::PatternOrWhitespace(format!(r"{words}|\pN{{1,{digits}}}|{punctuation}|{NEWLINES}"))]
-        };
-        let words = format!(r"{CONTRACTION}|{WORD_PREFIX}\pL+");
-        // These words end where lower case changes to upper. llama.cpp knows the case of ASCII letters only, and
-        // counts every other letter as both.
-        let cased_words = |suffix: &str| {
-            let upper = r"[\pL--a-z]";
-            let lower = r"[\pL--A-Z]";
-            format!("{WORD_PREFIX}{upper}*{lower}+{suffix}|{WORD_PREFIX}{upper}+{lower}*{suffix}")
-        };
-        let passes = match name {
-            "default" => vec![pattern(r"[\pP$+<=>^~|]+"), gpt2(), pattern(r"\pN+"), pattern("[0-9]{3}")],
-            "gpt-2" | "granite-docling" | "phi-2" | "olmo" | "mpt" | "gigachat" => vec![gpt2()],
-            "refact" | "starcoder" | "smollm" | "command-r" => vec![pattern(r"\pN"), gpt2()],
-            "llama-bpe" | "llama3" | "llama-v3" | "pixtral" | "dbrx" | "smaug-bpe" | "chatglm-bpe"
-            | "glm4" | "glm5" => gpt4(&words, 3, ""),
-            "qwen2" | "deepseek-r1-qwen" | "stablelm2" | "hunyuan" | "solar-open" | "grok-2" | "megrez" => {
-                gpt4(&words, 1, "")
-            }
-            "qwen35" => vec![Pass::PatternOrWhitespace(format!(
-                r"{CONTRACTION}|{WORD_PREFIX}[\pL\pM]+|\pN| ?[^\s\pL\pM\pN]+[\r\n]*|{NEWLINES}"
-            ))],
-            "tekken" => gpt4(&cased_words(""), 1, "/"),
-            "gpt-4o" | "llama4" | "minimax-m2" => gpt4(&cased_words(&format!("(?:{CONTRACTION})?")), 3, "/"),
-            "kimi-k2" => {
-                gpt4(&format!(r"{KIMI_HAN}+|{WORD_PREFIX}[\pL--{KIMI_HAN}]+(?:{CONTRACTION})?"), 3, "")
-            }
-            "deepseek-coder" => [r"[\r\n]", r"\s?\pL+", r"\s?\pP+", DEEPSEEK_CJK, r"\pN"].map(pattern).into(),
-            "deepseek-llm" => {
-                let punctuation =
-                    r"\s?[!-/:-~\u{FF01}-\u{FF0F}\u{FF1A}-\u{FF5E}\u{2018}-\u{201F}\u{3001}\u{3002}]+";
-                [r"[\r\n]", DEEPSEEK_CASED, punctuation, r"\s+$", DEEPSEEK_CJK, r"\pN+"].map(pattern).into()
-            }
-            "deepseek-v3" | "joyai-llm" | "hunyuan-dense" => vec![
-                pattern(r"\pN{1,3}"),
-                pattern(r"[\u{4E00}-\u{9FA5}\u{3040}-\u{30FF}]+"),
-                Pass::PatternOrWhitespace(format!(
-                    r"[[:punct:]][A-Za-z]+|[^\r\n\pL\pP\pS]?[\pL\pM]+| ?[\pP\pS]+[\r\n]*|{NEWLINES}"
-                )),
-            ],
-            _ => fail!(
+        let Some(passes) = passes(name) else {
+            fail!(
                 Model,
                 "the model's pre-tokenizer (tokenizer.ggml.pre) is {name:?}, which preheat does not \
                  implement; docs/text.md lists those that it does"
-            ),
+            );
         };
-        let adds_bos = matches!(name, "llama-bpe" | "llama3" | "llama-v3" | "pixtral" | "tekken");
-        let ignore_merges = adds_bos || matches!(name, "glm4" | "glm5");
-        Ok(Self { passes, ignore_merges, adds_bos })
+        let adds_bos = ADDS_BOS.contains(&name);
+        let ignore_merges = adds_bos || IGNORES_MERGES.contains(&name);
+        // Kimi has no list of merges. The one that llama.cpp's converter works out has only one way to each token.
+        let merges_by_id = name == "kimi-k2";
+        Ok(Self { passes, normalizes: NORMALIZES.contains(&name), ignore_merges, merges_by_id, adds_bos })
     }
 
     /// Gemma 4 names no pre-tokenizer. It splits only around runs of newlines.
     pub fn gemma4() -> Self {
-        Self { passes: vec![Pass::Pattern(r"\n+".to_owned())], ignore_merges: false, adds_bos: true }
+        let passes = vec![Pass::Pattern(r"\n+".to_owned())];
+        Self { passes, normalizes: false, ignore_merges: false, merges_by_id: false, adds_bos: true }
     }
 
     pub fn compile(&self) -> Result<Vec<Splitter>> {

@@ -42,41 +42,44 @@ impl SpecialTokenFinder {
         Self { first_bytes_by_length }
     }
 
-    pub fn split<'a>(&self, vocabulary: &Vocabulary, text: &'a str, special: Special) -> Vec<Fragment<'a>> {
-        let is_matched = |id: &u32| match vocabulary.types[*id as usize] {
+    /// The fragments of `text`, in order. The memory that this takes does not grow with their number.
+    pub fn split<'a>(
+        &'a self,
+        vocabulary: &'a Vocabulary,
+        text: &'a str,
+        special: Special,
+    ) -> impl Iterator<Item = Fragment<'a>> {
+        let is_matched = move |id: &u32| match vocabulary.types[*id as usize] {
             TokenType::Control => special == Special::Parse,
             other => other == TokenType::UserDefined,
         };
-        let mut fragments = Vec::new();
-        push_text(&mut fragments, text);
-        for (&length, first_bytes) in self.first_bytes_by_length.iter().rev() {
-            // Gives the offset and the id of the first special token of this length.
-            let find = |text: &str| {
+        // Gives the offset, the length and the id of the first of the longest special tokens up to `max_length`.
+        let find = move |text: &str, max_length: usize| {
+            let lengths = self.first_bytes_by_length.range(..=max_length.min(text.len()));
+            lengths.rev().find_map(|(&length, first_bytes)| {
                 let mut starts = text.bytes().enumerate().filter(|&(_, byte)| first_bytes[usize::from(byte)]);
                 starts.find_map(|(start, _)| {
                     let id = vocabulary.texts.find(text.get(start..start + length)?.as_bytes());
-                    Some((start, id.filter(is_matched)?))
+                    Some((start, length, id.filter(is_matched)?))
                 })
-            };
-            for fragment in std::mem::take(&mut fragments) {
-                let Fragment::Text(mut rest) = fragment else {
-                    fragments.push(fragment);
-                    continue;
-                };
-                while let Some((start, id)) = find(rest) {
-                    push_text(&mut fragments, &rest[..start]);
-                    fragments.push(Fragment::Token(id));
-                    rest = &rest[start + length..];
+            })
+        };
+        // What is still to come, with the next last. Each text has the length of the longest token that it may hold.
+        let mut pending = vec![(Fragment::Text(text), usize::MAX)];
+        std::iter::from_fn(move || {
+            loop {
+                let (fragment, max_length) = pending.pop()?;
+                let Fragment::Text(text) = fragment else { return Some(fragment) };
+                match find(text, max_length) {
+                    Some((start, length, id)) => pending.extend([
+                        (Fragment::Text(&text[start + length..]), length),
+                        (Fragment::Token(id), 0),
+                        (Fragment::Text(&text[..start]), length - 1),
+                    ]),
+                    None if text.is_empty() => {}
+                    None => return Some(fragment),
                 }
-                push_text(&mut fragments, rest);
             }
-        }
-        fragments
-    }
-}
-
-fn push_text<'a>(fragments: &mut Vec<Fragment<'a>>, text: &'a str) {
-    if !text.is_empty() {
-        fragments.push(Fragment::Text(text));
+        })
     }
 }

@@ -1,9 +1,10 @@
-//! The tokenizer against ids that llama.cpp gave, and its handling of odd files and texts.
+//! The tokenizer against ids that llama.cpp and the makers' libraries gave, and its handling of odd files and texts.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use proptest::prelude::*;
+use unicode_normalization::UnicodeNormalization;
 
 use super::*;
 use crate::gguf::Gguf;
@@ -59,6 +60,54 @@ fn ids_equal_the_recorded_ones() {
 }
 
 #[test]
+fn ids_equal_those_of_the_makers_patterns_and_normalizers() {
+    let (sample, cases): (String, Vec<(String, Vec<u32>)>) = recorded::json("makers.json");
+    assert!(cases.len() > 10);
+    let mut metadata = recorded::vocabulary("scripts.gguf");
+    for (name, ids) in cases {
+        metadata.set("tokenizer.ggml.pre", name.as_str());
+        let tokenizer = Tokenizer::from_metadata(&metadata).unwrap();
+        assert_eq!(tokenizer.encode(&sample, Special::AsText).unwrap(), ids, "{name}");
+    }
+}
+
+#[test]
+fn tekken_gives_the_tokens_of_mistral_common_for_hindi_and_thai() {
+    let (texts, expected): (Vec<String>, Vec<Vec<u32>>) = recorded::json("tekken.json");
+    let tokenizer = Tokenizer::from_metadata(&recorded::vocabulary("tekken.gguf")).unwrap();
+    let found = Vec::from_iter(texts.iter().map(|text| tokenizer.encode(text, Special::AsText).unwrap()));
+    assert_eq!(found.len(), 3);
+    assert_eq!(found, expected);
+}
+
+#[test]
+fn kimi_merges_any_two_halves_of_a_token() {
+    let mut metadata = metadata("gpt2", "kimi-k2");
+    metadata.set(TOKENS_KEY, Strings::from_iter(["a", "b", "c", "abc", "ab"]));
+    metadata.set("tokenizer.ggml.token_type", &[1i32; 5][..]);
+    // The converter finds no merge for `abc`, because `ab` comes after it.
+    metadata.set(MERGES_KEY, Strings::from_iter(["a b"]));
+    assert_eq!(Tokenizer::from_metadata(&metadata).unwrap().encode("abca", Special::AsText).unwrap(), [3, 0]);
+}
+
+#[test]
+fn a_missing_or_empty_name_is_the_default_pre_tokenizer() {
+    let (sample, _): (String, Vec<Case>) = recorded::json("ids.json");
+    let ids = |metadata| Tokenizer::from_metadata(&metadata).unwrap().encode_prompt(&sample).unwrap();
+    let mut unnamed = metadata("gpt2", "gpt-2");
+    unnamed.remove("tokenizer.ggml.pre");
+    assert_eq!(ids(unnamed), ids(metadata("gpt2", "default")));
+    assert_eq!(ids(metadata("gpt2", "")), ids(metadata("gpt2", "default")));
+}
+
+#[test]
+fn normalizing_joins_no_mark_to_a_special_token() {
+    // NFC would make one character, U+226F, of the `>` and the stroke.
+    let ids = tokenizer("gpt2", "qwen2").encode("<think>\u{338}", Special::Parse).unwrap();
+    assert_eq!(ids[0], THINK);
+}
+
+#[test]
 #[ignore = "needs LLAMA_CPP_MODELS, the models folder of llama.cpp's source"]
 fn ids_equal_llama_cpps_on_its_own_vocabularies() {
     let folder = std::env::var("LLAMA_CPP_MODELS").expect("LLAMA_CPP_MODELS is set");
@@ -72,6 +121,10 @@ fn ids_equal_llama_cpps_on_its_own_vocabularies() {
         let texts: Vec<&str> = texts.split_terminator("\n__ggml_vocab_test__\n").collect();
         assert_eq!(texts.len(), results.lines().count(), "{name}");
         for (text, result) in texts.into_iter().zip(results.lines()) {
+            // llama.cpp does not normalize a text, as the makers of these do.
+            if ["command-r", "qwen2", "qwen35"].contains(&name) && normalizer::to_nfc(text) != text {
+                continue;
+            }
             let expected: Vec<u32> = result.split_whitespace().map(|id| id.parse().unwrap()).collect();
             assert_eq!(tokenizer.encode(text, Special::AsText).unwrap(), expected, "{name}: {text:?}");
             let prefix = if ["llama-spm", "phi-3"].contains(&name) && !text.is_empty() { " " } else { "" };
@@ -88,6 +141,7 @@ fn pieces_add_up_to_the_text() {
         let tokenizer = tokenizer(model, pre);
         proptest!(|(text in r"[ \r\n\ta-e'0-9\x00\u{80}-\u{24FF}\u{1F980}]{1,60}")| {
             let ids = tokenizer.encode(&text, Special::AsText).unwrap();
+            let text = if pre == "qwen2" { text.nfc().collect() } else { text };
             prop_assert_eq!(decode(&tokenizer, &ids), format!("{prefix}{text}"));
         });
     }
@@ -137,7 +191,28 @@ fn a_long_word_is_merged_as_by_a_naive_search_for_the_best_pair() {
 }
 
 #[test]
+fn a_very_long_word_is_merged_in_pieces_with_the_same_ids() {
+    let tokenizer = tokenizer("llama", "");
+    let text = "Hello, world! It's naïve aaaaaaaaa =======".repeat(2000);
+    let mut in_pieces = Encoder::default();
+    in_pieces.add_word(&tokenizer, &text);
+    assert!(in_pieces.word.len() <= MAX_PIECE_BYTES && text.len() > MAX_PIECE_BYTES);
+
+    let mut whole = Encoder { word: format!(" {text}").replace(' ', "▁"), ..Encoder::default() };
+    whole.merge(&tokenizer, whole.word.len());
+    assert!(in_pieces.ids == whole.ids);
+}
+
+#[test]
+fn a_long_text_is_normalized_in_pieces_with_the_same_result() {
+    let text = "e\u{302}\u{323}\u{1112}\u{1161}\u{11AB}".repeat(10_000);
+    assert!(normalizer::to_nfc(&text) == "ệ한".repeat(10_000));
+}
+
+#[test]
 fn a_prompt_has_exactly_one_bos_if_the_model_wants_one() {
+    let defaults = ["tekken", "pixtral", "qwen2", "glm4"].map(|pre| tokenizer("gpt2", pre).adds_bos());
+    assert_eq!(defaults, [true, true, false, false]);
     let mut metadata = metadata("gpt2", "llama-bpe");
     let prompt =
         |metadata: &Metadata, text| Tokenizer::from_metadata(metadata).unwrap().encode_prompt(text).unwrap();
