@@ -1,4 +1,4 @@
-//! One repository's folders in the cache that Hugging Face's clients share.
+//! One repository's folders in the cache that Hugging Face's clients and llama.cpp share.
 //!
 //! `blobs/` holds each file's content under its checksum. `snapshots/COMMIT/` holds symbolic links to the blobs under
 //! the files' own names. `refs/main` holds the commit that is current.
@@ -8,26 +8,34 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use super::listing::{Checksum, Entry, Listing, is_hash};
-use super::{Reference, Settings, disk};
+use super::{Reference, Settings, disk, partial};
 use crate::error::{IoContext, Result};
 
 /// The folders of one repository.
 pub struct Repository {
     folder: PathBuf,
     lock_folder: PathBuf,
+    /// The branch, tag or commit that was asked for, if it is not `main`.
+    revision: Option<String>,
     /// Where imported models go. It is outside `folder`, so that deleting the safetensors leaves the import.
     pub import_folder: PathBuf,
 }
 
 impl Repository {
-    /// Only works out the paths. No folder is created until something is written.
-    pub fn new(settings: &Settings, reference: &Reference) -> Self {
+    /// The repository in each cache, first in the one that takes new downloads. No folder is created until something
+    /// is written.
+    pub fn in_each_cache(settings: &Settings, reference: &Reference) -> Vec<Self> {
         let name = format!("models--{}--{}", reference.user, reference.name);
-        Self {
-            folder: settings.cache_folder.join(&name),
-            lock_folder: settings.cache_folder.join(".locks").join(&name),
-            import_folder: settings.import_folder.join(&name),
-        }
+        let in_cache = |cache: &PathBuf| {
+            let spelled = existing_spelling(cache, &name);
+            Self {
+                folder: cache.join(&spelled),
+                lock_folder: cache.join(".locks").join(&spelled),
+                revision: reference.revision.clone(),
+                import_folder: settings.import_folder.join(&name),
+            }
+        };
+        [&settings.cache_folder].into_iter().chain(&settings.second_cache_folder).map(in_cache).collect()
     }
 
     /// The folder that holds the files' contents.
@@ -40,11 +48,6 @@ impl Repository {
         self.blobs().join(checksum.as_str())
     }
 
-    /// Where that content is while it downloads.
-    pub fn partial_blob(&self, checksum: &Checksum) -> PathBuf {
-        self.blob(checksum).with_extension("incomplete")
-    }
-
     /// The file that every client locks before it writes that content.
     pub fn blob_lock(&self, checksum: &Checksum) -> PathBuf {
         self.lock_folder.join(checksum.as_str()).with_extension("lock")
@@ -55,12 +58,22 @@ impl Repository {
         self.folder.join("snapshots").join(commit)
     }
 
+    /// How many bytes of a commit's file are here already, as a whole file or as the start of a download.
+    pub fn present_bytes(&self, commit: &str, file: &Entry) -> u64 {
+        let mut paths = vec![self.snapshot(commit).join(&file.path)];
+        if let Some(checksum) = &file.checksum {
+            paths.push(self.blob(checksum));
+            paths.extend(partial::paths(&self.blob(checksum)));
+        }
+        paths.iter().filter_map(|path| disk::file_bytes(path)).max().unwrap_or(0)
+    }
+
     /// Makes a blob appear as `path` in a snapshot. The caller holds the blob's lock.
     pub fn link(&self, commit: &str, path: &str, checksum: &Checksum) -> Result<()> {
         let link = self.snapshot(commit).join(path);
         let action = || format!("create {}", link.display());
         disk::create_parent(&link)?;
-        disk::if_present(fs::remove_file(&link)).doing(action)?;
+        disk::remove(&link)?;
         let target = format!("{}blobs/{}", "../".repeat(path.split('/').count() + 1), checksum.as_str());
         match crate::os::symlink_file(target, &link) {
             // exFAT and some network shares have no symbolic links. There the blob itself is moved into the snapshot,
@@ -74,17 +87,25 @@ impl Repository {
         }
     }
 
-    /// Records which commit `main` is.
-    pub fn set_main(&self, commit: &str) -> Result<()> {
-        disk::write_text(&self.folder.join("refs/main"), commit)
+    /// Records which commit `main`, or the revision that was asked for, is.
+    pub fn set_revision(&self, commit: &str) -> Result<()> {
+        match self.revision.as_deref().unwrap_or("main") {
+            revision if revision == commit => Ok(()),
+            revision => disk::write_text(&self.folder.join("refs").join(revision), commit),
+        }
     }
 
     /// The cached commits that may be used, with that of `main` first and the others from newest to oldest.
     ///
     /// Older commits are included because downloading one quant moves `main` on, and the quants downloaded earlier
     /// stay under their commits. A commit that another branch points to is left out, as it may be another model.
+    /// If a revision was asked for, only its commit will do.
     pub fn commits(&self) -> Result<Vec<String>> {
         let refs = self.folder.join("refs");
+        if let Some(revision) = &self.revision {
+            let commit = disk::read_text(&refs.join(revision))?.unwrap_or(revision.clone());
+            return Ok(Vec::from_iter(is_hash(commit.trim()).then(|| commit.trim().into())));
+        }
         let mut main = None;
         let mut other_branches = Vec::new();
         for name in files_under(&refs)? {
@@ -96,7 +117,7 @@ impl Repository {
             }
         }
         let is_main = |commit: &String| main.as_ref() == Some(commit);
-        let mut commits = names_in(&self.folder.join("snapshots"))?;
+        let mut commits = disk::names_in(&self.folder.join("snapshots"))?;
         commits.retain(|commit| is_hash(commit) && (is_main(commit) || !other_branches.contains(commit)));
         commits.sort_by_cached_key(|commit| {
             let modified = fs::metadata(self.snapshot(commit)).and_then(|info| info.modified());
@@ -124,26 +145,17 @@ impl Repository {
     }
 }
 
-/// The names in a folder, which need not exist.
-fn names_in(folder: &Path) -> Result<Vec<String>> {
-    let list = || -> io::Result<Vec<_>> {
-        let mut names = Vec::new();
-        let Some(entries) = disk::if_present(fs::read_dir(folder))? else { return Ok(names) };
-        for entry in entries {
-            // A name that is not UTF-8 cannot have come from the hub.
-            if let Ok(name) = entry?.file_name().into_string() {
-                names.push(name);
-            }
-        }
-        Ok(names)
-    };
-    list().doing(|| format!("list {}", folder.display()))
+/// The name as a folder in `cache` spells it, if there is one. The hub ignores letter case in a repository's name.
+fn existing_spelling(cache: &Path, name: &str) -> String {
+    let names =
+        if cache.join(name).exists() { Vec::new() } else { disk::names_in(cache).unwrap_or_default() };
+    names.into_iter().filter(|other| other.eq_ignore_ascii_case(name)).min().unwrap_or(name.into())
 }
 
 /// The relative paths of the files under a folder. Broken links are left out.
 fn files_under(folder: &Path) -> Result<Vec<String>> {
     let mut paths = Vec::new();
-    for name in names_in(folder)? {
+    for name in disk::names_in(folder)? {
         let path = folder.join(&name);
         if path.is_file() {
             paths.push(name);

@@ -7,7 +7,7 @@ use regex_automata::Input;
 use regex_automata::meta::Regex;
 
 use super::Reference;
-use crate::error::{Result, fail};
+use crate::error::Error;
 use crate::gguf::{shard_name, split_shard_name};
 use preheat_quant::TensorType;
 
@@ -37,16 +37,19 @@ const PREFERRED: &[&str] = &[
 ];
 
 /// Words in the names of draft models, which serve only for speculative decoding.
-const DRAFT_WORDS: [&str; 4] = ["draft", "mtp", "eagle3", "dflash"];
+const DRAFT_WORDS: [&str; 4] = ["draft", "eagle3", "dflash", "dspark"];
 
-/// The prefix of Unsloth's "dynamic" variant of a quant, as in `UD-Q4_K_XL`.
-const VARIANT_PREFIX: &str = "UD-";
+/// This word is in the names both of whole models that have an MTP head and of files with the head alone. Only the
+/// header tells them apart.
+const MTP: &str = "mtp";
 
 /// Finds a whole quant name, such as `Q4_K_M`, `UD-IQ2_XXS` or `BF16`, in upper-case text. The name is the first group.
+///
+/// `UD-` marks Unsloth's dynamic variant of a quant, and `I1-` one made with an importance matrix. In
+/// `MXFP4_MOE_BF16`, the float type is that of the tensors that are not experts.
 static QUANT: LazyLock<Regex> = LazyLock::new(|| {
-    let pattern =
-        r"(?:^|[^A-Z0-9])((UD-)?([IT]?Q\d(_[A-Z0-9]{1,3})+|(BF|FP?)(16|32)|(MX|NV)FP4(_MOE)?))($|[^A-Z0-9])";
-    Regex::new(pattern).expect("the pattern is valid")
+    let name = r"[IT]?Q\d(_[A-Z0-9]{1,3})+|(BF|FP?)(16|32)|(MX|NV)FP4(_MOE)?(_B?F16)?";
+    Regex::new(&format!("(?:^|[^A-Z0-9])((UD-|I1-)?({name}))($|[^A-Z0-9])")).expect("the pattern is valid")
 });
 
 /// A model that could be chosen: one GGUF file, or one set of shards.
@@ -64,11 +67,26 @@ pub struct Candidate {
 /// The sort key of a [`Candidate`]. The lowest is the best, and earlier fields outweigh later ones.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
+    fit: Option<Fit>,
+    is_marked_as_mtp: bool,
     is_unsupported: bool,
     is_unquantized: bool,
     preference: usize,
-    /// Whether it is a `UD-` variant that was not asked for by its full name.
+    /// Whether it is a variant, such as `UD-`, that was not asked for by its full name.
     is_unrequested_variant: bool,
+}
+
+/// How a model fits what follows the colon, from best to worst.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Fit {
+    /// That is its path.
+    Path,
+    /// That is its file's name.
+    FileName,
+    /// That is its quant, its folder or its name without `.gguf`, or nothing was asked for.
+    Label,
+    /// That is a part of its path, as any tag may be for llama.cpp.
+    Part,
 }
 
 impl Candidate {
@@ -85,16 +103,20 @@ impl Candidate {
         let is_requested =
             reference.quant.as_ref().is_some_and(|requested| requested.eq_ignore_ascii_case(full_quant));
         Rank {
+            fit: self.fit(reference),
+            is_marked_as_mtp: self.is_marked_as(MTP, reference),
             is_unsupported: !kind.is_some_and(|kind| kind.is_supported()),
             is_unquantized: kind.is_some_and(|kind| !kind.is_quantized()),
             preference,
-            is_unrequested_variant: full_quant.starts_with(VARIANT_PREFIX) && !is_requested,
+            is_unrequested_variant: full_quant != quant && !is_requested,
         }
     }
 
-    /// The quant's name without `UD-`, or nothing if there is none.
+    /// The quant's name without what marks a variant, or nothing if there is none.
     fn base_quant(&self) -> &str {
-        self.quant.as_deref().unwrap_or_default().trim_start_matches(VARIANT_PREFIX)
+        let quant = self.quant.as_deref().unwrap_or_default();
+        let quant = quant.split_once('-').map_or(quant, |(_, base)| base);
+        quant.trim_end_matches("_BF16").trim_end_matches("_F16")
     }
 
     /// What a user can write after the colon to get this model.
@@ -102,11 +124,30 @@ impl Candidate {
         self.quant.as_deref().unwrap_or(&self.stem)
     }
 
-    fn matches(&self, reference: &Reference) -> bool {
-        let Some(requested) = &reference.quant else { return true };
-        let names = [self.label(), self.base_quant(), &self.stem, file_name(&self.stem)];
-        let files = self.paths.iter().flat_map(|path| [path.as_str(), file_name(path)]);
-        names.into_iter().chain(files).any(|name| name.eq_ignore_ascii_case(requested))
+    /// How this model fits `reference`, if it does.
+    fn fit(&self, reference: &Reference) -> Option<Fit> {
+        let Some(requested) = &reference.quant else { return Some(Fit::Label) };
+        let is_requested = |name: &str| name.eq_ignore_ascii_case(requested);
+        let folder = self.stem.rsplit_once('/').map_or("", |(folder, _)| folder);
+        // In `Q8_0-f16` a float type is only that of the embedding, so it never counts as a part.
+        let is_float = ["F16", "BF16", "FP16", "F32", "FP32"].into_iter().any(is_requested);
+        if self.paths.iter().any(|path| is_requested(path)) {
+            Some(Fit::Path)
+        } else if self.paths.iter().any(|path| is_requested(file_name(path))) {
+            Some(Fit::FileName)
+        } else if [self.label(), self.base_quant(), folder, &self.stem, file_name(&self.stem)]
+            .into_iter()
+            .any(is_requested)
+        {
+            Some(Fit::Label)
+        } else {
+            (!is_float && has_part(&self.stem, requested)).then_some(Fit::Part)
+        }
+    }
+
+    /// Whether its name leaves open that it is a draft model. Its header should then be read even if it is cached.
+    pub fn may_be_draft(&self) -> bool {
+        DRAFT_WORDS.into_iter().chain([MTP]).any(|word| has_word(&self.stem, word))
     }
 
     /// Whether this is not a model but a file that goes with one: a vision projector, an importance matrix or a draft.
@@ -123,8 +164,8 @@ impl Candidate {
             || (has_word(&self.stem, "imatrix") && !is_quantized)
     }
 
-    /// Whether the path has `word` other than as a part of the repository's name. In the repository `NAME-MTP`, the
-    /// file `NAME-MTP-Q8_0` is the model itself, while `mtp-NAME-Q8_0` and `MTP/NAME-Q8_0` are drafts.
+    /// Whether the path has `word` other than as a part of the repository's name. In the repository `NAME-DSpark`,
+    /// the file `NAME-DSpark-Q8_0` may be the model itself, while `dspark-NAME-Q8_0` and `dspark/NAME-Q8_0` are drafts.
     fn is_marked_as(&self, word: &str, reference: &Reference) -> bool {
         let starts_a_part = self.stem.split('/').any(|part| starts_with_word(part, word));
         (starts_a_part && !starts_with_word(&reference.name, word))
@@ -146,6 +187,15 @@ fn has_word(text: &str, word: &str) -> bool {
     words(text).any(|found| found.eq_ignore_ascii_case(word))
 }
 
+/// Whether `part` is in `stem` after a separator, and before one that is not `_`: `Q4_K` is no part of `Q4_K_M`.
+fn has_part(stem: &str, part: &str) -> bool {
+    let stem = stem.to_ascii_lowercase();
+    stem.match_indices(&part.to_ascii_lowercase()).any(|(start, _)| {
+        let after = stem[start + part.len()..].chars().next();
+        !stem[..start].ends_with(char::is_alphanumeric) && after.is_none_or(|next| "-./".contains(next))
+    })
+}
+
 fn starts_with_word(text: &str, word: &str) -> bool {
     words(text).next().is_some_and(|first| first.eq_ignore_ascii_case(word))
 }
@@ -158,7 +208,8 @@ fn words(text: &str) -> impl Iterator<Item = &str> {
     text.split(|c: char| !c.is_ascii_alphanumeric())
 }
 
-/// The models among `paths`, including those that lack a shard.
+/// The models among `paths`, including those that lack a shard. An auxiliary file is one only if it is asked for by
+/// its name.
 pub fn candidates<'a>(paths: impl Iterator<Item = &'a str>, reference: &Reference) -> Vec<Candidate> {
     // How many files there are for each stem and count of shards. A model in a single file has no such count.
     let mut file_counts = BTreeMap::<(&str, Option<usize>), usize>::new();
@@ -177,7 +228,9 @@ pub fn candidates<'a>(paths: impl Iterator<Item = &'a str>, reference: &Referenc
         };
         let is_complete = file_count == paths.len();
         let candidate = Candidate { paths, stem: stem.into(), quant: quant_in(stem), is_complete };
-        if !candidate.is_auxiliary(reference) {
+        if !candidate.is_auxiliary(reference)
+            || matches!(candidate.fit(reference), Some(Fit::Path | Fit::FileName))
+        {
             candidates.push(candidate);
         }
     }
@@ -208,41 +261,62 @@ fn quant_in(stem: &str) -> Option<String> {
     last_quantized.or(last_float).map(String::from)
 }
 
-/// The complete models that match `reference` and have the best rank, the one with the shortest name first.
-pub fn best<'a>(candidates: &'a [Candidate], reference: &Reference) -> Vec<&'a Candidate> {
-    let mut best: Vec<_> =
-        candidates.iter().filter(|model| model.is_complete && model.matches(reference)).collect();
-    let rank = best.iter().map(|model| model.rank(reference)).min();
-    best.retain(|model| Some(model.rank(reference)) == rank);
-    best.sort_by_key(|model| model.stem.len());
-    best
+/// The complete models that match `reference`, from the best to the worst. Among equals, the shortest name is first.
+pub fn ranked<'a>(candidates: &'a [Candidate], reference: &Reference) -> Vec<&'a Candidate> {
+    let mut models: Vec<_> =
+        candidates.iter().filter(|model| model.is_complete && model.fit(reference).is_some()).collect();
+    models.sort_by_cached_key(|model| (model.rank(reference), model.stem.len()));
+    models
 }
 
 /// The model to download. One that lacks a shard is returned only if nothing else matches.
-pub fn select<'a>(candidates: &'a [Candidate], reference: &Reference) -> Result<&'a Candidate> {
-    let repository = reference.repository();
-    let best = best(candidates, reference);
-    let Some(model) =
-        best.first().copied().or_else(|| candidates.iter().find(|model| model.matches(reference)))
-    else {
-        let labels = Vec::from_iter(candidates.iter().map(Candidate::label).collect::<BTreeSet<_>>());
-        if let Some(requested) = &reference.quant
-            && let Some(example) = labels.first()
-        {
-            let labels = labels.join(", ");
-            fail!(
-                Hub,
-                "{repository} has no {requested}, only {labels}; choose one, as in {repository}:{example}"
-            );
-        }
-        fail!(Hub, "{repository} has no model in GGUF or safetensors form; look for a GGUF conversion of it");
-    };
-    if let Some(other) = best.iter().find(|other| other.stem != model.stem) {
-        let chosen = &model.stem;
+pub fn select<'a>(candidates: &'a [Candidate], reference: &Reference) -> Option<&'a Candidate> {
+    let incomplete = || candidates.iter().find(|model| model.fit(reference).is_some());
+    ranked(candidates, reference).first().copied().or_else(incomplete)
+}
+
+/// Warns if another model matches `reference` as well as the one that was chosen.
+pub fn warn_of_a_tie(chosen: &Candidate, candidates: &[Candidate], reference: &Reference) {
+    let is_tied =
+        |other: &&Candidate| other.stem != chosen.stem && other.rank(reference) == chosen.rank(reference);
+    if let Some(other) = ranked(candidates, reference).into_iter().find(is_tied) {
+        let repository = reference.repository();
+        let chosen = &chosen.stem;
         let other = &other.stem;
         tracing::warn!("several files match, so {chosen} is used; name another as in {repository}:{other}");
     }
-    Ok(model)
+}
+
+/// Says what the repository with these `paths` has, when [`select`] has found nothing in it.
+pub fn no_match<'a>(
+    candidates: &[Candidate],
+    paths: impl Iterator<Item = &'a str>,
+    reference: &Reference,
+) -> Error {
+    let repository = reference.repository();
+    let mut stems_of_parts = paths.filter_map(|path| Some(path.split_once(".gguf.part1of")?.0));
+    let is_requested = |stem: &&str| reference.quant.as_ref().is_none_or(|quant| has_part(stem, quant));
+    if let Some(stem) = stems_of_parts.find(is_requested) {
+        return Error::Hub(format!(
+            "{repository} has {stem}.gguf only cut into pieces that are not shards; \
+             download the files {stem}.gguf.part*, and join them with `cat`"
+        ));
+    }
+    let is_doubtful = |model: &Candidate| model.rank(reference).is_marked_as_mtp;
+    let are_all_doubtful = candidates.iter().all(is_doubtful);
+    let models = candidates.iter().filter(|model| are_all_doubtful || !is_doubtful(model));
+    let labels = Vec::from_iter(models.map(Candidate::label).collect::<BTreeSet<_>>());
+    Error::Hub(match (&reference.quant, labels.first()) {
+        (Some(requested), Some(example)) => {
+            let labels = labels.join(", ");
+            format!(
+                "{repository} has no {requested}, only {labels}; choose one, as in {repository}:{example}"
+            )
+        }
+        _ => {
+            format!("{repository} has no model in GGUF or safetensors form; look for a GGUF conversion of it")
+        }
+    })
 }
 
 #[cfg(test)]
@@ -254,8 +328,8 @@ mod tests {
         let reference = reference.parse().unwrap();
         let candidates = candidates(paths.split(' '), &reference);
         match select(&candidates, &reference) {
-            Ok(model) => model.paths[0].clone(),
-            Err(error) => error.to_string(),
+            Some(model) => model.paths[0].clone(),
+            None => no_match(&candidates, paths.split(' '), &reference).to_string(),
         }
     }
 
@@ -292,11 +366,50 @@ mod tests {
     }
 
     #[test]
-    fn never_picks_an_auxiliary_file() {
-        let auxiliary = "mmproj-F16.gguf m.mmproj-Q8_0.gguf imatrix.gguf m-f16.imatrix.gguf mtp-m-Q4_K_M.gguf \
-                          MTP/m-Q8_0.gguf m-draft-Q4_K_M.gguf";
-        assert!(pick("a/m-MTP", auxiliary).contains("has no model"));
-        assert_eq!(pick("a/m-MTP", "m-MTP-Q8_0.gguf"), "m-MTP-Q8_0.gguf");
+    fn matches_the_tags_of_each_publisher() {
+        let imatrix =
+            "m.i1-IQ4_XS.gguf m.i1-Q4_K_M.gguf m.i1-Q4_K_S.gguf m.imatrix.gguf m.i1-Q6_K.gguf.part1of2";
+        let mxfp4 = "m-MXFP4_MOE_BF16.gguf m-MXFP4_MOE_F16.gguf m-MXFP4_MOE.gguf mmproj-BF16.gguf";
+        let free = "m-APEX-I-Compact.gguf m-APEX-Compact.gguf m-IQ4_XS-4.15bpw.gguf m-IQ4_XS-3.93bpw.gguf \
+                    m-NVFP4-Q8_0.gguf old/v1/x.gguf x.gguf";
+        for (tag, paths, expected) in [
+            ("i1-Q4_K_M", imatrix, "m.i1-Q4_K_M.gguf"),
+            ("Q4_K_S", imatrix, "m.i1-Q4_K_S.gguf"),
+            ("latest", imatrix, "m.i1-Q4_K_M.gguf"),
+            ("MXFP4_MOE_BF16", mxfp4, "m-MXFP4_MOE_BF16.gguf"),
+            ("mxfp4_moe_f16", mxfp4, "m-MXFP4_MOE_F16.gguf"),
+            ("MXFP4_MOE", mxfp4, "m-MXFP4_MOE.gguf"),
+            ("MXFP4_MOE", "m-MXFP4_MOE_BF16.gguf", "m-MXFP4_MOE_BF16.gguf"),
+            ("I-Compact", free, "m-APEX-I-Compact.gguf"),
+            ("Compact", free, "m-APEX-Compact.gguf"),
+            ("IQ4_XS-4.15bpw", free, "m-IQ4_XS-4.15bpw.gguf"),
+            ("NVFP4", free, "m-NVFP4-Q8_0.gguf"),
+            ("old/v1", free, "old/v1/x.gguf"),
+            ("x.gguf", free, "x.gguf"),
+        ] {
+            assert_eq!(pick(&format!("a/b:{tag}"), paths), expected);
+        }
+        assert!(pick("a/b:BF16", mxfp4).contains("only MXFP4_MOE, MXFP4_MOE_BF16, MXFP4_MOE_F16;"));
+        assert!(pick("a/b:Q6_K", imatrix).contains("m.i1-Q6_K.gguf.part*, and join them"));
+    }
+
+    #[test]
+    fn picks_an_auxiliary_file_only_by_its_name() {
+        let auxiliary = "mmproj-F16.gguf m.mmproj-Q8_0.gguf imatrix.gguf m-f16.imatrix.gguf m-draft-Q4_K_M.gguf \
+                         dspark-m-Q8_0.gguf dspark/m-BF16.gguf dflash-m-Q8_0.gguf eagle3-m-Q8_0.gguf m-DSpark-Q4_0.gguf";
+        assert!(pick("a/m", auxiliary).contains("has no model"));
+        assert_eq!(pick("a/m", &format!("{auxiliary} m-UD-IQ1_S.gguf")), "m-UD-IQ1_S.gguf");
+        assert_eq!(pick("a/m:m-draft-Q4_K_M.gguf", auxiliary), "m-draft-Q4_K_M.gguf");
         assert_eq!(pick("a/m", "m-Q4_K_M-imatrix.gguf"), "m-Q4_K_M-imatrix.gguf");
+    }
+
+    #[test]
+    fn tries_files_that_are_marked_as_mtp_last() {
+        assert_eq!(pick("a/m", "m-MTP-Q8_0.gguf m-MTP-Q4_K_M.gguf"), "m-MTP-Q4_K_M.gguf");
+        assert_eq!(
+            pick("a/m", "mtp-m-Q4_K_M.gguf MTP/m-Q4_K_M.gguf m-mtp-Q4_K_M.gguf m-BF16.gguf"),
+            "m-BF16.gguf"
+        );
+        assert_eq!(pick("a/m-MTP", "mtp-m-Q4_K_M.gguf m-MTP-Q8_0.gguf m-BF16.gguf"), "m-MTP-Q8_0.gguf");
     }
 }

@@ -3,9 +3,11 @@
 
 use std::io::Read;
 use std::ops::Range;
-use std::time::Duration;
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
+use chrono::{DateTime, Utc};
 use ureq::http::{HeaderMap, Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, Proxy};
@@ -19,9 +21,17 @@ const MAX_REDIRECTS: usize = 10;
 const MAX_REPLY_BYTES: u64 = 64 * MIB;
 /// How much of the server's own error message is quoted.
 const MAX_QUOTED_CHARACTERS: usize = 300;
-/// The longest wait before a retry. If the server asks for a longer one, the request fails instead.
+/// The longest pause before a retry, unless the server asks for one.
 const MAX_PAUSE: Duration = Duration::from_secs(60);
+/// If the server asks for a longer wait, the request fails instead. The hub's rate limits end within five minutes.
+const MAX_WAIT_SECONDS: u64 = 60 * 60;
+/// How long to wait for a rate limit whose end the server does not give.
+const DEFAULT_WAIT_SECONDS: u64 = 45;
+/// How many tries in a row may meet a request to wait. With the default wait, they outlast the hub's limits.
+const WAITED_ATTEMPTS: u32 = 8;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// The variables that choose the hub, for messages.
+pub const ENDPOINT: &str = "HF_ENDPOINT or MODEL_ENDPOINT";
 const LOG_IN: &str = "set HF_TOKEN or run `hf auth login`";
 
 /// Why a request failed.
@@ -31,8 +41,8 @@ pub enum Failure {
     Transient {
         /// The cause and the remedy.
         why: String,
-        /// How long the server asked the client to wait before it tries again.
-        retry_after: Option<Duration>,
+        /// How many seconds the server wants the client to wait before it tries again.
+        retry_after: Option<u64>,
     },
     /// Trying again would change nothing.
     Permanent(Error),
@@ -67,14 +77,16 @@ pub struct Client {
     token: Option<String>,
     offline: bool,
     retry_pause: Duration,
-    request_bytes: u64,
+    second: Duration,
+    /// When the last wait that was announced ends. Parallel requests meet the same limit, and it is announced once.
+    announced_until: Mutex<Instant>,
 }
 
 impl Client {
     /// Checks that the endpoint and the token are well formed.
     pub fn new(settings: &Settings) -> Result<Self> {
         let Some(endpoint) = parse_http_url(&settings.endpoint).filter(|uri| uri.query().is_none()) else {
-            fail!(Input, "HF_ENDPOINT is {:?}; write it as https://HOST, or unset it", settings.endpoint);
+            fail!(Input, "{ENDPOINT} is {:?}; write it as https://HOST, or unset it", settings.endpoint);
         };
         if settings.token.as_ref().is_some_and(|token| !token.bytes().all(|byte| byte.is_ascii_graphic())) {
             fail!(
@@ -89,12 +101,14 @@ impl Client {
             .http_status_as_error(false)
             // ureq's own redirects would pass the token to another port of the same host.
             .max_redirects(0)
+            .max_idle_connections_per_host(settings.connections)
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_per_read(Some(settings.stall_timeout))
             .timeout_per_write(Some(settings.stall_timeout))
             .build();
-        let Settings { token, offline, retry_pause, request_bytes, .. } = settings.clone();
-        Ok(Self { agent: config.new_agent(), endpoint, token, offline, retry_pause, request_bytes })
+        let Settings { token, offline, retry_pause, second, .. } = settings.clone();
+        let announced_until = Mutex::new(Instant::now());
+        Ok(Self { agent: config.new_agent(), endpoint, token, offline, retry_pause, second, announced_until })
     }
 
     /// The URL of `path` on the hub. `path` must already be percent-encoded.
@@ -104,20 +118,25 @@ impl Client {
 
     /// Sends one GET request, follows its redirects, and returns the response if it is a success.
     ///
-    /// `wanted` is the byte range of a file, or empty for an API call. The response may hold only the start of that
+    /// `wanted` is a byte range, or `None` for all. The response may hold only the start of that
     /// range, or the whole file if the server ignores ranges. `subject` is what an error says was requested.
-    pub fn get(&self, url: &Uri, wanted: Range<u64>, subject: &str) -> Result<Response<Body>, Failure> {
+    pub fn get(
+        &self,
+        url: &Uri,
+        wanted: Option<&Range<u64>>,
+        subject: &str,
+    ) -> Result<Response<Body>, Failure> {
         if self.offline {
-            let why = "HF_HUB_OFFLINE (or TRANSFORMERS_OFFLINE) forbids asking the hub; unset it to download"
-                .into();
+            let why =
+                "offline mode (HF_HUB_OFFLINE or the like) forbids asking the hub; turn it off to download"
+                    .into();
             return Err(Failure::Transient { why, retry_after: None });
         }
         let mut url = url.clone();
         for _ in 0..=MAX_REDIRECTS {
             let mut request = self.agent.get(&url).header("Accept-Encoding", "identity");
-            if wanted.start > 0 || wanted.end > self.request_bytes {
-                let last = wanted.end.min(wanted.start.saturating_add(self.request_bytes)) - 1;
-                request = request.header("Range", format!("bytes={}-{last}", wanted.start));
+            if let Some(Range { start, end }) = wanted {
+                request = request.header("Range", format!("bytes={start}-{}", end - 1));
             }
             let is_hub = origin(&url) == origin(&self.endpoint);
             if is_hub && let Some(token) = &self.token {
@@ -130,47 +149,65 @@ impl Client {
                 _ => return Err(self.failure_for_status(&response, &url, subject)),
             }
         }
-        Err(Failure::permanent(format!("the hub redirects {subject} in a circle; check HF_ENDPOINT")))
+        Err(Failure::permanent(format!("the hub redirects {subject} in a circle; check {ENDPOINT}")))
     }
 
     /// The headers and the whole body of an API response, in up to `attempts` tries.
     pub fn read(&self, url: &Uri, subject: &str, attempts: u32) -> Result<(HeaderMap, Vec<u8>), Failure> {
         let attempt = || {
-            let (head, body) = self.get(url, 0..0, subject)?.into_parts();
+            let (head, body) = self.get(url, None, subject)?.into_parts();
             let mut bytes = Vec::new();
             let mut body = body.into_reader().take(MAX_REPLY_BYTES + 1);
             body.read_to_end(&mut bytes).map_err(|error| connection_failure(url, error))?;
             if bytes.len() as u64 > MAX_REPLY_BYTES {
                 let limit = Size(MAX_REPLY_BYTES);
                 return Err(Failure::permanent(format!(
-                    "the reply on {subject} is over {limit}; check HF_ENDPOINT"
+                    "the reply on {subject} is over {limit}; check {ENDPOINT}"
                 )));
             }
             Ok((head.headers, bytes))
         };
+        self.retry(attempts, attempt)
+    }
+
+    /// Calls `attempt` until it succeeds, at most `attempts` times unless the server asks for a wait.
+    pub fn retry<T>(
+        &self,
+        attempts: u32,
+        mut attempt: impl FnMut() -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
         let mut failures = 0;
         loop {
             match attempt() {
-                Ok(reply) => return Ok(reply),
+                Ok(result) => return Ok(result),
                 Err(failure) => {
                     failures += 1;
-                    self.back_off(failure, failures, attempts)?;
+                    thread::sleep(self.pause_after(failure, failures, attempts)?);
                 }
             }
         }
     }
 
-    /// Sleeps before the next try, or returns `failure` if there should be none. `failures` is the number of tries in
-    /// a row that have failed, and `attempts` is the most that are allowed.
-    pub fn back_off(&self, failure: Failure, failures: u32, attempts: u32) -> Result<(), Failure> {
+    /// Announces and returns the pause before the next try, or returns `failure` if there should be none. `failures`
+    /// is the number of tries in a row that have failed, and `attempts` is the most that are allowed.
+    pub fn pause_after(&self, failure: Failure, failures: u32, attempts: u32) -> Result<Duration, Failure> {
         let Failure::Transient { why, retry_after } = &failure else { return Err(failure) };
-        let pause = retry_after.unwrap_or((self.retry_pause * (1 << failures) / 2).min(MAX_PAUSE));
-        if self.offline || failures >= attempts || pause > MAX_PAUSE {
-            return Err(failure);
+        let pause = match *retry_after {
+            // The server rounds its seconds down, so one more is added.
+            Some(seconds @ ..=MAX_WAIT_SECONDS) if failures < WAITED_ATTEMPTS => {
+                self.second * (seconds as u32 + 1)
+            }
+            None if failures < attempts && !self.offline => {
+                (self.retry_pause * (1 << failures) / 2).min(MAX_PAUSE)
+            }
+            _ => return Err(failure),
+        };
+        let mut announced_until = self.announced_until.lock().unwrap_or_else(PoisonError::into_inner);
+        if Instant::now() + pause / 2 >= *announced_until {
+            *announced_until = Instant::now() + pause;
+            tracing::info!("waiting {pause:.0?} to try again: {why}");
         }
-        tracing::info!("trying again in {pause:.1?}: {why}");
-        thread::sleep(pause);
-        Ok(())
+        Ok(pause)
     }
 
     fn failure_for_status(&self, response: &Response<Body>, url: &Uri, subject: &str) -> Failure {
@@ -201,9 +238,9 @@ impl Client {
                 "access is denied; accept the model's terms, and {LOG_IN} with a token that may read it"
             ),
             404 => {
-                format!("it does not exist, or is private; check the spelling and HF_ENDPOINT, or {LOG_IN}")
+                format!("it does not exist, or is private; check the spelling and {ENDPOINT}, or {LOG_IN}")
             }
-            _ => "check HF_ENDPOINT and the proxy settings".into(),
+            _ => format!("check {ENDPOINT}, and the proxy settings"),
         };
         let quote = match header(headers, "x-error-message") {
             Some(text) => format!(" (\"{text:.MAX_QUOTED_CHARACTERS$}\")"),
@@ -211,9 +248,8 @@ impl Client {
         };
         let why = format!("{} answered {status}{quote} for {subject}: {remedy}", origin(url).host);
         match status {
-            408 | 429 | 500.. => {
-                Failure::Transient { why, retry_after: retry_after.map(Duration::from_secs) }
-            }
+            429 => Failure::Transient { why, retry_after: retry_after.or(Some(DEFAULT_WAIT_SECONDS)) },
+            408 | 500.. => Failure::Transient { why, retry_after },
             _ => Failure::permanent(why),
         }
     }
@@ -224,15 +260,24 @@ pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name)?.to_str().ok()
 }
 
-/// How long the server asks the client to wait. That is in `Retry-After`, or in the hub's own header
-/// `RateLimit: "api";r=0;t=55`, where `r` is the requests that remain and `t` the seconds until the limit resets.
+/// How long the server asks the client to wait. That is in `Retry-After`, as seconds or a date, or in the hub's own
+/// header `RateLimit: "api";r=0;t=55`, where `r` is the requests that remain and `t` the seconds until the limit resets.
 fn seconds_to_wait(headers: &HeaderMap) -> Option<u64> {
-    let until_reset = || {
-        let mut parameters = header(headers, "ratelimit")?.split([';', ',']).map(str::trim);
-        parameters.find(|&parameter| parameter == "r=0")?;
-        parameters.next()?.strip_prefix("t=")?.parse().ok()
+    let until_date = |text| {
+        let seconds =
+            DateTime::parse_from_rfc2822(text).ok()?.signed_duration_since(Utc::now()).num_seconds();
+        Some(seconds.max(0) as u64)
     };
-    header(headers, "retry-after").and_then(|seconds| seconds.parse().ok()).or_else(until_reset)
+    let until_reset = |limit: &str| {
+        let parameter = |name| {
+            let mut pairs = limit.split(';').filter_map(|parameter| parameter.split_once('='));
+            pairs.find(|(key, _)| key.trim() == name)?.1.trim().parse::<u64>().ok()
+        };
+        parameter("t").filter(|_| parameter("r") == Some(0))
+    };
+    let retry_after =
+        header(headers, "retry-after").and_then(|text| text.parse().ok().or_else(|| until_date(text)));
+    retry_after.or_else(|| header(headers, "ratelimit")?.split(',').filter_map(until_reset).max())
 }
 
 /// The failure for a connection that could not be made or broke. Its message names only the host, because the rest
@@ -241,9 +286,9 @@ pub fn connection_failure(url: &Uri, cause: impl fmt::Display) -> Failure {
     let cause = cause.to_string();
     // The TLS library's errors arrive wrapped in I/O errors, so only their text shows what kind they are.
     let remedy = if cause.to_ascii_lowercase().contains("certificate") {
-        "add the issuer to the system's certificates, or name its file in SSL_CERT_FILE"
+        "add the issuer to the system's certificates, or name its file in SSL_CERT_FILE".into()
     } else {
-        "check the network, HTTPS_PROXY and HF_ENDPOINT"
+        format!("check the network, HTTPS_PROXY, and {ENDPOINT}")
     };
     let why = format!("the connection to {} failed ({cause}); {remedy}", origin(url).host);
     Failure::Transient { why, retry_after: None }
@@ -268,7 +313,7 @@ pub fn resolve_link(base: &Uri, link: &str) -> Result<Uri, Failure> {
     match parse_http_url(&absolute) {
         Some(url) if origin(&url).is_https || !is_https => Ok(url),
         _ => Err(Failure::permanent(format!(
-            "{host} points to a malformed or unencrypted address; check HF_ENDPOINT"
+            "{host} points to a malformed or unencrypted address; check {ENDPOINT}"
         ))),
     }
 }
@@ -298,6 +343,19 @@ fn origin(url: &Uri) -> Origin {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn reads_how_long_to_wait() {
+        let wait = |name: &'static str, value: &str| {
+            seconds_to_wait(&HeaderMap::from_iter([(name.parse().unwrap(), value.parse().unwrap())]))
+        };
+        assert_eq!(wait("retry-after", "120"), Some(120));
+        assert_eq!(wait("retry-after", "Wed, 21 Oct 2015 07:28:00 GMT"), Some(0));
+        assert!(wait("retry-after", "Fri, 01 Jan 2500 00:00:00 GMT") > Some(MAX_WAIT_SECONDS));
+        assert_eq!(wait("retry-after", "soon"), None);
+        assert_eq!(wait("ratelimit", r#""api";r=5;t=9, "resolvers"; t = 255; r = 0"#), Some(255));
+        assert_eq!(wait("ratelimit", r#""api";r=5;t=9"#), None);
+    }
 
     #[test]
     fn resolves_links_but_never_to_plain_http() {

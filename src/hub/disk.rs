@@ -26,7 +26,7 @@ pub fn require_space(needs: &[(PathBuf, u64)]) -> Result<()> {
             fail!(
                 Hub,
                 "the model needs {needed} more disk space, but {folder} has {available} free; \
-                 make room, or point HF_HOME (and HF_HUB_CACHE, if set) to a larger disk"
+                 make room, or point HF_HOME (and HF_HUB_CACHE or LLAMA_CACHE, if set) to a larger disk"
             );
         }
     }
@@ -46,10 +46,32 @@ pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
+/// Removes a file, if there is one.
+pub fn remove(path: &Path) -> Result<()> {
+    if_present(fs::remove_file(path)).map(drop).doing(|| format!("remove {}", path.display()))
+}
+
+/// The names in a folder, which need not exist.
+pub fn names_in(folder: &Path) -> Result<Vec<String>> {
+    let list = || -> io::Result<Vec<_>> {
+        let mut names = Vec::new();
+        let Some(entries) = if_present(fs::read_dir(folder))? else { return Ok(names) };
+        for entry in entries {
+            // A name that is not UTF-8 cannot have come from the hub.
+            if let Ok(name) = entry?.file_name().into_string() {
+                names.push(name);
+            }
+        }
+        Ok(names)
+    };
+    list().doing(|| format!("list {}", folder.display()))
+}
+
 /// Creates the folder that `path` is to be in, and returns it.
 pub fn create_parent(path: &Path) -> Result<&Path> {
     let folder = path.parent().unwrap_or(Path::new("."));
-    fs::create_dir_all(folder).doing(|| format!("create {} (HF_HOME moves the cache)", folder.display()))?;
+    fs::create_dir_all(folder)
+        .doing(|| format!("create {} (HF_HOME or LLAMA_CACHE moves the cache)", folder.display()))?;
     Ok(folder)
 }
 

@@ -2,63 +2,64 @@
 //! by only one process at a time.
 
 use std::fs::{self, File};
-use std::io::Read;
-use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use sha2::digest::DynDigest;
-use ureq::http::{Response, StatusCode};
 
 use super::cache::Repository;
-use super::client::{self, Client, Failure};
+use super::flat_cache::FlatCache;
 use super::listing::{Checksum, Entry, Listing};
-use super::{Progress, Reference, disk};
-use crate::error::{Error, IoContext, Result, fail};
-use crate::os::PositionalIo;
+use super::partial::Partial;
+use super::remote::RemoteFile;
+use super::{Hub, Progress, Reference, disk, header, transfer};
+use crate::error::{IoContext, Result, fail};
+use crate::gguf::Header;
+use crate::os::{self, PositionalIo};
 use crate::size::MIB;
 
-/// A download is given up after this many tries in a row that receive nothing. The pauses between them add up to a
-/// minute, which outlasts a brief outage.
-const ATTEMPTS: u32 = 8;
-const BUFFER_BYTES: usize = MIB as usize;
+/// How much is hashed between two reports of progress.
+const HASH_STEP_BYTES: u64 = 2 * MIB;
 /// The characters of a file's path that are percent-encoded in a URL.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.');
 
 /// Fetches files of one commit of one repository.
 pub struct Downloader<'a> {
-    client: &'a Client,
+    hub: &'a Hub,
     /// The repository's place in the cache.
-    pub repository: &'a Repository,
+    pub repository: Repository,
     pub reference: &'a Reference,
     /// The commit and its files.
     pub listing: &'a Listing,
 }
 
 impl<'a> Downloader<'a> {
-    pub fn new(
-        client: &'a Client,
-        repository: &'a Repository,
-        reference: &'a Reference,
-        listing: &'a Listing,
-    ) -> Self {
-        Self { client, repository, reference, listing }
+    pub fn new(hub: &'a Hub, repository: Repository, reference: &'a Reference, listing: &'a Listing) -> Self {
+        Self { hub, repository, reference, listing }
     }
 
     /// The folder that downloads fill, and how many more bytes these files will take there.
     pub fn space_needed(&self, files: &[&Entry]) -> (PathBuf, u64) {
-        let mut needed_bytes = 0u64;
-        for file in files {
-            // The file, or the start of it, may already be in any of these places.
-            let mut paths = vec![self.path(file)];
-            if let Some(checksum) = &file.checksum {
-                paths.push(self.repository.blob(checksum));
-                paths.push(self.repository.partial_blob(checksum));
-            }
-            let present_bytes = paths.iter().filter_map(|path| disk::file_bytes(path)).max().unwrap_or(0);
-            needed_bytes = needed_bytes.saturating_add(file.bytes.saturating_sub(present_bytes));
+        let needed = files
+            .iter()
+            .filter(|file| self.lookalike(file).is_none())
+            .map(|file| file.bytes.saturating_sub(self.repository.present_bytes(&self.listing.commit, file)));
+        (self.repository.blobs(), needed.fold(0, u64::saturating_add))
+    }
+
+    /// Whether the cache has this file's content, under this commit or another.
+    pub fn is_present(&self, file: &Entry) -> bool {
+        self.local_copy(file).is_some()
+    }
+
+    /// The header of a GGUF file. If the file is not cached, only its start is requested.
+    pub fn header(&self, file: &Entry) -> Result<Header> {
+        if let Some(path) = self.local_copy(file) {
+            return header::read_local(&path);
         }
-        (self.repository.blobs(), needed_bytes)
+        self.checksum(file)?;
+        let mut remote = self.remote(file)?;
+        header::read(&self.subject(file), file.bytes, |prefix, bytes| remote.extend(prefix, bytes))
     }
 
     /// The paths of these files in the snapshot, downloading those that are not there.
@@ -73,6 +74,37 @@ impl<'a> Downloader<'a> {
         if is_complete(&path) {
             return Ok(path);
         }
+        let checksum = self.checksum(file)?;
+        let _lock = disk::lock(&self.repository.blob_lock(checksum), &file.path)?;
+        // Another process may have downloaded the file while this one waited for the lock.
+        if !is_complete(&path) {
+            if !is_complete(&self.repository.blob(checksum)) && !self.adopt(file, checksum, progress)? {
+                self.download(file, checksum, progress)?;
+            }
+            self.repository.link(&self.listing.commit, &file.path, checksum)?;
+        }
+        Ok(path)
+    }
+
+    /// How messages name a file.
+    pub fn subject(&self, file: &Entry) -> String {
+        format!("{} in {}", file.path, self.reference.repository())
+    }
+
+    fn path(&self, file: &Entry) -> PathBuf {
+        self.repository.snapshot(&self.listing.commit).join(&file.path)
+    }
+
+    fn local_copy(&self, file: &Entry) -> Option<PathBuf> {
+        let blob = file.checksum.as_ref().map(|checksum| self.repository.blob(checksum));
+        [self.path(file)].into_iter().chain(blob).find(|path| disk::file_bytes(path) == Some(file.bytes))
+    }
+
+    fn lookalike(&self, file: &Entry) -> Option<PathBuf> {
+        FlatCache::new(&self.hub.settings, self.reference)?.lookalike(file)
+    }
+
+    fn checksum<'file>(&self, file: &'file Entry) -> Result<&'file Checksum> {
         let Some(checksum) = &file.checksum else {
             fail!(
                 Hub,
@@ -81,39 +113,66 @@ impl<'a> Downloader<'a> {
                 self.subject(file)
             );
         };
-        let _lock = disk::lock(&self.repository.blob_lock(checksum), &file.path)?;
-        // Another process may have downloaded the file while this one waited for the lock.
-        if !is_complete(&path) {
-            if !is_complete(&self.repository.blob(checksum)) {
-                self.download(file, checksum, progress)?;
-            }
-            self.repository.link(&self.listing.commit, &file.path, checksum)?;
+        Ok(checksum)
+    }
+
+    fn remote(&self, file: &Entry) -> Result<RemoteFile<'a>> {
+        let client = &self.hub.client;
+        let encoded = utf8_percent_encode(&file.path, ESCAPED);
+        let url = client.url(&format!(
+            "{}/resolve/{}/{encoded}",
+            self.reference.repository(),
+            self.listing.commit
+        ))?;
+        Ok(RemoteFile::new(client, url, self.subject(file), file.bytes))
+    }
+
+    /// Makes the blob a link to the file in llama.cpp's old cache, if that has it with the right checksum.
+    fn adopt(&self, file: &Entry, checksum: &Checksum, progress: &mut dyn FnMut(Progress)) -> Result<bool> {
+        let Some(path) = self.lookalike(file).and_then(|path| path.canonicalize().ok()) else {
+            return Ok(false);
+        };
+        let Ok(content) = File::open(&path) else { return Ok(false) };
+        if !Verifier::new(&content, &path, file, checksum).finish(progress)? {
+            return Ok(false);
         }
-        Ok(path)
-    }
-
-    fn path(&self, file: &Entry) -> PathBuf {
-        self.repository.snapshot(&self.listing.commit).join(&file.path)
-    }
-
-    /// How messages name a file.
-    fn subject(&self, file: &Entry) -> String {
-        format!("{} in {}", file.path, self.reference.repository())
+        let blob = self.repository.blob(checksum);
+        disk::create_parent(&blob)?;
+        disk::remove(&blob)?;
+        // A hard link outlasts the old cache, but cannot lead to another file system.
+        Ok(fs::hard_link(&path, &blob).or_else(|_| os::symlink_file(&path, &blob)).is_ok())
     }
 
     /// Downloads a file to its blob. If a resumed download has the wrong checksum, the part that was already there
     /// may be to blame, so the file is downloaded once more from its start.
     fn download(&self, file: &Entry, checksum: &Checksum, progress: &mut dyn FnMut(Progress)) -> Result<()> {
+        let settings = &self.hub.settings;
+        let blob = self.repository.blob(checksum);
+        let remote = self.remote(file)?;
+        let activity = format!("downloading {}", file.path);
         loop {
-            let mut partial =
-                PartialDownload::open(self.repository.partial_blob(checksum), file, checksum, progress)?;
-            let is_resumed = partial.bytes > 0;
-            self.receive_with_retries(file, &mut partial, progress)?;
-            if partial.digest() == checksum.as_str() {
-                return disk::publish(&partial.file, &partial.path, &self.repository.blob(checksum));
+            let partial = Partial::open(&blob, file.bytes, settings.request_bytes)?;
+            let is_resumed = partial.done_bytes() > 0;
+            let mut report = || {
+                progress(Progress {
+                    activity: &activity,
+                    done_bytes: partial.done_bytes(),
+                    total_bytes: file.bytes,
+                });
+            };
+            // The hash follows the download, so that it reads from the page cache.
+            let mut verifier = Verifier::new(&partial.file, &partial.path, file, checksum);
+            report();
+            transfer::receive(&remote, &partial, settings.connections, || {
+                report();
+                verifier.step(partial.leading_bytes())
+            })?;
+            report();
+            if verifier.finish(progress)? {
+                return partial.publish(&blob);
             }
-            fs::remove_file(&partial.path).doing(|| format!("remove {}", partial.path.display()))?;
-            let subject = self.subject(file);
+            partial.discard()?;
+            let subject = &remote.subject;
             if !is_resumed {
                 fail!(
                     Hub,
@@ -123,137 +182,48 @@ impl<'a> Downloader<'a> {
             tracing::warn!("the resumed download of {subject} has the wrong checksum; starting it afresh");
         }
     }
-
-    /// Requests the rest of the file until it is complete, or [`ATTEMPTS`] tries in a row have received nothing.
-    fn receive_with_retries(
-        &self,
-        file: &Entry,
-        partial: &mut PartialDownload,
-        progress: &mut dyn FnMut(Progress),
-    ) -> Result<()> {
-        let mut failures = 0;
-        while partial.bytes < file.bytes {
-            let bytes_before = partial.bytes;
-            let Err(failure) = self.receive(file, partial, progress) else { continue };
-            failures = if partial.bytes > bytes_before { 1 } else { failures + 1 };
-            self.client.back_off(failure, failures, ATTEMPTS).map_err(|failure| match failure {
-                Failure::Transient { why, .. } => {
-                    Error::Hub(format!("{why}; the download of {} will then resume", file.path))
-                }
-                Failure::Permanent(error) => error,
-            })?;
-        }
-        Ok(())
-    }
-
-    /// Makes one request, and appends what it brings to `partial`. Each request goes to the hub first, because the
-    /// signed URLs to which the hub redirects expire.
-    fn receive(
-        &self,
-        file: &Entry,
-        partial: &mut PartialDownload,
-        progress: &mut dyn FnMut(Progress),
-    ) -> Result<(), Failure> {
-        let repository = self.reference.repository();
-        let commit = &self.listing.commit;
-        let subject = self.subject(file);
-        let encoded = utf8_percent_encode(&file.path, ESCAPED);
-        let url = self.client.url(&format!("{repository}/resolve/{commit}/{encoded}"))?;
-        let response = self.client.get(&url, partial.bytes..file.bytes, &subject)?;
-        let mismatch =
-            || Failure::permanent(format!("the hub's reply is not {subject}; check the proxy or mirror"));
-        let sent = sent_range(&response, file.bytes).ok_or_else(mismatch)?;
-        if !sent.contains(&partial.bytes) || sent.end > file.bytes {
-            return Err(mismatch());
-        }
-        let is_whole_file = response.status() != StatusCode::PARTIAL_CONTENT;
-        if is_whole_file && response.body().content_length().is_some_and(|bytes| bytes != file.bytes) {
-            return Err(mismatch());
-        }
-
-        let activity = format!("downloading {}", file.path);
-        let mut body = response.into_body().into_reader().take(sent.end - sent.start);
-        let mut position = sent.start;
-        let mut buffer = vec![0; BUFFER_BYTES];
-        loop {
-            progress(Progress { activity: &activity, done_bytes: partial.bytes, total_bytes: file.bytes });
-            if position == sent.end {
-                return Ok(());
-            }
-            let count = body.read(&mut buffer).map_err(|error| client::connection_failure(&url, error))?;
-            if count == 0 {
-                return Err(client::connection_failure(&url, "it closed before the file's end"));
-            }
-            // A server that ignores the `Range` header sends the file from its start, so some bytes may be old.
-            let old_bytes = (partial.bytes - position).min(count as u64) as usize;
-            partial.append(&buffer[old_bytes..count])?;
-            position += count as u64;
-        }
-    }
 }
 
-/// Which bytes of the file a response's body holds, or `None` if its `Content-Range` is missing or malformed.
-fn sent_range<Body>(response: &Response<Body>, file_bytes: u64) -> Option<Range<u64>> {
-    if response.status() != StatusCode::PARTIAL_CONTENT {
-        return Some(0..file_bytes);
-    }
-    let range = client::header(response.headers(), "content-range")?.strip_prefix("bytes ")?;
-    let (first, last) = range.split('/').next()?.split_once('-')?;
-    let first: u64 = first.parse().ok()?;
-    let last: u64 = last.parse().ok()?;
-    Some(first..last.checked_add(1)?)
-}
-
-/// The part of a file that has been downloaded, and the running hash of that part.
-struct PartialDownload {
-    path: PathBuf,
-    file: File,
-    bytes: u64,
+/// Hashes a file on disk from its start, a step at a time.
+struct Verifier<'a> {
+    content: &'a File,
+    path: &'a Path,
+    entry: &'a Entry,
+    checksum: &'a Checksum,
     hasher: Box<dyn DynDigest>,
+    hashed_bytes: u64,
+    buffer: Vec<u8>,
 }
 
-impl PartialDownload {
-    /// Opens or creates the file at `path`, and hashes whatever an earlier download left in it.
-    fn open(
-        path: PathBuf,
-        entry: &Entry,
-        checksum: &Checksum,
-        progress: &mut dyn FnMut(Progress),
-    ) -> Result<Self> {
+impl<'a> Verifier<'a> {
+    fn new(content: &'a File, path: &'a Path, entry: &'a Entry, checksum: &'a Checksum) -> Self {
         let hasher: Box<dyn DynDigest> = match checksum {
             Checksum::Sha256(_) => Box::new(sha2::Sha256::default()),
             Checksum::GitSha1(_) => {
                 Box::new(<sha1::Sha1 as sha1::Digest>::new_with_prefix(format!("blob {}\0", entry.bytes)))
             }
         };
-        let mut partial = Self { file: disk::open_or_create(&path)?, path, bytes: 0, hasher };
-        let total_bytes = disk::file_bytes(&partial.path).unwrap_or(0);
-        let activity = format!("checking the downloaded part of {}", entry.path);
-        let mut buffer = vec![0; BUFFER_BYTES];
-        while partial.bytes < total_bytes {
-            let chunk = &mut buffer[..(total_bytes - partial.bytes).min(BUFFER_BYTES as u64) as usize];
-            partial
-                .file
-                .read_exact_at(chunk, partial.bytes)
-                .doing(|| format!("read {}", partial.path.display()))?;
-            partial.add_to_hash(chunk);
-            progress(Progress { activity: &activity, done_bytes: partial.bytes, total_bytes });
+        Self { content, path, entry, checksum, hasher, hashed_bytes: 0, buffer: Vec::new() }
+    }
+
+    /// Hashes more of the first `available_bytes`, and returns whether some of those are still left.
+    fn step(&mut self, available_bytes: u64) -> Result<bool> {
+        self.buffer.resize((available_bytes - self.hashed_bytes).min(HASH_STEP_BYTES) as usize, 0);
+        let read = self.content.read_exact_at(&mut self.buffer, self.hashed_bytes);
+        read.doing(|| format!("read {}", self.path.display()))?;
+        self.hasher.update(&self.buffer);
+        self.hashed_bytes += self.buffer.len() as u64;
+        Ok(self.hashed_bytes < available_bytes)
+    }
+
+    /// Hashes the rest, and returns whether the file has its checksum.
+    fn finish(mut self, progress: &mut dyn FnMut(Progress)) -> Result<bool> {
+        let activity = format!("checking {}", self.entry.path);
+        let total_bytes = self.entry.bytes;
+        while self.step(total_bytes)? {
+            progress(Progress { activity: &activity, done_bytes: self.hashed_bytes, total_bytes });
         }
-        Ok(partial)
-    }
-
-    fn append(&mut self, chunk: &[u8]) -> Result<()> {
-        self.file.write_all_at(chunk, self.bytes).doing(|| disk::writing(&self.path))?;
-        self.add_to_hash(chunk);
-        Ok(())
-    }
-
-    fn add_to_hash(&mut self, chunk: &[u8]) {
-        self.hasher.update(chunk);
-        self.bytes += chunk.len() as u64;
-    }
-
-    fn digest(&mut self) -> String {
-        self.hasher.finalize_reset().iter().map(|byte| format!("{byte:02x}")).collect()
+        let digest: String = self.hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect();
+        Ok(digest == self.checksum.as_str())
     }
 }

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use ureq::http::{HeaderMap, Uri};
 
 use super::Reference;
-use super::client::{self, Client, Failure};
+use super::client::{self, Client, ENDPOINT, Failure};
 use crate::error::{Result, fail};
 
 /// The limit on a listing's pages, each of which holds a thousand files.
@@ -65,6 +65,19 @@ struct Revision {
     sha: String,
 }
 
+/// The hub's `refs` response.
+#[derive(Deserialize)]
+struct Refs {
+    branches: Vec<Branch>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Branch {
+    name: String,
+    target_commit: String,
+}
+
 /// One item of the hub's `tree` response, which is a file or a folder.
 #[derive(Deserialize)]
 struct TreeNode {
@@ -89,14 +102,13 @@ impl Listing {
         Self { commit, files: files.into_iter().map(|file| (file.path.clone(), file)).collect() }
     }
 
-    /// Asks which commit `main` is now, then for that commit's files.
+    /// Asks which commit `main` or the reference's revision is now, then for that commit's files.
     pub fn fetch(client: &Client, reference: &Reference) -> Result<Self, Failure> {
         let repository = reference.repository();
-        let url = client.url(&format!("api/models/{repository}/revision/main"))?;
-        let (_, Revision { sha: commit }) = read_json(client, &url, &repository)?;
+        let commit = current_commit(client, reference)?;
         if !is_hash(&commit) {
             return Err(Failure::permanent(format!(
-                "the hub names no valid commit of {repository}; check HF_ENDPOINT"
+                "the hub names no valid commit of {repository}; check {ENDPOINT}"
             )));
         }
 
@@ -112,7 +124,7 @@ impl Listing {
                 None => return Ok(Self::new(commit, files)),
             }
         }
-        Err(Failure::permanent(format!("the list of files in {repository} does not end; check HF_ENDPOINT")))
+        Err(Failure::permanent(format!("the list of files in {repository} does not end; check {ENDPOINT}")))
     }
 
     /// Every path, sorted.
@@ -140,6 +152,23 @@ impl Listing {
         }
         Ok(files)
     }
+}
+
+fn current_commit(client: &Client, reference: &Reference) -> Result<String, Failure> {
+    let repository = reference.repository();
+    let revision = reference.revision.as_deref().unwrap_or("main").replace('/', "%2F");
+    let url = client.url(&format!("api/models/{repository}/revision/{revision}"))?;
+    let refusal = match read_json(client, &url, &repository) {
+        Ok((_, Revision { sha })) => return Ok(sha),
+        Err(refusal @ Failure::Permanent(_)) if reference.revision.is_none() => refusal,
+        Err(failure) => return Err(failure),
+    };
+    // llama.cpp asks for the branches instead, and takes the first if none is `main`. A mirror that was made for it
+    // may have only this route.
+    let url = client.url(&format!("api/models/{repository}/refs"))?;
+    let branches = read_json(client, &url, &repository).map_or(Vec::new(), |(_, Refs { branches })| branches);
+    let branch = branches.into_iter().min_by_key(|branch| branch.name != "main");
+    branch.map(|branch| branch.target_commit).ok_or(refusal)
 }
 
 impl TreeNode {

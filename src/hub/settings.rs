@@ -1,20 +1,21 @@
-//! Where the hub and its cache are, read from the variables that Hugging Face's own client reads.
+//! Where the hub and its cache are, read from the variables that Hugging Face's own client and llama.cpp
+//! read.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
-use std::{env, fs, io};
+use std::{env, fs, io, mem};
 
 use crate::error::{Result, fail};
-use crate::size::GIB;
+use crate::size::MIB;
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_STALL_TIMEOUT: Duration = Duration::from_secs(30);
 const FIRST_RETRY_PAUSE: Duration = Duration::from_millis(500);
-/// A file is requested in ranges of this size.
-///
-/// The hub's storage refuses to send a very large file in one reply; its own client gives the limit as 50 GB.
-const REQUEST_BYTES: u64 = 4 * GIB;
+/// A range takes far longer than its request does. The ranges under way are also close enough together that they are
+/// still in the page cache when they are hashed.
+const REQUEST_BYTES: u64 = 64 * MIB;
+const CONNECTIONS: usize = 8;
 
 /// What a [`Hub`](super::Hub) is made from. It is not `Debug`, so that the token stays out of logs.
 #[derive(Clone)]
@@ -25,6 +26,10 @@ pub struct Settings {
     pub token: Option<String>,
     /// Holds downloads, in the layout shared with other programs.
     pub cache_folder: PathBuf,
+    /// Hugging Face's cache, if `cache_folder` is not that. What it holds is used, and not downloaded again.
+    pub second_cache_folder: Option<PathBuf>,
+    /// Where llama.cpp kept its downloads before it took up the shared layout. Nothing there is changed.
+    pub flat_cache_folder: Option<PathBuf>,
     /// Holds imported models.
     pub import_folder: PathBuf,
     /// Whether the network is forbidden.
@@ -37,6 +42,10 @@ pub struct Settings {
     pub retry_pause: Duration,
     /// The most of a file that one request asks for.
     pub request_bytes: u64,
+    /// How many ranges of a file are requested at once.
+    pub connections: usize,
+    /// How long a second lasts in a wait that the server asks for. Only tests shorten it.
+    pub second: Duration,
 }
 
 impl Settings {
@@ -46,12 +55,16 @@ impl Settings {
             endpoint: endpoint.into(),
             token: None,
             cache_folder: home.join("hub"),
+            second_cache_folder: None,
+            flat_cache_folder: None,
             import_folder: home.join("assets/preheat"),
             offline: false,
             use_proxy_variables: false,
             stall_timeout: DEFAULT_STALL_TIMEOUT,
             retry_pause: FIRST_RETRY_PAUSE,
             request_bytes: REQUEST_BYTES,
+            connections: CONNECTIONS,
+            second: Duration::from_secs(1),
         }
     }
 
@@ -73,13 +86,21 @@ impl Settings {
         };
 
         let user_cache = path("XDG_CACHE_HOME").or_else(|| Some(user_home.as_ref()?.join(".cache")));
-        let Some(home) = path("HF_HOME").or_else(|| Some(user_cache?.join("huggingface"))) else {
+        let in_user_cache = |name: &str| Some(user_cache.as_ref()?.join(name));
+        let llama_cache = path("LLAMA_CACHE");
+        let Some(home) = path("HF_HOME").or_else(|| in_user_cache("huggingface")).or(llama_cache.clone())
+        else {
             fail!(Input, "there is no home folder to keep models in; set HF_HOME to a folder");
         };
-        let mut settings = Self::new(text("HF_ENDPOINT").as_deref().unwrap_or(DEFAULT_ENDPOINT), &home);
+        let hugging_face = text("HF_ENDPOINT").unwrap_or(DEFAULT_ENDPOINT.into());
+        let mut settings = Self::new(text("MODEL_ENDPOINT").as_deref().unwrap_or(&hugging_face), &home);
         settings.use_proxy_variables = true;
         if let Some(folder) = path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE")) {
             settings.cache_folder = folder;
+        }
+        settings.flat_cache_folder = llama_cache.clone().or_else(|| in_user_cache("llama.cpp"));
+        if let Some(folder) = llama_cache.filter(|folder| *folder != settings.cache_folder) {
+            settings.second_cache_folder = Some(mem::replace(&mut settings.cache_folder, folder));
         }
         if let Some(folder) = path("HF_ASSETS_CACHE") {
             settings.import_folder = folder.join("preheat");
@@ -89,9 +110,12 @@ impl Settings {
         };
         if !is_on(text("HF_HUB_DISABLE_IMPLICIT_TOKEN")) {
             let token_path = path("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token"));
+            // `MODEL_ENDPOINT` may be another company's hub, to which llama.cpp never sends the stored token.
+            let is_hugging_face =
+                settings.endpoint.trim_end_matches('/') == hugging_face.trim_end_matches('/');
             settings.token = text("HF_TOKEN")
                 .or_else(|| text("HUGGING_FACE_HUB_TOKEN"))
-                .or_else(|| read_token(&token_path))
+                .or_else(|| is_hugging_face.then(|| read_token(&token_path))?)
                 .filter(|token| !token.is_empty());
         }
         settings.offline = is_on(text("HF_HUB_OFFLINE").or_else(|| text("TRANSFORMERS_OFFLINE")));
@@ -138,6 +162,34 @@ mod tests {
         for (skipped, folder) in expected.into_iter().enumerate() {
             assert_eq!(read(&all[skipped..], user.path()).unwrap().cache_folder, user.path().join(folder));
         }
+    }
+
+    #[test]
+    fn llama_cache_takes_the_downloads_and_the_other_cache_is_still_read() {
+        let user = Path::new("/home/someone");
+        let settings = read(&[("LLAMA_CACHE", "~/l"), ("HF_HUB_CACHE", "~/c")], user).unwrap();
+        assert_eq!(settings.cache_folder, user.join("l"));
+        assert_eq!(settings.flat_cache_folder, Some(user.join("l")));
+        assert_eq!(settings.second_cache_folder, Some(user.join("c")));
+        let settings = read(&[("LLAMA_CACHE", "")], user).unwrap();
+        assert_eq!(settings.flat_cache_folder, Some(user.join(".cache/llama.cpp")));
+        assert_eq!(settings.second_cache_folder, None);
+    }
+
+    #[test]
+    fn model_endpoint_wins_and_gets_no_stored_token() {
+        let user = tempfile::tempdir().unwrap();
+        fs::write(user.path().join("token"), "stored").unwrap();
+        let with = |endpoint, token| {
+            let mirror = ("HF_ENDPOINT", "https://mirror.test");
+            let variables = [("HF_HOME", "~"), mirror, ("MODEL_ENDPOINT", endpoint), ("HF_TOKEN", token)];
+            let settings = read(&variables, user.path()).unwrap();
+            format!("{} {}", settings.endpoint, settings.token.as_deref().unwrap_or("none"))
+        };
+        assert_eq!(with("", ""), "https://mirror.test stored");
+        assert_eq!(with("https://mirror.test/", ""), "https://mirror.test/ stored");
+        assert_eq!(with("https://other.test/", ""), "https://other.test/ none");
+        assert_eq!(with("https://other.test/", "given"), "https://other.test/ given");
     }
 
     #[test]

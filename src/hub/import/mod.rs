@@ -29,7 +29,7 @@ use granite::Granite;
 
 /// Raise this whenever the same sources would give another file, so that earlier imports are made anew.
 const VERSION_FOLDER: &str = "import-v1";
-/// The file that holds the [`fingerprint`] of the import in use.
+/// The file that holds the [`fingerprint`] of the import of `main`.
 const CURRENT: &str = "current";
 const QUANT: &str = "Q8_0";
 /// The value of `general.file_type` for a model that is mostly Q8_0.
@@ -56,8 +56,11 @@ pub fn has_safetensors(listing: &Listing) -> bool {
     listing.get(CONFIG).is_some() && listing.get(WEIGHTS).or(listing.get(WEIGHTS_INDEX)).is_some()
 }
 
-/// The import in use, if there is one and it is the quant asked for.
+/// The import in use, if there is one and it is what was asked for.
 pub fn cached(repository: &Repository, reference: &Reference) -> Result<Option<PathBuf>> {
+    if reference.revision.is_some() {
+        return Ok(None);
+    }
     let folder = repository.import_folder.join(VERSION_FOLDER);
     let fingerprint = disk::read_text(&folder.join(CURRENT))?.filter(|text| is_hash(text));
     let path = fingerprint.map(|fingerprint| model_path(&folder, &fingerprint, reference));
@@ -80,7 +83,9 @@ pub fn obtain(downloader: &Downloader, progress: &mut dyn FnMut(Progress)) -> Re
             other => other,
         })?;
     }
-    disk::write_text(&folder.join(CURRENT), &fingerprint)?;
+    if downloader.reference.revision.is_none() {
+        disk::write_text(&folder.join(CURRENT), &fingerprint)?;
+    }
     Ok(path)
 }
 
@@ -131,7 +136,7 @@ fn import(
     }
     // The name is fixed, so that what a killed import left is replaced and does not pile up.
     let temporary = folder.join("incomplete");
-    disk::if_present(fs::remove_file(&temporary)).doing(|| format!("remove {}", temporary.display()))?;
+    disk::remove(&temporary)?;
     let output_bytes = convert::output_bytes(&model.tensors(false));
     disk::require_space(&[downloader.space_needed(&weights), (temporary.clone(), output_bytes)])?;
 

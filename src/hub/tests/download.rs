@@ -1,19 +1,21 @@
 //! Downloading GGUF files: the cache's layout, broken transfers, refusals and wrong listings.
 
 use std::path::Path;
+use std::sync::Barrier;
 use std::time::Duration;
 use std::{fs, thread};
 
 use serde_json::json;
 
-use super::mock::{Fault, Mock, REPOSITORY, sha256};
+use super::mock::{Fault, Mock, REPOSITORY, gguf, put, sha256};
+use crate::gguf::Metadata;
 use crate::hub::Freshness::{Cached, Latest};
 
-const NAME: &str = "model-Q4_K_M.gguf";
-const BYTES: usize = 50_000;
+pub const NAME: &str = "model-Q4_K_M.gguf";
+pub const BYTES: usize = 50_000;
 
 pub fn content(seed: usize) -> Vec<u8> {
-    (0..BYTES).map(|index| (index % 251 + seed) as u8).collect()
+    gguf("llama", Metadata::default(), BYTES, seed)
 }
 
 pub fn one_file() -> Mock {
@@ -23,11 +25,6 @@ pub fn one_file() -> Mock {
 /// The offset at which each request for a file's content began, in order.
 pub fn offsets(mock: &Mock) -> Vec<usize> {
     mock.state().transfers.iter().map(|&(_, offset)| offset).collect()
-}
-
-fn put(path: &Path, bytes: &[u8]) {
-    fs::create_dir_all(path.parent().unwrap()).unwrap();
-    fs::write(path, bytes).unwrap();
 }
 
 #[test]
@@ -129,18 +126,40 @@ fn resumes_through_drops_stalls_errors_and_an_ignored_range() {
 }
 
 #[test]
-fn asks_for_a_large_file_in_parts() {
-    for (fault, expected) in [
-        (None, &[0, 20_000, 40_000][..]),
-        (Some(Fault::DropAfter(5)), &[0, 5, 20_005, 40_005]),
-        (Some(Fault::IgnoreRange), &[0]),
-    ] {
-        let mut mock = one_file();
-        mock.settings.request_bytes = 20_000;
-        mock.state().faults.extend(fault);
-        assert!(fs::read(mock.pull()).unwrap() == content(0));
-        assert_eq!(offsets(&mock), expected);
+fn waits_out_a_long_rate_limit() {
+    let mock = one_file();
+    let limits = ["Retry-After: 600\r\n", "RateLimit: \"resolvers\";r=0;t=299\r\n", ""].map(Fault::RateLimit);
+    mock.state().header_faults = limits.into();
+    mock.state().faults = limits.into();
+    assert!(fs::read(mock.pull()).unwrap() == content(0));
+    assert_eq!(offsets(&mock), [0; 4]);
+
+    // The listing is asked for again too, but not if the limit lasts for a day.
+    for (headers, tries) in [("Retry-After: 300\r\n", 8), ("Retry-After: 86400\r\n", 1)] {
+        let mock = one_file();
+        mock.state().refusal = Some((429, headers));
+        mock.assert_refused("too many requests");
+        assert_eq!(mock.state().requests.len(), tries);
     }
+}
+
+#[test]
+fn uses_a_mirror_that_has_only_llama_cpp_s_routes() {
+    let mock = one_file();
+    mock.state().is_mirror = true;
+    assert!(fs::read(mock.pull()).unwrap() == content(0));
+}
+
+#[test]
+fn keeps_another_revision_apart_from_main() {
+    let mock = one_file();
+    let path = mock.obtain("@refs/pr/3", Cached).unwrap();
+    assert!(mock.state().requests[0].target.ends_with("/revision/refs%2Fpr%2F3"));
+    assert_eq!(mock.cached(), None);
+    mock.state().requests.clear();
+    assert_eq!(mock.obtain("@refs/pr/3", Cached).unwrap(), path);
+    assert_eq!(mock.obtain(&format!("@{}", "a".repeat(40)), Cached).unwrap(), path);
+    assert!(mock.state().requests.is_empty());
 }
 
 #[test]
@@ -174,8 +193,8 @@ fn takes_up_or_replaces_whatever_was_left_behind() {
 
 #[test]
 fn keeps_nothing_with_a_wrong_checksum_of_either_kind() {
-    for bytes in [10, BYTES] {
-        let mock = Mock::new([(NAME, vec![7; bytes])]);
+    for bytes in [500, BYTES] {
+        let mock = Mock::new([(NAME, gguf("llama", Metadata::default(), bytes, 0))]);
         mock.state().faults = [Fault::Corrupt].into();
         mock.assert_refused("wrong checksum");
         assert_eq!(fs::read_dir(mock.in_cache("blobs")).unwrap().count(), 0);
@@ -184,21 +203,21 @@ fn keeps_nothing_with_a_wrong_checksum_of_either_kind() {
 
 #[test]
 fn concurrent_pulls_download_once() {
-    let mut mock = one_file();
-    // The pause after the dropped connection keeps the first puller busy until the others arrive.
-    mock.settings.retry_pause = Duration::from_millis(300);
-    mock.state().faults = [Fault::DropAfter(10)].into();
+    let mock = one_file();
+    // No puller gets past the header until all have found that the file is not cached.
+    mock.state().meeting = Some(Barrier::new(4).into());
+    mock.state().header_faults = [Fault::Meet; 4].into();
     thread::scope(|scope| {
         for _ in 0..4 {
             scope.spawn(|| assert_eq!(fs::read(mock.pull()).unwrap(), content(0)));
         }
     });
-    assert_eq!(offsets(&mock), [0, 10]);
+    assert_eq!(offsets(&mock), [0]);
 }
 
 #[test]
 fn sends_the_token_to_the_hub_alone() {
-    let mut mock = Mock::new([("m-00001-of-00002.gguf", vec![1]), ("m-00002-of-00002.gguf", content(0))]);
+    let mut mock = Mock::new([("m-00001-of-00002.gguf", content(0)), ("m-00002-of-00002.gguf", vec![1])]);
     mock.settings.token = Some("secret".into());
     mock.pull();
     let state = mock.state();
@@ -232,7 +251,8 @@ fn explains_refusals() {
 
 #[test]
 fn refuses_a_bad_listing_before_writing_anything() {
-    let mock = one_file();
+    // The file is large enough to answer the request for its header, whatever size the listing claims.
+    let mock = Mock::new([(NAME, gguf("llama", Metadata::default(), 1 << 20, 0))]);
     for (overrides, expected) in [
         (json!({ "path": "../../../escaped.gguf" }), "has no model"),
         (json!({ "path": mock.home.path().join("absolute.gguf") }), "has no model"),

@@ -5,9 +5,12 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
+use serde_json::json;
+
 use super::download::{content, offsets, one_file};
 use super::import::plain;
 use super::mock::{Fault, Mock, REPOSITORY, sha256};
+use super::ranges::{in_five_ranges, sorted_offsets};
 use crate::hub::{Freshness, Hub, Settings, disk};
 use crate::os;
 
@@ -20,14 +23,29 @@ fn other_process(mock: &Mock, set_up: &str) -> Command {
     command.args(["-c", &format!(r#"ulimit -c 0; {set_up} exec "$0" --exact "$1" --nocapture"#)]);
     command.arg(env::current_exe().unwrap()).arg(thread::current().name().unwrap());
     command.env("MOCK_ENDPOINT", &mock.settings.endpoint).env("MOCK_HOME", mock.home.path());
+    command.env("MOCK_REQUEST_BYTES", mock.settings.request_bytes.to_string());
     command
+}
+
+/// Starts a pull in another process, and kills it once `is_time` says so.
+fn kill_when(mock: &Mock, is_time: impl Fn() -> bool) {
+    let mut process = other_process(mock, "").stdout(Stdio::null()).spawn().unwrap();
+    let start = Instant::now();
+    while !is_time() && start.elapsed() < Duration::from_secs(60) {
+        thread::sleep(Duration::from_millis(5));
+    }
+    process.kill().unwrap();
+    process.wait().unwrap();
+    assert_eq!(mock.cached(), None);
 }
 
 /// If [`other_process`] started this process, it pulls from the mock and returns true.
 fn pull_if_other_process() -> bool {
     let Ok(endpoint) = env::var("MOCK_ENDPOINT") else { return false };
     let home = env::var("MOCK_HOME").unwrap();
-    let hub = Hub::new(Settings::new(&endpoint, Path::new(&home))).unwrap();
+    let mut settings = Settings::new(&endpoint, Path::new(&home));
+    settings.request_bytes = env::var("MOCK_REQUEST_BYTES").unwrap().parse().unwrap();
+    let hub = Hub::new(settings).unwrap();
     if let Err(error) = hub.obtain(&REPOSITORY.parse().unwrap(), Freshness::Latest, &mut |_| {}) {
         eprintln!("{error}");
     }
@@ -51,17 +69,26 @@ fn a_killed_download_gives_up_its_lock_and_is_resumed() {
     }
     let mock = one_file();
     mock.state().faults.push_back(Fault::StallAfter(7000));
-    let mut process = other_process(&mock, "").stdout(Stdio::null()).spawn().unwrap();
     let partial = mock.in_cache(&format!("blobs/{}.incomplete", sha256(&content(0))));
-    let start = Instant::now();
-    while disk::file_bytes(&partial) != Some(7000) && start.elapsed() < Duration::from_secs(60) {
-        thread::sleep(Duration::from_millis(5));
-    }
-    process.kill().unwrap();
-    process.wait().unwrap();
-    assert_eq!(mock.cached(), None);
+    kill_when(&mock, || disk::file_bytes(&partial) == Some(7000));
     assert!(fs::read(mock.pull()).unwrap() == content(0));
     assert_eq!(offsets(&mock), [0, 7000]);
+}
+
+#[test]
+fn a_killed_parallel_download_asks_only_for_its_holes() {
+    if pull_if_other_process() {
+        return;
+    }
+    let mock = in_five_ranges();
+    mock.state().faults_at = [(10_000, Fault::StallAfter(700)), (30_000, Fault::StallAfter(0))].into();
+    let journal = mock.in_cache(&format!("blobs/{}.sparse.json", sha256(&content(0))));
+    let holes = json!([10_700..20_000, 30_000..40_000]).to_string();
+    kill_when(&mock, || fs::read_to_string(&journal).is_ok_and(|text| text == holes));
+    mock.state().faults_at.clear();
+    mock.state().transfers.clear();
+    assert!(fs::read(mock.pull()).unwrap() == content(0));
+    assert_eq!(sorted_offsets(&mock), [10_700, 30_000]);
 }
 
 #[test]

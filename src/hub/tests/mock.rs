@@ -4,18 +4,20 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
-use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard};
-use std::thread;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Barrier, Mutex, MutexGuard};
 use std::time::Duration;
+use std::{fs, thread};
 
 use percent_encoding::percent_decode_str;
+use preheat_quant::TensorType;
 use serde_json::{Value, json};
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
 use crate::error::Result;
+use crate::gguf::{Metadata, TensorSpec, Writer};
 use crate::hub::{Freshness, Hub, Settings};
 
 pub const REPOSITORY: &str = "user/model";
@@ -31,6 +33,10 @@ pub enum Fault {
     IgnoreRange,
     Corrupt,
     Status(u16),
+    /// A 429 with these header lines.
+    RateLimit(&'static str),
+    /// The body is held back until [`State::meeting`] is complete.
+    Meet,
 }
 
 pub struct Request {
@@ -45,16 +51,28 @@ pub struct Request {
 pub struct State {
     pub commit: String,
     pub files: BTreeMap<String, Vec<u8>>,
-    /// Each request for a file's content takes the next of these.
+    /// Each request for a file's content takes the next of these, unless it is for a header.
     pub faults: VecDeque<Fault>,
+    /// The same, for the requests for a header.
+    pub header_faults: VecDeque<Fault>,
+    /// A request that starts at one of these offsets always has that fault.
+    pub faults_at: BTreeMap<usize, Fault>,
+    pub meeting: Option<Arc<Barrier>>,
+    /// Whether the hub has only the routes that llama.cpp uses, and no branch `main`.
+    pub is_mirror: bool,
+    /// How many more requests the storage answers before its URLs expire, if they do.
+    pub expires_after: Option<usize>,
     /// A status and header lines with which every request is answered.
     pub refusal: Option<(u16, &'static str)>,
     /// Fields that replace those of every file in the listing.
     pub listing_overrides: Value,
     pub requests: Vec<Request>,
-    /// The path and the offset of each request that reached a file's content.
+    /// The path and the offset of each request that reached a file's content, and was not for a header.
     pub transfers: Vec<(String, usize)>,
+    /// The path and the length of each answer to a request for a header.
+    pub header_reads: Vec<(String, usize)>,
     storage_address: String,
+    home: PathBuf,
 }
 
 pub struct Mock {
@@ -70,8 +88,10 @@ impl Mock {
         let storage_address = listen(&state, false);
         state.lock().unwrap().storage_address = storage_address;
         let home = tempfile::tempdir().unwrap();
+        state.lock().unwrap().home = home.path().into();
         let mut settings = Settings::new(&listen(&state, true), home.path());
         settings.retry_pause = Duration::from_millis(1);
+        settings.second = Duration::from_micros(10);
         Self { state, settings, home }
     }
 
@@ -108,6 +128,24 @@ impl Mock {
     }
 }
 
+/// A GGUF file of this architecture, filled up to `bytes` with a pattern that depends on `seed`.
+pub fn gguf(architecture: &str, mut metadata: Metadata, bytes: usize, seed: usize) -> Vec<u8> {
+    metadata.set("general.architecture", architecture);
+    if metadata.get::<&str>("tokenizer.ggml.model").unwrap().is_none() {
+        metadata.set("tokenizer.ggml.model", "llama");
+    }
+    let tensor = |name: &str| TensorSpec { name: name.into(), kind: TensorType::F32, shape: vec![1] };
+    let mut file = Vec::new();
+    Writer::new(&mut file, &metadata, &["token_embd.weight", "blk.0.attn_norm.weight"].map(tensor)).unwrap();
+    file.extend((file.len()..bytes).map(|index| (index % 251 + seed) as u8));
+    file
+}
+
+pub fn put(path: &Path, bytes: &[u8]) {
+    fs::create_dir_all(path.parent().unwrap()).unwrap();
+    fs::write(path, bytes).unwrap();
+}
+
 pub fn sha256(content: &[u8]) -> String {
     format!("{:x}", Sha256::digest(content))
 }
@@ -136,6 +174,7 @@ fn serve(mut stream: &TcpStream, state: &Mutex<State>, is_to_hub: bool) -> io::R
         range: (header("range: bytes=").and_then(|range| range.split_once('-')))
             .map(|(first, last)| (first.parse().unwrap(), last.parse().unwrap())),
     };
+    let meeting = state.lock().unwrap().meeting.clone();
     let Reply { status, headers, body, fault } = {
         let mut state = state.lock().unwrap();
         let reply = state.answer(&request);
@@ -154,6 +193,10 @@ fn serve(mut stream: &TcpStream, state: &Mutex<State>, is_to_hub: bool) -> io::R
             // The connection stays open and silent until the client closes it.
             io::copy(&mut stream, &mut io::sink())?;
             Ok(())
+        }
+        Some(Fault::Meet) => {
+            meeting.unwrap().wait();
+            stream.write_all(&body)
         }
         _ => stream.write_all(&body),
     }
@@ -177,8 +220,14 @@ impl State {
         let decode = |path| percent_decode_str(path).decode_utf8_lossy().into_owned();
         if let Some((status, headers)) = self.refusal {
             reply(status, headers, "")
-        } else if target == format!("/api/models/{REPOSITORY}/revision/main") {
+        } else if target.starts_with(&format!("/api/models/{REPOSITORY}/revision/")) && !self.is_mirror {
             reply(200, "", json!({ "sha": self.commit }).to_string())
+        } else if target == format!("/api/models/{REPOSITORY}/refs") {
+            reply(
+                200,
+                "",
+                json!({ "branches": [{ "name": "master", "targetCommit": self.commit }] }).to_string(),
+            )
         } else if let Some(cursor) = target.strip_prefix(&tree) {
             self.page(&tree, cursor.strip_prefix("&cursor=").map_or(0, |start| start.parse().unwrap()))
         } else if let Some(path) = target.strip_prefix(&format!("/{REPOSITORY}/resolve/{}/", self.commit)) {
@@ -197,8 +246,7 @@ impl State {
     fn page(&self, tree: &str, start: usize) -> Reply {
         let describe = |(path, content): (&String, &Vec<u8>)| {
             let size = content.len();
-            let oid = format!("{:x}", Sha1::digest([format!("blob {size}\0").as_bytes(), content].concat()));
-            let mut node = json!({ "type": "file", "path": path, "size": size, "oid": oid });
+            let mut node = json!({ "type": "file", "path": path, "size": size, "oid": git_sha1(content) });
             if size >= LARGE_BYTES {
                 node["lfs"] = json!({ "oid": sha256(content), "size": size });
             }
@@ -214,21 +262,50 @@ impl State {
         reply(200, link.unwrap_or_default(), nodes.to_string())
     }
 
+    /// Whether a client has begun to download this file. It reads a header before it takes the file's lock.
+    fn is_downloading(&self, path: &str) -> bool {
+        let content = &self.files[path];
+        let checksum = if content.len() >= LARGE_BYTES { sha256(content) } else { git_sha1(content) };
+        let lock = format!(".locks/models--user--model/{checksum}.lock");
+        let is_held = |cache: fs::DirEntry| {
+            fs::File::open(cache.path().join(&lock)).is_ok_and(|file| file.try_lock_shared().is_err())
+        };
+        fs::read_dir(&self.home).unwrap().flatten().any(is_held)
+    }
+
     fn content(&mut self, path: String, range: Option<(usize, usize)>) -> Reply {
+        self.expires_after = match self.expires_after {
+            Some(0) => {
+                self.expires_after = None;
+                return reply(403, "", "");
+            }
+            left => left.map(|left| left - 1),
+        };
         let mut content = self.files[&path].clone();
-        let fault = self.faults.pop_front();
-        self.transfers.push((path, range.map_or(0, |(first, _)| first)));
         let size = content.len();
+        let (first, last) = range.map_or((0, size - 1), |(first, last)| (first, last.min(size - 1)));
+        let fault = if self.is_downloading(&path) {
+            self.transfers.push((path, first));
+            self.faults_at.get(&first).copied().or_else(|| self.faults.pop_front())
+        } else {
+            self.header_reads.push((path, last + 1 - first));
+            self.header_faults.pop_front()
+        };
         if fault == Some(Fault::Corrupt) {
             content[size - 1] ^= 1;
         }
         let reply = match (fault, range) {
             (Some(Fault::Status(status)), _) => reply(status, "", ""),
+            (Some(Fault::RateLimit(headers)), _) => reply(429, headers, ""),
             (Some(Fault::IgnoreRange), _) | (_, None) => reply(200, "", content),
-            (_, Some((first, last))) => {
+            _ => {
                 reply(206, format!("Content-Range: bytes {first}-{last}/{size}\r\n"), &content[first..=last])
             }
         };
         Reply { fault, ..reply }
     }
+}
+
+fn git_sha1(content: &[u8]) -> String {
+    format!("{:x}", Sha1::digest([format!("blob {}\0", content.len()).as_bytes(), content].concat()))
 }

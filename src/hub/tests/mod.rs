@@ -1,6 +1,9 @@
 //! The whole path from a reference to a file, against a mock hub on loopback.
 
+mod caches;
 mod download;
+mod headers;
 mod import;
 mod interrupted;
 mod mock;
+mod ranges;
