@@ -2,7 +2,8 @@
 
 use serde_json::json;
 
-use super::flags::{ModelFlags, ProfileFlags};
+use super::flags::ProfileFlags;
+use super::model_flags::ModelFlags;
 use super::terminal;
 use crate::engine::Source;
 use crate::error::Result;

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::flags::LoadFlags;
 use super::speculation_flags::SpeculationFlags;
-use super::{load, plan, terminal};
+use super::{input, load, plan, terminal};
 use crate::engine::sampling::Sampling;
 use crate::engine::{Engine, Meter, Reach, Source};
 use crate::error::{Result, fail};
@@ -101,7 +101,7 @@ pub fn main(arguments: Arguments) -> Result<()> {
 }
 
 fn read_samples(path: &Path, source: &Source) -> Result<(Preprocessor, Vec<String>)> {
-    let text = load::read_text(path)?;
+    let text = input::read_text(path)?;
     let lines = text.split(['\r', '\n']).filter(|line| !line.trim().is_empty());
     let prompts: Vec<_> = lines.map(String::from).collect();
     if prompts.is_empty() {

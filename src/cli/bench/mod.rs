@@ -8,7 +8,7 @@ use std::time::Instant;
 use measure::{Bench, Limits, Measurement, Test};
 
 use super::flags::{EngineFlags, from_one_to};
-use super::{load, terminal};
+use super::{input, load, terminal};
 use crate::engine::{self, Source};
 use crate::error::{Result, fail};
 use crate::os;
@@ -194,7 +194,7 @@ fn sample_tokens(source: &Source) -> Vec<u32> {
 
 fn read_tokens(path: &Path, source: &Source) -> Result<Vec<u32>> {
     let tokens = Tokenizer::from_metadata(&source.files.gguf.metadata)?
-        .encode(&load::read_prompt(path)?, Special::AsText)?;
+        .encode(&input::read_prompt(path)?, Special::AsText)?;
     if tokens.is_empty() {
         fail!(Input, "{} is empty; give a file with some text", path.display());
     }

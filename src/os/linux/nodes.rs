@@ -26,7 +26,7 @@ impl AllowedNodes {
         for (name, list) in [("the cpuset", cpuset), ("the memory policy", bound_nodes(root))] {
             let Some(list) = list else { continue };
             let ids: Vec<_> = allowed.ids.iter().copied().filter(|id| list.contains(id)).collect();
-            // The kernel ignores a policy that has no node in common with the cpuset.
+            // If the two have no node in common, the cpuset wins.
             if !ids.is_empty() && ids != allowed.ids {
                 allowed = Self { ids, chosen_by: Some(name) };
             }

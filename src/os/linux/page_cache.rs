@@ -17,8 +17,7 @@ const READ_AHEAD_BYTES: u64 = 128 * KIB;
 /// The mark is a lock on this byte, far beyond the data, where no other program's lock is likely to be.
 const MARK_OFFSET: i64 = 1 << 62;
 /// The types that statfs(2) gives for tmpfs, ramfs and hugetlbfs.
-const MEMORY_FILE_SYSTEMS: [u32; 3] = [TMPFS, 0x8584_58f6, 0x9584_58f6];
-const TMPFS: u32 = 0x0102_1994;
+const MEMORY_FILE_SYSTEMS: [u32; 3] = [0x0102_1994, 0x8584_58f6, 0x9584_58f6];
 /// The unit of a file's count of blocks.
 const BLOCK_BYTES: u64 = 512;
 
@@ -32,8 +31,8 @@ pub fn bytes_stored_in_memory(file: &File) -> Option<u64> {
     // SAFETY: the call succeeded, so it filled the structure.
     let kind = unsafe { statistics.assume_init() }.f_type as u32;
     let metadata = file.metadata().ok().filter(|_| MEMORY_FILE_SYSTEMS.contains(&kind))?;
-    // A hole takes no memory yet. Only tmpfs counts a file's blocks.
-    Some(if kind == TMPFS { metadata.len().min(metadata.blocks() * BLOCK_BYTES) } else { metadata.len() })
+    // A hole takes no memory yet.
+    Some(metadata.len().min(metadata.blocks() * BLOCK_BYTES))
 }
 
 /// Whether [`is_in_page_cache`] tells the truth about `file`, which has `file_bytes`.
