@@ -38,6 +38,11 @@ const PARAMETER: &str = "probe_parameter";
 const VALUE: &str = "probe_value";
 const REASONING: &str = "probe_reasoning";
 
+/// A template that gets an object where it expects a string may print it whole, as Python does or as JSON. These are
+/// the signs of that, for a call's arguments and for the parts of a content.
+const DUMPED_OBJECTS: [&str; 5] =
+    ["'key': 'probe", "'text': 'probe", "'thinking': 'probe", "\"text\": \"probe", "\"thinking\": \"probe"];
+
 /// A chat with a message for each letter:
 /// - `S`, `D`, `U` and `A` are the system, the developer, the user and the assistant, and `E` is an empty reply.
 /// - `C` is a tool call with reasoning, `T` two calls, `B` a call with broken arguments, and `R` a result.
@@ -132,8 +137,7 @@ impl Prober<'_> {
 
     fn text(&self, messages: &[Message]) -> Option<String> {
         let text = self.0.write(self.0.rewrite(messages)).ok()?;
-        // A template that gets an object where it expects a string prints it as Python does, in single quotes.
-        (!text.contains("': 'probe")).then_some(text)
+        (!DUMPED_OBJECTS.iter().any(|dump| text.contains(dump))).then_some(text)
     }
 
     fn mentions(&self, letters: &str, marker: &str) -> bool {

@@ -1,6 +1,7 @@
 //! Templates against what `transformers` rendered, and their limits.
 
 mod histories;
+mod workarounds;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -187,6 +188,20 @@ fn results_come_in_the_order_of_their_calls() {
 fn a_developer_s_message_is_not_lost_to_a_template_that_only_names_the_role() {
     let source = "{% for m in messages if m.role != 'developer' %}{{ m.role }}: {{ m.content }}{% endfor %}";
     assert_eq!(render(source, &[json!({"role": "developer", "content": "Hi"})]).unwrap(), "system: Hi");
+}
+
+#[test]
+fn printing_a_value_whole_is_right_for_tools_but_not_for_content() {
+    let source = "{{ tools }}{% for m in messages %} {{ m.content if m.content is string else m.content | tojson }}\
+        {% endfor %}";
+    let messages = [
+        json!({"role": "user", "content": [{"type": "text", "text": "Hi"}]}),
+        json!({"role": "assistant", "content": "Yes", "reasoning_content": "Hm"}),
+    ];
+    let chat =
+        Chat { messages: &messages, tools: &[json!({"function": {"name": "f"}})], variables: &Map::new() };
+    let text = ChatTemplate::from_source(source, &tokenizer()).unwrap().render_chat(&chat, false).unwrap();
+    assert_eq!(text, "[{'function': {'name': 'f'}}] Hi Yes");
 }
 
 #[test]

@@ -34,7 +34,8 @@ fn an_agents_history_is_answered_though_the_template_would_refuse_it() {
     ] }));
     assert_eq!(server.post(CHAT, &body).json()["choices"][0]["message"]["content"], "ok");
     let prompt = server.post("/apply-template", &body).json();
-    let texts = ["first", "second", "third", "fourth[TOOL_CALLS]water", "plant", "fifth", "sixth", "seventh"];
+    let texts =
+        ["first", "second", "third", "fourth", "[TOOL_CALLS]water", "plant", "fifth", "sixth", "seventh"];
     assert_mentions(prompt["prompt"].as_str().unwrap(), &texts);
 }
 
