@@ -40,10 +40,16 @@ FORMATS = {
     "MiniMax-M2": "MiniMax-M2",
     "openai-gpt-oss-120b": "gpt-oss",
     "google-gemma-4-31B-it": "Gemma 4",
+    "GigaChat3-10B-A1.8B": "GigaChat 3",
+    "GigaChat3.1-10B-A1.8B": "GigaChat 3.1",
+    "Apriel-1.6-15b-Thinker-fixed": "Apriel",
+    "fireworks-ai-llama-3-firefunction-v2": "FireFunction",
+    "meetkai-functionary-medium-v3.1": "Functionary 3.1",
+    "openbmb-MiniCPM5-1B": "MiniCPM5",
 }
 END_TOKENS = [
     *("</s>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<｜end▁of▁sentence｜>", "[e~["),
-    *("<|call|>", "<|return|>", "<turn|>", "<|tool_response>"),
+    *("<|call|>", "<|return|>", "<turn|>", "<|tool_response>", "<|eom_id|>"),
 ]
 QUESTION = "Save it."
 REASONING = "Is 1 < 2?\n\nYes: 🦀."
@@ -103,6 +109,8 @@ def record(folder: Path, name: str, count: int) -> dict[str, Any]:
         text = template.render(
             messages=[{"role": "user", "content": QUESTION}, *turns],
             tools=[TOOL],
+            functions=json.dumps([TOOL]),
+            datetime="2025-01-01",
             add_generation_prompt=not turns,
             enable_thinking=True,
             bos_token="<s>",
@@ -112,14 +120,20 @@ def record(folder: Path, name: str, count: int) -> dict[str, Any]:
         )
         return str(text.split(QUESTION)[1])
 
-    # These two write one call a turn, and Granite 3 writes none.
-    most = {"Llama 3": 1, "gpt-oss": 1, "Granite 3.3": 0}.get(FORMATS[name], count)
+    # These write one call a turn, and Granite 3 writes none.
+    limits = {"Llama 3": 1, "gpt-oss": 1, "GigaChat 3": 1, "GigaChat 3.1": 1, "Granite 3.3": 0}
+    most = limits.get(FORMATS[name], count)
     arguments = ARGUMENTS[: min(count, most)]
     prompt = render([])
     whole = render([turn(name, arguments)])
     if not whole.startswith(prompt):
         # R1's prompt opens a block of reasoning that its history leaves out.
-        prompt = os.path.commonprefix([prompt, whole]).removesuffix("<")
+        start = os.path.commonprefix([prompt, whole]).removesuffix("<")
+        if "Apriel" in name:
+            # Its history has the reasoning, and leaves out only the sentence that opens it.
+            whole = prompt + whole[len(start) :]
+        else:
+            prompt = start
     text = re.split("|".join(map(re.escape, END_TOKENS)), whole[len(prompt) :])[0]
     return {
         "template": name,

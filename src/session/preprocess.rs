@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::reply::ReplyFactory;
+use super::reply::{ChatText, ReplyFactory};
 use super::{PreparedRequest, Prompt, Request};
 use crate::engine::{Source, check_prompt_length, check_token_ids};
 use crate::error::{Result, fail};
@@ -97,11 +97,11 @@ impl Preprocessor {
     /// Does all the work on a request that comes before the model, for a context of this many tokens. It may take a
     /// while, if the prompt is long or there is a grammar to compile.
     pub fn prepare(&self, request: Request, context: usize) -> Result<PreparedRequest> {
-        let (tokens, text) = match &request.prompt {
-            Prompt::Tokens(tokens) => (tokens.clone(), String::new()),
+        let (tokens, text, prefill_start) = match &request.prompt {
+            Prompt::Tokens(tokens) => (tokens.clone(), String::new(), 0),
             _ => {
-                let text = self.render(&request)?;
-                (self.tokenize(&text, context)?, text)
+                let (text, prefill_start) = self.render_with_prefill_start(&request)?;
+                (self.tokenize(&text, context)?, text, prefill_start)
             }
         };
         check_prompt_length(tokens.len(), context)?;
@@ -111,7 +111,8 @@ impl Preprocessor {
             Some(messages) => self.message_starts(&tokens, messages)?,
             None => Vec::new(),
         };
-        let chat_text = messages.is_some().then_some(text.as_str());
+        let (prompt, prefill) = text.split_at(prefill_start);
+        let chat_text = messages.is_some().then_some(ChatText { prompt, prefill });
         let cache_prompt = request.options.cache_prompt;
         let reply = self.replies.start(request.options, &tokens, chat_text)?;
         Ok(PreparedRequest::new(tokens, message_starts, cache_prompt, reply))

@@ -15,6 +15,10 @@ impl ReasoningBudget {
         Self { tokens_left: tokens, ending, forced: 0 }
     }
 
+    pub fn heap_bytes(&self) -> usize {
+        self.ending.capacity() * size_of::<u32>()
+    }
+
     /// Counts the reply's next token. If the budget is spent, it returns the token that the model must write.
     pub fn forced_token(&mut self, transcript: &Transcript) -> Option<u32> {
         if self.forced == 0 {

@@ -1,19 +1,41 @@
 //! Keeps a reply within a grammar, with llguidance.
 
 use std::fmt::Display;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
-use llguidance::api::TopLevelGrammar;
-use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Matcher, ParserFactory};
+use llguidance::api::{ParserLimits, TopLevelGrammar};
+use llguidance::panic_utils::catch_unwind;
+use llguidance::toktrie::{ApproximateTokEnv, Recognizer, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{ParserFactory, TokenParser};
 
 use crate::error::{Error, Result, fail};
+use crate::size::MIB;
 use crate::text::Tokenizer;
+use crate::text::reply::Grammar;
 
 /// The peak memory of the [`Trie`], for each token of the vocabulary. Four real vocabularies took from 391 to 438.
 pub const GRAMMAR_BYTES_PER_TOKEN: u64 = 480;
 /// llguidance's messages may quote the whole schema, so they are cut to this length.
 const MAX_CAUSE_BYTES: usize = 400;
+/// The lexer caches every state that a mask has visited. When that cache has grown by this much, it is dropped.
+const MAX_CACHE_GROWTH_BYTES: usize = 4 * MIB as usize;
+/// The limit on the memory that following a prefill takes. A longer one is not continued.
+const MAX_PREFILL_BYTES: usize = 12 * MIB as usize;
+/// No marker is longer than this.
+const MAX_MARKER_BYTES: usize = 64;
+
+/// llguidance's limits, which bound the time and the memory of compiling a grammar and of computing one mask.
+const LIMITS: ParserLimits = ParserLimits {
+    max_items_in_row: 5_000,
+    initial_lexer_fuel: 1_000_000,
+    step_lexer_fuel: 400_000,
+    step_max_items: 500_000,
+    max_lexer_states: 250_000,
+    max_grammar_size: 60_000,
+    precompute_large_lexemes: false,
+    verbose_errors: false,
+};
 
 /// The vocabulary as a trie, which every constraint shares.
 pub struct Trie(ParserFactory);
@@ -36,34 +58,135 @@ impl Trie {
             ParserFactory::new_simple(&environment)
         };
         // The trie panics if the vocabulary exceeds one of its limits, such as that on the length of a token.
-        let mut factory = llguidance::panic_utils::catch_unwind(build).map_err(cause)?;
-        factory.quiet().limits_mut().verbose_errors = false;
+        let mut factory = catch_unwind(build).map_err(cause)?;
+        *factory.quiet().limits_mut() = LIMITS;
         Ok(Self(factory))
     }
 }
 
-pub struct Constraint(Matcher);
+/// A grammar, and how far a reply has come in it.
+pub struct Constraint {
+    trie: Arc<Trie>,
+    grammar: Grammar,
+    /// The tokens so far, from which the matcher can be built again.
+    tokens: Vec<u32>,
+    /// It is compiled when the first token is chosen, so that a request that waits holds only the grammar's text.
+    matcher: Option<Box<Matcher>>,
+}
+
+/// llguidance's parser, with an account of its memory.
+struct Matcher {
+    parser: TokenParser,
+    /// What the lexer held when the parser had been built.
+    first_lexer_bytes: usize,
+    /// What the parser keeps of the tokens that it has consumed.
+    history_bytes: usize,
+}
+
+impl Matcher {
+    fn new(trie: &Trie, grammar: &Grammar, tokens: &[u32]) -> Result<Self> {
+        let mut parser =
+            trie.0.create_parser(TopLevelGrammar::from_lark(grammar.text.clone())).map_err(refusal)?;
+        parser.start_without_prompt();
+        let mut matcher = Self { parser, first_lexer_bytes: 0, history_bytes: 0 };
+        tokens.iter().try_for_each(|&token| matcher.consume(token))?;
+        matcher.first_lexer_bytes = matcher.lexer_bytes();
+        Ok(matcher)
+    }
+
+    fn consume(&mut self, token: u32) -> Result<()> {
+        let before = self.parser.parser_stats().clone();
+        guarded(|| self.parser.consume_token(token).map_err(refusal))?;
+        // These are the sizes of what it keeps for each byte, Earley row and item, doubled as a list's capacity is.
+        let added = self.parser.parser_stats().delta(&before);
+        let bytes = self.parser.token_env.tok_trie().token(token).len();
+        self.history_bytes += 2 * (8 + 20 * bytes + 160 * added.rows + 8 * added.all_items);
+        Ok(())
+    }
+
+    fn bytes(&self) -> usize {
+        self.lexer_bytes() + self.history_bytes
+    }
+
+    /// An upper estimate of the lexer's memory. llguidance's own leaves out spare capacity and some of its tables.
+    fn lexer_bytes(&self) -> usize {
+        let stats = self.parser.parser.lexer_stats();
+        2 * stats.num_bytes + stats.num_states * (200 + stats.num_regexps / 8) + 2 * stats.total_fuel_spent
+    }
+
+    /// The start of the text that the grammar forces next. llguidance's own function for this has no limit.
+    fn forced_bytes(&mut self) -> Vec<u8> {
+        self.parser.parser.with_recognizer(|recognizer| {
+            recognizer.trie_started("forced");
+            let mut forced = Vec::new();
+            while forced.len() < MAX_MARKER_BYTES {
+                let mut allowed = (0..=u8::MAX).filter(|&byte| recognizer.byte_allowed(byte));
+                let (Some(only), None) = (allowed.next(), allowed.next()) else { break };
+                recognizer.try_push_byte(only);
+                forced.push(only);
+            }
+            recognizer.trie_finished();
+            forced
+        })
+    }
+}
 
 impl Constraint {
-    pub fn new(trie: &Trie, grammar: String) -> Result<Self> {
-        let mut matcher = Matcher::new(trie.0.create_parser(TopLevelGrammar::from_lark(grammar)));
+    /// Checks that llguidance can use the grammar.
+    pub fn new(trie: Arc<Trie>, grammar: Grammar) -> Result<Self> {
+        let mut matcher = Matcher::new(&trie, &grammar, &[])?;
         // llguidance finds some faults of a grammar only when it computes the first mask.
-        matcher.compute_mask().map_err(refusal)?;
-        Ok(Self(matcher))
+        guarded(|| matcher.parser.compute_mask().map_err(refusal))?;
+        Ok(Self { trie, grammar, tokens: Vec::new(), matcher: None })
+    }
+
+    /// Takes `text` as the start of the reply, if the grammar allows that and more after it. Says whether it does.
+    pub fn start_with(&mut self, text: &str) -> Result<bool> {
+        let mut matcher = Matcher::new(&self.trie, &self.grammar, &[])?;
+        let tokens = self.trie.0.tok_env().tok_trie().greedy_tokenize(text.as_bytes());
+        let fits =
+            tokens.iter().all(|&token| matcher.consume(token).is_ok() && matcher.bytes() < MAX_PREFILL_BYTES);
+        if fits {
+            self.tokens = tokens;
+        }
+        Ok(fits)
+    }
+
+    /// The memory of the compiled grammar, or what compiling it takes, if that is more.
+    pub fn running_bytes(&self) -> usize {
+        let running = self.matcher.as_ref().map_or(0, |matcher| matcher.bytes());
+        self.grammar.compile_bytes.max(self.grammar.compile_bytes / 3 + running)
+    }
+
+    /// The memory that is held besides, and all that is held before the first token.
+    pub fn waiting_bytes(&self) -> usize {
+        self.grammar.text.capacity() + self.tokens.capacity() * size_of::<u32>()
+    }
+
+    fn matcher(&mut self) -> Result<&mut Matcher> {
+        self.matcher.take_if(|matcher| {
+            matcher.lexer_bytes() > 2 * matcher.first_lexer_bytes + MAX_CACHE_GROWTH_BYTES
+        });
+        let matcher = match self.matcher.take() {
+            Some(matcher) => matcher,
+            None => Box::new(Matcher::new(&self.trie, &self.grammar, &self.tokens)?),
+        };
+        Ok(self.matcher.insert(matcher))
     }
 
     /// Rules out the tokens that cannot come next.
     pub fn restrict(&mut self, logits: &mut [f32], tokenizer: &Tokenizer, markers: &[u32]) -> Result<()> {
-        let mut allowed = self.0.compute_mask().map_err(refusal)?;
+        let matcher = self.matcher()?;
+        let mut allowed = guarded(|| matcher.parser.compute_mask().map_err(refusal))?;
         if allowed.is_allowed(logits.len() as u32) {
             // The grammar allows the extra token that stands for the end tokens.
             for &end in tokenizer.end_tokens().iter().filter(|&&end| (end as usize) < logits.len()) {
                 allowed.allow_token(end);
             }
-        } else {
+        } else if markers.iter().any(|&marker| allowed.is_allowed(marker)) {
             // If the grammar forces a marker next, only the marker's own token is allowed. The model could otherwise
             // write it in several tokens, which it has never seen in training.
-            let forced = self.0.compute_ff_bytes();
+            let forced = guarded(|| Ok(matcher.forced_bytes()))?;
             let is_due = |&&marker: &&u32| forced.starts_with(tokenizer.piece_with_special(marker));
             if let Some(&marker) = markers.iter().find(is_due) {
                 allowed.set_all(false);
@@ -84,9 +207,17 @@ impl Constraint {
 
     /// Advances the grammar by a token that is not an end token. Returns whether the grammar is now complete.
     pub fn accept(&mut self, token: u32) -> Result<bool> {
-        self.0.consume_token(token).map_err(refusal)?;
-        Ok(self.0.is_stopped())
+        let matcher = self.matcher()?;
+        matcher.consume(token)?;
+        let is_complete = guarded(|| matcher.parser.check_stop().map_err(refusal))?;
+        self.tokens.push(token);
+        Ok(is_complete)
     }
+}
+
+/// Runs code that calls llguidance, which panics at some of its limits.
+pub fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(|| Ok(work()))).map_err(refusal)?
 }
 
 /// llguidance's message, without the lines of our grammar that it quotes.

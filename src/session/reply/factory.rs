@@ -2,13 +2,23 @@
 
 use std::sync::{Arc, OnceLock};
 
-use super::constraint::{Constraint, Trie};
-use super::{ReasoningBudget, Reply, Transcript};
-use crate::engine::sampling::Sampler;
+use serde_json::Value;
+
+use super::constraint::{Constraint, Trie, guarded};
+use super::{LazySampler, ReasoningBudget, Reply, Transcript};
 use crate::error::{Result, fail};
 use crate::session::{RequestOptions, ToolChoice};
 use crate::text::reply::{Format, GrammarSpec, Parser, Stops, Thinking, Tool};
 use crate::text::{Special, Tokenizer};
+
+/// The text of a chat's prompt.
+#[derive(Clone, Copy)]
+pub struct ChatText<'a> {
+    /// The messages, up to the end of the generation prompt.
+    pub prompt: &'a str,
+    /// The start of the assistant's turn that follows, with its markers. It is usually empty.
+    pub prefill: &'a str,
+}
 
 /// What all replies of one model share.
 pub struct ReplyFactory {
@@ -23,7 +33,7 @@ pub struct ReplyFactory {
     /// Those, and the tokens that are a whole marker of a tool call.
     all_markers: Arc<[u32]>,
     /// It is large, so it is only built for the first request that needs a grammar.
-    trie: OnceLock<Result<Trie, String>>,
+    trie: OnceLock<Result<Arc<Trie>, String>>,
 }
 
 impl ReplyFactory {
@@ -31,7 +41,8 @@ impl ReplyFactory {
         let format = Format::detect(template_source);
         tracing::debug!("replies are read in the format of {}", format.name);
         let is_marker = |&token: &u32| {
-            let text = tokenizer.piece_with_special(token);
+            // GigaChat has control tokens that end with newlines.
+            let text = tokenizer.piece_with_special(token).trim_ascii_end();
             // DeepSeek has a control token that is only the middle of a tag.
             let is_tag =
                 matches!(text, [b'<', _, .., b'>'] | [b'[', _, .., b']']) || text == "｜DSML｜".as_bytes();
@@ -53,30 +64,49 @@ impl ReplyFactory {
 
     /// Sets up the reply to a prompt. `chat_text` is the prompt's text if it is a chat. Without it, the reply is raw
     /// text, in which neither reasoning nor tool calls are looked for.
-    pub fn start(&self, options: RequestOptions, prompt: &[u32], chat_text: Option<&str>) -> Result<Reply> {
+    pub fn start(
+        &self,
+        options: RequestOptions,
+        prompt: &[u32],
+        chat_text: Option<ChatText>,
+    ) -> Result<Reply> {
         self.check_logit_bias(&options.logit_bias)?;
         let is_chat = chat_text.is_some();
-        let tools = if is_chat { callable_tools(&options)? } else { Vec::new() };
+        let (offered, tools): (Vec<_>, Vec<_>) =
+            if is_chat { callable_tools(&options)? } else { Vec::new() }.into_iter().unzip();
         let must_call = is_chat && options.requires_tool_call();
         let parallel_calls =
             options.parallel_tool_calls && !matches!(options.tool_choice, ToolChoice::Named(_));
-        let thinking = self.format.thinking_after(chat_text.unwrap_or_default());
+        let (mut thinking, content) = chat_text
+            .map_or((Thinking::Possible, ""), |text| self.format.after_prefill(text.prompt, text.prefill));
 
         let schema = options.schema.as_ref().filter(|_| !must_call);
         let mut constraint = None;
         if must_call || schema.is_some() {
-            let grammar = GrammarSpec { schema, tools: &tools, parallel_calls };
-            constraint = Some(self.constraint(&grammar, is_chat, thinking)?);
+            let is_answering = thinking == Thinking::Answering;
+            let constraint = constraint.insert(self.constraint(&GrammarSpec {
+                schema,
+                is_schema_strict: options.is_schema_strict,
+                tools: if is_answering && !must_call { &[] } else { &offered },
+                parallel_calls,
+                format: is_chat.then_some(self.format),
+                thinking: if thinking == Thinking::Possible && !self.may_reason {
+                    Thinking::Over
+                } else {
+                    thinking
+                },
+            })?);
+            // A prefill that is the start of the JSON is continued. After any other, the constrained text starts anew.
+            if is_answering && (must_call || !constraint.start_with(content)?) {
+                thinking = Thinking::Over;
+            }
         }
 
         let mut banned = self.tokenizer.suppressed_tokens().to_vec();
         if options.ignore_eos && constraint.is_none() {
             banned.extend(self.tokenizer.end_tokens());
         }
-        let mut sampler = Sampler::new(options.sampling, self.vocabulary, &banned)?;
-        for &token in prompt {
-            sampler.accept(token);
-        }
+        let sampler = LazySampler::new(options.sampling, self.vocabulary, banned, prompt)?;
 
         let markers = if constraint.is_some() || !tools.is_empty() {
             Arc::clone(&self.all_markers)
@@ -121,11 +151,13 @@ impl ReplyFactory {
         Ok(())
     }
 
-    fn constraint(&self, grammar: &GrammarSpec, is_chat: bool, thinking: Thinking) -> Result<Constraint> {
-        let thinking = if self.may_reason || thinking == Thinking::Open { thinking } else { Thinking::Over };
-        let lark = grammar.to_lark(is_chat.then_some(self.format), thinking)?;
-        match self.trie.get_or_init(|| Trie::new(&self.tokenizer, self.vocabulary, &self.all_markers)) {
-            Ok(trie) => Constraint::new(trie, lark),
+    fn constraint(&self, spec: &GrammarSpec) -> Result<Constraint> {
+        let grammar = guarded(|| spec.build())?;
+        match self
+            .trie
+            .get_or_init(|| Trie::new(&self.tokenizer, self.vocabulary, &self.all_markers).map(Arc::new))
+        {
+            Ok(trie) => Constraint::new(Arc::clone(trie), grammar),
             Err(cause) => fail!(Input, "no schema can be enforced with this vocabulary: {cause}"),
         }
     }
@@ -145,14 +177,15 @@ impl ReplyFactory {
     }
 }
 
-/// The tools that the tool choice allows the model to call.
-fn callable_tools(options: &RequestOptions) -> Result<Vec<Tool>> {
+/// The tools that the tool choice allows the model to call, as they were sent and as the parser knows them.
+fn callable_tools(options: &RequestOptions) -> Result<Vec<(&Value, Tool)>> {
     if options.tool_choice == ToolChoice::None {
         return Ok(Vec::new());
     }
-    let mut tools = options.tools.iter().map(Tool::new).collect::<Result<Vec<_>>>()?;
+    let mut tools =
+        options.tools.iter().map(|tool| Ok((tool, Tool::new(tool)?))).collect::<Result<Vec<_>>>()?;
     if let ToolChoice::Named(name) = &options.tool_choice {
-        tools.retain(|tool| tool.name == *name);
+        tools.retain(|(_, tool)| tool.name == *name);
         if tools.is_empty() {
             fail!(Input, "the tool choice names {name:?}, which is not among the tools");
         }

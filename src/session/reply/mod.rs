@@ -4,6 +4,7 @@ mod budget;
 mod constraint;
 mod events;
 mod factory;
+mod sampler;
 #[cfg(test)]
 mod tests;
 mod transcript;
@@ -14,12 +15,17 @@ use budget::ReasoningBudget;
 use constraint::Constraint;
 pub use constraint::GRAMMAR_BYTES_PER_TOKEN;
 pub use events::{Event, FinishReason, Logprob, ParsedReply, Progress, ToolCall, random_id};
-pub use factory::ReplyFactory;
+pub use factory::{ChatText, ReplyFactory};
+use sampler::LazySampler;
 use transcript::Transcript;
 
-use crate::engine::sampling::{Logprobs, Sampler};
+use crate::engine::sampling::Logprobs;
 use crate::error::Result;
+use crate::size::MIB;
 use crate::text::Tokenizer;
+
+/// What a running reply's grammar may take without being counted in [`Reply::heap_bytes`]. It suffices for most.
+pub const REPLY_BYTES_PER_SLOT: u64 = 2 * MIB;
 
 /// What follows a row of logits.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,7 +39,7 @@ pub struct Reply {
     tokenizer: Arc<Tokenizer>,
     /// The control tokens whose text the parser must see, such as `<think>`. Other control tokens have no text.
     markers: Arc<[u32]>,
-    sampler: Sampler,
+    sampler: LazySampler,
     logit_bias: Vec<(u32, f32)>,
     /// The logits after the bias and the constraint. The buffer is kept for its capacity.
     adjusted: Vec<f32>,
@@ -55,7 +61,7 @@ impl Reply {
         if self.tokens_left() == 0 {
             return Ok(Next::End(self.transcript.end(FinishReason::Length, events)));
         }
-        self.sampler.check_length(logits)?;
+        self.sampler.get()?.check_length(logits)?;
         let forced = self.budget.as_mut().and_then(|budget| budget.forced_token(&self.transcript));
         let token = match forced {
             Some(token) => token,
@@ -67,7 +73,7 @@ impl Reply {
             return Ok(Next::End(self.transcript.end(FinishReason::End, events)));
         }
 
-        self.sampler.accept(token);
+        self.sampler.get()?.accept(token);
         self.last_token = Some(token);
         let completes_grammar = match &mut self.constraint {
             Some(constraint) => constraint.accept(token)?,
@@ -90,7 +96,7 @@ impl Reply {
 
     fn sample(&mut self, logits: &[f32]) -> Result<u32> {
         if self.logit_bias.is_empty() && self.constraint.is_none() {
-            return self.sampler.sample(logits);
+            return self.sampler.get()?.sample(logits);
         }
         logits.clone_into(&mut self.adjusted);
         for &(token, bias) in &self.logit_bias {
@@ -101,7 +107,7 @@ impl Reply {
         if let Some(constraint) = &mut self.constraint {
             constraint.restrict(&mut self.adjusted, &self.tokenizer, &self.markers)?;
         }
-        self.sampler.sample(&self.adjusted)
+        self.sampler.get()?.sample(&self.adjusted)
     }
 
     /// Ends the reply where it is, and adds events for the text that was held back.
@@ -109,10 +115,21 @@ impl Reply {
         self.transcript.end(FinishReason::Length, events);
     }
 
-    /// The most memory that the reply holds from now to its end, apart from the tables that grow with the vocabulary
-    /// and exist only while it runs.
+    /// An upper estimate of the memory that the reply holds now. It grows as tokens are generated. It leaves out what
+    /// only a running reply has: the tables that grow with the vocabulary, and [`REPLY_BYTES_PER_SLOT`].
     pub fn heap_bytes(&self) -> usize {
-        size_of_val(&*self.logit_bias)
+        let grammar = self.constraint.as_ref().map_or(0, |constraint| {
+            constraint.waiting_bytes()
+                + constraint.running_bytes().saturating_sub(REPLY_BYTES_PER_SLOT as usize)
+        });
+        let budget = self.budget.as_ref().map_or(0, ReasoningBudget::heap_bytes);
+        let biases = self.logit_bias.capacity() * size_of::<(u32, f32)>();
+        size_of::<Self>()
+            + self.sampler.heap_bytes()
+            + self.transcript.heap_bytes()
+            + grammar
+            + budget
+            + biases
     }
 
     pub fn is_seeded(&self) -> bool {

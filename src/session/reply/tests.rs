@@ -1,7 +1,9 @@
 //! Replies from scripted and random logits.
 
 mod constrained;
+mod limits;
 mod real;
+mod schemas;
 
 use std::path::Path;
 
@@ -52,6 +54,10 @@ fn factory(format: &str, has_tags: bool) -> ReplyFactory {
     ReplyFactory::new(tokenizer.clone(), &format.template(), tokenizer.len()).unwrap()
 }
 
+fn chat(prompt: &str) -> Option<ChatText<'_>> {
+    Some(ChatText { prompt, prefill: "" })
+}
+
 fn greedy() -> RequestOptions {
     let sampling = Sampling { temperature: 0.0, ..Sampling::default() };
     RequestOptions { sampling, max_tokens: 2000, ..RequestOptions::default() }
@@ -80,15 +86,19 @@ fn run(mut reply: Reply, mut model: impl FnMut(&[u32]) -> Vec<f32>) -> Outcome {
             Next::End(finish) => outcome.finish = Some(finish),
         }
     }
+    let mut streamed = ToolCall::default();
     for event in events {
         match event {
             Event::Reasoning(text) => outcome.reasoning += &text,
             Event::Content(text) => outcome.content += &text,
-            Event::ToolCall(ToolCall { name, arguments, .. }) => {
-                outcome.names.push(name);
-                outcome.arguments.push(serde_json::from_str(&arguments).unwrap());
+            Event::ToolCallStart { id, name } => streamed = ToolCall { id, name, arguments: String::new() },
+            Event::ToolCallArguments(text) => streamed.arguments += &text,
+            Event::ToolCall(call) => {
+                assert_eq!(call, streamed);
+                outcome.names.push(call.name);
+                outcome.arguments.push(serde_json::from_str(&call.arguments).unwrap());
             }
-            Event::ToolCallStart { .. } | Event::ToolCallArguments(_) | Event::Progress(_) => {}
+            Event::Progress(_) => {}
             Event::Logprobs { .. } => outcome.logprobs.push(event),
         }
     }
@@ -113,7 +123,9 @@ impl ReplyFactory {
 
     /// Without `chat_text`, the reply is raw text.
     fn follow_prompt(&self, options: RequestOptions, chat_text: Option<&str>, script: &[u32]) -> Outcome {
-        run(self.start(options, &[], chat_text).unwrap(), |tokens| self.wanting(script.get(tokens.len())))
+        run(self.start(options, &[], chat_text.and_then(chat)).unwrap(), |tokens| {
+            self.wanting(script.get(tokens.len()))
+        })
     }
 
     fn say(&self, options: RequestOptions, text: &str) -> Outcome {
@@ -121,7 +133,7 @@ impl ReplyFactory {
     }
 
     fn refusal(&self, options: RequestOptions) -> String {
-        match self.start(options, &[], Some("")) {
+        match self.start(options, &[], chat("")) {
             Err(Error::Input(message)) => message,
             other => panic!("expected a refusal, not {:?}", other.err()),
         }
@@ -195,7 +207,7 @@ fn stop_strings_end_the_content_only() {
     assert_eq!(found.finish, Some(FinishReason::Stop("XYZ".into())));
     assert_eq!(factory.say(options.clone(), "aXY").content, "aXY");
 
-    let mut reply = factory.start(options, &[], Some("")).unwrap();
+    let mut reply = factory.start(options, &[], chat("")).unwrap();
     let mut events = Vec::new();
     reply.advance(&factory.wanting(factory.ids("X").first()), &mut events).unwrap();
     assert_eq!(events, []);
@@ -210,7 +222,7 @@ fn a_bias_changes_the_choice_but_not_the_logprobs() {
         RequestOptions { logit_bias: vec![(70, 5.0)], logprobs: Some(2), max_tokens: 1, ..greedy() };
     let mut logits = vec![f32::NEG_INFINITY; 320];
     logits[70..73].copy_from_slice(&[1f32, 6.0, 3.0].map(|weight| 100.0 + weight.ln()));
-    let found = run(factory.start(options, &[], Some("")).unwrap(), |_| logits.clone());
+    let found = run(factory.start(options, &[], chat("")).unwrap(), |_| logits.clone());
     let [Event::Logprobs { chosen, best }] = &found.logprobs[..] else { panic!("{found:?}") };
     assert_eq!(best.len(), 2);
     for (found, (token, share)) in
@@ -241,6 +253,51 @@ fn the_budget_closes_the_reasoning() {
             let found = factory.follow(options, prompt, &[start, &letter.repeat(120)].concat());
             assert_eq!(found.reasoning, "7".repeat(budget) + "Enough.", "{}", format.name);
             assert!(found.content.starts_with("777"), "{}: {found:?}", format.name);
+        }
+    }
+}
+
+#[test]
+fn a_prefill_is_continued_in_its_channel() {
+    for format in Format::all() {
+        let factory = factory(format.name, true);
+        let open = format.thinking[0];
+        let close = format.end_of_thinking(false);
+        // Markers in the user's text mean nothing.
+        let prompt = format!("{close} and {open} are markers.\nassistant\n");
+        let answer = |prefill: &str, options: RequestOptions, text: &str| {
+            let reply = factory.start(options, &[], Some(ChatText { prompt: &prompt, prefill })).unwrap();
+            let script = factory.ids(text);
+            run(reply, |tokens| factory.wanting(script.get(tokens.len())))
+        };
+        let schema = json!({"type": "array", "items": {"enum": [1, 2]}, "minItems": 2, "maxItems": 2});
+        for (prefill, schema, text, reasoning, content) in [
+            (format!("{open}I"), None, format!(" see.{close}Yes"), " see.", "Yes"),
+            (format!("{open}I see.{close}"), None, "Yes".into(), "", "Yes"),
+            (format!("{open}I see.{close}Say {open} to"), None, " think".into(), "", " think"),
+            ("Well".into(), None, ", yes".into(), "", ", yes"),
+            (format!("{open}I"), Some(&schema), format!(" see.{close}[1,2]"), " see.", "[1,2]"),
+            (format!("{open}I see.{close}[1,"), Some(&schema), " 2]".into(), "", " 2]"),
+            (format!("{open}I see.{close}Here:"), Some(&schema), "[1,2]".into(), "", "[1,2]"),
+        ] {
+            let found = answer(&prefill, RequestOptions { schema: schema.cloned(), ..greedy() }, &text);
+            assert_eq!(
+                (&*found.reasoning, &*found.content),
+                (reasoning, content),
+                "{}: {prefill}",
+                format.name
+            );
+        }
+        let tools = vec![json!({"function": {"name": "f"}})];
+        let required = RequestOptions { tools, tool_choice: ToolChoice::Named("f".into()), ..greedy() };
+        for prefill in [format!("{open}Hm.{}", format.thinking[1]), format!("{open}Hm.{close}I will")] {
+            let found = answer(&prefill, required.clone(), "");
+            assert_eq!(
+                (&*found.content, &found.names[..]),
+                ("", &["f".to_owned()][..]),
+                "{}: {prefill}",
+                format.name
+            );
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{Event, FinishReason, ToolCall, random_id};
 use crate::text::Utf8Stream;
-use crate::text::reply::{Parser, Part, Stops};
+use crate::text::reply::{Ending, Parser, Part, Stops};
 
 pub struct Transcript {
     characters: Utf8Stream,
@@ -11,6 +11,8 @@ pub struct Transcript {
     stops: Stops,
     parallel_calls: bool,
     has_calls: bool,
+    /// The id of the call that was begun last.
+    call_id: String,
     /// Why the reply ended. Once this is set, no more events are made.
     finish: Option<FinishReason>,
 }
@@ -18,7 +20,19 @@ pub struct Transcript {
 impl Transcript {
     pub fn new(parser: Option<Parser>, stops: Stops, parallel_calls: bool) -> Self {
         let characters = Utf8Stream::default();
-        Self { characters, parser, stops, parallel_calls, has_calls: false, finish: None }
+        Self {
+            characters,
+            parser,
+            stops,
+            parallel_calls,
+            has_calls: false,
+            call_id: String::new(),
+            finish: None,
+        }
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        self.stops.heap_bytes() + self.parser.as_ref().map_or(0, Parser::heap_bytes)
     }
 
     pub fn is_reasoning(&self) -> bool {
@@ -33,24 +47,24 @@ impl Transcript {
     /// Takes a token's bytes. If they end the reply, it returns the reason.
     pub fn push(&mut self, bytes: &[u8], events: &mut Vec<Event>) -> Option<FinishReason> {
         let text = self.characters.push(bytes);
-        self.read(text, false, events);
+        self.read(text, Ending::Open, events);
         self.finish.clone()
     }
 
     /// Ends the reply and emits all text that was held back. Returns `reason`, unless that text shows a more precise one.
     pub fn end(&mut self, reason: FinishReason, events: &mut Vec<Event>) -> FinishReason {
         let text = std::mem::take(&mut self.characters).finish();
-        self.read(text, true, events);
+        self.read(text, if reason == FinishReason::End { Ending::Done } else { Ending::Cut }, events);
         add_content(self.stops.flush(), events);
         let reason =
             if reason == FinishReason::End && self.has_calls { FinishReason::ToolCalls } else { reason };
         self.finish.get_or_insert(reason).clone()
     }
 
-    fn read(&mut self, text: String, is_ended: bool, events: &mut Vec<Event>) {
+    fn read(&mut self, text: String, ending: Ending, events: &mut Vec<Event>) {
         let mut parts = Vec::new();
         match &mut self.parser {
-            Some(parser) => parser.push(&text, is_ended, &mut parts),
+            Some(parser) => parser.read(&text, ending, &mut parts),
             None => parts.push(Part::Content(text)),
         }
         for part in parts {
@@ -62,10 +76,15 @@ impl Transcript {
                     add_content(text, events);
                     self.finish = stop.map(FinishReason::Stop);
                 }
-                Part::Call(call) => {
+                Part::CallStart(name) => {
                     add_content(self.stops.flush(), events);
+                    self.call_id = random_id();
+                    events.push(Event::ToolCallStart { id: self.call_id.clone(), name });
+                }
+                Part::Arguments(text) => events.push(Event::ToolCallArguments(text)),
+                Part::Call(call) => {
                     events.push(Event::ToolCall(ToolCall {
-                        id: random_id(),
+                        id: std::mem::take(&mut self.call_id),
                         name: call.name,
                         arguments: call.arguments,
                     }));

@@ -15,7 +15,7 @@ pub enum Element {
     /// The tool's name, which ends at this character, at `<` or at whitespace.
     Name(char),
     /// An optional id of the call, which the parser skips. The first field is the marker before the id, and the
-    /// second is the Lark grammar for the marker and the id together.
+    /// second is a regex for the marker and the id together, which a grammar enforces.
     Id(&'static str, &'static str),
     /// The rest of a gpt-oss message's header, up to and including [`channel::BODY`].
     ChannelHeader,
@@ -41,6 +41,8 @@ pub struct ArgumentTags {
     pub after_value: &'static str,
     /// The tag that follows the last argument.
     pub end: &'static str,
+    /// The markers of a CDATA section, in a format that puts some strings in one.
+    pub verbatim: Option<[&'static str; 2]>,
 }
 
 pub const GEMMA_QUOTE: &str = "<|\"|>";
@@ -48,9 +50,12 @@ pub const GEMMA_QUOTE: &str = "<|\"|>";
 /// The markers of gpt-oss's Harmony format. A reply is a series of messages, and the header of each names a channel:
 /// `analysis` for reasoning, `commentary` for tool calls, and `final` for the answer.
 pub mod channel {
+    pub const ROLE: &str = "<|start|>";
     pub const START: &str = "<|start|>assistant";
     pub const HEADER: &str = "<|channel|>";
     pub const BODY: &str = "<|message|>";
+    pub const END: &str = "<|end|>";
+    pub const RECIPIENT: &str = "to=";
     pub const FINAL: &str = "<|channel|>final<|message|>";
     pub const JSON_BODY: &str = " <|constrain|>json<|message|>";
 }
@@ -78,6 +83,8 @@ pub struct Format {
     pub content_wrappers: &'static [&'static str],
     /// Whether this is gpt-oss's format, which [`channel`] describes.
     pub has_channels: bool,
+    /// Whether the reasoning's markers mean the same in the middle of content, where the model sometimes writes them.
+    pub has_reserved_markers: bool,
 }
 
 const HERMES: Format = Format {
@@ -91,6 +98,7 @@ const HERMES: Format = Format {
     call: &[Text("\n"), JsonCall("arguments"), Closing("\n</tool_call>")],
     content_wrappers: &[],
     has_channels: false,
+    has_reserved_markers: false,
 };
 
 const GRANITE: Format = Format {
@@ -109,7 +117,7 @@ const MISTRAL: Format = Format {
     thinking: ["[THINK]", "[/THINK]"],
     openers: &["[TOOL_CALLS]"],
     separator: Some(""),
-    call: &[Name('['), Id("[CALL_ID]", r#"("[CALL_ID]" /[a-zA-Z0-9]{9}/)?"#), Text("[ARGS]"), JsonArguments],
+    call: &[Name('['), Id("[CALL_ID]", r"(?:\[CALL_ID\][a-zA-Z0-9]{9})?"), Text("[ARGS]"), JsonArguments],
     ..HERMES
 };
 
@@ -117,6 +125,7 @@ const DEEPSEEK: Format = Format {
     name: "DeepSeek V3.1",
     template_markers: &["<｜tool▁calls▁begin｜>"],
     openers: &["<｜tool▁calls▁begin｜>"],
+    unmarked_starts: &["<｜tool▁call▁begin｜>"],
     list_brackets: Some(["", "<｜tool▁calls▁end｜>"]),
     separator: Some(""),
     call: &[
@@ -130,7 +139,14 @@ const DEEPSEEK: Format = Format {
 };
 
 const fn tagged([before_key, before_value, after_value, end]: [&'static str; 4]) -> Element {
-    Element::TaggedArguments(ArgumentTags { before_key, before_value, before_json: None, after_value, end })
+    Element::TaggedArguments(ArgumentTags {
+        before_key,
+        before_value,
+        before_json: None,
+        after_value,
+        end,
+        verbatim: None,
+    })
 }
 
 /// The markup of DeepSeek from V3.2 on, in which `｜DSML｜` is one token.
@@ -138,6 +154,7 @@ const DSML: Format = Format {
     name: "DeepSeek V4",
     template_markers: &["｜DSML｜"],
     openers: &["<｜DSML｜tool_calls>"],
+    unmarked_starts: &["<｜DSML｜invoke"],
     list_brackets: Some(["", "\n</｜DSML｜tool_calls>"]),
     separator: Some(""),
     call: &[
@@ -150,6 +167,7 @@ const DSML: Format = Format {
             before_json: Some("\" string=\"false\">"),
             after_value: "</｜DSML｜parameter>",
             end: "\n</｜DSML｜invoke>",
+            verbatim: None,
         }),
     ],
     ..HERMES
@@ -161,11 +179,11 @@ pub static FORMATS: &[Format] = &[
     Format {
         name: "gpt-oss",
         template_markers: &[channel::HEADER, channel::BODY],
-        thinking: ["<|channel|>analysis<|message|>", "<|end|>"],
-        openers: &["<|channel|>commentary to=functions.", "<|channel|>analysis to=functions.", "to=functions."],
+        thinking: ["<|channel|>analysis<|message|>", channel::END],
+        openers: &["<|channel|>commentary to=functions.", "to=functions."],
         separator: None,
         call: &[Name('<'), ChannelHeader, JsonArguments],
-        content_wrappers: &[channel::START, "<|end|>"],
+        content_wrappers: &[channel::START, channel::END],
         has_channels: true,
         ..HERMES
     },
@@ -173,6 +191,7 @@ pub static FORMATS: &[Format] = &[
         name: "Gemma 4",
         template_markers: &["<|tool_call>"],
         thinking: ["<|channel>thought", "<channel|>"],
+        has_reserved_markers: true,
         openers: &["<|tool_call>"],
         separator: Some(""),
         call: &[Text("call:"), Name('{'), GemmaArguments, Closing("<tool_call|>")],
@@ -190,6 +209,7 @@ pub static FORMATS: &[Format] = &[
         name: "MiniMax-M2",
         template_markers: &["<minimax:tool_call>"],
         openers: &["<minimax:tool_call>"],
+        unmarked_starts: &["<invoke name="],
         list_brackets: Some(["", "\n</minimax:tool_call>"]),
         separator: Some(""),
         call: &[Text("\n<invoke name=\""), Name('"'), Text("\">"),
@@ -221,9 +241,10 @@ pub static FORMATS: &[Format] = &[
         name: "Kimi K2",
         template_markers: &["<|tool_calls_section_begin|>"],
         openers: &["<|tool_calls_section_begin|>"],
+        unmarked_starts: &["<|tool_call_begin|>"],
         list_brackets: Some(["", "<|tool_calls_section_end|>"]),
         separator: Some(""),
-        call: &[Text("<|tool_call_begin|>functions."), Name(':'), Id(":", r#"":" /[0-9]{1,4}/"#),
+        call: &[Text("<|tool_call_begin|>functions."), Name(':'), Id(":", ":[0-9]{1,4}"),
             Text("<|tool_call_argument_begin|>"), JsonArguments, Closing("<|tool_call_end|>")],
         ..HERMES
     },
@@ -252,6 +273,60 @@ pub static FORMATS: &[Format] = &[
     },
     GRANITE,
     Format {
+        name: "GigaChat 3.1",
+        template_markers: &["<|role_sep|>", "<|function_call|>"],
+        openers: &["<|function_call|>"],
+        content_wrappers: &["<|message_sep|>\n\n"],
+        separator: None,
+        call: &[JsonCall("arguments")],
+        ..HERMES
+    },
+    Format {
+        name: "GigaChat 3",
+        template_markers: &["<|role_sep|>", "function call"],
+        openers: &["<|message_sep|>\n\nfunction call<|role_sep|>\n"],
+        separator: None,
+        call: &[JsonCall("arguments")],
+        content_wrappers: &["<|message_sep|>\n\n"],
+        ..HERMES
+    },
+    Format {
+        name: "Apriel",
+        template_markers: &["<tool_calls>[", "[BEGIN FINAL RESPONSE]"],
+        thinking: ["Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"],
+        openers: &["<tool_calls>"],
+        list_brackets: Some(["[", "]</tool_calls>"]),
+        content_wrappers: &["[END FINAL RESPONSE]"],
+        ..GRANITE
+    },
+    Format {
+        name: "FireFunction",
+        template_markers: &["functools["],
+        openers: &[" functools[", "functools["],
+        list_brackets: Some(["", "]"]),
+        ..GRANITE
+    },
+    Format {
+        name: "MiniCPM5",
+        template_markers: &["<function name=\"", "<param name=\""],
+        openers: &[],
+        unmarked_starts: &["<function name="],
+        call: &[Text("<function name=\""), Name('"'), Text("\">"), Element::TaggedArguments(ArgumentTags {
+            before_key: "<param name=\"", before_value: "\">", before_json: None, after_value: "</param>",
+            end: "</function>", verbatim: Some(["<![CDATA[", "]]>"]),
+        })],
+        ..HERMES
+    },
+    Format {
+        name: "Functionary 3.1",
+        template_markers: &["<|start_header_id|>", "<function="],
+        openers: &[],
+        unmarked_starts: &["<function="],
+        separator: Some(""),
+        call: &[Text("<function="), Name('>'), Text(">"), JsonArguments, Closing("</function>")],
+        ..HERMES
+    },
+    Format {
         name: "Llama 3",
         template_markers: &["<|start_header_id|>", "ipython"],
         openers: &[],
@@ -275,6 +350,16 @@ impl Format {
     pub fn prose_markers(&self) -> Vec<&'static str> {
         let channels: &[&str] = if self.has_channels { &[channel::JSON_BODY] } else { &[] };
         [&self.thinking, self.content_wrappers, channels].concat()
+    }
+
+    /// The markers that follow a call's last argument, in their order, with the one that closes a list of calls.
+    pub fn call_closers(&self) -> impl Iterator<Item = &'static str> {
+        let own = self.call.iter().filter_map(|element| match element {
+            Element::TaggedArguments(tags) => Some(tags.end),
+            Closing(text) => Some(*text),
+            _ => None,
+        });
+        own.chain(self.list_brackets.map(|[_, close]| close))
     }
 
     /// Every text that marks a part of a call.

@@ -1,5 +1,6 @@
 //! Finds stop strings in streamed text, where one may be spread over several tokens.
 
+use super::calls::before_partial;
 use crate::error::{Result, fail};
 
 const MAX_STOPS: usize = 64;
@@ -25,6 +26,14 @@ impl Stops {
         Ok(Self { stops, held: String::new() })
     }
 
+    /// The most memory that the stop strings and the text that is held back take.
+    pub fn heap_bytes(&self) -> usize {
+        let longest = self.stops.iter().map(String::len).max().unwrap_or(0);
+        self.stops.capacity() * size_of::<String>()
+            + self.stops.iter().map(String::capacity).sum::<usize>()
+            + 2 * longest
+    }
+
     /// Takes more text. Returns the text that is now certain to come before any stop string, and the stop string if
     /// one was found.
     pub fn push(&mut self, text: &str) -> (String, Option<String>) {
@@ -34,12 +43,7 @@ impl Stops {
             text.truncate(start);
             return (text, Some(stop.clone()));
         }
-        // Gives the offset of the longest end of the text that is a prefix of `stop`.
-        let partial_match = |stop: &String| {
-            let mut starts = text.len().saturating_sub(stop.len())..text.len();
-            starts.find(|&start| stop.as_bytes().starts_with(&text.as_bytes()[start..]))
-        };
-        if let Some(start) = self.stops.iter().filter_map(partial_match).min() {
+        if let Some(start) = self.stops.iter().map(|stop| before_partial(&text, stop).len()).min() {
             self.held = text.split_off(start);
         }
         (text, None)

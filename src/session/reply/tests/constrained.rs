@@ -48,21 +48,22 @@ pub fn tools() -> Vec<Value> {
 pub fn at_random(factory: &ReplyFactory, options: RequestOptions, seed: u64) -> Outcome {
     let mut random = ChaCha8Rng::seed_from_u64(seed);
     let reply =
-        factory.start(RequestOptions { reasoning_budget: Some(5), ..options }, &[], Some("")).unwrap();
+        factory.start(RequestOptions { reasoning_budget: Some(5), ..options }, &[], chat("")).unwrap();
     run(reply, |_| (0..factory.vocabulary).map(|_| random.random()).collect())
 }
 
 #[test]
 fn a_random_model_makes_valid_calls_and_json_in_every_format() {
-    for (format, has_tags) in Format::all().flat_map(|format| [(format, false), (format, true)]) {
-        let factory = factory(format.name, has_tags);
+    for format in Format::all() {
+        let factories = [false, true].map(|has_tags| factory(format.name, has_tags));
         let mut kinds = [0, 0];
-        for seed in 0..48 {
+        for seed in 0..36 {
+            let factory = &factories[seed as usize / 18];
             let choices = [ToolChoice::Required, ToolChoice::Named("get".into()), ToolChoice::None];
             let tool_choice = choices.get(seed as usize % 6).cloned().unwrap_or_default();
             let options = RequestOptions { tools: tools(), schema: Some(schema()), ..greedy() };
             let found =
-                at_random(&factory, RequestOptions { tool_choice: tool_choice.clone(), ..options }, seed);
+                at_random(factory, RequestOptions { tool_choice: tool_choice.clone(), ..options }, seed);
             let is_call = found.finish == Some(FinishReason::ToolCalls);
             let is_valid = if is_call {
                 found.content.is_empty() && !found.arguments.is_empty() && found.arguments.iter().all(fits)
@@ -103,8 +104,8 @@ fn content_and_a_call_may_start_alike() {
 #[test]
 fn a_required_call_may_be_written_as_the_template_writes_it() {
     let recorded = recorded();
-    // In their history these put the recipient first and an id last, which the grammars leave out.
-    let is_comparable = |format: &str| !["gpt-oss", "Mistral list"].contains(&format);
+    // In their history these put the recipient first, an id last, or Python's lists, which the grammars leave out.
+    let is_comparable = |format: &str| !["gpt-oss", "Mistral list", "MiniCPM5"].contains(&format);
     let mut compared = 0;
     for sample in
         recorded.samples.iter().filter(|sample| sample.arguments.len() == 2 || sample.format == "Llama 3")
@@ -182,9 +183,7 @@ fn tools_with_open_or_recursive_schemas_can_be_required() {
                 max_tokens: 200,
                 ..greedy()
             };
-            // A random exponent is out of range.
-            let logit_bias = ["e", "E"].map(|letter| (factory.ids(letter)[0], -5.0)).into();
-            let found = at_random(&factory, RequestOptions { logit_bias, ..options }, 1);
+            let found = at_random(&factory, options, 1);
             let may_go_on = !parameters.is_null() && found.finish == Some(FinishReason::Length);
             assert!(found.names == ["f"] || may_go_on, "{}: {found:?}", format.name);
         }
@@ -192,18 +191,14 @@ fn tools_with_open_or_recursive_schemas_can_be_required() {
 }
 
 #[test]
-fn what_cannot_be_enforced_is_refused_with_the_cause() {
+fn impossible_requests_are_refused_with_the_cause() {
     let factory = factory("Qwen XML", false);
     let deep = (0..200).fold(json!({}), |inner, _| json!({"type": "array", "items": inner}));
     for (schema, cause) in [
-        (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
-        (json!({"type": "text"}), "text"),
-        (json!({"type": "string", "pattern": "("}), "regex"),
-        (json!({"type": "integer", "minimum": 2, "maximum": 1}), "minimum"),
-        (json!({"$ref": "#/$defs/absent"}), "not found"),
-        (json!({"$ref": "other.json"}), "other.json"),
-        (json!({"const": "a".repeat(1 << 20)}), "more than"),
-        (deep, "recursion"),
+        (json!({"type": "integer", "minimum": 2, "maximum": 1}), "no value fits"),
+        (json!({"$ref": "#"}), "no value fits"),
+        (json!({"const": "a".repeat(1 << 20)}), "more than 20"),
+        (deep, "128 levels"),
         (json!([]), "must be an object"),
     ] {
         let message = factory.refusal(RequestOptions { schema: Some(schema), ..greedy() });

@@ -1,6 +1,7 @@
 //! Real vocabularies and a trained model, which must be downloaded.
 
 use super::constrained::{at_random, fits, schema, tools};
+use super::limits::{agent_tools, audit};
 use super::*;
 use crate::engine::{Engine, Meter, Source};
 use crate::session::{Preprocessor, Prompt, Request, Session};
@@ -53,5 +54,27 @@ fn granite_calls_a_tool_and_follows_a_schema() {
         let [call] = &found.tool_calls[..] else { panic!("{:?}", found.tool_calls) };
         assert_eq!(call.name, "get_weather");
         assert_eq!(serde_json::from_str::<Value>(&call.arguments).unwrap(), json!({"city": "Paris"}));
+    }
+}
+
+#[test]
+#[ignore = "needs LLAMA_CPP_MODELS, the models folder of llama.cpp's source"]
+fn the_account_of_memory_holds_with_a_real_vocabulary() {
+    let folder = std::env::var("LLAMA_CPP_MODELS").unwrap();
+    let metadata = Gguf::open(Path::new(&format!("{folder}/ggml-vocab-qwen35.gguf"))).unwrap().metadata;
+    let tokenizer = Arc::new(Tokenizer::from_metadata(&metadata).unwrap());
+    let factory = ReplyFactory::new(tokenizer.clone(), "", tokenizer.len()).unwrap();
+    let required = RequestOptions { tools: agent_tools(24), tool_choice: ToolChoice::Required, ..greedy() };
+    audit(&factory, "tools", &required, 40, "").unwrap();
+    for schema in [
+        json!({"type": "string"}),
+        json!({"type": "object"}),
+        json!({"type": "string", "maxLength": 100_000}),
+        json!({"type": "string", "maxLength": 2000, "pattern": "^[^x]*$"}),
+        json!({"type": "string", "maxLength": 200, "format": "email"}),
+        json!({"type": "string", "pattern": r"^(?=.*[a-z])(?=.*[A-Z])(?=.*\d).{8,64}$"}),
+    ] {
+        let options = RequestOptions { schema: Some(schema.clone()), ..greedy() };
+        audit(&factory, &schema.to_string(), &options, 40, "\"").unwrap();
     }
 }
