@@ -62,6 +62,11 @@ def check_openai(client: openai.OpenAI) -> None:
     assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"city": "Paris"}), (
         call
     )
+    # Left to itself, Granite writes the name last, so only a required call comes in pieces.
+    with chat.stream(messages=WEATHER, tools=tools, tool_choice="required", **usual) as stream:
+        assert sum(event.type == "tool_calls.function.arguments.delta" for event in stream) > 1
+        (joined,) = stream.get_final_completion().choices[0].message.tool_calls
+    assert json.loads(joined.function.arguments) == {"city": "Paris"}, joined
     history = [*WEATHER, choice.message, {"role": "tool", "tool_call_id": call.id, "content": RESULT}]
     answer = chat.create(messages=history, tools=tools, **usual).choices[0].message
     assert "17" in answer.content, answer
@@ -98,6 +103,7 @@ def check_anthropic(client: anthropic.Anthropic) -> None:
 
     tools = [TOOL | {"input_schema": PARAMETERS}]
     with messages.stream(messages=WEATHER, tools=tools, tool_choice={"type": "any"}, **usual) as stream:
+        assert sum(event.type == "input_json" for event in stream) > 1
         asked = stream.get_final_message()
     (call,) = asked.content
     assert (asked.stop_reason, call.name, call.input) == ("tool_use", "get_weather", {"city": "Paris"}), asked

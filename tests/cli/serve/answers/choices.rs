@@ -139,3 +139,29 @@ fn a_client_that_offers_functions_gets_a_function_call() {
         chunks.iter().filter_map(|chunk| chunk["choices"][0]["delta"]["function_call"]["arguments"].as_str());
     assert_eq!(pieces.collect::<String>(), call["arguments"]);
 }
+
+#[test]
+fn a_calls_arguments_are_streamed_and_an_incomplete_one_is_not_offered_as_done() {
+    let start: &[u8] = b"<tool_call>\n{\"name\": \"note\", \"arguments\": {\"text\": \"one ";
+    let tool = json!({ "name": "note", "input_schema": { "type": "object" } });
+    for (ending, stop_reason) in [(&b"six\"}}\n</tool_call>"[..], "tool_use"), (b"six", "max_tokens")] {
+        let (server, _sandbox) = reciting(&[start, b"two ", ending], "--reasoning off");
+        let events = server.post(MESSAGES, &streamed(chat(json!({ "tools": [tool] })))).events();
+        let pieces: Vec<_> =
+            events.iter().filter_map(|event| event["delta"]["partial_json"].as_str()).collect();
+        assert!(pieces.len() >= 3, "{pieces:?}");
+        let arguments = serde_json::from_str::<Value>(&pieces.concat()).ok();
+        assert_eq!(arguments, (stop_reason == "tool_use").then(|| json!({ "text": "one two six" })));
+        assert_eq!(events[events.len() - 2]["delta"]["stop_reason"], stop_reason);
+
+        let tools = json!([{ "type": "function", "function": tool }]);
+        let chunks = server.post(CHAT, &streamed(chat(json!({ "tools": tools })))).events();
+        let calls: Vec<_> =
+            chunks.iter().filter_map(|chunk| chunk.pointer("/choices/0/delta/tool_calls/0")).collect();
+        assert_eq!(
+            calls.iter().map(|call| call["function"]["arguments"].as_str().unwrap()).collect::<Vec<_>>(),
+            pieces
+        );
+        assert!(calls[0]["function"]["name"] == "note" && calls[1..].iter().all(|call| call["id"].is_null()));
+    }
+}

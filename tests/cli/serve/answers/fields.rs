@@ -165,6 +165,7 @@ fn a_prompt_that_is_too_long_is_told_so_in_the_words_that_agents_look_for() {
 fn a_bad_request_is_told_what_is_wrong() {
     let sandbox = Sandbox::new(&Model::small());
     let server = Server::start(&sandbox, "-c 256 -np 1 --queue 2");
+    let strict = json!({ "schema": { "type": "thing" }, "strict": true });
     let no_text = json!([{ "role": "user", "content": [{ "type": "text" }] }]);
     for (more, parts) in [
         (json!({ "top_p": 2 }), &["`top_p` is 2"][..]),
@@ -181,7 +182,7 @@ fn a_bad_request_is_told_what_is_wrong() {
         (json!({ "logit_bias": { "999": 1 } }), &["999"]),
         (json!({ "logit_bias": { "-1": 1 } }), &["`logit_bias`"]),
         (json!({ "logprobs": true, "top_logprobs": 65 }), &["65", "64"]),
-        (json!({ "json_schema": { "type": "thing" } }), &["thing"]),
+        (json!({ "response_format": { "type": "json_schema", "json_schema": strict } }), &["type"]),
     ] {
         server.post(CHAT, &streamed(chat(more))).refusal(400, parts);
     }
@@ -196,4 +197,26 @@ fn a_bad_request_is_told_what_is_wrong() {
     server.get(CHAT).refusal(405, &["method"]);
     server.call("POST", CHAT, &[], b"{\"a\": \"\xFF\"}").refusal(400, &["not JSON"]);
     assert_eq!(server.call("POST", MESSAGES, &[], b"[]").refusal(400, &["object"])["type"], "error");
+}
+
+#[test]
+fn strict_reaches_the_grammar_from_each_place_that_has_it() {
+    let (server, _sandbox) = reciting(&[b"Hi"], "");
+    let schema = json!({ "type": "object", "properties": { "a": { "type": "array", "uniqueItems": true } } });
+    for strict in [false, true] {
+        let format = json!({ "type": "json_schema", "json_schema": { "schema": schema, "strict": strict } });
+        let tool = json!({ "name": "f", "parameters": schema, "input_schema": schema, "strict": strict });
+        for (route, more) in [
+            (CHAT, json!({ "response_format": format })),
+            (CHAT, json!({ "tools": [{ "type": "function", "function": tool }], "tool_choice": "required" })),
+            (MESSAGES, json!({ "tools": [tool], "tool_choice": { "type": "any" } })),
+        ] {
+            let response = server.post(route, &with(chat(more), json!({ "max_tokens": 1 })));
+            if strict {
+                response.refusal(400, &["uniqueItems"])
+            } else {
+                response.json()
+            };
+        }
+    }
 }
