@@ -185,6 +185,8 @@ fn extreme_schemas() -> Vec<(&'static str, bool, Value)> {
         ("many options", false, pattern("^".to_owned() + &"[ab]?c?".repeat(580))),
         ("a huge pattern", true, pattern("a|".repeat(400_000))),
         ("many classes", false, pattern(r"\pL".repeat(1300))),
+        ("a hard start", true, pattern("^(?=a$|b[xy]*x[xy]{30}$)(?:a|b[xy]*y[xy]{30})$".into())),
+        ("a large divisor", false, one(json!({"type": "integer", "multipleOf": 9973}))),
         ("exponential states", false, pattern("[a-m].{40}$".into())),
         (
             "many look-aheads",
@@ -211,10 +213,14 @@ fn no_schema_overflows_a_small_stack_or_takes_much_memory() {
         for (index, (name, is_accepted, schema)) in extreme_schemas().into_iter().enumerate() {
             let tools = vec![json!({"function": {"name": "f", "parameters": schema}})];
             let required = RequestOptions { tools, tool_choice: ToolChoice::Required, ..greedy() };
-            // The formats take turns, since they share most of the code.
+            // The formats differ most in their strings. For the other schemas they take turns.
             let factory = &factories[index % factories.len()];
-            if let Err(error) = audit(factory, name, &required, 60, "") {
-                assert!(!is_accepted && matches!(error, Error::Input(_)), "{name}: {error}");
+            let has_pattern =
+                schema["properties"]["key_0"]["type"] == "string" && schema["required"][1].is_null();
+            for factory in if has_pattern { &factories[..2] } else { std::slice::from_ref(factory) } {
+                if let Err(error) = audit(factory, name, &required, 60, "") {
+                    assert!(!is_accepted && matches!(error, Error::Input(_)), "{name}: {error}");
+                }
             }
             audit(factory, name, &RequestOptions { tool_choice: ToolChoice::Auto, ..required }, 1, "")
                 .unwrap();

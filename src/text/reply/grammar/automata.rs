@@ -36,7 +36,12 @@ impl Automata {
         // llguidance does the same work again, and keeps what that takes. So a hard regex is dear.
         document
             .spend((text.len() + cost as usize) / 8 + cost.saturating_sub(MAX_EMPTINESS_COST / 8) as usize)?;
-        let is_empty = automaton.map(|mut automaton| automaton.always_empty());
+        let is_empty = match automaton {
+            Some(mut automaton) if starts_easily(regex, &automaton, document)? => {
+                Some(automaton.always_empty())
+            }
+            _ => None,
+        };
         self.emptiness.insert(text, is_empty);
         Ok(is_empty)
     }
@@ -82,6 +87,28 @@ impl Automata {
         }
         Ok(is_match)
     }
+}
+
+/// Whether it is also easy to tell if any text matches an intersection after each first byte. llguidance asks that with
+/// no limit on its work. It need not be asked of a JSON string, whose first byte is its quote.
+fn starts_easily(regex: &RegexAst, automaton: &Regex, document: &Document) -> Result<bool> {
+    if !matches!(regex, RegexAst::And(_)) || lark(regex).contains(Spelling::Json.any()) {
+        return Ok(true);
+    }
+    let mut builder = RegexBuilder::new();
+    let Ok(whole) = builder.mk(regex) else { return Ok(false) };
+    let mut classes = HashSet::new();
+    for byte in (0..=u8::MAX).filter(|&byte| classes.insert(automaton.alpha().map(byte))) {
+        let start = RegexAst::Concat(vec![RegexAst::Byte(byte), RegexAst::Not(RegexAst::NoMatch.into())]);
+        let started = builder.mk(&RegexAst::And(vec![RegexAst::ExprRef(whole), start]));
+        let Ok(started) =
+            started.and_then(|started| builder.to_regex_limited(started, MAX_EMPTINESS_COST / 4))
+        else {
+            return document.spend(MAX_EMPTINESS_COST as usize / 4).map(|()| false);
+        };
+        document.spend(10 + started.cost().saturating_sub(builder.exprset().cost()) as usize / 4)?;
+    }
+    Ok(true)
 }
 
 /// An upper estimate of the ways in which a regex can go on after one byte: one for each class that it has, and the

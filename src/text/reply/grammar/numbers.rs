@@ -99,6 +99,10 @@ impl Divisor {
         })
     }
 
+    pub fn remainders(self) -> usize {
+        self.whole as usize
+    }
+
     pub fn divides(self, value: f64) -> bool {
         let quotient = value * 10f64.powi(self.decimals as i32) / self.whole as f64;
         (quotient - quotient.round()).abs() < 1e-9

@@ -20,6 +20,8 @@ const MAX_COMPILE: Size = Size(20 * MIB);
 const BYTES_PER_RULE: usize = 1700;
 const BYTES_PER_USE: usize = 400;
 const BYTES_PER_TERMINAL_BYTE: usize = 32;
+/// What it takes for each remainder of a `multipleOf`.
+const BYTES_PER_STATE: usize = 1000;
 /// The limit on the rules that llguidance is compiling at once. A level of a schema takes from two to six.
 const MAX_DEPTH: usize = 400;
 
@@ -33,8 +35,8 @@ enum Body {
         text: String,
         is_lazy: bool,
     },
-    /// A JSON schema that llguidance compiles itself.
-    Schema(String),
+    /// A JSON schema of numbers that llguidance compiles itself, and the states of its regex.
+    Schema(String, usize),
     /// Alternatives, each of which is a sequence.
     Choice(Vec<Vec<Rule>>),
     Repeat(Rule, Counts),
@@ -70,7 +72,7 @@ impl Rules {
         self.compile_bytes += BYTES_PER_RULE
             + match &body {
                 Body::Terminal { text, .. } => BYTES_PER_RULE + text.len() * BYTES_PER_TERMINAL_BYTE,
-                Body::Schema(_) => 32 * BYTES_PER_RULE,
+                Body::Schema(_, states) => 32 * BYTES_PER_RULE + states * BYTES_PER_STATE,
                 Body::Choice(alternatives) => {
                     alternatives.iter().map(|one| (one.len() + 1) * BYTES_PER_USE).sum()
                 }
@@ -104,8 +106,8 @@ impl Rules {
         }
     }
 
-    pub fn schema(&mut self, schema: &Value) -> Rule {
-        self.add(Body::Schema(schema.to_string()))
+    pub fn schema(&mut self, schema: &Value, states: usize) -> Rule {
+        self.add(Body::Schema(schema.to_string(), states))
     }
 
     pub fn regex(&mut self, regex: &str) -> Rule {
@@ -166,7 +168,7 @@ impl Rules {
             let mut is_changed = false;
             for (index, body) in self.bodies.iter().enumerate() {
                 let is_productive = match body {
-                    Body::Terminal { .. } | Body::Schema(_) => true,
+                    Body::Terminal { .. } | Body::Schema(..) => true,
                     Body::Choice(alternatives) => {
                         alternatives.iter().any(|one| one.iter().all(|rule| productive[rule.0]))
                     }
@@ -228,7 +230,7 @@ impl Rules {
             Body::Terminal { text, is_lazy } => {
                 format!("{}: T{index}\nT{index}: {text}", if *is_lazy { "[lazy]" } else { "" })
             }
-            Body::Schema(schema) => format!(": %json {schema}"),
+            Body::Schema(schema, _) => format!(": %json {schema}"),
             Body::Repeat(item, counts) if productive[item.0] => {
                 format!(": {}{}", name(item), counts.suffix())
             }

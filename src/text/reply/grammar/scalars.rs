@@ -87,7 +87,9 @@ impl<'a> Values<'a, '_> {
             [] => {}
             [divisor] if excluded.is_empty() && shape.types.overlaps(Types::INTEGER) => {
                 let schema = divisor.schema(shape.types, shape.range);
-                return Ok(schema.map_or(self.rules.any_of(&[]), |schema| self.rules.schema(&schema)));
+                return Ok(schema.map_or(self.rules.any_of(&[]), |schema| {
+                    self.rules.schema(&schema, divisor.remainders())
+                }));
             }
             _ => self.skip_all(shape, "multipleOf")?,
         }

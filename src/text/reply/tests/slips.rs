@@ -74,7 +74,6 @@ fn a_deleted_doubled_or_truncated_marker_gives_the_meant_calls_or_none() {
         }
     }
     assert!(wrong.is_empty(), "{}", wrong.join("\n"));
-    println!("{mended} of {count} gave all calls");
     assert!(count > 2000 && mended > count / 4, "{mended} of {count}");
 }
 
