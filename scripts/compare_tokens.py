@@ -19,7 +19,7 @@ from record_text import SAMPLE
 
 ROOT = Path(__file__).resolve().parent.parent
 SHIPPED = "gemma-4 llama-bpe llama-spm refact"
-RENAMED = "default deepseek-v3 glm4 dbrx seed-coder viking"
+RENAMED = "falcon3 deepseek-v3 glm4 dbrx seed-coder viking"
 # Latin, marks, Greek, Cyrillic, Arabic, Devanagari, Thai, signs, kana, Han, Hangul, wide forms, emoji
 BLOCKS = (
     "20-7E 20-7E 9-D A0-17F 300-36F 391-3A1 410-44F 621-669 901-939 E01-E3A 2000-2064 3000-303F "
