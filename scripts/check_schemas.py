@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,13 @@ def read_cases(suite: Path, more: list[str]) -> list[dict[str, Any]]:
     return cases
 
 
+def is_rounding(error: Any) -> bool:
+    """The validator divides floats, and so finds that 9.38 is no multiple of 0.01."""
+    if error.validator != "multipleOf":
+        return False
+    return Fraction(str(error.instance)) % Fraction(str(error.validator_value)) == 0
+
+
 def judge(case: dict[str, Any], counts: Counter[str]) -> None:
     counts["schemas"] += 1
     if case["refusal"]:
@@ -58,7 +66,7 @@ def judge(case: dict[str, Any], counts: Counter[str]) -> None:
     # Python's regexes have no classes of Unicode.
     for text in case["written"] if "\\\\p{" not in json.dumps(case["schema"]) else []:
         counts["written"] += 1
-        if not validator.is_valid(json.loads(text)):
+        if not all(map(is_rounding, validator.iter_errors(json.loads(text)))):
             counts["faults"] += 1
             print(f"WRITTEN: {case['name']}: {text[:200]}")
 

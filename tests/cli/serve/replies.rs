@@ -17,6 +17,5 @@ fn the_server_outlives_a_long_chain_of_definitions() {
         server.post(CHAT, &chat(json!({ "response_format": format, "max_tokens": 4 })))
     };
     ask(250).refusal(400, &["nested too deeply"]);
-    let answer = ask(50).json();
-    assert!(answer["choices"][0]["message"]["content"].as_str().unwrap().starts_with('{'), "{answer}");
+    assert_eq!(ask(50).json()["usage"]["completion_tokens"], 4);
 }

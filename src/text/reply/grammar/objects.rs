@@ -69,6 +69,7 @@ impl<'a> Values<'a, '_> {
         tags: Option<&'static ArgumentTags>,
         is_arguments: bool,
     ) -> Result<Rule> {
+        self.document.check_scope(shape, "unevaluatedProperties", &shape.objects)?;
         let is_json = syntax == Syntax::Json && tags.is_none();
         let spelling = if is_json { Spelling::Json } else { Spelling::Plain };
         let (patterns, names) = (self.key_patterns(shape, spelling)?, self.key_names(shape, spelling)?);

@@ -146,6 +146,7 @@ impl<'a, 'r> Values<'a, 'r> {
 
     fn array(&mut self, shape: &Shape<'a>, syntax: Syntax) -> Result<Rule> {
         self.skip_all(shape, "contains")?;
+        self.document.check_scope(shape, "unevaluatedItems", &shape.arrays)?;
         let counts = shape.item_count;
         let places = shape.arrays.iter().map(|schema| tuple_and_rest(schema).0.len()).max().unwrap_or(0);
         let places = places.min(counts.max);

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::Document;
+use super::{Document, Mode, Shape, Term};
 use crate::error::Result;
 
 /// A place's name in a message is cut to this length.
@@ -48,6 +48,23 @@ impl<'a> Document<'a> {
             }
         }
         Ok(None)
+    }
+
+    /// Checks `unevaluatedProperties` or `unevaluatedItems`. Grammars apply it to what none of `describing` covers, and
+    /// that is exact only if those schemas all lie within its own.
+    pub fn check_scope(&self, shape: &Shape<'a>, keyword: &str, describing: &[&'a Value]) -> Result<()> {
+        for Term { schema, .. } in
+            shape.with(keyword).filter(|term| self.mode == Mode::Strict && term.schema[keyword] != true)
+        {
+            for &part in describing {
+                if schema.get("not").is_some()
+                    || self.search(schema, &|inner| std::ptr::eq(inner, part))?.is_none()
+                {
+                    self.skip(keyword, schema)?;
+                }
+            }
+        }
+        Ok(())
     }
 
     /// The JSON pointer of a part of this document, as a `$ref` would have it.
