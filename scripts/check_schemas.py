@@ -3,8 +3,8 @@
 
     scripts/check_schemas.py path/to/JSON-Schema-Test-Suite [MORE.json ...]
 
-A further file is a JSON list of schemas. For each schema that is accepted as strict, no invalid instance of the suite
-may be allowed, and all that a random model writes must be valid. It needs `jsonschema`.
+A further file is a JSON list of schemas. For each schema that is accepted as strict, no invalid instance of
+the suite may be allowed, and all that a random model writes must be valid. It needs `jsonschema`.
 """
 
 import importlib
