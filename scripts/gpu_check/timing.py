@@ -59,7 +59,7 @@ def time_on_card(step: Step, placement: tuple[str, ...]) -> None:
     # A benchmark prints only at its end, so each depth is a run of its own.
     for depth in scale.depths:
         workload = Workload(scale.prompts, scale.decode_tokens, depth, settings.threads, scale.repetitions)
-        output = step.preheat("bench", *flags, *workload.flags())
+        output = step.preheat("bench", "-c", context, *flags, *workload.flags())
         if (held := experts_on_card(output)) != card["experts"]:
             step.fail(f"bench had {held} experts on {CARD}, and the plan has {card['experts']}")
         rows = workload.rows(output)

@@ -13,11 +13,11 @@ use axum::response::Response;
 use futures_util::StreamExt;
 use tokio::time::timeout;
 
-use super::Server;
 use super::api::Fields;
 use super::failure::{Failure, Outcome};
 use super::json_cost::{BYTES_PER_TEXT_BYTE, parsed_bytes};
 use super::pool::{Pool, Share};
+use super::{Config, Server};
 use crate::os;
 use crate::size::{KIB, MIB, Size};
 
@@ -28,8 +28,8 @@ pub const GUARANTEED_UNSENT_BYTES: usize = 16 * KIB as usize;
 /// How far a reader may fall behind a stream, beyond what its connection buffers.
 pub const MAX_UNSENT: Size = Size(256 * KIB);
 pub const PREPARING_THREADS: usize = 2;
-/// How long a client may take to send its headers, to send its body, or to read any more of its answer.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+/// By default, how long a client may take to send its headers, to send its body, or to read any more of its answer.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The largest body at any budget. It is also the limit of Anthropic's API.
 const MAX_BODY: Size = Size(32 * MIB);
@@ -76,6 +76,7 @@ pub fn own_bytes(budget_bytes: u64) -> u64 {
 pub struct Pools {
     /// How many requests may run or wait, if there are enough connections.
     requests: usize,
+    pub(super) timeout: Duration,
     /// These two count requests and connections, and the others bytes.
     queue_places: Arc<Pool>,
     pub(super) connections: Arc<Pool>,
@@ -107,9 +108,12 @@ impl Reservation {
 }
 
 impl Pools {
-    pub fn new(requests: usize) -> Self {
+    pub fn new(config: &Config) -> Self {
+        let requests = config.capacity.requests();
+        let timeout = config.timeout.unwrap_or(DEFAULT_TIMEOUT);
         let [queue_places, connections, held, work] = [0; 4].map(Pool::new);
-        let pools = Self { requests, queue_places, connections, held, work, is_planned: false.into() };
+        let pools =
+            Self { requests, timeout, queue_places, connections, held, work, is_planned: false.into() };
         pools.set_limits(Limits::new(0));
         pools
     }
@@ -146,8 +150,8 @@ impl Pools {
 
     pub async fn receive(&self, body: Body) -> Outcome<(Vec<u8>, Reservation)> {
         let mut chunks = body.into_data_stream();
-        let Ok(result) = timeout(PATIENCE, self.collect(&mut chunks)).await else {
-            let message = format!("the body did not arrive within {} s", PATIENCE.as_secs());
+        let Ok(result) = timeout(self.timeout, self.collect(&mut chunks)).await else {
+            let message = format!("the body did not arrive within {} s", self.timeout.as_secs_f64());
             return Err(Failure::new(StatusCode::REQUEST_TIMEOUT, message));
         };
         if result.is_err() {
@@ -242,7 +246,7 @@ pub async fn hold_response(State(server): State<Arc<Server>>, request: Request, 
 /// Reads and drops the rest of a body. A client that is still sending would otherwise see a reset connection in place
 /// of the error.
 pub async fn discard(mut chunks: BodyDataStream) {
-    _ = timeout(PATIENCE, async { while let Some(Ok(_)) = chunks.next().await {} }).await;
+    _ = timeout(DEFAULT_TIMEOUT, async { while let Some(Ok(_)) = chunks.next().await {} }).await;
 }
 
 pub fn too_large(message: String) -> Failure {

@@ -18,8 +18,7 @@ use tokio::sync::{oneshot, watch};
 use tokio::time::{sleep, timeout};
 
 use super::guard::{self, Guard};
-use super::limits::{self, BUFFER_BYTES, PATIENCE};
-use super::pool::Pool;
+use super::limits::{self, BUFFER_BYTES};
 use super::worker::{Command, Phase};
 use super::{Server, log, routes};
 use crate::error::{IoContext, Result, fail};
@@ -65,8 +64,7 @@ pub async fn run(
         .layer(from_fn(log::around));
     // Each connection has a receiver, so the channel closes with the last of them.
     let closing = watch::Sender::new(());
-    let accepting =
-        tokio::spawn(accept(listener, router, Arc::clone(&server.pools.connections), closing.clone()));
+    let accepting = tokio::spawn(accept(listener, router, Arc::clone(&server), closing.clone()));
 
     let failure = unless_stopped(&mut signals, &mut ended).await;
     accepting.abort();
@@ -106,10 +104,10 @@ pub fn connections_within_file_limit(server: &Server) -> Result<usize> {
     Ok(files - RESERVED_FILES.min(files / 2))
 }
 
-async fn accept(listener: TcpListener, router: Router, connections: Arc<Pool>, closing: watch::Sender<()>) {
+async fn accept(listener: TcpListener, router: Router, server: Arc<Server>, closing: watch::Sender<()>) {
     let mut is_failing = false;
     loop {
-        let share = connections.take(1).await;
+        let share = server.pools.connections.take(1).await;
         let stream = match listener.accept().await {
             Ok((stream, _)) => stream,
             Err(error) => {
@@ -123,7 +121,7 @@ async fn accept(listener: TcpListener, router: Router, connections: Arc<Pool>, c
             }
         };
         is_failing = false;
-        let connection = serve_connection(stream, router.clone(), closing.subscribe());
+        let connection = serve_connection(stream, router.clone(), server.pools.timeout, closing.subscribe());
         tokio::spawn(async move {
             connection.await;
             drop(share);
@@ -131,15 +129,20 @@ async fn accept(listener: TcpListener, router: Router, connections: Arc<Pool>, c
     }
 }
 
-async fn serve_connection(stream: TcpStream, router: Router, mut closing: watch::Receiver<()>) {
+async fn serve_connection(
+    stream: TcpStream,
+    router: Router,
+    patience: Duration,
+    mut closing: watch::Receiver<()>,
+) {
     // A socket that refuses these options still works.
     let socket = SockRef::from(&stream);
     _ = socket.set_tcp_nodelay(true);
     _ = socket.set_send_buffer_size(SOCKET_BYTES);
-    _ = os::set_send_timeout(&socket, PATIENCE);
+    _ = os::set_send_timeout(&socket, patience);
 
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(PATIENCE);
+    http.timer(TokioTimer::new()).header_read_timeout(patience);
     http.max_buf_size(BUFFER_BYTES).max_header_size(BUFFER_BYTES);
     let mut connection = pin!(http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)));
     let is_closing = matches!(select(connection.as_mut(), pin!(closing.changed())).await, Either::Right(_));

@@ -72,7 +72,7 @@ pub fn serve(
     loader: Loader,
 ) -> Result<()> {
     let (commands, inbox) = crossbeam_channel::unbounded();
-    let pools = Pools::new(config.capacity.requests());
+    let pools = Pools::new(&config);
     let metrics = Metrics::new(Arc::clone(&pools.held));
     let server =
         Arc::new(Server { pools, config, preprocessor, files, metrics, status: Mutex::default(), commands });

@@ -1,5 +1,6 @@
 //! Loading, idling, sleeping and stopping.
 
+use std::io::{Read, Write};
 use std::net::TcpStream;
 
 use serde_json::{Value, json};
@@ -25,14 +26,16 @@ fn it_is_ready_only_when_warm_and_warms_again_what_is_evicted() {
     let memory = std::fs::read(&pipe).unwrap();
     std::fs::remove_file(&pipe).unwrap();
     assert!(std::process::Command::new("mkfifo").arg(&pipe).status().unwrap().success());
-    let mut server = Server::listening(&sandbox, MADE_UP);
+    // Evicting writes the file's bytes again, which the server must not take for a change.
+    let command = sandbox.on_model(&format!("serve --port 0 -t 1 {MADE_UP}")).deny(libc::SYS_inotify_init1);
+    let mut server = Server::of(command);
     let body = server.get("/health").refusal(503, &["loading"]);
     assert_eq!((&body["state"], &body["progress"]["experts"]), (&json!("loading"), &json!(0)));
     server.post(CHAT, &chat(json!({}))).refusal(503, &["/health"]);
     let mut writer = std::fs::File::create(&pipe).unwrap();
     std::fs::remove_file(&pipe).unwrap();
     machine.available(48 * GIB);
-    std::io::Write::write_all(&mut writer, &memory).unwrap();
+    writer.write_all(&memory).unwrap();
     drop(writer);
 
     wait_until("it is ready", || server.get("/health").status == 200);
@@ -146,4 +149,15 @@ fn with_few_open_files_it_either_answers_or_names_the_limit() {
         statuses.contains(&200) && statuses.iter().all(|status| [200, 429].contains(status)),
         "{statuses:?}"
     );
+}
+
+#[test]
+fn a_client_that_stops_sending_is_given_up_after_the_timeout() {
+    let sandbox = Sandbox::new(&Model::small());
+    let server = Server::start(&sandbox, "-c 256 --timeout 1");
+    let mut stream = TcpStream::connect(&server.address).unwrap();
+    stream.write_all(b"POST /tokenize HTTP/1.0\r\ncontent-length: 9\r\n\r\n{").unwrap();
+    let mut answer = String::new();
+    stream.read_to_string(&mut answer).unwrap();
+    assert_mentions(&answer, &[" 408 ", "within 1 s"]);
 }
