@@ -45,8 +45,14 @@ impl Pool {
     }
 
     pub fn try_take(self: &Arc<Self>, amount: usize) -> Option<Share> {
-        let mut share = self.empty_share();
-        share.try_grow(amount).then_some(share)
+        // No share is made on a failure, since dropping it would wake those who wait.
+        self.try_add(amount).then(|| Share { pool: Arc::clone(self), amount })
+    }
+
+    fn try_add(&self, amount: usize) -> bool {
+        let limit = self.limit();
+        let add = |used: usize| used.checked_add(amount).filter(|&total| total <= limit);
+        self.used.fetch_update(SeqCst, SeqCst, add).is_ok()
     }
 
     /// Waits until the pool has this much free, or is wholly free if it is smaller.
@@ -72,9 +78,7 @@ impl Share {
 
     /// Returns whether the pool had that much more.
     pub fn try_grow(&mut self, amount: usize) -> bool {
-        let limit = self.pool.limit();
-        let add = |used: usize| used.checked_add(amount).filter(|&total| total <= limit);
-        let has_grown = self.pool.used.fetch_update(SeqCst, SeqCst, add).is_ok();
+        let has_grown = self.pool.try_add(amount);
         if has_grown {
             self.amount += amount;
         }
