@@ -135,7 +135,8 @@ pub struct Serving {
     pub cache_bytes: Option<u64>,
     /// The memory that the server itself may take, whatever the model, given the host's budget.
     pub own_bytes: fn(budget_bytes: u64) -> u64,
-    /// What the server may take on top of that for each token of the vocabulary.
+    /// What the server may take on top of that for each sequence, and for each token of the vocabulary.
+    pub own_bytes_per_sequence: u64,
     pub own_bytes_per_vocabulary_token: u64,
 }
 

@@ -197,6 +197,7 @@ impl Source {
         ledger.count(Item::Program, self.program_bytes(settings, resources, vocabulary));
         if let Some(serving) = settings.serving {
             ledger.count(Item::Requests, (serving.own_bytes)(resources.budget_bytes));
+            ledger.count(Item::Samplers, sequences as u64 * serving.own_bytes_per_sequence);
             ledger.count(Item::Samplers, vocabulary * serving.own_bytes_per_vocabulary_token);
         }
         Ok(Parts { devices, model, caches, routings, arena })

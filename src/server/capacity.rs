@@ -1,7 +1,7 @@
 //! How many requests the server takes, and the memory that the plan counts for them.
 
 use super::limits;
-use crate::session::GRAMMAR_BYTES_PER_TOKEN;
+use crate::session::{GRAMMAR_BYTES_PER_TOKEN, REPLY_BYTES_PER_SLOT};
 use crate::settings::Serving;
 
 /// The memory of one running request's sampler, for each token of the vocabulary.
@@ -28,6 +28,7 @@ impl Capacity {
             sequences: self.sequences,
             cache_bytes: self.cache_bytes,
             own_bytes: limits::own_bytes,
+            own_bytes_per_sequence: REPLY_BYTES_PER_SLOT,
             own_bytes_per_vocabulary_token: GRAMMAR_BYTES_PER_TOKEN
                 + self.sequences as u64 * SAMPLER_BYTES_PER_TOKEN,
         }

@@ -90,6 +90,13 @@ pub struct Pools {
 pub struct Reservation(Share);
 
 impl Reservation {
+    pub fn grow_to(&mut self, bytes: usize) -> Outcome<()> {
+        match bytes.saturating_sub(self.0.amount()) {
+            0 => Ok(()),
+            more => self.grow(more),
+        }
+    }
+
     pub fn grow(&mut self, bytes: usize) -> Outcome<()> {
         if self.0.try_grow(bytes) {
             return Ok(());

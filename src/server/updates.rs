@@ -39,11 +39,11 @@ pub struct UpdateSender {
     channel: UnboundedSender<Update>,
     /// Only a stream has one. The events of a whole answer are collected at once, and are counted there.
     unsent: Option<Arc<Pool>>,
-    /// Why the answer is cut off, if its client does not keep up with it.
+    /// Why the answer is cut off, if its client does not keep up with it or the pool is full.
     overflow: Option<Failure>,
     log: Arc<RequestLog>,
     /// The prepared request's memory. It is kept here because the request outlives a client that leaves during a batch.
-    _memory: Option<Reservation>,
+    memory: Option<Reservation>,
     arrived: Instant,
     last_token: Option<Instant>,
 }
@@ -62,7 +62,7 @@ pub fn channel(
         unsent: is_streamed.then(|| Pool::new(MAX_UNSENT.0 as usize)),
         overflow: None,
         log: RequestLog::current(),
-        _memory: None,
+        memory: None,
         arrived,
         last_token: None,
     };
@@ -84,7 +84,7 @@ impl UpdateSender {
     /// Gives the request to the inference thread, if the pool has room for it.
     pub fn submit(mut self, prepared: PreparedRequest) -> Outcome<()> {
         let server = Arc::clone(&self.server);
-        self._memory = Some(server.pools.reserve(REQUEST_BYTES + prepared.heap_bytes())?);
+        self.memory = Some(server.pools.reserve(REQUEST_BYTES + prepared.heap_bytes())?);
         server.commands.send(Command::Run(Box::new(prepared), self)).map_err(|_| Failure::stopping())
     }
 
@@ -127,6 +127,12 @@ impl Listener for UpdateSender {
         match self.last_token.replace(now) {
             Some(before) => metrics.token_seconds.observe((now - before).as_secs_f64()),
             None => metrics.first_token_seconds.observe((now - self.arrived).as_secs_f64()),
+        }
+    }
+
+    fn holds(&mut self, bytes: usize) {
+        if let Some(Err(failure)) = self.memory.as_mut().map(|memory| memory.grow_to(REQUEST_BYTES + bytes)) {
+            self.overflow.get_or_insert(failure);
         }
     }
 

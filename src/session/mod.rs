@@ -18,7 +18,8 @@ mod timing;
 pub use active::{End, Listener, LiveUsage, Usage};
 pub use preprocess::Preprocessor;
 pub use reply::{
-    Event, FinishReason, GRAMMAR_BYTES_PER_TOKEN, Logprob, ParsedReply, Progress, ToolCall, random_id,
+    Event, FinishReason, GRAMMAR_BYTES_PER_TOKEN, Logprob, ParsedReply, Progress, REPLY_BYTES_PER_SLOT,
+    ToolCall, random_id,
 };
 pub use request::{PreparedRequest, Prompt, Request, RequestOptions, ToolChoice};
 pub use stream::{Generation, Stream};

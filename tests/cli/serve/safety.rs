@@ -19,7 +19,7 @@ fn a_template_that_fails_on_a_request_gives_a_400_with_the_remedy() {
 #[test]
 fn bodies_at_and_beyond_the_limits_stay_within_the_plan() {
     let sandbox = Sandbox::new(&Model::small());
-    let server = Server::start(&sandbox, "-c 256 --cache-ram 0 --queue 4");
+    let server = Server::start(&sandbox, "-c 256 --cache-ram 0 --queue 4 --ram 1G");
     let client = &server.client;
     let message =
         |bytes: u64| chat(json!({ "messages": [{ "role": "user", "content": "e".repeat(bytes as usize) }] }));
@@ -28,14 +28,14 @@ fn bodies_at_and_beyond_the_limits_stay_within_the_plan() {
     };
     let deep = format!("{{\"a\": {}{}}}", "[".repeat(64), "]".repeat(64));
     client.call("POST", CHAT, &[], deep.as_bytes()).refusal(400, &["64 levels"]);
-    client.post(CHAT, &message(8 * MIB)).refusal(413, &["8.00 MiB"]);
+    client.post(CHAT, &message(9 * MIB)).refusal(413, &["8.33 MiB", "--ram"]);
     client.post(CHAT, &wide(100_000)).refusal(413, &["many values"]);
     client.post("/tokenize", &json!({ "content": "e".repeat(3 << 20) })).refusal(413, &["2.00 MiB"]);
     std::thread::scope(|scope| {
         scope.spawn(|| client.post(CHAT, &message(8 * MIB - 200)).refusal(400, &["too long", "256"]));
         scope.spawn(|| client.post("/tokenize", &json!({ "content": "e".repeat(2 << 20) })).json());
         for _ in 0..3 {
-            scope.spawn(|| client.post(CHAT, &wide(75_000)).json());
+            scope.spawn(|| client.post(CHAT, &wide(55_000)).json());
         }
     });
     let planned = number(&client.get("/props").json()["plan"]["host"]["total_bytes"]) as u64;
