@@ -131,7 +131,7 @@ struct Reply {
 fn parse_reply<'a>(template: &str, pieces: impl IntoIterator<Item = &'a str>) -> Reply {
     let format = Format::detect(template);
     let parameters = json!({"properties": {"line": {"type": "integer"}}});
-    let tool = Tool { name: "write".into(), parameters };
+    let tool = Tool::new(&json!({"function": {"name": "write", "parameters": parameters}})).unwrap();
     let mut parser = Parser::new(format, format.thinking_after(template), vec![tool], false);
     let mut parts = Vec::new();
     for piece in pieces {
@@ -144,6 +144,7 @@ fn parse_reply<'a>(template: &str, pieces: impl IntoIterator<Item = &'a str>) ->
         match part {
             Part::Reasoning(text) => reply.reasoning += &text,
             Part::Content(text) => reply.content += &text,
+            Part::CallStart(_) | Part::Arguments(_) => {}
             Part::Call(call) => {
                 assert!(serde_json::from_str::<Value>(&call.arguments).unwrap().is_object());
                 reply.calls.push((call.name, call.arguments));

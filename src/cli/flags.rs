@@ -6,8 +6,7 @@ use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser
 use clap::{Args, ValueEnum};
 
 use super::gpu_flags::GpuFlags;
-pub use super::model_flags::ModelFlags;
-use super::model_flags::{MetadataOverrides, metadata_overrides};
+use super::model_flags::{MetadataOverrides, ModelFlags, metadata_overrides};
 use super::values::on_or_off;
 use crate::settings::{CacheType, CacheTypes, Io, MAX_THREADS, Numa, ProfilePath, Settings, Tier};
 use crate::size::{MIB, Size};

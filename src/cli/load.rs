@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
-pub use super::input::{read_prompt, read_text};
 use super::terminal::{self, Progress};
 use crate::engine::{Engine, Meter, Reach, Source, WarmupReport};
 use crate::error::{Result, fail};

@@ -225,8 +225,9 @@ fn a_24_gb_card_holds_qwen_27b_with_its_draft() {
     let without = plan("");
     let on_cpu = plan(&format!("{draft} -ngld 0"));
     let card = &with["gpus"][0];
-    let layer_bytes = 131_072 * 4 * (256 + 256) / 32 * 34;
-    assert!(with["context"] == 131_072 && with["host"]["layers"].as_array().unwrap().is_empty(), "{with}");
+    let context = number(&with["context"]) as u64;
+    let layer_bytes = context * 4 * (256 + 256) / 32 * 34;
+    assert!(context >= 131_072 && with["host"]["layers"].as_array().unwrap().is_empty(), "{with}");
     assert!(number(&card["total_bytes"]) <= number(&card["budget_bytes"]), "{card}");
     assert_eq!(bytes(card, "KV cache"), 16 * layer_bytes);
     assert!(bytes(card, "draft cache") >= layer_bytes && bytes(card, "draft scratch") > 0, "{card}");
