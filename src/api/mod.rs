@@ -46,7 +46,7 @@ pub struct Model {
     session: Session,
     /// Whether the plan has room for enforcing schemas and tool calls.
     has_grammar_memory: bool,
-    /// What a request with the default sampling gets.
+    /// What a request without a sampling of its own gets.
     sampling: Sampling,
 }
 
@@ -61,10 +61,7 @@ impl Model {
         let source = Source::open(path.as_ref())?;
         let plan = source.plan(&settings, false)?;
         let preprocessor = Preprocessor::new(&source, options.chat_template.as_deref())?;
-        let sampling = match options.ignore_model_sampling {
-            true => Sampling::default(),
-            false => ModelSampling::read(&source.files.gguf.metadata).resolve(None, |defaults| defaults),
-        };
+        let sampling = ModelSampling::read(&source.files.gguf.metadata).resolve(None, |defaults| defaults);
         let session = Session::new(Engine::load(source, &settings, plan, &Meter::default())?);
         Ok(Self { preprocessor, session, has_grammar_memory: settings.grammar_bytes_per_token > 0, sampling })
     }
@@ -81,8 +78,7 @@ impl Model {
 
     /// The sampling that the model's file recommends, with [`Sampling::default`] for what it leaves out.
     ///
-    /// A request gets this if its sampling is the default one, apart from the seed. To change one value and keep the
-    /// model's others, start from this.
+    /// A [`Request`] without a sampling of its own gets this. To change one value and keep the others, start from it.
     pub fn sampling(&self) -> Sampling {
         self.sampling
     }
@@ -100,11 +96,7 @@ impl Model {
     /// [`Error::Input`] if the prompt does not fit the context, if the chat template refuses the messages, or if an
     /// option is invalid. The model stays usable.
     pub fn stream(&mut self, request: &Request) -> Result<Stream<'_>> {
-        let mut session_request = request.to_session();
-        let seed = request.sampling.seed;
-        if request.sampling == (Sampling { seed, ..Sampling::default() }) {
-            session_request.options.sampling = Sampling { seed, ..self.sampling };
-        }
+        let session_request = request.to_session(self.sampling);
         if session_request.options.needs_grammar() && !self.has_grammar_memory {
             return Err(Error::Input(
                 "the memory plan has no room for enforcing a schema or a tool call; \
@@ -134,8 +126,11 @@ impl Model {
         most_tokens: usize,
         mut on_text: impl FnMut(&str),
     ) -> Result<Answer> {
-        let request =
-            Request { sampling, max_tokens: Some(most_tokens), ..Request::new(messages.iter().copied()) };
+        let request = Request {
+            sampling: Some(sampling),
+            max_tokens: Some(most_tokens),
+            ..Request::new(messages.iter().copied())
+        };
         self.stream(&request)?.finish(|event| {
             if let Event::Content(text) = event {
                 on_text(&text);

@@ -25,8 +25,6 @@ pub struct Options {
     /// Makes room within `ram_bytes` for enforcing schemas and required tool calls, which takes 480 bytes for each
     /// token of the vocabulary. Without it, such requests are refused. If `ram_bytes` is not set, there is always room.
     pub reserve_grammar: bool,
-    /// Ignores the sampling that the file recommends, so that the default one means llama.cpp's own values.
-    pub ignore_model_sampling: bool,
 }
 
 impl Options {

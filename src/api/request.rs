@@ -83,8 +83,8 @@ impl CancelToken {
 pub struct Request {
     /// The turns so far. The model writes the assistant's next one.
     pub messages: Vec<ChatMessage>,
-    /// How tokens are chosen. The default stands for [the model's own](super::Model::sampling).
-    pub sampling: Sampling,
+    /// How tokens are chosen. Without it, [the model's own sampling](super::Model::sampling) is used.
+    pub sampling: Option<Sampling>,
     /// The most tokens in the answer, reasoning included. Without it, only the context limits them.
     pub max_tokens: Option<usize>,
     /// Strings that end the answer when they appear in its content. They are not a part of it.
@@ -111,9 +111,9 @@ impl Request {
         Self { messages: messages.into_iter().map(Into::into).collect(), ..Self::default() }
     }
 
-    pub(super) fn to_session(&self) -> session::Request {
+    pub(super) fn to_session(&self, default_sampling: Sampling) -> session::Request {
         let mut options = RequestOptions {
-            sampling: self.sampling,
+            sampling: self.sampling.unwrap_or(default_sampling),
             max_tokens: self.max_tokens.unwrap_or(usize::MAX),
             stops: self.stops.clone(),
             tools: self.tools.iter().map(|tool| tool.0.clone()).collect(),

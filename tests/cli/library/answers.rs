@@ -21,7 +21,7 @@ fn load(model: &Model, options: &Options) -> (preheat::Model, Sandbox) {
 
 fn greedy(text: &str) -> Request {
     let mut request = Request::new([Message::User(text)]);
-    request.sampling = Sampling { temperature: 0.0, ..Sampling::default() };
+    request.sampling = Some(Sampling { temperature: 0.0, ..Sampling::default() });
     request
 }
 

@@ -56,18 +56,18 @@ fn the_default_sampling_is_the_models_own() {
     let mut file = Model::small();
     file.metadata.set("general.sampling.top_k", 1i32);
     let sandbox = Sandbox::new(&file);
-    let tokens = |options: &Options, sampling| {
-        let mut model = preheat::Model::load(sandbox.model(), options).unwrap();
-        assert_eq!(model.sampling().top_k, if options.ignore_model_sampling { 40 } else { 1 });
-        model.generate(&[Message::User("hello")], sampling, 24, |_| ()).unwrap().tokens
+    let mut model = preheat::Model::load(sandbox.model(), &options()).unwrap();
+    assert_eq!(model.sampling(), Sampling { top_k: 1, ..Sampling::default() });
+    let mut tokens = |sampling| {
+        let mut request = preheat::Request::new([Message::User("hello")]);
+        request.sampling = sampling;
+        request.max_tokens = Some(24);
+        model.stream(&request).unwrap().finish(|_| ()).unwrap().tokens
     };
     let usual = Sampling { seed: Some(4), ..Sampling::default() };
-    let greedy = tokens(&options(), Sampling { temperature: 0.0, ..usual });
-    assert_eq!(tokens(&options(), usual), greedy);
-    assert_ne!(tokens(&options(), Sampling { top_k: 41, ..usual }), greedy);
-    let mut ignoring = options();
-    ignoring.ignore_model_sampling = true;
-    assert_ne!(tokens(&ignoring, usual), greedy);
+    let greedy = tokens(Some(Sampling { temperature: 0.0, ..usual }));
+    assert_eq!(tokens(None), greedy);
+    assert_ne!(tokens(Some(usual)), greedy);
 }
 
 #[test]
