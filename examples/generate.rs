@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use preheat::{Message, Model, Options, Sampling};
+use preheat::{Message, Model, Options};
 
 const MAX_TOKENS: usize = 512;
 
@@ -15,7 +15,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let report = model.warm()?;
     eprintln!("warmed {} of {} experts", report.experts_run, report.experts_total);
 
-    model.generate(&[Message::User(question)], Sampling::default(), MAX_TOKENS, |text| {
+    model.generate(&[Message::User(question)], model.sampling(), MAX_TOKENS, |text| {
         print!("{text}");
         _ = std::io::stdout().flush();
     })?;

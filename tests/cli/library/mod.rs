@@ -62,7 +62,7 @@ fn the_default_sampling_is_the_models_own() {
         let mut request = preheat::Request::new([Message::User("hello")]);
         request.sampling = sampling;
         request.max_tokens = Some(24);
-        model.stream(&request).unwrap().finish(|_| ()).unwrap().tokens
+        model.answer(&request).unwrap().tokens
     };
     let usual = Sampling { seed: Some(4), ..Sampling::default() };
     let greedy = tokens(Some(Sampling { temperature: 0.0, ..usual }));
