@@ -2,10 +2,10 @@
 
 use std::sync::{Arc, OnceLock};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::constraint::{Constraint, Trie, guarded};
-use super::{LazySampler, ReasoningBudget, Reply, Transcript};
+use super::{LazyConstraint, LazySampler, ReasoningBudget, Reply, Transcript};
 use crate::error::{Result, fail};
 use crate::session::{RequestOptions, ToolChoice};
 use crate::text::reply::{Format, GrammarSpec, Parser, Stops, Thinking, Tool};
@@ -102,8 +102,13 @@ impl ReplyFactory {
             }
         }
 
+        let lazy_constraint = match constraint {
+            None => self.strict_calls(&offered, parallel_calls)?,
+            Some(_) => None,
+        };
+
         let mut banned = self.tokenizer.suppressed_tokens().to_vec();
-        if options.ignore_eos && constraint.is_none() {
+        if options.ignore_eos && constraint.is_none() && lazy_constraint.is_none() {
             banned.extend(self.tokenizer.end_tokens());
         }
         let sampler = LazySampler::new(options.sampling, self.vocabulary, banned, prompt)?;
@@ -128,6 +133,7 @@ impl ReplyFactory {
             logit_bias: options.logit_bias,
             adjusted: Vec::new(),
             constraint,
+            lazy_constraint,
             budget,
             logprobs: options.logprobs,
             transcript: Transcript::new(parser, Stops::new(options.stops)?, parallel_calls),
@@ -149,6 +155,31 @@ impl ReplyFactory {
             }
         }
         Ok(())
+    }
+
+    /// If a tool is `strict`, the grammar for calls that the model makes by its own choice. The other tools take any
+    /// arguments in it, so that their schemas cannot make the request fail.
+    fn strict_calls(&self, tools: &[&Value], parallel_calls: bool) -> Result<Option<LazyConstraint>> {
+        let is_strict = |tool: &Value| tool["function"]["strict"] == true;
+        if !tools.iter().copied().any(is_strict) {
+            return Ok(None);
+        }
+        let loosen = |&tool: &&Value| match is_strict(tool) {
+            true => tool.clone(),
+            false => {
+                json!({ "function": { "name": tool["function"]["name"], "parameters": { "type": "object" } } })
+            }
+        };
+        let tools: Vec<_> = tools.iter().map(loosen).collect();
+        let constraint = self.constraint(&GrammarSpec {
+            schema: None,
+            is_schema_strict: false,
+            tools: &tools.iter().collect::<Vec<_>>(),
+            parallel_calls,
+            format: Some(self.format),
+            thinking: Thinking::Over,
+        })?;
+        Ok(Some(LazyConstraint::new(constraint)))
     }
 
     fn constraint(&self, spec: &GrammarSpec) -> Result<Constraint> {

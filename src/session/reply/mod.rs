@@ -4,6 +4,7 @@ mod budget;
 mod constraint;
 mod events;
 mod factory;
+mod lazy_constraint;
 mod sampler;
 #[cfg(test)]
 mod tests;
@@ -16,6 +17,7 @@ use constraint::Constraint;
 pub use constraint::GRAMMAR_BYTES_PER_TOKEN;
 pub use events::{Event, FinishReason, Logprob, ParsedReply, Progress, ToolCall, random_id};
 pub use factory::{ChatText, ReplyFactory};
+use lazy_constraint::LazyConstraint;
 use sampler::LazySampler;
 use transcript::Transcript;
 
@@ -44,6 +46,8 @@ pub struct Reply {
     /// The logits after the bias and the constraint. The buffer is kept for its capacity.
     adjusted: Vec<f32>,
     constraint: Option<Constraint>,
+    /// It becomes the `constraint` when a call begins.
+    lazy_constraint: Option<LazyConstraint>,
     budget: Option<ReasoningBudget>,
     logprobs: Option<usize>,
     transcript: Transcript,
@@ -86,7 +90,13 @@ impl Reply {
         let is_marker = self.markers.contains(&token);
         let bytes =
             if is_marker { self.tokenizer.piece_with_special(token) } else { self.tokenizer.piece(token) };
-        Ok(match self.transcript.push(bytes, events) {
+        let finish = self.transcript.push(bytes, events);
+        if let Some(lazy) = &mut self.lazy_constraint
+            && lazy.is_triggered(&self.transcript)?
+        {
+            self.constraint = self.lazy_constraint.take().map(|lazy| lazy.constraint);
+        }
+        Ok(match finish {
             Some(finish) => Next::End(finish),
             None if completes_grammar => Next::End(self.transcript.end(FinishReason::End, events)),
             None if self.tokens_left() == 0 => Next::End(self.transcript.end(FinishReason::Length, events)),
@@ -118,7 +128,8 @@ impl Reply {
     /// An upper estimate of the memory that the reply holds now. It grows as tokens are generated. It leaves out what
     /// only a running reply has: the tables that grow with the vocabulary, and [`REPLY_BYTES_PER_SLOT`].
     pub fn heap_bytes(&self) -> usize {
-        let grammar = self.constraint.as_ref().map_or(0, |constraint| {
+        let lazy = self.lazy_constraint.as_ref().map(|lazy| &lazy.constraint);
+        let grammar = self.constraint.as_ref().or(lazy).map_or(0, |constraint| {
             constraint.waiting_bytes()
                 + constraint.running_bytes().saturating_sub(REPLY_BYTES_PER_SLOT as usize)
         });

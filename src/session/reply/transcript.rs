@@ -44,6 +44,11 @@ impl Transcript {
         !self.characters.clone().finish().is_empty() || self.parser.as_ref().is_some_and(Parser::is_undecided)
     }
 
+    /// See [`Parser::unfinished_call`].
+    pub fn unfinished_call(&self) -> Option<String> {
+        self.parser.as_ref()?.unfinished_call(!self.call_id.is_empty())
+    }
+
     /// Takes a token's bytes. If they end the reply, it returns the reason.
     pub fn push(&mut self, bytes: &[u8], events: &mut Vec<Event>) -> Option<FinishReason> {
         let text = self.characters.push(bytes);

@@ -107,6 +107,25 @@ impl Parser {
         !self.pending.is_empty()
     }
 
+    /// The call that is being written outside reasoning, with the opener or header that a grammar of calls has. One
+    /// without an opener may yet turn out to be content, so it only counts if `has_name`.
+    pub fn unfinished_call(&self, has_name: bool) -> Option<String> {
+        self.reader.as_ref().filter(|_| !self.is_reasoning)?;
+        let openers = self.format.openers;
+        if self.format.has_channels {
+            let (length, Message::Call(name)) = read_header(&self.pending, Ending::Open, &self.tools)? else {
+                return None;
+            };
+            return Some(
+                [channel::START, openers[0], name, channel::JSON_BODY, &self.pending[length..]].concat(),
+            );
+        }
+        match openers.iter().find_map(|opener| self.pending.strip_prefix(opener)) {
+            Some(rest) => Some([openers[0], rest].concat()),
+            None => has_name.then(|| self.pending.clone()),
+        }
+    }
+
     /// An upper estimate of the memory that the parser holds now.
     pub fn heap_bytes(&self) -> usize {
         let texts = [&self.pending, &self.draft_text, &self.held_whitespace].map(String::capacity);

@@ -90,6 +90,38 @@ fn a_random_model_makes_valid_calls_and_json_in_every_format() {
 }
 
 #[test]
+fn a_strict_tool_is_enforced_from_where_the_model_begins_a_call() {
+    let strict = json!({"function": {"name": "get", "parameters": schema(), "strict": true}});
+    let options = |tools| RequestOptions { tools, parallel_tool_calls: false, ..greedy() };
+    for format in Format::all() {
+        let factory = factory(format.name, true);
+        let required = RequestOptions { tool_choice: ToolChoice::Required, ..options(vec![strict.clone()]) };
+        let call = at_random(&factory, required, 0);
+        let pieces = call.tokens.iter().flat_map(|&token| factory.tokenizer.piece_with_special(token));
+        let text = String::from_utf8_lossy(&pieces.copied().collect::<Vec<_>>()).into_owned();
+        let name_end = text.find("get").unwrap() + "get".len();
+        // The model names the tool, writes what the format has next, and then goes on at random.
+        let arguments = text[name_end..].find("name").unwrap();
+        let script = factory.ids(&text[..name_end + arguments]);
+        for seed in 0..4 {
+            let mut random = ChaCha8Rng::seed_from_u64(seed);
+            let reply = factory.start(options(vec![strict.clone()]), &[], chat("")).unwrap();
+            let found = run(reply, |tokens| match script.get(tokens.len()) {
+                Some(token) => factory.wanting(Some(token)),
+                None => (0..factory.vocabulary).map(|_| random.random()).collect(),
+            });
+            assert!(found.names == ["get"] && fits(&found.arguments[0]), "{}: {found:?}", format.name);
+        }
+        assert_eq!(factory.say(options(vec![strict.clone()]), "No call.").content, "No call.");
+    }
+
+    let loose = json!({"function": {"name": "put", "parameters": {"$ref": "#/nowhere"}}});
+    let text = "Well.<tool_call>\n{\"name\": \"put\", \"arguments\": {\"any\": 1}}\n</tool_call>";
+    let found = factory("Hermes", true).say(options(vec![strict, loose]), text);
+    assert_eq!((&*found.content, found.arguments), ("Well.", vec![json!({"any": 1})]));
+}
+
+#[test]
 fn content_and_a_call_may_start_alike() {
     let factory = factory("Llama 3", false);
     let options = RequestOptions { tools: tools(), schema: Some(schema()), ..greedy() };
