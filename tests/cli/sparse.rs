@@ -281,8 +281,9 @@ fn an_ngram_table_of_four_times_the_memory_runs_within_it() {
     );
     assert!(sandbox.logits(&format!("--ram {RAM}")) == expected);
     if let Some(cache) = cache {
-        // The rows that were read lie on some 2,000 pages, which would fill 8 MiB if they stayed cached.
+        // The rows that were read lie on some 2,000 pages, which would fill 8 MiB if they stayed cached. The other
+        // weights lie on both sides of the table, and a mapping may cache a huge page of 2 MiB for each side.
         let cached_bytes = cache.resident_bytes();
-        assert!(cached_bytes < 3 * MIB, "{cached_bytes}");
+        assert!(cached_bytes < 5 * MIB, "{cached_bytes}");
     }
 }

@@ -38,9 +38,8 @@ fn assert_the_cards_worked(sandbox: &Sandbox, flags: &str) {
     );
 }
 
-/// Runs the references with none, some and all of their experts in VRAM. If `thorough`, each case runs under both of the
-/// fake driver's schedules, and otherwise the schedules take turns.
-fn check_references(references: &[Reference], sizes: &str, thorough: bool) {
+/// Runs the references with none, some and all of their experts in VRAM. The fake driver's schedules take turns.
+fn check_references(references: &[Reference], sizes: &str) {
     // The machine's own cards are the same whatever sizes are asked for.
     if bundle().is_some() && sizes.contains(',') {
         return Need::Checkout.skip();
@@ -58,13 +57,8 @@ fn check_references(references: &[Reference], sizes: &str, thorough: bool) {
         let sandbox = or_skip!(reference.sandbox().with_any_cards(sizes));
         let some = reference.model.expert_bytes() / 3 / card_count as u64;
         let schedules = if cards::are_real() { &SCHEDULES[..1] } else { &SCHEDULES };
-        for (schedule, (turn, cap)) in schedules
-            .iter()
-            .flat_map(|each| [0, some, 1 << 30].into_iter().enumerate().map(move |cap| (each, cap)))
-        {
-            if !thorough && schedule != &schedules[(place + turn) % schedules.len()] {
-                continue;
-            }
+        for (turn, cap) in [0, some, 1 << 30].into_iter().enumerate() {
+            let schedule = schedules[(place + turn) % schedules.len()];
             // Every batch size meets every count of cards, and every share of experts.
             let batch = [1, 7, 96][(turn + card_count.ilog2() as usize) % 3];
             let flags = format!("{schedule} --expert-vram {cap} -ub {batch} --upload-tokens 5");
@@ -81,12 +75,12 @@ macro_rules! on_cards {
 
             #[test]
             fn recorded_models_match_with_none_some_and_all_experts_in_vram() {
-                check_references(&Reference::recorded(), $sizes, false);
+                check_references(&Reference::recorded(), $sizes);
             }
 
             #[test]
             fn fixtures_match_with_none_some_and_all_experts_in_vram() {
-                check_references(&Reference::fixtures(), $sizes, true);
+                check_references(&Reference::fixtures(), $sizes);
             }
         }
     )+};

@@ -99,7 +99,16 @@ fn references() -> impl Iterator<Item = Reference> {
             .iter()
             .any(|name| fixture.name.ends_with(&format!(" {name}")))
     };
-    Reference::recorded().into_iter().chain(Reference::fixtures().into_iter().filter(is_chosen))
+    // This model has BF16 weights. With AVX-512 BF16, prefill rounds their inputs and decode does not, which decides a
+    // near-tie in a router.
+    let without_ties = |mut reference: Reference| {
+        if reference.name == "qwen3moe-mixed" {
+            reference.model = reference.model.with_all_experts_used();
+        }
+        reference
+    };
+    let fixtures = Reference::fixtures().into_iter().filter(is_chosen);
+    Reference::recorded().into_iter().map(without_ties).chain(fixtures)
 }
 
 #[test]
