@@ -8,8 +8,9 @@ use super::input;
 use super::sampling_flags::SamplingFlags;
 use super::values::{Tristate, tristate, unescape};
 use crate::engine::sampling::Sampling;
-use crate::error::{Result, fail};
+use crate::error::{Cause, Error, RequestCause, Result, fail};
 use crate::session::RequestOptions;
+use crate::text::reply::{GrammarSpec, Thinking};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Answers")]
@@ -81,6 +82,9 @@ impl AnswerFlags {
             ..RequestOptions::default()
         };
         options.sampling.check()?;
+        if let Some(schema) = &options.schema {
+            warn_of_ignored_keyword(schema);
+        }
         if let Some(is_enabled) = self.reasoning.0 {
             options.set_reasoning(is_enabled);
         }
@@ -100,5 +104,22 @@ impl AnswerFlags {
             Ok(schema) => Ok(Some(schema)),
             Err(cause) => fail!(Input, "{} is not JSON ({cause}); write a JSON schema in it", path.display()),
         }
+    }
+}
+
+/// A schema from the flags is not strict, so a misspelled type would otherwise be ignored without a word.
+fn warn_of_ignored_keyword(schema: &Value) {
+    let strict = GrammarSpec {
+        schema: Some(schema),
+        is_schema_strict: true,
+        tools: &[],
+        parallel_calls: false,
+        format: None,
+        thinking: Thinking::Over,
+    };
+    if let Err(Error::Caused(Cause::Request(RequestCause::UnenforceableKeyword { keyword, place, .. }))) =
+        strict.build()
+    {
+        tracing::warn!("the schema's `{keyword}` at {place} cannot be enforced, and is ignored");
     }
 }

@@ -127,9 +127,10 @@ fn run_keeps_to_a_json_schema() {
         assert!(words.iter().all(|word| word == "yes" || word == "no"), "{words:?}");
     }
 
-    // A schema that cannot be enforced is refused before the model is loaded.
-    let refused = sandbox.generate(r#"-j {"type":"thing"}"#).exits_with(1).stderr;
-    assert!(refused.contains("thing") && !refused.contains("loaded in"), "{refused}");
+    sandbox.generate(r#"-j {"type":"thing"}"#).succeeds().warning("`type`");
+    // A schema that nothing fits is refused before the model is loaded.
+    let refused = sandbox.generate(r#"-j {"enum":[]}"#).exits_with(1).stderr;
+    assert!(refused.contains("no value fits") && !refused.contains("loaded in"), "{refused}");
     assert_mentions(&sandbox.generate("-j {").exits_with(2).stderr, &["-j { (EOF"]);
     sandbox.write("schema.json", "{");
     sandbox.generate("-jf schema.json").fails(&["schema.json is not JSON"]);

@@ -5,6 +5,7 @@ use crate::error::RequestCause;
 pub fn remedy(cause: &RequestCause) -> String {
     match cause {
         RequestCause::PromptTooLong { .. } => "shorten it, or raise -c".into(),
+        RequestCause::UnenforceableKeyword { .. } => "remove that, or drop `strict`".into(),
         RequestCause::InvalidSampling { parameter: "temperature", .. } => "change --temp".into(),
         RequestCause::InvalidSampling { parameter, .. } => {
             format!("change --{}", parameter.replace('_', "-"))

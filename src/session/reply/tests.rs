@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::engine::sampling::Sampling;
-use crate::error::Error;
+use crate::error::Kind;
 use crate::gguf::{Gguf, Metadata, Strings};
 use crate::session::{RequestOptions, ToolChoice};
 use crate::text::Special;
@@ -134,7 +134,7 @@ impl ReplyFactory {
 
     fn refusal(&self, options: RequestOptions) -> String {
         match self.start(options, &[], chat("")) {
-            Err(Error::Input(message)) => message,
+            Err(error) if error.kind() == Kind::Input => error.to_string(),
             other => panic!("expected a refusal, not {:?}", other.err()),
         }
     }

@@ -46,7 +46,7 @@ impl Transcript {
 
     /// See [`Parser::unfinished_call`].
     pub fn unfinished_call(&self) -> Option<String> {
-        self.parser.as_ref()?.unfinished_call(!self.call_id.is_empty())
+        self.parser.as_ref()?.unfinished_call()
     }
 
     /// Takes a token's bytes. If they end the reply, it returns the reason.

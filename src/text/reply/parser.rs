@@ -108,8 +108,8 @@ impl Parser {
     }
 
     /// The call that is being written outside reasoning, with the opener or header that a grammar of calls has. One
-    /// without an opener may yet turn out to be content, so it only counts if `has_name`.
-    pub fn unfinished_call(&self, has_name: bool) -> Option<String> {
+    /// without an opener may yet turn out to be content, so it only counts once it goes on after a tool's name.
+    pub fn unfinished_call(&self) -> Option<String> {
         self.reader.as_ref().filter(|_| !self.is_reasoning)?;
         let openers = self.format.openers;
         if self.format.has_channels {
@@ -122,7 +122,14 @@ impl Parser {
         }
         match openers.iter().find_map(|opener| self.pending.strip_prefix(opener)) {
             Some(rest) => Some([openers[0], rest].concat()),
-            None => has_name.then(|| self.pending.clone()),
+            None => {
+                let after_name = |tool: &Tool| self.pending.split_once(&tool.name).map(|(_, rest)| rest);
+                self.tools
+                    .iter()
+                    .filter_map(after_name)
+                    .any(|rest| !rest.is_empty())
+                    .then(|| self.pending.clone())
+            }
         }
     }
 

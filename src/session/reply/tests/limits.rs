@@ -219,7 +219,7 @@ fn no_schema_overflows_a_small_stack_or_takes_much_memory() {
                 schema["properties"]["key_0"]["type"] == "string" && schema["required"][1].is_null();
             for factory in if has_pattern { &factories[..2] } else { std::slice::from_ref(factory) } {
                 if let Err(error) = audit(factory, name, &required, 60, "") {
-                    assert!(!is_accepted && matches!(error, Error::Input(_)), "{name}: {error}");
+                    assert!(!is_accepted && error.kind() == Kind::Input, "{name}: {error}");
                 }
             }
             audit(factory, name, &RequestOptions { tool_choice: ToolChoice::Auto, ..required }, 1, "")

@@ -16,7 +16,7 @@ use serde_json::Value;
 pub use keywords::identity;
 pub use shape::{Counts, Shape, Types};
 
-use crate::error::{Result, fail};
+use crate::error::{RequestCause, Result, fail};
 
 /// The fuel for the schemas of one request. A unit takes up to about 16 bytes.
 pub const FUEL: usize = 1 << 20;
@@ -114,11 +114,8 @@ impl<'a> Document<'a> {
             return Ok(());
         }
         let place = self.place_of(schema);
-        let name = &self.name;
-        fail!(
-            Input,
-            "{name} is strict, but its `{keyword}` at {place} cannot be enforced; remove that, or drop `strict`"
-        )
+        Err(RequestCause::UnenforceableKeyword { schema: self.name.clone(), keyword: keyword.into(), place }
+            .into())
     }
 
     /// Narrows `shapes` to the values that also fit `term`.
