@@ -81,7 +81,7 @@ def check(
             *("</parameter>\n", "</function>\n", "</tool_call>"),
         ]
         template = arguments.template.read_text() + CUE_TEMPLATE
-        scripted_model.write(home / "model.gguf", template, call, CUE, ["Done.\n</think>\n\n", ANSWER])
+        scripted_model.write(home / "model.gguf", template, call, CUE, [ANSWER])
         flags = ["-m", home / "model.gguf", "--api-key", KEY, "--no-profile", "--log-file", home / "log"]
         with started(arguments.preheat, "serve", *flags) as server:
             words, variables = command_for(server.url, home)
