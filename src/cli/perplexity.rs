@@ -32,7 +32,7 @@ pub struct Arguments {
 
 pub fn main(arguments: Arguments) -> Result<()> {
     let text = input::read_prompt(&arguments.file)?;
-    let source = Source::open(&arguments.load.engine.model.path()?)?;
+    let source = Source::open_for(&arguments.load.engine.model.path()?, &arguments.load.settings())?;
     let settings = arguments.load.settings().for_scoring(DEFAULT_CONTEXT);
     let plan = source.plan(&settings, false)?;
     let tokenizer = Tokenizer::from_metadata(&source.files.gguf.metadata)?;

@@ -101,7 +101,7 @@ pub fn main(arguments: Arguments) -> Result<()> {
     let Some(longest) = tests.iter().map(|test| test.n_depth + test.n_prompt + test.n_gen).max() else {
         fail!(Input, "there is nothing to measure; give -p or -n a number above 0");
     };
-    let source = Source::open(&path)?;
+    let source = Source::open_for(&path, &arguments.engine.settings(None))?;
     let given_text = arguments.file.as_deref().map(|file| read_tokens(file, &source)).transpose()?;
     let expert_budgets = each_or_default(arguments.sweep.iter().map(|&percent| {
         (source.table.total_bytes() * percent as u64 / 100).max(Slots::smallest_budget(&source.table))
@@ -187,7 +187,7 @@ fn sample_tokens(source: &Source) -> Vec<u32> {
     let tokenizer = Tokenizer::from_metadata(&source.files.gguf.metadata);
     let tokens = tokenizer.and_then(|tokenizer| tokenizer.encode(SAMPLE_TEXT.trim_end(), Special::AsText));
     tokens.unwrap_or_else(|error| {
-        tracing::warn!("feeding random tokens, whose hit rate is not that of a text, since {error}");
+        tracing::info!("feeding random tokens, whose hit rate is not that of a text, since {error}");
         Vec::new()
     })
 }

@@ -63,6 +63,12 @@ fn an_override_acts_as_if_the_file_had_the_value() {
     let overridden =
         sandbox.logits("--override-kv granitemoe.expert_used_count=int:2,granitemoe.rope.freq_base=float:50");
     assert!(overridden == Sandbox::new(&model).logits("") && overridden != sandbox.logits(""));
+    sandbox.write("text", "x 7,".repeat(40));
+    for command in ["perplexity -f text -c 16", "bench -p 2 -n 1 -r 1", "plan", "warmup", "run -p hello -n 1"]
+    {
+        let output = sandbox.on_model(&format!("{command} --override-kv no.such.key=int:1")).succeeds();
+        output.warning("no key no.such.key");
+    }
     assert_mentions(&sandbox.generate("--override-kv a=2").exits_with(2).stderr, &["KEY=TYPE:VALUE"]);
 }
 
