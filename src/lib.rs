@@ -85,7 +85,7 @@ pub mod unstable {
     pub use crate::backend::cpu::{instruction_sets, kernel_speed};
     #[cfg(feature = "cli")]
     pub use crate::cli::{LoadFlags, SamplingFlags, decoder, feeder, read_uint16, translate};
-    pub use crate::gguf::{Extent, Gguf, Metadata, Tensor, TensorSpec, Value, Writer, shard_name};
+    pub use crate::gguf::{Extent, Gguf, Metadata, Strings, Tensor, TensorSpec, Value, Writer, shard_name};
     pub use crate::residency::{ExpertTable, Profile, Trace};
     pub use crate::settings::ProfilePath;
     pub use crate::storage::Files;

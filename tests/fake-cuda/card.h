@@ -31,11 +31,11 @@ struct Card {
     // Once set, it fails every call, until the context is destroyed.
     Status sticky = SUCCESS;
 
-    // What a context takes, and each module too.
+    // What a context takes, and all its modules together too.
     size_t overhead_bytes() const { return std::min<size_t>(total_bytes / 64, 1 << 20); }
 
     size_t free_bytes() const {
-        size_t overheads = modules + (retains > 0 ? 1 : 0);
+        size_t overheads = (modules > 0 ? 1 : 0) + (retains > 0 ? 1 : 0);
         size_t used = settings().taken_bytes[index] + overheads * overhead_bytes() + memory.allocated_bytes();
         return total_bytes - std::min(used, total_bytes);
     }

@@ -317,7 +317,7 @@ Status cuMemsetD32Async(uintptr_t target, uint32_t value, size_t words, Handle s
 Status cuModuleLoadData(Handle* module, const char* image) {
     return call(__func__, [&] {
         Card& card = state.card();
-        card.require_room(card.overhead_bytes());
+        if (card.modules == 0) card.require_room(card.overhead_bytes());
         *module = state.modules.add(std::make_shared<Module>(card, image));
         ++card.modules;
     });

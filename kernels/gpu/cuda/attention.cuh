@@ -9,6 +9,7 @@
 // first the local ones, and then those of its blocks of positions.
 #pragma once
 #include "cache.cuh"
+#include "rope.cuh"
 
 constexpr int ATTEND_THREADS = PAGE;
 // Stands for minus infinity, from which nothing could be subtracted.

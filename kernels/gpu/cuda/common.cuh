@@ -1,4 +1,9 @@
 // What the kernels share: reductions, loads at any alignment, and activations in 8 bits.
+//
+// NVRTC compiles each module at run time, after a line from the host which defines TYPES(X) to list the
+// tensor types of the model. The kernels use no header of the toolkit. Each struct of arguments has a twin in
+// src/backend/gpu/compute/kernels/, and further lines from the host assert that the two have the same layout.
+// Activations are rows of f32. Weights are the file's bytes, at a multiple of 256 in the card's slab.
 #pragma once
 #include "ptx.cuh"
 
@@ -177,4 +182,31 @@ template <class Source> INLINE void quantize_row(int width, Quantized* groups, S
 struct __align__(8) Choice {
     u32 index;
     float weight;
+};
+
+// The index of a choice whose expert another device has run.
+constexpr u32 ELSEWHERE = 0xffffffff;
+
+// Consecutive tokens of one sequence, which have consecutive rows in the batch.
+struct RunPlace {
+    u32 sequence, position, first_row, tokens;
+    // Whether it has drafted tokens that may be rolled back, and whether its sequence has a page table.
+    u32 may_roll_back, lists_pages;
+};
+
+// The runs of the batch. They lie in the card's memory, so that a recorded launch serves any positions.
+struct BatchView {
+    const RunPlace* runs;
+    u32 count, unused;
+
+    // The run that has the batch's token `row`.
+    INLINE RunPlace run_of(u32 row) const {
+        u32 low = 0, high = count - 1;
+        while (low < high) {
+            const u32 middle = (low + high + 1) / 2;
+            if (runs[middle].first_row <= row) low = middle;
+            else high = middle - 1;
+        }
+        return runs[low];
+    }
 };

@@ -232,3 +232,24 @@ template <bool TENSOR_CORES> INLINE void multiply(const MultiplyArguments& argum
 // Tasks are the grid's x, so that blocks which run together share their weights in the L2 cache.
 KERNEL(multiply_tensor, MultiplyArguments, TILE_THREADS) { multiply<true>(arguments); }
 KERNEL(multiply_plain, MultiplyArguments, TILE_THREADS) { multiply<false>(arguments); }
+
+constexpr int COMBINE_THREADS = 256;
+
+struct CombineArguments {
+    const Choice* choices;
+    const float* rows;
+    float* output;
+    int width, per_token;
+};
+
+// Adds up each token's weighted expert outputs. The grid is tokens by runs of columns.
+KERNEL(combine, CombineArguments, COMBINE_THREADS) {
+    const u64 width = arguments.width, column = blockIdx.y * COMBINE_THREADS + threadIdx.x;
+    if (column >= width) return;
+    float sum = 0;
+    for (int i = 0; i < arguments.per_token; i++) {
+        const Choice choice = arguments.choices[(u64)blockIdx.x * arguments.per_token + i];
+        if (choice.index != ELSEWHERE) sum += choice.weight * arguments.rows[choice.index * width + column];
+    }
+    arguments.output[blockIdx.x * width + column] = sum;
+}

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::PLATFORM;
-use super::compute::kernels;
+use super::compute::kernels::{Kernel, MODULES};
 use super::driver::{Context, Function};
 use super::platform::{Facts, Runtime};
 use crate::error::Result;
@@ -24,19 +24,29 @@ pub struct Card {
     pub(super) context: Arc<Context>,
     /// The tensor types that its kernels were compiled for.
     pub(super) types: BTreeSet<TensorType>,
-    /// In the order of [`kernels::NAMES`].
-    pub(super) functions: Vec<Function>,
-    /// The driver's answers, by kernel and by step of shared memory. Each has the threads that were asked about in
-    /// its upper 16 bits and the blocks in its lower 16, or is 0 if the driver has not been asked.
-    occupancies: Vec<[AtomicU32; SHARED_STEPS]>,
+    /// By module, and then in the order of its kernels.
+    kernels: Vec<Vec<LoadedKernel>>,
+}
+
+#[derive(Debug)]
+struct LoadedKernel {
+    function: Function,
+    /// The driver's answers, by step of shared memory. Each has the threads that were asked about in its upper
+    /// 16 bits and the blocks in its lower 16, or is 0 if the driver has not been asked.
+    occupancies: [AtomicU32; SHARED_STEPS],
 }
 
 impl Card {
     /// Opens a card, with kernels for weights of these types.
     pub fn open(runtime: &dyn Runtime, ordinal: usize, types: &BTreeSet<TensorType>) -> Result<Self> {
         let context = Context::new(runtime.open(ordinal, types)?);
-        let functions =
-            kernels::NAMES.iter().map(|name| context.function(name)).collect::<Result<Vec<_>>>()?;
+        let load = |module, name| {
+            let function = context.function(module, name)?;
+            Ok(LoadedKernel { function, occupancies: [const { AtomicU32::new(0) }; SHARED_STEPS] })
+        };
+        let kernels = (MODULES.iter().enumerate())
+            .map(|(index, module)| module.kernels.iter().map(|name| load(index, name)).collect())
+            .collect::<Result<_>>()?;
         let (free_bytes, total_bytes) = context.driver.memory_bytes()?;
         Ok(Self {
             facts: context.driver.facts()?,
@@ -45,8 +55,7 @@ impl Card {
             name: PLATFORM.device_name(ordinal),
             context,
             types: types.clone(),
-            occupancies: functions.iter().map(|_| [const { AtomicU32::new(0) }; SHARED_STEPS]).collect(),
-            functions,
+            kernels,
         })
     }
 
@@ -59,19 +68,28 @@ impl Card {
         self.facts.has_tensor_cores
     }
 
-    /// How many blocks of the kernel with this index can run at once on one multiprocessor: at least one.
+    fn loaded<A>(&self, kernel: Kernel<A>) -> &LoadedKernel {
+        &self.kernels[kernel.module as usize][kernel.index]
+    }
+
+    pub(super) fn function<A>(&self, kernel: Kernel<A>) -> Function {
+        self.loaded(kernel).function
+    }
+
+    /// How many blocks of a kernel can run at once on one multiprocessor: at least one.
     ///
     /// It allocates nothing, and calls the driver only for a size that it has not seen, so every launch may ask.
-    pub fn blocks_per_multiprocessor(&self, kernel: usize, threads: usize, shared_bytes: usize) -> usize {
+    pub(super) fn blocks_per_multiprocessor<A>(&self, kernel: Kernel<A>, shared_bytes: usize) -> usize {
+        let threads = kernel.threads;
+        let LoadedKernel { function, occupancies } = self.loaded(kernel);
         let step = shared_bytes.div_ceil(SHARED_STEP_BYTES).min(SHARED_STEPS - 1);
-        let entry = &self.occupancies[kernel][step];
+        let entry = &occupancies[step];
         let known = entry.load(Ordering::Relaxed) as usize;
         if known >> 16 == threads {
             return known & 0xffff;
         }
         // SAFETY: the function is one of this card's.
-        let answer =
-            unsafe { self.context.occupancy(self.functions[kernel], threads, step * SHARED_STEP_BYTES) };
+        let answer = unsafe { self.context.occupancy(*function, threads, step * SHARED_STEP_BYTES) };
         // If the card has failed, the launch will report it.
         let blocks = answer.unwrap_or(1).clamp(1, 0xffff);
         entry.store((threads << 16 | blocks) as u32, Ordering::Relaxed);

@@ -41,8 +41,8 @@ impl Context {
         context
     }
 
-    pub fn function(&self, name: &CStr) -> Result<Function> {
-        self.driver.kernel(name).map(Function)
+    pub fn function(&self, module: usize, name: &CStr) -> Result<Function> {
+        self.driver.kernel(module, name).map(Function)
     }
 
     /// How many blocks of this size can run at once on one multiprocessor.

@@ -176,8 +176,9 @@ pub trait CardDriver: Debug + Send + Sync {
     /// `to` must stay valid and unused until the stream has passed this point.
     unsafe fn download(&self, stream: Handle, from: Address, to: *mut [u8]) -> Result<()>;
 
-    /// Finds a kernel, which lives as long as the card is open. Whatever memory it needs is taken now.
-    fn kernel(&self, name: &CStr) -> Result<Handle>;
+    /// Finds a kernel in the module with this index. It lives as long as the card is open, and whatever memory it
+    /// needs is taken now.
+    fn kernel(&self, module: usize, name: &CStr) -> Result<Handle>;
 
     /// How many blocks of this size can run at once on one multiprocessor.
     unsafe fn occupancy(&self, kernel: Handle, threads: usize, shared_bytes: usize) -> Result<usize>;

@@ -25,15 +25,11 @@ fn assert_the_cards_worked(sandbox: &Sandbox, flags: &str) {
     let prefill = report.launches_of(&["combine"]);
     for (card, gpu) in plan["gpus"].as_array().unwrap().iter().enumerate() {
         let has_dense = gpu["head"] == true || !gpu["layers"].as_array().unwrap().is_empty();
-        assert!(
-            !has_dense || report.launches_of(&["project", "multiply_tensor"])[card] > 1,
-            "{flags}: {report:?}"
-        );
+        assert!(!has_dense || report.launches_of(&["project", "multiply"])[card] > 1, "{flags}: {report:?}");
         assert!(gpu["experts"] == 0 || decode[card] + prefill[card] > 2, "{flags}: {report:?}");
     }
     assert!(
-        report.launches_of(&["attend_8", "attend_16", "attend_sparse"]).iter().sum::<u64>()
-            > 3 * decode.len() as u64,
+        report.launches_of(&["attend"]).iter().sum::<u64>() > 3 * decode.len() as u64,
         "{flags}: {report:?}"
     );
 }

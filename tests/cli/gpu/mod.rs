@@ -6,6 +6,7 @@ mod driver_counts;
 mod faults;
 mod placement;
 mod promotion;
+mod shapes;
 
 use crate::support::generated::Shape;
 use crate::support::sandbox::{Sandbox, assert_close};

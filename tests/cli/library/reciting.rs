@@ -1,6 +1,6 @@
 //! Models that answer any prompt with a given text, so that a test can choose what there is to parse.
 
-use preheat::unstable::{Gguf, TensorSpec, TensorType};
+use preheat::unstable::{Strings, TensorSpec, TensorType};
 
 use crate::support::generated::Shape;
 use crate::support::model::Model;
@@ -20,18 +20,6 @@ fn spell(bytes: &[u8]) -> String {
         .collect()
 }
 
-/// A list of strings, read from a GGUF file that has nothing else.
-fn strings(list: &[String]) -> preheat::unstable::Value {
-    let string = |text: &str| [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat();
-    let mut bytes =
-        [&b"GGUF\x03\0\0\0"[..], &0u64.to_le_bytes(), &1u64.to_le_bytes(), &string("list")].concat();
-    bytes.extend([9, 0, 0, 0, 8, 0, 0, 0].into_iter().chain((list.len() as u64).to_le_bytes()));
-    bytes.extend(list.iter().flat_map(|text| string(text)));
-    let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, bytes).unwrap();
-    Gguf::open(file.path()).unwrap().metadata.remove("list").unwrap()
-}
-
 /// A model that answers any prompt with these pieces, one token each. Its layers add nothing, each piece's embedding is
 /// a unit vector of its own, and the output matrix maps that vector to the next piece.
 pub fn reciting_model(pieces: &[&[u8]]) -> Model {
@@ -49,8 +37,8 @@ pub fn reciting_model(pieces: &[&[u8]]) -> Model {
     let count = first + pieces.len();
     all.extend(pieces.iter().map(|piece| spell(piece)));
     let kinds: Vec<i32> = (0..count).map(|token| if token < 3 { 3 } else { 1 }).collect();
-    model.metadata.set("tokenizer.ggml.tokens", strings(&all));
-    model.metadata.set("tokenizer.ggml.merges", strings(&["q q".into()]));
+    model.metadata.set("tokenizer.ggml.tokens", all.iter().collect::<Strings>());
+    model.metadata.set("tokenizer.ggml.merges", Strings::from_iter(["q q"]));
     model.metadata.set("tokenizer.ggml.token_type", &kinds[..]);
     model.metadata.set("tokenizer.chat_template", TEMPLATE);
     model.metadata.remove("granitemoe.vocab_size");

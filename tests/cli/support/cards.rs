@@ -88,10 +88,13 @@ impl Report {
         column(&self.0["cards"], key)
     }
 
-    /// By card: the launches of these kernels.
-    pub fn launches_of(&self, kernels: &[&str]) -> Vec<u64> {
-        let launches =
-            |card: &Value| kernels.iter().filter_map(|&kernel| card["kernels"][kernel].as_u64()).sum();
+    /// By card: the launches of the kernels whose names start with one of these.
+    pub fn launches_of(&self, prefixes: &[&str]) -> Vec<u64> {
+        let launches = |card: &Value| {
+            let kernels = card["kernels"].as_object().unwrap().iter();
+            let chosen = kernels.filter(|(name, _)| prefixes.iter().any(|prefix| name.starts_with(prefix)));
+            chosen.map(|(_, count)| number(count) as u64).sum()
+        };
         self.0["cards"].as_array().unwrap().iter().map(launches).collect()
     }
 }

@@ -6,6 +6,7 @@ use preheat::unstable::{TensorSpec, TensorType};
 /// The offset of each f16 scale in a block, and the value that gives a block of random bytes a variance of 1.
 fn block_scales(kind: TensorType) -> &'static [(usize, f64)] {
     match kind {
+        TensorType::Q4_0 => &[(0, 1.0 / 4.6)],
         TensorType::Q8_0 => &[(0, 1.0 / 74.0)],
         TensorType::Q4_K => &[(0, 1.0 / 258.0), (2, 7.5 / 258.0)],
         TensorType::Q5_K => &[(0, 1.0 / 527.0), (2, 15.5 / 527.0)],

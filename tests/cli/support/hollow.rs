@@ -40,7 +40,11 @@ pub fn write_hollow(sandbox: &Sandbox, name: &str, shards: usize) -> (String, u6
 
 impl Hollow {
     pub fn named(name: &str) -> Self {
-        let text = fs::read_to_string(project_path(&format!("{FOLDER}/{name}.txt"))).unwrap();
+        Self::in_folder(FOLDER, name)
+    }
+
+    pub fn in_folder(folder: &str, name: &str) -> Self {
+        let text = fs::read_to_string(project_path(&format!("{folder}/{name}.txt"))).unwrap();
         let mut hollow = Self {
             name: name.into(),
             metadata: Metadata::default(),

@@ -11,6 +11,7 @@ pub mod page_cache;
 pub mod process;
 pub mod reference;
 pub mod sandbox;
+pub mod shaped;
 
 pub use model::{bundle, project_path};
 

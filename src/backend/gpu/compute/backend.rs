@@ -99,6 +99,7 @@ impl Backend for Gpu {
         self.scratch_offset = space.floats(self.scratch.lay_out());
         self.matmul.commit(space);
         self.attention.commit(space);
+        self.batch.commit(space);
         self.experts.commit(space);
         // The first word, the kernels' reads past a matrix's end, and room for the self-test on a tiny model.
         space.ledger.count(Item::Padding, ALIGNMENT);
@@ -127,8 +128,13 @@ impl Backend for Gpu {
     }
 
     fn run(&mut self, ops: &[Op], batch: &Batch) {
-        for op in ops {
-            self.submit(op, batch);
+        let mut rest = ops;
+        while let Some(op) = rest.first() {
+            let taken = self.launch_attention(rest, batch).or_else(|| self.launch_state(rest, batch));
+            if taken.is_none() {
+                self.submit(op);
+            }
+            rest = &rest[taken.unwrap_or(1)..];
         }
     }
 

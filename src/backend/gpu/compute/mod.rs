@@ -5,15 +5,20 @@
 
 mod attention;
 mod backend;
+mod batch;
 mod delta_net;
 mod experts;
 mod fusion;
 pub(super) mod kernels;
 mod matmul;
+mod matvec;
 mod ops;
 mod queue;
+mod rows;
 mod self_test;
 mod sequence;
+mod state;
+mod tiled;
 mod trial;
 
 use std::sync::Arc;
@@ -23,6 +28,7 @@ use super::driver::{Address, Event, Slab};
 use super::staging::{Inbox, Outbox};
 use super::uploader::Uploader;
 use attention::{AttentionPlan, PageLayout};
+use batch::BatchTable;
 use experts::Experts;
 pub use experts::{ExpertCall, ExpertRoom, slot_bytes};
 use fusion::Fused;
@@ -101,6 +107,7 @@ pub struct Gpu {
     transfer_words: usize,
     matmul: Matmul,
     attention: AttentionPlan,
+    batch: BatchTable,
     /// Why the kernels cannot run this model.
     limit: Option<String>,
     loaded: Option<Loaded>,
@@ -124,6 +131,7 @@ impl Gpu {
             transfer_words: 0,
             matmul: Matmul::default(),
             attention: AttentionPlan::default(),
+            batch: BatchTable::new(),
             limit: None,
             loaded: None,
             held: None,
@@ -148,7 +156,7 @@ impl Gpu {
     /// The streams and buffers, with every earlier operation launched.
     fn loaded(&mut self) -> &mut Loaded {
         self.launch_held();
-        self.loaded.as_mut().expect("only a loaded card is hashed work")
+        self.loaded.as_mut().expect("only a loaded card is given work")
     }
 
     fn queue(&mut self) -> &mut Queue {

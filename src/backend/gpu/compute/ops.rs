@@ -3,25 +3,18 @@
 use super::Gpu;
 use super::fusion::{Epilogue, Fused, Route};
 use super::kernels::{
-    self, AddArguments, ElementwiseArguments, FusedAdd, GATHER_STREAMS, Kernel, LAYER_NORM,
-    LayerNormArguments, NormArguments, Product, ROPE, RopeArguments, RouteArguments, SCATTER_STREAMS,
-    SINKHORN, SinkhornArguments, StreamArguments, WARP,
+    self, AddArguments, ElementwiseArguments, FusedAdd, LAYER_NORM, LayerNormArguments, NormArguments,
+    Product, RouteArguments,
 };
 use super::matmul::{Fusions, Input, Network};
 use crate::backend::ops::{Add, FeedForward, Project, RmsNorm};
-use crate::backend::{
-    Batch, Binary, Columns, DeviceChoice, Matrix, MatrixShape, Norm, Op, Rope, RopeHeads, RopePairing,
-    RoutingRule, Rows, Sinkhorn,
-};
+use crate::backend::{Binary, Columns, DeviceChoice, Matrix, MatrixShape, Norm, Op, RoutingRule, Rows};
 
 impl Gpu {
     /// Launches `op`, or holds it back if the next operation might be fused with it.
-    pub(super) fn submit(&mut self, op: &Op, batch: &Batch) {
+    pub(super) fn submit(&mut self, op: &Op) {
         if !self.held.as_mut().is_some_and(|held| held.absorb(op)) {
             self.launch_held();
-            if let Op::Sequence(op) = op {
-                return op.run(batch, self);
-            }
             self.held = Some(Fused::new(*op));
         }
         if self.held.as_ref().is_some_and(|held| !held.is_open()) {
@@ -104,19 +97,15 @@ impl Gpu {
                 self.launch_project_heads(input, matrix, heads, output)
             }
             Op::FeedForward(op) => self.launch_feed_forward(&op, fusions.add),
-            Op::Rope(op) => self.launch_rope(&op),
-            Op::Sinkhorn { parameters, rows } => self.launch_sinkhorn(&parameters, rows),
-            Op::GatherStreams { streams, weights, output } => {
-                self.launch_on_streams(GATHER_STREAMS, streams, weights, output);
-            }
-            Op::ScatterStreams { update, weights, streams } => {
-                self.launch_on_streams(SCATTER_STREAMS, streams, Some(weights), update);
-            }
-            Op::Sequence(_) => unreachable!("an operation on sequences is never held back"),
+            Op::Rope(_)
+            | Op::Sequence(_)
+            | Op::Sinkhorn { .. }
+            | Op::GatherStreams { .. }
+            | Op::ScatterStreams { .. } => unreachable!("it has launches of its own, and is never held back"),
         }
     }
 
-    fn norm(&self, Norm { weights, epsilon }: Norm) -> kernels::Norm {
+    pub(super) fn norm(&self, Norm { weights, epsilon }: Norm) -> kernels::Norm {
         kernels::Norm { weights: self.vector_address(weights), epsilon, length: weights.length as u32 }
     }
 
@@ -133,7 +122,7 @@ impl Gpu {
     }
 
     /// The address of the first value.
-    fn columns(&self, columns: Columns) -> u64 {
+    pub(super) fn columns(&self, columns: Columns) -> u64 {
         self.rows(columns.rows) + (columns.start * size_of::<f32>()) as u64
     }
 
@@ -200,61 +189,5 @@ impl Gpu {
         let output = self.rows(op.output);
         let matmul = self.matmul;
         matmul.feed_forward(self.queue(), &network, output, fused_add);
-    }
-
-    fn launch_rope(&mut self, &Rope { heads, angles, pairing }: &Rope) {
-        let heads = heads.map(|RopeHeads { rows, norm, offset }| kernels::RopeHeads {
-            values: self.rows(rows),
-            norm: norm.map(|norm| self.norm(norm)).unwrap_or_default(),
-            count: (rows.count / angles.count) as u32,
-            width: rows.width as u32,
-            offset: offset as u32,
-            unused: 0,
-        });
-        let arguments = RopeArguments {
-            heads,
-            angles: self.rows(angles),
-            pairs: angles.width as u32 / 2,
-            adjacent: (pairing == RopePairing::Adjacent).into(),
-        };
-        // Each head has a warp.
-        let blocks = ((heads[0].count + heads[1].count) as usize).div_ceil(ROPE.threads / WARP);
-        self.queue().launch(ROPE, [angles.count, blocks, 1], 0, &arguments);
-    }
-
-    fn launch_sinkhorn(&mut self, parameters: &Sinkhorn, rows: Rows) {
-        let arguments = SinkhornArguments {
-            rows: self.rows(rows),
-            biases: self.vector_address(parameters.biases),
-            scales: parameters.scales,
-            epsilon: parameters.epsilon,
-            streams: parameters.streams as u32,
-            width: rows.width as u32,
-            iterations: parameters.iterations as u32,
-            unused: 0,
-        };
-        self.queue().launch(SINKHORN, [rows.count, 1, 1], 0, &arguments);
-    }
-
-    /// Gathers the streams into `single`, or scatters `single` to them.
-    fn launch_on_streams(
-        &mut self,
-        kernel: Kernel<StreamArguments>,
-        streams: Rows,
-        weights: Option<Columns>,
-        single: Rows,
-    ) {
-        let count = streams.width / single.width;
-        let arguments = StreamArguments {
-            streams: self.rows(streams),
-            single: self.rows(single),
-            weights: weights.map_or(0, |weights| self.columns(weights)),
-            count: count as u32,
-            width: single.width as u32,
-            weight_stride: weights.map_or(0, |weights| weights.rows.width as u32),
-            has_matrix: weights.is_some_and(|weights| weights.width > count).into(),
-        };
-        let grid = [single.count, single.width.div_ceil(kernel.threads), 1];
-        self.queue().launch(kernel, grid, 0, &arguments);
     }
 }

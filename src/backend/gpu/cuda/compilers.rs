@@ -64,7 +64,7 @@ impl Compilers {
 
     /// Builds the kernels for a card. Each NVRTC that knows the card is tried for machine code. After that, PTX for an
     /// earlier card is tried, the latest first, and the driver compiles it for this one.
-    pub fn build(&self, capability: u32, types: &BTreeSet<TensorType>) -> Result<Image> {
+    pub fn build(&self, capability: u32, types: &BTreeSet<TensorType>) -> Result<Vec<Image>> {
         let native = self.usable().filter(|nvrtc| nvrtc.capabilities.contains(&capability));
         let native = native.map(|nvrtc| (nvrtc, Target::Cubin(capability)));
         // This loads every NVRTC, so it is put off until it is needed.
@@ -72,7 +72,7 @@ impl Compilers {
         let mut first_failure = None;
         for (nvrtc, target) in native.chain(portable) {
             match cubin::build(nvrtc, target, types) {
-                Ok(image) => return Ok(image),
+                Ok(images) => return Ok(images),
                 Err(error) => _ = first_failure.get_or_insert(error),
             }
         }

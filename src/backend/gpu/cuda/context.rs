@@ -37,8 +37,8 @@ pub struct CudaContext {
     device: sys::CUdevice,
     /// Null until it is retained.
     context: sys::CUcontext,
-    /// Null until the kernels are loaded.
-    module: sys::CUmodule,
+    /// In the order in which they were loaded.
+    modules: Vec<sys::CUmodule>,
 }
 
 // SAFETY: the driver's handles may be used by any thread.
@@ -49,7 +49,7 @@ unsafe impl Sync for CudaContext {}
 impl CudaContext {
     /// The driver must have started.
     pub fn open(ordinal: usize) -> Result<Self> {
-        let mut card = Self { ordinal, device: 0, context: null_mut(), module: null_mut() };
+        let mut card = Self { ordinal, device: 0, context: null_mut(), modules: Vec::new() };
         // SAFETY: the place for the answer is valid.
         let status = unsafe { (calls().cuDeviceGet)(&mut card.device, ordinal as i32) };
         card.check("cuDeviceGet", status)?;
@@ -68,11 +68,11 @@ impl CudaContext {
         Ok(10 * major + minor)
     }
 
-    pub fn load_kernels(&mut self, image: &Image) -> Result<()> {
+    pub fn load_module(&mut self, image: &Image) -> Result<()> {
         let mut module = null_mut();
         // SAFETY: the driver takes no length, but an image is whole, and so says where it ends.
         unsafe { call!(self, cuModuleLoadData(&mut module, image.0.as_ptr().cast())) }?;
-        self.module = module;
+        self.modules.push(module);
         Ok(())
     }
 
@@ -104,9 +104,9 @@ impl CudaContext {
 
 impl Drop for CudaContext {
     fn drop(&mut self) {
-        if !self.module.is_null() {
+        for &module in &self.modules {
             // SAFETY: the module is ours. No kernel is running, since each stream keeps the card open until it is drained.
-            _ = unsafe { call!(self, cuModuleUnload(self.module)) };
+            _ = unsafe { call!(self, cuModuleUnload(module)) };
         }
         if !self.context.is_null() {
             // SAFETY: the context was retained, and all that was made in it keeps the card open.
@@ -241,10 +241,10 @@ impl CardDriver for CudaContext {
         unsafe { call!(self, cuMemcpyDtoHAsync_v2(to.cast(), from, to.len(), to_raw(stream))) }
     }
 
-    fn kernel(&self, name: &CStr) -> Result<Handle> {
+    fn kernel(&self, module: usize, name: &CStr) -> Result<Handle> {
         let mut kernel = null_mut();
         // SAFETY: the place for the answer and the name are valid. A driver that loads lazily loads the kernel now.
-        unsafe { call!(self, cuModuleGetFunction(&mut kernel, self.module, name.as_ptr())) }?;
+        unsafe { call!(self, cuModuleGetFunction(&mut kernel, self.modules[module], name.as_ptr())) }?;
         Ok(to_handle(kernel))
     }
 

@@ -1,41 +1,58 @@
 //! Builds the kernels for a target and for a model's tensor types, and keeps the result on disk.
 //!
-//! A cached file is a line that gives its format, the SHA-256 of the image, and the image: a CUBIN, or PTX. Its name
+//! Each module has a file of its own, which is a line that gives its format, the SHA-256 of the image, and the image: a CUBIN, or PTX. Its name
 //! has a hash of all that went into it. Whatever is wrong with the cache only costs a compilation.
 
 use std::collections::BTreeSet;
+use std::sync::Once;
 
+use rayon::prelude::*;
 use sha2::{Digest, Sha256};
 
 use super::nvrtc::{Image, Nvrtc, Target};
-use super::source::{SOURCES, codebooks_source, main_source};
+use super::source::Program;
 use crate::error::Result;
 use crate::storage::{cache_folder, save};
 use preheat_quant::TensorType;
 
 const FORMAT: &[u8] = b"preheat-cubin 1\n";
 
-pub fn build(nvrtc: &Nvrtc, target: Target, types: &BTreeSet<TensorType>) -> Result<Image> {
-    let source = main_source(types);
+/// The image of each module. Those that the cache lacks are compiled side by side.
+pub fn build(nvrtc: &Nvrtc, target: Target, types: &BTreeSet<TensorType>) -> Result<Vec<Image>> {
     let options = options(target);
-    let inputs = (FORMAT, &source, SOURCES, codebooks_source(), &options, nvrtc.version);
-    let key = Sha256::digest(format!("{inputs:?}"));
-    let path = cache_folder().map(|folder| folder.join(format!("kernels/{target}-{key:.32x}.cubin")));
-    if let Some(path) = &path
-        && let Ok(file) = std::fs::read(path)
-        && let Some(image) = unpack(&file)
-    {
-        return Ok(image);
-    }
-
-    tracing::info!("compiling the GPU kernels for {target}; later starts find them in the cache");
-    let image = compile(nvrtc, &source, &options, target)?;
-    if let Some(path) = &path
-        && let Err(error) = save(path, |out| out.write_all(&pack(&image)))
-    {
+    let announcement = Once::new();
+    let build_one = |program: &Program| {
+        let inputs = (FORMAT, program, &options, nvrtc.version);
+        let key = Sha256::digest(format!("{inputs:?}"));
+        let path = cache_folder().map(|folder| folder.join(format!("kernels/{target}-{key:.32x}.cubin")));
+        if let Some(image) = path.as_ref().and_then(|path| unpack(&std::fs::read(path).ok()?)) {
+            return Ok((image, Ok(())));
+        }
+        announcement.call_once(|| {
+            tracing::info!("compiling the GPU kernels for {target}; later starts find them in the cache");
+        });
+        let image = nvrtc.compile(&program.main, &program.headers, &options, target)?;
+        let saved = path.map_or(Ok(()), |path| save(&path, |out| out.write_all(&pack(&image))));
+        Ok((image, saved))
+    };
+    let built = side_by_side(&Program::all(types), build_one)?;
+    if let Some(error) = built.iter().find_map(|(_, saved)| saved.as_ref().err()) {
         tracing::warn!("the GPU kernels are not cached: {error}. Choose another folder with PREHEAT_CACHE");
     }
-    Ok(image)
+    Ok(built.into_iter().map(|(image, _)| image).collect())
+}
+
+/// Maps the programs on a few threads, which end afterwards. Each compilation takes some hundred MiB meanwhile.
+fn side_by_side<T: Send>(
+    programs: &[Program],
+    work: impl Fn(&Program) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
+    const MAX_THREADS: usize = 4;
+    let threads = std::thread::available_parallelism().map_or(1, |count| count.get().min(MAX_THREADS));
+    match rayon::ThreadPoolBuilder::new().num_threads(threads).build() {
+        Ok(pool) => pool.install(|| programs.par_iter().with_max_len(1).map(&work).collect()),
+        Err(_) => programs.iter().map(work).collect(),
+    }
 }
 
 fn options(target: Target) -> Vec<String> {
@@ -44,12 +61,6 @@ fn options(target: Target) -> Vec<String> {
         "--device-as-default-execution-space".into(),
         format!("--gpu-architecture={target}"),
     ]
-}
-
-fn compile(nvrtc: &Nvrtc, source: &str, options: &[String], target: Target) -> Result<Image> {
-    let codebooks = codebooks_source();
-    let headers = [SOURCES, &[("codebooks.cuh", &codebooks)]].concat();
-    nvrtc.compile(source, &headers, options, target)
 }
 
 fn pack(image: &Image) -> Vec<u8> {
@@ -100,20 +111,17 @@ mod tests {
     #[test]
     fn the_real_compiler_builds_every_kernel_without_spills() {
         let Some(compilers) = real_compilers() else { return };
-        let source = main_source(&TensorType::supported().collect());
-        let build = |nvrtc: &Nvrtc, target: Target| {
+        let nvrtc = compilers.usable().next().unwrap();
+        let programs = Program::all(&TensorType::supported().collect());
+        for target in [61, 75, 86, 90, 120].map(Target::Cubin) {
             let strict = ["warn-on-spills", "warn-on-local-memory-usage", "warning-as-error"];
             let mut options = options(target);
             options.extend(strict.map(|option| format!("--ptxas-options=--{option}")));
-            let image = compile(nvrtc, &source, &options, target).unwrap();
-            assert!(image.0.starts_with(b"\x7fELF"), "{target}");
-        };
-        let nvrtc = compilers.usable().next().unwrap();
-        std::thread::scope(|scope| {
-            for capability in [75, 86, 90, 120] {
-                scope.spawn(move || build(nvrtc, Target::Cubin(capability)));
+            let build = |program: &Program| nvrtc.compile(&program.main, &program.headers, &options, target);
+            for image in side_by_side(&programs, build).unwrap() {
+                assert!(image.0.starts_with(b"\x7fELF"), "{target}");
             }
-        });
+        }
     }
 
     #[test]
@@ -122,8 +130,8 @@ mod tests {
         let nvrtc = compilers.usable().next().unwrap();
         assert!(nvrtc.capabilities.contains(&86), "{:?}", nvrtc.capabilities);
         let target = Target::Ptx(90);
-        let image =
-            compile(nvrtc, &main_source(&[TensorType::F32].into()), &options(target), target).unwrap();
+        let program = &Program::all(&[TensorType::F32].into())[0];
+        let image = nvrtc.compile(&program.main, &program.headers, &options(target), target).unwrap();
         let text = std::ffi::CStr::from_bytes_with_nul(&image.0).unwrap().to_str().unwrap();
         assert!(text.contains(".target sm_90\n") && text.contains(".entry "));
     }

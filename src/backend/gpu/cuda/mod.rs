@@ -124,7 +124,9 @@ impl Runtime for CudaRuntime {
             let device = Cuda.device_name(ordinal);
             fail!(Gpu, "{device} ({}) is older than compute capability 6.1", context.facts()?.name);
         }
-        context.load_kernels(&self.compilers.build(capability, types)?)?;
+        for image in self.compilers.build(capability, types)? {
+            context.load_module(&image)?;
+        }
         Ok(Box::new(context))
     }
 }

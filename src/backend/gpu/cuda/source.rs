@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
+use std::sync::LazyLock;
 
-use crate::backend::gpu::compute::kernels::{Field, LAYOUTS, Layout};
+use crate::backend::gpu::compute::kernels::{Field, Layout, MODULES, Module};
 use preheat_quant::{TensorType, codebooks};
 
 macro_rules! sources {
@@ -11,8 +12,7 @@ macro_rules! sources {
 }
 
 /// The files of `kernels/gpu/cuda`, each with its name.
-pub const SOURCES: &[(&str, &str)] = sources![
-    "preheat.cu",
+const SOURCES: &[(&str, &str)] = sources![
     "attention.cuh",
     "blocks.cuh",
     "cache.cuh",
@@ -24,20 +24,55 @@ pub const SOURCES: &[(&str, &str)] = sources![
     "formats.cuh",
     "matvec.cuh",
     "ptx.cuh",
+    "rope.cuh",
     "route.cuh",
     "rows.cuh",
     "streams.cuh",
     "tiled.cuh"
 ];
 
-/// The text that NVRTC starts from.
-pub fn main_source(types: &BTreeSet<TensorType>) -> String {
-    let list: String = types.iter().map(|kind| format!(" X({kind})")).collect();
-    let mut source = format!("#define TYPES(X){list}\n#include \"preheat.cu\"\n");
-    for layout in LAYOUTS {
-        source += &layout_assertions(layout);
+/// All the text of one module.
+#[derive(Debug)]
+pub struct Program {
+    /// What NVRTC starts from.
+    pub main: String,
+    /// The files that it includes, directly or not, each with its name.
+    pub headers: Vec<(&'static str, &'static str)>,
+}
+
+impl Program {
+    /// The programs of all the modules that a model with these tensor types needs.
+    pub fn all(types: &BTreeSet<TensorType>) -> Vec<Self> {
+        MODULES.iter().map(|module| Self::new(module, types)).collect()
     }
-    source
+
+    fn new(module: &Module, types: &BTreeSet<TensorType>) -> Self {
+        let mut main = String::new();
+        if module.uses_types {
+            let list: String = types.iter().map(|kind| format!(" X({kind})")).collect();
+            _ = writeln!(main, "#define TYPES(X){list}");
+        }
+        _ = writeln!(main, "#include \"{}.cuh\"", module.name);
+        main.extend(module.layouts.iter().copied().flatten().map(layout_assertions));
+        let mut headers = Vec::new();
+        add_includes(&main, &mut headers);
+        Self { main, headers }
+    }
+}
+
+/// Adds the files that `text` includes, and those that they include.
+fn add_includes(text: &str, headers: &mut Vec<(&'static str, &'static str)>) {
+    static CODEBOOKS: LazyLock<String> = LazyLock::new(codebooks_source);
+    for name in text.lines().filter_map(|line| line.strip_prefix("#include \"")?.strip_suffix('"')) {
+        if headers.iter().all(|(known, _)| *known != name) {
+            let header = match name {
+                "codebooks.cuh" => ("codebooks.cuh", CODEBOOKS.as_str()),
+                _ => *SOURCES.iter().find(|(known, _)| *known == name).expect("all sources are listed"),
+            };
+            headers.push(header);
+            add_includes(header.1, headers);
+        }
+    }
 }
 
 /// Assertions that a struct in the kernels' source is laid out as the host's twin is.
@@ -59,7 +94,7 @@ fn layout_assertions(&Layout { name, bytes, fields }: &Layout) -> String {
 }
 
 /// The codebooks of the quantized types, as a header.
-pub fn codebooks_source() -> String {
+fn codebooks_source() -> String {
     use codebooks::*;
     let words = |bytes: &[u8]| {
         bytes

@@ -4,17 +4,20 @@
 //! knows the routing. For more, the host lists the work, grouped by expert. Either way, a card's result is the
 //! weighted sum of its own experts' outputs.
 
-use std::ops::Range;
+mod chosen;
+mod grouped;
+mod streaming;
+
 use std::sync::Arc;
 
 use super::kernels::*;
 use super::matmul::Network;
 use super::queue::Queue;
-use super::{FEW_TOKENS, Gpu, Loaded, SlabLayout};
+use super::{FEW_TOKENS, Gpu, SlabLayout};
 use crate::backend::gpu::driver::{Address, Event};
 use crate::backend::gpu::upload_worker::UploadWorker;
 use crate::backend::gpu::uploader::Uploader;
-use crate::backend::{DeviceChoice, ExpertShape, ExpertWork, Gated, Group, MatrixShape, Routing, Rows, Site};
+use crate::backend::{DeviceChoice, ExpertShape, Gated, MatrixShape, Rows};
 use crate::error::Result;
 use crate::ledger::{Block, Item};
 
@@ -133,7 +136,7 @@ impl Experts {
     }
 
     fn transfers(&mut self) -> &mut Transfers {
-        self.transfers.as_mut().expect("only a loaded card is hashed work")
+        self.transfers.as_mut().expect("only a loaded card is given work")
     }
 }
 
@@ -230,144 +233,6 @@ impl Gpu {
         network.biases =
             biases.map(|biases| biases.map(|bias| self.vector_address(bias))).unwrap_or_default();
         network
-    }
-
-    /// For a few tokens, whose `per_token` choices each are on the card: runs the experts that it holds.
-    pub fn run_chosen(&mut self, call: &ExpertCall, per_token: usize) {
-        let network = self.network(call);
-        let matmul = self.matmul;
-        let output = self.rows(call.output);
-        let slots = self.address(self.experts.offsets.table + (call.first_expert * size_of::<u32>()) as u64);
-        let choices = self.rows(call.choices);
-        let queue = &mut self.loaded().queue;
-        let arguments = NetworkArguments {
-            choices,
-            slots,
-            per_token: per_token as u32,
-            ..matmul.decode(queue, &network, output)
-        };
-        queue.network(arguments, call.input.count);
-    }
-
-    /// Starts the work of `card`, which is this one, on the experts that it holds. Its input must be there.
-    pub fn begin_experts(&mut self, call: &ExpertCall, routing: &Routing, card: usize) -> Result<()> {
-        let few = call.input.count <= FEW_TOKENS;
-        let all = routing.choices();
-        let choices = self.rows(call.choices);
-        let input_rows = self.address(self.experts.offsets.input_rows);
-        let network = self.network(call);
-        let matmul = self.matmul;
-        let Loaded { queue, inbox, .. } = self.loaded();
-        inbox.post(queue.stream()?, choices, all.len(), |cells: &mut [Choice]| {
-            for (cell, choice) in cells.iter_mut().zip(all) {
-                let row = if routing.site_of(choice).card() == Some(card) { choice.row } else { ELSEWHERE };
-                *cell = Choice { index: if few { choice.expert } else { row }, weight: choice.weight };
-            }
-            Ok(())
-        })?;
-        if few {
-            self.run_chosen(call, routing.choices_of(0).len());
-            return self.flush();
-        }
-        inbox.post(queue.stream()?, input_rows, all.len(), |cells| {
-            cells.copy_from_slice(routing.tokens());
-            Ok(())
-        })?;
-        matmul.prepare(queue, network.input);
-        let slots = self.experts.offsets.slots;
-        let held = routing.groups().iter().filter_map(|group| match group.site {
-            Site::Resident { card: holder, slot } if holder == card => Some((slots + slot, group)),
-            _ => None,
-        });
-        self.run_groups(call, held)
-    }
-
-    /// Multiplies experts, each given by its offset in the slab, with their rows of the routing.
-    fn run_groups<'a>(
-        &mut self,
-        call: &ExpertCall,
-        groups: impl Iterator<Item = (u64, &'a Group)> + Clone,
-    ) -> Result<()> {
-        let tasks = groups.flat_map(|(offset, group)| {
-            let Range { start, end } = group.rows;
-            let task = move |first: usize| Task {
-                offset,
-                first_row: first as u32,
-                count: TILE_TOKENS.min(end - first) as u16,
-                expert: group.expert as u16,
-            };
-            (start..end).step_by(TILE_TOKENS).map(task)
-        });
-        let count = tasks.clone().count();
-        let Offsets { input_rows, tasks: list, outputs, .. } = self.experts.offsets;
-        let [input_rows, list, outputs] = [input_rows, list, outputs].map(|offset| self.address(offset));
-        let network = self.network(call);
-        let matmul = self.matmul;
-        let Loaded { queue, inbox, .. } = self.loaded();
-        if count > 0 {
-            inbox.post(queue.stream()?, list, count, |cells: &mut [Task]| {
-                cells.iter_mut().zip(tasks).for_each(|(cell, task)| *cell = task);
-                Ok(())
-            })?;
-            matmul.run_tasks(
-                queue,
-                &network,
-                (Tasks { list, ..Default::default() }, count),
-                input_rows,
-                outputs,
-            );
-        }
-        Ok(())
-    }
-
-    /// Uploads experts into one buffer while those in the other are multiplied, and meanwhile calls `other_work`.
-    pub fn stream_experts(
-        &mut self,
-        call: &ExpertCall,
-        routing: &Routing,
-        wave: &[ExpertWork],
-        other_work: impl FnOnce(),
-    ) -> Result<()> {
-        let ExpertRoom { stream_slots, stream_slot_bytes, .. } = self.experts.room;
-        self.launch_held();
-        let queued = wave.chunks(stream_slots).try_for_each(|experts| {
-            let loaded = self.loaded.as_mut().expect("only a loaded card streams");
-            let start = self.experts.offsets.stream_slots;
-            let transfers = self.experts.transfers();
-            let buffer = transfers.next_buffer;
-            let slots = (buffer * stream_slots..).map(|slot| start + slot as u64 * stream_slot_bytes);
-            transfers.next_buffer ^= 1;
-
-            loaded.uploader.stream.follow(&transfers.computed[buffer])?;
-            for (expert, slot) in experts.iter().zip(slots.clone()) {
-                let addresses =
-                    slot_layout(call.shape.matrices).0.map(|offset| loaded.queue.slab + slot + offset);
-                // SAFETY: the sources are released below, whatever fails.
-                unsafe { upload(&mut loaded.uploader, expert.bytes, addresses) }?;
-            }
-            loaded.uploader.stream.record(&transfers.landed)?;
-            loaded.queue.stream()?.follow(&transfers.landed)?;
-            self.run_groups(call, slots.zip(experts.iter().map(|expert| &routing.groups()[expert.group])))?;
-            let stream = self.loaded.as_mut().expect("only a loaded card streams").queue.stream()?;
-            stream.record(&self.experts.transfers().computed[buffer])
-        });
-        other_work();
-        queued.and(self.loaded().uploader.release_sources())
-    }
-
-    /// After all of a layer's experts, leaves the card's weighted sum in the call's output.
-    pub fn finish_experts(&mut self, call: &ExpertCall, routing: &Routing) {
-        let Rows { count, width, .. } = call.output;
-        if count > FEW_TOKENS {
-            let arguments = CombineArguments {
-                choices: self.rows(call.choices),
-                rows: self.address(self.experts.offsets.outputs),
-                output: self.rows(call.output),
-                width: width as u32,
-                per_token: routing.choices_of(0).len() as u32,
-            };
-            self.loaded().queue.launch(COMBINE, [count, width.div_ceil(COMBINE.threads), 1], 0, &arguments);
-        }
     }
 }
 

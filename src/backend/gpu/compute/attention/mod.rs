@@ -1,5 +1,7 @@
 //! The layout of a page of a KV cache on a card, and the launches of attention.
 
+mod ops;
+
 use super::kernels::*;
 use super::queue::Queue;
 use super::{FEW_TOKENS, SlabLayout};

@@ -1,0 +1,147 @@
+//! The host's view of `kernels/gpu/`: each kernel's name and block size, and the structs that the kernels take. The
+//! fields are described there.
+//!
+//! The kernels are compiled in *modules*, each by itself. A module has one source file there, and one file here.
+
+use std::ffi::CStr;
+use std::marker::PhantomData;
+
+use crate::backend;
+use crate::backend::gpu::driver::Address;
+
+pub const WARP: usize = 32;
+/// So many activations share a scale when they are quantized to 8 bits.
+pub const GROUP: usize = 32;
+/// The size of such a group.
+pub const GROUP_BYTES: usize = 48;
+/// What a launch may ask for, beside the kernel's own shared memory and within any card's 48 KiB.
+pub const MAX_SHARED_BYTES: usize = 43 * 1024;
+/// Matrices and slots start at multiples of this.
+pub const ALIGNMENT: u64 = 256;
+/// The index of a [`Choice`] whose expert another device has run.
+pub const ELSEWHERE: u32 = u32::MAX;
+
+/// A struct that the host passes to kernels.
+pub struct Layout {
+    pub name: &'static str,
+    pub bytes: usize,
+    pub fields: &'static [Field],
+}
+
+pub struct Field {
+    pub name: &'static str,
+    pub rust_type: &'static str,
+    pub offset: usize,
+    pub bytes: usize,
+}
+
+macro_rules! structs {
+    ($($name:ident { $($field:ident: $type:ty),+ })+) => {
+        $(
+            #[derive(Clone, Copy, Debug, Default, bytemuck::Pod, bytemuck::Zeroable)]
+            #[repr(C)]
+            pub struct $name {
+                $(pub $field: $type),+
+            }
+        )+
+
+        /// The kernels do not compile unless their structs have these layouts.
+        pub(super) const LAYOUTS: &[$crate::backend::gpu::compute::kernels::Layout] = &[$($crate::backend::gpu::compute::kernels::Layout {
+            name: stringify!($name),
+            bytes: size_of::<$name>(),
+            fields: &[$($crate::backend::gpu::compute::kernels::Field {
+                name: stringify!($field),
+                rust_type: stringify!($type),
+                offset: std::mem::offset_of!($name, $field),
+                bytes: size_of::<$type>(),
+            }),+],
+        }),+];
+    };
+}
+
+/// Kernels that are compiled together.
+pub struct Module {
+    /// Its file in `kernels/gpu/`, without the extension.
+    pub name: &'static str,
+    /// Whether its code depends on the tensor types of the model.
+    pub uses_types: bool,
+    /// The structs that it shares with the host.
+    pub layouts: &'static [&'static [Layout]],
+    pub kernels: &'static [&'static CStr],
+}
+
+/// A kernel that takes `A`.
+#[derive(Clone, Copy)]
+pub struct Kernel<A> {
+    pub module: ModuleId,
+    /// An index into its module's kernels.
+    pub index: usize,
+    pub threads: usize,
+    arguments: PhantomData<A>,
+}
+
+macro_rules! kernels {
+    (in $module:ident; $($constant:ident = $name:literal, $threads:literal threads, $arguments:ty;)+) => {
+        #[allow(non_camel_case_types, clippy::upper_case_acronyms)]
+        enum Index { $($constant),+ }
+
+        const NAMES: &[&std::ffi::CStr] = &[$($name),+];
+        $(
+            pub const $constant: super::Kernel<$arguments> = super::Kernel {
+                module: super::ModuleId::$module,
+                index: Index::$constant as usize,
+                threads: $threads,
+                arguments: std::marker::PhantomData,
+            };
+        )+
+    };
+}
+
+macro_rules! modules {
+    ($($id:ident in $file:ident,)+) => {
+        /// An index into [`MODULES`].
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum ModuleId { $($id),+ }
+
+        pub const MODULES: &[Module] = &[$($file::MODULE),+];
+        $(pub use $file::*;)+
+    };
+}
+
+mod attention;
+mod cache;
+mod delta;
+mod formats;
+mod indexer;
+mod matvec;
+mod rows;
+mod streams;
+mod tiled;
+
+pub use cache::*;
+pub use formats::*;
+
+modules! {
+    Attention in attention,
+    Delta in delta,
+    Indexer in indexer,
+    Matvec in matvec,
+    Rows in rows,
+    Streams in streams,
+    Tiled in tiled,
+}
+
+structs! {
+    Norm { weights: Address, epsilon: f32, length: u32 }
+    FusedAdd { sums: Address, scale: f32, unused: u32 }
+    Activation { slope: f32, cubic: f32, limit: f32, up_offset: f32 }
+    Choice { index: u32, weight: f32 }
+    RunPlace { sequence: u32, position: u32, first_row: u32, tokens: u32, may_roll_back: u32, lists_pages: u32 }
+    BatchView { runs: Address, count: u32, unused: u32 }
+}
+
+impl From<backend::Activation> for Activation {
+    fn from(backend::Activation { slope, cubic, limit, up_offset }: backend::Activation) -> Self {
+        Self { slope, cubic, limit, up_offset }
+    }
+}

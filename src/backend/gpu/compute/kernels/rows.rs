@@ -1,0 +1,40 @@
+//! The twin of `rows.cuh`: norms, sums and gates.
+
+use super::{Address, FusedAdd, Module, Norm};
+use crate::backend;
+
+pub(super) const MODULE: Module =
+    Module { name: "rows", uses_types: false, layouts: &[super::LAYOUTS, LAYOUTS], kernels: NAMES };
+
+structs! {
+    NormArguments { input: Address, output: Address, norm: Norm }
+    LayerNormArguments { values: Address, norm: Norm, biases: Address }
+    AddArguments { sums: Address, values: Address, fused_add: FusedAdd, length: u64, scale: f32, parts: u32 }
+    ElementwiseArguments {
+        from: Address, to: Address, from_stride: u32, from_step: u32, to_stride: u32, rows: u32, width: u32,
+        function: u32, constant: f32, unused: u32
+    }
+}
+
+kernels! {
+    in Rows;
+    RMS_NORM = c"rms_norm", 256 threads, NormArguments;
+    LAYER_NORM = c"layer_norm", 256 threads, LayerNormArguments;
+    ADD = c"add", 256 threads, AddArguments;
+    ELEMENTWISE = c"elementwise", 256 threads, ElementwiseArguments;
+}
+
+/// The `function` and the `constant` of [`ElementwiseArguments`]. The functions are numbered on from those
+/// of [`backend::Binary`].
+pub fn elementwise_function(unary: backend::Unary) -> (u32, f32) {
+    use backend::Unary;
+    match unary {
+        Unary::Scale(scale) => (backend::Binary::Multiply as u32, scale),
+        Unary::SoftCap(cap) => (4, cap),
+        Unary::Sigmoid(factor) => (5, factor),
+        Unary::Silu => (6, 0.0),
+        Unary::Softplus => (7, 0.0),
+        Unary::Exp => (8, 0.0),
+        Unary::SignedRoot => (9, Unary::MIN_ROOT),
+    }
+}
