@@ -63,6 +63,7 @@ mod os;
 
 mod error;
 mod size;
+mod timeline;
 
 #[cfg(test)]
 #[path = "../tests/cli/support/needs.rs"]

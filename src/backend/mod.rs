@@ -13,6 +13,7 @@ mod devices;
 mod experts;
 pub mod gpu;
 mod handles;
+mod logits;
 mod ops;
 mod routing;
 mod scratch;
@@ -25,6 +26,7 @@ pub use cache::{AttentionShape, CacheUnit, DeltaShape, EntryShape, Exchange, PAG
 pub use devices::{BreakEven, Device, Devices};
 pub use experts::{ExpertBatch, ExpertShape, ExpertWork, MAX_WAVE};
 pub use handles::{Cache, Columns, Gated, Matrix, MatrixShape, Norm, Projection, Region, Rows, Vector};
+pub use logits::{Candidate, Detail, Logits, TOP_LOGITS, TopLogits};
 pub use ops::{Emit, MAX_STREAMS, Op, Rope, RopeHeads, Sinkhorn};
 pub use preheat_cpu::{Activation, Binary, RopePairing, Unary};
 pub use routing::{DeviceChoice, Group, Routing, RoutingRule, Scoring, Site};

@@ -1,8 +1,8 @@
 //! The operations that a pass is made of.
 
 use super::{
-    Activation, Binary, Columns, Gated, Matrix, Norm, Projection, RopePairing, Rows, SequenceOp, Unary,
-    Vector,
+    Activation, Binary, Columns, Gated, Matrix, Norm, Projection, RopePairing, Rows, SequenceOp, TopLogits,
+    Unary, Vector,
 };
 
 /// The most residual streams of a model with hyper-connections.
@@ -64,7 +64,28 @@ pub enum Op {
         weights: Columns,
         streams: Rows,
     },
+    TopLogits(TopLogits),
     Sequence(SequenceOp),
+}
+
+impl Op {
+    /// What a timeline calls it.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::RmsNorm(_) | Self::LayerNorm { .. } => "norm",
+            Self::Project(_) | Self::ProjectHeads { .. } => "projection",
+            Self::FeedForward(_) => "feed-forward",
+            Self::Rope(_) => "RoPE",
+            Self::Sinkhorn { .. } | Self::GatherStreams { .. } | Self::ScatterStreams { .. } => {
+                "hyper-connection"
+            }
+            Self::Sequence(SequenceOp::Attention(_) | SequenceOp::SparseAttention(_)) => "attention",
+            Self::Sequence(SequenceOp::DeltaNet(_) | SequenceOp::RollBack(_)) => "delta net",
+            Self::Sequence(SequenceOp::IndexerTopK(_)) => "indexer",
+            Self::Sequence(SequenceOp::Compress(_)) => "compressor",
+            _ => "elementwise",
+        }
+    }
 }
 
 /// `output` may be `input`.

@@ -22,6 +22,9 @@ pub enum Buffer {
     LayerInput,
     LayerOutput,
     Logits,
+    /// On a card: the best logits of each part of a row, and of the whole row.
+    TopLogitParts,
+    TopLogits,
 
     Query,
     Key,

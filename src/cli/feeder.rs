@@ -5,6 +5,7 @@ use clap::Parser;
 use super::flags::LoadFlags;
 use super::load;
 use super::speculation_flags::SpeculationFlags;
+use crate::backend::Logits;
 use crate::engine::batching::{Client, Ending, Request, Runner, Scheduler};
 use crate::engine::speculation::DraftStats;
 use crate::engine::{Engine, Source};
@@ -53,7 +54,8 @@ impl Client for TwoTokens {
         usize::MAX
     }
 
-    fn next_token(&mut self, logits: &[f32]) -> Option<u32> {
+    fn next_token(&mut self, logits: Logits) -> Option<u32> {
+        let logits = logits.all();
         Some((logits[1] > logits[0]).into())
     }
 

@@ -29,10 +29,12 @@ mod speculation_flags;
 mod status;
 mod template_flags;
 mod terminal;
+mod timeline;
 mod tokenize;
 mod values;
 mod warmup;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
@@ -54,6 +56,9 @@ const WRONG_FLAG: u8 = 2;
 struct Arguments {
     #[command(subcommand)]
     command: Command,
+    /// Write where the time goes to this file, as a trace that Perfetto opens
+    #[arg(long, value_name = "FILE", global = true, hide_short_help = true, help_heading = "Logging")]
+    timeline: Option<PathBuf>,
     #[command(flatten)]
     log: log::LogFlags,
 }
@@ -107,7 +112,10 @@ pub fn main() -> ExitCode {
         for notice in translated.notices() {
             tracing::warn!("{notice}");
         }
-        dispatch(arguments.command)
+        match &arguments.timeline {
+            Some(path) => timeline::record(path, || dispatch(arguments.command)),
+            None => dispatch(arguments.command),
+        }
     });
     match result {
         Ok(()) => ExitCode::SUCCESS,

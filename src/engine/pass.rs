@@ -4,24 +4,31 @@ use std::ops::Range;
 
 use super::Engine;
 use super::batching::{Limits, Runner};
-use crate::backend::Exchange;
+use crate::backend::{Detail, Exchange, Logits};
 use crate::error::Result;
-use crate::model::{Part, Pass, Run};
+use crate::model::{Head, Part, Pass, Run};
 use crate::moe::{RouterMode, Runtime};
+use crate::timeline;
 
 impl Engine {
     /// A pass in which the routers choose the experts. Their choices go into the trace, if one is kept.
-    pub(super) fn route(&mut self, runs: &[Run], tokens: &[u32], outputs: usize) -> Result<()> {
+    pub(super) fn route(
+        &mut self,
+        runs: &[Run],
+        tokens: &[u32],
+        outputs: usize,
+        head: Option<Head>,
+    ) -> Result<()> {
         let layers = 0..self.model.layer_count();
         let Some(mut trace) = self.trace.take() else {
-            return self.pass(runs, tokens, outputs, layers, RouterMode::Natural { trace: None });
+            return self.pass(runs, tokens, outputs, layers, head, RouterMode::Natural { trace: None });
         };
         let position = runs[0].position;
         let width = self.trace_width();
         trace.resize((position + tokens.len()) * width, 0);
         // A trace needs every token to go through every router.
         let mode = RouterMode::Natural { trace: Some(&mut trace[position * width..]) };
-        let result = self.pass(runs, tokens, tokens.len(), layers, mode);
+        let result = self.pass(runs, tokens, tokens.len(), layers, head, mode);
         self.trace = Some(trace);
         self.last_position = position;
         result
@@ -48,13 +55,15 @@ impl Engine {
         tokens: &[u32],
         outputs: usize,
         layers: Range<usize>,
+        head: Option<Head>,
         mode: RouterMode,
     ) -> Result<()> {
+        let _span = timeline::numbered("pass", tokens.len());
         // Only the routers' own choices count towards the experts' heat.
         let routed_tokens = matches!(mode, RouterMode::Natural { .. }).then_some(tokens.len());
         let Self { devices, pager, routings, .. } = self;
         let mut runtime = Runtime { devices, pager, routings, mode };
-        let pass = Pass { files: &self.source.files, runs, tokens, outputs, layers };
+        let pass = Pass { files: &self.source.files, runs, tokens, outputs, layers, head };
         let result = self.model.forward(&mut runtime, &mut self.caches, &pass);
         if result.is_err() {
             self.pager.abandon_batch();
@@ -64,8 +73,12 @@ impl Engine {
         self.pager.promote(&mut self.devices.gpus)
     }
 
-    pub(super) fn logits(&mut self, tokens: impl IntoIterator<Item = Range<usize>>) -> Result<&[f32]> {
-        let logits = self.model.logits(&mut self.devices, tokens)?;
+    pub(super) fn logits(
+        &mut self,
+        tokens: impl IntoIterator<Item = Range<usize>>,
+        detail: Detail,
+    ) -> Result<Logits<'_>> {
+        let logits = self.model.logits(&mut self.devices, tokens, detail)?;
         self.pager.check()?;
         Ok(logits)
     }
@@ -77,11 +90,18 @@ impl Runner for Engine {
     }
 
     fn run(&mut self, runs: &[Run], tokens: &[u32], outputs: usize) -> Result<()> {
-        self.route(self.with_known_pages(runs, &mut None), tokens, outputs)
+        self.route(self.with_known_pages(runs, &mut None), tokens, outputs, None)
     }
 
-    fn logits_at(&mut self, indices: &[usize]) -> Result<&[f32]> {
-        self.logits(indices.chunk_by(|a, b| a + 1 == *b).map(|rows| rows[0]..rows[0] + rows.len()))
+    fn run_to_logits(&mut self, runs: &[Run], tokens: &[u32], head: Head) -> Result<Logits<'_>> {
+        self.route(self.with_known_pages(runs, &mut None), tokens, head.rows, Some(head))?;
+        let logits = self.model.read_head(&mut self.devices, head)?;
+        self.pager.check()?;
+        Ok(logits)
+    }
+
+    fn logits_at(&mut self, indices: &[usize], detail: Detail) -> Result<Logits<'_>> {
+        self.logits(indices.chunk_by(|a, b| a + 1 == *b).map(|rows| rows[0]..rows[0] + rows.len()), detail)
     }
 
     fn exchange(&mut self, part: Part, bytes: Exchange) -> Result<()> {
@@ -92,13 +112,16 @@ impl Runner for Engine {
         &mut self,
         runs: &[Run],
         tokens: &[u32],
-        visit: impl FnOnce(&[f32]) -> Result<()>,
+        detail: Detail,
+        visit: impl FnOnce(Logits) -> Result<()>,
     ) -> Result<()> {
+        let _span = timeline::numbered("draft", tokens.len());
         let mut unlisted = None;
         let runs = self.with_known_pages(runs, &mut unlisted);
         let Self { devices, pager, routings, .. } = self;
         let mut runtime = Runtime { devices, pager, routings, mode: RouterMode::Natural { trace: None } };
-        let logits = self.model.draft(&mut runtime, &mut self.caches, &self.source.files, runs, tokens);
+        let logits =
+            self.model.draft(&mut runtime, &mut self.caches, &self.source.files, runs, tokens, detail);
         let result = logits.and_then(visit);
         if result.is_err() {
             self.pager.abandon_batch();

@@ -14,6 +14,7 @@ use rand::rngs::OsRng;
 use rand::{RngCore, SeedableRng, TryRngCore};
 use rand_chacha::ChaCha8Rng;
 
+use crate::backend::{Candidate, Detail, Logits, TOP_LOGITS};
 use crate::error::{IoContext, RequestCause, Result, fail};
 pub use model_defaults::ModelSampling;
 pub use order::SamplerOrder;
@@ -95,6 +96,25 @@ impl Sampling {
         has_penalty && self.repeat_last_n != 0
     }
 
+    /// Whether a card's best logits are sure to hold all that pass top-k, with so many tokens banned and so many recent.
+    /// That needs penalties which raise no logit, since one that rose might come from anywhere.
+    pub(crate) fn detail(&self, banned: usize, recent: usize) -> Detail {
+        let penalized = if self.penalizes() { recent } else { 0 };
+        let only_lowers =
+            self.repeat_penalty >= 1.0 && self.presence_penalty >= 0.0 && self.frequency_penalty >= 0.0;
+        let is_covered = self.keep(usize::MAX) <= TOP_LOGITS.saturating_sub(banned + penalized);
+        if is_covered && (penalized == 0 || only_lowers) { Detail::Top } else { Detail::All }
+    }
+
+    /// How many tokens pass top-k.
+    fn keep(&self, vocabulary: usize) -> usize {
+        match self.top_k {
+            _ if self.temperature <= 0.0 => 1,
+            ..=0 => vocabulary,
+            top_k => vocabulary.min(top_k as usize),
+        }
+    }
+
     fn penalize(&self, logit: f32, count: u32) -> f32 {
         if !logit.is_finite() {
             return logit;
@@ -135,11 +155,7 @@ impl Sampler {
         };
         let mut key = [0; 32];
         key[..8].copy_from_slice(&seed.to_le_bytes());
-        let keep = match settings.top_k {
-            _ if settings.temperature <= 0.0 => 1,
-            ..=0 => vocabulary,
-            top_k => vocabulary.min(top_k as usize),
-        };
+        let keep = settings.keep(vocabulary);
         let adjusts = settings.penalizes() || !banned.is_empty();
         Ok(Self {
             settings,
@@ -150,7 +166,7 @@ impl Sampler {
                 .then(|| PenaltyWindow::new(settings.repeat_last_n.try_into().ok(), vocabulary)),
             adjusted: Vec::with_capacity(if adjusts { vocabulary } else { 0 }),
             keep,
-            candidates: Vec::with_capacity(vocabulary.min(2 * keep + BLOCK)),
+            candidates: Vec::with_capacity(vocabulary.min(TOP_LOGITS.max(2 * keep + BLOCK))),
             random: ChaCha8Rng::from_seed(key),
         })
     }
@@ -171,6 +187,34 @@ impl Sampler {
         Ok(())
     }
 
+    /// How much of the logits the next token needs.
+    pub fn detail(&self) -> Detail {
+        self.settings.detail(self.banned.len(), self.recent.as_ref().map_or(0, |recent| recent.counts.len()))
+    }
+
+    /// Chooses a token from as much of a row as [`Self::detail`] asked for. It is the one that the whole row would give.
+    pub fn choose(&mut self, logits: Logits) -> Result<u32> {
+        let top = match logits {
+            Logits::All(all) => return self.sample(all),
+            Logits::Top(top) => top,
+        };
+        self.candidates.clear();
+        for &Candidate { mut logit, token } in top {
+            check_finite(logit, token)?;
+            if let Some(recent) = &self.recent
+                && let Ok(position) = recent.position(token)
+            {
+                logit = self.settings.penalize(logit, recent.counts[position].1);
+            }
+            if logit > f32::NEG_INFINITY && !self.banned.contains(&token) {
+                self.candidates.push(Candidate { logit: logit + 0.0, token });
+            }
+        }
+        sort_best(&mut self.candidates, self.keep);
+        self.candidates.truncate(self.keep);
+        self.choose_among_candidates()
+    }
+
     /// Chooses a token. A logit of minus infinity rules its token out; NaN or plus infinity is an error.
     pub fn sample(&mut self, logits: &[f32]) -> Result<u32> {
         self.check_length(logits)?;
@@ -188,6 +232,10 @@ impl Sampler {
             logits
         };
         gather_best(logits, self.keep, &mut self.candidates)?;
+        self.choose_among_candidates()
+    }
+
+    fn choose_among_candidates(&mut self) -> Result<u32> {
         let Some(best) = self.candidates.iter().copied().min_by(Candidate::order) else {
             fail!(Input, "no token can be chosen: every one is banned or impossible");
         };
@@ -305,13 +353,6 @@ impl PenaltyWindow {
     }
 }
 
-/// A token with a finite logit.
-#[derive(Clone, Copy, Debug)]
-struct Candidate {
-    logit: f32,
-    token: u32,
-}
-
 impl Candidate {
     /// Orders the likelier token first, and among equals the one with the lower id.
     fn order(&self, other: &Self) -> Ordering {
@@ -342,12 +383,7 @@ fn gather_best(logits: &[f32], keep: usize, candidates: &mut Vec<Candidate>) -> 
             continue;
         }
         for (token, &logit) in (first..).zip(block) {
-            if logit.is_nan() || logit == f32::INFINITY {
-                fail!(
-                    Model,
-                    "the logit of token {token} is not finite; the file may be damaged, so download it again"
-                );
-            }
+            check_finite(logit, token)?;
             if logit > threshold {
                 // Adding zero turns -0 into 0, which `total_cmp` would rank apart.
                 candidates.push(Candidate { logit: logit + 0.0, token });
@@ -361,6 +397,17 @@ fn gather_best(logits: &[f32], keep: usize, candidates: &mut Vec<Candidate>) -> 
     if keep < logits.len() {
         sort_best(candidates, keep);
         candidates.truncate(keep);
+    }
+    Ok(())
+}
+
+/// Minus infinity passes, since it only rules its token out.
+fn check_finite(logit: f32, token: u32) -> Result<()> {
+    if logit.is_nan() || logit == f32::INFINITY {
+        fail!(
+            Model,
+            "the logit of token {token} is not finite; the file may be damaged, so download it again"
+        );
     }
     Ok(())
 }

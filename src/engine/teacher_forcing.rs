@@ -5,8 +5,9 @@ use std::iter::once;
 
 use super::batching::Runner;
 use super::{Engine, check_prompt_length, check_token_ids};
+use crate::backend::Detail;
 use crate::error::Result;
-use crate::model::Run;
+use crate::model::{Head, Run};
 
 /// A run of the first sequence, whose pages of the KV cache are in order and so need no list.
 fn run_at(position: usize, tokens: usize) -> [Run<'static>; 1] {
@@ -29,10 +30,18 @@ impl Engine {
         for (batch, start) in tokens.chunks(limits.batch).zip((0..).step_by(limits.batch)) {
             let skipped = first_wanted.saturating_sub(start).min(batch.len());
             let wanted = (batch.len() - skipped).max(1);
-            self.route(&run_at(position + start, batch.len()), batch, wanted)?;
+            let runs = run_at(position + start, batch.len());
+            if skipped < batch.len() && wanted <= limits.logit_rows {
+                let logits =
+                    self.run_to_logits(&runs, batch, Head { rows: wanted, detail: Detail::All })?.all();
+                let mut rows = (start + skipped..).zip(logits.chunks(limits.vocabulary));
+                rows.try_for_each(|(index, row)| visit(index, row))?;
+                continue;
+            }
+            self.run(&runs, batch, wanted)?;
             for first in (skipped..batch.len()).step_by(limits.logit_rows) {
                 let end = batch.len().min(first + limits.logit_rows);
-                let logits = self.logits(once(first..end))?;
+                let logits = self.logits(once(first..end), Detail::All)?.all();
                 for (index, row) in (start + first..).zip(logits.chunks(limits.vocabulary)) {
                     visit(index, row)?;
                 }
@@ -53,9 +62,9 @@ impl Engine {
         check_token_ids(tokens, limits.vocabulary)?;
         for (batch, start) in tokens.chunks(limits.batch).zip((0..).step_by(limits.batch)) {
             for (position, &token) in (start..).zip(batch) {
-                self.draft(&run_at(position, 1), &[token], &mut visit)?;
+                self.draft(&run_at(position, 1), &[token], Detail::All, |logits| visit(logits.all()))?;
             }
-            self.route(&run_at(start, batch.len()), batch, 1)?;
+            self.run(&run_at(start, batch.len()), batch, 1)?;
         }
         Ok(())
     }

@@ -28,7 +28,7 @@ use crate::error::{Error, IoContext, Result, fail};
 use crate::os::PositionalIo;
 use preheat_quant::TensorType;
 
-const MAGIC: [u8; 4] = *b"GGUF";
+pub const MAGIC: [u8; 4] = *b"GGUF";
 const DEFAULT_ALIGNMENT: u32 = 32;
 
 /// A tensor's description, and where its bytes are.

@@ -2,14 +2,15 @@
 
 use std::ops::Range;
 
-use super::blueprint::{Residual, WiredLayer, normalize};
+use super::blueprint::{Residual, WiredLayer};
 use super::graph::{Graph, Node, Shape};
 use super::layers::Step;
-use super::{Caches, Model};
-use crate::backend::{Backend, Batch, Device, Devices, Emit, HostAccess, Projection, Rows, Run, Unary};
+use super::{Caches, Head, Model};
+use crate::backend::{Batch, Device, Devices, Emit, HostAccess, Rows, Run, Unary};
 use crate::error::Result;
 use crate::moe::{self, RouterMode, Runtime};
 use crate::storage::Files;
+use crate::timeline;
 
 /// What a pass is asked to do.
 pub struct Pass<'a> {
@@ -21,6 +22,8 @@ pub struct Pass<'a> {
     /// A pass that starts at layer 0 looks up the embeddings. One that starts later continues the residual stream
     /// that the previous pass over the same batch left.
     pub layers: Range<usize>,
+    /// The logits to end with, if the pass reaches the last layer. [`Model::read_head`] returns them.
+    pub head: Option<Head>,
 }
 
 impl Model {
@@ -48,6 +51,7 @@ impl Model {
             // The MTP block needs every token's output.
             outputs: if self.mtp.is_some() { tokens.len() } else { pass.outputs },
             layers: pass.layers.clone(),
+            head: pass.head,
             is_warmup: matches!(runtime.mode, RouterMode::Forced { .. }),
         };
         let mut graph = std::mem::take(&mut self.main_graph);
@@ -100,7 +104,10 @@ impl Model {
                     runtime.devices.backend(device).run(&graph.ops()[ops.clone()], batch)
                 }
                 Node::Transfer { region, from, to } => runtime.devices.copy(region, from, to)?,
-                Node::Moe(ref op) => moe::run(&self.moe_layers, op, batch.tokens, runtime)?,
+                Node::Moe(ref op) => {
+                    let _span = timeline::numbered("routed layer", op.layer);
+                    moe::run(&self.moe_layers, op, batch.tokens, runtime)?;
+                }
                 Node::Lookup { layer, rows } => {
                     let backend = runtime.devices.backend(self.stages[layer].device);
                     backend
@@ -132,6 +139,9 @@ impl Model {
             connection.gather(graph, streams, residual.last(streams.count));
         }
         self.record_mtp_update(graph, caches, shape);
+        if let Some(head) = shape.head {
+            self.record_head(graph, shape.tokens, head);
+        }
     }
 
     /// Where a pass over all of `layers` drops all but the last `outputs` tokens.
@@ -181,36 +191,6 @@ impl Model {
         if let Some(scale) = stream_scale {
             graph.unary(Unary::Scale(scale), residual);
         }
-    }
-
-    /// The logits after some of the tokens of the last pass, one row each.
-    pub fn logits<'a>(
-        &self,
-        devices: &'a mut Devices,
-        tokens: impl IntoIterator<Item = Range<usize>>,
-    ) -> Result<&'a [f32]> {
-        let backend = devices.backend(self.head_device());
-        let mut count = 0;
-        for tokens in tokens {
-            let normed = self.layer_input.slice(count..count + tokens.len());
-            normalize(backend, self.residual.slice(tokens), self.head_norm, normed);
-            count += normed.count;
-        }
-        self.project_head(backend, self.head.take(count))
-    }
-
-    /// The logits of the first rows of `layer_input`.
-    pub(super) fn project_head<'a>(
-        &self,
-        backend: &'a mut dyn Backend,
-        head: Projection,
-    ) -> Result<&'a [f32]> {
-        let logits = head.output;
-        backend.project(self.layer_input.take(logits.count), &[head]);
-        if let Some(cap) = self.blueprint.logit_cap {
-            backend.unary(Unary::SoftCap(cap), logits);
-        }
-        backend.read(logits)
     }
 }
 

@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use super::Head;
 use crate::backend::{Device, Emit, Op, Region, Rows};
 use crate::moe::MoeOp;
 
@@ -15,6 +16,7 @@ pub struct Shape {
     /// How many of the last tokens need an output.
     pub outputs: usize,
     pub layers: Range<usize>,
+    pub head: Option<Head>,
     /// Whether it is a pass of warmup, which also runs what a usual pass can leave out.
     pub is_warmup: bool,
 }
@@ -180,7 +182,7 @@ mod tests {
     use super::*;
     use crate::backend::{Buffer, Unary};
 
-    const DECODE: Shape = Shape { tokens: 1, outputs: 1, layers: 0..2, is_warmup: false };
+    const DECODE: Shape = Shape { tokens: 1, outputs: 1, layers: 0..2, head: None, is_warmup: false };
 
     /// Two operations on the CPU and one on a card, with one more there from a context of 100.
     fn record(graph: &mut Graph) {

@@ -9,6 +9,7 @@ mod caches;
 mod check;
 mod forward;
 mod graph;
+mod head;
 mod layers;
 mod loader;
 mod mtp;
@@ -19,13 +20,14 @@ pub use caches::{Caches, Capacity, Part};
 pub use check::{Role, check_header};
 pub use forward::Pass;
 use graph::Graph;
+pub use head::Head;
 use layers::{Embedding, FfnConfig, HyperConnection};
 pub use loader::Loader;
 pub use mtp::Drafting;
 use mtp::MtpHead;
 
 pub use crate::backend::Run;
-use crate::backend::{Buffer, Device, Devices, Need, Norm, Projection, Rows};
+use crate::backend::{Buffer, Detail, Device, Devices, Need, Norm, Projection, Rows, TopLogits};
 use crate::error::Result;
 use crate::gguf::Extent;
 use crate::ledger::{Item, Ledger};
@@ -65,6 +67,8 @@ pub struct Model {
     head_connection: Option<HyperConnection>,
     head_norm: Option<Norm>,
     head: Projection,
+    /// It is present if the head is on a card.
+    top_logits: Option<TopLogits>,
     /// All residual streams side by side. If there is only one, this is `residual`.
     streams: Rows,
     /// The one residual stream, or the input that a hyper-connection gathered from all.
@@ -88,6 +92,7 @@ impl Model {
         loader.begin_stage(None);
         let logits = loader.scratch_rows(Buffer::Logits, logit_rows, vocabulary);
         loader.backend().reserve(Need::Transfer { words: logits.length() });
+        let top_logits = head::reserve_top_logits(&mut loader, logits);
         // Without an output matrix of its own, a model uses its embedding.
         let head_name = if loader.has("output.weight") { "output" } else { "token_embd" };
         let head =
@@ -116,6 +121,7 @@ impl Model {
             head_connection,
             head_norm,
             head,
+            top_logits,
             streams,
             residual,
             layer_input: loader.scratch_everywhere(Buffer::LayerInput, width),
@@ -158,10 +164,17 @@ impl Model {
         let caches =
             Caches::new(&self.cache_requests, &mut self.stages, capacity, self.drafting, devices, ledger)?;
         let tokens = self.residual.count;
-        let largest = graph::Shape { tokens, outputs: tokens, layers: 0..self.main_layers, is_warmup: true };
+        let head = Head { rows: 1, detail: Detail::Top };
+        let largest = graph::Shape {
+            tokens,
+            outputs: tokens,
+            layers: 0..self.main_layers,
+            head: Some(head),
+            is_warmup: true,
+        };
         let main_size = Graph::measure(|graph| self.record_pass(graph, &caches, &largest));
-        let draft_tokens = capacity.sequences.min(tokens);
-        let draft_size = Graph::measure(|graph| self.record_draft(graph, &caches, draft_tokens));
+        let draft_head = Head { rows: capacity.sequences.min(self.logit_rows()), ..head };
+        let draft_size = Graph::measure(|graph| self.record_draft(graph, &caches, draft_head));
         ledger.count(Item::Bookkeeping, main_size.bytes() + draft_size.bytes());
         if !ledger.is_dry() {
             self.main_graph = Graph::with_capacity(main_size);

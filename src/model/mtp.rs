@@ -9,10 +9,10 @@ use super::blueprint::normalize;
 use super::caches::{CacheId, CacheKind};
 use super::graph::{Graph, Shape};
 use super::layers::Embedding;
-use super::{Caches, Loader, Model};
+use super::{Caches, Head, Loader, Model};
 use crate::backend::{
-    Batch, Buffer, Device, Devices, Emit, History, HostAccess, Norm, Op, Projection, Rows, Run, SequenceOp,
-    Shift,
+    Batch, Buffer, Detail, Device, Devices, Emit, History, HostAccess, Logits, Norm, Op, Projection, Rows,
+    Run, SequenceOp, Shift,
 };
 use crate::error::{ModelCause, Result, fail};
 use crate::ledger::Item;
@@ -156,24 +156,27 @@ impl Model {
         files: &Files,
         runs: &[Run],
         tokens: &[u32],
-    ) -> Result<&'a [f32]> {
+        detail: Detail,
+    ) -> Result<Logits<'a>> {
         let batch = Batch { runs, tokens, may_roll_back: &[] };
         self.write_positions(runtime.devices, caches, runs)?;
         self.write_mtp_inputs(runtime.devices, files, caches, &batch)?;
 
         let count = tokens.len();
-        let shape = Shape { tokens: count, outputs: count, layers: self.mtp_layers(), is_warmup: false };
+        let head = Head { rows: count, detail };
+        let shape = Shape {
+            tokens: count,
+            outputs: count,
+            layers: self.mtp_layers(),
+            head: Some(head),
+            is_warmup: false,
+        };
         let mut graph = std::mem::take(&mut self.draft_graph);
-        graph.prepare(&shape, batch.longest_context(), |graph| self.record_draft(graph, caches, count));
+        graph.prepare(&shape, batch.longest_context(), |graph| self.record_draft(graph, caches, head));
         let result = self.replay(&graph, runtime, files, &batch);
         self.draft_graph = graph;
         result?;
-
-        let own_output = self.mtp.as_ref().expect("the MTP block is loaded").output;
-        self.project_head(
-            runtime.devices.backend(self.head_device()),
-            own_output.unwrap_or(self.head).take(count),
-        )
+        self.read_head(runtime.devices, head)
     }
 
     fn mtp_layers(&self) -> std::ops::Range<usize> {
@@ -211,8 +214,9 @@ impl Model {
         embedding.look_up(devices, files, batch.tokens, mtp.residual(batch.tokens.len()), mtp.device)
     }
 
-    pub(super) fn record_draft(&self, graph: &mut Graph, caches: &Caches, tokens: usize) {
+    pub(super) fn record_draft(&self, graph: &mut Graph, caches: &Caches, head: Head) {
         let Some(mtp) = &self.mtp else { return };
+        let tokens = head.rows;
         let hidden = self.layer_input.take(tokens);
         graph.set_device(mtp.device);
         let residual = self.record_mtp_input(graph, caches, mtp, hidden);
@@ -227,6 +231,7 @@ impl Model {
         graph.rms_norm(residual, mtp.output_norm, hidden);
         graph.emit(mtp.save_hidden_states(caches, hidden));
         graph.move_to(self.head_device(), hidden);
+        self.project_head(graph, mtp.output.unwrap_or(self.head), head);
     }
 
     /// Adds the pass that the model has just made to the MTP block's KV cache. The graph is on the head's device.

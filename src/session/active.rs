@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use crossbeam_utils::atomic::AtomicCell;
 
 use super::reply::{Event, FinishReason, Next, Progress, Reply};
+use crate::backend::{Detail, Logits};
 use crate::engine::batching::{Client, Ending};
 use crate::engine::sampling::Logprobs;
 use crate::engine::speculation::DraftStats;
@@ -167,15 +168,19 @@ impl Client for ActiveRequest {
         self.reply.tokens_left()
     }
 
-    fn next_token(&mut self, logits: &[f32]) -> Option<u32> {
+    fn detail(&self) -> Detail {
+        if self.prompt_logprobs.is_some() { Detail::All } else { self.reply.detail() }
+    }
+
+    fn next_token(&mut self, logits: Logits) -> Option<u32> {
         // Scoring the prompt has failed.
         if self.result.is_some() {
             return None;
         }
         let next = self.reply.advance(logits, &mut self.events);
         // Evaluation tools take the last score to be a generated token's and drop it, so an end token needs one too.
-        if let Some(token) = self.reply.end_token() {
-            self.scored(token, logits);
+        if let Some(token) = self.reply.end_token().filter(|_| self.prompt_logprobs.is_some()) {
+            self.scored(token, logits.all());
         }
         let now = Instant::now();
         let first_token = *self.first_token.get_or_insert(now);

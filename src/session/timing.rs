@@ -5,6 +5,7 @@ use std::sync::mpsc::{Sender, channel};
 use std::time::{Duration, Instant};
 
 use super::Session;
+use crate::backend::{Detail, Logits};
 use crate::engine::batching::{Client, Ending, Request};
 use crate::engine::sampling::{Sampler, Sampling};
 use crate::engine::speculation::DraftStats;
@@ -33,9 +34,13 @@ impl Client for TimedRequest {
         self.continuation.len() + 1
     }
 
-    fn next_token(&mut self, logits: &[f32]) -> Option<u32> {
+    fn detail(&self) -> Detail {
+        self.sampler.detail()
+    }
+
+    fn next_token(&mut self, logits: Logits) -> Option<u32> {
         // Only the time matters. A model with random weights is worth timing even if its logits are not finite.
-        _ = self.sampler.sample(logits);
+        _ = self.sampler.choose(logits);
         let now = Instant::now();
         self.steps.push(now - self.step_start);
         self.step_start = now;

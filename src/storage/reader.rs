@@ -18,6 +18,7 @@ use crate::error::{Error, Result};
 use crate::gguf::Extent;
 use crate::os::{self, SplitBuffer};
 use crate::size::MIB;
+use crate::timeline::{self, Resource};
 
 /// The largest single read.
 const CHUNK_BYTES: u64 = 2 * MIB;
@@ -184,6 +185,7 @@ impl Reader {
             if self.pending.is_empty() {
                 return None;
             }
+            let _wait = wait.then(|| timeline::wait_for(Resource::Disk));
             let finished = self.queue.complete(wait)?;
             self.take_back(finished);
         }

@@ -19,4 +19,5 @@ mod serve;
 mod sparse;
 mod speculation;
 mod support;
+mod timeline;
 mod warmup;

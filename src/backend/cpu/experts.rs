@@ -7,6 +7,7 @@ use super::pool::nth;
 use crate::backend::{
     ExpertBatch, ExpertShape, ExpertWork, MatrixShape, Routing, RoutingRule, Rows, Site, Vector,
 };
+use crate::timeline::{self, Resource};
 
 impl Cpu {
     /// Chooses each token's experts by the router's `scores`. With `hashed` experts, the scores only weigh those.
@@ -34,6 +35,8 @@ impl Cpu {
         &ExpertBatch { shape, routing, input, outputs }: &ExpertBatch,
         wave: &[ExpertWork],
     ) {
+        let _wait = timeline::wait_for(Resource::Cpu);
+        let _span = timeline::numbered("experts", wave.len());
         let ExpertShape { matrices, activation, biases } = shape;
         let scratch = self.buffers.borrow();
         let input = scratch.read(input);

@@ -29,6 +29,7 @@ use crate::gguf::Extent;
 use crate::ledger::{Block, Item, Ledger};
 use crate::size::KIB;
 use crate::storage::DenseWeights;
+use crate::timeline::{self, Resource};
 
 /// What a compute thread touches of its stack: mostly the panel of a tiled multiplication.
 const THREAD_STACK_BYTES: u64 = 256 * KIB;
@@ -159,7 +160,9 @@ impl Backend for Cpu {
     }
 
     fn run(&mut self, ops: &[Op], batch: &Batch) {
+        let _wait = timeline::wait_for(Resource::Cpu);
         for op in ops {
+            let _span = timeline::span(op.name());
             self.run_op(op, batch);
         }
     }

@@ -40,6 +40,7 @@ impl Cpu {
             Op::Sinkhorn { ref parameters, rows } => self.run_sinkhorn(parameters, rows),
             Op::GatherStreams { streams, weights, output } => self.gather_streams(streams, weights, output),
             Op::ScatterStreams { update, weights, streams } => self.scatter_streams(update, weights, streams),
+            Op::TopLogits(_) => unreachable!("the host samples from the CPU's logits in place"),
             Op::Sequence(ref op) => op.run(batch, self),
         }
     }

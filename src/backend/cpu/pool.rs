@@ -1,4 +1,4 @@
-//! The thread pool that ranges each operation. Its workers stay in rayon's pool for as long as the model is loaded.
+//! The thread pool that runs each operation. Its workers stay in rayon's pool for as long as the model is loaded.
 //! Between operations they spin briefly, and then park.
 //!
 //! The calling thread works too. Each thread starts on its own contiguous range of the tasks, which keeps its reads
@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 use crossbeam_utils::CachePadded;
 
 use crate::error::{HostCause, Result};
-use crate::os;
+use crate::{os, timeline};
 
 /// A worker spins so long before it parks. That is longer than sampling takes between two tokens, and
 /// shorter than a read from disk.
@@ -199,6 +199,7 @@ impl Shared {
     }
 
     fn work(&self, job: Job, thread_index: usize) {
+        let _span = timeline::span("tasks");
         let (before, from_own) = self.ranges.split_at(thread_index);
         for range in from_own.iter().chain(before.iter().rev()) {
             let end = range.end.load(Relaxed);

@@ -17,9 +17,9 @@ pub use prompt_cache::saving_cost;
 use prompt_cache::{CachedSequence, PromptCache};
 
 use super::speculation::{Controller, DraftStats, Drafter, Estimate};
-use crate::backend::{Exchange, PAGE};
+use crate::backend::{Detail, Exchange, Logits, PAGE};
 use crate::error::{Error, Result};
-use crate::model::{Part, Run};
+use crate::model::{Head, Part, Run};
 use crate::settings::{MAX_SEQUENCES, Speculation};
 
 /// While any request decodes, prefill gets the batch size divided by this, so that decoding does not stall.
@@ -59,14 +59,21 @@ pub trait Runner {
     fn limits(&self) -> Limits;
     /// Runs a batch. Logits can afterwards be had for its last `outputs` tokens.
     fn run(&mut self, runs: &[Run], tokens: &[u32], outputs: usize) -> Result<()>;
+    /// Runs a batch, and returns the logits of its last tokens. A card does both without a pause.
+    fn run_to_logits(&mut self, runs: &[Run], tokens: &[u32], head: Head) -> Result<Logits<'_>>;
     /// Returns a row of logits for each of these indices into the last batch, of which there may be
     /// [`Limits::logit_rows`].
-    fn logits_at(&mut self, indices: &[usize]) -> Result<&[f32]>;
+    fn logits_at(&mut self, indices: &[usize], detail: Detail) -> Result<Logits<'_>>;
     /// Saves a page of the KV cache or a sequence's state to host memory, or restores it from there.
     fn exchange(&mut self, part: Part, bytes: Exchange) -> Result<()>;
     /// Runs one token of each run through the MTP block, and gives `visit` a row of logits for each.
-    fn draft(&mut self, runs: &[Run], tokens: &[u32], visit: impl FnOnce(&[f32]) -> Result<()>)
-    -> Result<()>;
+    fn draft(
+        &mut self,
+        runs: &[Run],
+        tokens: &[u32],
+        detail: Detail,
+        visit: impl FnOnce(Logits) -> Result<()>,
+    ) -> Result<()>;
     /// Announces that this sequence's run in the next batch ends in a draft, which may have to be rolled back.
     fn hold(&mut self, sequence: usize);
     /// After that batch, keeps the first `tokens` of the sequence's run and rolls back the rest.
@@ -95,8 +102,12 @@ pub trait Client: Send {
     fn scored(&mut self, _token: u32, _logits: &[f32]) {}
     /// The most tokens that the client may still choose.
     fn tokens_left(&self) -> usize;
+    /// How much of the logits it needs in order to choose its next token.
+    fn detail(&self) -> Detail {
+        Detail::All
+    }
     /// Chooses the next token from the logits that follow the last one. `None` ends the request.
-    fn next_token(&mut self, logits: &[f32]) -> Option<u32>;
+    fn next_token(&mut self, logits: Logits) -> Option<u32>;
     /// A batch has verified a draft for this request.
     fn verified(&mut self, drafts: DraftStats);
     fn end(self: Box<Self>, ending: Ending);

@@ -4,11 +4,12 @@ use std::ops::Range;
 use std::time::Instant;
 
 use super::{Ending, Runner, Scheduler, Slot};
-use crate::backend::PAGE;
+use crate::backend::{Detail, Logits, PAGE};
 use crate::engine::speculation::{DraftSource, DraftStats, PlannedPass, confident_token};
 use crate::error::Result;
-use crate::model::Run;
+use crate::model::{Head, Run};
 use crate::settings::{MAX_SEQUENCES, MtpSettings};
+use crate::timeline;
 
 /// Calls `work` with the runs as a slice, without allocating.
 fn with_runs<'a, T>(runs: impl Iterator<Item = Run<'a>>, work: impl FnOnce(&[Run<'a>]) -> T) -> T {
@@ -45,7 +46,8 @@ impl Slot {
 
     /// Gives the client one row of logits after another, for as long as it chooses the token that was drafted there.
     /// Returns how many drafted tokens were accepted.
-    fn verify<'a>(&mut self, rows: impl Iterator<Item = &'a [f32]>, context: usize) -> usize {
+    fn verify<'a>(&mut self, rows: impl Iterator<Item = Logits<'a>>, context: usize) -> usize {
+        let _span = timeline::span("sample");
         let mut accepted = 0;
         for logits in rows {
             let Some(token) = self.request.client.next_token(logits) else {
@@ -59,6 +61,10 @@ impl Slot {
             self.request.tokens.push(token);
             let Some(drafter) = &mut self.drafter else { break };
             if !drafter.observe(&self.request.tokens, accepted) {
+                break;
+            }
+            // A grammar may have started with that token. The next batch then gets all logits for it.
+            if matches!(logits, Logits::Top(_)) && self.request.client.detail() == Detail::All {
                 break;
             }
             accepted += 1;
@@ -103,14 +109,14 @@ impl Scheduler {
             self.tokens.extend(slot.draft().last().or(slot.request.tokens.last()));
         }
         let mut drafted = [None; MAX_SEQUENCES];
-        let choose = |logits: &[f32]| {
-            for (token, row) in drafted.iter_mut().zip(logits.chunks(self.limits.vocabulary)) {
+        let choose = |logits: Logits| {
+            for (token, row) in drafted.iter_mut().zip(logits.rows(self.limits.vocabulary)) {
                 *token = confident_token(row, head.min_probability);
             }
             Ok(())
         };
         let runs = drafting.map(|slot| slot.run(slot.draft().len(), 1));
-        with_runs(runs, |runs| runner.draft(runs, &self.tokens, choose))?;
+        with_runs(runs, |runs| runner.draft(runs, &self.tokens, Detail::Top, choose))?;
 
         let drafting = self.slots.iter_mut().filter(|slot| slot.head_tokens_left > 0);
         for (slot, token) in drafting.zip(drafted) {
@@ -141,6 +147,7 @@ impl Scheduler {
         self.tokens.clear();
         self.wanted.clear();
         let mut first_output = None;
+        let mut detail = Detail::Top;
         let in_batch = self.slots.iter().filter(|slot| slot.batch_tokens > 0);
         for slot in in_batch.clone() {
             if !slot.scored_range().is_empty() {
@@ -152,21 +159,29 @@ impl Scheduler {
             if slot.batch_tokens == slot.pending_tokens() {
                 first_output.get_or_insert(last);
                 self.wanted.extend(last..self.tokens.len());
+                if slot.request.client.detail() == Detail::All {
+                    detail = Detail::All;
+                }
             }
             if !slot.draft().is_empty() {
                 runner.hold(slot.sequence.id);
             }
         }
         let outputs = first_output.map_or(1, |first| self.tokens.len() - first);
+        let scores_a_prompt = in_batch.clone().any(|slot| !slot.scored_range().is_empty());
         let runs = in_batch.map(|slot| slot.run(0, slot.batch_tokens + slot.draft().len()));
-        with_runs(runs, |runs| runner.run(runs, &self.tokens, outputs))?;
-        self.score_prompts(runner)?;
-        let logits = if self.wanted.is_empty() { &[] } else { runner.logits_at(&self.wanted)? };
+        let logits = if self.wanted.len() == outputs && !scores_a_prompt {
+            with_runs(runs, |runs| runner.run_to_logits(runs, &self.tokens, Head { rows: outputs, detail }))?
+        } else {
+            with_runs(runs, |runs| runner.run(runs, &self.tokens, outputs))?;
+            self.score_prompts(runner)?;
+            if self.wanted.is_empty() { Logits::All(&[]) } else { runner.logits_at(&self.wanted, detail)? }
+        };
         let pass_time = start.elapsed();
         self.totals.batches += 1;
         self.totals.computed_tokens += self.tokens.len() as u64;
 
-        let mut rows = logits.chunks(self.limits.vocabulary);
+        let mut rows = logits.rows(self.limits.vocabulary);
         for slot in &mut self.slots {
             if slot.batch_tokens > 0 {
                 slot.request.client.prefilled(slot.batch_range().end);
@@ -177,6 +192,7 @@ impl Scheduler {
                 rows.nth(count - 1);
             }
         }
+        drop(rows);
 
         // Rolling back is a part of what a draft costs. Sampling is not, since it is done once for each token anyway.
         let start = Instant::now();
@@ -196,7 +212,7 @@ impl Scheduler {
             let index_in_batch = |position: usize| slot_start + position - slot.sequence.length;
             let indices: Vec<usize> = slot.scored_range().map(index_in_batch).collect();
             for indices in indices.chunks(self.limits.logit_rows) {
-                for logits in runner.logits_at(indices)?.chunks(self.limits.vocabulary) {
+                for logits in runner.logits_at(indices, Detail::All)?.all().chunks(self.limits.vocabulary) {
                     let request = &mut slot.request;
                     request.unscored.start += 1;
                     request.client.scored(request.tokens[request.unscored.start], logits);

@@ -7,6 +7,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::*;
+use crate::backend::{Candidate, TOP_LOGITS};
 use crate::settings::{DraftLengths, LookupSettings, MtpSettings};
 
 /// The vocabulary is tiny, so that answers repeat themselves.
@@ -31,6 +32,7 @@ struct HashModel {
     /// The logit after each token of the last batch, if it is among the outputs.
     outputs: Vec<Option<u32>>,
     logits: Vec<f32>,
+    best: Vec<Candidate>,
     batches: Vec<Vec<usize>>,
     fails: bool,
 }
@@ -62,11 +64,18 @@ impl Runner for HashModel {
         if self.fails { Err(Error::Gpu("it fell off the bus".into())) } else { Ok(()) }
     }
 
-    fn logits_at(&mut self, indices: &[usize]) -> Result<&[f32]> {
+    fn run_to_logits(&mut self, runs: &[Run], tokens: &[u32], head: Head) -> Result<Logits<'_>> {
+        self.run(runs, tokens, head.rows)?;
+        self.logits_at(&Vec::from_iter(tokens.len() - head.rows..tokens.len()), head.detail)
+    }
+
+    fn logits_at(&mut self, indices: &[usize], detail: Detail) -> Result<Logits<'_>> {
         assert!((1..=self.limits.logit_rows).contains(&indices.len()));
         let row = |&index: &usize| [self.outputs[index].unwrap() as f32; VOCABULARY as usize];
         self.logits = indices.iter().flat_map(row).collect();
-        Ok(&self.logits)
+        let best = |row: &[f32]| [Candidate { logit: row[0], token: 0 }; TOP_LOGITS];
+        self.best = self.logits.chunks(VOCABULARY as usize).flat_map(best).collect();
+        Ok(if detail == Detail::Top { Logits::Top(&self.best) } else { Logits::All(&self.logits) })
     }
 
     fn exchange(&mut self, part: Part, bytes: Exchange) -> Result<()> {
@@ -86,7 +95,8 @@ impl Runner for HashModel {
         &mut self,
         runs: &[Run],
         tokens: &[u32],
-        visit: impl FnOnce(&[f32]) -> Result<()>,
+        _: Detail,
+        visit: impl FnOnce(Logits) -> Result<()>,
     ) -> Result<()> {
         self.logits.clear();
         for (Run { position, pages, .. }, &token) in runs.iter().zip(tokens) {
@@ -97,7 +107,7 @@ impl Runner for HashModel {
             self.logits
                 .extend((0..VOCABULARY).map(|token| f32::from(token == drafted) * (1 + seen % 5) as f32));
         }
-        visit(&self.logits)
+        visit(Logits::All(&self.logits))
     }
 
     fn hold(&mut self, sequence: usize) {
@@ -163,10 +173,17 @@ impl Client for Checker {
         self.record.lock().unwrap().drafts += drafts;
     }
 
-    fn next_token(&mut self, logits: &[f32]) -> Option<u32> {
+    /// Now and then it needs all logits, as when a grammar starts.
+    fn detail(&self) -> Detail {
+        if self.record.lock().unwrap().tokens.len() % 23 == 5 { Detail::All } else { Detail::Top }
+    }
+
+    fn next_token(&mut self, logits: Logits) -> Option<u32> {
+        assert!(self.detail() == Detail::Top || logits.all().len() == VOCABULARY as usize);
         let tokens = &mut self.record.lock().unwrap().tokens;
-        assert_eq!(logits, [tokens.iter().copied().fold(0, hash) as f32; VOCABULARY as usize]);
-        tokens.push(answer(logits[0] as u32));
+        let seen = tokens.iter().copied().fold(0, hash);
+        assert!(logits.candidates().count() > 0 && logits.candidates().all(|each| each.logit == seen as f32));
+        tokens.push(answer(seen));
         tokens.last().copied().filter(|_| tokens.len() < self.length)
     }
 
@@ -216,6 +233,7 @@ impl Harness {
             held: vec![None; sequences],
             outputs: Vec::new(),
             logits: Vec::new(),
+            best: Vec::new(),
             batches: Vec::new(),
             fails: false,
         };

@@ -192,10 +192,10 @@ fn a_pass_in_two_ranges_of_layers_gives_the_logits_of_a_whole_one() {
         let runs = [Run { sequence: 0, position: 0, tokens: TOKENS.len(), pages: &[] }];
         let mut start = 0;
         for &end in ends {
-            engine.pass(&runs, &TOKENS, 1, start..end, RouterMode::Natural { trace: None }).unwrap();
+            engine.pass(&runs, &TOKENS, 1, start..end, None, RouterMode::Natural { trace: None }).unwrap();
             start = end;
         }
-        engine.logits(std::iter::once(4..5)).unwrap().to_vec()
+        engine.logits(std::iter::once(4..5), crate::backend::Detail::All).unwrap().all().to_vec()
     };
     let whole = logits_after(&[2]);
     assert_eq!(whole.len(), WIDTH as usize);

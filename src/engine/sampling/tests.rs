@@ -165,3 +165,39 @@ fn bad_settings_are_refused_by_name() {
         assert!(Sampler::new(settings, 2, &[]).unwrap_err().to_string().starts_with(name));
     }
 }
+
+#[test]
+fn the_best_logits_give_the_same_tokens_as_all_wherever_they_are_said_to_be_enough() {
+    const VOCABULARY: usize = 900;
+    let usual = Sampling { seed: Some(1), temperature: 3.0, min_p: 0.0, ..Sampling::default() };
+    let penalized = Sampling { repeat_penalty: 9.0, presence_penalty: 5.0, ..usual };
+    for (settings, expected_steps) in [
+        (usual, 300..=300),
+        (Sampling { temperature: 0.0, top_k: 0, ..penalized }, 300..=300),
+        (penalized, 300..=300),
+        (Sampling { repeat_last_n: -1, ..penalized }, 214..=299),
+        (Sampling { presence_penalty: -5.0, ..usual }, 1..=1),
+        (Sampling { top_k: 254, ..usual }, 300..=300),
+        (Sampling { top_k: 255, ..usual }, 0..=0),
+        (Sampling { top_k: 0, ..usual }, 0..=0),
+    ] {
+        let [mut whole, mut partial] = [(); 2].map(|()| Sampler::new(settings, VOCABULARY, &[0, 7]).unwrap());
+        let mut steps = 0;
+        while steps < 300 && partial.detail() == Detail::Top {
+            // The same tokens stay the best, with many ties, so that the penalties push them all down.
+            let logits: Vec<_> = (0..VOCABULARY).map(|token| 3.0 - (token % 450 / 3) as f32 / 64.0).collect();
+            let mut top: Vec<_> = Logits::All(&logits).candidates().collect();
+            top.sort_by(Candidate::order);
+            top.truncate(TOP_LOGITS);
+            top.reverse();
+            let token = whole.sample(&logits).unwrap();
+            assert_eq!(partial.choose(Logits::Top(&top)).unwrap(), token, "{settings:?} at {steps}");
+            whole.accept(token);
+            partial.accept(token);
+            steps += 1;
+        }
+        assert!(expected_steps.contains(&steps), "{settings:?}: {steps}");
+    }
+    let damaged = [Candidate { logit: f32::NAN, token: 7 }];
+    assert!(Sampler::new(usual, VOCABULARY, &[7]).unwrap().choose(Logits::Top(&damaged)).is_err());
+}

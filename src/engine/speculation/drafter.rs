@@ -1,6 +1,7 @@
 //! The drafter of one sequence: its present draft, and how often its recent drafts were accepted.
 
 use super::lookup::Lookup;
+use crate::backend::{Candidate, Logits};
 use crate::settings::Speculation;
 
 /// Acceptance is tracked in buckets: for the lookup by the length of its match (1, 2, 4, … 64 tokens), and for the MTP
@@ -127,10 +128,13 @@ impl Drafter {
 }
 
 /// The likeliest token of the head's logits, unless the head's confidence in it is below `min_probability`.
-pub fn confident_token(logits: &[f32], min_probability: f32) -> Option<u32> {
+pub fn confident_token(logits: Logits, min_probability: f32) -> Option<u32> {
     let mut top_logits = [f32::NEG_INFINITY; CONFIDENCE_TOP_K];
     let mut best_token = 0;
-    for (token, &logit) in (0..).zip(logits) {
+    for Candidate { logit, token } in logits.candidates() {
+        if logit == top_logits[0] {
+            best_token = best_token.min(token);
+        }
         if logit > top_logits[CONFIDENCE_TOP_K - 1] {
             let rank = top_logits.partition_point(|&other| other >= logit);
             top_logits[rank..].rotate_right(1);

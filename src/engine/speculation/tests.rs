@@ -4,6 +4,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::*;
+use crate::backend::Logits;
 use crate::settings::{DraftLengths, LookupSettings, MAX_DRAFT, MtpSettings, Speculation};
 
 const LOOKUP: LookupSettings =
@@ -43,8 +44,11 @@ fn the_longest_match_is_continued() {
 fn the_head_drafts_only_what_it_is_sure_of() {
     // Only the ten likeliest tokens count, so the best one has 9 of 18 parts.
     let logits = [[0.0; 15].as_slice(), &[9f32.ln()]].concat();
-    assert_eq!([0.49, 0.51].map(|least| confident_token(&logits, least)), [Some(15), None]);
-    assert_eq!([f32::NAN, f32::INFINITY].map(|logit| confident_token(&[logit; 4], 0.0)), [None; 2]);
+    assert_eq!([0.49, 0.51].map(|least| confident_token(Logits::All(&logits), least)), [Some(15), None]);
+    assert_eq!(
+        [f32::NAN, f32::INFINITY].map(|logit| confident_token(Logits::All(&[logit; 4]), 0.0)),
+        [None; 2]
+    );
 }
 
 /// A model that answers with a given text, on a machine whose passes take `seconds(tokens)`.

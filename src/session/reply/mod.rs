@@ -21,6 +21,7 @@ use lazy_constraint::LazyConstraint;
 use sampler::LazySampler;
 use transcript::Transcript;
 
+use crate::backend::{Detail, Logits};
 use crate::engine::sampling::Logprobs;
 use crate::error::Result;
 use crate::size::MIB;
@@ -59,13 +60,24 @@ pub struct Reply {
 }
 
 impl Reply {
+    /// How much of the logits the next token needs.
+    pub fn detail(&self) -> Detail {
+        if self.adjusts_logits() || self.logprobs.is_some() { Detail::All } else { self.sampler.detail() }
+    }
+
+    fn adjusts_logits(&self) -> bool {
+        !self.logit_bias.is_empty() || self.constraint.is_some()
+    }
+
     /// Chooses a token from the logits, and adds to `events` whatever that token completes.
-    pub fn advance(&mut self, logits: &[f32], events: &mut Vec<Event>) -> Result<Next> {
+    pub fn advance(&mut self, logits: Logits, events: &mut Vec<Event>) -> Result<Next> {
         self.last_token = None;
         if self.tokens_left() == 0 {
             return Ok(Next::End(self.transcript.end(FinishReason::Length, events)));
         }
-        self.sampler.get()?.check_length(logits)?;
+        if let Logits::All(all) = logits {
+            self.sampler.get()?.check_length(all)?;
+        }
         let forced = self.budget.as_mut().and_then(|budget| budget.forced_token(&self.transcript));
         let token = match forced {
             Some(token) => token,
@@ -84,7 +96,7 @@ impl Reply {
             None => false,
         };
         if let Some(count) = self.logprobs {
-            let logprobs = Logprobs::new(logits);
+            let logprobs = Logprobs::new(logits.all());
             events.push(Event::Logprobs { chosen: (token, logprobs.of(token)), best: logprobs.best(count)? });
         }
         let is_marker = self.markers.contains(&token);
@@ -104,11 +116,11 @@ impl Reply {
         })
     }
 
-    fn sample(&mut self, logits: &[f32]) -> Result<u32> {
-        if self.logit_bias.is_empty() && self.constraint.is_none() {
-            return self.sampler.get()?.sample(logits);
+    fn sample(&mut self, logits: Logits) -> Result<u32> {
+        if !self.adjusts_logits() {
+            return self.sampler.get()?.choose(logits);
         }
-        logits.clone_into(&mut self.adjusted);
+        logits.all().clone_into(&mut self.adjusted);
         for &(token, bias) in &self.logit_bias {
             // A huge bias must not overflow, because an infinite logit is reported as a damaged model.
             let logit = &mut self.adjusted[token as usize];

@@ -1,5 +1,6 @@
 //! A reply's sampler. It is made when the first token is chosen, since its tables grow with the vocabulary.
 
+use crate::backend::Detail;
 use crate::engine::sampling::{Sampler, Sampling};
 use crate::error::Result;
 
@@ -30,6 +31,13 @@ impl LazySampler {
             }
         };
         Ok(self.sampler.insert(sampler))
+    }
+
+    pub fn detail(&self) -> Detail {
+        match &self.sampler {
+            Some(sampler) => sampler.detail(),
+            None => self.settings.detail(self.banned.len(), self.recent.len()),
+        }
     }
 
     /// Its memory, but for the tables that grow with the vocabulary. The sampler has its own window and list of bans.

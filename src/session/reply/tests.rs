@@ -81,7 +81,7 @@ fn run(mut reply: Reply, mut model: impl FnMut(&[u32]) -> Vec<f32>) -> Outcome {
     let mut outcome = Outcome::default();
     let mut events = Vec::new();
     while outcome.finish.is_none() {
-        match reply.advance(&model(&outcome.tokens), &mut events).unwrap() {
+        match reply.advance(Logits::All(&model(&outcome.tokens)), &mut events).unwrap() {
             Next::Token(token) => outcome.tokens.push(token),
             Next::End(finish) => outcome.finish = Some(finish),
         }
@@ -209,7 +209,7 @@ fn stop_strings_end_the_content_only() {
 
     let mut reply = factory.start(options, &[], chat("")).unwrap();
     let mut events = Vec::new();
-    reply.advance(&factory.wanting(factory.ids("X").first()), &mut events).unwrap();
+    reply.advance(Logits::All(&factory.wanting(factory.ids("X").first())), &mut events).unwrap();
     assert_eq!(events, []);
     reply.cut_short(&mut events);
     assert_eq!(events, [Event::Content("X".into())]);

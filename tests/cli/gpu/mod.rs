@@ -7,6 +7,7 @@ mod faults;
 mod placement;
 mod promotion;
 mod shapes;
+mod top_logits;
 
 use crate::support::generated::Shape;
 use crate::support::sandbox::{Sandbox, assert_close};

@@ -31,7 +31,7 @@ const ROWS: &[&[&str]] = &[
     &["ledger", "settings"],
     &["os"],
     &["error"],
-    &["size"],
+    &["size", "timeline"],
 ];
 
 const FRONT_ENDS: &[&str] = &["src/cli", "src/server", "src/api"];

@@ -131,6 +131,7 @@ impl Backend for Gpu {
         let mut rest = ops;
         while let Some(op) = rest.first() {
             let taken = self.launch_attention(rest, batch).or_else(|| self.launch_state(rest, batch));
+            let taken = taken.or_else(|| self.launch_top_logits(op));
             if taken.is_none() {
                 self.submit(op);
             }

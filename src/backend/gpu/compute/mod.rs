@@ -19,6 +19,7 @@ mod self_test;
 mod sequence;
 mod state;
 mod tiled;
+mod top_logits;
 mod trial;
 
 use std::sync::Arc;

@@ -98,6 +98,7 @@ impl Gpu {
             }
             Op::FeedForward(op) => self.launch_feed_forward(&op, fusions.add),
             Op::Rope(_)
+            | Op::TopLogits(_)
             | Op::Sequence(_)
             | Op::Sinkhorn { .. }
             | Op::GatherStreams { .. }

@@ -28,7 +28,8 @@ const SOURCES: &[(&str, &str)] = sources![
     "route.cuh",
     "rows.cuh",
     "streams.cuh",
-    "tiled.cuh"
+    "tiled.cuh",
+    "top_logits.cuh"
 ];
 
 /// All the text of one module.

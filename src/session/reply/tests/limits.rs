@@ -86,7 +86,7 @@ pub fn audit(
     for _ in 0..tokens {
         logits.fill_with(|| random.random());
         shunned.iter().for_each(|&token| logits[token as usize] -= 1.0);
-        let next = reply.advance(&logits, &mut Vec::new())?;
+        let next = reply.advance(Logits::All(&logits), &mut Vec::new())?;
         let (held, counted) = (HELD.get() - before, reply.heap_bytes() + slot_bytes);
         assert!(held <= counted as isize, "{name}: {held} > {counted}");
         if matches!(next, Next::End(_)) {

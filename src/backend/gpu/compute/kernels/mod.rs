@@ -117,6 +117,7 @@ mod matvec;
 mod rows;
 mod streams;
 mod tiled;
+mod top_logits;
 
 pub use cache::*;
 pub use formats::*;
@@ -129,6 +130,7 @@ modules! {
     Rows in rows,
     Streams in streams,
     Tiled in tiled,
+    TopLogits in top_logits,
 }
 
 structs! {
