@@ -7,6 +7,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde::Serialize;
 
+use super::gpu::{Extent, GpuMeasurement, Totals};
 use crate::backend::cpu::Peaks;
 use crate::engine::check_prompt_length;
 use crate::error::Result;
@@ -59,10 +60,11 @@ pub struct Measurement {
     pub max_ms: f64,
     pub hit_rate: Option<f64>,
     /// The resource that bounds the test, its peak speed, and the share of that speed which the test reached. With GPUs,
-    /// none of them is known.
+    /// `gpu` takes their place.
     pub limit: Option<&'static str>,
     pub limit_per_second: Option<f64>,
     pub share_of_limit: Option<f64>,
+    pub gpu: Option<GpuMeasurement>,
 }
 
 /// The least that a test has to read and multiply.
@@ -152,7 +154,8 @@ impl<'a> Bench<'a> {
         // As in llama-bench, one step comes first that is not timed. It also computes the prefix.
         self.run(step_tokens, 0)?;
 
-        let before = self.session.engine().pager_stats();
+        let totals = Totals::now(self.session.engine());
+        let before = totals.pager;
         let mut seconds = Vec::new();
         for _ in 0..repetitions {
             seconds.push(self.run(step_tokens, steps - 1)?);
@@ -171,7 +174,13 @@ impl<'a> Bench<'a> {
         };
         let hit_rate = (after.uses > before.uses)
             .then(|| (after.hits - before.hits) as f64 / (after.uses - before.uses) as f64);
-        Ok(Measurement { hit_rate, ..self.summary(test.name(), test, &seconds, work) })
+        let extent = Extent {
+            steps: repetitions * steps,
+            context: test.n_depth + steps / 2,
+            seconds: seconds.iter().flatten().sum(),
+        };
+        let gpu = GpuMeasurement::new(engine, totals, &extent);
+        Ok(Measurement { hit_rate, gpu, ..self.summary(test.name(), test, &seconds, work) })
     }
 
     /// The measurement of one step of a cold start, which read `disk_bytes`.
@@ -221,6 +230,7 @@ impl<'a> Bench<'a> {
             limit: bottleneck.map(|bottleneck| bottleneck.name),
             limit_per_second: bottleneck.map(|bottleneck| bottleneck.per_second),
             share_of_limit: bottleneck.map(|bottleneck| bottleneck.seconds / total_seconds),
+            gpu: None,
         }
     }
 }

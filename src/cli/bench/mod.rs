@@ -1,11 +1,13 @@
 //! `preheat bench`: prefill, decode and a cold start, with llama-bench's flags and method.
 
+mod gpu;
 mod measure;
+mod table;
 
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use measure::{Bench, Limits, Measurement, Test};
+use measure::{Bench, Limits, Test};
 
 use super::flags::{EngineFlags, from_one_to};
 use super::{input, load, terminal};
@@ -16,7 +18,6 @@ use crate::placement::{DEFAULT_SMALLEST_CONTEXT, Plan, USUAL_CONTEXT};
 use crate::residency::Slots;
 use crate::session::Session;
 use crate::settings::{MAX_THREADS, Settings};
-use crate::size::Size;
 use crate::storage;
 use crate::text::{Special, Tokenizer};
 
@@ -155,7 +156,7 @@ pub fn main(arguments: Arguments) -> Result<()> {
     if arguments.json || arguments.output == Output::Json {
         terminal::line(format_args!("{:#}", serde_json::json!(measurements)))
     } else {
-        print_table(&measurements)
+        table::print(&measurements)
     }
 }
 
@@ -199,48 +200,4 @@ fn read_tokens(path: &Path, source: &Source) -> Result<Vec<u32>> {
         fail!(Input, "{} is empty; give a file with some text", path.display());
     }
     Ok(tokens)
-}
-
-const COLUMNS: [&str; 9] =
-    ["test", "threads", "experts", "tokens/s", "p50 ms", "p99 ms", "max ms", "hit rate", "of the limit"];
-
-fn cells(measurement: &Measurement) -> [String; COLUMNS.len()] {
-    let mut speed = String::new();
-    if measurement.avg_ts > 0.0 {
-        speed = format!("{:.2} ± {:.2}", measurement.avg_ts, measurement.stddev_ts);
-    }
-    let mut limit = String::new();
-    if let Measurement {
-        limit: Some(name), limit_per_second: Some(peak), share_of_limit: Some(share), ..
-    } = *measurement
-    {
-        let unit = if name == "int8" { "GMAC" } else { "GB" };
-        limit = format!("{} of {name} at {:.1} {unit}/s", terminal::percent(share), peak / 1e9);
-    }
-    [
-        measurement.test.clone(),
-        measurement.n_threads.to_string(),
-        Size(measurement.expert_bytes).to_string(),
-        speed,
-        format!("{:.2}", measurement.p50_ms),
-        format!("{:.2}", measurement.p99_ms),
-        format!("{:.2}", measurement.max_ms),
-        measurement.hit_rate.map(terminal::percent).unwrap_or_default(),
-        limit,
-    ]
-}
-
-/// Prints a Markdown table, with the first column aligned left and the others right.
-fn print_table(measurements: &[Measurement]) -> Result<()> {
-    let mut rows = vec![COLUMNS.map(String::from)];
-    rows.extend(measurements.iter().map(cells));
-    let widths: [usize; COLUMNS.len()] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
-    rows.insert(1, widths.map(|width| "-".repeat(width)));
-    for row in rows {
-        let rest: String =
-            row.iter().zip(widths).skip(1).map(|(cell, width)| format!(" {cell:>width$} |")).collect();
-        terminal::line(format_args!("| {:<1$} |{rest}", row[0], widths[0]))?;
-    }
-    Ok(())
 }

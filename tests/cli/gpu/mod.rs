@@ -1,6 +1,7 @@
 //! The shipped host code and kernels against the fake driver. The tests in `any_card` also run on real cards.
 
 mod any_card;
+mod bench;
 mod discovery;
 mod driver_counts;
 mod faults;
