@@ -30,6 +30,22 @@ struct Entries {
     INLINE u8* at(int entry) const { return pages.page(entry / per_page) + entry % per_page * entry_bytes; }
 };
 
+// One layer's KV cache for all sequences.
+struct PagedCache {
+    u8* start;
+    // A row of `table_length` page numbers for each sequence, if runs bring page tables.
+    const u32* tables;
+    // `pages` is the size of the pool, or of each sequence's ring.
+    u32 page_bytes, pages, table_length, has_rings;
+    u32 per_page, entry_bytes;
+
+    INLINE Entries of(const RunPlace& run) const {
+        u8* first = start + (has_rings ? (u64)run.sequence * pages * page_bytes : 0);
+        const u32* list = tables && run.lists_pages ? tables + (u64)run.sequence * table_length : nullptr;
+        return {{first, list, page_bytes, pages}, per_page, entry_bytes};
+    }
+};
+
 // As in src/backend/sequence/sparse.rs. A window of 0 is none, and `end` is the length of a token's context.
 struct SparsePattern {
     int window, block_size, top_k, block_entries;

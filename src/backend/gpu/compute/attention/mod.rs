@@ -90,6 +90,18 @@ impl PageLayout {
         );
     }
 
+    /// A pool of `pages` at `start`, without page tables.
+    pub fn pool(&self, start: Address, pages: usize) -> PagedCache {
+        PagedCache {
+            start,
+            page_bytes: self.bytes as u32,
+            pages: pages as u32,
+            per_page: self.per_page as u32,
+            entry_bytes: (self.bytes / self.per_page) as u32,
+            ..Default::default()
+        }
+    }
+
     /// The pages of a cache at `start`, taken in turn.
     pub fn ring(&self, start: Address, count: usize) -> Pages {
         Pages { start, list: 0, page_bytes: self.bytes as u32, count: count as u32 }

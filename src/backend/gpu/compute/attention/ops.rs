@@ -1,8 +1,9 @@
 //! Turns RoPE and attention into launches.
 
+use super::PageLayout;
 use crate::backend::gpu::compute::Gpu;
 use crate::backend::gpu::compute::kernels::{self, ROPE, RopeArguments, WARP};
-use crate::backend::{Batch, Op, Rope, RopeHeads, RopePairing, SequenceOp};
+use crate::backend::{Batch, Op, PagedCache, Paging, Rope, RopeHeads, RopePairing, SequenceOp};
 
 impl Gpu {
     /// If `ops` start with RoPE or attention, launches that with whatever it can take over from the operations
@@ -20,6 +21,26 @@ impl Gpu {
             _ => return None,
         }
         Some(1)
+    }
+
+    /// How kernels find the pages of any sequence in `cache`.
+    pub(in crate::backend::gpu::compute) fn paged_cache(
+        &self,
+        PagedCache { cache, paging }: PagedCache,
+    ) -> (PageLayout, kernels::PagedCache) {
+        let (offset, Some(layout)) = self.caches[cache.id] else {
+            unreachable!("attention has a cache of pages")
+        };
+        let start = self.address(offset);
+        let cache = match paging {
+            Paging::Rings { pages } => kernels::PagedCache { has_rings: 1, ..layout.pool(start, pages) },
+            Paging::Pool { pages, tables } => kernels::PagedCache {
+                tables: tables.map_or(0, |tables| self.rows(tables)),
+                table_length: tables.map_or(0, |tables| tables.width as u32),
+                ..layout.pool(start, pages)
+            },
+        };
+        (layout, cache)
     }
 
     fn launch_rope(&mut self, &Rope { heads, angles, pairing }: &Rope) {

@@ -10,6 +10,10 @@ structs! {
     Pages { start: Address, list: Address, page_bytes: u32, count: u32 }
     Cache { codes: u64, scales: u64, width: u32, padded_width: u32, stored_width: u32, interleaved: u32 }
     Entries { pages: Pages, per_page: u32, entry_bytes: u32 }
+    PagedCache {
+        start: Address, tables: Address, page_bytes: u32, pages: u32, table_length: u32, has_rings: u32,
+        per_page: u32, entry_bytes: u32
+    }
     SparsePattern { window: u32, block_size: u32, top_k: u32, block_entries: u32 }
 }
 
