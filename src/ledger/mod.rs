@@ -27,6 +27,20 @@ const CARD_PAGE_BYTES: u64 = 4096;
 /// One entry of a page table maps one page.
 pub const PAGE_TABLE_ENTRY_BYTES: u64 = 8;
 
+/// A card's share of the pool of KV pages.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PagePool {
+    pub pages: usize,
+    /// A page of all of the card's layers together.
+    pub page_bytes: u64,
+}
+
+impl PagePool {
+    pub fn bytes(self) -> u64 {
+        self.page_bytes.saturating_mul(self.pages as u64)
+    }
+}
+
 /// What one model takes on one device, by purpose.
 #[derive(Clone, Debug)]
 pub struct Ledger {
@@ -41,6 +55,8 @@ pub struct Ledger {
     mapped_bytes: u64,
     /// Addresses that need page tables although their pages are not resident.
     sparse_bytes: u64,
+    /// On a card, the part of the KV caches that is taken page by page.
+    pub page_pool: PagePool,
 }
 
 impl Ledger {
@@ -66,6 +82,7 @@ impl Ledger {
             reserved_expert_bytes: 0,
             mapped_bytes: 0,
             sparse_bytes: 0,
+            page_pool: PagePool::default(),
         }
     }
 

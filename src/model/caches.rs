@@ -201,7 +201,10 @@ impl Caches {
             let unit = kind.unit(types, &layers);
             let units_per_sequence = kind.units_per_sequence(capacity.context);
             let units = units_per_sequence.map_or(capacity.pages(), |units| units * capacity.sequences);
-            let cache = devices.backend(device).cache(ledger, unit, units)?;
+            let cache = match (device, units_per_sequence) {
+                (Device::Gpu(card), None) => devices.gpus[card].pooled_cache(unit, units),
+                _ => devices.backend(device).cache(ledger, unit, units)?,
+            };
 
             let total = |unit_bytes: usize| (units as u64).saturating_mul(unit_bytes as u64);
             if device == stage.device {

@@ -268,7 +268,8 @@ impl<'a> GpuPlanner<'a> {
             SlotSize { expert_bytes: card.expert_cap_bytes, slot_bytes }
         };
         let budgets: Vec<_> = self.cards.iter().enumerate().map(budget).collect();
-        VramSlots::new(table.grid, &SlotSize::of_layers(table), layers, &budgets)
+        let pools = price.gpus.iter().map(|ledger| ledger.page_pool).collect();
+        VramSlots { pools, ..VramSlots::new(table.grid, &SlotSize::of_layers(table), layers, &budgets) }
     }
 
     /// Places the stages so that every card keeps its budget, and returns that placement with its price. With

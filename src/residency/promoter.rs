@@ -55,6 +55,8 @@ pub struct Promoter {
     slots: VramSlots,
     /// The state of each expert.
     states: Vec<State>,
+    /// How many of its experts each layer has on each card, indexed by card and then by layer.
+    resident_counts: Vec<Vec<usize>>,
     /// The offsets of the free slots in each *pool*, which is one size class on one card.
     free_offsets: Vec<Vec<u64>>,
     evictable: EvictionHeaps,
@@ -71,8 +73,8 @@ impl Promoter {
     pub fn new(slots: &VramSlots) -> Self {
         let experts = slots.grid.count();
         let mut free_offsets: Vec<Vec<u64>> = Vec::new();
-        for counts in &slots.counts {
-            let mut start = 0;
+        for (counts, pool) in slots.counts.iter().zip(&slots.pools) {
+            let mut start = pool.bytes();
             for (&count, class) in counts.iter().zip(&slots.classes) {
                 free_offsets
                     .push((0..count as u64).rev().map(|index| start + index * class.slot_bytes).collect());
@@ -81,6 +83,7 @@ impl Promoter {
         }
         Self {
             states: vec![State::Absent; experts],
+            resident_counts: vec![vec![0; slots.grid.layers]; slots.counts.len()],
             evictable: EvictionHeaps::new(experts, free_offsets.iter().map(Vec::len)),
             free_offsets,
             candidates: Vec::with_capacity(experts),
@@ -96,6 +99,10 @@ impl Promoter {
 
     pub fn slot_of(&self, expert: ExpertId) -> Option<VramSlot> {
         if let State::Resident(slot) = self.states[expert.index()] { Some(slot) } else { None }
+    }
+
+    pub fn holds_layer(&self, layer: usize, card: usize) -> bool {
+        self.resident_counts[card][layer] == self.grid().per_layer
     }
 
     fn class_of(&self, expert: ExpertId) -> usize {
@@ -212,12 +219,16 @@ impl Promoter {
 
     /// Event: the demoted expert has left the card's slot table.
     pub fn vacated(&mut self, demoted: ExpertId) {
+        if let Some(slot) = self.slot_of(demoted) {
+            self.resident_counts[slot.card][self.slots.grid.layer_of(demoted)] -= 1;
+        }
         self.states[demoted.index()] = State::Absent;
     }
 
     /// Event: the expert is in its slot, and in the card's slot table.
     pub fn arrived(&mut self, Promotion { expert, slot, .. }: Promotion) {
         self.states[expert.index()] = State::Resident(slot);
+        self.resident_counts[slot.card][self.slots.grid.layer_of(expert)] += 1;
         self.evictable.insert(self.pool(slot.card, expert), expert, f64::NEG_INFINITY);
     }
 

@@ -88,7 +88,7 @@ impl Vram {
                 }
             }
         }
-        Ok(())
+        gpus.iter_mut().try_for_each(Gpu::publish_slots)
     }
 
     fn job_finished(&mut self, host: &mut Host, gpu: &mut Gpu, promotion: Promotion) -> Result<()> {
@@ -97,7 +97,7 @@ impl Vram {
             host.policy.download_finished(demoted);
             return self.start_upload(host, gpu, promotion);
         }
-        gpu.set_slot(expert.index(), Some(slot.offset))?;
+        gpu.set_slot(expert.index(), Some(slot.offset));
         self.promoter.arrived(promotion);
         host.policy.upload_finished(expert);
         if self.is_exclusive {
@@ -125,7 +125,8 @@ impl Vram {
     fn start_upload(&mut self, host: &Host, gpu: &mut Gpu, promotion: Promotion) -> Result<()> {
         let Promotion { expert, slot, demoted } = promotion;
         if let Some(demoted) = demoted {
-            gpu.set_slot(demoted.index(), None)?;
+            gpu.set_slot(demoted.index(), None);
+            gpu.publish_slots()?;
             self.promoter.vacated(demoted);
         }
         let host_slot = host.policy.resident_slot(expert).expect("it keeps its slot during the upload");

@@ -2,6 +2,7 @@
 
 use super::table::{ExpertTable, Grid};
 use crate::backend::gpu;
+use crate::ledger::PagePool;
 
 /// Where a routed layer's experts may live.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +46,8 @@ pub struct VramSlots {
     pub class_by_layer: Vec<usize>,
     /// The number of slots, indexed by card and then by class.
     pub counts: Vec<Vec<usize>>,
+    /// Each card's KV pool, which its slots follow.
+    pub pools: Vec<PagePool>,
 }
 
 impl VramSlots {
@@ -87,7 +90,14 @@ impl VramSlots {
                 }
             }
         }
-        Self { grid, layers, classes, class_by_layer, counts }
+        Self {
+            grid,
+            layers,
+            classes,
+            class_by_layer,
+            counts,
+            pools: vec![PagePool::default(); budgets.len()],
+        }
     }
 
     pub fn count_on(&self, card: usize) -> usize {

@@ -132,6 +132,11 @@ impl Pager {
         self.vram_slot(expert).map(|slot| slot.card)
     }
 
+    /// Whether `card` has all experts of a routed layer in its slot table. That changes only between batches.
+    pub fn holds_layer(&self, layer: usize, card: usize) -> bool {
+        self.vram.as_ref().is_some_and(|vram| vram.promoter.holds_layer(layer, card))
+    }
+
     fn vram_slot(&self, expert: ExpertId) -> Option<VramSlot> {
         self.vram.as_ref()?.promoter.slot_of(expert)
     }

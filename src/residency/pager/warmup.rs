@@ -45,13 +45,14 @@ impl Pager {
             self.upload_layer(one_layer, gpus)?;
             let vram = self.vram.as_mut().expect("only a pager with cards chooses promotions");
             for &promotion @ Promotion { expert, slot, .. } in one_layer {
-                gpus[slot.card].set_slot(expert.index(), Some(slot.offset))?;
+                gpus[slot.card].set_slot(expert.index(), Some(slot.offset));
                 vram.promoter.arrived(promotion);
                 if vram.is_exclusive() {
                     self.policy.evict(expert);
                 }
             }
         }
+        gpus.iter_mut().try_for_each(Gpu::publish_slots)?;
         self.poll()
     }
 

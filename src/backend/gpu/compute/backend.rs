@@ -35,6 +35,21 @@ impl Gpu {
         self.derived.push((bytes, offset));
         id
     }
+
+    /// The size of each of a cache's `units`, and their layout if they are pages.
+    pub(super) fn lay_out_unit(&mut self, unit: CacheUnit, units: usize) -> (usize, Option<PageLayout>) {
+        let paged = |layout: PageLayout| (layout.bytes, Some(layout));
+        let (unit_bytes, layout) = match unit {
+            CacheUnit::Page(shape, types) => paged(PageLayout::new(shape, types)),
+            CacheUnit::Entries(shape) => paged(PageLayout::of_entries(shape)),
+            CacheUnit::State(shape) => (delta_net::state_bytes(shape), None),
+            CacheUnit::Words(words) => (words * size_of::<u32>(), None),
+        };
+        if layout.is_some() {
+            self.attention.add_cache(units);
+        }
+        (unit_bytes, layout)
+    }
 }
 
 impl Backend for Gpu {
@@ -58,16 +73,7 @@ impl Backend for Gpu {
     }
 
     fn cache(&mut self, _: &mut Ledger, unit: CacheUnit, units: usize) -> Result<Cache> {
-        let paged = |layout: PageLayout| (layout.bytes, Some(layout));
-        let (unit_bytes, layout) = match unit {
-            CacheUnit::Page(shape, types) => paged(PageLayout::new(shape, types)),
-            CacheUnit::Entries(shape) => paged(PageLayout::of_entries(shape)),
-            CacheUnit::State(shape) => (delta_net::state_bytes(shape), None),
-            CacheUnit::Words(words) => (words * size_of::<u32>(), None),
-        };
-        if layout.is_some() {
-            self.attention.add_cache(units);
-        }
+        let (unit_bytes, layout) = self.lay_out_unit(unit, units);
         self.caches
             .push((self.space.take(unit.item(), (units as u64).saturating_mul(unit_bytes as u64)), layout));
         Ok(Cache { id: self.caches.len() - 1, unit_bytes })
@@ -101,6 +107,8 @@ impl Backend for Gpu {
         self.attention.commit(space);
         self.batch.commit(space);
         self.experts.commit(space);
+        self.commit_pool_and_slots();
+        let space = &mut self.space;
         // The first word, the kernels' reads past a matrix's end, and room for the self-test on a tiny model.
         space.ledger.count(Item::Padding, ALIGNMENT);
         space.take(Item::Padding, self_test::SELF_TEST_BYTES.saturating_sub(space.end).max(ALIGNMENT));
@@ -151,7 +159,7 @@ impl Backend for Gpu {
     }
 
     fn exchange(&mut self, cache: Cache, first: usize, bytes: Exchange) -> Result<()> {
-        let address = self.cache_address(cache, first * cache.unit_bytes);
+        let address = self.cache_address(cache, first * self.unit_stride(cache));
         self.drain()?;
         let uploader = &mut self.loaded().uploader;
         match bytes {

@@ -10,6 +10,7 @@ mod delta_net;
 mod experts;
 mod fusion;
 pub(super) mod kernels;
+mod kv_pool;
 mod matmul;
 mod matvec;
 mod ops;
@@ -34,6 +35,7 @@ use experts::Experts;
 pub use experts::{ExpertCall, ExpertRoom, slot_bytes};
 use fusion::Fused;
 use kernels::ALIGNMENT;
+use kv_pool::KvPool;
 use matmul::Matmul;
 use queue::Queue;
 pub use trial::{KernelSpeed, Trial};
@@ -103,6 +105,7 @@ pub struct Gpu {
     derived: Vec<(Vec<u8>, u64)>,
     /// The offset of each cache, and its layout if it has pages.
     caches: Vec<(u64, Option<PageLayout>)>,
+    kv_pool: KvPool,
     scratch: Scratch,
     scratch_offset: u64,
     transfer_words: usize,
@@ -127,6 +130,7 @@ impl Gpu {
             weights: Vec::new(),
             derived: Vec::new(),
             caches: Vec::new(),
+            kv_pool: KvPool::default(),
             scratch: Scratch::default(),
             scratch_offset: 0,
             transfer_words: 0,

@@ -18,15 +18,16 @@ impl Gpu {
         let (offset, Some(layout)) = self.caches[cache.id] else {
             unreachable!("attention has a cache of pages")
         };
+        let stride = self.unit_stride(cache);
         let pages = match pages {
             Pages::Ring { first, count } => {
-                layout.ring(self.address(offset + (first * layout.bytes) as u64), count)
+                layout.ring(self.address(offset + (first * stride) as u64), count)
             }
             Pages::Table(table) => {
                 kernels::Pages { list: self.rows(table), ..layout.ring(self.address(offset), 0) }
             }
         };
-        (layout, pages)
+        (layout, kernels::Pages { page_bytes: stride as u32, ..pages })
     }
 
     fn entries(&self, cache: SequenceCache) -> (PageLayout, kernels::Entries) {

@@ -6,9 +6,12 @@
 
 mod chosen;
 mod grouped;
+mod slots;
 mod streaming;
 
 use std::sync::Arc;
+
+use slots::SlotTable;
 
 use super::kernels::*;
 use super::matmul::Network;
@@ -72,12 +75,14 @@ pub struct Experts {
     tasks: usize,
     output_floats: usize,
     offsets: Offsets,
+    table: SlotTable,
     transfers: Option<Transfers>,
 }
 
 #[derive(Clone, Copy, Default)]
 struct Offsets {
     table: u64,
+    /// What the slots' offsets count from.
     slots: u64,
     stream_slots: u64,
     input_rows: u64,
@@ -101,9 +106,12 @@ impl Experts {
         self.room.has_slots
     }
 
-    /// What a layer of prefill sends ahead of its kernels.
+    /// What a layer of prefill sends ahead of its kernels, and the changes to the slot table.
     pub fn posted_bytes(&self) -> usize {
-        self.choices * (size_of::<u32>() + size_of::<Choice>()) + 2 * self.tasks * size_of::<Task>()
+        let table_bytes = if self.has_slots() { self.room.experts * size_of::<u32>() } else { 0 };
+        self.choices * (size_of::<u32>() + size_of::<Choice>())
+            + 2 * self.tasks * size_of::<Task>()
+            + table_bytes
     }
 
     pub fn commit(&mut self, space: &mut SlabLayout) {
@@ -114,8 +122,14 @@ impl Experts {
             tasks: space.take(Item::Scratch, (self.tasks * size_of::<Task>()) as u64),
             outputs: space.floats(self.output_floats),
             stream_slots: space.take(Item::Staging, 2 * room.stream_slots as u64 * room.stream_slot_bytes),
-            slots: space.end,
+            slots: 0,
         };
+    }
+
+    /// Places the slots that follow the KV pool, which starts at `pool_start`.
+    pub fn commit_slots(&mut self, space: &mut SlabLayout, pool_start: u64) {
+        let room = self.room;
+        self.offsets.slots = pool_start;
         space.ledger.count(Item::Experts, room.expert_bytes);
         space.ledger.count(Item::Padding, room.slot_bytes - room.expert_bytes);
         space.end = space.end.saturating_add(room.slot_bytes);
@@ -127,6 +141,7 @@ impl Experts {
         if self.room.experts > 0 {
             queue.stream()?.set_words(table, 0, self.room.experts)?;
         }
+        self.table = SlotTable::new(if self.has_slots() { self.room.experts } else { 0 });
         let event = || Event::new(&context);
         let computed = [event()?, event()?];
         let landed = event()?;
@@ -192,37 +207,6 @@ impl Gpu {
         let to = self.address(self.experts.offsets.stream_slots);
         let bytes = self.stream_bytes() as usize;
         super::trial::link_speed(&mut self.loaded().uploader, to, bytes, page_locked)
-    }
-
-    /// Where the matrices lie of an expert whose slot is `slot` bytes into the card's slots.
-    pub fn addresses(&self, slot: u64, matrices: Gated<MatrixShape>) -> Gated<Address> {
-        slot_layout(matrices).0.map(|offset| self.address(self.experts.offsets.slots + slot + offset))
-    }
-
-    /// Changes the slot table, for the kernels that are launched from now on.
-    pub fn set_slot(&mut self, expert: usize, slot: Option<u64>) -> Result<()> {
-        let Offsets { table, slots, .. } = self.experts.offsets;
-        let cell = self.address(table + (expert * size_of::<u32>()) as u64);
-        let entry = slot.map_or(0, |slot| (slots + slot) / ALIGNMENT);
-        self.launch_held();
-        let stream = self.loaded.as_mut().expect("only a loaded card has slots").queue.stream()?;
-        stream.set_words(cell, entry as u32, 1)?;
-        if slot.is_none() { stream.record(&self.experts.transfers().vacated) } else { Ok(()) }
-    }
-
-    /// Fills slots that are not in use, and waits.
-    pub fn fill_slots<'a>(
-        &mut self,
-        matrices: Gated<MatrixShape>,
-        experts: impl Iterator<Item = (u64, Gated<&'a [u8]>)>,
-    ) -> Result<()> {
-        let mut copied = Ok(());
-        for (slot, bytes) in experts {
-            let addresses = self.addresses(slot, matrices);
-            // SAFETY: the stream is drained below.
-            copied = copied.and_then(|()| unsafe { upload(&mut self.loaded().uploader, bytes, addresses) });
-        }
-        copied.and(self.loaded().uploader.stream.drain())
     }
 
     fn network(&self, call: &ExpertCall) -> Network {
