@@ -49,6 +49,19 @@ pub enum Io {
     Pread,
 }
 
+/// How a GPU and the other devices tell each other that activations are ready, in a pass of a few tokens.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+pub enum HandOff {
+    /// Flags, unless a GPU drives a display or experts are read from disk
+    #[default]
+    Auto,
+    /// Flags in host memory, which kernels wait for. It needs graphs
+    Flags,
+    /// The driver's events
+    Events,
+}
+
 /// How threads and weights are placed on a machine with several NUMA nodes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
@@ -107,6 +120,9 @@ pub struct GpuSettings {
     pub cpu_expert_layers: usize,
     /// An expert is uploaded for a batch if it has this many tokens. The default is the measured break-even point.
     pub upload_tokens: Option<usize>,
+    /// Whether every kernel is launched by itself, and no pass is replayed as a graph.
+    pub no_graphs: bool,
+    pub hand_off: HandOff,
 }
 
 impl GpuSettings {
@@ -235,6 +251,8 @@ pub struct Settings {
     pub batch: Option<usize>,
     /// A cap on `batch`.
     pub largest_batch: Option<usize>,
+    /// The most tokens of a prompt that go through the model layer by layer. 0 switches that off.
+    pub long_batch: Option<usize>,
     /// Whether logits are wanted for many tokens of a batch, and not only its last.
     pub all_logits: bool,
     /// Whether a single sequence reuses the prefix of its last prompt, as a chat does. That needs room for a saved

@@ -2,7 +2,8 @@
 
 use super::cpu::Cpu;
 use super::gpu::{FEW_TOKENS, Gpu};
-use super::{Backend, Buffer, Gated, MatrixShape, Region, Rows};
+use super::short_pass::ShortPasses;
+use super::{Backend, Buffer, Emit, Gated, MatrixShape, Region, Rows};
 use crate::error::Result;
 use crate::ledger::{Item, Ledger};
 
@@ -55,13 +56,20 @@ pub struct Devices {
     /// A card that the plan left out keeps its index, and gets no work.
     pub gpus: Vec<Gpu>,
     pub break_even: BreakEven,
+    pub(super) short_passes: ShortPasses,
     /// Bytes that move from one line of a device's plan to another, once the device has counted them.
     relabelled: Vec<(Device, [Item; 2], u64)>,
 }
 
 impl Devices {
     pub fn new(cpu: Cpu, gpus: Vec<Gpu>) -> Self {
-        Self { cpu, gpus, break_even: BreakEven::Tokens(usize::MAX), relabelled: Vec::new() }
+        Self {
+            cpu,
+            gpus,
+            break_even: BreakEven::Tokens(usize::MAX),
+            short_passes: ShortPasses::default(),
+            relabelled: Vec::new(),
+        }
     }
 
     pub fn backend(&mut self, device: Device) -> &mut dyn Backend {
@@ -105,7 +113,7 @@ impl Devices {
                 Device::Gpu(card) => self.gpus[card].ledger_mut().transfer(from, to, bytes),
             }
         }
-        Ok(())
+        self.open_mailbox(ledger)
     }
 
     /// Starts copying a region off a device. [`Self::finish_copy`] must follow before that device sends another.
@@ -144,6 +152,20 @@ impl Devices {
         }
         self.start_copy(from, region)?;
         self.finish_copy(from, region, to, region)
+    }
+
+    /// Copies rows to others of the same shape, which may be on the same device.
+    pub fn copy_rows<T: Copy>(
+        &mut self,
+        (from, rows): (Device, Rows<T>),
+        (to, into): (Device, Rows<T>),
+    ) -> Result<()> {
+        if from == to {
+            self.backend(to).copy(rows.as_floats().whole(), into.as_floats().whole());
+            return Ok(());
+        }
+        self.start_copy(from, rows.region())?;
+        self.finish_copy(from, rows.region(), to, into.region())
     }
 
     pub fn two_cards(&mut self, first: usize, second: usize) -> [&mut Gpu; 2] {

@@ -27,6 +27,17 @@ pub struct Region {
     pub(super) words: usize,
 }
 
+impl Region {
+    pub fn words(self) -> usize {
+        self.words
+    }
+
+    /// Its first `words`.
+    pub fn take(self, words: usize) -> Self {
+        Self { words: words.min(self.words), ..self }
+    }
+}
+
 impl<T: Copy> Rows<T> {
     /// The first rows of `buffer`. A device must be [told](super::Backend::scratch) of them before it uses them.
     pub fn new(buffer: Buffer, count: usize, width: usize) -> Self {
@@ -53,6 +64,12 @@ impl<T: Copy> Rows<T> {
         let parts = self.width / width;
         assert_eq!(parts * width, self.width);
         Self { first: self.first * parts, count: self.count * parts, width, ..self }
+    }
+
+    /// The same bits as rows of floats, for a copy.
+    pub fn as_floats(self) -> Rows {
+        let width = self.width * size_of::<T>() / size_of::<f32>();
+        Rows { buffer: self.buffer, first: self.first, count: self.count, width, element: PhantomData }
     }
 
     /// The number of values in all the rows.

@@ -18,6 +18,7 @@ mod ops;
 mod routing;
 mod scratch;
 mod sequence;
+mod short_pass;
 
 use bytemuck::Pod;
 
@@ -29,12 +30,13 @@ pub use handles::{Cache, Columns, Gated, Matrix, MatrixShape, Norm, Projection, 
 pub use logits::{Candidate, Detail, Logits, TOP_LOGITS, TopLogits};
 pub use ops::{Emit, MAX_STREAMS, Op, Rope, RopeHeads, Sinkhorn};
 pub use preheat_cpu::{Activation, Binary, RopePairing, Unary};
-pub use routing::{DeviceChoice, Group, Routing, RoutingRule, Scoring, Site};
+pub use routing::{DeviceChoice, Routing, RoutingRule, Scoring, Site};
 pub use scratch::Buffer;
 pub use sequence::{
     Attention, Checkpoint, Compress, DeltaNet, History, IndexerTopK, PoolInput, Pooling, SequenceOp, Shift,
     SparseAttention, SparsePattern,
 };
+pub use short_pass::PassKey;
 
 use crate::error::Result;
 use crate::gguf::Extent;
@@ -102,6 +104,13 @@ pub trait HostAccess: Backend {
     fn set<T: Pod>(&mut self, rows: Rows<T>, values: &[T]) -> Result<()> {
         self.write(rows, |cells| {
             cells.copy_from_slice(values);
+            Ok(())
+        })
+    }
+
+    fn clear(&mut self, rows: Rows) -> Result<()> {
+        self.write(rows, |cells| {
+            cells.fill(0.0);
             Ok(())
         })
     }

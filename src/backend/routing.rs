@@ -95,12 +95,13 @@ pub struct Choice {
     pub weight: f32,
     /// The row of this choice among all of them, when they are grouped by expert.
     pub row: u32,
-    group: u32,
+    /// It is `None` if the expert has been left out of the groups.
+    group: Option<u32>,
 }
 
 impl Choice {
     fn new(expert: u32, weight: f32) -> Self {
-        Self { expert, weight, row: 0, group: 0 }
+        Self { expert, weight, row: 0, group: None }
     }
 }
 
@@ -108,10 +109,9 @@ impl Choice {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Site {
     Cpu,
-    /// The card holds it. `slot` is its offset in bytes among the card's slots.
+    /// The card holds it.
     Resident {
         card: usize,
-        slot: u64,
     },
     /// It is uploaded from the host, and not kept.
     Streamed {
@@ -211,7 +211,7 @@ impl Routing {
                 choice.weight *= factor * rule.factors.map_or(1.0, |factors| factors[choice.expert as usize]);
             }
         }
-        self.group(rule.top_k);
+        self.group(rule.top_k, |_| true);
     }
 
     /// Adds a token's choices, by their scores.
@@ -234,7 +234,7 @@ impl Routing {
         let weight = (experts.len() as f32).recip();
         self.choices.clear();
         self.choices.extend(experts.iter().map(|&expert| Choice::new(expert, weight)));
-        self.group(experts.len());
+        self.group(experts.len(), |_| true);
     }
 
     /// Takes over the choices that a card made among `experts`, `top_k` for each token.
@@ -242,10 +242,22 @@ impl Routing {
         if choices.iter().any(|choice| choice.expert as usize >= experts) {
             return Err(GpuCause::InvalidExpertChoice.into());
         }
+        self.adopt_some(choices, top_k, |_| true);
+        Ok(())
+    }
+
+    /// Takes over choices that are known to be valid, and makes groups only for the experts that are `wanted`.
+    pub fn adopt_some(&mut self, choices: &[DeviceChoice], top_k: usize, wanted: impl Fn(u32) -> bool) {
         self.choices.clear();
         self.choices.extend(choices.iter().map(|choice| Choice::new(choice.expert, choice.weight)));
-        self.group(top_k);
-        Ok(())
+        self.group(top_k, wanted);
+    }
+
+    /// Writes every choice as a card's router would.
+    pub fn export(&self, cells: &mut [DeviceChoice]) {
+        for (cell, choice) in cells.iter_mut().zip(&self.choices) {
+            *cell = DeviceChoice { expert: choice.expert, weight: choice.weight };
+        }
     }
 
     /// Changes where each group is computed, which at first is the CPU.
@@ -253,16 +265,30 @@ impl Routing {
         self.groups.iter_mut().for_each(|group| group.site = site_of(group));
     }
 
-    pub fn site_of(&self, choice: &Choice) -> Site {
-        self.groups[choice.group as usize].site
+    /// A token's choices that the CPU runs, in the order of their experts.
+    pub fn cpu_choices_of(&self, token: usize) -> impl Iterator<Item = &Choice> {
+        let is_on_cpu = |choice: &&Choice| {
+            choice.group.is_some_and(|group| self.groups[group as usize].site == Site::Cpu)
+        };
+        let first_from = move |row: u32| {
+            let choices = self.choices_of(token).iter().filter(is_on_cpu);
+            choices.filter(|choice| choice.row >= row).min_by_key(|choice| choice.row)
+        };
+        std::iter::successors(first_from(0), move |choice| first_from(choice.row + 1))
     }
 
-    fn group(&mut self, per_token: usize) {
+    pub fn per_token(&self) -> usize {
+        self.per_token
+    }
+
+    fn group(&mut self, per_token: usize, wanted: impl Fn(u32) -> bool) {
         self.per_token = per_token;
         self.groups.clear();
         self.tokens.clear();
         // These are indices of choices until the loop turns each into its token.
-        self.tokens.extend(0..self.choices.len() as u32);
+        self.tokens.extend(
+            (0..).zip(&self.choices).filter(|(_, choice)| wanted(choice.expert)).map(|(index, _)| index),
+        );
         self.tokens.sort_unstable_by_key(|&index| (self.choices[index as usize].expert, index));
         for (row, token) in self.tokens.iter_mut().enumerate() {
             let choice = &mut self.choices[*token as usize];
@@ -272,7 +298,7 @@ impl Routing {
                 Some(group) if group.expert == choice.expert => group.rows.end += 1,
                 _ => self.groups.push(Group { expert: choice.expert, rows: row..row + 1, site: Site::Cpu }),
             }
-            choice.group = self.groups.len() as u32 - 1;
+            choice.group = Some(self.groups.len() as u32 - 1);
         }
     }
 
@@ -288,11 +314,6 @@ impl Routing {
     /// In the order of the experts.
     pub fn groups(&self) -> &[Group] {
         &self.groups
-    }
-
-    /// The token of each row.
-    pub fn tokens(&self) -> &[u32] {
-        &self.tokens
     }
 
     pub fn tokens_of(&self, group: &Group) -> &[u32] {

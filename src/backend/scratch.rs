@@ -31,7 +31,7 @@ pub enum Buffer {
     Value,
     /// An output gate, or the queries once their gates have been split off.
     Gate,
-    /// The heads' outputs, before the output projection.
+    /// The heads' outputs. Once the output projection has read them, they are undefined.
     Context,
     PageTables,
 
@@ -62,10 +62,21 @@ pub enum Buffer {
     HashedExperts,
     ExpertChoices,
     PredictedChoices,
+    /// On a card: the choices of all routed layers in a short pass.
+    RoutingLog,
     ExpertOutputs,
     /// The shared expert's output, and the sums of the experts that other devices ran.
     PartialSums,
     SharedExpertGate,
+
+    /// What a long batch keeps for all its tokens: the residual streams, an indexer's selection, RoPE's angles, and
+    /// one routed layer's input, choices and sum.
+    LongStreams,
+    LongSelection,
+    LongAngles,
+    LongInput,
+    LongChoices,
+    LongSums,
 
     MtpInput,
     MtpResidual,

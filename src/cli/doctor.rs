@@ -9,7 +9,7 @@ use super::model_flags::optional_path;
 use super::remedy::explain;
 use super::terminal;
 use crate::backend::cpu;
-use crate::backend::gpu::{self, Card, KernelSpeed, PLATFORM, Trial};
+use crate::backend::gpu::{self, Card, KernelSpeed, KernelTypes, PLATFORM, Trial};
 use crate::engine;
 use crate::error::{Result, fail};
 use crate::hub::Reference;
@@ -17,7 +17,6 @@ use crate::os::{self, Machine};
 use crate::settings::Settings;
 use crate::size::{GIB, MIB, Size};
 use crate::storage::{self, Files};
-use preheat_quant::TensorType;
 
 /// Speeds in bytes a second. Below these, something is probably amiss.
 const SLOW_DISK: u64 = 500 * MIB;
@@ -202,7 +201,7 @@ impl Doctor {
             self.say(Verdict::Ok, PLATFORM.compiler_name(), compiler)?;
         }
 
-        let types = TensorType::supported().collect();
+        let types = KernelTypes::supported();
         for ordinal in 0..driver.cards {
             let name = PLATFORM.device_name(ordinal);
             match Card::open(&*runtime, ordinal, &types) {

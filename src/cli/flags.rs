@@ -110,6 +110,9 @@ pub struct EngineFlags {
     /// Tokens in one pass (also -ub) [default: 512, or up to 4096 when experts are paged]
     #[arg(long, value_name = "N", value_parser = from_one_to(MAX_BATCH), help_heading = "Memory")]
     ubatch_size: Option<usize>,
+    /// Tokens of a prompt that take each layer's experts from the disk or the link only once; 0 for none [default: up to 8192]
+    #[arg(long, value_name = "N", value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(..=1 << 24), help_heading = "Memory")]
+    long_batch: Option<usize>,
     /// A cap on -ub
     #[arg(short, long, value_name = "N", value_parser = from_one_to(MAX_BATCH), help_heading = "Memory")]
     batch_size: Option<usize>,
@@ -167,6 +170,7 @@ impl EngineFlags {
             smallest_context: if self.fit == Some(false) { Some(usize::MAX) } else { self.fit_ctx },
             batch: self.ubatch_size,
             largest_batch: self.batch_size,
+            long_batch: self.long_batch,
             threads,
             instruction_set: std::env::var("PREHEAT_ISA").ok().filter(|name| !name.is_empty()),
             ..Settings::default()

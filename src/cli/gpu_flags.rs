@@ -5,7 +5,7 @@ use regex_automata::meta::Regex;
 
 use super::flags::from_one_to;
 use crate::backend::gpu::PLATFORM;
-use crate::settings::{GpuSettings, Override};
+use crate::settings::{GpuSettings, HandOff, Override};
 use crate::size::Size;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -138,6 +138,12 @@ pub struct GpuFlags {
     /// In prefill, upload an expert that has so many tokens [default: from the measured speeds]
     #[arg(long, value_name = "N", value_parser = from_one_to(u32::MAX.into()))]
     upload_tokens: Option<usize>,
+    /// Launch each kernel by itself, and replay no graphs
+    #[arg(long)]
+    no_gpu_graphs: bool,
+    /// How the GPUs and the CPU signal each other within a token
+    #[arg(long, value_name = "HOW", default_value = "auto")]
+    gpu_hand_off: HandOff,
 }
 
 impl GpuFlags {
@@ -157,6 +163,8 @@ impl GpuFlags {
             overrides: self.override_tensor.iter().flat_map(|rules| rules.0.clone()).collect(),
             cpu_expert_layers: if self.cpu_moe { usize::MAX } else { self.n_cpu_moe },
             upload_tokens: self.upload_tokens,
+            no_graphs: self.no_gpu_graphs,
+            hand_off: self.gpu_hand_off,
         }
     }
 }

@@ -126,12 +126,15 @@ impl Report<'_> {
         let gpus = resources.cards.budgets.iter().enumerate().map(|(index, card)| {
             let mut gpu =
                 self.device_json(Device::Gpu(index), card.budget_bytes, layout.gpus.slots.count_on(index));
+            gpu["experts_with_empty_context"] =
+                (layout.gpus.slots.count_on(index) + layout.gpus.slots.lent_on(index)).into();
             gpu["device"] = card.device_name().into();
             gpu["name"] = card.name().into();
             gpu
         });
         json!({
             "context": layout.context,
+            "long_batch": layout.long_batch,
             "batch": layout.batch,
             "threads": resources.threads,
             "host": host,
@@ -223,7 +226,7 @@ impl Report<'_> {
 
     /// The explanation beside one line of the plan.
     fn why(&self, item: Item, device: Device) -> String {
-        let Layout { context, batch, tier, slots, gpus } = &self.plan.layout;
+        let Layout { context, batch, long_batch, tier, slots, gpus } = &self.plan.layout;
         let settings = self.settings;
         let origin = |given: bool, flag: &str| {
             if given { format!("from {flag}") } else { format!("set {flag} to change") }
@@ -250,6 +253,16 @@ impl Report<'_> {
             (Item::DenseWeights, Device::Gpu(_)) => self.describe_layers(device),
             (Item::DenseWeights, _) if has_gpus => format!("{}, in the {tier}", self.describe_layers(device)),
             (Item::DenseWeights, _) => format!("always resident, in the {tier}, {tier_reason}"),
+            (Item::Experts | Item::KvCache, Device::Gpu(card))
+                if gpus.slots.lent_on(card) > 0
+                    && (item == Item::Experts || gpus.slots.count_on(card) == 0) =>
+            {
+                let count = gpus.slots.count_on(card);
+                format!(
+                    "the hottest {} with an empty context, and {count} with a full one",
+                    share(count + gpus.slots.lent_on(card))
+                )
+            }
             (Item::Experts, Device::Gpu(card)) => {
                 format!("{}, the hottest as decode goes", share(gpus.slots.count_on(card)))
             }
@@ -294,6 +307,11 @@ impl Report<'_> {
                     settings.speculation.most_tokens()
                 )
             }
+            (Item::Scratch, _) if *long_batch > 0 => format!(
+                "for batches of {batch} ({}), and {long_batch} tokens that go layer by layer ({})",
+                origin(settings.batch.is_some(), "-ub"),
+                origin(settings.long_batch.is_some(), "--long-batch")
+            ),
             (Item::Scratch, _) => {
                 format!("for batches of {batch} ({})", origin(settings.batch.is_some(), "-ub"))
             }

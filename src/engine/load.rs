@@ -13,7 +13,7 @@ use crate::model::Part;
 use crate::os;
 use crate::placement::{Layout, Plan, Resources};
 use crate::residency::{PageLockOptions, Pager, Profile, Store};
-use crate::settings::{Settings, Tier};
+use crate::settings::{HandOff, Settings, Tier};
 use crate::storage::{self, Files, Mapping, Reader};
 
 impl Engine {
@@ -71,6 +71,11 @@ impl Engine {
 
         let is_pinned = layout.tier == Tier::Pinned;
         devices.break_even = break_even::find(&mut devices, settings, resources.threads, is_pinned)?;
+        let reads_experts = layout.slots.count() + layout.gpus.slots.count() < table.grid.count();
+        devices.configure_short_passes(
+            !settings.gpus.no_graphs,
+            uses_flags(settings, &devices.gpus, reads_experts),
+        );
         let gpu_bytes: u64 = devices.gpus.iter().map(Gpu::dense_bytes).sum();
         meter.total_bytes.fetch_add(devices.cpu.dense().total_bytes() + gpu_bytes, Ordering::Relaxed);
         devices.cpu.dense().load(files, pager.idle_reader()?)?;
@@ -84,9 +89,12 @@ impl Engine {
 
         let trace =
             settings.trace.then(|| Vec::with_capacity(layout.context * table.grid.layers * table.grid.top_k));
+        let long_batches = model.long_batch_sizes(&devices);
         let limits = Limits {
             context: layout.context,
             batch: layout.batch,
+            shortest_long_batch: long_batches.start,
+            long_batch: long_batches.end.saturating_sub(1),
             sequences: caches.capacity.sequences,
             pages: caches.capacity.pages(),
             page_bytes: caches.bytes(Part::Page(0)),
@@ -111,6 +119,16 @@ impl Engine {
             trace,
             _account: account,
         })
+    }
+}
+
+/// A kernel that waits for a flag must not meet a watchdog, and should not wait for the disk.
+fn uses_flags(settings: &Settings, gpus: &[Gpu], reads_experts: bool) -> bool {
+    match settings.gpus.hand_off {
+        HandOff::Auto => {
+            !reads_experts && !gpus.iter().filter_map(Gpu::card).any(|card| card.facts.has_watchdog)
+        }
+        choice => choice == HandOff::Flags,
     }
 }
 

@@ -4,6 +4,7 @@ pub mod batching;
 mod break_even;
 mod costs;
 mod load;
+mod long_batch;
 mod pass;
 pub mod sampling;
 mod setup;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::batching::saving_cost;
 use super::speculation::Lookup;
 use crate::backend::cpu::{Cpu, Threads};
-use crate::backend::gpu::Gpu;
+use crate::backend::gpu::{Gpu, KernelTypes};
 use crate::backend::{Devices, Routing};
 use crate::error::Result;
 use crate::gguf::{Number, Value};
@@ -18,7 +18,6 @@ use crate::settings::{MAX_DRAFT, MetadataValue, Settings, Tier};
 use crate::size::{GIB, MIB};
 use crate::storage::{DenseWeights, Files, Granularity, Mapping};
 use crate::text;
-use preheat_quant::TensorType;
 
 /// Logits are computed for at most this many tokens at once, since a row can take a megabyte.
 const LOGIT_ROWS: usize = 64;
@@ -117,14 +116,8 @@ impl Source {
     pub fn plan_on(&self, ledger: &SharedLedger, settings: &Settings, what_if: bool) -> Result<Plan> {
         let machine = Machine::detect();
         let gguf = &self.files.gguf;
-        // The GPUs' self-test needs the F32 kernels, whatever types the model has.
-        let types = gguf
-            .tensors()
-            .iter()
-            .map(|tensor| tensor.kind)
-            .filter(|kind| kind.is_supported())
-            .chain([TensorType::F32]);
-        let cards = Cards::open(&settings.gpus, &types.collect(), what_if)?;
+        let types = KernelTypes::of(gguf.tensors().iter().map(|tensor| (tensor.kind, tensor.extent.bytes)));
+        let cards = Cards::open(&settings.gpus, &types, what_if)?;
         let resources = &Resources::new(&machine, gguf, cards, ledger, settings, what_if);
         let price = |layout: &Layout| {
             let mut host = Ledger::dry();
@@ -170,6 +163,7 @@ impl Source {
         let capacity =
             Capacity { context: layout.context, sequences, lists_pages, types: settings.cache_types };
         let caches = model.new_caches(capacity, &mut devices, ledger)?;
+        model.reserve_long_batch(&mut devices, layout.long_batch, !layout.slots.holds_all());
         devices.commit(ledger)?;
 
         ledger.count(Item::PromptCache, prompt_cache_bytes(settings, resources, &caches));

@@ -2,12 +2,14 @@
 //! needs no scheduler. It overwrites what the first sequence has computed.
 
 use std::iter::once;
+use std::ops::Range;
+use std::sync::Arc;
 
-use super::batching::Runner;
+use super::batching::{Limits, Runner};
 use super::{Engine, check_prompt_length, check_token_ids};
 use crate::backend::Detail;
 use crate::error::Result;
-use crate::model::{Head, Run};
+use crate::model::{Head, LongBatch, Run};
 
 /// A run of the first sequence, whose pages of the KV cache are in order and so need no list.
 fn run_at(position: usize, tokens: usize) -> [Run<'static>; 1] {
@@ -27,25 +29,49 @@ impl Engine {
         let limits = self.limits;
         check_prompt_length(position + tokens.len(), limits.context)?;
         check_token_ids(tokens, limits.vocabulary)?;
-        for (batch, start) in tokens.chunks(limits.batch).zip((0..).step_by(limits.batch)) {
-            let skipped = first_wanted.saturating_sub(start).min(batch.len());
-            let wanted = (batch.len() - skipped).max(1);
-            let runs = run_at(position + start, batch.len());
-            if skipped < batch.len() && wanted <= limits.logit_rows {
-                let logits =
-                    self.run_to_logits(&runs, batch, Head { rows: wanted, detail: Detail::All })?.all();
-                let mut rows = (start + skipped..).zip(logits.chunks(limits.vocabulary));
-                rows.try_for_each(|(index, row)| visit(index, row))?;
-                continue;
+        let files = Arc::clone(&self.source.files);
+        let mut start = 0;
+        while start < tokens.len() {
+            let long_tokens = limits.long_batch_of(tokens.len() - start);
+            let part = &tokens[start..tokens.len().min(start + long_tokens.unwrap_or(limits.batch))];
+            let [run] = run_at(position + start, part.len());
+            let long =
+                LongBatch { files: &files, run, tokens: part, needs_all_outputs: first_wanted <= start };
+            let mut step = 0;
+            while long_tokens.is_some() && !self.long_step(run, part, long.needs_all_outputs, step)? {
+                step += 1;
             }
-            self.run(&runs, batch, wanted)?;
-            for first in (skipped..batch.len()).step_by(limits.logit_rows) {
-                let end = batch.len().min(first + limits.logit_rows);
-                let logits = self.logits(once(first..end), Detail::All)?.all();
-                for (index, row) in (start + first..).zip(logits.chunks(limits.vocabulary)) {
-                    visit(index, row)?;
+            for chunk in self.model.chunks(part.len()) {
+                let first = start + chunk.start;
+                let wanted = first_wanted.saturating_sub(first).min(chunk.len())..chunk.len();
+                let fits = (1..=limits.logit_rows).contains(&wanted.len());
+                let head = fits.then_some(Head { rows: wanted.len(), detail: Detail::All });
+                if long_tokens.is_some() {
+                    self.finish_chunk(&long, chunk, wanted.len(), head)?;
+                } else {
+                    self.route(&[run], part, wanted.len().max(1), head)?;
                 }
+                self.visit_logits(wanted, head, |index, row| visit(first + index, row))?;
             }
+            start += part.len();
+        }
+        Ok(())
+    }
+
+    /// Gives `visit` the logits of these tokens of the last pass. If that ended with `head`, they are there already.
+    fn visit_logits(
+        &mut self,
+        tokens: Range<usize>,
+        head: Option<Head>,
+        mut visit: impl FnMut(usize, &[f32]) -> Result<()>,
+    ) -> Result<()> {
+        let Limits { logit_rows, vocabulary, .. } = self.limits;
+        for first in tokens.clone().step_by(logit_rows) {
+            let logits = match head {
+                Some(head) => self.read_head(head)?,
+                None => self.logits(once(first..tokens.end.min(first + logit_rows)), Detail::All)?,
+            };
+            (first..).zip(logits.all().chunks(vocabulary)).try_for_each(|(index, row)| visit(index, row))?;
         }
         Ok(())
     }

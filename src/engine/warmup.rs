@@ -116,7 +116,7 @@ impl Engine {
         for experts in &passes {
             let runs = [Run { sequence: 0, position: 0, tokens: 1, pages: &[] }];
             let mode = RouterMode::Forced { experts, meter: &meter.experts, faults };
-            self.pass(&runs, &[0], 1, 0..self.model.layer_count(), None, mode)?;
+            self.pass(&runs, &[0], 1, None, mode)?;
         }
         if self.logits(std::iter::once(0..1), Detail::All)?.all().iter().any(|logit| !logit.is_finite()) {
             fail!(Model, "the model's dense weights give NaN; download it again");

@@ -13,6 +13,8 @@ pub enum GpuCause {
     SelfTest { device: String, subject: String },
     #[error("a GPU chose an expert that does not exist")]
     InvalidExpertChoice,
+    #[error("a GPU has waited too long for the CPU or for another GPU")]
+    HandOffTimedOut,
     /// The model has a shape that is too large. `limit` says how large it may be.
     #[error("the GPU kernels take {limit}")]
     BeyondKernels { limit: String },
@@ -53,6 +55,7 @@ impl GpuCause {
             Self::DriverCall { .. }
             | Self::SelfTest { .. }
             | Self::InvalidExpertChoice
+            | Self::HandOffTimedOut
             | Self::PageLockRefused
             | Self::NoDriver { .. } => Kind::Gpu,
             Self::CapLowered { .. }

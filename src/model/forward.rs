@@ -19,10 +19,7 @@ pub struct Pass<'a> {
     pub tokens: &'a [u32],
     /// Only so many of the last tokens can be asked for logits afterwards.
     pub outputs: usize,
-    /// A pass that starts at layer 0 looks up the embeddings. One that starts later continues the residual stream
-    /// that the previous pass over the same batch left.
-    pub layers: Range<usize>,
-    /// The logits to end with, if the pass reaches the last layer. [`Model::read_head`] returns them.
+    /// The logits to end with, if any. [`Model::read_head`] returns them.
     pub head: Option<Head>,
 }
 
@@ -30,50 +27,81 @@ impl Model {
     pub fn forward(&mut self, runtime: &mut Runtime, caches: &mut Caches, pass: &Pass) -> Result<()> {
         let &Pass { files, runs, tokens, .. } = pass;
         let batch = Batch { runs, tokens, may_roll_back: &[] };
-        self.prefetch(runtime, caches, pass)?;
-        self.write_positions(runtime.devices, caches, runs)?;
-        if pass.layers.start == 0 {
-            let embedded = self.residual.take(tokens.len());
-            self.blueprint.embedding.look_up(
-                runtime.devices,
-                files,
-                tokens,
-                embedded,
-                self.stages[0].device,
-            )?;
-        }
-        if pass.layers.end == self.main_layers {
-            self.write_mtp_inputs(runtime.devices, files, caches, &batch)?;
+        let is_warmup = matches!(runtime.mode, RouterMode::Forced { .. });
+        let shape = Shape { is_warmup, ..self.shape_of(pass, 0..self.main_layers) };
+        let is_short = !is_warmup && self.is_short(tokens.len(), runtime);
+        for index in shape.layers.clone() {
+            if let Some(routed) = self.stages[index].routed_layer {
+                self.moe_layers[routed].prefetch(tokens, runtime)?;
+            }
         }
 
-        let shape = Shape {
-            tokens: tokens.len(),
-            // The MTP block needs every token's output.
-            outputs: if self.mtp.is_some() { tokens.len() } else { pass.outputs },
-            layers: pass.layers.clone(),
-            head: pass.head,
-            is_warmup: matches!(runtime.mode, RouterMode::Forced { .. }),
-        };
-        let mut graph = std::mem::take(&mut self.main_graph);
-        graph.prepare(&shape, batch.longest_context(), |graph| self.record_pass(graph, caches, &shape));
+        self.note_mtp_runs(runtime.devices, caches, runs)?;
+        if is_short {
+            runtime.devices.open_inputs();
+        }
+        self.write_layer_inputs(runtime.devices, files, caches, &batch, shape.layers.clone())?;
+        self.write_positions(runtime.devices, caches, runs)?;
+        self.write_embeddings(runtime.devices, files, tokens)?;
+        self.write_mtp_embeddings(runtime.devices, files, tokens)?;
+
         caches.note_runs(runs);
-        let result =
-            self.replay(&graph, runtime, files, &Batch { may_roll_back: caches.may_roll_back(), ..batch });
-        self.main_graph = graph;
-        result?;
+        let batch = Batch { may_roll_back: caches.may_roll_back(), ..batch };
+        self.with_main_graph(caches, &shape, &batch, |model, graph| match is_short {
+            true => model.run_short(graph, &shape, runtime, files, &batch),
+            false => model.replay(graph, graph.nodes(), runtime, files, &batch),
+        })?;
         runtime.devices.flush()
     }
 
-    /// Starts the reads that follow from the tokens alone.
-    fn prefetch(&mut self, runtime: &mut Runtime, caches: &Caches, pass: &Pass) -> Result<()> {
-        let batch = Batch { runs: pass.runs, tokens: pass.tokens, may_roll_back: &[] };
-        for index in pass.layers.clone() {
-            self.blueprint.layers[index].layer.prefetch(&mut runtime.devices.cpu, pass.files, caches, &batch);
+    pub(super) fn shape_of(&self, pass: &Pass, layers: Range<usize>) -> Shape {
+        let tokens = pass.tokens.len();
+        // The MTP block needs every token's output.
+        let outputs = if self.mtp.is_some() { tokens } else { pass.outputs };
+        Shape { tokens, outputs, layers, head: pass.head, is_warmup: false }
+    }
+
+    /// Gives `run` the graph of a pass of the model, which is recorded if its shape is new.
+    pub(super) fn with_main_graph(
+        &mut self,
+        caches: &Caches,
+        shape: &Shape,
+        batch: &Batch,
+        run: impl FnOnce(&mut Self, &Graph) -> Result<()>,
+    ) -> Result<()> {
+        let mut graph = std::mem::take(&mut self.main_graph);
+        graph.prepare(shape, batch.longest_context(), |graph| self.record_pass(graph, caches, shape));
+        let result = run(self, &graph);
+        self.main_graph = graph;
+        result
+    }
+
+    /// Gives these layers what follows from the tokens alone, and starts the reads of their lookup tables.
+    pub(super) fn write_layer_inputs(
+        &mut self,
+        devices: &mut Devices,
+        files: &Files,
+        caches: &Caches,
+        batch: &Batch,
+        layers: Range<usize>,
+    ) -> Result<()> {
+        for index in layers {
+            self.blueprint.layers[index].layer.prefetch(&mut devices.cpu, files, caches, batch);
             if let Some(routed) = self.stages[index].routed_layer {
-                self.moe_layers[routed].prefetch(pass.tokens, runtime)?;
+                self.moe_layers[routed].write_inputs(batch.tokens, devices)?;
             }
         }
         Ok(())
+    }
+
+    pub(super) fn write_embeddings(
+        &self,
+        devices: &mut Devices,
+        files: &Files,
+        tokens: &[u32],
+    ) -> Result<()> {
+        let embedded = self.residual.take(tokens.len());
+        self.blueprint.embedding.look_up(devices, files, tokens, embedded, self.stages[0].device)
     }
 
     /// Gives the devices the runs' page tables and RoPE's angles.
@@ -91,14 +119,16 @@ impl Model {
         Ok(())
     }
 
+    /// Runs some of a graph's nodes, with each launch and copy as a call to the driver.
     pub(super) fn replay(
         &mut self,
         graph: &Graph,
+        nodes: &[Node],
         runtime: &mut Runtime,
         files: &Files,
         batch: &Batch,
     ) -> Result<()> {
-        for node in graph.nodes() {
+        for node in nodes {
             match *node {
                 Node::Ops { device, ref ops } => {
                     runtime.devices.backend(device).run(&graph.ops()[ops.clone()], batch)
@@ -106,7 +136,7 @@ impl Model {
                 Node::Transfer { region, from, to } => runtime.devices.copy(region, from, to)?,
                 Node::Moe(ref op) => {
                     let _span = timeline::numbered("routed layer", op.layer);
-                    moe::run(&self.moe_layers, op, batch.tokens, runtime)?;
+                    moe::run(&self.moe_layers, op, batch.tokens.len(), runtime)?;
                 }
                 Node::Lookup { layer, rows } => {
                     let backend = runtime.devices.backend(self.stages[layer].device);
@@ -121,7 +151,7 @@ impl Model {
     pub(super) fn record_pass(&self, graph: &mut Graph, caches: &Caches, shape: &Shape) {
         let residual = self.residual.take(shape.tokens);
         let streams = self.streams.take(shape.tokens);
-        graph.set_device(self.stages[shape.layers.start.saturating_sub(1)].device);
+        graph.set_device(self.stages[shape.layers.start].device);
         if shape.layers.start == 0 && streams != residual {
             // Each stream starts as the embedding.
             for start in (0..streams.width).step_by(residual.width) {
@@ -146,8 +176,11 @@ impl Model {
 
     /// Where a pass over all of `layers` drops all but the last `outputs` tokens.
     pub(super) fn narrowing(&self, layers: Range<usize>, outputs: usize) -> Narrowing {
-        let mut layers_with_caches = self.cache_requests.iter().map(|request| request.stage);
-        Narrowing { layer: layers_with_caches.rfind(|layer| layers.contains(layer)), outputs }
+        Narrowing { layer: self.last_layer_with_cache(layers), outputs }
+    }
+
+    pub(super) fn last_layer_with_cache(&self, layers: Range<usize>) -> Option<usize> {
+        self.cache_requests.iter().map(|request| request.stage).rfind(|layer| layers.contains(layer))
     }
 
     /// Takes `streams` from the graph's present device through `layers`. Returns the rows that are left of them.

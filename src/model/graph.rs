@@ -62,6 +62,8 @@ pub struct Graph {
 pub struct Size {
     nodes: usize,
     ops: usize,
+    /// The most 32-bit values that a transfer or a lookup moves.
+    pub transfer_words: usize,
 }
 
 impl Size {
@@ -75,9 +77,9 @@ impl Graph {
     pub fn measure(record: impl FnOnce(&mut Self)) -> Size {
         let mut graph = Self { context: usize::MAX - 1, measured: Some(Size::default()), ..Self::default() };
         record(&mut graph);
-        let Size { nodes, ops } = graph.measured.unwrap_or_default();
+        let size = graph.measured.unwrap_or_default();
         // Each other node may be followed by one of operations, and so may the start.
-        Size { nodes: 2 * nodes + 1, ops }
+        Size { nodes: 2 * size.nodes + 1, ..size }
     }
 
     /// A graph that records passes up to this size without allocating.
@@ -100,6 +102,11 @@ impl Graph {
 
     pub fn nodes(&self) -> &[Node] {
         &self.nodes
+    }
+
+    /// The shortest context for which the recording holds.
+    pub fn shortest_context(&self) -> usize {
+        self.valid_contexts.start
     }
 
     pub fn ops(&self) -> &[Op] {
@@ -155,10 +162,13 @@ impl Graph {
     }
 
     fn push(&mut self, node: Node) {
-        match &mut self.measured {
-            Some(size) => size.nodes += 1,
-            None => self.nodes.push(node),
-        }
+        let Some(size) = &mut self.measured else { return self.nodes.push(node) };
+        size.nodes += 1;
+        size.transfer_words = size.transfer_words.max(match node {
+            Node::Transfer { region, .. } => region.words(),
+            Node::Lookup { rows, .. } => rows.length(),
+            Node::Ops { .. } | Node::Moe(_) => 0,
+        });
     }
 }
 

@@ -12,7 +12,9 @@ mod graph;
 mod head;
 mod layers;
 mod loader;
+mod long_batch;
 mod mtp;
+mod short_pass;
 
 use blueprint::Blueprint;
 use caches::CacheRequest;
@@ -23,11 +25,15 @@ use graph::Graph;
 pub use head::Head;
 use layers::{Embedding, FfnConfig, HyperConnection};
 pub use loader::Loader;
+pub use long_batch::LongBatch;
+use long_batch::LongScratch;
 pub use mtp::Drafting;
 use mtp::MtpHead;
 
 pub use crate::backend::Run;
-use crate::backend::{Buffer, Detail, Device, Devices, Need, Norm, Projection, Rows, TopLogits};
+use crate::backend::{
+    Buffer, Detail, Device, DeviceChoice, Devices, Need, Norm, Projection, Rows, TopLogits,
+};
 use crate::error::Result;
 use crate::gguf::Extent;
 use crate::ledger::{Item, Ledger};
@@ -45,6 +51,8 @@ pub struct Stage {
     pub is_draft: bool,
     /// Its index among the routed layers, if it is one.
     pub routed_layer: Option<usize>,
+    /// The device that has the last indexer's selection when it starts.
+    pub selection_device: Option<Device>,
     /// The names of its dense matrices.
     pub matrices: Vec<String>,
     /// The size of its dense weights, and of the KV caches that have been made for it.
@@ -75,6 +83,11 @@ pub struct Model {
     residual: Rows,
     layer_input: Rows,
     layer_output: Rows,
+    /// An indexer's selection, if later layers use it too.
+    shared_selection: Option<Rows<u32>>,
+    /// On the cards: the choices of all routed layers in a short pass.
+    routing_log: Rows<DeviceChoice>,
+    long_scratch: Option<LongScratch>,
     /// The graphs of the last pass of the model, and of the last pass that drafted with the MTP head.
     main_graph: Graph,
     draft_graph: Graph,
@@ -126,6 +139,9 @@ impl Model {
             residual,
             layer_input: loader.scratch_everywhere(Buffer::LayerInput, width),
             layer_output: loader.scratch_everywhere(Buffer::LayerOutput, width),
+            shared_selection: loader.shared_selection,
+            routing_log: Rows::new(Buffer::RoutingLog, 0, 0),
+            long_scratch: None,
             drafting: loader.drafting,
             cache_requests: loader.cache_requests,
             moe_layers: loader.moe_layers,
@@ -142,11 +158,6 @@ impl Model {
     /// The most tokens in one call of [`Model::logits`].
     pub fn logit_rows(&self) -> usize {
         self.head.output.count
-    }
-
-    /// The number of layers that a token goes through.
-    pub fn layer_count(&self) -> usize {
-        self.main_layers
     }
 
     /// The token embedding, which is read a row at a time, and so is not among the dense weights.
@@ -175,6 +186,7 @@ impl Model {
         let main_size = Graph::measure(|graph| self.record_pass(graph, &caches, &largest));
         let draft_head = Head { rows: capacity.sequences.min(self.logit_rows()), ..head };
         let draft_size = Graph::measure(|graph| self.record_draft(graph, &caches, draft_head));
+        self.reserve_short_passes(devices, capacity, main_size.transfer_words.div_ceil(tokens));
         ledger.count(Item::Bookkeeping, main_size.bytes() + draft_size.bytes());
         if !ledger.is_dry() {
             self.main_graph = Graph::with_capacity(main_size);

@@ -159,8 +159,14 @@ impl Model {
         detail: Detail,
     ) -> Result<Logits<'a>> {
         let batch = Batch { runs, tokens, may_roll_back: &[] };
+        let is_short = self.is_short(tokens.len(), runtime);
+        self.note_mtp_runs(runtime.devices, caches, runs)?;
+        if is_short {
+            runtime.devices.open_inputs();
+        }
+        self.write_layer_inputs(runtime.devices, files, caches, &batch, self.mtp_layers())?;
         self.write_positions(runtime.devices, caches, runs)?;
-        self.write_mtp_inputs(runtime.devices, files, caches, &batch)?;
+        self.write_mtp_embeddings(runtime.devices, files, tokens)?;
 
         let count = tokens.len();
         let head = Head { rows: count, detail };
@@ -173,7 +179,10 @@ impl Model {
         };
         let mut graph = std::mem::take(&mut self.draft_graph);
         graph.prepare(&shape, batch.longest_context(), |graph| self.record_draft(graph, caches, head));
-        let result = self.replay(&graph, runtime, files, &batch);
+        let result = match is_short {
+            true => self.run_short(&graph, &shape, runtime, files, &batch),
+            false => self.replay(&graph, graph.nodes(), runtime, files, &batch),
+        };
         self.draft_graph = graph;
         result?;
         self.read_head(runtime.devices, head)
@@ -183,16 +192,15 @@ impl Model {
         self.main_layers..self.blueprint.layers.len()
     }
 
-    /// Gives the MTP block, if it is loaded, the batch's embeddings and a hidden state from before each run.
-    pub(super) fn write_mtp_inputs(
+    /// Makes sure that the MTP block, if it is loaded, has a hidden state from before each run.
+    pub(super) fn note_mtp_runs(
         &self,
         devices: &mut Devices,
-        files: &Files,
         caches: &mut Caches,
-        batch: &Batch,
+        runs: &[Run],
     ) -> Result<()> {
         let Some(mtp) = &self.mtp else { return Ok(()) };
-        for run in batch.runs {
+        for run in runs {
             let has_previous = caches.note_hidden_states(run, mtp.history(caches).length);
             if has_previous || run.position == 0 {
                 continue;
@@ -200,18 +208,26 @@ impl Model {
             // The run follows a reused prompt, whose hidden states were not saved with it. Zeros stand in for them.
             let zeros = mtp.residual(1);
             let backend = devices.backend(mtp.device);
-            backend.write(zeros, |values| {
-                values.fill(0.0);
-                Ok(())
-            })?;
+            backend.clear(zeros)?;
             let previous = [Run { position: run.position - 1, tokens: 1, ..*run }];
             backend.run(
                 &[mtp.save_hidden_states(caches, zeros)],
                 &Batch { runs: &previous, ..Batch::default() },
             );
         }
+        Ok(())
+    }
+
+    /// Gives the MTP block, if it is loaded, the batch's embeddings.
+    pub(super) fn write_mtp_embeddings(
+        &self,
+        devices: &mut Devices,
+        files: &Files,
+        tokens: &[u32],
+    ) -> Result<()> {
+        let Some(mtp) = &self.mtp else { return Ok(()) };
         let embedding = mtp.embedding.as_ref().unwrap_or(&self.blueprint.embedding);
-        embedding.look_up(devices, files, batch.tokens, mtp.residual(batch.tokens.len()), mtp.device)
+        embedding.look_up(devices, files, tokens, mtp.residual(tokens.len()), mtp.device)
     }
 
     pub(super) fn record_draft(&self, graph: &mut Graph, caches: &Caches, head: Head) {

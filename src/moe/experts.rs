@@ -1,10 +1,11 @@
 //! A layer's experts: the devices that may run them, and the scratch that those need.
 
-use crate::backend::gpu::{ExpertCall, FEW_TOKENS};
+use crate::backend::gpu::{ExpertCall, FEW_TOKENS, SharedCall};
 use crate::backend::{
     Activation, Backend, Binary, Buffer, Device, DeviceChoice, Devices, Emit, ExpertShape, Gated, Matrix,
     MatrixShape, Need, Projection, Routing, Rows, Site, Vector,
 };
+use crate::error::Result;
 use crate::ledger::Ledger;
 use crate::residency::Grid;
 
@@ -27,11 +28,11 @@ pub struct Experts {
     pub(super) shared: Option<SharedExpert>,
     /// The card to which prefill uploads experts that have many tokens.
     pub(super) upload_card: Option<usize>,
-    /// On the cards: each token's choices.
-    choices: Rows<DeviceChoice>,
+    /// On the CPU and the cards: each token's choices.
+    pub(super) choices: Rows<DeviceChoice>,
     /// On the CPU: a row for each choice.
     pub(super) outputs: Rows,
-    /// On the home device: the shared expert's output, and the sums from the other devices.
+    /// On the home device: the shared expert's output, or the sum from another device.
     pub(super) partial_sums: Rows,
 }
 
@@ -51,7 +52,7 @@ impl Experts {
         let takes_part = |&card: &usize| home == Device::Gpu(card) || devices.gpus[card].takes_experts();
         let cards: Vec<_> = (0..devices.gpus.len()).filter(takes_part).collect();
         for &card in &cards {
-            devices.gpus[card].reserve_experts(matrices, tokens, per_layer, top_k);
+            devices.gpus[card].reserve_experts(matrices, tokens, top_k);
             // A card sends the input together with its choices and with those predicted for the next layer.
             let choice_words = top_k * size_of::<DeviceChoice>() / size_of::<u32>();
             devices.gpus[card].reserve(Need::Transfer { words: tokens * (width + 2 * choice_words) });
@@ -59,10 +60,8 @@ impl Experts {
         let mut home_first = home.card().into_iter().chain(cards.iter().copied());
         let upload_card = home_first.find(|&card| devices.gpus[card].can_stream());
 
-        // For a few tokens there is room for all partial sums at once, so that one launch adds them.
-        let sums = cards.len() + usize::from(shared.is_some());
-        let sum_rows = if sums == 0 { 0 } else { tokens.max(sums * tokens.min(FEW_TOKENS)) };
-        let card_devices: Vec<_> = cards.iter().copied().map(Device::Gpu).collect();
+        let sum_rows = if cards.is_empty() && shared.is_none() { 0 } else { tokens };
+        let users: Vec<_> = cards.iter().copied().map(Device::Gpu).chain([Device::Cpu]).collect();
         Self {
             home,
             shape: ExpertShape { matrices, activation, biases: None },
@@ -70,7 +69,7 @@ impl Experts {
             first_expert: layer * per_layer,
             shared,
             upload_card,
-            choices: devices.scratch(&card_devices, Buffer::ExpertChoices, tokens, top_k),
+            choices: devices.scratch(&users, Buffer::ExpertChoices, tokens, top_k),
             outputs: devices.scratch(&[Device::Cpu], Buffer::ExpertOutputs, tokens * top_k, width),
             partial_sums: devices.scratch(&[home], Buffer::PartialSums, sum_rows, width),
         }
@@ -106,16 +105,45 @@ impl Experts {
         ExpertCall { shape: ExpertShape { biases, ..self.shape }, ..*call }
     }
 
-    /// Runs the shared expert, if there is one, into the first partial sum. `home` is the home device.
-    pub(super) fn run_shared(&self, home: &mut dyn Backend, input: Rows) {
-        let Some(shared) = &self.shared else { return };
+    /// The projection whose sigmoid weighs the shared expert, if there is one.
+    pub(super) fn shared_gate(&self, tokens: usize) -> Option<Projection> {
+        Some(self.shared.as_ref()?.gate?.take(tokens))
+    }
+
+    /// Starts the home card on the experts that it holds, and on the shared one, whose gate must have been projected.
+    pub(super) fn start_home(&self, devices: &mut Devices, card: usize, call: &ExpertCall) {
+        let gates = self.shared_gate(call.input.count).map(|gate| gate.output);
+        let shared = self.shared.as_ref().map(|&SharedExpert { matrices, activation, .. }| SharedCall {
+            matrices,
+            activation,
+            gates,
+        });
+        devices.gpus[card].run_held(&self.call_on(card, call), shared);
+    }
+
+    /// Runs the shared expert by itself, if there is one. Returns where on `home`, the home device, its output is.
+    pub(super) fn run_shared(&self, home: &mut dyn Backend, input: Rows) -> Option<Rows> {
+        let shared = self.shared.as_ref()?;
         let output = self.partial_sums.take(input.count);
         home.feed_forward(input, shared.matrices, shared.activation, output);
-        if let Some(gate) = shared.gate {
-            let gate = gate.take(input.count);
+        if let Some(gate) = self.shared_gate(input.count) {
             home.project(input, &[gate]);
             home.binary(Binary::Sigmoid, gate.output.whole(), output.whole());
         }
+        Some(output)
+    }
+
+    /// Ends the copy of another device's sum, which is in `output` there, and adds it to `output` on the home device.
+    pub(super) fn add_sum(&self, devices: &mut Devices, from: Device, output: Rows) -> Result<()> {
+        let sum = self.partial_sums.take(output.count);
+        devices.finish_copy(from, output.region(), self.home, sum.region())?;
+        devices.backend(self.home).add_scaled(output, sum, 1.0);
+        Ok(())
+    }
+
+    /// The fewest tokens of one expert for which it is uploaded, unless no card streams.
+    pub(super) fn break_even(&self, devices: &Devices) -> Option<usize> {
+        Some(devices.break_even.tokens(self.upload_card?, self.shape.matrices))
     }
 
     /// Assigns to a card those of the host's experts that have enough tokens to pay for their upload.

@@ -1,22 +1,26 @@
 //! One routed layer, across all tiers and devices: route the tokens, ask the pager for the chosen experts, and run
 //! each where it is.
 //!
-//! A layer's *home* is the device that has its dense weights. If that is a card, the routing is the one thing in
-//! the layer that the host waits for.
+//! A layer's *home* is the device that has its dense weights. This file has the usual pass, in which the host waits
+//! for a home card's routing. [`short_pass`] has decode on cards, and [`long_batch`] has prefill layer by layer.
 
 mod experts;
+mod long_batch;
 mod router;
 mod schedule;
+mod short_pass;
 mod warmup;
 
 use std::sync::atomic::AtomicU64;
 
 pub use experts::{Experts, SharedExpert};
+pub use long_batch::{LongLayer, LongRows};
 pub use router::{HashTable, Router};
 use schedule::Schedule;
+pub use short_pass::ShortPass;
 
-use crate::backend::gpu::{ExpertCall, FEW_TOKENS};
-use crate::backend::{Device, DeviceChoice, Devices, HostAccess, Routing, Rows};
+use crate::backend::gpu::ExpertCall;
+use crate::backend::{Device, DeviceChoice, Devices, Routing, Rows};
 use crate::error::Result;
 use crate::residency::{ExpertId, Grid, Pager};
 
@@ -67,19 +71,30 @@ pub struct MoeLayer {
     pub predicted: Rows<DeviceChoice>,
 }
 
-/// Runs one of `layers`. `tokens` are the ids of the whole batch.
-pub fn run(layers: &[MoeLayer], op: &MoeOp, tokens: &[u32], runtime: &mut Runtime) -> Result<()> {
+/// The cards whose bits are set.
+fn cards_in(mask: u32) -> impl Iterator<Item = usize> {
+    let end = (u32::BITS - mask.leading_zeros()) as usize;
+    (0..end).filter(move |card| mask >> card & 1 == 1)
+}
+
+/// Runs one of `layers`, in a batch of `tokens`.
+pub fn run(layers: &[MoeLayer], op: &MoeOp, tokens: usize, runtime: &mut Runtime) -> Result<()> {
     let layer = &layers[op.layer];
     if let RouterMode::Forced { .. } = runtime.mode {
         return layer.run_forced(op, runtime);
     }
-    let next = layers.get(op.layer + 1).filter(|next| layer.can_predict(next));
-    let next_router = next.filter(|_| runtime.pager.wants_predictions()).map(|next| &next.router);
+    let next_router = layer.next_router(layers).filter(|_| runtime.pager.wants_predictions());
     layer.run_routed(op, next_router, tokens, runtime)
 }
 
 impl MoeLayer {
-    /// Starts reading the experts that follow from the tokens alone, before any layer has run.
+    /// With hash routing, gives the router the batch's experts before any layer has run.
+    pub fn write_inputs(&self, tokens: &[u32], devices: &mut Devices) -> Result<()> {
+        let Some(table) = &self.router.hash_table else { return Ok(()) };
+        table.write(devices.backend(self.experts.home), tokens)
+    }
+
+    /// Starts reading the experts that follow from the tokens alone.
     pub fn prefetch(&self, tokens: &[u32], runtime: &mut Runtime) -> Result<()> {
         match (&self.router.hash_table, &runtime.mode) {
             (Some(table), RouterMode::Natural { .. }) => {
@@ -89,95 +104,119 @@ impl MoeLayer {
         }
     }
 
-    /// Whether it can apply `next`'s router early, and whether that would tell the pager anything new.
-    fn can_predict(&self, next: &Self) -> bool {
-        next.experts.home == self.experts.home
+    /// The next layer's router, if this layer can apply it early and that would tell the pager anything new.
+    fn next_router<'a>(&self, layers: &'a [Self]) -> Option<&'a Router> {
+        let next = layers.get(self.index + 1)?;
+        let can_predict = next.experts.home == self.experts.home
             && next.is_mtp == self.is_mtp
-            && next.router.hash_table.is_none()
+            && next.router.hash_table.is_none();
+        can_predict.then_some(&next.router)
     }
 
     fn run_routed(
         &self,
         op: &MoeOp,
         next_router: Option<&Router>,
-        tokens: &[u32],
+        tokens: usize,
         runtime: &mut Runtime,
     ) -> Result<()> {
-        let home = self.experts.home;
         let call = self.experts.call(op.input, op.output);
-        let own_tokens = &tokens[tokens.len() - op.input.count..];
-        let hashed = self.router.upload_hashed_experts(runtime.devices.backend(home), own_tokens)?;
-        let home_has_started = match home {
-            Device::Gpu(card) => self.route_on_card(card, op, &call, hashed, next_router, runtime)?,
-            Device::Cpu => {
-                let cpu = &mut runtime.devices.cpu;
-                let scores = self.router.score(cpu, op);
-                cpu.route(scores, self.router.rule, hashed, &mut runtime.routings[0]);
-                false
+        let mut is_done = false;
+        if let Device::Gpu(card) = self.experts.home {
+            let predicted = self.route_on_card(card, op, &call, next_router, tokens, runtime.devices);
+            runtime.devices.gpus[card].send([call.choices.region(), predicted.region()])?;
+            // A card that has all of the layer's experts does not wait for the host to see the routing.
+            is_done = runtime.pager.holders(self.index).is_only(card);
+            if is_done {
+                self.experts.start_home(runtime.devices, card, &call);
             }
-        };
+            self.adopt(runtime.devices.gpus[card].receive()?, &call, runtime.routings)?;
+        } else {
+            self.route_on_cpu(op, tokens, runtime);
+        }
+        self.request(op, next_router, tokens, true, runtime)?;
+        if is_done {
+            return Ok(());
+        }
+        Schedule::new(&self.experts, &runtime.routings[0], &call).run(runtime.devices, runtime.pager)
+    }
 
+    /// Leaves the routing in the runtime.
+    fn route_on_cpu(&self, op: &MoeOp, tokens: usize, runtime: &mut Runtime) {
+        let cpu = &mut runtime.devices.cpu;
+        let scores = self.router.score(cpu, op, None);
+        cpu.route(scores, self.router.rule, self.router.hashed(op, tokens), &mut runtime.routings[0]);
+    }
+
+    /// Fills the call's choices on the home card, and the shared expert's gate. Returns the choices that the next
+    /// router is predicted to make, which have no rows without one.
+    fn route_on_card(
+        &self,
+        card: usize,
+        op: &MoeOp,
+        call: &ExpertCall,
+        next_router: Option<&Router>,
+        tokens: usize,
+        devices: &mut Devices,
+    ) -> Rows<DeviceChoice> {
+        let gpu = &mut devices.gpus[card];
+        let scores = self.router.score(gpu, op, self.experts.shared_gate(op.input.count));
+        gpu.route(scores, self.router.rule, self.router.hashed(op, tokens), call.choices);
+        let Some(router) = next_router else { return self.predicted.take(0) };
+        let predicted = self.predicted.take(op.input.count);
+        let scores = router.score_residual(gpu, op);
+        gpu.route(scores, router.rule, None, predicted);
+        predicted
+    }
+
+    /// Takes over a card's choices for the call, and the predicted ones that follow them.
+    fn adopt(
+        &self,
+        words: &[u32],
+        call: &ExpertCall,
+        [routing, prediction]: &mut [Routing; 2],
+    ) -> Result<()> {
+        let Grid { top_k, per_layer, .. } = self.grid;
+        let (own, next) = bytemuck::cast_slice(words).split_at(call.choices.length());
+        routing.adopt(own, top_k, per_layer)?;
+        prediction.adopt(next, top_k, per_layer)
+    }
+
+    /// Gives each of the routing's experts its site, asks the pager for them, and passes on any prediction.
+    fn request(
+        &self,
+        op: &MoeOp,
+        next_router: Option<&Router>,
+        tokens: usize,
+        may_upload: bool,
+        runtime: &mut Runtime,
+    ) -> Result<()> {
         let Runtime { devices, pager, routings: [routing, prediction], mode } = runtime;
         if let RouterMode::Natural { trace: Some(trace) } = mode {
             self.write_trace(routing, trace);
         }
         pager.locate(self.index, routing);
-        self.experts.choose_uploads(devices, routing, op.input.count);
-        pager.request(self.index, routing, Some(tokens.len()))?;
+        if may_upload {
+            self.experts.choose_uploads(devices, routing, op.input.count);
+        }
+        pager.request(self.index, routing, Some(tokens))?;
         if let Some(router) = next_router {
             // The CPU predicts only now, while the misses are being read. The pager weighs what that costs it.
             let mut cost_bytes = 0;
-            if home == Device::Cpu {
+            if self.experts.home == Device::Cpu {
                 let scores = router.score_residual(&mut devices.cpu, op);
                 devices.cpu.route(scores, router.rule, None, prediction);
                 cost_bytes = router.projection.matrix.shape.bytes();
             }
             pager.predict(self.index + 1, prediction, cost_bytes);
         }
-        Schedule::new(&self.experts, routing, &call).run(devices, pager, home_has_started)
+        Ok(())
     }
 
-    /// Routes on the home card, and waits once for all that the host needs.
-    ///
-    /// With a few tokens, the card goes straight on to the experts that it holds and to the shared expert, and the
-    /// CPU is given the input. This then returns true.
-    fn route_on_card(
-        &self,
-        card: usize,
-        op: &MoeOp,
-        call: &ExpertCall,
-        hashed: Option<Rows<u32>>,
-        next_router: Option<&Router>,
-        runtime: &mut Runtime,
-    ) -> Result<bool> {
-        let Devices { cpu, gpus, .. } = &mut *runtime.devices;
-        let gpu = &mut gpus[card];
-        let tokens = op.input.count;
-        let Grid { top_k, per_layer, .. } = self.grid;
-
-        let scores = self.router.score(gpu, op);
-        gpu.route(scores, self.router.rule, hashed, call.choices);
-        let predicted = self.predicted.take(if next_router.is_some() { tokens } else { 0 });
-        if let Some(router) = next_router {
-            let scores = router.score_residual(gpu, op);
-            gpu.route(scores, router.rule, None, predicted);
-        }
-        let starts_now = tokens <= FEW_TOKENS;
-        let input = op.input.take(if starts_now { tokens } else { 0 });
-        gpu.send([call.choices.region(), predicted.region(), input.region()])?;
-        if starts_now {
-            gpu.run_chosen(&self.experts.call_on(card, call), top_k);
-            self.experts.run_shared(gpu, input);
-        }
-
-        let words = gpu.receive()?;
-        let (choices, input_words) = words.split_at(words.len() - input.length());
-        let (own, next) = bytemuck::cast_slice(choices).split_at(call.choices.length());
-        let [routing, prediction] = &mut *runtime.routings;
-        routing.adopt(own, top_k, per_layer)?;
-        prediction.adopt(next, top_k, per_layer)?;
-        cpu.set(input, bytemuck::cast_slice(input_words))?;
-        Ok(starts_now)
+    /// The fewest tokens of a batch in which an average expert has enough to be uploaded, unless no card streams.
+    pub fn streaming_tokens(&self, devices: &Devices) -> Option<usize> {
+        let break_even = self.experts.break_even(devices)?;
+        Some(break_even.saturating_mul(self.grid.per_layer).div_ceil(self.grid.top_k))
     }
 
     fn write_trace(&self, routing: &Routing, trace: &mut [u16]) {

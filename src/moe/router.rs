@@ -28,12 +28,34 @@ impl HashTable {
         let top_k = self.rows.width;
         tokens.iter().flat_map(move |&token| &self.experts[token as usize * top_k..][..top_k]).copied()
     }
+
+    /// Tells the router's device the experts of a batch.
+    pub(super) fn write(&self, backend: &mut dyn Backend, tokens: &[u32]) -> Result<()> {
+        backend.write(self.rows.take(tokens.len()), |cells| {
+            for (cell, expert) in cells.iter_mut().zip(self.experts_of(tokens)) {
+                *cell = expert;
+            }
+            Ok(())
+        })
+    }
 }
 
 impl Router {
-    /// Scores the experts of the router's own layer. It may overwrite the operation's output.
-    pub(super) fn score(&self, backend: &mut dyn Backend, op: &MoeOp) -> Rows {
-        if self.shares_input { self.project(backend, op.input) } else { self.score_residual(backend, op) }
+    /// Scores the experts of the router's own layer, and multiplies the experts' input with `also`. It may overwrite
+    /// the operation's output.
+    pub(super) fn score(&self, backend: &mut dyn Backend, op: &MoeOp, also: Option<Projection>) -> Rows {
+        let projection = self.projection.take(op.input.count);
+        match (self.shares_input, also) {
+            (true, Some(also)) => backend.project(op.input, &[projection, also]),
+            (true, None) => backend.project(op.input, &[projection]),
+            (false, also) => {
+                if let Some(also) = also {
+                    backend.project(op.input, &[also]);
+                }
+                self.score_residual(backend, op);
+            }
+        }
+        projection.output
     }
 
     /// Scores from the residual stream as it is in any layer, and overwrites the operation's output. Done one layer
@@ -50,20 +72,8 @@ impl Router {
         projection.output
     }
 
-    /// With hash routing, tells the router's device the experts of these tokens, and returns where they are.
-    pub(super) fn upload_hashed_experts(
-        &self,
-        backend: &mut dyn Backend,
-        tokens: &[u32],
-    ) -> Result<Option<Rows<u32>>> {
-        let Some(table) = &self.hash_table else { return Ok(None) };
-        let rows = table.rows.take(tokens.len());
-        backend.write(rows, |cells| {
-            for (cell, expert) in cells.iter_mut().zip(table.experts_of(tokens)) {
-                *cell = expert;
-            }
-            Ok(())
-        })?;
-        Ok(Some(rows))
+    /// With hash routing, where the experts of the operation's tokens are, in a batch of `tokens`.
+    pub(super) fn hashed(&self, op: &MoeOp, tokens: usize) -> Option<Rows<u32>> {
+        self.hash_table.as_ref().map(|table| table.rows.take(tokens).last(op.input.count))
     }
 }

@@ -1,12 +1,13 @@
-//! The order in which the devices work on a layer's chosen experts.
+//! The order in which the devices work on a layer's chosen experts, where the host knows the routing first: in
+//! prefill and in warmup.
 //!
 //! The cards start first, on the experts that they hold. Meanwhile the CPU runs the rest as the pager delivers
-//! them. Each device adds up the weighted outputs of its own experts, and the home device adds up those sums. A
-//! *remote* card is one that has work here and is not the home.
+//! them, or uploads them. Each device adds up the weighted outputs of its own experts, and the home device adds up
+//! those sums. A *remote* card is one that has work here and is not the home.
 
-use super::Experts;
+use super::{Experts, cards_in};
 use crate::backend::gpu::ExpertCall;
-use crate::backend::{Device, Devices, Emit, ExpertBatch, ExpertWork, MAX_WAVE, Routing, Site};
+use crate::backend::{Device, Devices, Emit, ExpertBatch, ExpertWork, HostAccess, MAX_WAVE, Routing, Site};
 use crate::error::Result;
 use crate::residency::Pager;
 
@@ -20,8 +21,6 @@ pub struct Schedule<'a> {
     cpu_works: bool,
     /// The card that experts are uploaded to, if this batch has any such.
     upload_card: Option<usize>,
-    /// The remote card that was the last to start sending its sum.
-    last_sender: Option<usize>,
 }
 
 impl<'a> Schedule<'a> {
@@ -38,74 +37,82 @@ impl<'a> Schedule<'a> {
             remote_mask: remote_cards.fold(0, |mask, card| mask | 1 << card),
             cpu_works: experts.home == Device::Cpu || has_site(Site::Cpu),
             upload_card: experts.upload_card.filter(|&card| has_site(Site::Streamed { card })),
-            last_sender: None,
         }
     }
 
-    /// Fills the call's output. If `home_has_started`, the home card is already running its own experts and the
-    /// shared one, and the CPU has the input.
-    pub fn run(mut self, devices: &mut Devices, pager: &mut Pager, home_has_started: bool) -> Result<()> {
-        self.start_cards(devices, home_has_started)?;
+    /// Fills the call's output. A home card must have the choices.
+    pub fn run(&self, devices: &mut Devices, pager: &mut Pager) -> Result<()> {
+        let output = self.call.output;
+        self.start_cards(devices)?;
         // A remote card that has all its work sends its sum while the CPU computes.
-        for card in self.remote_cards() {
-            if Some(card) != self.upload_card {
-                self.send_sum(devices, card)?;
+        for card in cards_in(self.remote_mask).filter(|&card| Some(card) != self.upload_card) {
+            devices.start_copy(Device::Gpu(card), output.region())?;
+        }
+        self.run_on_host(devices, pager)?;
+
+        let home = self.experts.home;
+        if let Some(card) = self.upload_card {
+            devices.gpus[card].run_streamed([self.experts.call_on(card, self.call)])?;
+            if home != Device::Gpu(card) {
+                devices.start_copy(Device::Gpu(card), output.region())?;
             }
         }
+        let cpu = (self.cpu_works && home != Device::Cpu).then_some(Device::Cpu);
+        let mut others = cards_in(self.remote_mask).map(Device::Gpu).chain(cpu);
+        others.try_for_each(|device| self.experts.add_sum(devices, device, output))
+    }
 
-        let batch = ExpertBatch {
-            shape: self.experts.shape,
-            routing: self.routing,
-            input: self.call.input,
-            outputs: self.experts.outputs.take(self.routing.choices().len()),
-        };
+    /// Gives each device the input, and starts each card on the experts that it holds.
+    fn start_cards(&self, devices: &mut Devices) -> Result<()> {
+        let home = self.experts.home;
+        let input = self.call.input.region();
+        // The input reaches a remote card by way of the host. The home card works while it is on its way.
+        let host_needs_input = home != Device::Cpu && (self.cpu_works || self.remote_mask != 0);
+        if host_needs_input {
+            devices.start_copy(home, input)?;
+        }
+        if let Device::Gpu(card) = home {
+            self.experts.start_home(devices, card, self.call);
+        }
+        if host_needs_input {
+            devices.finish_copy(home, input, Device::Cpu, input)?;
+        }
+        for card in cards_in(self.remote_mask) {
+            devices.copy(input, Device::Cpu, Device::Gpu(card))?;
+            let gpu = &mut devices.gpus[card];
+            gpu.write(self.call.choices, |cells| {
+                self.routing.export(cells);
+                Ok(())
+            })?;
+            gpu.run_held(&self.experts.call_on(card, self.call), None);
+        }
+        if host_needs_input || self.upload_card.is_some() { devices.flush() } else { Ok(()) }
+    }
+
+    /// Takes the experts that no card holds from the pager. If the CPU works, it must have the input, and its output
+    /// then has its sum. As the home, it adds the shared expert.
+    pub fn run_on_host(&self, devices: &mut Devices, pager: &mut Pager) -> Result<()> {
+        let ExpertCall { input, output, .. } = *self.call;
+        let is_home = self.experts.home == Device::Cpu;
+        // It comes first, since the misses are being read meanwhile.
+        let shared = if is_home { self.experts.run_shared(&mut devices.cpu, input) } else { None };
+        let outputs = self.experts.outputs.take(self.routing.choices().len());
+        let batch = ExpertBatch { shape: self.experts.shape, routing: self.routing, input, outputs };
         if self.cpu_works {
             devices.cpu.begin_experts(&batch);
         }
         pager.serve(self.routing, |wave| self.run_wave(devices, &batch, wave))?;
-
-        let home = self.experts.home;
-        if let Some(card) = self.upload_card.filter(|&card| home != Device::Gpu(card)) {
-            self.send_sum(devices, card)?;
-        }
-        if let Device::Gpu(card) = home {
-            devices.gpus[card].finish_experts(self.call, self.routing);
-        }
         if self.cpu_works {
-            devices.cpu.combine_experts(&batch, self.call.output);
+            devices.cpu.combine_experts(&batch, output, false);
         }
-        self.add_partial_sums(devices)
-    }
-
-    fn remote_cards(&self) -> impl Iterator<Item = usize> + use<> {
-        let mask = self.remote_mask;
-        let end = (u32::BITS - mask.leading_zeros()) as usize;
-        (0..end).filter(move |card| mask >> card & 1 == 1)
-    }
-
-    /// Gives each device the input, and starts each card on the experts that it holds.
-    fn start_cards(&self, devices: &mut Devices, home_has_started: bool) -> Result<()> {
-        let home = self.experts.home;
-        let input = self.call.input;
-        // The input reaches a remote card by way of the host.
-        if !home_has_started && (self.cpu_works || self.remote_mask != 0) {
-            devices.copy(input.region(), home, Device::Cpu)?;
-        }
-        for card in self.remote_cards() {
-            devices.copy(input.region(), Device::Cpu, Device::Gpu(card))?;
-            self.start_card(devices, card)?;
-        }
-        if !home_has_started {
-            self.experts.run_shared(devices.backend(home), input);
-            if let Device::Gpu(card) = home {
-                self.start_card(devices, card)?;
-            }
+        if let Some(shared) = shared {
+            devices.cpu.add_scaled(output, shared, 1.0);
         }
         Ok(())
     }
 
-    fn start_card(&self, devices: &mut Devices, card: usize) -> Result<()> {
-        devices.gpus[card].begin_experts(&self.experts.call_on(card, self.call), self.routing, card)
+    pub fn cpu_works(&self) -> bool {
+        self.cpu_works
     }
 
     /// Runs experts that have arrived in host memory. Some may be uploaded while the CPU computes the others.
@@ -115,50 +122,22 @@ impl<'a> Schedule<'a> {
             cpu.run_experts(batch, wave);
             return Ok(());
         };
-        let is_for_cpu = |work: &ExpertWork| self.routing.groups()[work.group].site == Site::Cpu;
+        let groups = self.routing.groups();
+        let is_for_cpu = |work: &ExpertWork| groups[work.group].site == Site::Cpu;
         let sorted = &mut [ExpertWork::default(); MAX_WAVE][..wave.len()];
         sorted.copy_from_slice(wave);
         sorted.sort_unstable_by_key(|work| (is_for_cpu(work), work.group));
         let (for_card, for_cpu) = sorted.split_at(sorted.partition_point(|work| !is_for_cpu(work)));
+
+        let gpu = &mut gpus[card];
         let call = self.experts.call_on(card, self.call);
-        gpus[card].stream_experts(&call, self.routing, for_card, || cpu.run_experts(batch, for_cpu))
-    }
-
-    /// Has a remote card add up its experts' outputs, and start sending the sum.
-    fn send_sum(&mut self, devices: &mut Devices, card: usize) -> Result<()> {
-        devices.gpus[card].finish_experts(self.call, self.routing);
-        // For a home on the CPU the senders form a chain, so that one wait for the last covers them all.
-        if let Some(earlier) = self.last_sender.replace(card)
-            && self.experts.home == Device::Cpu
-        {
-            let [gpu, earlier] = devices.two_cards(card, earlier);
-            gpu.follow(earlier)?;
-        }
-        devices.start_copy(Device::Gpu(card), self.call.output.region())
-    }
-
-    /// Brings the other devices' sums home, and adds them and the shared expert's output to the home's own sum.
-    fn add_partial_sums(&self, devices: &mut Devices) -> Result<()> {
-        let home = self.experts.home;
-        let output = self.call.output;
-        let room = self.experts.partial_sums;
-        let earlier_senders = self.remote_cards().filter(|&card| Some(card) != self.last_sender);
-        let cards = self.last_sender.into_iter().chain(earlier_senders).map(Device::Gpu);
-        let cpu = (self.cpu_works && home != Device::Cpu).then_some(Device::Cpu);
-
-        let mut filled_rows = if self.experts.shared.is_some() { output.count } else { 0 };
-        for device in cards.chain(cpu) {
-            if filled_rows + output.count > room.count {
-                devices.backend(home).add_scaled(output, room.take(filled_rows), 1.0);
-                filled_rows = 0;
-            }
-            let sum = room.slice(filled_rows..filled_rows + output.count);
-            devices.finish_copy(device, output.region(), home, sum.region())?;
-            filled_rows += output.count;
-        }
-        if filled_rows > 0 {
-            devices.backend(home).add_scaled(output, room.take(filled_rows), 1.0);
-        }
-        Ok(())
+        let streamed = for_card.iter().try_for_each(|work| {
+            // SAFETY: the experts are released below, whatever fails.
+            unsafe { gpu.stream_expert(groups[work.group].expert, call.shape.matrices, work.bytes) }?;
+            if gpu.stream_room() == 0 { gpu.run_streamed([call]) } else { Ok(()) }
+        });
+        let started = streamed.and_then(|()| gpu.start_streamed());
+        cpu.run_experts(batch, for_cpu);
+        started.and(gpu.release_streamed())
     }
 }

@@ -3,7 +3,8 @@
 use std::sync::atomic::Ordering;
 
 use super::{MoeLayer, MoeOp, RouterMode, Runtime, Schedule};
-use crate::backend::{Backend, Device, HostAccess, Rows};
+use crate::backend::gpu::ExpertCall;
+use crate::backend::{Backend, Buffer, Device, HostAccess, Rows};
 use crate::error::{Result, fail};
 
 impl MoeLayer {
@@ -17,7 +18,8 @@ impl MoeLayer {
         let call = self.experts.call(op.input, op.output);
 
         // The router's choice is not used, but its weights and kernels are warmed too.
-        let scores = self.router.score(devices.backend(home), op);
+        let scores =
+            self.router.score(devices.backend(home), op, home.card().and(self.experts.shared_gate(1)));
         if let Device::Gpu(card) = home {
             devices.gpus[card].route(scores, self.router.rule, None, call.choices);
         }
@@ -28,7 +30,12 @@ impl MoeLayer {
             routing.force(experts);
             pager.locate(self.index, routing);
             pager.request(self.index, routing, None)?;
-            Schedule::new(&self.experts, routing, &call).run(devices, pager, false)?;
+            let call = ExpertCall { choices: Rows::new(Buffer::ExpertChoices, 1, experts.len()), ..call };
+            devices.backend(home).write(call.choices, |cells| {
+                routing.export(cells);
+                Ok(())
+            })?;
+            Schedule::new(&self.experts, routing, &call).run(devices, pager)?;
             is_finite(devices.backend(home), op.output)
         };
         if gives_numbers(experts)? {

@@ -1,14 +1,12 @@
 //! Which GPUs a run uses, and how much of each.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use crate::backend::gpu::{Card, PLATFORM};
+use crate::backend::gpu::{Card, KernelTypes, PLATFORM};
 use crate::error::{Cause, Error, GpuCause, Result, notice};
 use crate::os;
 use crate::settings::{GpuSettings, MAX_GPUS};
 use crate::size::{GIB, MIB, Size};
-use preheat_quant::TensorType;
 
 /// By default a tenth of a card is left free for other programs, up to a limit.
 const MARGIN_PARTS: u64 = 10;
@@ -62,7 +60,7 @@ pub struct Cards {
 impl Cards {
     /// Opens the cards, with kernels for weights of these types. With `what_if`, the caps on memory may describe cards
     /// that are not there.
-    pub fn open(settings: &GpuSettings, types: &BTreeSet<TensorType>, what_if: bool) -> Result<Self> {
+    pub fn open(settings: &GpuSettings, types: &KernelTypes, what_if: bool) -> Result<Self> {
         if settings.ordinals.as_ref().is_some_and(Vec::is_empty) {
             return Ok(Self::default());
         }

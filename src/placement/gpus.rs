@@ -19,6 +19,9 @@ use crate::size::{MIB, Size};
 const MAX_STREAM_SLOTS: u64 = 8;
 const MAX_STREAM_BUFFER_BYTES: u64 = 32 * MIB;
 const STREAM_BUFFER_DIVISOR: u64 = 64;
+/// Once the stages have their places, each buffer grows towards half a layer, so that the link stays busy during
+/// attention. It may take the card's budget divided by the first of these, and what is left divided by the second.
+const GROWN_BUFFER_DIVISORS: [u64; 2] = [32, 8];
 /// Cards that together hold less than the model's size divided by this make little difference to its speed.
 const NEGLIGIBLE_DIVISOR: u64 = 8;
 /// The batch shrinks below this size only if the cards would otherwise get no work at all.
@@ -57,7 +60,7 @@ impl GpuLayout {
         self.stages.iter().filter(|&&device| device == Device::Cpu).count()
     }
 
-    fn streaming_cards(&self) -> usize {
+    pub(super) fn streaming_cards(&self) -> usize {
         self.roles.iter().filter(|role| role.stream_slots > 0).count()
     }
 
@@ -67,6 +70,7 @@ impl GpuLayout {
         let SlotSize { expert_bytes, slot_bytes } = self.slots.size_on(card);
         ExpertRoom {
             experts: table.grid.count(),
+            per_layer: table.grid.per_layer,
             has_slots,
             slot_bytes,
             expert_bytes,
@@ -205,9 +209,32 @@ impl<'a> GpuPlanner<'a> {
         Ok(loses_nothing.then_some(gpus))
     }
 
+    /// Whether the cards would have a slot for every expert.
+    pub fn hold_all_experts(&self, layout: &Layout) -> Result<bool> {
+        Ok(self.holds_all_experts(layout.gpus.clone(), &(self.planner.price)(layout)?))
+    }
+
+    fn grow_stream_buffers(&self, layout: &mut Layout) -> Result<()> {
+        let price = (self.planner.price)(layout)?;
+        let table = self.planner.table;
+        for ((role, card), ledger) in layout.gpus.roles.iter_mut().zip(self.cards).zip(&price.gpus) {
+            let left_bytes = card.budget_bytes.saturating_sub(ledger.total_bytes());
+            let buffer_bytes =
+                (card.budget_bytes / GROWN_BUFFER_DIVISORS[0]).min(left_bytes / GROWN_BUFFER_DIVISORS[1]);
+            if role.stream_slots > 0 {
+                let affordable = (buffer_bytes / largest_slot_bytes(table).max(1)) as usize;
+                role.stream_slots = affordable.min(table.grid.per_layer.div_ceil(2)).max(role.stream_slots);
+            }
+        }
+        Ok(())
+    }
+
     /// Turns what is left of each card into slots. It comes last, since the host may have lowered the context or the
     /// batch size.
     pub fn add_slots(&self, layout: &mut Layout) -> Result<()> {
+        if layout.gpus.streaming_cards() > 0 {
+            self.grow_stream_buffers(layout)?;
+        }
         let price = (self.planner.price)(layout)?;
         layout.gpus = self.with_slots(std::mem::take(&mut layout.gpus), &price);
         self.report_what_stays_on_the_host(&layout.gpus, &price);
@@ -245,7 +272,7 @@ impl<'a> GpuPlanner<'a> {
     fn with_slots(&self, mut gpus: GpuLayout, price: &Price) -> GpuLayout {
         gpus.slots = self.slots(&gpus, price, SlotRules::Applied);
         for (card, role) in gpus.roles.iter_mut().enumerate() {
-            role.has_slots = gpus.slots.count_on(card) > 0;
+            role.has_slots = gpus.slots.count_on(card) + gpus.slots.lent_on(card) > 0;
         }
         gpus
     }
@@ -269,7 +296,7 @@ impl<'a> GpuPlanner<'a> {
         };
         let budgets: Vec<_> = self.cards.iter().enumerate().map(budget).collect();
         let pools = price.gpus.iter().map(|ledger| ledger.page_pool).collect();
-        VramSlots { pools, ..VramSlots::new(table.grid, &SlotSize::of_layers(table), layers, &budgets) }
+        VramSlots::with_pools(table.grid, &SlotSize::of_layers(table), layers, &budgets, pools)
     }
 
     /// Places the stages so that every card keeps its budget, and returns that placement with its price. With

@@ -5,6 +5,7 @@
 
 mod cards;
 mod gpus;
+mod long_batch;
 mod planner;
 mod resources;
 mod rules;
@@ -26,6 +27,8 @@ use crate::settings::Tier;
 pub struct Layout {
     pub context: usize,
     pub batch: usize,
+    /// The most tokens that go through the model layer by layer, or 0.
+    pub long_batch: usize,
     /// Where the weights that are in host memory live.
     pub tier: Tier,
     /// The host's slots for experts.

@@ -65,6 +65,7 @@ impl Planner<'_> {
         let mut layout = Layout {
             context,
             batch: self.batch_up_to(USUAL_BATCH, context),
+            long_batch: 0,
             tier: settings.tier.unwrap_or(if can_map { Tier::PageCache } else { Tier::Pinned }),
             slots: Slots::new(table, cap_bytes),
             gpus: GpuLayout::default(),
@@ -94,6 +95,7 @@ impl Planner<'_> {
         if settings.context.is_none() {
             self.grow_context(&mut layout, &Slots::new(table, cap_bytes), gpu_planner.as_ref())?;
         }
+        layout.long_batch = self.choose_long_batch(&layout, gpu_planner.as_ref())?;
         if is_paged {
             let with_experts = |bytes| Layout { slots: Slots::new(table, bytes), ..layout.clone() };
             let expert_bytes = largest(smallest_bytes, cap_bytes, |bytes| self.fits(&with_experts(bytes)))?;

@@ -63,6 +63,8 @@ enum Claim {
     Predicted,
     /// It is prefetched for a later layer of this batch, which is known to choose it.
     Expected,
+    /// It is read ahead, or kept, for a long batch that has yet to reach it.
+    Ahead,
     Leased,
     /// It is leased, and was read for this use. It counts against the ring.
     Streamed,
@@ -96,15 +98,16 @@ pub struct Policy {
     /// A batch's uses, which count only at its end. If they counted at once, the experts of its first layers would
     /// look hotter than all those that it is about to need.
     batch_uses: Vec<(ExpertId, u32)>,
-    /// How many experts have a [`Claim::Streamed`].
+    /// How many experts have a [`Claim::Streamed`], and how many a [`Claim::Ahead`].
     streamed_count: usize,
+    ahead_count: usize,
     reads_in_flight: usize,
     commands: VecDeque<Command>,
 }
 
 impl Policy {
-    /// An upper bound on what the tables take for each expert.
-    pub const BYTES_PER_EXPERT: u64 = 96;
+    /// An upper bound on what its tables and the pager's take for each expert.
+    pub const BYTES_PER_EXPERT: u64 = 104;
 
     pub fn new(slots: &Slots, counts: Counts) -> Self {
         let grid = slots.grid;
@@ -127,6 +130,7 @@ impl Policy {
             preloads: VecDeque::new(),
             batch_uses: Vec::with_capacity(grid.count()),
             streamed_count: 0,
+            ahead_count: 0,
             reads_in_flight: 0,
             commands: VecDeque::with_capacity(4 * grid.per_layer + 8 * MAX_FILLING_READS),
         }
@@ -194,6 +198,7 @@ impl Policy {
     /// Event: the router chose `expert`. [`layer_routed`](Self::layer_routed) must follow the layer's last lease.
     pub fn lease(&mut self, expert: ExpertId) -> Found {
         let earlier_claim = std::mem::replace(&mut self.claims[expert.index()], Claim::Leased);
+        self.ahead_count -= usize::from(earlier_claim == Claim::Ahead);
         match self.locations[expert.index()] {
             Location::Resident(_) => {
                 self.evictable.remove(self.class_of(expert), expert);
@@ -254,6 +259,45 @@ impl Policy {
         }
     }
 
+    /// Event: a long batch will need `expert`. Returns whether it is now kept or being read for that. Such experts
+    /// take up to a layer's worth of slots, and at most a quarter of them.
+    pub fn read_ahead(&mut self, expert: ExpertId) -> bool {
+        let class = self.class_of(expert);
+        if self.claims[expert.index()] != Claim::None {
+            return true;
+        }
+        if self.ahead_count >= self.grid.per_layer.min(self.slot_counts[class] / 4) {
+            return false;
+        }
+        if self.has_slot(expert) {
+            self.evictable.remove(class, expert);
+        } else if self.reads_in_flight >= MAX_FILLING_READS
+            || !self.start_read(expert, Priority::Expected, f64::INFINITY)
+        {
+            return false;
+        }
+        self.claims[expert.index()] = Claim::Ahead;
+        self.ahead_count += 1;
+        true
+    }
+
+    /// Event: the long batch does not need `expert` after all.
+    pub fn pass_over(&mut self, expert: ExpertId) {
+        if self.claims[expert.index()] == Claim::Ahead {
+            self.drop_claim(expert);
+        }
+    }
+
+    /// How many experts of this one's size can be leased one after another, without any being released.
+    pub fn most_leases(&self, expert: ExpertId) -> usize {
+        self.ring_slots(expert).min(self.slot_counts[self.class_of(expert)] / 4).max(1)
+    }
+
+    /// Event: a long batch of `tokens`, whose decay has been applied, used `expert` `uses` times.
+    pub fn used_by_long_batch(&mut self, expert: ExpertId, uses: usize, tokens: usize) {
+        self.update_score(expert, |heat| heat.record(expert, uses, tokens));
+    }
+
     /// Event: warmup wants these experts, in this order. They take free slots, or those of colder experts.
     pub fn preload(&mut self, experts: &[ExpertId]) {
         for &expert in experts {
@@ -273,7 +317,7 @@ impl Policy {
             self.locations[expert.index()] = Location::Resident(slot);
             match self.claims[expert.index()] {
                 Claim::Leased | Claim::Streamed => self.ready.push_back(expert),
-                Claim::Predicted | Claim::Expected => {}
+                Claim::Predicted | Claim::Expected | Claim::Ahead => {}
                 Claim::None => self.drop_claim(expert),
             }
         } else {
@@ -384,6 +428,7 @@ impl Policy {
         if self.claims[expert.index()] == Claim::Streamed {
             self.streamed_count -= 1;
         }
+        self.ahead_count -= usize::from(self.claims[expert.index()] == Claim::Ahead);
         self.claims[expert.index()] = Claim::None;
         if self.resident_slot(expert).is_some() && !self.is_uploading[expert.index()] {
             self.evictable.insert(self.class_of(expert), expert, self.heat.score(expert));

@@ -3,6 +3,8 @@
 //!
 //! An expert that missed VRAM takes a free slot, or the slot of an expert that is clearly colder. Each such swap
 //! spends a credit that grows with the bytes that tokens use, which bounds the traffic whatever the routing does.
+//!
+//! Some slots are *lent*: they lie in the end of a card's KV pool, until a sequence needs those pages.
 
 use super::eviction::EvictionHeaps;
 use super::heat::Heat;
@@ -18,7 +20,7 @@ const REMOTE_CARD_USES: f64 = 1.0;
 const LOAD_USES: f64 = 1.0;
 /// Swaps may move this share of the bytes that tokens use.
 const TRAFFIC_SHARE: f64 = 0.025;
-/// The credit for swaps at the start and at most, in experts of the largest size.
+/// The credit for swaps at the start, and the most that is kept after a batch, in experts of the largest size.
 const FIRST_CREDIT: f64 = 4.0;
 const MAX_CREDIT: f64 = 256.0;
 /// Each card's load is multiplied by this after every batch.
@@ -27,8 +29,24 @@ const LOAD_DECAY: f64 = 0.97;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct VramSlot {
     pub card: usize,
-    /// Bytes from the start of the card's first slot.
+    /// Bytes from the start of the card's KV pool.
     pub offset: u64,
+}
+
+/// The cards that take part in a routed layer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Holders {
+    /// A bit for each card that may have some of its experts. A card that has lost its last one keeps its bit, since
+    /// every change makes the cards record their graphs again.
+    pub cards: u32,
+    /// Whether they have all of them together.
+    pub is_complete: bool,
+}
+
+impl Holders {
+    pub fn is_only(self, card: usize) -> bool {
+        self.is_complete && self.cards == 1 << card
+    }
 }
 
 /// A decision to move an expert into VRAM. It is answered by [`Promoter::vacated`] if it demotes an expert, and then
@@ -44,7 +62,7 @@ pub struct Promotion {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
     Absent,
-    /// It missed VRAM in this batch, and is considered for promotion at the batch's end.
+    /// It has missed VRAM, and has yet to be considered for promotion.
     Candidate,
     /// Its promotion is under way.
     Arriving,
@@ -57,6 +75,10 @@ pub struct Promoter {
     states: Vec<State>,
     /// How many of its experts each layer has on each card, indexed by card and then by layer.
     resident_counts: Vec<Vec<usize>>,
+    holders: Vec<Holders>,
+    holders_version: usize,
+    /// For each card, the offsets and the classes of its lent slots, the lowest last.
+    lent: Vec<Vec<(u64, usize)>>,
     /// The offsets of the free slots in each *pool*, which is one size class on one card.
     free_offsets: Vec<Vec<u64>>,
     evictable: EvictionHeaps,
@@ -68,22 +90,37 @@ pub struct Promoter {
 
 impl Promoter {
     /// An upper bound on what the tables take for each expert.
-    pub const BYTES_PER_EXPERT: u64 = 64;
+    pub const BYTES_PER_EXPERT: u64 = 96;
 
     pub fn new(slots: &VramSlots) -> Self {
         let experts = slots.grid.count();
         let mut free_offsets: Vec<Vec<u64>> = Vec::new();
-        for (counts, pool) in slots.counts.iter().zip(&slots.pools) {
+        let mut lent = vec![Vec::new(); slots.counts.len()];
+        for (card, pool) in slots.pools.iter().enumerate() {
             let mut start = pool.bytes();
-            for (&count, class) in counts.iter().zip(&slots.classes) {
-                free_offsets
-                    .push((0..count as u64).rev().map(|index| start + index * class.slot_bytes).collect());
-                start += count as u64 * class.slot_bytes;
+            let mut lent_start = pool.bytes();
+            for (class, size) in slots.classes.iter().enumerate() {
+                let mut offsets = Vec::new();
+                for _ in 0..slots.counts[card][class] {
+                    offsets.push(start);
+                    start += size.slot_bytes;
+                }
+                for _ in 0..slots.lent_counts[card][class] {
+                    lent_start -= size.slot_bytes;
+                    offsets.push(lent_start);
+                    lent[card].push((lent_start, class));
+                }
+                // The last is taken first, so the hottest experts get the slots that stay longest.
+                offsets.reverse();
+                free_offsets.push(offsets);
             }
         }
         Self {
             states: vec![State::Absent; experts],
             resident_counts: vec![vec![0; slots.grid.layers]; slots.counts.len()],
+            holders: vec![Holders::default(); slots.grid.layers],
+            holders_version: 0,
+            lent,
             evictable: EvictionHeaps::new(experts, free_offsets.iter().map(Vec::len)),
             free_offsets,
             candidates: Vec::with_capacity(experts),
@@ -101,8 +138,24 @@ impl Promoter {
         if let State::Resident(slot) = self.states[expert.index()] { Some(slot) } else { None }
     }
 
-    pub fn holds_layer(&self, layer: usize, card: usize) -> bool {
-        self.resident_counts[card][layer] == self.grid().per_layer
+    pub fn holders(&self, layer: usize) -> Holders {
+        self.holders[layer]
+    }
+
+    pub fn holders_version(&self) -> usize {
+        self.holders_version
+    }
+
+    fn count_resident(&mut self, card: usize, expert: ExpertId, change: isize) {
+        let Grid { per_layer, .. } = self.grid();
+        let layer = self.grid().layer_of(expert);
+        let count = &mut self.resident_counts[card][layer];
+        *count = count.strict_add_signed(change);
+        let cards = if *count == per_layer { 1 << card } else { self.holders[layer].cards | 1 << card };
+        let total: usize = self.resident_counts.iter().map(|counts| counts[layer]).sum();
+        let holders = Holders { cards, is_complete: total == per_layer };
+        self.holders_version += usize::from(holders != self.holders[layer]);
+        self.holders[layer] = holders;
     }
 
     fn class_of(&self, expert: ExpertId) -> usize {
@@ -130,10 +183,9 @@ impl Promoter {
         }
     }
 
-    /// Event: a batch is over. The caller then takes promotions from [`next_promotion`](Self::next_promotion) until
-    /// there are no more.
+    /// Event: a batch is over. The caller then takes promotions from [`next_promotion`](Self::next_promotion), for
+    /// as long as it can start them.
     pub fn batch_finished(&mut self, heat: &Heat) {
-        self.credit_bytes = self.credit_bytes.min(MAX_CREDIT * largest_expert_bytes(&self.slots));
         for load in &mut self.loads {
             *load *= LOAD_DECAY;
         }
@@ -149,7 +201,35 @@ impl Promoter {
                 return Some(promotion);
             }
         }
+        self.credit_bytes = self.credit_bytes.min(MAX_CREDIT * largest_expert_bytes(&self.slots));
         None
+    }
+
+    /// Event: the promotion that was last proposed cannot start yet, and is to be proposed again.
+    pub fn postponed(&mut self, promotion: Promotion) {
+        self.states[promotion.expert.index()] = State::Candidate;
+        self.candidates.push(promotion.expert);
+    }
+
+    /// The bytes at the start of a card's KV pool that these pages take, if a lent slot lies within them.
+    pub fn lent_within(&self, card: usize, pages: usize) -> Option<u64> {
+        let bytes = pages as u64 * self.slots.pools[card].page_bytes;
+        self.lent[card].last().is_some_and(|&(offset, _)| offset < bytes).then_some(bytes)
+    }
+
+    /// Event: a card's KV pool needs its first `bytes`, where no promotion is under way. `demote` is given each expert
+    /// that loses its slot.
+    pub fn reclaim(&mut self, card: usize, bytes: u64, mut demote: impl FnMut(ExpertId)) {
+        while let Some((offset, class)) = self.lent[card].pop_if(|&mut (offset, _)| offset < bytes) {
+            self.free_offsets[card * self.slots.classes.len() + class].retain(|&free| free != offset);
+        }
+        for expert in self.grid().ids() {
+            if self.slot_of(expert).is_some_and(|slot| slot.card == card && slot.offset < bytes) {
+                self.evictable.remove(self.pool(card, expert), expert);
+                self.vacated(expert);
+                demote(expert);
+            }
+        }
     }
 
     fn cheapest_promotion(&mut self, expert: ExpertId, heat: &Heat) -> Option<Promotion> {
@@ -220,7 +300,7 @@ impl Promoter {
     /// Event: the demoted expert has left the card's slot table.
     pub fn vacated(&mut self, demoted: ExpertId) {
         if let Some(slot) = self.slot_of(demoted) {
-            self.resident_counts[slot.card][self.slots.grid.layer_of(demoted)] -= 1;
+            self.count_resident(slot.card, demoted, -1);
         }
         self.states[demoted.index()] = State::Absent;
     }
@@ -228,7 +308,7 @@ impl Promoter {
     /// Event: the expert is in its slot, and in the card's slot table.
     pub fn arrived(&mut self, Promotion { expert, slot, .. }: Promotion) {
         self.states[expert.index()] = State::Resident(slot);
-        self.resident_counts[slot.card][self.slots.grid.layer_of(expert)] += 1;
+        self.count_resident(slot.card, expert, 1);
         self.evictable.insert(self.pool(slot.card, expert), expert, f64::NEG_INFINITY);
     }
 

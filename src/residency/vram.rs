@@ -1,4 +1,4 @@
-//! Carries out promotions, between batches and without ever waiting for one.
+//! Carries out promotions, between batches. Decode never waits for one.
 //!
 //! While a card's upload worker copies an expert, the expert keeps its host slot. The card's slot table changes
 //! only when the worker reports that the copy has ended.
@@ -71,24 +71,59 @@ impl Vram {
 
     /// Applies the jobs that have finished, and starts the promotions that the last batch has earned.
     pub fn advance(&mut self, mut host: Host, gpus: &mut [Gpu]) -> Result<()> {
+        self.promoter.batch_finished(host.policy.heat());
+        self.start_promotions(&mut host, gpus)?;
+        gpus.iter_mut().try_for_each(Gpu::publish_slots)
+    }
+
+    /// Goes on with promotions until none is left.
+    pub fn settle(&mut self, mut host: Host, gpus: &mut [Gpu]) -> Result<()> {
+        self.start_promotions(&mut host, gpus)?;
+        while let Some(card) = self.queues.iter().position(|queue| !queue.in_flight.is_empty()) {
+            self.wait_for_a_job(&mut host, card, &mut gpus[card])?;
+            self.start_promotions(&mut host, gpus)?;
+        }
+        gpus.iter_mut().try_for_each(Gpu::publish_slots)
+    }
+
+    /// Takes the first `pages` of each card's KV pool back. The experts there are dropped, not saved.
+    pub fn reclaim(&mut self, pages: usize, mut host: Host, gpus: &mut [Gpu]) -> Result<()> {
         for (card, gpu) in gpus.iter_mut().enumerate() {
-            while let Some(promotion) = self.queues[card].next_finished()? {
-                self.job_finished(&mut host, gpu, promotion)?;
+            let Some(bytes) = self.promoter.lent_within(card, pages) else { continue };
+            while self.queues[card].in_flight.iter().any(|promotion| promotion.slot.offset < bytes) {
+                self.wait_for_a_job(&mut host, card, gpu)?;
+            }
+            self.promoter.reclaim(card, bytes, |expert| gpu.set_slot(expert.index(), None));
+            gpu.publish_slots()?;
+        }
+        Ok(())
+    }
+
+    fn wait_for_a_job(&mut self, host: &mut Host, card: usize, gpu: &mut Gpu) -> Result<()> {
+        let promotion = self.queues[card].next_finished(true)?.expect("a worker reports each of its jobs");
+        self.job_finished(host, gpu, promotion)
+    }
+
+    fn start_promotions(&mut self, host: &mut Host, gpus: &mut [Gpu]) -> Result<()> {
+        for (card, gpu) in gpus.iter_mut().enumerate() {
+            while let Some(promotion) = self.queues[card].next_finished(false)? {
+                self.job_finished(host, gpu, promotion)?;
             }
         }
-        self.promoter.batch_finished(host.policy.heat());
         while let Some(promotion) = self.promoter.next_promotion(host.policy.heat()) {
             let card = promotion.slot.card;
-            if self.queues[card].in_flight.len() < MAX_UPLOAD_JOBS
-                && host.policy.begin_upload(promotion.expert)
-            {
+            if self.queues[card].in_flight.len() == MAX_UPLOAD_JOBS {
+                self.promoter.postponed(promotion);
+                break;
+            }
+            if host.policy.begin_upload(promotion.expert) {
                 self.promoter.started(promotion);
-                if !self.start_download(&mut host, &gpus[card], promotion) {
-                    self.start_upload(&host, &mut gpus[card], promotion)?;
+                if !self.start_download(host, &gpus[card], promotion) {
+                    self.start_upload(host, &mut gpus[card], promotion)?;
                 }
             }
         }
-        gpus.iter_mut().try_for_each(Gpu::publish_slots)
+        Ok(())
     }
 
     fn job_finished(&mut self, host: &mut Host, gpu: &mut Gpu, promotion: Promotion) -> Result<()> {
@@ -152,16 +187,15 @@ impl JobQueue {
         unsafe { worker.submit(UploadJob { tag: promotion.expert.0, matrices, to_card }, store.owner()) };
     }
 
-    /// A promotion whose job has finished, if there is one. It does not block.
-    fn next_finished(&mut self) -> Result<Option<Promotion>> {
-        let Some((tag, result)) = self.worker.as_ref().and_then(UploadWorker::report) else {
+    /// A promotion whose job has finished, if there is one. With `waits`, a job must be under way.
+    fn next_finished(&mut self, waits: bool) -> Result<Option<Promotion>> {
+        let Some((tag, result)) = self.worker.as_ref().and_then(|worker| worker.report(waits)) else {
             return Ok(None);
         };
-        result?;
         let position = self.in_flight.iter().position(|promotion| promotion.expert.0 == tag);
-        Ok(Some(
-            self.in_flight.swap_remove(position.expect("a worker reports only the jobs that it was given")),
-        ))
+        let promotion =
+            self.in_flight.swap_remove(position.expect("a worker reports only the jobs that it was given"));
+        result.map(|()| Some(promotion))
     }
 }
 

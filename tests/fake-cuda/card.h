@@ -10,7 +10,10 @@ struct CardCounts {
     size_t peak_bytes = 0;
     size_t allocations = 0;
     size_t allocations_after_first_launch = 0;
+    // Kernels, whether or not they are in a graph.
     size_t launches = 0;
+    size_t graph_launches = 0, graphs_built = 0;
+    size_t loaded_bytes = 0, mapped_bytes_written = 0;
     // By kernel: its launches, and the most blocks along x that one of them had.
     std::map<std::string, size_t> kernels, widest_grids;
     size_t occupancy_queries = 0;

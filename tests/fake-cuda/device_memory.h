@@ -47,8 +47,11 @@ class DeviceMemory {
             require(pkey_mprotect(pages, mapped_bytes, PROT_READ | PROT_WRITE, key) == 0, ERROR_OUT_OF_MEMORY,
                     "the host cannot back the allocation");
         }
-        with_range(reinterpret_cast<uintptr_t>(pages), mapped_bytes,
-                   [&](void* start) { std::memset(start, POISON, mapped_bytes); });
+        // If launches are left out, what they would have written stays zero, which is valid everywhere.
+        size_t unpoisoned = settings().launches_to_run == SIZE_MAX ? 0 : address % PAGE_BYTES + bytes;
+        with_range(reinterpret_cast<uintptr_t>(pages), mapped_bytes, [&](void* start) {
+            std::memset(static_cast<char*>(start) + unpoisoned, POISON, mapped_bytes - unpoisoned);
+        });
         allocations[address] = bytes;
         total_bytes += bytes;
         return address;

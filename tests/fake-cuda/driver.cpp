@@ -1,6 +1,6 @@
 // A test double of libcuda: its entry points. It takes every liberty that NVIDIA's documentation allows, so
 // that a program which is right only by luck fails here. scripts/fake-gpus builds it and lists its settings.
-#include "executor.h"
+#include "launches.h"
 #include "report.h"
 
 using namespace fake;
@@ -33,7 +33,7 @@ void inject_failure(std::string_view function) {
 }
 
 template <class Body> Status call_at_any_time(const char* function, Body body) {
-    std::lock_guard guard(state.lock);
+    std::lock_guard guard(state.scheduler.lock);
     Status status = SUCCESS;
     try {
         inject_failure(function);
@@ -43,6 +43,7 @@ template <class Body> Status call_at_any_time(const char* function, Body body) {
         if (*reason) std::fprintf(stderr, "fake CUDA: %s: %s\n", function, reason);
         status = error.status;
     }
+    ++state.thread().calls[state.thread().context];
     DeviceMemory::close_any();
     return status;
 }
@@ -76,7 +77,10 @@ int attribute_of(const Card& card, int attribute) {
         case 1: return MAX_BLOCK_THREADS;      // MAX_THREADS_PER_BLOCK
         case 8: return MAX_SHARED_BYTES;       // MAX_SHARED_MEMORY_PER_BLOCK
         case 10: return WARP_LANES;            // WARP_SIZE
-        case 16: return 4;                     // MULTIPROCESSOR_COUNT
+        case 16: return settings().multiprocessors;  // MULTIPROCESSOR_COUNT
+        // KERNEL_EXEC_TIMEOUT. A lazy schedule would never answer a host that polls a flag, and a watchdog tells a
+        // program not to use flags.
+        case 17: return settings().schedule != Schedule::free;
         case 33: return card.index + 1;        // PCI_BUS_ID
         case 36: return 1'000'000;             // MEMORY_CLOCK_RATE, in kHz
         case 37: return 128;                   // GLOBAL_MEMORY_BUS_WIDTH, in bits
@@ -86,22 +90,14 @@ int attribute_of(const Card& card, int attribute) {
     }
 }
 
-void check_launch(const Function& function, Index grid, Index block, size_t dynamic_shared_bytes) {
-    auto check = [&](bool condition, Status status, const char* reason) {
-        if (!condition) throw Error{status, function.name + ": " + reason};
-    };
-    check(grid.x && grid.y && grid.z && block.x && block.y && block.z, ERROR_INVALID_VALUE,
-          "a dimension is zero");
-    check(grid.x <= INT32_MAX && grid.y <= 65535 && grid.z <= 65535, ERROR_INVALID_VALUE,
-          "the grid is too large");
-    check(block.x <= std::min(function.kernel.max_threads, MAX_BLOCK_THREADS), ERROR_INVALID_VALUE,
-          "the block has more threads than the launch bounds allow");
-    check(block.x % WARP_LANES == 0 && block.y == 1 && block.z == 1, ERROR_NOT_SUPPORTED,
-          "the fake runs only blocks of whole warps along x");
-    check(function.static_shared_bytes() + dynamic_shared_bytes <= MAX_SHARED_BYTES, ERROR_INVALID_VALUE,
-          "a block has at most 48 KiB of shared memory");
-    check(function.kernel.argument_bytes <= 4096, ERROR_INVALID_VALUE, "the arguments are over 4 KiB");
-}
+// CUDA_KERNEL_NODE_PARAMS_v2.
+struct KernelNode {
+    Handle function;
+    Index grid, block;
+    unsigned dynamic_shared_bytes;
+    void **parameters, **extra;
+    void *library_kernel, *context;
+};
 
 Status find_text(Status status, const char* StatusText::*field, const char** text) {
     const StatusText* found = std::ranges::find(STATUS_TEXTS, status, &StatusText::status);
@@ -121,6 +117,7 @@ Status cuInit(unsigned flags) {
         check_failing_function();
         state.add_cards();
         traps::install();
+        state.scheduler.start();
         report_at_exit();
     });
     return call_at_any_time(__func__, [&] {
@@ -252,6 +249,14 @@ Status cuMemHostUnregister(uintptr_t address) {
     });
 }
 
+Status cuMemHostGetDevicePointer_v2(uintptr_t* address, void* host, unsigned flags) {
+    return call(__func__, [&] {
+        require(flags == 0 && state.host_memory.is_mapped(host, state.card()), ERROR_INVALID_VALUE,
+                "the memory is not registered as mapped");
+        *address = reinterpret_cast<uintptr_t>(host);
+    });
+}
+
 Status cuMemcpyHtoDAsync_v2(uintptr_t target, const char* source, size_t bytes, Handle stream_handle) {
     return call(__func__, [&] {
         Stream& stream = state.stream(stream_handle);
@@ -265,14 +270,15 @@ Status cuMemcpyHtoDAsync_v2(uintptr_t target, const char* source, size_t bytes, 
             card.memory.with_range(target, bytes, [&](void* to) { std::memcpy(to, from, bytes); });
         };
         if (pinned) {
-            return state.scheduler.submit(stream, [=, &card] {
+            return state.scheduler.submit_copy(stream, Resource::upload, bytes, [=, &card] {
                 state.host_memory.require_still_pinned(source, bytes, card);
                 upload(source);
             });
         }
 
         stream.staged_bytes += bytes;
-        state.scheduler.submit(stream, [&stream, upload, snapshot = std::string(source, bytes)] {
+        std::string snapshot(source, bytes);
+        state.scheduler.submit_copy(stream, Resource::upload, bytes, [&stream, upload, snapshot] {
             upload(snapshot.data());
             stream.staged_bytes -= snapshot.size();
         });
@@ -288,7 +294,7 @@ Status cuMemcpyDtoHAsync_v2(void* target, uintptr_t source, size_t bytes, Handle
         card.require_holds(source, bytes);
         bool pinned = state.host_memory.is_pinned(target, bytes, card);
         card.counts.bytes_downloaded += bytes;
-        state.scheduler.submit(stream, [=, &card] {
+        state.scheduler.submit_copy(stream, Resource::download, bytes, [=, &card] {
             card.require_holds(source, bytes);
             if (pinned) state.host_memory.require_still_pinned(target, bytes, card);
             card.memory.with_range(source, bytes, [&](void* from) { std::memcpy(target, from, bytes); });
@@ -304,7 +310,7 @@ Status cuMemsetD32Async(uintptr_t target, uint32_t value, size_t words, Handle s
         if (words == 0) return;
         require(target % 4 == 0 && words <= SIZE_MAX / 4, ERROR_INVALID_VALUE, "not a range of words");
         card.require_holds(target, 4 * words);
-        state.scheduler.submit(stream, [=, &card] {
+        state.scheduler.submit_copy(stream, Resource::kernels, 4 * words, [=, &card] {
             card.require_holds(target, 4 * words);
             card.memory.with_range(target, 4 * words,
                                    [&](void* to) { std::fill_n(static_cast<uint32_t*>(to), words, value); });
@@ -367,22 +373,65 @@ Status cuLaunchKernel(Handle function_handle, unsigned grid_x, unsigned grid_y, 
     return call(__func__, [&] {
         Stream& stream = state.stream(stream_handle);
         Function& function = state.functions.find_on(stream.card, function_handle);
-        Index grid = {grid_x, grid_y, grid_z};
-        check_launch(function, grid, {block_x, block_y, block_z}, dynamic_shared_bytes);
-        require(parameters && parameters[0] && !extra, ERROR_INVALID_VALUE,
-                "the arguments must be one struct, in kernelParams");
+        Launch launch = make_launch(function, {grid_x, grid_y, grid_z}, {block_x, block_y, block_z},
+                                    dynamic_shared_bytes, parameters, extra);
+        state.scheduler.estimate.add_submission();
+        submit_launch(stream, launch);
+    });
+}
 
-        size_t bytes = function.kernel.argument_bytes;
-        Launch launch = {function, grid, block_x, dynamic_shared_bytes, {}};
-        launch.arguments.resize(bytes / sizeof(Launch::Chunk) + 1);
-        std::memcpy(launch.arguments.data(), parameters[0], bytes);
-        state.scheduler.submit(stream, [launch = std::move(launch)] { Executor::run(launch); });
+// Graphs
 
-        stream.has_launched = state.thread().has_launched = true;
-        ++stream.card.counts.launches;
-        ++stream.card.counts.kernels[function.name];
-        size_t& widest = stream.card.counts.widest_grids[function.name];
-        widest = std::max<size_t>(widest, grid_x);
+Status cuGraphCreate(Handle* graph, unsigned flags) {
+    return call(__func__, [&] {
+        require(flags == 0, ERROR_INVALID_VALUE, "the flags must be zero");
+        *graph = state.graphs.add(std::make_shared<Graph>());
+    });
+}
+
+Status cuGraphDestroy(Handle graph) {
+    return call(__func__, [&] {
+        state.graphs.find(graph);
+        state.graphs.objects.erase(graph);
+    });
+}
+
+Status cuGraphAddKernelNode_v2(Handle* node, Handle graph_handle, const Handle* dependencies, size_t count,
+                               const KernelNode* kernel) {
+    return call(__func__, [&] {
+        Graph& graph = state.graphs.find(graph_handle);
+        bool extends_chain = graph.launches.empty() ? count == 0 : count == 1 && *dependencies == graph.last_node;
+        require(extends_chain, ERROR_NOT_SUPPORTED, "the fake runs only graphs that are one chain");
+        Function& function = state.functions.find_on(state.card(), kernel->function);
+        graph.launches.push_back(make_launch(function, kernel->grid, kernel->block, kernel->dynamic_shared_bytes,
+                                             kernel->parameters, kernel->extra));
+        *node = graph.last_node = ++last_handle;
+    });
+}
+
+Status cuGraphInstantiateWithFlags(Handle* executable, Handle graph, unsigned long long flags) {
+    return call(__func__, [&] {
+        require(flags == 0, ERROR_NOT_SUPPORTED, "the fake knows no flags");
+        ExecutableGraph made = {state.card(), state.graphs.find(graph).launches};
+        for (const Launch& launch : made.launches) {
+            require(&launch.function.card == &made.card, ERROR_INVALID_VALUE, "a kernel is of another context");
+        }
+        *executable = state.executable_graphs.add(std::make_shared<ExecutableGraph>(made));
+        ++made.card.counts.graphs_built;
+    });
+}
+
+Status cuGraphExecDestroy(Handle executable) {
+    return call(__func__, [&] { state.executable_graphs.destroy(executable); });
+}
+
+Status cuGraphLaunch(Handle executable, Handle stream_handle) {
+    return call(__func__, [&] {
+        Stream& stream = state.stream(stream_handle);
+        const ExecutableGraph& graph = state.executable_graphs.find_on(stream.card, executable);
+        state.scheduler.estimate.add_submission();
+        for (const Launch& launch : graph.launches) submit_launch(stream, launch);
+        ++stream.card.counts.graph_launches;
     });
 }
 
@@ -402,6 +451,15 @@ Status cuStreamDestroy_v2(Handle stream) {
 
 Status cuStreamSynchronize(Handle stream) {
     return call(__func__, [&] { state.synchronize(state.stream(stream), state.card()); });
+}
+
+Status cuStreamQuery(Handle handle) {
+    return call(__func__, [&] {
+        Stream& stream = state.stream(handle);
+        // It is asked only now and then, so under a lazy schedule each call counts as a wait.
+        if (settings().schedule != Schedule::free) state.synchronize(stream, stream.card);
+        require(stream.pending.empty(), ERROR_NOT_READY);
+    });
 }
 
 Status cuStreamWaitEvent(Handle stream, Handle event, unsigned flags) {

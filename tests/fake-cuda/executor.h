@@ -2,10 +2,11 @@
 //
 // A warp runs all the way to its next __syncthreads before another gets a turn, and a lane all the way to its
 // next stop, so a missing barrier reads poison or stale data. Blocks, warps and lanes go in rising order
-// under the laziest schedule, and in falling order under the other.
+// under most schedules, and in falling order under newest-first.
 #pragma once
 
 #include <bit>
+#include <chrono>
 #include <utility>
 
 #include "module.h"
@@ -28,11 +29,16 @@ struct Launch {
     unsigned block_threads;
     size_t dynamic_shared_bytes;
     std::vector<Chunk> arguments;
+    // A launch that has paused goes on with this block.
+    uint64_t next_step = 0;
+    uint64_t first_start_nanoseconds = 0;
+    Cost cost = {};
 };
 
 class Executor {
   public:
-    static void run(const Launch& launch) {
+    // Throws ERROR_NOT_READY if the launch has paused.
+    static void run(Launch& launch) {
         if (!instance) instance = new Executor;
         instance->run_grid(launch);
     }
@@ -43,7 +49,16 @@ class Executor {
     Executor() {
         for (unsigned index = 0; index < MAX_BLOCK_THREADS; ++index) threads[index].index = {index, 0, 0};
         machine.skip_block_barriers = settings().plant == Plant::missing_barrier;
+        machine.hides_flags = settings().plant == Plant::silent_host;
         machine.fail = on_fault;
+    }
+
+    void set_clock() {
+        // Nobody wants to wait for a real time limit.
+        uint64_t speed = machine.hides_flags ? 1000 : 1;
+        machine.nanoseconds = speed * (std::chrono::steady_clock::now() - created) / std::chrono::nanoseconds(1) + 1;
+        if (launch->first_start_nanoseconds == 0) launch->first_start_nanoseconds = machine.nanoseconds;
+        machine.next_nanoseconds = launch->first_start_nanoseconds;
     }
 
     // Returns the end of memory that lies between two guards.
@@ -58,7 +73,7 @@ class Executor {
         return falling ? count - 1 - step : step;
     }
 
-    void run_grid(const Launch& next_launch) {
+    void run_grid(Launch& next_launch) {
         launch = &next_launch;
         Function& function = launch->function;
         Index grid = machine.grid_size = launch->grid_size;
@@ -72,9 +87,11 @@ class Executor {
         function.card.memory.open();
         poison(function.module.shared_variables);
 
+        set_clock();
+        machine.cost = launch->cost;
         traps::Guard guard;
         uint64_t blocks = uint64_t{grid.x} * grid.y * grid.z;
-        for (uint64_t step = 0; step < blocks; ++step) {
+        for (uint64_t& step = launch->next_step; step < blocks; ++step) {
             uint64_t block = in_order(step, blocks);
             machine.block_index = {static_cast<unsigned>(block % grid.x),
                                    static_cast<unsigned>(block / grid.x % grid.y),
@@ -86,6 +103,7 @@ class Executor {
             } catch (const Error& error) {
                 throw Error{error.status, describe_place() + ": " + error.reason};
             }
+            launch->cost = machine.cost;
             // The first block may have had nothing to do, and to look after every block would be slow.
             if (std::has_single_bit(step + 1) || step + 1 == blocks) learn_shared_variables(function);
         }
@@ -133,6 +151,7 @@ class Executor {
             case Fault::out_of_bounds: return abandon(ERROR_ILLEGAL_ADDRESS, "an index outside its array");
             case Fault::partial_mask: return abandon(ERROR_ILLEGAL_INSTRUCTION, "a mask without every lane");
             case Fault::trap: return abandon(ERROR_LAUNCH_FAILED, "__trap");
+            case Fault::pause: return abandon(ERROR_NOT_READY, "only the free schedule allows the wait for a flag");
         }
     }
 
@@ -195,7 +214,7 @@ class Executor {
             return;
         }
         if (launch->function.card.capability < 75) {
-            traps::abandon(ERROR_LAUNCH_FAILED, "an mma at %s:%u, on a card without int8 tensor cores",
+            traps::abandon(ERROR_LAUNCH_FAILED, "an mma at %s:%u, on a card without tensor cores",
                            stop.file, stop.line);
         }
         multiply_fragments(machine);
@@ -227,7 +246,8 @@ class Executor {
     // Dynamic shared memory ends here, so that to overrun it faults.
     unsigned char* const dynamic_shared_end = map_guarded(MAX_SHARED_BYTES);
     std::vector<unsigned char*> stack_tops;
-    const Launch* launch = nullptr;
+    const std::chrono::steady_clock::time_point created = std::chrono::steady_clock::now();
+    Launch* launch = nullptr;
     unsigned char* shared_anchor = nullptr;
     Machine machine = {};
     Thread scheduler = {};

@@ -21,7 +21,7 @@ class HostMemory {
         size_t absent = count_absent_bytes(address, bytes);
         require(fault_in(address, bytes, flags & READ_ONLY), ERROR_INVALID_VALUE,
                 "the range is not mapped, or is read-only without the flag for that");
-        registrations[address] = {bytes, &card, (flags & PORTABLE) != 0};
+        registrations[address] = {bytes, &card, (flags & PORTABLE) != 0, (flags & DEVICE_MAP) != 0};
         total_bytes += bytes;
         peak_bytes = std::max(peak_bytes, total_bytes);
         ++chunks;
@@ -53,6 +53,10 @@ class HostMemory {
         return found->second.portable || found->second.owner == &card;
     }
 
+    bool is_mapped(const void* start, const Card& card) const {
+        return is_pinned(start, 1, card) && overlapping(reinterpret_cast<uintptr_t>(start), 1)->second.mapped;
+    }
+
     // For the moment when a copy runs whose range was page-locked when it was submitted.
     void require_still_pinned(const void* start, size_t bytes, const Card& card) const {
         require(is_pinned(start, bytes, card), ERROR_ILLEGAL_ADDRESS,
@@ -60,12 +64,12 @@ class HostMemory {
     }
 
   private:
-    static constexpr unsigned PORTABLE = 1, READ_ONLY = 8, ALL_FLAGS = 15;
+    static constexpr unsigned PORTABLE = 1, DEVICE_MAP = 2, READ_ONLY = 8, ALL_FLAGS = 15;
 
     struct Registration {
         size_t bytes;
         const Card* owner;
-        bool portable;
+        bool portable, mapped;
     };
     using Registrations = std::map<uintptr_t, Registration>;
 

@@ -27,7 +27,20 @@ struct Site {
 
 enum class Reason : unsigned { exit, block_barrier, warp_barrier, shuffle, mma };
 
-enum class Fault { misaligned, out_of_bounds, partial_mask, trap };
+// What an `mma` multiplies.
+enum class MmaOperands { int8, f16, tf32 };
+
+// Why a block ends early. After a `pause`, it is started again later.
+enum class Fault { misaligned, out_of_bounds, partial_mask, trap, pause };
+
+// What a launch has done.
+struct Cost {
+    // Through the read-only cache, which is how kernels load weights.
+    unsigned long loaded_bytes;
+    unsigned long tensor_products;
+    // From and to mapped host memory.
+    unsigned long mapped_bytes_read, mapped_bytes_written;
+};
 
 // Why and where a thread has stopped.
 struct Stop {
@@ -48,12 +61,16 @@ struct Machine {
     Thread* current;
     Index block_index, block_size, grid_size;
     unsigned char* dynamic_shared;
-    bool skip_block_barriers;
+    bool skip_block_barriers, hides_flags;
+    // A block that pauses is started again. Its first look at the clock then gives the time of its first start.
+    unsigned long next_nanoseconds, nanoseconds;
+    Cost cost;
     // Ends the launch, and does not return.
     void (*fail)(Fault, Site);
     // The operands and the results of the running warp's last stop, by register and lane.
     unsigned operands[6][WARP_LANES];
     unsigned results[4][WARP_LANES];
+    MmaOperands mma_operands;
 };
 
 // A module exports one for each kernel, as `fake_kernel_NAME`.

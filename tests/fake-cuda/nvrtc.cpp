@@ -199,7 +199,8 @@ std::string build_object(const Program& program, const std::vector<std::string>&
     return read_file(object);
 }
 
-// Each list of tensor types costs a compilation, so the lists of several usual types all become one.
+// Each list of tensor types costs a compilation, so the lists of several usual types all become one. That hides a
+// launch of a kernel which lacks one of these types, but the models with other types would show it.
 void widen_types(std::string& source) {
     const std::string start = "#define TYPES(X)", usual = " X(F32) X(F16) X(Q8_0) X(Q4_K) X(Q5_K) X(Q6_K) X(BF16)";
     if (!source.starts_with(start)) return;

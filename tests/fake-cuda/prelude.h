@@ -104,6 +104,7 @@ FAKE_INLINE void __syncwarp(unsigned mask = 0xffffffffu, Site site = Site::here(
 }
 
 FAKE_INLINE void __threadfence() { asm volatile("" ::: "memory"); }
+FAKE_INLINE void __threadfence_system() { asm volatile("" ::: "memory"); }
 
 [[noreturn]] FAKE_INLINE void __trap(Site site = Site::here()) { fail(Fault::trap, site); }
 
@@ -123,6 +124,7 @@ FAKE_SHUFFLES(int)
 FAKE_SHUFFLES(unsigned)
 
 template <class T> FAKE_INLINE T __ldg(const T* address, Site site = Site::here()) {
+    machine->cost.loaded_bytes += sizeof(T);
     return load(address, site);
 }
 

@@ -15,8 +15,8 @@
 namespace fake {
 
 // Both are in the order of their names in `Settings`.
-enum class Schedule { laziest, newest_first };
-enum class Plant { none, missing_wait, early_reuse, missing_barrier, wrong_mma };
+enum class Schedule { laziest, newest_first, free };
+enum class Plant { none, missing_wait, early_reuse, missing_barrier, wrong_mma, silent_host };
 
 inline std::vector<std::string> split(const std::string& text, char separator) {
     std::vector<std::string> parts;
@@ -85,10 +85,14 @@ struct Settings {
     std::vector<size_t> taken_bytes = Variable{"FAKE_CUDA_TAKEN"}.sizes();
     std::vector<long> capabilities = Variable{"FAKE_CUDA_CAPABILITY"}.counts();
     size_t pin_limit_bytes = SIZE_MAX;
-    long occupancy = 3;
-    Schedule schedule = Variable{"FAKE_CUDA_SCHEDULE"}.choice<Schedule>({"laziest", "newest-first"});
+    long occupancy = 3, multiprocessors = 4;
+    size_t launches_to_run = SIZE_MAX;
+    // For the estimate: the bytes a second of the memory and of the link, and the nanoseconds of a launch.
+    std::vector<size_t> speeds = Variable{"FAKE_CUDA_ESTIMATE"}.sizes();
+    std::string launch_log_path = Variable{"FAKE_CUDA_LAUNCH_LOG"}.value;
+    Schedule schedule = Variable{"FAKE_CUDA_SCHEDULE"}.choice<Schedule>({"laziest", "newest-first", "free"});
     Plant plant = Variable{"FAKE_CUDA_PLANT"}.choice<Plant>(
-        {"none", "missing-wait", "early-reuse", "missing-barrier", "wrong-mma"});
+        {"none", "missing-wait", "early-reuse", "missing-barrier", "wrong-mma", "silent-host"});
     bool protection_keys = Variable{"FAKE_CUDA_PROTECTION"}.choice<int>({"keys", "mprotect"}) == 0;
     std::string report_path = Variable{"FAKE_CUDA_REPORT"}.value;
     std::string failing_function;
@@ -100,6 +104,11 @@ struct Settings {
         capabilities.resize(card_bytes.size(), last_capability);
         for (size_t bytes : Variable{"FAKE_CUDA_PIN_LIMIT"}.sizes()) pin_limit_bytes = bytes;
         for (long blocks : Variable{"FAKE_CUDA_OCCUPANCY"}.counts()) occupancy = blocks;
+        for (long count : Variable{"FAKE_CUDA_MULTIPROCESSORS"}.counts()) multiprocessors = count;
+        for (long count : Variable{"FAKE_CUDA_RUN_ONLY"}.counts()) launches_to_run = count;
+        if (!speeds.empty() && (speeds.size() != 3 || speeds[0] == 0 || speeds[1] == 0)) {
+            Variable{"FAKE_CUDA_ESTIMATE"}.reject("MEMORY,LINK,LAUNCH, such as 1000000000000,25000000000,5000");
+        }
 
         Variable failure{"FAKE_CUDA_FAIL"};
         if (failure.value.empty()) return;

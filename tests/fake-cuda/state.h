@@ -1,10 +1,8 @@
 // All that the driver knows, behind one lock, and the tables that turn the caller's handles into objects.
 #pragma once
 
-#include <mutex>
-
+#include "executor.h"
 #include "host_memory.h"
-#include "module.h"
 #include "streams.h"
 
 namespace fake {
@@ -50,14 +48,26 @@ struct Event {
     unsigned fruitless_queries = 0;
 };
 
+// A chain of kernels. A graph that is being built belongs to no card yet.
+struct Graph {
+    std::vector<Launch> launches;
+    Handle last_node = 0;
+};
+
+struct ExecutableGraph {
+    Card& card;
+    std::vector<Launch> launches;
+};
+
 struct HostThread {
     Card* context = nullptr;
     bool has_launched = false;
     size_t synchronizations = 0;
+    // Of all functions, by the card whose context was current afterwards.
+    std::map<const Card*, size_t> calls;
 };
 
 struct State {
-    std::mutex lock;
     bool initialized = false;
     long calls_of_failing_function = 0;
 
@@ -73,6 +83,8 @@ struct State {
     Handles<Event> events;
     Handles<Module> modules;
     Handles<Function> functions;
+    Handles<Graph> graphs;
+    Handles<ExecutableGraph> executable_graphs;
 
     void add_cards() {
         for (size_t index = 0; index < settings().card_bytes.size(); ++index) {
@@ -114,6 +126,7 @@ struct State {
 
     void destroy_context(Card& card) {
         scheduler.force(card);
+        executable_graphs.destroy_all_of(card);
         functions.destroy_all_of(card);
         modules.destroy_all_of(card);
         events.destroy_all_of(card);

@@ -79,9 +79,9 @@ struct Cache {
         return ((u16*)(page + scales))[place(kv_head, position, column / GROUP, stored_width / GROUP)];
     }
 
-    // The whole block calls it.
+    // The whole warp calls it.
     INLINE void store(u8* page, int kv_head, int position, const float* values) const {
-        for (int column = threadIdx.x; column < padded_width; column += blockDim.x) {
+        for (int column = lane_index(); column < padded_width; column += WARP) {
             const float value = column < width ? values[column] : 0.0f;
             const u32 at = code_at(kv_head, position, column);
             if (!scales) {
@@ -108,5 +108,20 @@ struct Cache {
             const u32 bits = run.words[i * BYTES / 4] >> i * BYTES % 4 * 8;
             values[i] = Q8 ? scale * (signed char)bits : half_to_float(bits);
         }
+    }
+
+    // The same as pairs of halves.
+    template <bool Q8, int COUNT>
+    INLINE Words<COUNT / 2> load_halves(u8* page, int kv_head, int position, int column) const {
+        struct __align__(COUNT * 2) Run {
+            Words<COUNT / 2> words;
+        };
+        if constexpr (!Q8) return Run(*(const Run*)(page + codes + code_at(kv_head, position, column) * 2)).words;
+        float values[COUNT];
+        load<true>(values, page, kv_head, position, column);
+        Words<COUNT / 2> words;
+#pragma unroll
+        for (int i = 0; i < COUNT / 2; i++) words.at[i] = pack_halves(values[2 * i], values[2 * i + 1]);
+        return words;
     }
 };

@@ -36,6 +36,31 @@ INLINE float warp_sum(float value) {
     return reduce_lanes(value, [](float a, float b) { return a + b; });
 }
 
+// The sum over each run of `lanes` lanes, which is a power of two.
+INLINE float sum_lanes(float value, int lanes) {
+#pragma unroll
+    for (int distance = WARP / 2; distance > 0; distance /= 2) {
+        if (distance < lanes) value += __shfl_xor_sync(ALL_LANES, value, distance);
+    }
+    return value;
+}
+
+// Whether this block is the last of `blocks` to get here, and so sees what all of them wrote if it loads with
+// `__ldcg`. The whole block calls it. The counter starts at zero, and ends there.
+INLINE bool is_last_block(u32* counter, u32 blocks) {
+    __shared__ bool is_last;
+    __threadfence();
+    __syncthreads();
+    if (threadIdx.x == 0) is_last = atomicInc(counter, blocks - 1) == blocks - 1;
+    __syncthreads();
+    __threadfence();
+    return is_last;
+}
+
+INLINE float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
+INLINE float4 times(float4 a, float4 b) { return make_float4(a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w); }
+INLINE float4 repeated(float value) { return make_float4(value, value, value, value); }
+
 struct Norm {
     const float* weights;
     float epsilon;
@@ -178,20 +203,19 @@ template <class Source> INLINE void quantize_row(int width, Quantized* groups, S
     }
 }
 
-// One of a token's experts with its weight. Where results are combined, `index` is the row of its output.
+// One of a token's experts with its weight.
 struct __align__(8) Choice {
-    u32 index;
+    u32 expert;
     float weight;
 };
-
-// The index of a choice whose expert another device has run.
-constexpr u32 ELSEWHERE = 0xffffffff;
 
 // Consecutive tokens of one sequence, which have consecutive rows in the batch.
 struct RunPlace {
     u32 sequence, position, first_row, tokens;
     // Whether it has drafted tokens that may be rolled back, and whether its sequence has a page table.
     u32 may_roll_back, lists_pages;
+
+    INLINE int position_of(u32 row) const { return position + row - first_row; }
 };
 
 // The runs of the batch. They lie in the card's memory, so that a recorded launch serves any positions.

@@ -1,117 +1,138 @@
-// The gated delta net, as src/backend/sequence/delta_net.rs describes it.
+// The gated delta net for runs of a few tokens, all in one launch. delta_chunks.cuh has the form for long runs.
 //
-// `convolve` prepares every token at once. `delta_net` then walks the tokens in order with the state in
-// registers, so that a batch of any length reads and writes the state once.
+// A block keeps a strip of one head's matrix in registers and takes the tokens in order, so the state is read once
+// and written once. Eight lanes share a column. A ninth warp holds no state, and convolves the strip's values.
 #pragma once
-#include "common.cuh"
+#include "delta_chunks.cuh"
 
-constexpr int DELTA_THREADS = 128;
-// The lanes that share a column of a head's matrix, and the rows that each of them holds.
-constexpr int COLUMN_LANES = 4, LANE_ROWS = 32;
+constexpr int STATE_WARPS = STRIP / 4, STEP_THREADS = (STATE_WARPS + 1) * WARP;
+// The tokens that are convolved at once. Each has a warp for its norms and gates.
+constexpr int STEP_TOKENS = STATE_WARPS;
+// The lanes that share a column, and the quads of it that each of them holds.
+constexpr int COLUMN_LANES = 8, LANE_QUADS = KEY_QUADS / COLUMN_LANES;
 
-struct DeltaArguments {
-    const float *inputs, *alphas, *betas;
-    float *convolved, *output;
-    // Without `rates`, the alphas are the decays themselves, one for each row of each head's matrix.
-    const float *weights, *rates, *dt_biases;
-    // The inputs of the last `taps - 1` tokens, and [value head][row / 4][column][row % 4].
-    float *history, *matrices;
-    int key_heads, value_heads, key_width, value_width, taps, tokens;
-    // Whether the state counts as zero.
-    int is_start;
-    float epsilon;
-
-    INLINE int channels() const { return 2 * key_heads * key_width + value_heads * value_width; }
-
-    // Tokens before this batch have negative indices.
-    INLINE float input_at(int token, int channel) const {
-        if (token >= 0) return inputs[(u64)token * channels() + channel];
-        return is_start ? 0.0f : history[(token + taps - 1) * channels() + channel];
-    }
+struct DeltaStepArguments {
+    DeltaNet net;
+    BatchView batch;
+    // The checkpoints. For each sequence, the inputs have `saved_tokens` rows, each with the inputs, alphas and betas.
+    float *saved_states, *saved_inputs;
+    // For each run and key head: the blocks that have read the history. They are zero between launches.
+    u32* readers;
+    u32 saved_tokens;
+    // A longer run is left to the chunked form, unless it may be rolled back.
+    u32 longest_run;
+    // Whether the runs start from their checkpoints. The net's inputs are then the saved ones, and it has no output.
+    int rolls_back, unused;
 };
 
-// The grid is tokens by runs of heads, and a warp takes one head of queries, keys or values.
-KERNEL(convolve, DeltaArguments, DELTA_THREADS) {
-    const DeltaArguments& call = arguments;
-    const int head = blockIdx.y * (DELTA_THREADS / WARP) + warp_index(),
-              value_head = head - 2 * call.key_heads;
-    if (value_head >= call.value_heads) return;
-    const int width = value_head < 0 ? call.key_width : call.value_width;
-    const int start =
-        value_head < 0 ? head * width : 2 * call.key_heads * call.key_width + value_head * width;
-    float *out = call.convolved + (u64)blockIdx.x * call.channels(), squares = 0;
-    for (int channel = start + lane_index(); channel < start + width; channel += WARP) {
-        float sum = 0;
-        for (int tap = 0; tap < call.taps; tap++) {
-            sum += call.input_at((int)blockIdx.x + tap + 1 - call.taps, channel) *
-                   call.weights[tap * call.channels() + channel];
-        }
-        out[channel] = sum *= sigmoid(sum);
-        squares += sum * sum;
+// All the blocks of a run copy its inputs to the checkpoint.
+INLINE void save_inputs(const DeltaStepArguments& call, const RunPlace& run) {
+    const DeltaNet& net = call.net;
+    const u32 channels = net.channels(), width = channels + net.alphas.width + net.betas.width;
+    const u32 thread = (blockIdx.y * gridDim.x + blockIdx.x) * STEP_THREADS + threadIdx.x;
+    float* saved = call.saved_inputs + (u64)run.sequence * call.saved_tokens * width;
+    for (u32 i = thread; i < run.tokens * width; i += gridDim.x * gridDim.y * STEP_THREADS) {
+        const u32 row = run.first_row + i / width, column = i % width, alpha = column - channels;
+        if (column < channels) saved[i] = net.inputs.row(row)[column];
+        else if (alpha < net.alphas.width) saved[i] = net.alphas.row(row)[alpha];
+        else saved[i] = net.betas.row(row)[alpha - net.alphas.width];
     }
-    if (value_head >= 0) return;
-    const float factor = rsqrtf((warp_sum(squares) + call.epsilon) * (head < call.key_heads ? width : 1));
-    for (int channel = start + lane_index(); channel < start + width; channel += WARP) out[channel] *= factor;
 }
 
-// The grid is value heads by runs of columns. Its threads also move the history on, which `convolve` could
-// not while other blocks were reading it.
-KERNEL(delta_net, DeltaArguments, DELTA_THREADS) {
-    const DeltaArguments& call = arguments;
-    const int head = blockIdx.x, channels = call.channels(), part = threadIdx.x % COLUMN_LANES;
-    for (int channel = (blockIdx.y * gridDim.x + head) * DELTA_THREADS + threadIdx.x; channel < channels;
-         channel += gridDim.x * gridDim.y * DELTA_THREADS) {
-        for (int back = call.taps - 1; back > 0; back--) {
-            call.history[(call.taps - 1 - back) * channels + channel] =
-                call.input_at(call.tokens - back, channel);
-        }
+// Advances a column by one token, and returns its output. The lanes that share it are four apart.
+INLINE float step_column(float4 (&state)[LANE_QUADS], const Staged<STEP_TOKENS>& staged, int token, float value) {
+    float4 keys[LANE_QUADS];
+    float recalled = 0, answer = 0;
+#pragma unroll
+    for (int i = 0; i < LANE_QUADS; i++) {
+        const int quad = i * COLUMN_LANES + lane_index() / 4;
+        state[i] = times(state[i], staged.decays[token][quad]);
+        keys[i] = staged.keys[token][quad];
+        recalled += dot(keys[i], state[i]);
+        answer += dot(staged.queries[token][quad], state[i]);
     }
+#pragma unroll
+    for (int distance = 4; distance < WARP; distance *= 2) {
+        recalled += __shfl_xor_sync(ALL_LANES, recalled, distance);
+        answer += __shfl_xor_sync(ALL_LANES, answer, distance);
+    }
+    const float update = staged.betas[token] * (value - recalled);
+#pragma unroll
+    for (int i = 0; i < LANE_QUADS; i++) add_scaled(state[i], keys[i], update);
+    return answer + staged.products[token] * update;
+}
 
-    // Lanes beyond the last column take part in the shuffles, and hold no rows.
-    const int column = (blockIdx.y * DELTA_THREADS + threadIdx.x) / COLUMN_LANES;
-    const int rows = column < call.value_width ? divide_up(call.key_width - part, COLUMN_LANES) : 0;
-    const int stride = call.value_width * COLUMN_LANES;
-    float* cells = call.matrices + (u64)head * divide_up(call.key_width, COLUMN_LANES) * stride +
-                   column * COLUMN_LANES + part;
-    const auto add = [](float a, float b) { return a + b; };
-    float state[LANE_ROWS];
-#pragma unroll
-    for (int i = 0; i < LANE_ROWS; i++) state[i] = i < rows && !call.is_start ? cells[i * stride] : 0.0f;
+// The grid is strips by value heads by runs.
+KERNEL(delta_steps, DeltaStepArguments, STEP_THREADS) {
+    __shared__ Staged<STEP_TOKENS> staged;
+    __shared__ float values[STEP_TOKENS][STRIP];
+    __shared__ int is_last_reader;
+    const DeltaStepArguments& call = arguments;
+    const DeltaNet& net = call.net;
+    const RunPlace run = call.batch.runs[blockIdx.z];
+    if (run.tokens > call.longest_run && !run.may_roll_back) return;
 
-    for (int token = 0; token < call.tokens; token++) {
-        const float* row = call.convolved + (u64)token * channels;
-        const float* query = row + head % call.key_heads * call.key_width + part;
-        const float* key = query + call.key_heads * call.key_width;
-        const u64 at = (u64)token * call.value_heads + head;
-        float decay = 1;
-        if (call.rates) {
-            decay = expf(call.rates[head] * softplus(call.alphas[at] + call.dt_biases[head]));
-        } else {
+    const int head = blockIdx.y, warp = warp_index(), lane = lane_index(), tokens = run.tokens;
+    const u32 first_row = call.rolls_back ? run.sequence * call.saved_tokens : run.first_row;
+    float* after = net.states + (u64)run.sequence * net.state_floats;
+    float* saved = call.saved_states + (u64)run.sequence * net.state_floats;
+    const float* before = run.position == 0 ? nullptr : call.rolls_back ? saved : after;
+
+    const int first_column = blockIdx.x * STRIP + 4 * warp, column = first_column + lane % 4;
+    const bool has_state = warp < STATE_WARPS && first_column < net.value_width;
+    const int first_cell = net.cell(head, lane / 4, column);
+    const auto holds = [&](int i) { return has_state && i * COLUMN_LANES + lane / 4 < net.row_quads(); };
+    float4 state[LANE_QUADS];
 #pragma unroll
-            for (int i = 0; i < LANE_ROWS; i++) {
-                if (i < rows) state[i] *= call.alphas[at * call.key_width + i * COLUMN_LANES + part];
-            }
-        }
-        const float value =
-            rows ? row[2 * call.key_heads * call.key_width + head * call.value_width + column] : 0.0f;
-        float keys[LANE_ROWS], read = 0, output = 0;
-#pragma unroll
-        for (int i = 0; i < LANE_ROWS; i++) {
-            keys[i] = i < rows ? key[i * COLUMN_LANES] : 0.0f;
-            read += keys[i] * state[i];
-        }
-        const float update =
-            sigmoid(call.betas[at]) * (value - decay * reduce_lanes<COLUMN_LANES>(read, add));
-#pragma unroll
-        for (int i = 0; i < LANE_ROWS; i++) {
-            state[i] = decay * state[i] + keys[i] * update;
-            if (i < rows) output += query[i * COLUMN_LANES] * state[i];
-        }
-        output = reduce_lanes<COLUMN_LANES>(output, add);
-        if (rows && part == 0) call.output[at * call.value_width + column] = output;
+    for (int i = 0; i < LANE_QUADS; i++) {
+        state[i] = holds(i) && before ? ((const float4*)before)[first_cell + i * WARP] : repeated(0);
     }
+    const auto store_state = [&](float* to) {
 #pragma unroll
-    for (int i = 0; i < LANE_ROWS; i++) {
-        if (i < rows) cells[i * stride] = state[i];
+        for (int i = 0; i < LANE_QUADS; i++) {
+            if (holds(i)) ((float4*)to)[first_cell + i * WARP] = state[i];
+        }
+    };
+
+    const bool is_value = warp == STATE_WARPS;
+    const int index =
+        is_value ? net.value_channel(head, blockIdx.x * STRIP + lane) : net.key_channel(head, threadIdx.x);
+    const Channel channel = net.channel(index, first_row, before);
+    float* convolved = is_value                  ? &values[0][lane]
+                       : threadIdx.x < KEY_WIDTH ? (float*)staged.queries + threadIdx.x
+                                                 : (float*)staged.keys + (threadIdx.x - KEY_WIDTH);
+    for (int first = 0; first < tokens; first += STEP_TOKENS) {
+        const int count = min(STEP_TOKENS, tokens - first);
+        const GateInputs gates = warp < count ? net.gate_inputs(first_row + first + warp, head) : GateInputs{};
+        float results[STEP_TOKENS];
+        net.convolve(channel, first, count, results);
+        if (first > 0) __syncthreads();
+#pragma unroll
+        for (int token = 0; token < STEP_TOKENS; token++) {
+            if (token < count) convolved[token * (is_value ? STRIP : KEY_WIDTH)] = results[token];
+        }
+        __syncthreads();
+        if (warp < count) net.finish(staged, warp, head, gates);
+        if (first == 0 && run.may_roll_back) store_state(saved);
+        __syncthreads();
+        for (int token = 0; has_state && token < count; token++) {
+            const float output = step_column(state, staged, token, values[token][4 * warp + lane % 4]);
+            if (lane >= 4 || column >= net.value_width || call.rolls_back) continue;
+            net.output[(u64)(first_row + first + token) * net.output_width() + head * net.value_width + column] = output;
+        }
     }
+    store_state(after);
+
+    // All strips of the value heads that share a key head read its history, so the last of them moves it on.
+    if (is_value && lane == 0) {
+        const u32 last = gridDim.x * (net.value_heads / net.key_heads) - 1;
+        __threadfence();
+        is_last_reader = atomicInc(call.readers + blockIdx.z * net.key_heads + head % net.key_heads, last) == last;
+        __threadfence();
+    }
+    if (run.may_roll_back) save_inputs(call, run);
+    __syncthreads();
+    if (index < 0 || !(is_value || is_last_reader)) return;
+    if (run.may_roll_back) net.store_history(channel, 0, saved);
+    net.store_history(channel, tokens, after);
 }

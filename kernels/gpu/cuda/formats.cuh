@@ -53,3 +53,19 @@ struct Matrix {
         return base + offset + (u64)min(index, rows - 1) * row_bytes;
     }
 };
+
+constexpr int MAX_PRODUCTS = 4;
+
+// output = matrix * input * scale + bias.
+struct Product {
+    Matrix matrix;
+    // It may be null. For experts, it has that of each in turn.
+    const float* bias;
+    float* output;
+    float scale;
+    // The floats from one row of the output to the next.
+    u32 stride;
+};
+
+// A slot table has an entry for each expert of a layer: its offset in the slab in units of this, or 0 if it has none.
+constexpr u64 SLOT_UNIT = 256;

@@ -2,57 +2,81 @@
 // src/backend/sequence/compress.rs and sparse.rs describe both.
 #pragma once
 #include "cache.cuh"
+#include "history.cuh"
+#include "rope.cuh"
 
 // The radix select has one thread for each value of a byte.
 constexpr int TOP_K_THREADS = 256;
 // The heads whose products a thread keeps at once.
 constexpr int HEAD_RUN = 8;
 
-struct PoolArguments {
-    // `gates` is null for a mean.
-    const float *values, *gates, *biases;
-    float* output;
-    // `lead` is the rows before the first block.
-    int stride, width, block_size, lead;
+struct CompressArguments {
+    BatchView batch;
+    // Without rings, a block is one position and the keys are there already. Without gates, a key is a mean.
+    History values, gates;
+    const float* biases;
+    // It has a row for each token. The angles have one for each block that the batch completes.
+    RopeHeads keys;
+    Rotation rotation;
+    PagedCache cache;
+    Cache key_cache;
+    int block_size, unused;
+
+    // One column of the block that starts at position `first`.
+    INLINE float pool(const RunPlace& run, int first, int column) const {
+        const int second_half = values.width - keys.width;
+        float largest = -3e38f, total = 0, sum = 0;
+        for (int position = second_half ? max(first - block_size, 0) : first; position < first + block_size; position++) {
+            const int own = column + (position < first ? 0 : second_half);
+            const float gate =
+                gates.rows ? gates.at(run, position)[own] + biases[position % block_size * values.width + own] : 0.0f;
+            const float next = fmaxf(largest, gate), rescale = __expf(largest - next), weight = __expf(gate - next);
+            largest = next;
+            total = total * rescale + weight;
+            sum = sum * rescale + weight * values.at(run, position)[own];
+        }
+        return sum / total;
+    }
 };
 
-// The grid is blocks of positions by ranges of columns.
-KERNEL(pool, PoolArguments, TOP_K_THREADS) {
-    const PoolArguments& call = arguments;
-    const int column = blockIdx.y * TOP_K_THREADS + threadIdx.x, second_half = call.stride - call.width;
-    const int first = call.lead + blockIdx.x * call.block_size;
-    if (column >= call.width) return;
-    float largest = -3e38f, total = 0, sum = 0;
-    for (int row = second_half ? max(first - call.block_size, 0) : first; row < first + call.block_size; row++) {
-        const int own = column + (row < first ? 0 : second_half);
-        const u64 at = (u64)row * call.stride + own;
-        const float gate =
-            call.gates ? call.gates[at] + call.biases[row % call.block_size * call.stride + own] : 0.0f;
-        const float next = fmaxf(largest, gate), rescale = __expf(largest - next),
-                    weight = __expf(gate - next);
-        largest = next, total = total * rescale + weight, sum = sum * rescale + weight * call.values[at];
+// A thread block takes one token, and has work only if that completes a block of positions.
+KERNEL(compress, CompressArguments, TOP_K_THREADS) {
+    const CompressArguments& call = arguments;
+    const RunPlace run = call.batch.run_of(blockIdx.x);
+    const int position = run.position_of(blockIdx.x), size = call.block_size, block = position / size;
+    if ((position + 1) % size != 0) return;
+    float* key = call.keys.values + (u64)blockIdx.x * call.keys.width;
+    for (int column = threadIdx.x; call.values.rings && column < call.keys.width; column += TOP_K_THREADS) {
+        key[column] = call.pool(run, block * size, column);
     }
-    call.output[(u64)blockIdx.x * call.width + column] = sum / total;
+    __syncthreads();
+    if (warp_index() > 0) return;
+    int earlier_blocks = block - run.position / size;
+    for (const RunPlace* other = call.batch.runs; other->first_row < run.first_row; other++) {
+        earlier_blocks += (other->position + other->tokens) / size - other->position / size;
+    }
+    call.rotation.apply(call.keys, blockIdx.x, earlier_blocks);
+    call.key_cache.store(call.cache.of(run).at(block), 0, 0, key);
 }
 
 struct TopKArguments {
-    Entries keys;
+    BatchView batch;
+    PagedCache keys;
     Cache key_cache;
     SparsePattern pattern;
     // `weights` may be null.
     const float *queries, *weights;
     float* scores;
     u32* selected;
-    int heads, position, score_stride, unused;
+    // `first_token` is the batch's token that has the first queries.
+    int heads, first_token, score_stride, unused;
+
+    // The length of a token's context.
+    INLINE int end_of(int token) const { return batch.run_of(first_token + token).position_of(first_token + token) + 1; }
 };
 
-// The grid is ranges of blocks of positions by tokens, and a thread scores one block of positions.
-KERNEL(score_blocks, TopKArguments, TOP_K_THREADS) {
-    const TopKArguments& call = arguments;
-    const int token = blockIdx.y, end = call.position + token + 1, width = call.key_cache.width;
-    const int block = blockIdx.x * TOP_K_THREADS + threadIdx.x;
-    if (!call.pattern.needs_selection(end) || block >= end / call.pattern.block_size) return;
-    u8* entry = call.keys.at(block);
+INLINE float score_block(const TopKArguments& call, int token, u8* entry) {
+    const int width = call.key_cache.width;
     float score = 0;
     for (int first = token * call.heads, last = first + call.heads - 1; first <= last; first += HEAD_RUN) {
         float products[HEAD_RUN] = {};
@@ -74,7 +98,18 @@ KERNEL(score_blocks, TopKArguments, TOP_K_THREADS) {
             score += (call.weights ? call.weights[first + head] : 1.0f) * products[head];
         }
     }
-    call.scores[(u64)token * call.score_stride + block] = score;
+    return score;
+}
+
+// The grid's y is tokens. Along its x, the threads stride over the blocks of positions.
+KERNEL(score_blocks, TopKArguments, TOP_K_THREADS) {
+    const TopKArguments& call = arguments;
+    const int token = blockIdx.y, end = call.end_of(token), blocks = end / call.pattern.block_size;
+    if (!call.pattern.needs_selection(end)) return;
+    const Entries keys = call.keys.of(call.batch.run_of(call.first_token + token));
+    for (int block = blockIdx.x * TOP_K_THREADS + threadIdx.x; block < blocks; block += gridDim.x * TOP_K_THREADS) {
+        call.scores[(u64)token * call.score_stride + block] = score_block(call, token, keys.at(block));
+    }
 }
 
 // A thread block takes one token. A radix select finds the k-th best score a byte at a time, and then each thread
@@ -82,7 +117,7 @@ KERNEL(score_blocks, TopKArguments, TOP_K_THREADS) {
 KERNEL(top_k_blocks, TopKArguments, TOP_K_THREADS) {
     __shared__ int counts[TOP_K_THREADS], tie_counts[TOP_K_THREADS];
     const TopKArguments& call = arguments;
-    const int end = call.position + blockIdx.x + 1, blocks = end / call.pattern.block_size;
+    const int end = call.end_of(blockIdx.x), blocks = end / call.pattern.block_size;
     if (!call.pattern.needs_selection(end)) return;
     const float* scores = call.scores + (u64)blockIdx.x * call.score_stride;
     const auto rank_of = [&](int block) {

@@ -1,270 +1,380 @@
-// Matrices times one token: the kernels of decode, which are bound by memory and by the cost of a launch.
+// Matrices times up to eight tokens: the kernels of decode, which are bound by memory and by the cost of a launch.
+// Each weight is read and unpacked once for all the tokens.
 //
-// A warp takes two rows at a time. Its lanes take neighbouring *units* of them (a group, or eight floats), so
-// that the warp reads each row as one run of wide loads. A few tokens go side by side in the grid's y.
+// A *team* of 4 to 256 threads takes two rows at a time. Its threads take neighbouring *units* of them (a group,
+// or eight floats), so that it reads each row as one run of wide loads. The host makes teams as large as it takes
+// to fill the card. The rows of all teams of a block are a *tile*.
+//
+// With one token, every block runs the input's prologue for itself, which is quicker than a launch. With more,
+// `prepare` has done that.
 #pragma once
 #include "formats.cuh"
+#include "prologue.cuh"
 #include "route.cuh"
 
-constexpr int MAX_PRODUCTS = 4;
-constexpr int PROJECT_THREADS = 256;
-// Two rows a warp make one group, which the block can then quantize.
-constexpr int ACTIVATE_THREADS = GROUP / 2 * WARP;
-constexpr int DOWN_THREADS = 128;
+constexpr int FEW_TOKENS = 8;
+constexpr int TEAMS_THREADS = 256, SMALLEST_TEAM = 4;
+// Teams of one warp make a tile of one group, which the block can then quantize.
+constexpr int ACTIVATE_THREADS = GROUP / 2 * WARP, WARP_BITS = 5;
 
-// One row of activations, in each form that its matrices need.
+// Rows of activations, in each form that their matrices need.
 struct Input {
     const float* values;
     const Quantized* groups;
+};
+
+// The row of the input that a token multiplies with a matrix, or -1 if it does not, and the product's factor.
+struct Use {
+    int row;
+    float factor;
 };
 
 template <class Format> INLINE int units_of(int width) {
     return divide_up(width, Format::FLOATS ? 8 : GROUP);
 }
 
-// Adds `factor` times the products of one unit of two rows with the input.
-template <class Format>
-INLINE void add_unit(float (&sums)[2], const u8* const (&rows)[2], int width, Input input, int unit,
-                     float factor) {
-    if constexpr (!Format::FLOATS) {
-        const Quantized x = input.groups[unit];
+template <class Format> INLINE float group_product(const Group& group, const Quantized& x) {
+    int dots[2] = {0, 0};
 #pragma unroll
-        for (int row = 0; row < 2; row++) {
-            const Group group = group_at<Format>(rows[row], unit);
-            int dots[2] = {0, 0};
+    for (int i = 0; i < 8; i++) dots[i / 4] = __dp4a(group.codes[i], x.codes[i], dots[i / 4]);
+    float sum = Format::HALVES ? group.scales[0] * dots[0] + group.scales[1] * dots[1]
+                               : group.scales[0] * (dots[0] + dots[1]);
+    sum *= x.scale;
+    if (Format::MINIMUMS) sum -= group.minimums[0] * x.sums[0] + group.minimums[1] * x.sums[1];
+    return sum;
+}
+
+// Eight weights from `first` on, with zeros beyond the row's end.
+template <class Format> INLINE void load_eight(float4 (&out)[2], const u8* row, int first, int width) {
+    constexpr int BYTES = sizeof(typename Format::Bits);
+    float weights[8];
+    if (width % 8 == 0) {
+        const auto words = load_words<2 * BYTES, 16>(row + first * BYTES);
 #pragma unroll
-            for (int i = 0; i < 8; i++) dots[i / 4] = __dp4a(group.codes[i], x.codes[i], dots[i / 4]);
-            float sum = Format::HALVES ? group.scales[0] * dots[0] + group.scales[1] * dots[1]
-                                       : group.scales[0] * (dots[0] + dots[1]);
-            sum *= x.scale;
-            if (Format::MINIMUMS) sum -= group.minimums[0] * x.sums[0] + group.minimums[1] * x.sums[1];
-            sums[row] += factor * sum;
-        }
-    } else if (width % 8 == 0) {
-        constexpr int BYTES = sizeof(typename Format::Bits);
-        const float4 low = ((const float4*)input.values)[2 * unit],
-                     high = ((const float4*)input.values)[2 * unit + 1];
-        const float x[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-#pragma unroll
-        for (int row = 0; row < 2; row++) {
-            const auto words = load_words<2 * BYTES, 16>(rows[row] + unit * 8 * BYTES);
-            float sum = 0;
-#pragma unroll
-            for (int i = 0; i < 8; i++)
-                sum += Format::decode(words[i * BYTES / 4] >> i * BYTES % 4 * 8) * x[i];
-            sums[row] += factor * sum;
-        }
+        for (int i = 0; i < 8; i++) weights[i] = Format::decode(words[i * BYTES / 4] >> i * BYTES % 4 * 8);
     } else {
-        for (int i = unit * 8; i < min(width, unit * 8 + 8); i++) {
-            sums[0] += factor * weight_at<Format>(rows[0], i) * input.values[i];
-            sums[1] += factor * weight_at<Format>(rows[1], i) * input.values[i];
+#pragma unroll
+        for (int i = 0; i < 8; i++) weights[i] = first + i < width ? weight_at<Format>(row, first + i) : 0.0f;
+    }
+    out[0] = make_float4(weights[0], weights[1], weights[2], weights[3]);
+    out[1] = make_float4(weights[4], weights[5], weights[6], weights[7]);
+}
+
+// One thread's part of its team's products, for each token and each of the two rows.
+template <int TOKENS> struct Team {
+    // The base-2 logarithm of a team's threads.
+    int bits, tokens;
+    float sums[TOKENS][2];
+
+    INLINE int size() const { return 1 << bits; }
+    INLINE int member() const { return threadIdx.x & (size() - 1); }
+    INLINE int tile_rows() const { return 2 * (blockDim.x >> bits); }
+    INLINE int first_row(int tile) const { return tile * tile_rows() + 2 * (threadIdx.x >> bits); }
+
+    template <class Format, class UseOf>
+    INLINE void add_unit(const Matrix& matrix, const u8* base, int tile, int unit, Input input, UseOf use_of) {
+        const u8* const rows[2] = {matrix.row(base, first_row(tile)), matrix.row(base, first_row(tile) + 1)};
+        const int width = matrix.width;
+        if constexpr (Format::FLOATS) {
+            float4 weights[2][2];
+            load_eight<Format>(weights[0], rows[0], 8 * unit, width);
+            load_eight<Format>(weights[1], rows[1], 8 * unit, width);
+#pragma unroll
+            for (int token = 0; token < TOKENS; token++) {
+                const Use use = use_of(token);
+                if (TOKENS > 1 && use.row < 0) continue;
+                const float* x = input.values + use.row * width;
+                const float4 low = load_four(x, 8 * unit, width), high = load_four(x, 8 * unit + 4, width);
+                sums[token][0] += use.factor * (dot(weights[0][0], low) + dot(weights[0][1], high));
+                sums[token][1] += use.factor * (dot(weights[1][0], low) + dot(weights[1][1], high));
+            }
+        } else {
+            const Group groups[2] = {group_at<Format>(rows[0], unit), group_at<Format>(rows[1], unit)};
+#pragma unroll
+            for (int token = 0; token < TOKENS; token++) {
+                const Use use = use_of(token);
+                if (TOKENS > 1 && use.row < 0) continue;
+                const Quantized x = input.groups[use.row * (width / GROUP) + unit];
+                sums[token][0] += use.factor * group_product<Format>(groups[0], x);
+                sums[token][1] += use.factor * group_product<Format>(groups[1], x);
+            }
         }
     }
-}
 
-// The warp's total for the first row in lanes below 16, and for the second in the others.
-INLINE float sum_two_rows(const float (&sums)[2]) {
-    const bool second = lane_index() >= WARP / 2;
-    const float given = __shfl_xor_sync(ALL_LANES, second ? sums[0] : sums[1], WARP / 2);
-    return reduce_lanes<WARP / 2>((second ? sums[1] : sums[0]) + given,
-                                  [](float a, float b) { return a + b; });
-}
+    template <class UseOf>
+    INLINE void add_matrix(const Matrix& matrix, const u8* base, int tile, Input input, UseOf use_of) {
+        with_format(matrix.kind, [&](auto format) {
+            typedef decltype(format) Format;
+#pragma unroll(TOKENS == 1 ? 2 : 1)
+            for (int unit = member(); unit < units_of<Format>(matrix.width); unit += size()) {
+                add_unit<Format>(matrix, base, tile, unit, input, use_of);
+            }
+        });
+    }
 
-// The row whose total this lane is to store after `sum_two_rows`, or one beyond any.
-INLINE int row_to_store(int first_row) {
-    return lane_index() % (WARP / 2) == 0 ? first_row + lane_index() / (WARP / 2) : 0x7fffffff;
-}
-
-INLINE float multiply_two_rows(const Matrix& matrix, const u8* base, int first_row, Input input) {
-    const u8* const rows[2] = {matrix.row(base, first_row), matrix.row(base, first_row + 1)};
-    float sums[2] = {0, 0};
-    with_format(matrix.kind, [&](auto format) {
-        typedef decltype(format) Format;
-#pragma unroll 2
-        for (int unit = lane_index(); unit < units_of<Format>(matrix.width); unit += WARP) {
-            add_unit<Format>(sums, rows, matrix.width, input, unit, 1.0f);
+    // Adds up the sums within each warp or team, whichever is smaller, into an entry of `totals`, and clears them.
+    INLINE void publish(float (*totals)[TOKENS][2]) {
+        const int lane_bits = min(bits, WARP_BITS), half = 1 << (lane_bits - 1);
+        const bool is_second = lane_index() & half;
+#pragma unroll
+        for (int token = 0; token < TOKENS; token++) {
+            if (token >= tokens) continue;
+            const float given = __shfl_xor_sync(ALL_LANES, is_second ? sums[token][0] : sums[token][1], half);
+            const float sum = sum_lanes((is_second ? sums[token][1] : sums[token][0]) + given, half);
+            if ((lane_index() & (half - 1)) == 0) totals[threadIdx.x >> lane_bits][token][is_second] = sum;
+            sums[token][0] = sums[token][1] = 0;
         }
-    });
-    return sum_two_rows(sums);
-}
+    }
 
-// What a block does to its input before it multiplies. Every block repeats it, which is quicker than a
-// launch.
-struct InputPrologue {
-    const float* input;
-    // If it has weights, the input is normalized, and the first block also stores that in `normed`.
-    Norm norm;
-    float* normed;
-    // Which forms the matrices need. Shared memory holds the groups, and after them normalized floats.
-    int floats, groups;
+    // The block calls `store(row, token, total)` once for each product of a tile of a matrix with so many rows.
+    template <class Store> INLINE void finish_tile(int tile, int rows, Store store) {
+        __shared__ float totals[TEAMS_THREADS / SMALLEST_TEAM][TOKENS][2];
+        publish(totals);
+        __syncthreads();
+        const int warps = 1 << max(bits - WARP_BITS, 0);
+        for (int i = threadIdx.x; i < tile_rows() * tokens; i += TEAMS_THREADS) {
+            const int own = i & (tile_rows() - 1), token = TOKENS == 1 ? 0 : i / tile_rows();
+            float total = 0;
+            for (int warp = 0; warp < warps; warp++) total += totals[own / 2 * warps + warp][token][own % 2];
+            if (tile * tile_rows() + own < rows) store(tile * tile_rows() + own, token, total);
+        }
+        __syncthreads();
+    }
 };
 
-INLINE Input prepare_input(const InputPrologue& prologue, u64 token, int width) {
-    const float *values = prologue.input + token * width, *weights = prologue.norm.weights;
-    Quantized* groups = (Quantized*)dynamic_shared();
-    float* floats = (float*)(groups + prologue.groups);
-    const float factor = weights ? block_norm_factor(values, prologue.norm) : 1.0f;
-    if (weights && (prologue.floats || blockIdx.x == 0)) {
-        for (int i = threadIdx.x; i < width; i += blockDim.x) {
-            const float value = values[i] * factor * weights[i];
-            if (prologue.floats) floats[i] = value;
-            if (blockIdx.x == 0) prologue.normed[token * width + i] = value;
-        }
-    }
-    quantize_row(prologue.groups * GROUP, groups, [&](int i) {
-        const float4 x = *(const float4*)(values + i);
-        const float4 w = weights ? *(const float4*)(weights + i) : make_float4(1, 1, 1, 1);
-        return make_float4(x.x * factor * w.x, x.y * factor * w.y, x.z * factor * w.z, x.w * factor * w.w);
-    });
+// With one token, it runs the prologue on a row into shared memory. `groups` are those that `prepare` has made.
+template <int TOKENS> INLINE Input input_of(const InputPrologue& prologue, const Quantized* groups, u64 row) {
+    if constexpr (TOKENS > 1) return {prologue.result ? prologue.result : prologue.input, groups};
+    const bool changes = prologue.norm.weights || prologue.gates;
+    Quantized* own_groups = (Quantized*)dynamic_shared();
+    float* floats = (float*)(own_groups + (prologue.needs_groups ? prologue.width / GROUP : 0));
+    // The other blocks are still reading the input, so it is not changed in place.
+    const bool keeps_result = blockIdx.x == 0 && prologue.result && prologue.result != prologue.input;
+    run_prologue(prologue, row, prologue.needs_groups ? own_groups : nullptr,
+                 changes && prologue.needs_floats ? floats : nullptr,
+                 keeps_result ? prologue.result + row * prologue.width : nullptr);
     __syncthreads();
-    return {weights ? floats : values, groups};
+    return {changes ? floats : prologue.input + row * prologue.width, own_groups};
 }
-
-// output = matrix * input * scale + bias.
-struct Product {
-    Matrix matrix;
-    const float* bias;
-    float* output;
-    float scale;
-    // The floats from one row of the output to the next.
-    u32 stride;
-};
 
 struct ProjectArguments {
     const u8* slab;
     InputPrologue prologue;
+    const Quantized* groups;
     Product products[MAX_PRODUCTS];
     FusedAdd fused_add;
-    // If it has choices, the block that finishes last routes the one token. `finished` counts, from and to 0.
+    // If it has choices, the block that finishes last routes the one token.
     RouteArguments route;
-    u32* finished;
-    // Rows of the input go in turn to `heads` matrices, which follow each other.
-    int count, heads;
+    u32* counter;
+    int count, tokens, team_bits, unused;
 };
 
-// Several matrices times one input. The grid fills the card once, and each warp strides over all the rows.
-KERNEL(project, ProjectArguments, PROJECT_THREADS) {
-    const Input input = prepare_input(arguments.prologue, blockIdx.y, arguments.products[0].matrix.width);
-    const int stride = 2 * gridDim.x * (PROJECT_THREADS / WARP);
-    int first_row = 2 * (blockIdx.x * (PROJECT_THREADS / WARP) + warp_index());
-    for (int index = 0; index < arguments.count; index++) {
-        const Product& product = arguments.products[index];
-        const int rows = product.matrix.rows;
-        const u8* base =
-            arguments.slab + (u64)(blockIdx.y % arguments.heads) * rows * product.matrix.row_bytes;
-        for (; first_row < rows; first_row += stride) {
-            const float sum = multiply_two_rows(product.matrix, base, first_row, input);
-            const int row = row_to_store(first_row);
-            if (row >= rows) continue;
-            const float value = sum * product.scale + (product.bias ? product.bias[row] : 0.0f);
-            store_result(product.output, (u64)blockIdx.y * product.stride + row, value, arguments.fused_add);
+// Several matrices times one input. The grid's x fills the card once, and each block strides over all the tiles.
+// Its y is heads: each has a matrix, after that of the one before, and a row of each token.
+template <int TOKENS> INLINE void project(const ProjectArguments& call) {
+    const Input input = input_of<TOKENS>(call.prologue, call.groups, blockIdx.y);
+    const auto use_of = [&](int token) {
+        return Use{TOKENS == 1 ? 0 : token < call.tokens ? (int)(token * gridDim.y + blockIdx.y) : -1, 1.0f};
+    };
+    Team<TOKENS> team = {call.team_bits, call.tokens, {}};
+    int tile = blockIdx.x;
+    for (int index = 0; index < call.count; index++) {
+        const Product& product = call.products[index];
+        const int rows = product.matrix.rows, tiles = divide_up(rows, team.tile_rows());
+        const u8* base = call.slab + (u64)blockIdx.y * rows * product.matrix.row_bytes;
+        for (; tile < tiles; tile += gridDim.x) {
+            team.add_matrix(product.matrix, base, tile, input, use_of);
+            team.finish_tile(tile, rows, [&](int row, int token, float total) {
+                const float value = total * product.scale + (product.bias ? product.bias[row] : 0.0f);
+                const u64 at = (u64)(token * gridDim.y + blockIdx.y) * product.stride + row;
+                store_result(product.output, at, value, call.fused_add);
+            });
         }
-        first_row -= rows + rows % 2;
+        tile -= tiles;
     }
-    if (!arguments.route.choices) return;
-
-    __shared__ bool is_last;
-    const u32 others = gridDim.x - 1;
-    __threadfence();
-    __syncthreads();
-    if (threadIdx.x == 0) is_last = atomicInc(arguments.finished, others) == others;
-    __syncthreads();
-    __threadfence();
-    if (is_last && warp_index() == 0) route_token(arguments.route, 0);
+    if constexpr (TOKENS == 1) {
+        if (call.route.choices && is_last_block(call.counter, gridDim.x) && warp_index() == 0) {
+            route_token(call.route, 0);
+        }
+    }
 }
 
-// A gated feed-forward network: a dense one, or each chosen expert that this card holds.
+KERNEL(project_one, ProjectArguments, TEAMS_THREADS) { project<1>(arguments); }
+KERNEL(project_few, ProjectArguments, TEAMS_THREADS) { project<FEW_TOKENS>(arguments); }
+
+struct Network {
+    Matrix gate, up, down;
+    Activation activation;
+    // A row for each choice, or for each token of a dense network. The groups are null unless `down` is quantized.
+    float* hidden;
+    Quantized* hidden_groups;
+};
+
+constexpr int ROUTED = 0, DENSE = 1;
+
+// Gated feed-forward networks: the chosen experts that a slot table lists, and a dense network or shared expert.
 struct NetworkArguments {
     const u8* slab;
     InputPrologue prologue;
-    Matrix gate, up, down;
-    Activation activation;
+    const Quantized* groups;
+    // One that is absent has no rows.
+    Network networks[2];
     // Null, or for gate, up and down: those of each expert in turn.
     const float* biases[3];
-    // Null for a dense network.
     const Choice* choices;
-    // For each expert of the layer, its slot's offset in the slab over 256, or 0 if it is not here.
     const u32* slots;
-    // A row for each choice. The groups are null unless `down` is quantized.
-    float* hidden;
-    Quantized* hidden_groups;
+    // Null, or for each token the value whose sigmoid weighs the dense network.
+    const float* dense_gates;
     float* output;
     FusedAdd fused_add;
-    int per_token, unused;
+    int tokens, per_token, team_bits;
+    // Whether the result is added to what the output has.
+    int accumulates;
 
-    INLINE const u8* base_of(int choice) const {
-        if (!choices) return slab;
-        const u64 slot = slots[choices[choice].index];
-        return slot ? slab + slot * 256 : nullptr;
-    }
-
-    INLINE float bias_at(int matrix, int choice, int rows, int row) const {
-        return biases[matrix] ? biases[matrix][(u64)choices[choice].index * rows + row] : 0.0f;
+    INLINE float bias_at(int matrix, u32 expert, int rows, int row) const {
+        return biases[matrix] ? biases[matrix][(u64)expert * rows + row] : 0.0f;
     }
 };
 
-// hidden = activation(gate * input, up * input). A block takes one group of rows for one choice.
-KERNEL(activate, NetworkArguments, ACTIVATE_THREADS) {
-    __shared__ __align__(16) float values[GROUP];
-    const int choice = blockIdx.y, inner = arguments.gate.rows;
-    const u8* base = arguments.base_of(choice);
-    if (!base) return;
-    const Input input = prepare_input(arguments.prologue, choice / arguments.per_token, arguments.gate.width);
-    const int first_row = blockIdx.x * GROUP + 2 * warp_index(), row = row_to_store(first_row);
-    const float gate = multiply_two_rows(arguments.gate, base, first_row, input);
-    const float up = multiply_two_rows(arguments.up, base, first_row, input);
-    if (row < inner) {
-        values[row % GROUP] = arguments.hidden[(u64)choice * inner + row] = arguments.activation(
-            gate + arguments.bias_at(0, choice, inner, row), up + arguments.bias_at(1, choice, inner, row));
-    }
-    if (!arguments.hidden_groups) return;
-    __syncthreads();
-    Quantized* group = arguments.hidden_groups + (u64)choice * gridDim.x + blockIdx.x;
-    quantize_row(GROUP, group, [&](int i) { return *(const float4*)(values + i); });
-}
+// hidden = activation(gate * input, up * input). The grid is groups of rows by choices, with the dense network last.
+// The first choice of an expert does the work of all tokens that chose it.
+template <int TOKENS> INLINE void activate(const NetworkArguments& call) {
+    __shared__ float totals[2][ACTIVATE_THREADS / WARP][TOKENS][2];
+    // For each token, its row of `hidden`, or -1.
+    __shared__ int hidden_rows[TOKENS];
+    const int choice = blockIdx.y, choices = call.tokens * call.per_token;
+    const bool is_dense = choice == choices;
+    const Network& network = call.networks[is_dense];
+    const int inner = network.gate.rows;
+    const u32 expert = is_dense ? 0 : call.choices[choice].expert, slot = is_dense ? 0 : call.slots[expert];
+    if ((int)blockIdx.x * GROUP >= inner || (!is_dense && !slot)) return;
 
-// output = the weighted sum of down * hidden over a token's choices that are here. The lanes run on from one
-// expert's row into the next one's, so that short rows keep them all busy.
-KERNEL(project_down, NetworkArguments, DOWN_THREADS) {
-    __shared__ const u8* bases[WARP];
-    __shared__ Choice present[WARP];
-    __shared__ int present_count;
-    const Matrix& matrix = arguments.down;
-    if (warp_index() == 0) {
-        const int choice = blockIdx.y * arguments.per_token + lane_index();
-        const u8* base = lane_index() < arguments.per_token ? arguments.base_of(choice) : nullptr;
-        const u32 lanes =
-            reduce_lanes((u32)(base != nullptr) << lane_index(), [](u32 a, u32 b) { return a | b; });
-        const int place = __popc(lanes & ((1u << lane_index()) - 1));
-        if (base) {
-            bases[place] = base;
-            present[place] = {(u32)choice, arguments.choices ? arguments.choices[choice].weight : 1.0f};
+    if (threadIdx.x < TOKENS) {
+        const int token = threadIdx.x;
+        int row = is_dense && token < call.tokens ? token : -1;
+        for (int i = token * call.per_token; !is_dense && i < min((token + 1) * call.per_token, choices); i++) {
+            if (TOKENS == 1 ? i == choice : call.choices[i].expert == expert) row = i;
         }
-        if (lane_index() == 0) present_count = __popc(lanes);
+        hidden_rows[token] = row;
+    }
+    if constexpr (TOKENS > 1) {
+        __syncthreads();
+        for (int token = 0; !is_dense && token < choice / call.per_token; token++) {
+            if (hidden_rows[token] >= 0) return;
+        }
+    }
+    const Input input = input_of<TOKENS>(call.prologue, call.groups, 0);
+    const auto use_of = [&](int token) { return Use{TOKENS == 1 || hidden_rows[token] >= 0 ? token : -1, 1.0f}; };
+    Team<TOKENS> team = {WARP_BITS, call.tokens, {}};
+#pragma unroll 1
+    for (int part = 0; part < 2; part++) {
+        team.add_matrix(part ? network.up : network.gate, call.slab + slot * SLOT_UNIT, blockIdx.x, input, use_of);
+        team.publish(totals[part]);
     }
     __syncthreads();
 
-    const int first_row = 2 * (blockIdx.x * (DOWN_THREADS / WARP) + warp_index());
-    float sums[2] = {0, 0};
-    with_format(matrix.kind, [&](auto format) {
-        typedef decltype(format) Format;
-        const u32 units = units_of<Format>(matrix.width), total = present_count * units;
-#pragma unroll 2
-        for (u32 item = lane_index(); item < total; item += WARP) {
-            const u32 place = item / units;
-            const u64 choice = present[place].index;
-            const u8* const rows[2] = {matrix.row(bases[place], first_row),
-                                       matrix.row(bases[place], first_row + 1)};
-            const Input input = {arguments.hidden + choice * matrix.width,
-                                 arguments.hidden_groups + choice * units};
-            add_unit<Format>(sums, rows, matrix.width, input, item - place * units, present[place].weight);
-        }
-    });
-    float sum = sum_two_rows(sums);
-    const int row = row_to_store(first_row);
-    if (row >= matrix.rows) return;
-    for (int i = 0; arguments.biases[2] && i < present_count; i++) {
-        sum += present[i].weight * arguments.bias_at(2, present[i].index, matrix.rows, row);
+    // A warp takes a token. Its first eight lanes take four rows each.
+    const int token = warp_index(), first = 4 * lane_index();
+    if (token >= TOKENS || hidden_rows[token] < 0) return;
+    float values[4] = {};
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        const int own = first + i, row = blockIdx.x * GROUP + own;
+        if (own >= GROUP || row >= inner) continue;
+        float gate = totals[0][own / 2][token][own % 2], up = totals[1][own / 2][token][own % 2];
+        if (!is_dense) gate += call.bias_at(0, expert, inner, row), up += call.bias_at(1, expert, inner, row);
+        values[i] = network.hidden[hidden_rows[token] * inner + row] = network.activation(gate, up);
     }
-    store_result(arguments.output, (u64)blockIdx.y * matrix.rows + row, sum, arguments.fused_add);
+    if (!network.hidden_groups) return;
+    Quantized* group = network.hidden_groups + hidden_rows[token] * (inner / GROUP) + blockIdx.x;
+    quantize_four(make_float4(values[0], values[1], values[2], values[3]), first < GROUP ? group : nullptr);
 }
+
+KERNEL(activate_one, NetworkArguments, ACTIVATE_THREADS) { activate<1>(arguments); }
+KERNEL(activate_few, NetworkArguments, ACTIVATE_THREADS) { activate<FEW_TOKENS>(arguments); }
+
+// The distinct experts that the tokens chose and the slot table lists.
+template <int TOKENS> struct Chosen {
+    static constexpr int CHOICES = TOKENS * WARP;
+    Choice choices[CHOICES];
+    u32 slots[CHOICES];
+    // For each choice: each token's choice of the same expert, or -1.
+    short same[CHOICES][TOKENS];
+    bool is_first[CHOICES];
+    // The first choice of each of those experts.
+    short firsts[CHOICES];
+    int count;
+
+    // The whole block calls it.
+    INLINE void find(const NetworkArguments& call) {
+        const int own = threadIdx.x, total = call.tokens * call.per_token;
+        if (own < total) {
+            choices[own] = call.choices[own];
+            slots[own] = call.slots[choices[own].expert];
+        }
+        __syncthreads();
+        if (own < total) {
+            is_first[own] = slots[own] != 0;
+            for (int token = 0; token < TOKENS; token++) same[own][token] = -1;
+            for (int other = 0; other < total; other++) {
+                if (choices[other].expert != choices[own].expert) continue;
+                same[own][other / call.per_token] = other;
+                if (other < own) is_first[own] = false;
+            }
+        }
+        __syncthreads();
+        if (own < max(total, 1)) {
+            int earlier = 0;
+            for (int other = 0; other < own; other++) earlier += is_first[other];
+            const bool is_listed = own < total && is_first[own];
+            if (is_listed) firsts[earlier] = own;
+            if (own >= total - 1) count = earlier + is_listed;
+        }
+        __syncthreads();
+    }
+};
+
+// output = the weighted sum of down * hidden over a token's experts. A team runs on from one expert's rows into the
+// next one's, so that short rows keep all its threads busy. Each block strides over the tiles.
+template <int TOKENS> INLINE void project_down(const NetworkArguments& call) {
+    __shared__ Chosen<TOKENS> chosen;
+    __shared__ float dense_weights[TOKENS];
+    const Network &routed = call.networks[ROUTED], &dense = call.networks[DENSE];
+    if ((int)threadIdx.x < call.tokens) {
+        dense_weights[threadIdx.x] = call.dense_gates ? sigmoid(call.dense_gates[threadIdx.x]) : 1.0f;
+    }
+    chosen.find(call);
+
+    const int rows = max(routed.down.rows, dense.down.rows);
+    Team<TOKENS> team = {call.team_bits, call.tokens, {}};
+    for (int tile = blockIdx.x; tile * team.tile_rows() < rows; tile += gridDim.x) {
+        with_format(routed.down.kind, [&](auto format) {
+            typedef decltype(format) Format;
+            const u32 units = units_of<Format>(routed.down.width), total = chosen.count * units;
+#pragma unroll(TOKENS == 1 ? 2 : 1)
+            for (u32 item = team.member(); item < total; item += team.size()) {
+                const int first = chosen.firsts[item / units];
+                const auto use_of = [&](int token) {
+                    const int choice = TOKENS == 1 ? first : chosen.same[first][token];
+                    return Use{choice, chosen.choices[max(choice, 0)].weight};
+                };
+                team.template add_unit<Format>(routed.down, call.slab + chosen.slots[first] * SLOT_UNIT, tile,
+                                               item % units, {routed.hidden, routed.hidden_groups}, use_of);
+            }
+        });
+        team.add_matrix(dense.down, call.slab, tile, {dense.hidden, dense.hidden_groups}, [&](int token) {
+            return token < call.tokens ? Use{token, dense_weights[token]} : Use{-1, 0.0f};
+        });
+        team.finish_tile(tile, rows, [&](int row, int token, float total) {
+            for (int i = token * call.per_token; call.biases[2] && i < (token + 1) * call.per_token; i++) {
+                const Choice choice = chosen.choices[i];
+                if (chosen.slots[i]) total += choice.weight * call.bias_at(2, choice.expert, rows, row);
+            }
+            const u64 at = (u64)token * rows + row;
+            store_result(call.output, at, call.accumulates ? call.output[at] + total : total, call.fused_add);
+        });
+    }
+}
+
+KERNEL(project_down_one, NetworkArguments, TEAMS_THREADS) { project_down<1>(arguments); }
+KERNEL(project_down_few, NetworkArguments, TEAMS_THREADS) { project_down<FEW_TOKENS>(arguments); }

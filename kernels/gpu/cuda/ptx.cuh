@@ -8,11 +8,13 @@
 #define UNCOPIED
 #endif
 
-// A kernel takes one struct, named `arguments`. Asking for few blocks at once leaves it the registers that it
-// needs not to spill.
-#define KERNEL(name, Arguments, threads)                                                   \
-    extern "C" __global__ void __launch_bounds__(threads, threads > 128 ? 512 / threads : 2) \
-        name(const UNCOPIED Arguments arguments)
+// A kernel takes one struct, named `arguments`. It gets as many registers as let `blocks` run at once.
+#define KERNEL_WITH_BLOCKS(name, Arguments, threads, blocks) \
+    extern "C" __global__ void __launch_bounds__(threads, blocks) name(const UNCOPIED Arguments arguments)
+
+// Asking for few blocks at once leaves a kernel the registers that it needs not to spill.
+#define KERNEL(name, Arguments, threads) \
+    KERNEL_WITH_BLOCKS(name, Arguments, threads, threads > 128 ? 512 / threads : 2)
 
 // The shared memory whose size the launch gives, aligned to 16 bytes.
 __device__ __forceinline__ unsigned char* dynamic_shared() {
@@ -32,6 +34,35 @@ __device__ __forceinline__ unsigned float_to_half(float value) {
     unsigned short bits;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
     return bits;
+}
+
+// Two halves in a word, each rounded to the nearest.
+__device__ __forceinline__ unsigned pack_halves(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+    unsigned bits;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    return bits;
+#else
+    return float_to_half(low) | float_to_half(high) << 16;
+#endif
+}
+
+// These three reach mapped host memory, past the card's caches.
+__device__ __forceinline__ unsigned read_from_host(const unsigned* word) { return *(const volatile unsigned*)word; }
+__device__ __forceinline__ unsigned read_flag(const unsigned* flag) { return *(const volatile unsigned*)flag; }
+__device__ __forceinline__ void write_to_host(unsigned* word, unsigned value) { *(volatile unsigned*)word = value; }
+
+__device__ __forceinline__ unsigned long long nanoseconds() {
+    unsigned long long time;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+    return time;
+}
+
+// A loop that waits for a flag calls this in each round. Its block must not have written anything yet.
+__device__ __forceinline__ void pause_briefly() {
+#if __CUDA_ARCH__ >= 700
+    asm volatile("nanosleep.u32 100;");
+#endif
 }
 
 // A warp adds A (16 x 16 signed bytes) times B (16 x 8) to C (16 x 8). With g = lane / 4 and t = lane % 4:
@@ -64,5 +95,50 @@ __device__ __forceinline__ void mma_16x8x32(int (&c)[4], int a0, int a1, int a2,
 #else
     mma_16x8x16(c, a0, a1, b0);
     mma_16x8x16(c, a2, a3, b1);
+#endif
+}
+
+// A warp adds A (16 x 16 halves) times B (16 x 8) to C, which is laid out as above. A word has two neighbours
+// along the depth, the first in its low bits:
+//   a[0] is A[g][2t..2t+2], a[1] is A[g+8][2t..2t+2], b0 is B[2t..2t+2][g],
+//   and a[2], a[3] and b1 are the same at a depth of 2t+8.
+__device__ __forceinline__ void mma_f16(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#elif __CUDA_ARCH__ >= 750
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+            : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+            : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
+    }
+#else
+    __trap();
+#endif
+}
+
+// Whether the tensor cores take TF32, which has the range of a float and the precision of a half.
+constexpr bool HAS_TF32 = __CUDA_ARCH__ >= 800;
+
+__device__ __forceinline__ float round_to_tf32(float value) {
+    unsigned bits = 0;
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+#endif
+    return __uint_as_float(bits & 0xffffe000);
+}
+
+// A warp adds A (16 x 8 TF32) times B (8 x 8) to C:
+//   a[0] is A[g][t], a[1] is A[g+8][t], b[0] is B[t][g], and a[2], a[3] and b[1] are the same at a depth of t+4.
+__device__ __forceinline__ void mma_tf32(float (&c)[4], const float (&a)[4], const float (&b)[2]) {
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])),
+          "r"(__float_as_uint(a[3])), "r"(__float_as_uint(b[0])), "r"(__float_as_uint(b[1])));
+#else
+    __trap();
 #endif
 }

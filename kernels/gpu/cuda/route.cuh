@@ -91,5 +91,3 @@ INLINE void route_token(const RouteArguments& route, u64 token) {
     if (route.factors) weight *= route.factors[mine];
     route.choices[token * route.top_k + lane_index()] = {(u32)mine, weight};
 }
-
-KERNEL(route, RouteArguments, WARP) { route_token(arguments, blockIdx.x); }

@@ -1,6 +1,7 @@
 // Passes over rows of activations: norms, sums and gates.
 #pragma once
-#include "common.cuh"
+#include "history.cuh"
+#include "prologue.cuh"
 
 constexpr int ROW_THREADS = 256;
 
@@ -17,6 +18,19 @@ KERNEL(rms_norm, NormArguments, ROW_THREADS) {
     for (int i = threadIdx.x; i < arguments.norm.length; i += ROW_THREADS) {
         arguments.output[start + i] = arguments.input[start + i] * factor * arguments.norm.weights[i];
     }
+}
+
+struct PrepareArguments {
+    InputPrologue prologue;
+    Quantized* groups;
+};
+
+// Makes several tokens ready for a multiplication. A block takes one row.
+KERNEL(prepare, PrepareArguments, ROW_THREADS) {
+    const InputPrologue& prologue = arguments.prologue;
+    const u64 start = (u64)blockIdx.x * prologue.width;
+    run_prologue(prologue, blockIdx.x, prologue.needs_groups ? arguments.groups + start / GROUP : nullptr,
+                 prologue.result ? prologue.result + start : nullptr, nullptr);
 }
 
 struct LayerNormArguments {
@@ -91,4 +105,23 @@ KERNEL(elementwise, ElementwiseArguments, ROW_THREADS) {
     else if (call.function == EXP) to = expf(to);
     else if (call.function == SIGNED_ROOT) to = to == 0 ? 0.0f : fmaxf(sqrtf(fabsf(to)), from) * (to / fabsf(to));
     else to *= from;
+}
+
+// For this and the next, the grid is tokens by runs of columns.
+KERNEL(shift, HistoryArguments, ROW_THREADS) {
+    const History& history = arguments.history;
+    const int column = blockIdx.y * ROW_THREADS + threadIdx.x;
+    if (column >= history.width) return;
+    const RunPlace run = arguments.batch.run_of(blockIdx.x);
+    const int position = run.position_of(blockIdx.x) - arguments.distance;
+    arguments.output[(u64)blockIdx.x * history.width + column] = position < 0 ? 0.0f : history.at(run, position)[column];
+}
+
+KERNEL(append_history, HistoryArguments, ROW_THREADS) {
+    const History& history = arguments.history;
+    const int column = blockIdx.y * ROW_THREADS + threadIdx.x;
+    const RunPlace run = arguments.batch.run_of(blockIdx.x);
+    const int position = run.position_of(blockIdx.x);
+    if (column >= history.width || position + history.length < (int)(run.position + run.tokens)) return;
+    history.in_ring(run, position)[column] = history.at(run, position)[column];
 }

@@ -1,76 +1,39 @@
 // Matrices times many tokens: the kernels of prefill, for dense matrices and for experts alike.
 //
-// A block takes 128 rows and one *task*: up to 64 tokens of one matrix. It unpacks 128 columns at a time to
+// A block takes 128 rows and one task, which is up to 64 tokens of one matrix. It unpacks 128 columns at a time to
 // bytes in shared memory, beside the tokens' own. Its eight warps each take 32 rows by 32 tokens, as 2 x 4
 // fragments of 16 x 8. In each fragment a lane has the four cells that `mma_16x8x16` gives it, on every path.
+//
+// If there are too few tiles to fill the card, the columns are split between several blocks. The last of those to
+// finish adds up their sums in a fixed order, so the result does not depend on which that is.
 #pragma once
 #include "formats.cuh"
+#include "tasks.cuh"
 
-constexpr int TILE_ROWS = 128, TILE_TOKENS = 64, TILE_GROUPS = 4, TILE_THREADS = 256;
-constexpr int PREPARE_THREADS = 128;
+constexpr int TILE_ROWS = 128, TILE_GROUPS = 4, TILE_THREADS = 256;
 
-struct __align__(16) Task {
-    // The offset of the expert's slot in the slab.
-    u64 offset;
-    // Its rows of the output.
-    u32 first_row;
-    u16 count, expert;
-};
-
-struct Tasks {
-    // If it is null, the tasks are consecutive runs of `tokens` rows of a dense matrix.
-    const Task* list;
-    int tokens, unused;
-
-    INLINE Task operator[](int index) const {
-        if (list) return list[index];
-        return {0, (u32)index * TILE_TOKENS, (u16)min(TILE_TOKENS, tokens - index * TILE_TOKENS), 0};
-    }
-};
-
-struct PrepareArguments {
-    Tasks tasks;
-    float* values;
-    // If it is not null, `values` are gates, and are joined with these.
-    const float* ups;
-    Activation activation;
-    // If it is not null, it gets them in 8 bits.
-    Quantized* groups;
-    int width, unused;
-};
-
-// Makes rows ready for a multiplication. A block takes one row.
-KERNEL(prepare, PrepareArguments, PREPARE_THREADS) {
-    const Task task = arguments.tasks[blockIdx.x / TILE_TOKENS];
-    if (blockIdx.x % TILE_TOKENS >= task.count) return;
-    const u64 row = task.first_row + blockIdx.x % TILE_TOKENS, width = arguments.width;
-    float* values = arguments.values + row * width;
-    if (arguments.ups) {
-        const float* ups = arguments.ups + row * width;
-        for (int i = threadIdx.x; i < (int)width; i += PREPARE_THREADS)
-            values[i] = arguments.activation(values[i], ups[i]);
-        __syncthreads();
-    }
-    if (!arguments.groups) return;
-    quantize_row(width, arguments.groups + row * (width / GROUP),
-                 [&](int i) { return *(const float4*)(values + i); });
-}
-
-// The grid's z is heads: each has a matrix, after that of the one before, and a row of each token.
+// The grid is tasks, by the tiles of all products, by heads and splits. Each head has a matrix, after that of the
+// one before, and a row of each token.
 struct MultiplyArguments {
     const u8* slab;
-    Matrix matrix;
-    Tasks tasks;
+    Product products[MAX_PRODUCTS];
+    // If it is null, the tasks are consecutive runs of `tokens` rows of dense matrices.
+    const Task* tasks;
     // For each row of the output, its row of the input. If it is null, they are the same.
     const u32* input_rows;
     const float* values;
     const Quantized* groups;
-    // Null, or that of each expert in turn.
-    const float* bias;
-    float* output;
-    float scale;
-    // The floats from one row of the output to the next.
-    u32 stride;
+    FusedAdd fused_add;
+    // With splits: room for each block's sums, and a counter for each tile.
+    float* partials;
+    u32* counters;
+    int tokens, heads, splits, unused;
+
+    INLINE Task task() const {
+        if (tasks) return tasks[blockIdx.x];
+        return {0, blockIdx.x * TILE_TOKENS, (u32)min(TILE_TOKENS, tokens - (int)blockIdx.x * TILE_TOKENS), 0};
+    }
+    INLINE int head() const { return blockIdx.z / splits; }
 };
 
 // One row's or one token's part of a tile. The padding puts the eight rows of a fragment in different banks.
@@ -107,13 +70,14 @@ template <class Work> INLINE void each_cell(Work work) {
 
 // The integer products over WORDS words of one group, from `first` on.
 template <bool TENSOR_CORES, int WORDS>
-INLINE void dot_cells(Cells<int>& dots, const Tile& tile, int group, int first) {
+INLINE void dot_cells(Cells<int>& dots, const Tile& tile, int tokens, int group, int first) {
     each_cell([&](int m, int n, int cell) { dots[m][n][cell] = 0; });
     if constexpr (TENSOR_CORES) {
         const int word = first + lane_index() % 4;
 #pragma unroll
         for (int index = 0; index < 8; index++) {
             const int m = index / 4, n = index % 4;
+            if (first_token(n) >= tokens) continue;
             const int* upper = tile.rows[cell_row(m, 0)].groups[group].codes + word;
             const int* lower = tile.rows[cell_row(m, 2)].groups[group].codes + word;
             const int* token = tile.tokens[first_token(n) + lane_index() / 4].groups[group].codes + word;
@@ -137,12 +101,12 @@ INLINE void dot_cells(Cells<int>& dots, const Tile& tile, int group, int first) 
 
 // PARTS is 2 where the halves of a group differ in scale.
 template <bool TENSOR_CORES, int PARTS, bool MINIMUMS>
-INLINE void add_groups(Cells<float>& sums, const Tile& tile, int groups) {
+INLINE void add_groups(Cells<float>& sums, const Tile& tile, int tokens, int groups) {
 #pragma unroll 1
     for (int index = 0; index < groups * PARTS; index++) {
         const int group = index / PARTS, part = index % PARTS;
         Cells<int> dots;
-        dot_cells<TENSOR_CORES, 8 / PARTS>(dots, tile, group, part * 4);
+        dot_cells<TENSOR_CORES, 8 / PARTS>(dots, tile, tokens, group, part * 4);
         each_cell([&](int m, int n, int cell) {
             const Group& weights = tile.rows[cell_row(m, cell)].groups[group];
             const Quantized& x = tile.tokens[cell_token(n, cell)].groups[group];
@@ -163,93 +127,139 @@ INLINE void add_floats(Cells<float>& sums, const Tile& tile, int columns) {
     }
 }
 
-// Fills the tile with `count` columns of floats, or groups of columns, from `start` on.
-template <class Format>
-INLINE void fill_tile(Tile& tile, const MultiplyArguments& arguments, Task task, int start, int count) {
-    constexpr int STEP = Format::FLOATS ? GROUP : TILE_GROUPS;
-    const Matrix& matrix = arguments.matrix;
-    const int column = threadIdx.x % STEP, at = start + column;
-    if (column >= count) return;
-    const u8* base = arguments.slab + task.offset + (u64)blockIdx.z * matrix.rows * matrix.row_bytes;
-#pragma unroll 2
-    for (int index = threadIdx.x / STEP; index < TILE_ROWS; index += TILE_THREADS / STEP) {
-        const u8* row = matrix.row(base, blockIdx.y * TILE_ROWS + index);
-        if constexpr (Format::FLOATS) {
-            tile.rows[index].values[column] = weight_at<Format>(row, at);
-        } else {
-            tile.rows[index].groups[column] = group_at<Format>(row, at);
-        }
-    }
-    // The tile's rows beyond the task's tokens keep what they had, and their cells are never stored.
+// Weights of 16 bits are exact in TF32, and the activations are rounded as to a half. With PRECISE, each side is
+// split into a rounded value and its remainder, which keeps the precision of floats.
+template <bool PRECISE> INLINE void add_tf32(Cells<float>& sums, const Tile& tile, int tokens, int columns) {
 #pragma unroll 1
-    for (u32 index = threadIdx.x / STEP; index < task.count; index += TILE_THREADS / STEP) {
-        const u64 token = arguments.input_rows ? arguments.input_rows[task.first_row + index] : task.first_row + index;
-        const u64 row = token * gridDim.z + blockIdx.z;
-        if constexpr (Format::FLOATS) {
-            tile.tokens[index].values[column] = arguments.values[row * matrix.width + at];
-        } else {
-            tile.tokens[index].groups[column] = arguments.groups[row * (matrix.width / GROUP) + at];
+    for (int column = lane_index() % 4; column < divide_up(columns, 8) * 8; column += 8) {
+#pragma unroll
+        for (int index = 0; index < 8; index++) {
+            const int m = index / 4, n = index % 4;
+            if (first_token(n) >= tokens) continue;
+            float a[4], a_rest[4], b[2], b_rest[2];
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                const float weight = tile.rows[cell_row(m, i % 2 * 2)].values[column + i / 2 * 4];
+                a[i] = PRECISE ? round_to_tf32(weight) : weight;
+                a_rest[i] = weight - a[i];
+            }
+#pragma unroll
+            for (int i = 0; i < 2; i++) {
+                const float value = tile.tokens[first_token(n) + lane_index() / 4].values[column + i * 4];
+                b[i] = round_to_tf32(value);
+                b_rest[i] = value - b[i];
+            }
+            mma_tf32(sums[m][n], a, b);
+            if constexpr (PRECISE) {
+                mma_tf32(sums[m][n], a_rest, b);
+                mma_tf32(sums[m][n], a, b_rest);
+            }
         }
     }
 }
 
-template <bool TENSOR_CORES> INLINE void multiply(const MultiplyArguments& arguments) {
+// Fills the tile with `count` columns of floats, or groups of columns, from `start` on. Further floats are zero.
+template <class Format>
+INLINE void fill_tile(Tile& tile, const MultiplyArguments& call, const Matrix& matrix, Task task, int first_row,
+                      int start, int count) {
+    constexpr int STEP = Format::FLOATS ? GROUP : TILE_GROUPS;
+    const int column = threadIdx.x % STEP, at = start + column;
+    const bool exists = column < count;
+    if (!Format::FLOATS && !exists) return;
+    const u8* base = call.slab + task.slot * SLOT_UNIT + (u64)call.head() * matrix.rows * matrix.row_bytes;
+#pragma unroll 2
+    for (int index = threadIdx.x / STEP; index < TILE_ROWS; index += TILE_THREADS / STEP) {
+        // The cells of rows beyond the matrix, and of tokens beyond the task, are never stored.
+        if (first_row + index >= matrix.rows) break;
+        const u8* row = matrix.row(base, first_row + index);
+        if constexpr (Format::FLOATS) {
+            tile.rows[index].values[column] = exists ? weight_at<Format>(row, at) : 0.0f;
+        } else {
+            tile.rows[index].groups[column] = group_at<Format>(row, at);
+        }
+    }
+#pragma unroll 1
+    for (u32 index = threadIdx.x / STEP; index < task.count; index += TILE_THREADS / STEP) {
+        const u64 token = call.input_rows ? call.input_rows[task.first_row + index] : task.first_row + index;
+        const u64 row = token * call.heads + call.head();
+        if constexpr (Format::FLOATS) {
+            tile.tokens[index].values[column] = exists ? call.values[row * matrix.width + at] : 0.0f;
+        } else {
+            tile.tokens[index].groups[column] = call.groups[row * (matrix.width / GROUP) + at];
+        }
+    }
+}
+
+// Returns whether this block now has the sums of all splits.
+INLINE bool join_splits(Cells<float>& sums, const MultiplyArguments& call, int tokens) {
+    constexpr int TILE_CELLS = TILE_ROWS * TILE_TOKENS;
+    const int tile = (call.head() * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+    float* partials = call.partials + (u64)tile * call.splits * TILE_CELLS + threadIdx.x;
+    const auto place = [&](int split, int m, int n, int cell) {
+        return partials + split * TILE_CELLS + (m * 16 + n * 4 + cell) * TILE_THREADS;
+    };
+    each_cell([&](int m, int n, int cell) {
+        if (first_token(n) < tokens) *place(blockIdx.z % call.splits, m, n, cell) = sums[m][n][cell];
+        sums[m][n][cell] = 0;
+    });
+    if (!is_last_block(call.counters + tile, call.splits)) return false;
+#pragma unroll 1
+    for (int split = 0; split < call.splits; split++) {
+        each_cell([&](int m, int n, int cell) {
+            if (first_token(n) < tokens) sums[m][n][cell] += __ldcg(place(split, m, n, cell));
+        });
+    }
+    return true;
+}
+
+template <bool TENSOR_CORES> INLINE void multiply(const MultiplyArguments& call) {
     __shared__ Tile tile;
-    const Task task = arguments.tasks[blockIdx.x];
-    const int kind = arguments.matrix.kind, rows = arguments.matrix.rows;
+    const Task task = call.task();
+    const int tokens = task.count;
+    if (tokens == 0) return;
+    int index = 0, first_row = blockIdx.y * TILE_ROWS;
+    while (first_row >= call.products[index].matrix.rows) {
+        first_row -= divide_up(call.products[index++].matrix.rows, TILE_ROWS) * TILE_ROWS;
+    }
+    const Product& product = call.products[index];
+    const Matrix& matrix = product.matrix;
     // Only the unpacking is compiled once for each type.
     bool floats = false, halves = false, minimums = false;
-    with_format(kind, [&](auto format) {
+    with_format(matrix.kind, [&](auto format) {
         floats = format.FLOATS, halves = format.HALVES, minimums = format.MINIMUMS;
     });
-    const int length = arguments.matrix.width / (floats ? 1 : GROUP), step = floats ? GROUP : TILE_GROUPS;
+    const int length = matrix.width / (floats ? 1 : GROUP), step = floats ? GROUP : TILE_GROUPS;
+    const int steps = divide_up(length, step), split = blockIdx.z % call.splits;
 
     Cells<float> sums = {};
 #pragma unroll 1
-    for (int start = 0; start < length; start += step) {
+    for (int start = steps * split / call.splits * step; start < steps * (split + 1) / call.splits * step; start += step) {
         const int count = min(step, length - start);
-        with_format(kind,
-                    [&](auto format) { fill_tile<decltype(format)>(tile, arguments, task, start, count); });
+        with_format(matrix.kind, [&](auto format) {
+            fill_tile<decltype(format)>(tile, call, matrix, task, first_row, start, count);
+        });
         __syncthreads();
-        if (first_token(0) < (int)task.count) {
-            if (floats) add_floats(sums, tile, count);
-            else if (halves && minimums) add_groups<TENSOR_CORES, 2, true>(sums, tile, count);
-            else if (halves) add_groups<TENSOR_CORES, 2, false>(sums, tile, count);
-            else if (minimums) add_groups<TENSOR_CORES, 1, true>(sums, tile, count);
-            else add_groups<TENSOR_CORES, 1, false>(sums, tile, count);
+        if (first_token(0) < tokens && first_row + warp_index() % 4 * 32 < matrix.rows) {
+            if (floats && !(TENSOR_CORES && HAS_TF32)) add_floats(sums, tile, count);
+            else if (floats && matrix.kind == F32::ID) add_tf32<true>(sums, tile, tokens, count);
+            else if (floats) add_tf32<false>(sums, tile, tokens, count);
+            else if (halves && minimums) add_groups<TENSOR_CORES, 2, true>(sums, tile, tokens, count);
+            else if (halves) add_groups<TENSOR_CORES, 2, false>(sums, tile, tokens, count);
+            else if (minimums) add_groups<TENSOR_CORES, 1, true>(sums, tile, tokens, count);
+            else add_groups<TENSOR_CORES, 1, false>(sums, tile, tokens, count);
         }
         __syncthreads();
     }
+    if (call.splits > 1 && !join_splits(sums, call, tokens)) return;
     each_cell([&](int m, int n, int cell) {
-        const int row = blockIdx.y * TILE_ROWS + cell_row(m, cell), token = cell_token(n, cell);
-        if (row >= rows || token >= (int)task.count) return;
-        const float bias = arguments.bias ? arguments.bias[(u64)task.expert * rows + row] : 0.0f;
-        arguments.output[((u64)(task.first_row + token) * gridDim.z + blockIdx.z) * arguments.stride + row] =
-            sums[m][n][cell] * arguments.scale + bias;
+        const int row = first_row + cell_row(m, cell), token = cell_token(n, cell);
+        if (row >= matrix.rows || token >= tokens) return;
+        const float bias = product.bias ? product.bias[(u64)task.expert * matrix.rows + row] : 0.0f;
+        const u64 at = ((u64)(task.first_row + token) * call.heads + call.head()) * product.stride + row;
+        store_result(product.output, at, sums[m][n][cell] * product.scale + bias, call.fused_add);
     });
 }
 
 // Tasks are the grid's x, so that blocks which run together share their weights in the L2 cache.
 KERNEL(multiply_tensor, MultiplyArguments, TILE_THREADS) { multiply<true>(arguments); }
 KERNEL(multiply_plain, MultiplyArguments, TILE_THREADS) { multiply<false>(arguments); }
-
-constexpr int COMBINE_THREADS = 256;
-
-struct CombineArguments {
-    const Choice* choices;
-    const float* rows;
-    float* output;
-    int width, per_token;
-};
-
-// Adds up each token's weighted expert outputs. The grid is tokens by runs of columns.
-KERNEL(combine, CombineArguments, COMBINE_THREADS) {
-    const u64 width = arguments.width, column = blockIdx.y * COMBINE_THREADS + threadIdx.x;
-    if (column >= width) return;
-    float sum = 0;
-    for (int i = 0; i < arguments.per_token; i++) {
-        const Choice choice = arguments.choices[(u64)blockIdx.x * arguments.per_token + i];
-        if (choice.index != ELSEWHERE) sum += choice.weight * arguments.rows[choice.index * width + column];
-    }
-    arguments.output[blockIdx.x * width + column] = sum;
-}

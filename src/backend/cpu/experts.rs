@@ -4,9 +4,7 @@ use super::Cpu;
 use super::matmul::NetworkJob;
 use super::ops::weights;
 use super::pool::nth;
-use crate::backend::{
-    ExpertBatch, ExpertShape, ExpertWork, MatrixShape, Routing, RoutingRule, Rows, Site, Vector,
-};
+use crate::backend::{ExpertBatch, ExpertShape, ExpertWork, MatrixShape, Routing, RoutingRule, Rows, Vector};
 use crate::timeline::{self, Resource};
 
 impl Cpu {
@@ -57,21 +55,21 @@ impl Cpu {
         self.matmul.feed_forward(&mut self.workers, input, wave.len(), job, outputs);
     }
 
-    /// Adds up the weighted outputs of each token's experts that ran here, in the order of its choices.
-    pub fn combine_experts(&mut self, batch: &ExpertBatch, output: Rows) {
+    /// Adds up the weighted outputs of each token's experts that ran here. If it `accumulates`, they are added to
+    /// what `output` has.
+    ///
+    /// They are added in the order of the experts, which a long batch can follow too, and so gives the same bits.
+    pub fn combine_experts(&mut self, batch: &ExpertBatch, output: Rows, accumulates: bool) {
         let kernels = self.workers.kernels;
         let Rows { count, width, .. } = output;
         let scratch = self.buffers.borrow();
         let outputs = scratch.read(batch.outputs);
         let rows = scratch.write(output);
-        self.workers.each_row(rows, count, width * batch.routing.choices_of(0).len(), |token, row| {
-            row.fill(0.0);
-            for choice in batch
-                .routing
-                .choices_of(token)
-                .iter()
-                .filter(|choice| batch.routing.site_of(choice) == Site::Cpu)
-            {
+        self.workers.each_row(rows, count, width * batch.routing.per_token(), |token, row| {
+            if !accumulates {
+                row.fill(0.0);
+            }
+            for choice in batch.routing.cpu_choices_of(token) {
                 kernels.add_scaled(row, &outputs[nth(choice.row as usize, width)], choice.weight);
             }
         });

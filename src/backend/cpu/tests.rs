@@ -189,7 +189,7 @@ fn experts_depend_neither_on_the_threads_nor_on_their_order_and_waves() {
             for wave in work.chunks((MAX_WAVE >> (bench.threads - 1)).max(1)) {
                 bench.cpu.run_experts(&batch, wave);
             }
-            bench.cpu.combine_experts(&batch, output);
+            bench.cpu.combine_experts(&batch, output, false);
             bench.read(output)
         });
     }

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::PLATFORM;
-use super::compute::kernels::{Kernel, MODULES};
+use super::compute::kernels::Kernel;
 use super::driver::{Context, Function};
 use super::platform::{Facts, Runtime};
+use super::variants::KernelTypes;
 use crate::error::Result;
 use preheat_quant::TensorType;
 
@@ -24,8 +25,15 @@ pub struct Card {
     pub(super) context: Arc<Context>,
     /// The tensor types that its kernels were compiled for.
     pub(super) types: BTreeSet<TensorType>,
-    /// By module, and then in the order of its kernels.
-    kernels: Vec<Vec<LoadedKernel>>,
+    /// By module, and then by variant.
+    modules: Vec<Vec<LoadedVariant>>,
+}
+
+#[derive(Debug)]
+struct LoadedVariant {
+    /// A bit for each of GGUF's type numbers that it takes.
+    type_mask: u64,
+    kernels: Vec<LoadedKernel>,
 }
 
 #[derive(Debug)]
@@ -38,15 +46,26 @@ struct LoadedKernel {
 
 impl Card {
     /// Opens a card, with kernels for weights of these types.
-    pub fn open(runtime: &dyn Runtime, ordinal: usize, types: &BTreeSet<TensorType>) -> Result<Self> {
-        let context = Context::new(runtime.open(ordinal, types)?);
-        let load = |module, name| {
-            let function = context.function(module, name)?;
-            Ok(LoadedKernel { function, occupancies: [const { AtomicU32::new(0) }; SHARED_STEPS] })
-        };
-        let kernels = (MODULES.iter().enumerate())
-            .map(|(index, module)| module.kernels.iter().map(|name| load(index, name)).collect())
-            .collect::<Result<_>>()?;
+    pub fn open(runtime: &dyn Runtime, ordinal: usize, types: &KernelTypes) -> Result<Self> {
+        let variants = types.variants();
+        let context = Context::new(runtime.open(ordinal, &variants)?);
+        let mut modules: Vec<Vec<LoadedVariant>> = Vec::new();
+        for (index, variant) in variants.iter().enumerate() {
+            let load = |name| {
+                let function = context.function(index, name)?;
+                Ok(LoadedKernel { function, occupancies: [const { AtomicU32::new(0) }; SHARED_STEPS] })
+            };
+            let loaded = LoadedVariant {
+                type_mask: variant.types.iter().fold(0, |mask, &kind| mask | 1 << kind as u32),
+                kernels: variant.module.kernels.iter().copied().map(load).collect::<Result<_>>()?,
+            };
+            match modules.last_mut() {
+                Some(earlier) if variants[index - 1].module.name == variant.module.name => {
+                    earlier.push(loaded)
+                }
+                _ => modules.push(vec![loaded]),
+            }
+        }
         let (free_bytes, total_bytes) = context.driver.memory_bytes()?;
         Ok(Self {
             facts: context.driver.facts()?,
@@ -54,8 +73,8 @@ impl Card {
             total_bytes,
             name: PLATFORM.device_name(ordinal),
             context,
-            types: types.clone(),
-            kernels,
+            types: types.all.clone(),
+            modules,
         })
     }
 
@@ -69,7 +88,19 @@ impl Card {
     }
 
     fn loaded<A>(&self, kernel: Kernel<A>) -> &LoadedKernel {
-        &self.kernels[kernel.module as usize][kernel.index]
+        &self.modules[kernel.module as usize][kernel.variant].kernels[kernel.index]
+    }
+
+    /// The narrowest variant of a kernel that takes the types with these numbers.
+    pub(super) fn for_types<A>(
+        &self,
+        mut kernel: Kernel<A>,
+        kinds: impl IntoIterator<Item = u32>,
+    ) -> Kernel<A> {
+        let mask = kinds.into_iter().fold(0, |mask, kind| mask | 1 << kind);
+        let variants = &self.modules[kernel.module as usize];
+        kernel.variant = variants.iter().rposition(|variant| variant.type_mask & mask == mask).unwrap_or(0);
+        kernel
     }
 
     pub(super) fn function<A>(&self, kernel: Kernel<A>) -> Function {

@@ -1,4 +1,4 @@
-//! Device memory, streams and events of any platform, as types that own what they stand for.
+//! Device memory, streams, events and graphs of any platform, as types that own what they stand for.
 //!
 //! They may be dropped in any order. Each keeps its card open, and memory waits for the work that may be using it
 //! before it is freed.
@@ -8,9 +8,10 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use bytemuck::Pod;
 
-pub use super::platform::Address;
-use super::platform::{CardDriver, Handle, LaunchShape};
+pub use super::platform::{Address, LaunchShape};
+use super::platform::{CardDriver, Handle};
 use crate::error::Result;
+use crate::timeline::{self, Resource};
 
 /// Every card that the process has open, for whichever model.
 static OPEN_CARDS: Mutex<Vec<Weak<Context>>> = Mutex::new(Vec::new());
@@ -106,6 +107,7 @@ impl Event {
         if self.has_passed()? {
             return Ok(());
         }
+        let _wait = timeline::wait_for(Resource::Card);
         // SAFETY: the event is ours.
         unsafe { self.context.driver.synchronize_event(self.handle) }
     }
@@ -132,8 +134,21 @@ impl Stream {
 
     /// Makes the host wait for all of its work.
     pub fn drain(&self) -> Result<()> {
+        let _wait = timeline::wait_for(Resource::Card);
         // SAFETY: the stream is ours.
         unsafe { self.context.driver.synchronize_stream(self.handle) }
+    }
+
+    /// Fails if any of its work has failed. It does not wait.
+    pub fn check(&self) -> Result<()> {
+        // SAFETY: the stream is ours.
+        unsafe { self.context.driver.check_stream(self.handle) }
+    }
+
+    pub fn launch_graph(&self, graph: &Graph) -> Result<()> {
+        assert!(Arc::ptr_eq(&self.context, &graph.context), "a graph is launched on its own card");
+        // SAFETY: both are live, and of this card.
+        unsafe { self.context.driver.launch_graph(self.handle, graph.executable) }
     }
 
     /// Makes an event of the same card stand for the stream's present end.
@@ -171,15 +186,7 @@ impl Stream {
 
     /// # Safety
     /// The function must be one of this card's, and take one struct with the layout of `arguments`.
-    pub unsafe fn launch(
-        &self,
-        function: Function,
-        grid: [usize; 3],
-        threads: usize,
-        shared_bytes: usize,
-        arguments: &impl Pod,
-    ) -> Result<()> {
-        let shape = LaunchShape { grid, threads, shared_bytes };
+    pub unsafe fn launch(&self, function: Function, shape: LaunchShape, arguments: &impl Pod) -> Result<()> {
         // SAFETY: the stream is ours and keeps the card's kernels loaded. The caller vouches for the rest.
         unsafe { self.context.driver.launch(self.handle, function.0, shape, bytemuck::bytes_of(arguments)) }
     }
@@ -190,5 +197,56 @@ impl Drop for Stream {
         _ = self.drain();
         // SAFETY: the stream is ours, and is not used again.
         unsafe { self.context.driver.destroy_stream(self.handle) };
+    }
+}
+
+/// Launches that are collected, in order, to become a [`Graph`].
+pub struct GraphBuilder {
+    context: Arc<Context>,
+    graph: Handle,
+    last_node: Option<Handle>,
+}
+
+impl GraphBuilder {
+    pub fn new(context: &Arc<Context>) -> Result<Self> {
+        Ok(Self { graph: context.driver.create_graph()?, context: Arc::clone(context), last_node: None })
+    }
+
+    /// # Safety
+    /// As for [`Stream::launch`].
+    pub unsafe fn add(&mut self, function: Function, shape: LaunchShape, arguments: &impl Pod) -> Result<()> {
+        let arguments = bytemuck::bytes_of(arguments);
+        // SAFETY: the graph and its last node are ours. The caller vouches for the rest.
+        let node = unsafe {
+            self.context.driver.add_to_graph(self.graph, self.last_node, function.0, shape, arguments)
+        };
+        self.last_node = Some(node?);
+        Ok(())
+    }
+
+    pub fn finish(self) -> Result<Graph> {
+        // SAFETY: the graph is ours.
+        let executable = unsafe { self.context.driver.instantiate(self.graph) }?;
+        Ok(Graph { context: Arc::clone(&self.context), executable })
+    }
+}
+
+impl Drop for GraphBuilder {
+    fn drop(&mut self) {
+        // SAFETY: the graph is ours, and is not used again.
+        unsafe { self.context.driver.destroy_graph(self.graph) };
+    }
+}
+
+/// A chain of launches that one call to the driver starts.
+pub struct Graph {
+    context: Arc<Context>,
+    executable: Handle,
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // SAFETY: the graph is ours, and is not used again.
+        unsafe { self.context.driver.destroy_executable(self.executable) };
     }
 }

@@ -3,17 +3,16 @@
 //! A back end implements the three traits here, and `mod.rs` chooses it. The traits deal in raw handles and own
 //! nothing. `driver.rs` wraps them in types that do, so ownership and waiting are written once for all back ends.
 
-use std::collections::BTreeSet;
 use std::ffi::CStr;
 use std::fmt::Debug;
 
+use super::variants::Variant;
 use crate::error::Result;
-use preheat_quant::TensorType;
 
 /// An address in a card's memory. 0 is null.
 pub type Address = u64;
 
-/// A stream, an event or a kernel, as its back end knows it.
+/// A stream, an event, a kernel or a graph, as its back end knows it.
 #[derive(Clone, Copy, Debug)]
 pub struct Handle(pub usize);
 
@@ -76,8 +75,8 @@ pub trait Runtime {
     /// The version and the place of each compiler that was found, the preferred one first.
     fn compilers(&self) -> Vec<String>;
 
-    /// Opens a card, and loads the kernels for weights of these types.
-    fn open(&self, ordinal: usize, types: &BTreeSet<TensorType>) -> Result<Box<dyn CardDriver>>;
+    /// Opens a card, and loads these variants of the kernels' modules.
+    fn open(&self, ordinal: usize, variants: &[Variant]) -> Result<Box<dyn CardDriver>>;
 }
 
 /// What a card says of itself.
@@ -87,8 +86,10 @@ pub struct Facts {
     pub name: String,
     /// Its instruction set, as its compiler calls it.
     pub architecture: String,
-    /// Whether it has matrix units for 8-bit integers.
+    /// Whether it has matrix units for 8-bit integers and for halves.
     pub has_tensor_cores: bool,
+    /// Whether the system ends a kernel that runs for long, as it does on a card that drives a display.
+    pub has_watchdog: bool,
     pub multiprocessors: usize,
     /// The number of its PCI bus.
     pub bus: u32,
@@ -141,6 +142,9 @@ pub trait CardDriver: Debug + Send + Sync {
     /// A range that this card has locked must begin at `start`, and no copy that uses it may be pending.
     unsafe fn page_unlock(&self, start: *mut u8);
 
+    /// The address at which this card's kernels reach page-locked host memory.
+    fn mapped_address(&self, start: *mut u8) -> Result<Address>;
+
     fn create_event(&self) -> Result<Handle>;
 
     /// Streams that are waiting for the event are not affected.
@@ -159,6 +163,9 @@ pub trait CardDriver: Debug + Send + Sync {
     /// Makes the host wait for all of the stream's work.
     unsafe fn synchronize_stream(&self, stream: Handle) -> Result<()>;
 
+    /// Fails if any of the stream's work has failed. It does not wait.
+    unsafe fn check_stream(&self, stream: Handle) -> Result<()>;
+
     unsafe fn record_event(&self, stream: Handle, event: Handle) -> Result<()>;
 
     /// Holds the stream's later work back until the event, as it is recorded now, has passed. The event may belong
@@ -176,7 +183,7 @@ pub trait CardDriver: Debug + Send + Sync {
     /// `to` must stay valid and unused until the stream has passed this point.
     unsafe fn download(&self, stream: Handle, from: Address, to: *mut [u8]) -> Result<()>;
 
-    /// Finds a kernel in the module with this index. It lives as long as the card is open, and whatever memory it
+    /// Finds a kernel in the variant with this index. It lives as long as the card is open, and whatever memory it
     /// needs is taken now.
     fn kernel(&self, module: usize, name: &CStr) -> Result<Handle>;
 
@@ -194,4 +201,30 @@ pub trait CardDriver: Debug + Send + Sync {
         shape: LaunchShape,
         arguments: &[u8],
     ) -> Result<()>;
+
+    /// Makes an empty graph, to which kernels can be added.
+    fn create_graph(&self) -> Result<Handle>;
+
+    unsafe fn destroy_graph(&self, graph: Handle);
+
+    /// Adds a launch that follows the node `after`, and returns its own node.
+    ///
+    /// # Safety
+    /// As for [`launch`](Self::launch).
+    unsafe fn add_to_graph(
+        &self,
+        graph: Handle,
+        after: Option<Handle>,
+        kernel: Handle,
+        shape: LaunchShape,
+        arguments: &[u8],
+    ) -> Result<Handle>;
+
+    /// Makes an executable graph, which does not need the original any more.
+    unsafe fn instantiate(&self, graph: Handle) -> Result<Handle>;
+
+    /// A launch that is under way is not affected.
+    unsafe fn destroy_executable(&self, executable: Handle);
+
+    unsafe fn launch_graph(&self, stream: Handle, executable: Handle) -> Result<()>;
 }

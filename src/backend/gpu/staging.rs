@@ -19,7 +19,7 @@ const PART_ALIGNMENT: usize = 64;
 pub struct HostBuffer {
     all: *mut [u8],
     _memory: Arc<Block<u8>>,
-    _lock: Option<PageLock>,
+    lock: Option<PageLock>,
 }
 
 // SAFETY: the pointer is to memory that the buffer owns.
@@ -38,7 +38,11 @@ impl HostBuffer {
         let memory = Arc::new(memory);
         // SAFETY: a block's bytes stay mapped, and in their place, for as long as the block lives.
         let lock = unsafe { PageLock::new(card, memory.clone(), all) };
-        Self { all, _memory: memory, _lock: lock }
+        Self { all, _memory: memory, lock }
+    }
+
+    pub fn is_page_locked(&self) -> bool {
+        self.lock.is_some()
     }
 
     pub fn bytes(&self) -> usize {
@@ -51,18 +55,25 @@ impl HostBuffer {
     }
 }
 
-/// What the host sends to a card. Each message takes the next part of the buffer, which is used from its start again
-/// once the card has fetched all of them.
+/// What the host sends to a card. Each message takes the next part of one half of the buffer, while the card may
+/// still be fetching those in the other half.
 pub struct Inbox {
     buffer: HostBuffer,
+    half: usize,
     used_bytes: usize,
-    /// Passed when the card has fetched the last message.
-    posted: Event,
+    /// For each half: passed when the card has fetched its messages.
+    fetched: [Event; 2],
 }
 
 impl Inbox {
+    /// The memory for messages of up to this size.
+    pub fn bytes_for(message_bytes: usize) -> usize {
+        2 * message_bytes.next_multiple_of(PART_ALIGNMENT)
+    }
+
     pub fn new(card: &Card, memory: Block<u8>) -> Result<Self> {
-        Ok(Self { buffer: HostBuffer::new(card, memory), used_bytes: 0, posted: Event::new(&card.context)? })
+        let fetched = [Event::new(&card.context)?, Event::new(&card.context)?];
+        Ok(Self { buffer: HostBuffer::new(card, memory), half: 0, used_bytes: 0, fetched })
     }
 
     /// Lets `fill` write `count` values, and has the stream copy them to `to`.
@@ -77,18 +88,22 @@ impl Inbox {
         if bytes == 0 {
             return Ok(());
         }
-        if self.used_bytes + bytes > self.buffer.bytes() {
-            self.posted.wait()?;
+        let half_bytes = self.buffer.bytes() / 2;
+        assert!(bytes <= half_bytes, "a transfer is larger than was reserved");
+        if self.used_bytes + bytes > half_bytes {
+            stream.record(&self.fetched[self.half])?;
+            self.half ^= 1;
+            self.used_bytes = 0;
+            self.fetched[self.half].wait()?;
         }
-        let start = if self.posted.has_passed()? { 0 } else { self.used_bytes };
+        let start = self.half * half_bytes + self.used_bytes;
         let part = self.buffer.part(start..start + bytes);
-        self.used_bytes = (start + bytes).next_multiple_of(PART_ALIGNMENT);
-        // SAFETY: no copy is reading this part, and none but this will until the event has passed.
+        self.used_bytes += bytes.next_multiple_of(PART_ALIGNMENT);
+        // SAFETY: no copy is reading this part, and none but this will until the half's event has passed.
         unsafe {
             fill(bytemuck::cast_slice_mut(&mut *part))?;
-            stream.upload(part, to)?;
+            stream.upload(part, to)
         }
-        stream.record(&self.posted)
     }
 }
 

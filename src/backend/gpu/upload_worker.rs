@@ -8,6 +8,7 @@ use crossbeam_channel::{Receiver, Sender, bounded};
 use super::driver::{Address, Event, Slab};
 use super::uploader::Uploader;
 use crate::error::{IoContext, Result};
+use crate::timeline::{self, Resource};
 
 /// The most jobs that a card has under way.
 pub const MAX_UPLOAD_JOBS: usize = 16;
@@ -68,9 +69,10 @@ impl UploadWorker {
         }
     }
 
-    /// The tag and the result of a job whose copies have all ended.
-    pub fn report(&self) -> Option<(u32, Result<()>)> {
-        self.reports.try_recv().ok()
+    /// The tag and the result of a job whose copies have all ended. With `waits`, a job must be under way.
+    pub fn report(&self, waits: bool) -> Option<(u32, Result<()>)> {
+        let _wait = waits.then(|| timeline::wait_for(Resource::Link));
+        if waits { self.reports.recv().ok() } else { self.reports.try_recv().ok() }
     }
 }
 

@@ -1,7 +1,7 @@
 //! The operations that read or write a sequence's KV cache or recurrent state.
 //!
-//! Each is given the whole batch. This module cuts it, once for all devices, into calls of [`SequenceKernels`],
-//! each of which takes consecutive tokens of one sequence.
+//! Each is given the whole batch. A card's kernels take it as it is. For the CPU, this module cuts it into calls of
+//! [`SequenceKernels`], each of which takes consecutive tokens of one sequence.
 
 mod attention;
 mod compress;
@@ -51,7 +51,7 @@ impl Place {
     }
 }
 
-/// What a device implements for one sequence at a time.
+/// What the CPU implements for one sequence at a time.
 pub trait SequenceKernels: Emit {
     /// Appends the keys and values to the cache, and attends.
     fn attend(&mut self, call: &AttentionCall);

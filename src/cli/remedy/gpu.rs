@@ -15,6 +15,9 @@ pub fn remedy(cause: &GpuCause) -> String {
             format!("update the driver and {}, or do without it with -dev", PLATFORM.compiler_name())
         }
         GpuCause::InvalidExpertChoice => "check it with `preheat doctor`".into(),
+        GpuCause::HandOffTimedOut => {
+            "if the process was stopped or the disk is slow, use --gpu-hand-off events".into()
+        }
         GpuCause::BeyondKernels { .. } => "run this model with -dev none".into(),
         GpuCause::PageLockRefused => "lower --ram to leave it room".into(),
         GpuCause::CapLowered { .. } => "lower --vram, or set the margin with --fit-target".into(),

@@ -5,6 +5,7 @@
 //! runs out as the requests grow, the youngest is preempted and goes back to the queue. The pool holds a whole
 //! context, so the oldest can always finish.
 
+mod long_batch;
 mod pass;
 mod prompt_cache;
 #[cfg(test)]
@@ -13,6 +14,7 @@ mod tests;
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use long_batch::LongBatch;
 pub use prompt_cache::saving_cost;
 use prompt_cache::{CachedSequence, PromptCache};
 
@@ -28,6 +30,8 @@ const MIN_PREFILL_TOKENS: usize = 64;
 /// If at least this many tokens of a shared prefix had to be computed again because no checkpoint was near, the end
 /// of that prefix gets a checkpoint.
 const FORK_TOKENS: usize = 16;
+/// A batch with so many tokens of a prompt says enough of its routing to be worth waiting for the promotions.
+const SEEDING_TOKENS: usize = 32;
 const MIN_CHECKPOINT_INTERVAL: usize = 512;
 
 /// The sizes that a loaded model was set up for.
@@ -37,6 +41,9 @@ pub struct Limits {
     pub context: usize,
     /// The most tokens in one batch.
     pub batch: usize,
+    /// The fewest and the most tokens in a long batch. The second is 0 if the model has none.
+    pub shortest_long_batch: usize,
+    pub long_batch: usize,
     /// The number of slots, which is the most requests that run at once.
     pub sequences: usize,
     /// The number of pages in the KV cache's pool.
@@ -54,6 +61,14 @@ pub struct Limits {
     pub estimate: Estimate,
 }
 
+impl Limits {
+    /// How many of the next `tokens` of a prompt make a long batch, if any do.
+    pub fn long_batch_of(&self, tokens: usize) -> Option<usize> {
+        Some(tokens.min(self.long_batch))
+            .filter(|&tokens| tokens > self.batch && tokens >= self.shortest_long_batch)
+    }
+}
+
 /// What the scheduler needs from a model.
 pub trait Runner {
     fn limits(&self) -> Limits;
@@ -61,6 +76,13 @@ pub trait Runner {
     fn run(&mut self, runs: &[Run], tokens: &[u32], outputs: usize) -> Result<()>;
     /// Runs a batch, and returns the logits of its last tokens. A card does both without a pause.
     fn run_to_logits(&mut self, runs: &[Run], tokens: &[u32], head: Head) -> Result<Logits<'_>>;
+    /// Does step `step` of a long batch, and returns whether that was the last. The same run must then be the whole of
+    /// the next batch, in which only its last token has an output. Before that, other batches may come between steps.
+    fn advance_long_batch(&mut self, run: Run, tokens: &[u32], step: usize) -> Result<bool>;
+    /// Gives the long batch up. Its sequence's recurrent and sliding-window state is then of no use.
+    fn abandon_long_batch(&mut self);
+    /// Waits until the experts that the last batches have earned a place in VRAM are there.
+    fn finish_promotions(&mut self) -> Result<()>;
     /// Returns a row of logits for each of these indices into the last batch, of which there may be
     /// [`Limits::logit_rows`].
     fn logits_at(&mut self, indices: &[usize], detail: Detail) -> Result<Logits<'_>>;
@@ -193,6 +215,9 @@ pub struct Scheduler {
     waiting: VecDeque<Request>,
     /// The running requests, from the oldest to the youngest.
     slots: Vec<Slot>,
+    long_batch: Option<LongBatch>,
+    /// Whether a prompt has been computed since the last batch in which all requests decoded.
+    has_prefilled: bool,
     controller: Controller,
     /// The tokens of the present batch. This and `wanted` are kept so that a batch allocates nothing.
     tokens: Vec<u32>,
@@ -209,8 +234,10 @@ impl Scheduler {
             cache: PromptCache::new(limits),
             waiting: VecDeque::new(),
             slots: Vec::new(),
+            long_batch: None,
+            has_prefilled: false,
             controller: Controller::new(limits.speculation, limits.estimate),
-            tokens: Vec::with_capacity(limits.batch),
+            tokens: Vec::with_capacity(limits.batch.max(limits.long_batch)),
             wanted: Vec::with_capacity(limits.logit_rows),
             totals: SchedulerStats::default(),
         }
@@ -254,6 +281,7 @@ impl Scheduler {
                 request.client.end(Ending::Failed(error));
             }
             self.cache = PromptCache::new(self.limits);
+            self.abandon_long_batch(runner);
         }
         result
     }
@@ -265,13 +293,29 @@ impl Scheduler {
         if self.slots.is_empty() {
             return Ok(());
         }
-        self.divide_batch();
+        if !self.advance_long_batch(runner)? {
+            self.divide_batch();
+        }
+        if self.slots.iter().all(|slot| slot.batch_tokens == 0) {
+            return Ok(());
+        }
+        self.seed_vram(runner)?;
         self.run_pass(runner)?;
         self.save_checkpoints(runner)?;
         for index in (0..self.slots.len()).rev() {
             if let Some(ending) = self.slots[index].ending.take() {
                 self.release(runner, index)?.client.end(ending);
             }
+        }
+        Ok(())
+    }
+
+    /// Lets a prompt's experts reach VRAM before its first decoded token, unless that would hold up another request.
+    fn seed_vram(&mut self, runner: &mut impl Runner) -> Result<()> {
+        if self.slots.iter().any(|slot| slot.pending_tokens() > 1) {
+            self.has_prefilled |= self.slots.iter().any(|slot| slot.batch_tokens >= SEEDING_TOKENS);
+        } else if std::mem::take(&mut self.has_prefilled) && self.slots.len() == 1 {
+            runner.finish_promotions()?;
         }
         Ok(())
     }
@@ -293,12 +337,16 @@ impl Scheduler {
 
     /// Frees a slot and returns its request. What the request has computed stays in the prompt cache.
     fn release(&mut self, runner: &mut impl Runner, index: usize) -> Result<Request> {
+        let has_state = !self.is_in_long_batch(&self.slots[index]);
+        if !has_state {
+            self.abandon_long_batch(runner);
+        }
         // With a single slot, the idle sequence keeps this state anyway, so it should not take the only checkpoint.
-        if self.limits.sequences > 1 || self.cache.holds_checkpoints(2) {
+        if has_state && (self.limits.sequences > 1 || self.cache.holds_checkpoints(2)) {
             self.cache.checkpoint(runner, &self.slots[index].sequence)?;
         }
         let slot = self.slots.remove(index);
-        self.cache.release(slot.sequence);
+        self.cache.release(slot.sequence, has_state);
         Ok(slot.request)
     }
 
@@ -385,7 +433,8 @@ impl Scheduler {
 
         let mut prefills = Vec::new();
         for (index, slot) in self.slots.iter().enumerate() {
-            if slot.pending_tokens() > 1 {
+            // A prompt that can have a long batch waits for its turn.
+            if slot.pending_tokens() > 1 && self.long_batch_of(slot).is_none() {
                 prefills.push((self.prefill_limit(slot), index));
             }
         }

@@ -28,7 +28,7 @@ impl Slot {
     }
 
     /// Describes a run of `tokens` that starts `offset` positions after the last computed token.
-    fn run(&self, offset: usize, tokens: usize) -> Run<'_> {
+    pub(super) fn run(&self, offset: usize, tokens: usize) -> Run<'_> {
         let position = self.sequence.length + offset;
         let pages = &self.sequence.pages[..(position + tokens).div_ceil(PAGE)];
         Run { sequence: self.sequence.id, position, tokens, pages }

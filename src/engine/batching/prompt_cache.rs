@@ -403,9 +403,10 @@ impl PromptCache {
         Ok(())
     }
 
-    /// Ends a request's use of its sequence. The nodes stay in the tree until they are evicted.
-    pub fn release(&mut self, sequence: CachedSequence) {
-        self.sequences[sequence.id] = SequenceUse::Idle(sequence.end());
+    /// Ends a request's use of its sequence. The nodes stay in the tree until they are evicted. Without
+    /// `has_state`, the sequence's recurrent and sliding-window state does not match its tokens, and is dropped.
+    pub fn release(&mut self, sequence: CachedSequence, has_state: bool) {
+        self.sequences[sequence.id] = SequenceUse::Idle(sequence.end().filter(|_| has_state));
         // Going backwards makes a parent more recently used than its children, so it is evicted after them.
         for &id in sequence.nodes.iter().rev() {
             let now = self.tick();

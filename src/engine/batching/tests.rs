@@ -15,6 +15,8 @@ const VOCABULARY: u32 = 3;
 /// Each request asks for a checkpoint this far before the end of its prompt, as a session's do.
 const REWRITTEN_TOKENS: usize = 8;
 
+const LONG_BATCH_STEPS: usize = 4;
+
 fn hash(state: u32, token: u32) -> u32 {
     (state.wrapping_mul(1_000_003) ^ token).wrapping_add(7) % (1 << 23)
 }
@@ -34,6 +36,8 @@ struct HashModel {
     logits: Vec<f32>,
     best: Vec<Candidate>,
     batches: Vec<Vec<usize>>,
+    /// The steps that the long batch has done, its sequence, and that sequence's state before it.
+    long_batch: Option<(usize, usize, u32)>,
     fails: bool,
 }
 
@@ -43,7 +47,13 @@ impl Runner for HashModel {
     }
 
     fn run(&mut self, runs: &[Run], tokens: &[u32], outputs: usize) -> Result<()> {
-        assert!(tokens.len() <= self.limits.batch);
+        if let Some((_, sequence, state)) = self.long_batch.take_if(|(steps, ..)| *steps == LONG_BATCH_STEPS)
+        {
+            assert!(runs.len() == 1 && runs[0].sequence == sequence && outputs <= 1);
+            self.states[sequence] = state;
+        } else {
+            assert!(tokens.len() <= self.limits.batch);
+        }
         self.batches.push(runs.iter().map(|run| run.tokens).collect());
         self.outputs = vec![None; tokens.len()];
         let steps =
@@ -67,6 +77,28 @@ impl Runner for HashModel {
     fn run_to_logits(&mut self, runs: &[Run], tokens: &[u32], head: Head) -> Result<Logits<'_>> {
         self.run(runs, tokens, head.rows)?;
         self.logits_at(&Vec::from_iter(tokens.len() - head.rows..tokens.len()), head.detail)
+    }
+
+    /// The state is wrong from the first step until the batch is run.
+    fn advance_long_batch(&mut self, run: Run, tokens: &[u32], step: usize) -> Result<bool> {
+        assert!(tokens.len() <= self.limits.long_batch);
+        let state = std::mem::replace(&mut self.states[run.sequence], 1);
+        let (steps, sequence, _) = self.long_batch.get_or_insert((0, run.sequence, state));
+        assert_eq!((*steps, *sequence), (step, run.sequence));
+        *steps += 1;
+        if self.fails {
+            Err(Error::Gpu("it fell off the bus".into()))
+        } else {
+            Ok(*steps == LONG_BATCH_STEPS)
+        }
+    }
+
+    fn abandon_long_batch(&mut self) {
+        self.long_batch = None;
+    }
+
+    fn finish_promotions(&mut self) -> Result<()> {
+        Ok(())
     }
 
     fn logits_at(&mut self, indices: &[usize], detail: Detail) -> Result<Logits<'_>> {
@@ -216,6 +248,8 @@ impl Harness {
         let limits = Limits {
             context: 8 * PAGE,
             batch: 300,
+            long_batch: 0,
+            shortest_long_batch: 301,
             sequences,
             pages: 8 + sequences - 1,
             page_bytes: 4 * PAGE,
@@ -235,9 +269,15 @@ impl Harness {
             logits: Vec::new(),
             best: Vec::new(),
             batches: Vec::new(),
+            long_batch: None,
             fails: false,
         };
         Self { scheduler: Scheduler::new(limits), model }
+    }
+
+    fn with_long_batches(mut self, tokens: usize) -> Self {
+        self.model.limits.long_batch = tokens;
+        Self { scheduler: Scheduler::new(self.model.limits), ..self }
     }
 
     fn submit(&mut self, prompt: &[u32], answer_tokens: usize) -> Checker {
@@ -301,7 +341,8 @@ fn any_traffic_gets_the_right_logits_and_ends() {
             seed / 4 % 2 == 1,
             [0, room_for(3), room_for(40)][seed as usize / 8 % 3],
             speculation(kind == 1 || kind > 2, kind > 1, kind < 4),
-        );
+        )
+        .with_long_batches([0, 400, 8 * PAGE][seed as usize % 3]);
         let mut checkers: Vec<Checker> = Vec::new();
         for _ in 0..60 {
             let earlier = checkers.get(random.random_range(0..=checkers.len())).cloned();
@@ -386,6 +427,30 @@ fn decode_goes_on_through_a_long_prefill_which_a_twin_waits_for() {
     harness.drain();
     assert!(harness.model.batches[1..7].iter().all(|batch| batch == &[1, 75]), "{:?}", harness.model.batches);
     assert!(twin.outcome().0 > Some(600 - PAGE) && harness.model.batches.contains(&vec![1, 1, 1]));
+}
+
+#[test]
+fn decode_goes_on_between_the_layers_of_a_long_batch() {
+    let mut harness = Harness::new(2, false, 0).with_long_batches(8 * PAGE);
+    harness.submit(&text(1, 5), 100);
+    harness.step();
+    harness.submit(&text(2, 900), 9);
+    harness.drain();
+    assert_eq!(harness.model.batches[1..6], [&[1][..], &[1], &[1], &[900], &[1, 1]]);
+}
+
+#[test]
+fn a_long_batch_that_is_cancelled_ends_after_a_layer_and_leaves_no_wrong_state() {
+    let mut harness = Harness::new(1, true, 0).with_long_batches(8 * PAGE);
+    let first = harness.submit(&text(1, 100), 1);
+    harness.drain();
+    let prompt = [first.tokens(), text(2, 700)].concat();
+    let cancelled = harness.submit(&prompt, 9);
+    harness.step();
+    cancelled.is_cancelled.store(true, Relaxed);
+    harness.step();
+    assert_eq!(cancelled.outcome(), (Some(100), Some("cancelled")));
+    assert_eq!(harness.reused(&prompt), 0);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Whole engines on a small model: two on one ledger, and passes over a part of the layers.
+//! Whole engines on a small model: two on one ledger, and a file that changes.
 
 use preheat_quant::TensorType;
 use rand::{Rng, SeedableRng};
@@ -9,8 +9,6 @@ use crate::engine::Reach;
 use crate::error::{Cause, Error};
 use crate::gguf::{Metadata, TensorSpec};
 use crate::ledger::{Pool, SharedLedger};
-use crate::model::Run;
-use crate::moe::RouterMode;
 use crate::settings::{GpuSettings, ProfilePath};
 use crate::size::MIB;
 use crate::storage::simulated::TestFile;
@@ -179,28 +177,6 @@ fn a_second_plan_gets_what_the_first_leaves_of_each_card() {
     assert_eq!(budgets(), [0, 1].map(|card| vram_bytes[card] - taken_bytes[card]));
     drop(account);
     assert_eq!(budgets(), vram_bytes);
-}
-
-#[test]
-fn a_pass_in_two_ranges_of_layers_gives_the_logits_of_a_whole_one() {
-    const TOKENS: [u32; 5] = [3, 1, 4, 1, 5];
-    let file = model_file();
-    let source = Source::open(file.files.gguf.path()).unwrap();
-    // The last token's logits, after passes that end at each of these layers.
-    let logits_after = |ends: &[usize]| {
-        let mut engine = load(&source, &SharedLedger::default(), &on_the_cpu(None)).unwrap();
-        let runs = [Run { sequence: 0, position: 0, tokens: TOKENS.len(), pages: &[] }];
-        let mut start = 0;
-        for &end in ends {
-            engine.pass(&runs, &TOKENS, 1, start..end, None, RouterMode::Natural { trace: None }).unwrap();
-            start = end;
-        }
-        engine.logits(std::iter::once(4..5), crate::backend::Detail::All).unwrap().all().to_vec()
-    };
-    let whole = logits_after(&[2]);
-    assert_eq!(whole.len(), WIDTH as usize);
-    assert_eq!(logits_after(&[1, 2]), whole);
-    assert_ne!(logits_after(&[1]), whole);
 }
 
 #[test]

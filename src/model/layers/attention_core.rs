@@ -172,6 +172,7 @@ fn share_selection(loader: &mut Loader, block: usize, pattern: SparsePattern) ->
     };
     // Some files have a copy of an indexer in every block, for loaders that demand one.
     loader.ignore(&format!("blk.{block}.indexer"));
+    loader.shared_selection = Some(Rows::new(Buffer::TopK, loader.batch, pattern.top_k));
     if holder != device {
         let need = Need::Transfer { words: loader.batch * pattern.top_k };
         loader.devices.backend(holder).reserve(need);

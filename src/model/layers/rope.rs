@@ -229,6 +229,11 @@ impl RopeTable {
         Ok(())
     }
 
+    /// All rows that [`write`](Self::write) may fill.
+    pub fn rows(&self) -> impl Iterator<Item = Rows> + use<> {
+        [self.rope.angles].into_iter().chain(self.rope.temperatures)
+    }
+
     /// Computes the angles and any temperatures of these runs, and returns the rows that it wrote.
     pub fn write(&self, cpu: &mut Cpu, runs: &[Run]) -> Result<[Option<Rows>; 2]> {
         let blocks = runs.iter().flat_map(|run| run.completed_blocks(self.block_size));

@@ -106,7 +106,10 @@ fn load_hash_table(loader: &mut Loader, block: usize) -> Result<HashTable> {
             "{name} does not give token {token} {top_k} different experts of {per_layer}; download the model again"
         );
     }
-    let rows = loader.scratch(Buffer::HashedExperts, top_k);
+    // All layers' rows are written before a pass starts, so each has its own.
+    let earlier = loader.moe_layers.iter().filter(|layer| layer.router.hash_table.is_some()).count();
+    let rows =
+        loader.scratch_rows(Buffer::HashedExperts, (earlier + 1) * loader.batch, top_k).last(loader.batch);
     loader.backend().reserve(Need::Transfer { words: rows.length() });
     Ok(HashTable { experts, rows })
 }

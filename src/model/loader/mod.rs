@@ -37,6 +37,8 @@ pub struct Loader<'a> {
     pub(super) cache_requests: Vec<CacheRequest>,
     /// The device on which the last indexer's top-k selection is.
     pub(super) selection_device: Option<Device>,
+    /// That selection, if a later layer shares it.
+    pub(super) shared_selection: Option<Rows<u32>>,
     pub drafting: Drafting,
     first_draft_block: Option<usize>,
     pub keys: Keys<'a>,
@@ -70,6 +72,7 @@ impl<'a> Loader<'a> {
             moe_layers: Vec::new(),
             cache_requests: Vec::new(),
             selection_device: None,
+            shared_selection: None,
             drafting: Drafting::default(),
             first_draft_block,
             width: keys.size("embedding_length", None)?,
@@ -82,7 +85,13 @@ impl<'a> Loader<'a> {
     pub fn begin_stage(&mut self, block: Option<usize>) {
         let device = self.placement.get(self.stages.len()).copied().unwrap_or_default();
         let is_draft = block.is_some() && block == self.first_draft_block;
-        self.stages.push(Stage { device, block, is_draft, ..Stage::default() });
+        self.stages.push(Stage {
+            device,
+            block,
+            is_draft,
+            selection_device: self.selection_device,
+            ..Stage::default()
+        });
     }
 
     /// Asks for a cache on the present stage's device.

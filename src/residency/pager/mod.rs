@@ -1,7 +1,9 @@
 //! Carries out the policy's commands, and hands each expert to compute as soon as it is in memory.
 //!
-//! This file has what a forward pass calls. [`warmup`] has what loading and warmup call.
+//! This file has what a forward pass calls. [`long_batch`] has prefill layer by layer, and [`warmup`] has what
+//! loading and warmup call.
 
+mod long_batch;
 mod warmup;
 
 use std::sync::Arc;
@@ -10,7 +12,7 @@ use super::governor::PrefetchGovernor;
 use super::heat::Counts;
 use super::page_lock::PageLockOptions;
 use super::policy::{Command, Found, Policy};
-use super::promoter::VramSlot;
+use super::promoter::{Holders, VramSlot};
 use super::slots::Slots;
 use super::store::Store;
 use super::table::{ExpertId, ExpertTable};
@@ -55,6 +57,9 @@ pub struct Pager {
     governor: Option<PrefetchGovernor>,
     /// For each expert, whether it has been read before. An arena's first read takes it out of the page cache.
     was_read: Vec<bool>,
+    /// Whether every expert has a slot on the host.
+    holds_all: bool,
+    long: long_batch::LongBatch,
     stats: PagerStats,
 }
 
@@ -77,6 +82,8 @@ impl Pager {
             policy: Policy::new(slots, counts),
             governor: (prefetch && !slots.holds_all()).then(PrefetchGovernor::default),
             was_read: vec![false; table.grid.count()],
+            holds_all: slots.holds_all(),
+            long: long_batch::LongBatch::new(table.grid),
             stats: PagerStats::default(),
         }
     }
@@ -132,9 +139,14 @@ impl Pager {
         self.vram_slot(expert).map(|slot| slot.card)
     }
 
-    /// Whether `card` has all experts of a routed layer in its slot table. That changes only between batches.
-    pub fn holds_layer(&self, layer: usize, card: usize) -> bool {
-        self.vram.as_ref().is_some_and(|vram| vram.promoter.holds_layer(layer, card))
+    /// The cards that may have a routed layer's experts. That changes only between batches.
+    pub fn holders(&self, layer: usize) -> Holders {
+        self.vram.as_ref().map(|vram| vram.promoter.holders(layer)).unwrap_or_default()
+    }
+
+    /// A number that changes whenever the holders of any layer do.
+    pub fn holders_version(&self) -> usize {
+        self.vram.as_ref().map_or(0, |vram| vram.promoter.holders_version())
     }
 
     fn vram_slot(&self, expert: ExpertId) -> Option<VramSlot> {
@@ -149,7 +161,7 @@ impl Pager {
     /// Assigns each expert of a layer's routing to the card that holds it, or else to the CPU.
     pub fn locate(&self, layer: usize, routing: &mut Routing) {
         routing.place(|group| match self.vram_slot(self.table.grid.id(layer, group.expert)) {
-            Some(VramSlot { card, offset }) => Site::Resident { card, slot: offset },
+            Some(VramSlot { card, .. }) => Site::Resident { card },
             None => Site::Cpu,
         });
     }
@@ -309,12 +321,27 @@ impl Pager {
     pub fn abandon_batch(&mut self) {
         self.run_commands();
         self.policy.abandon();
+        self.abandon_long_batch();
     }
 
     /// Between batches: enters finished promotions in the cards' slot tables, and starts new ones.
     pub fn promote(&mut self, gpus: &mut [Gpu]) -> Result<()> {
+        self.with_vram(|vram, host| vram.advance(host, gpus))
+    }
+
+    /// Between batches: waits until all promotions that have been earned are done.
+    pub fn finish_promotions(&mut self, gpus: &mut [Gpu]) -> Result<()> {
+        self.with_vram(|vram, host| vram.settle(host, gpus))
+    }
+
+    /// Between batches: takes the first `pages` of each card's KV pool back from the experts that were lent them.
+    pub fn reclaim_pages(&mut self, pages: usize, gpus: &mut [Gpu]) -> Result<()> {
+        self.with_vram(|vram, host| vram.reclaim(pages, host, gpus))
+    }
+
+    fn with_vram(&mut self, work: impl FnOnce(&mut Vram, Host) -> Result<()>) -> Result<()> {
         let Self { vram: Some(vram), policy, store, table, .. } = self else { return Ok(()) };
-        let result = vram.advance(Host { policy, store, table }, gpus);
+        let result = work(vram, Host { policy, store, table });
         self.run_commands();
         result
     }

@@ -29,6 +29,9 @@ fn bench_reports_the_bytes_that_the_card_reads_its_hits_and_the_waits() {
     assert!(number(&paged["disk_seconds"]) > 0.0, "{paged}");
 
     let table = sandbox.on_model(&bench("")).succeeds().stdout;
-    assert_mentions(&table, &["VRAM hits", "of VRAM's speed", "CPU wait", "link wait", "disk wait", "100%"]);
+    assert_mentions(
+        &table,
+        &["VRAM hits", "of VRAM's speed", "CPU wait", "link wait", "disk wait", "100.0%"],
+    );
     assert!(measure("-dev none").is_null());
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::attention::PageLayout;
 use super::kernels::ALIGNMENT;
 use super::queue::Queue;
-use super::{Gpu, Loaded, RING_BYTES, delta_net, self_test};
+use super::{COUNTER_BYTES, Gpu, Loaded, RING_BYTES, delta_net, self_test};
 use crate::backend::gpu::driver::{Event, Slab};
 use crate::backend::gpu::staging::{Inbox, Outbox};
 use crate::backend::gpu::uploader::Uploader;
@@ -18,7 +18,7 @@ use crate::ledger::{Item, Ledger};
 use crate::size::KIB;
 
 /// Room in the inbox for the small things that a layer sends.
-const SMALL_POSTS_BYTES: usize = 64 * KIB as usize;
+const SMALL_POSTS_BYTES: usize = 32 * KIB as usize;
 
 impl Gpu {
     /// Makes room for weights, and returns their id and their offset.
@@ -42,7 +42,10 @@ impl Gpu {
         let (unit_bytes, layout) = match unit {
             CacheUnit::Page(shape, types) => paged(PageLayout::new(shape, types)),
             CacheUnit::Entries(shape) => paged(PageLayout::of_entries(shape)),
-            CacheUnit::State(shape) => (delta_net::state_bytes(shape), None),
+            CacheUnit::State(shape) => {
+                self.delta_readers.words = self.delta_readers.words.max(units * shape.key_heads);
+                (delta_net::state_floats(shape) * size_of::<f32>(), None)
+            }
             CacheUnit::Words(words) => (words * size_of::<u32>(), None),
         };
         if layout.is_some() {
@@ -82,7 +85,7 @@ impl Backend for Gpu {
     fn reserve(&mut self, need: Need) {
         let limit = match need {
             Need::Projection { matrix, tokens } => self.matmul.reserve_input(matrix, tokens),
-            Need::FeedForward { matrices, tokens } => self.matmul.reserve_network(matrices, tokens, 1),
+            Need::FeedForward { matrices, tokens } => self.matmul.reserve_network(matrices, tokens),
             Need::Attention { shape, tokens } | Need::SparseAttention { shape, tokens } => {
                 self.attention.reserve(shape, tokens)
             }
@@ -105,17 +108,18 @@ impl Backend for Gpu {
         self.scratch_offset = space.floats(self.scratch.lay_out());
         self.matmul.commit(space);
         self.attention.commit(space);
+        self.delta_readers.offset = space.floats(self.delta_readers.words);
         self.batch.commit(space);
         self.experts.commit(space);
         self.commit_pool_and_slots();
         let space = &mut self.space;
-        // The first word, the kernels' reads past a matrix's end, and room for the self-test on a tiny model.
-        space.ledger.count(Item::Padding, ALIGNMENT);
+        // The counters, the kernels' reads past a matrix's end, and room for the self-test on a tiny model.
+        space.ledger.count(Item::Padding, COUNTER_BYTES);
         space.take(Item::Padding, self_test::SELF_TEST_BYTES.saturating_sub(space.end).max(ALIGNMENT));
 
         let transfer_bytes = self.transfer_words * size_of::<f32>();
-        let inbox = ledger
-            .allocate(Item::Staging, 2 * transfer_bytes + self.experts.posted_bytes() + SMALL_POSTS_BYTES)?;
+        let message_bytes = transfer_bytes.max(self.experts.table_bytes()) + SMALL_POSTS_BYTES;
+        let inbox = ledger.allocate(Item::Staging, Inbox::bytes_for(message_bytes))?;
         let outbox = ledger.allocate(Item::Staging, transfer_bytes)?;
         let ring_bytes = RING_BYTES.min(self.files.total_bytes().next_multiple_of(8 * KIB)) as usize;
         let ring = ledger.allocate(Item::Staging, ring_bytes)?;
@@ -127,6 +131,9 @@ impl Backend for Gpu {
         let mut queue = Queue::new(card, slab.address())?;
         let mut uploader = Uploader::new(card, ring)?;
         self_test::self_test(&mut queue, &mut uploader)?;
+        if self.delta_readers.words > 0 {
+            queue.stream()?.set_words(queue.slab + self.delta_readers.offset, 0, self.delta_readers.words)?;
+        }
         self.experts.start(&mut queue, worker_ring)?;
         let inbox = Inbox::new(card, inbox)?;
         let outbox = Outbox::new(card, outbox)?;
@@ -136,24 +143,26 @@ impl Backend for Gpu {
     }
 
     fn run(&mut self, ops: &[Op], batch: &Batch) {
+        if self.is_replaying() {
+            return;
+        }
+        self.forget_delivered();
         let mut rest = ops;
         while let Some(op) = rest.first() {
-            let taken = self.launch_attention(rest, batch).or_else(|| self.launch_state(rest, batch));
+            let taken = self.launch_attention(rest, batch).or_else(|| self.launch_state(op, batch));
             let taken = taken.or_else(|| self.launch_top_logits(op));
-            if taken.is_none() {
-                self.submit(op);
-            }
-            rest = &rest[taken.unwrap_or(1)..];
+            rest = &rest[taken.unwrap_or_else(|| self.launch_or_hold(rest))..];
         }
     }
 
     fn write_region(&mut self, region: Region, fill: &mut dyn FnMut(&mut [u32]) -> Result<()>) -> Result<()> {
-        let to = self.region(region);
-        let Loaded { queue, inbox, .. } = self.loaded();
-        inbox.post(queue.stream()?, to, region.words, fill)
+        self.post(self.region(region), region.words, fill)
     }
 
     fn read_region(&mut self, region: Region) -> Result<&[u32]> {
+        if self.delivered(region).is_some() {
+            return Ok(self.delivered(region).unwrap_or_default());
+        }
         self.send([region])?;
         self.receive()
     }

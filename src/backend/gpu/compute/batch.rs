@@ -1,16 +1,16 @@
 //! The description of the batch in a card's memory, from which kernels learn each token's sequence and position.
 //!
-//! For up to [`RECORDED_TOKENS`] tokens, the launches of an operation may depend only on the operation and on the
+//! For up to [`SHORT_PASS_TOKENS`] tokens, the launches of an operation may depend only on the operation and on the
 //! number of runs. All else comes from this table, so that they can be recorded once and replayed.
 
 use super::kernels::{BatchView, RunPlace};
-use super::{Gpu, Loaded, SlabLayout};
+use super::{Gpu, SlabLayout};
 use crate::backend::Batch;
 use crate::ledger::Item;
 use crate::settings::MAX_SEQUENCES;
 
-/// The most tokens of a pass that is recorded and replayed.
-pub const RECORDED_TOKENS: usize = 64;
+/// The most tokens of a *short pass*, which the cards can record and replay.
+pub const SHORT_PASS_TOKENS: usize = 64;
 
 pub struct BatchTable {
     offset: u64,
@@ -23,12 +23,17 @@ impl BatchTable {
         Self { offset: 0, runs: Vec::with_capacity(MAX_SEQUENCES) }
     }
 
+    /// Makes the next batch be sent whatever it is.
+    pub fn forget(&mut self) {
+        self.runs.clear();
+    }
+
     pub fn commit(&mut self, space: &mut SlabLayout) {
         self.offset = space.take(Item::Bookkeeping, (MAX_SEQUENCES * size_of::<RunPlace>()) as u64);
     }
 }
 
-fn places<'a>(batch: &Batch<'a>) -> impl Iterator<Item = RunPlace> + use<'a> {
+pub fn places<'a>(batch: &Batch<'a>) -> impl Iterator<Item = RunPlace> + use<'a> {
     let may_roll_back = batch.may_roll_back;
     batch.runs_with_rows().map(move |(run, rows)| RunPlace {
         sequence: run.sequence as u32,
@@ -48,13 +53,12 @@ impl Gpu {
         if !places(batch).map(words).eq(self.batch.runs.iter().copied().map(words)) {
             self.batch.runs.clear();
             self.batch.runs.extend(places(batch));
-            let Loaded { queue, inbox, .. } = self.loaded();
             let fill = |cells: &mut [RunPlace]| {
                 cells.iter_mut().zip(places(batch)).for_each(|(cell, place)| *cell = place);
                 Ok(())
             };
-            let posted = queue.stream().and_then(|stream| inbox.post(stream, runs, batch.runs.len(), fill));
-            queue.note(posted);
+            let posted = self.post(runs, batch.runs.len(), fill);
+            self.queue().note(posted);
         }
         BatchView { runs, count: batch.runs.len() as u32, unused: 0 }
     }

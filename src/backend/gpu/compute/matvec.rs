@@ -1,37 +1,87 @@
 //! The launches that multiply matrices with a few tokens.
 
+use preheat_quant::TensorType;
+
 use super::kernels::*;
 use super::queue::Queue;
 
-impl Queue {
-    /// Multiplies matrices with a few rows of inputs.
-    pub fn project(&mut self, arguments: &ProjectArguments, input_rows: usize) {
-        let shared_bytes = arguments.prologue.shared_bytes();
-        let rows: usize = arguments.products.iter().map(|product| product.matrix.rows as usize).sum();
-        let needed_blocks = rows.div_ceil(rows_per_block(PROJECT.threads));
-        // No more blocks are launched than can be resident at once, and each makes the same number of rounds.
-        let occupancy = self.card.blocks_per_multiprocessor(PROJECT, shared_bytes);
-        let rounds = needed_blocks.div_ceil(occupancy * self.card.facts.multiprocessors);
-        self.launch(PROJECT, [needed_blocks.div_ceil(rounds), input_rows, 1], shared_bytes, arguments);
-    }
+const SMALLEST_TEAM_BITS: u32 = 2;
+const LARGEST_TEAM_BITS: u32 = PROJECT_ONE.threads.ilog2();
+/// Teams grow until there are so many tiles for each multiprocessor.
+const TILES_PER_MULTIPROCESSOR: usize = 2;
+/// The floats that a thread takes at once. Of a quantized type it takes a group.
+const UNIT_FLOATS: usize = 8;
 
-    /// Runs a dense network, or the chosen experts, on a few tokens.
-    pub fn network(&mut self, arguments: NetworkArguments, tokens: usize) {
-        if arguments.per_token > 0 {
-            let grid =
-                [(arguments.gate.rows as usize).div_ceil(GROUP), tokens * arguments.per_token as usize, 1];
-            self.launch(ACTIVATE, grid, arguments.prologue.shared_bytes(), &arguments);
-        }
-        let blocks = (arguments.down.rows as usize).div_ceil(rows_per_block(PROJECT_DOWN.threads));
-        self.launch(PROJECT_DOWN, [blocks, tokens, 1], 0, &arguments);
-    }
-
-    pub fn route(&mut self, arguments: RouteArguments, tokens: usize) {
-        self.launch(ROUTE, [tokens, 1, 1], 0, &arguments);
-    }
+fn units_of(matrix: &Matrix) -> usize {
+    let floats = [TensorType::F32, TensorType::F16, TensorType::BF16].map(|kind| kind as u32);
+    (matrix.width as usize).div_ceil(if floats.contains(&matrix.kind) { UNIT_FLOATS } else { GROUP })
 }
 
-/// In the matrix-vector kernels, each warp takes two rows at a time.
-fn rows_per_block(threads: usize) -> usize {
-    2 * threads / WARP
+impl Queue {
+    /// Chooses the size of teams for matrices with these rows, each of `units`. Returns its bits, and the blocks of
+    /// each head, of which no more are launched than can be resident at once.
+    fn divide<A: Copy>(
+        &self,
+        (kernel, shared_bytes): (Kernel<A>, usize),
+        rows: impl Iterator<Item = u32> + Clone,
+        units: usize,
+        heads: usize,
+    ) -> (u32, usize) {
+        let tiles = |bits: u32| -> usize {
+            rows.clone().map(|rows| (rows as usize).div_ceil(2 * (kernel.threads >> bits))).sum()
+        };
+        let mut bits = units.next_power_of_two().ilog2().clamp(SMALLEST_TEAM_BITS, WARP.ilog2());
+        while tiles(bits) * heads < TILES_PER_MULTIPROCESSOR * self.multiprocessors()
+            && bits < LARGEST_TEAM_BITS
+            && units > 1 << bits
+        {
+            bits += 1;
+        }
+        let resident = self.card.blocks_per_multiprocessor(kernel, shared_bytes) * self.multiprocessors();
+        (bits, tiles(bits).min(resident.div_ceil(heads)))
+    }
+
+    /// Multiplies matrices with a few tokens, each of which has a row for each of `heads`.
+    pub fn project(&mut self, mut arguments: ProjectArguments, heads: usize) {
+        let matrices = arguments.products[..arguments.count as usize].iter().map(|product| product.matrix);
+        let (kernel, shared_bytes) = if arguments.tokens == 1 {
+            (PROJECT_ONE, arguments.prologue.shared_bytes())
+        } else {
+            (PROJECT_FEW, 0)
+        };
+        let kernel = self.card.for_types(kernel, matrices.clone().map(|matrix| matrix.kind));
+        let largest = matrices.clone().max_by_key(|matrix| matrix.rows).expect("a projection has a matrix");
+        let rows = matrices.map(|matrix| matrix.rows);
+        let (team_bits, blocks) = self.divide((kernel, shared_bytes), rows, units_of(&largest), heads);
+        arguments.team_bits = team_bits;
+        self.launch(kernel, [blocks, heads, 1], shared_bytes, &arguments);
+    }
+
+    /// Runs the chosen experts, a dense network, or both, on a few tokens.
+    pub fn network(&mut self, mut arguments: NetworkArguments) {
+        let [routed, dense] = arguments.networks;
+        let choices = (arguments.tokens * arguments.per_token) as usize;
+        let (activate, shared_bytes, down) = match arguments.tokens {
+            1 => (ACTIVATE_ONE, arguments.prologue.shared_bytes(), PROJECT_DOWN_ONE),
+            _ => (ACTIVATE_FEW, 0, PROJECT_DOWN_FEW),
+        };
+        let networks = choices + usize::from(dense.gate.rows > 0);
+        if networks > 0 {
+            let kinds = [routed.gate, routed.up, dense.gate, dense.up].map(|matrix| matrix.kind);
+            let groups = (routed.gate.rows.max(dense.gate.rows) as usize).div_ceil(GROUP);
+            self.launch(
+                self.card.for_types(activate, kinds),
+                [groups, networks, 1],
+                shared_bytes,
+                &arguments,
+            );
+        }
+
+        let down = self.card.for_types(down, [routed.down.kind, dense.down.kind]);
+        let units = (arguments.per_token as usize * units_of(&routed.down)).max(units_of(&dense.down));
+        let rows = std::iter::once(routed.down.rows.max(dense.down.rows));
+        let (team_bits, blocks) = self.divide((down, 0), rows, units, 1);
+        arguments.team_bits = team_bits;
+        self.launch(down, [blocks, 1, 1], 0, &arguments);
+    }
 }

@@ -13,11 +13,11 @@ pub(super) mod kernels;
 mod kv_pool;
 mod matmul;
 mod matvec;
+mod messages;
 mod ops;
 mod queue;
 mod rows;
 mod self_test;
-mod sequence;
 mod state;
 mod tiled;
 mod top_logits;
@@ -26,17 +26,21 @@ mod trial;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::driver::{Address, Event, Slab};
+use super::driver::{Address, Event, Slab, Stream};
 use super::staging::{Inbox, Outbox};
 use super::uploader::Uploader;
 use attention::{AttentionPlan, PageLayout};
 use batch::BatchTable;
+pub use batch::SHORT_PASS_TOKENS;
+use delta_net::Readers;
 use experts::Experts;
-pub use experts::{ExpertCall, ExpertRoom, slot_bytes};
+pub use experts::{ExpertCall, ExpertRoom, SharedCall, slot_bytes};
 use fusion::Fused;
-use kernels::ALIGNMENT;
+use kernels::{ALIGNMENT, COUNTERS};
 use kv_pool::KvPool;
 use matmul::Matmul;
+use messages::Port;
+pub use queue::Mode;
 use queue::Queue;
 pub use trial::{KernelSpeed, Trial};
 
@@ -49,8 +53,9 @@ use crate::ledger::{Item, Ledger};
 use crate::size::MIB;
 use crate::storage::Files;
 
-/// Up to this many tokens go through the kernels of decode, and find their experts through the slot table.
-pub const FEW_TOKENS: usize = 4;
+/// Up to this many tokens go through the kernels of decode.
+pub const FEW_TOKENS: usize = 8;
+const COUNTER_BYTES: u64 = (COUNTERS * size_of::<u32>()) as u64;
 /// The two pieces of an uploader's ring: long enough to reach the link's speed.
 const RING_BYTES: u64 = 8 * MIB;
 /// How far ahead of the upload the dense weights are read from disk.
@@ -63,9 +68,9 @@ struct SlabLayout {
 }
 
 impl SlabLayout {
-    /// The queue has the first word, and so no slot is at offset 0.
+    /// The counters come first, and so no slot is at offset 0.
     fn new() -> Self {
-        Self { ledger: Ledger::of_a_card(), end: ALIGNMENT }
+        Self { ledger: Ledger::of_a_card(), end: COUNTER_BYTES }
     }
 
     fn take(&mut self, item: Item, bytes: u64) -> u64 {
@@ -111,10 +116,13 @@ pub struct Gpu {
     transfer_words: usize,
     matmul: Matmul,
     attention: AttentionPlan,
+    delta_readers: Readers,
     batch: BatchTable,
     /// Why the kernels cannot run this model.
     limit: Option<String>,
     loaded: Option<Loaded>,
+    /// It is present if the card takes part in short passes.
+    port: Option<Port>,
     /// The last operation, if it waits to be fused with the next.
     held: Option<Fused>,
     experts: Experts,
@@ -136,7 +144,9 @@ impl Gpu {
             transfer_words: 0,
             matmul: Matmul::default(),
             attention: AttentionPlan::default(),
+            delta_readers: Readers::default(),
             batch: BatchTable::new(),
+            port: None,
             limit: None,
             loaded: None,
             held: None,
@@ -166,6 +176,10 @@ impl Gpu {
 
     fn queue(&mut self) -> &mut Queue {
         &mut self.loaded().queue
+    }
+
+    fn stream(&self) -> Result<&Stream> {
+        self.loaded.as_ref().expect("only a loaded card is given work").queue.stream()
     }
 
     fn address(&self, offset: u64) -> Address {
@@ -259,10 +273,5 @@ impl Gpu {
         let own = self.loaded();
         let other = other.loaded();
         other.outbox.forward(other.queue.stream()?, own.queue.stream()?, to, &own.fetched)
-    }
-
-    /// Holds later work back until what `other` last sent has arrived, so that one wait covers both cards.
-    pub fn follow(&mut self, other: &mut Self) -> Result<()> {
-        self.queue().stream()?.follow(&other.loaded().outbox.sent)
     }
 }

@@ -1,24 +1,35 @@
 //! Launches operations on a card: each turns its handles into addresses.
 
 use super::Gpu;
-use super::fusion::{Epilogue, Fused, Route};
+use super::fusion::{Epilogue, Fused, Route, Work};
 use super::kernels::{
-    self, AddArguments, ElementwiseArguments, FusedAdd, LAYER_NORM, LayerNormArguments, NormArguments,
-    Product, RouteArguments,
+    self, AddArguments, ElementwiseArguments, FusedAdd, InputPrologue, LAYER_NORM, LayerNormArguments,
+    NormArguments, Product, ROUTE, ReceiveArguments, RouteArguments,
 };
-use super::matmul::{Fusions, Input, Network};
+use super::matmul::{NetworkCall, ProjectCall, Weights};
 use crate::backend::ops::{Add, FeedForward, Project, RmsNorm};
-use crate::backend::{Binary, Columns, DeviceChoice, Matrix, MatrixShape, Norm, Op, RoutingRule, Rows};
+use crate::backend::{
+    Activation, Binary, Columns, DeviceChoice, Gated, Matrix, MatrixShape, Norm, Op, RoutingRule, Rows,
+};
 
 impl Gpu {
-    /// Launches `op`, or holds it back if the next operation might be fused with it.
-    pub(super) fn submit(&mut self, op: &Op) {
-        if !self.held.as_mut().is_some_and(|held| held.absorb(op)) {
-            self.launch_held();
-            self.held = Some(Fused::new(*op));
+    /// Launches the first of `ops`, or holds it back if the next operation might be fused with it. Returns how many
+    /// operations it has dealt with.
+    pub(super) fn launch_or_hold(&mut self, ops: &[Op]) -> usize {
+        let (fused, count) = Fused::gated_projection(ops).unwrap_or((Fused::new(Work::Op(ops[0])), 1));
+        if count > 1 || !self.held.as_mut().is_some_and(|held| held.absorb(&ops[0])) {
+            self.hold(fused);
         }
         if self.held.as_ref().is_some_and(|held| !held.is_open()) {
             self.launch_held();
+        }
+        count
+    }
+
+    pub(super) fn hold(&mut self, fused: Fused) {
+        self.launch_held();
+        if !self.is_replaying() {
+            self.held = Some(fused);
         }
     }
 
@@ -35,20 +46,28 @@ impl Gpu {
             self.launch_held();
         } else {
             let arguments = self.route_arguments(&route);
-            self.queue().route(arguments, scores.count);
+            self.queue().launch(ROUTE, [scores.count, 1, 1], 0, &arguments);
         }
     }
 
     pub(super) fn launch_held(&mut self) {
-        let Some(Fused { norm, op, epilogue }) = self.held.take() else { return };
-        let mut fusions = Fusions { norm: norm.map(|norm| self.norm_arguments(&norm)), ..Fusions::default() };
-        match epilogue {
+        let Some(fused) = self.held.take() else { return };
+        let fused_add = match fused.epilogue {
             Some(Epilogue::Add(Add { sums, scale, .. })) => {
-                fusions.add = FusedAdd { sums: self.rows(sums), scale, unused: 0 };
+                FusedAdd { sums: self.rows(sums), scale, unused: 0 }
             }
-            Some(Epilogue::Route(route)) => fusions.route = self.route_arguments(&route),
-            None => {}
+            _ => FusedAdd::default(),
+        };
+        let matmul = self.matmul;
+        match fused.work {
+            Work::Op(Op::Project(op)) => self.launch_project(&op, &fused, fused_add),
+            Work::Op(op) => self.launch_op(op, fused_add),
+            Work::Experts(call, _) => matmul.network(self.queue(), &NetworkCall { fused_add, ..call }),
+            Work::AddReceived(call, _) => self.queue().receive(&ReceiveArguments { fused_add, ..call }),
         }
+    }
+
+    fn launch_op(&mut self, op: Op, fused_add: FusedAdd) {
         match op {
             Op::RmsNorm(op) => {
                 let arguments = self.norm_arguments(&op);
@@ -62,7 +81,7 @@ impl Gpu {
                 };
                 self.queue().launch(LAYER_NORM, [rows.count, 1, 1], 0, &arguments);
             }
-            Op::Add(op) => self.launch_add(&op, fusions.add),
+            Op::Add(op) => self.launch_add(&op, fused_add),
             Op::Binary { function, from, to } => {
                 let arguments = ElementwiseArguments {
                     from: self.columns(from),
@@ -92,17 +111,17 @@ impl Gpu {
                 };
                 self.queue().binary(&arguments);
             }
-            Op::Project(op) => self.launch_project(&op, &fusions),
             Op::ProjectHeads { input, matrix, heads, output } => {
                 self.launch_project_heads(input, matrix, heads, output)
             }
-            Op::FeedForward(op) => self.launch_feed_forward(&op, fusions.add),
-            Op::Rope(_)
+            Op::FeedForward(op) => self.launch_feed_forward(&op, fused_add),
+            Op::Project(_)
+            | Op::Rope(_)
             | Op::TopLogits(_)
             | Op::Sequence(_)
             | Op::Sinkhorn { .. }
             | Op::GatherStreams { .. }
-            | Op::ScatterStreams { .. } => unreachable!("it has launches of its own, and is never held back"),
+            | Op::ScatterStreams { .. } => unreachable!("it is launched elsewhere"),
         }
     }
 
@@ -149,7 +168,7 @@ impl Gpu {
         self.queue().add(arguments);
     }
 
-    fn launch_project(&mut self, op: &Project, fusions: &Fusions) {
+    fn launch_project(&mut self, op: &Project, fused: &Fused, fused_add: FusedAdd) {
         let projections = op.projections();
         let products = &mut [Product::default(); kernels::MAX_PRODUCTS][..projections.len()];
         for (product, projection) in products.iter_mut().zip(projections) {
@@ -162,9 +181,28 @@ impl Gpu {
             };
         }
         let shapes = projections.iter().map(|projection| projection.matrix.shape);
-        let input = Input::new(self.rows(op.input), op.input.count, shapes);
+        let mut prologue = InputPrologue::new(self.rows(op.input), shapes);
+        if let Some(norm) = fused.norm {
+            prologue.result = prologue.input;
+            prologue.input = self.rows(norm.input);
+            prologue.norm = self.norm(norm.norm);
+        }
+        if let Some(gate) = fused.gate {
+            prologue.result = if prologue.needs_floats == 0 { 0 } else { prologue.input };
+            prologue.gates = self.columns(gate.values);
+            prologue.gate_width = gate.values.width as u32;
+            prologue.gate_stride = gate.values.rows.width as u32;
+            prologue.gate_is_silu = gate.is_silu.into();
+        }
+        let route = match &fused.epilogue {
+            Some(Epilogue::Route(route)) => self.route_arguments(route),
+            _ => RouteArguments::default(),
+        };
         let matmul = self.matmul;
-        matmul.project(self.queue(), input, products, 1, fusions);
+        matmul.project(
+            self.queue(),
+            ProjectCall { prologue, tokens: op.input.count, heads: 1, products, fused_add, route },
+        );
     }
 
     fn launch_project_heads(
@@ -177,18 +215,32 @@ impl Gpu {
         let head_shape = MatrixShape { rows: shape.rows / heads, ..shape };
         let matrix = kernels::Matrix::new(head_shape, self.weights[id]);
         let product = Product { stride: output.width as u32, ..Product::new(matrix, self.rows(output)) };
-        let input = Input::new(self.rows(input), input.count, [shape].into_iter());
+        let call = ProjectCall {
+            prologue: InputPrologue::new(self.rows(input), [shape]),
+            tokens: input.count / heads,
+            heads,
+            products: &[product],
+            ..Default::default()
+        };
         let matmul = self.matmul;
-        matmul.project(self.queue(), input, &[product], heads, &Fusions::default());
+        matmul.project(self.queue(), call);
+    }
+
+    pub(super) fn dense_weights(&self, matrices: Gated<Matrix>, activation: Activation) -> Weights {
+        let offsets = matrices.map(|matrix| self.weights[matrix.id]);
+        Weights { shapes: matrices.map(|matrix| matrix.shape), offsets, activation }
     }
 
     fn launch_feed_forward(&mut self, op: &FeedForward, fused_add: FusedAdd) {
-        let shapes = op.matrices.map(|matrix| matrix.shape);
-        let offsets = op.matrices.map(|matrix| self.weights[matrix.id]);
-        let mut network = Network::new(shapes, offsets, self.rows(op.input), op.input.count);
-        network.activation = op.activation;
-        let output = self.rows(op.output);
+        let call = NetworkCall {
+            input: self.rows(op.input),
+            tokens: op.input.count,
+            dense: Some(self.dense_weights(op.matrices, op.activation)),
+            output: self.rows(op.output),
+            fused_add,
+            ..Default::default()
+        };
         let matmul = self.matmul;
-        matmul.feed_forward(self.queue(), &network, output, fused_add);
+        matmul.network(self.queue(), &call);
     }
 }

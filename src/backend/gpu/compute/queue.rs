@@ -1,12 +1,12 @@
-//! A card's compute stream.
+//! A card's compute stream, and the graphs that are recorded for it.
 
 use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use super::kernels::Kernel;
+use super::kernels::{COUNTERS, Kernel};
 use crate::backend::gpu::card::Card;
-use crate::backend::gpu::driver::{Address, Stream};
+use crate::backend::gpu::driver::{Address, Graph, GraphBuilder, LaunchShape, Stream};
 use crate::error::{Cause, Error, Result};
 
 /// An error in a form that can be reported again.
@@ -15,26 +15,47 @@ enum Failure {
     Message(String),
 }
 
+/// What becomes of launches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Launching,
+    /// They become the recording with this index, and are not run.
+    Recording(usize),
+    /// They are ignored, since the recording with this index has them.
+    Replaying(usize),
+}
+
 pub struct Queue {
     stream: Stream,
     pub card: Arc<Card>,
-    /// The slab's start. Its first word is zero between launches, for `project` to count its blocks in.
+    /// The slab's start. Its first [`COUNTERS`] words are for kernels to count their blocks in.
     pub slab: Address,
     pub tensor_cores: bool,
     /// The first failure. After one, nothing more is launched.
     failure: Option<Failure>,
+    mode: Mode,
+    /// Each has a graph for each [submission](Self::submit), unless that had no launches.
+    recordings: Vec<Vec<Option<Graph>>>,
+    /// While it records: the launches since the last submission.
+    builder: Option<GraphBuilder>,
+    /// While it replays: the submissions so far.
+    replayed: usize,
 }
 
 impl Queue {
     pub fn new(card: &Arc<Card>, slab: Address) -> Result<Self> {
         let stream = Stream::new(&card.context)?;
-        stream.set_words(slab, 0, 1)?;
+        stream.set_words(slab, 0, COUNTERS)?;
         Ok(Self {
             stream,
             card: Arc::clone(card),
             slab,
             tensor_cores: card.has_tensor_cores(),
             failure: None,
+            mode: Mode::Launching,
+            recordings: Vec::new(),
+            builder: None,
+            replayed: 0,
         })
     }
 
@@ -57,12 +78,6 @@ impl Queue {
         }
     }
 
-    /// Sets `count` 32-bit words to `value`.
-    pub fn fill(&mut self, address: Address, value: u32, count: usize) {
-        let result = self.stream().and_then(|stream| stream.set_words(address, value, count));
-        self.note(result);
-    }
-
     pub fn launch<A: Pod>(
         &mut self,
         kernel: Kernel<A>,
@@ -71,10 +86,63 @@ impl Queue {
         arguments: &A,
     ) {
         let function = self.card.function(kernel);
-        // SAFETY: the kernel's type says what it takes.
-        let result = self.stream().and_then(|stream| unsafe {
-            stream.launch(function, grid, kernel.threads, shared_bytes, arguments)
-        });
+        let shape = LaunchShape { grid, threads: kernel.threads, shared_bytes };
+        let result = match self.mode {
+            // SAFETY: the kernel's type says what it takes.
+            Mode::Launching => {
+                self.stream().and_then(|stream| unsafe { stream.launch(function, shape, arguments) })
+            }
+            // SAFETY: the same.
+            Mode::Recording(_) => {
+                self.builder().and_then(|builder| unsafe { builder.add(function, shape, arguments) })
+            }
+            Mode::Replaying(_) => Ok(()),
+        };
         self.note(result);
+    }
+
+    pub fn multiprocessors(&self) -> usize {
+        self.card.facts.multiprocessors
+    }
+
+    fn builder(&mut self) -> Result<&mut GraphBuilder> {
+        let builder = match self.builder.take() {
+            Some(builder) => builder,
+            None => GraphBuilder::new(&self.card.context)?,
+        };
+        Ok(self.builder.insert(builder))
+    }
+
+    pub fn mode(&self) -> Mode {
+        self.mode
+    }
+
+    pub fn set_mode(&mut self, mode: Mode) {
+        self.mode = mode;
+        self.builder = None;
+        self.replayed = 0;
+        if let Mode::Recording(index) = mode {
+            self.recordings.resize_with(self.recordings.len().max(index + 1), Vec::new);
+            self.recordings[index].clear();
+        }
+    }
+
+    /// Makes sure that the launches so far are in the stream. A replay must submit where its recording did.
+    pub fn submit(&mut self) -> Result<()> {
+        self.stream()?;
+        match self.mode {
+            Mode::Launching => {}
+            Mode::Recording(index) => {
+                let graph = self.builder.take().map(GraphBuilder::finish).transpose()?;
+                self.recordings[index].push(graph);
+            }
+            Mode::Replaying(index) => {
+                self.replayed += 1;
+                if let Some(graph) = &self.recordings[index][self.replayed - 1] {
+                    self.stream.launch_graph(graph)?;
+                }
+            }
+        }
+        Ok(())
     }
 }

@@ -1,15 +1,34 @@
 //! Turns the operations on recurrent states, histories, indexers and residual streams into launches.
 
 use super::Gpu;
-use super::kernels::{GATHER_STREAMS, Kernel, SCATTER_STREAMS, SINKHORN, SinkhornArguments, StreamArguments};
-use crate::backend::{Batch, Columns, Op, Rows, Sinkhorn};
+use super::kernels::{self, *};
+use crate::backend::{
+    Batch, Columns, Compress, History, IndexerTopK, Op, PoolInput, RopeHeads, Rows, SequenceOp, Shift,
+    Sinkhorn,
+};
+
+/// The scores of an indexer get so many blocks for each multiprocessor.
+const SCORING_BLOCKS: usize = 4;
 
 impl Gpu {
-    /// If `ops` start with such an operation, launches that with whatever it can take over from the operations that
-    /// follow. Returns how many operations it has dealt with.
-    pub(super) fn launch_state(&mut self, ops: &[Op], batch: &Batch) -> Option<usize> {
-        match ops[0] {
-            Op::Sequence(ref op) => op.run(batch, self),
+    /// If `op` is such an operation, launches it, and returns that it has dealt with one.
+    pub(super) fn launch_state(&mut self, op: &Op, batch: &Batch) -> Option<usize> {
+        match *op {
+            Op::Sequence(SequenceOp::DeltaNet(ref op)) => self.launch_delta_net(op, batch),
+            Op::Sequence(SequenceOp::RollBack(ref op)) => self.roll_back_delta_net(op, batch),
+            Op::Sequence(SequenceOp::Compress(ref op)) => self.launch_compress(op, batch),
+            Op::Sequence(SequenceOp::IndexerTopK(ref op)) => self.launch_top_k(op, batch),
+            Op::Sequence(SequenceOp::Shift(Shift { input, history, distance, output })) => {
+                let arguments = HistoryArguments {
+                    output: self.rows(output),
+                    distance: distance as u32,
+                    ..self.history_arguments(input, history, batch)
+                };
+                self.launch_on_history(SHIFT, &arguments, input.count);
+            }
+            Op::Sequence(SequenceOp::AppendHistory { rows, history }) => {
+                self.append_history(rows, history, batch)
+            }
             Op::Sinkhorn { parameters, rows } => self.launch_sinkhorn(&parameters, rows),
             Op::GatherStreams { streams, weights, output } => {
                 self.launch_on_streams(GATHER_STREAMS, streams, weights, output);
@@ -20,6 +39,86 @@ impl Gpu {
             _ => return None,
         }
         Some(1)
+    }
+
+    fn history(&self, rows: Rows, History { cache, length }: History) -> kernels::History {
+        let rings = self.cache_address(cache, 0);
+        kernels::History { rows: self.rows(rows), rings, length: length as u32, width: rows.width as u32 }
+    }
+
+    fn history_arguments(&mut self, rows: Rows, history: History, batch: &Batch) -> HistoryArguments {
+        HistoryArguments {
+            batch: self.batch_view(batch),
+            history: self.history(rows, history),
+            ..Default::default()
+        }
+    }
+
+    fn launch_on_history(
+        &mut self,
+        kernel: Kernel<HistoryArguments>,
+        arguments: &HistoryArguments,
+        tokens: usize,
+    ) {
+        let blocks = (arguments.history.width as usize).div_ceil(kernel.threads);
+        self.queue().launch(kernel, [tokens, blocks, 1], 0, arguments);
+    }
+
+    fn append_history(&mut self, rows: Rows, history: History, batch: &Batch) {
+        let arguments = self.history_arguments(rows, history, batch);
+        self.launch_on_history(APPEND_HISTORY, &arguments, rows.count);
+    }
+
+    fn launch_compress(&mut self, op: &Compress, batch: &Batch) {
+        let tokens = batch.runs.iter().map(|run| run.tokens).sum();
+        let values = op.pooling.map(|pooling| pooling.values);
+        let gates = op.pooling.and_then(|pooling| pooling.gates);
+        let (layout, cache) = self.paged_cache(op.cache);
+        let batch_view = self.batch_view(batch);
+        let history = |input: PoolInput| self.history(input.rows, input.history);
+        let arguments = CompressArguments {
+            batch: batch_view,
+            values: values.map(history).unwrap_or_default(),
+            gates: gates.map(|(gates, _)| history(gates)).unwrap_or_default(),
+            biases: gates.map_or(0, |(_, biases)| self.vector_address(biases)),
+            keys: self.rope_heads(RopeHeads { rows: op.keys.rows.take(tokens), ..op.keys }, tokens),
+            rotation: self.rotation(op.angles, op.pairing),
+            cache,
+            key_cache: layout.keys,
+            block_size: op.block_size as u32,
+            unused: 0,
+        };
+        self.queue().launch(COMPRESS, [tokens, 1, 1], 0, &arguments);
+        for input in [values, gates.map(|(gates, _)| gates)].into_iter().flatten() {
+            self.append_history(input.rows, input.history, batch);
+        }
+    }
+
+    fn launch_top_k(&mut self, op: &IndexerTopK, batch: &Batch) {
+        let (layout, keys) = self.paged_cache(op.keys);
+        let queries = op.queries.count;
+        for start in (0..queries).step_by(IndexerTopK::MAX_TOKENS) {
+            let rows = start..queries.min(start + IndexerTopK::MAX_TOKENS);
+            let arguments = TopKArguments {
+                batch: self.batch_view(batch),
+                keys,
+                key_cache: layout.keys,
+                pattern: op.pattern.into(),
+                queries: self.rows(op.queries.slice(rows.clone())),
+                weights: op.weights.map_or(0, |weights| self.rows(weights.slice(rows.clone()))),
+                scores: self.rows(op.scores),
+                selected: self.rows(op.selected.slice(rows.clone())),
+                heads: op.queries.width as u32 / layout.keys.width,
+                first_token: (op.tokens - queries + start) as u32,
+                score_stride: op.scores.width as u32,
+                unused: 0,
+            };
+            let queue = self.queue();
+            let wanted = (SCORING_BLOCKS * queue.multiprocessors()).div_ceil(rows.len());
+            let blocks = op.scores.width.div_ceil(SCORE_BLOCKS.threads).clamp(1, wanted);
+            queue.launch(SCORE_BLOCKS, [blocks, rows.len(), 1], 0, &arguments);
+            queue.launch(TOP_K_BLOCKS, [rows.len(), 1, 1], 0, &arguments);
+        }
     }
 
     fn launch_sinkhorn(&mut self, parameters: &Sinkhorn, rows: Rows) {

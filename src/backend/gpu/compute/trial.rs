@@ -5,24 +5,29 @@ use std::time::{Duration, Instant};
 
 use super::attention::{AttentionPlan, PageLayout};
 use super::experts::slot_layout;
-use super::kernels::{ALIGNMENT, AttendArguments, Choice, Matrix, NO_WINDOW, NetworkArguments, Product};
-use super::matmul::{Fusions, Input, Matmul, Network};
+use super::kernels::{
+    ALIGNMENT, AttendArguments, BatchView, Choice, InputPrologue, Matrix, NO_WINDOW, Product, RunPlace,
+};
+use super::matmul::{Matmul, NetworkCall, ProjectCall, RoutedCall, Weights};
 use super::queue::Queue;
 use super::{RING_BYTES, SlabLayout, self_test};
 use crate::backend::gpu::card::Card;
 use crate::backend::gpu::driver::{Address, Slab};
 use crate::backend::gpu::uploader::Uploader;
-use crate::backend::{AttentionShape, Gated, MatrixShape, PAGE};
+use crate::backend::{Activation, AttentionShape, Gated, MatrixShape, PAGE};
 use crate::error::{Result, fail};
 use crate::ledger::{Item, Ledger};
 use crate::settings::CacheTypes;
-use crate::size::{MIB, Size};
+use crate::size::{GIB, MIB, Size};
 use preheat_quant::TensorType;
 
 const DURATION: Duration = Duration::from_millis(100);
 /// The kernels cycle through this much for each multiprocessor, which is far beyond any card's L2 cache.
-const BYTES_PER_MULTIPROCESSOR: u64 = 12 * MIB;
-/// The shapes are those of Qwen3-30B-A3B.
+const BYTES_PER_MULTIPROCESSOR: u64 = 48 * MIB;
+const MAX_BYTES: u64 = 2 * GIB;
+/// The width and the inner width of DeepSeek-V3's experts. They are timed if there is more than a GiB to cycle through.
+const LARGE_EXPERTS: [usize; 2] = [7168, 2048];
+/// The other shapes are those of Qwen3-30B-A3B.
 const WIDTH: usize = 2048;
 const INNER: usize = 768;
 const TOP_K: usize = 8;
@@ -81,7 +86,7 @@ impl Trial {
     pub fn new(card: &Arc<Card>) -> Result<Self> {
         let bytes =
             (card.free_bytes / 4 * 3).min(card.facts.multiprocessors as u64 * BYTES_PER_MULTIPROCESSOR);
-        let bytes = bytes.max(2 * self_test::SELF_TEST_BYTES);
+        let bytes = bytes.clamp(2 * self_test::SELF_TEST_BYTES, MAX_BYTES);
         let slab = Slab::new(&card.context, bytes)?;
         let ring = Ledger::real(false).allocate(Item::Staging, RING_BYTES as usize)?;
         let mut queue = Queue::new(card, slab.address())?;
@@ -109,7 +114,12 @@ impl Trial {
         for kind in self.queue.card.types.clone() {
             let tokens = (4 * self.queue.card.facts.multiprocessors).clamp(8, 512);
             speeds.extend([self.projection(kind, 1)?, self.projection(kind, tokens)?]);
-            speeds.extend(if kind.is_quantized() { Some(self.experts(kind)?) } else { None });
+            if kind.is_quantized() {
+                speeds.push(self.experts(kind, [WIDTH, INNER])?);
+                if self.bytes > GIB {
+                    speeds.push(self.experts(kind, LARGE_EXPERTS)?);
+                }
+            }
         }
         speeds.push(self.attention()?);
         Ok(speeds)
@@ -149,14 +159,9 @@ impl Trial {
         let stride = shape.bytes().next_multiple_of(ALIGNMENT);
         let copies = self.copies(&space, stride)?;
         let seconds = self.time(|queue, call| {
-            let product = Product::new(Matrix::new(shape, space.end + call % copies * stride), output);
-            matmul.project(
-                queue,
-                Input::new(input, tokens, [shape].into_iter()),
-                &[product],
-                1,
-                &Fusions::default(),
-            );
+            let products = &[Product::new(Matrix::new(shape, space.end + call % copies * stride), output)];
+            let prologue = InputPrologue::new(input, [shape]);
+            matmul.project(queue, ProjectCall { prologue, tokens, heads: 1, products, ..Default::default() });
         })?;
         Ok(KernelSpeed {
             name: format!("{kind} {} x {WIDTH}, batch {tokens}", shape.rows),
@@ -165,39 +170,43 @@ impl Trial {
         })
     }
 
-    fn experts(&mut self, kind: TensorType) -> Result<KernelSpeed> {
-        let gate = MatrixShape { kind, width: WIDTH, rows: INNER };
-        let shapes = Gated { gate, up: gate, down: MatrixShape { kind, width: INNER, rows: WIDTH } };
+    fn experts(&mut self, kind: TensorType, [width, inner]: [usize; 2]) -> Result<KernelSpeed> {
+        let gate = MatrixShape { kind, width, rows: inner };
+        let shapes = Gated { gate, up: gate, down: MatrixShape { kind, width: inner, rows: width } };
         let mut space = SlabLayout::new();
         let mut matmul = Matmul::default();
         let (offsets, slot_bytes) = slot_layout(shapes);
-        let floats = [WIDTH, WIDTH, 2 * TOP_K, (self.bytes / slot_bytes) as usize];
+        let floats = [width, width, 2 * TOP_K, (self.bytes / slot_bytes) as usize];
         let [input, output, choices, table] = floats.map(|floats| self.queue.slab + space.floats(floats));
-        matmul.reserve_network(shapes, 1, TOP_K);
+        matmul.reserve_experts(shapes, 1, TOP_K, TOP_K);
         matmul.commit(&mut space);
         let copies = self.copies(&space, TOP_K as u64 * slot_bytes)?;
         let slots: Vec<_> = (0..copies * TOP_K as u64)
             .map(|slot| ((space.end + slot * slot_bytes) / ALIGNMENT) as u32)
             .collect();
-        let chosen: Vec<_> = (0..TOP_K as u32).map(|index| Choice { index, weight: 1.0 }).collect();
+        let chosen: Vec<_> = (0..TOP_K as u32).map(|expert| Choice { expert, weight: 1.0 }).collect();
         self.uploader.upload_copy(bytemuck::cast_slice(&slots), table)?;
         self.uploader.upload_copy(bytemuck::cast_slice(&chosen), choices)?;
         self.uploader.stream.drain()?;
-        let network = Network::new(shapes, offsets, input, 1);
+        let weights = Weights { shapes, offsets, activation: Activation::SILU };
         let seconds = self.time(|queue, call| {
             let slots = table + call % copies * (TOP_K * size_of::<u32>()) as u64;
-            queue.network(
-                NetworkArguments {
-                    choices,
-                    slots,
-                    per_token: TOP_K as u32,
-                    ..matmul.decode(queue, &network, output)
-                },
-                1,
+            let routed = RoutedCall {
+                weights,
+                biases: Gated::default(),
+                choices,
+                per_token: TOP_K,
+                slots,
+                experts: TOP_K,
+                listed: TOP_K,
+            };
+            matmul.network(
+                queue,
+                &NetworkCall { input, tokens: 1, routed: Some(routed), output, ..Default::default() },
             );
         })?;
         Ok(KernelSpeed {
-            name: format!("{kind} {TOP_K} experts of {INNER} x {WIDTH}, batch 1"),
+            name: format!("{kind} {TOP_K} experts of {inner} x {width}, batch 1"),
             bytes_per_second: Some((TOP_K as u64 * 3 * gate.bytes()) as f64 / seconds),
             products_per_second: None,
         })
@@ -207,30 +216,29 @@ impl Trial {
         let depth = (256 * self.queue.card.facts.multiprocessors).min(32_768);
         let mut space = SlabLayout::new();
         let mut attention = AttentionPlan::default();
-        let [queries, output] =
-            [(); 2].map(|()| self.queue.slab + space.floats(HEADS.heads * HEADS.key_width));
+        let [queries, output, runs] =
+            [(); 3].map(|()| self.queue.slab + space.floats(HEADS.heads * HEADS.key_width));
         let layout = PageLayout::new(HEADS, CacheTypes::default());
         let cache_bytes = (depth / PAGE * layout.bytes) as u64;
         attention.add_cache(depth / PAGE);
         attention.reserve(HEADS, 1);
         attention.commit(&mut space);
         let copies = self.copies(&space, cache_bytes)?;
+        let run = RunPlace { position: depth as u32 - 1, tokens: 1, ..Default::default() };
+        self.uploader.upload_copy(bytemuck::bytes_of(&run), runs)?;
+        self.uploader.stream.drain()?;
         let seconds = self.time(|queue, call| {
-            let pages = layout.ring(queue.slab + space.end + call % copies * cache_bytes, depth / PAGE);
             let call = AttendArguments {
                 queries,
-                keys: queries,
-                values: queries,
                 output,
-                pages,
-                length: depth as u32,
+                batch: BatchView { runs, count: 1, unused: 0 },
+                cache: layout.pool(queue.slab + space.end + call % copies * cache_bytes, depth / PAGE),
                 window: NO_WINDOW,
-                new_tokens: 1,
                 tokens: 1,
                 scale: 1.0,
                 ..Default::default()
             };
-            attention.attend(queue, &layout, call);
+            attention.attend(queue, layout.for_attention(call));
         })?;
         Ok(KernelSpeed {
             name: format!("attention at a depth of {depth}, batch 1"),

@@ -4,15 +4,14 @@
 
 use std::cell::OnceCell;
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use super::nvrtc::{Image, Nvrtc, Target};
 use super::search::{self, INSTALL_REMEDY, LIBRARY};
 use super::{OLDEST_CAPABILITY, OLDEST_MAJOR, cubin};
+use crate::backend::gpu::variants::Variant;
 use crate::error::{Error, Result, fail};
 use crate::os::path_variable;
-use preheat_quant::TensorType;
 
 pub struct Compilers {
     /// In the order of preference. Each is large, so it is loaded only when those before it will not do.
@@ -64,14 +63,14 @@ impl Compilers {
 
     /// Builds the kernels for a card. Each NVRTC that knows the card is tried for machine code. After that, PTX for an
     /// earlier card is tried, the latest first, and the driver compiles it for this one.
-    pub fn build(&self, capability: u32, types: &BTreeSet<TensorType>) -> Result<Vec<Image>> {
+    pub fn build(&self, capability: u32, variants: &[Variant]) -> Result<Vec<Image>> {
         let native = self.usable().filter(|nvrtc| nvrtc.capabilities.contains(&capability));
         let native = native.map(|nvrtc| (nvrtc, Target::Cubin(capability)));
         // This loads every NVRTC, so it is put off until it is needed.
         let portable = std::iter::once_with(|| self.portable_targets(capability)).flatten();
         let mut first_failure = None;
         for (nvrtc, target) in native.chain(portable) {
-            match cubin::build(nvrtc, target, types) {
+            match cubin::build(nvrtc, target, variants) {
                 Ok(images) => return Ok(images),
                 Err(error) => _ = first_failure.get_or_insert(error),
             }

@@ -1,9 +1,11 @@
 //! The driver's calls for one card, in its primary context.
 //!
-//! Each call makes that context current first, so any thread may use any card.
+//! Each call makes that context current first unless it is, so any thread may use any card.
 
+use std::cell::Cell;
 use std::ffi::CStr;
 use std::ptr::{null_mut, with_exposed_provenance_mut};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
@@ -15,6 +17,11 @@ use crate::error::{GpuCause, Result};
 
 /// The first compute capability whose tensor cores multiply 8-bit integers.
 const TENSOR_CORE_CAPABILITY: u32 = 75;
+
+thread_local! {
+    /// The `serial` of the context that was last made current on this thread, or 0.
+    static CURRENT: Cell<u64> = const { Cell::new(0) };
+}
 
 /// Calls the driver in a context. Whoever uses it vouches for the arguments.
 macro_rules! call {
@@ -31,9 +38,16 @@ fn to_raw<T>(handle: Handle) -> *mut T {
     with_exposed_provenance_mut(handle.0)
 }
 
+/// A dimension that is too large stays so, for the driver to refuse.
+fn grid_of(shape: LaunchShape) -> [u32; 3] {
+    shape.grid.map(|blocks| blocks.try_into().unwrap_or(u32::MAX))
+}
+
 #[derive(Debug)]
 pub struct CudaContext {
     ordinal: usize,
+    /// No other context of this process has had it.
+    serial: u64,
     device: sys::CUdevice,
     /// Null until it is retained.
     context: sys::CUcontext,
@@ -49,7 +63,9 @@ unsafe impl Sync for CudaContext {}
 impl CudaContext {
     /// The driver must have started.
     pub fn open(ordinal: usize) -> Result<Self> {
-        let mut card = Self { ordinal, device: 0, context: null_mut(), modules: Vec::new() };
+        static OPENED: AtomicU64 = AtomicU64::new(0);
+        let serial = OPENED.fetch_add(1, Ordering::Relaxed) + 1;
+        let mut card = Self { ordinal, serial, device: 0, context: null_mut(), modules: Vec::new() };
         // SAFETY: the place for the answer is valid.
         let status = unsafe { (calls().cuDeviceGet)(&mut card.device, ordinal as i32) };
         card.check("cuDeviceGet", status)?;
@@ -84,8 +100,12 @@ impl CudaContext {
     }
 
     fn enter(&self) -> Result<()> {
-        // SAFETY: the context is retained.
-        self.check("cuCtxSetCurrent", unsafe { (calls().cuCtxSetCurrent)(self.context) })
+        if CURRENT.get() != self.serial {
+            // SAFETY: the context is retained.
+            self.check("cuCtxSetCurrent", unsafe { (calls().cuCtxSetCurrent)(self.context) })?;
+            CURRENT.set(self.serial);
+        }
+        Ok(())
     }
 
     fn check(&self, call: &'static str, status: Status) -> Result<()> {
@@ -127,6 +147,7 @@ impl CardDriver for CudaContext {
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
             architecture: format!("sm_{capability}"),
             has_tensor_cores: capability >= TENSOR_CORE_CAPABILITY,
+            has_watchdog: self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT)? != 0,
             multiprocessors: self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?.max(1)
                 as usize,
             bus: self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)?,
@@ -161,14 +182,21 @@ impl CardDriver for CudaContext {
     }
 
     unsafe fn page_lock(&self, memory: *mut [u8]) -> Result<()> {
-        let for_all_cards = sys::CU_MEMHOSTREGISTER_PORTABLE;
+        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
         // SAFETY: the caller keeps the memory mapped.
-        unsafe { call!(self, cuMemHostRegister_v2(memory.cast(), memory.len(), for_all_cards)) }
+        unsafe { call!(self, cuMemHostRegister_v2(memory.cast(), memory.len(), flags)) }
     }
 
     unsafe fn page_unlock(&self, start: *mut u8) {
         // SAFETY: the caller vouches that the range is locked, and that it is idle.
         _ = unsafe { call!(self, cuMemHostUnregister(start.cast())) };
+    }
+
+    fn mapped_address(&self, start: *mut u8) -> Result<Address> {
+        let mut address = 0;
+        // SAFETY: the place for the answer is valid, and the driver only looks `start` up.
+        unsafe { call!(self, cuMemHostGetDevicePointer_v2(&mut address, start.cast(), 0)) }?;
+        Ok(address)
     }
 
     fn create_event(&self) -> Result<Handle> {
@@ -214,6 +242,15 @@ impl CardDriver for CudaContext {
     unsafe fn synchronize_stream(&self, stream: Handle) -> Result<()> {
         // SAFETY: the caller vouches for the handle.
         unsafe { call!(self, cuStreamSynchronize(to_raw(stream))) }
+    }
+
+    unsafe fn check_stream(&self, stream: Handle) -> Result<()> {
+        self.enter()?;
+        // SAFETY: the caller vouches for the handle.
+        match unsafe { (calls().cuStreamQuery)(to_raw(stream)) } {
+            NOT_READY => Ok(()),
+            status => self.check("cuStreamQuery", status),
+        }
     }
 
     unsafe fn record_event(&self, stream: Handle, event: Handle) -> Result<()> {
@@ -269,21 +306,83 @@ impl CardDriver for CudaContext {
         shape: LaunchShape,
         arguments: &[u8],
     ) -> Result<()> {
-        // A dimension that is too large stays so, for the driver to refuse.
-        let [x, y, z] = shape.grid.map(|blocks| blocks.try_into().unwrap_or(u32::MAX));
+        let [x, y, z] = grid_of(shape);
         let threads = shape.threads as u32;
         let shared = shape.shared_bytes as u32;
         let kernel = to_raw(kernel);
         let stream = to_raw(stream);
         let mut parameters = [arguments.as_ptr().cast_mut().cast()];
         let parameters = parameters.as_mut_ptr();
-        // SAFETY: the caller vouches for the handles and the struct, which the driver copies during the call. A
-        // kernel reaches only the card's memory.
+        // SAFETY: the caller vouches for the handles and the struct, which the driver copies during the call.
         unsafe {
             call!(
                 self,
                 cuLaunchKernel(kernel, x, y, z, threads, 1, 1, shared, stream, parameters, null_mut())
             )
         }
+    }
+
+    fn create_graph(&self) -> Result<Handle> {
+        let mut graph = null_mut();
+        // SAFETY: the place for the answer is valid.
+        unsafe { call!(self, cuGraphCreate(&mut graph, 0)) }?;
+        Ok(to_handle(graph))
+    }
+
+    unsafe fn destroy_graph(&self, graph: Handle) {
+        // SAFETY: the caller vouches for the handle.
+        _ = unsafe { call!(self, cuGraphDestroy(to_raw(graph))) };
+    }
+
+    unsafe fn add_to_graph(
+        &self,
+        graph: Handle,
+        after: Option<Handle>,
+        kernel: Handle,
+        shape: LaunchShape,
+        arguments: &[u8],
+    ) -> Result<Handle> {
+        let [x, y, z] = grid_of(shape);
+        let mut parameters = [arguments.as_ptr().cast_mut().cast()];
+        let launch = sys::CUDA_KERNEL_NODE_PARAMS {
+            func: to_raw(kernel),
+            gridDimX: x,
+            gridDimY: y,
+            gridDimZ: z,
+            blockDimX: shape.threads as u32,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: shape.shared_bytes as u32,
+            kernelParams: parameters.as_mut_ptr(),
+            extra: null_mut(),
+            kern: null_mut(),
+            ctx: null_mut(),
+        };
+        let earlier = after.map(to_raw);
+        let dependencies = earlier.as_ref().map_or(std::ptr::null(), std::ptr::from_ref);
+        let count = usize::from(earlier.is_some());
+        let mut node = null_mut();
+        // SAFETY: the caller vouches for the handles and the struct, which the driver copies during the call.
+        unsafe {
+            call!(self, cuGraphAddKernelNode_v2(&mut node, to_raw(graph), dependencies, count, &launch))
+        }?;
+        Ok(to_handle(node))
+    }
+
+    unsafe fn instantiate(&self, graph: Handle) -> Result<Handle> {
+        let mut executable = null_mut();
+        // SAFETY: the caller vouches for the handle, and the place for the answer is valid.
+        unsafe { call!(self, cuGraphInstantiateWithFlags(&mut executable, to_raw(graph), 0)) }?;
+        Ok(to_handle(executable))
+    }
+
+    unsafe fn destroy_executable(&self, executable: Handle) {
+        // SAFETY: the caller vouches for the handle.
+        _ = unsafe { call!(self, cuGraphExecDestroy(to_raw(executable))) };
+    }
+
+    unsafe fn launch_graph(&self, stream: Handle, executable: Handle) -> Result<()> {
+        // SAFETY: the caller vouches for the handles.
+        unsafe { call!(self, cuGraphLaunch(to_raw(executable), to_raw(stream))) }
     }
 }

@@ -1,9 +1,9 @@
 //! Builds the kernels for a target and for a model's tensor types, and keeps the result on disk.
 //!
-//! Each module has a file of its own, which is a line that gives its format, the SHA-256 of the image, and the image: a CUBIN, or PTX. Its name
-//! has a hash of all that went into it. Whatever is wrong with the cache only costs a compilation.
+//! Each variant of a module has a file of its own, which is a line that gives its format, the SHA-256 of the image,
+//! and the image: a CUBIN, or PTX. Its name has a hash of all that went into it. Whatever is wrong with the cache
+//! only costs a compilation.
 
-use std::collections::BTreeSet;
 use std::sync::Once;
 
 use rayon::prelude::*;
@@ -11,14 +11,14 @@ use sha2::{Digest, Sha256};
 
 use super::nvrtc::{Image, Nvrtc, Target};
 use super::source::Program;
+use crate::backend::gpu::variants::Variant;
 use crate::error::Result;
 use crate::storage::{cache_folder, save};
-use preheat_quant::TensorType;
 
 const FORMAT: &[u8] = b"preheat-cubin 1\n";
 
 /// The image of each module. Those that the cache lacks are compiled side by side.
-pub fn build(nvrtc: &Nvrtc, target: Target, types: &BTreeSet<TensorType>) -> Result<Vec<Image>> {
+pub fn build(nvrtc: &Nvrtc, target: Target, variants: &[Variant]) -> Result<Vec<Image>> {
     let options = options(target);
     let announcement = Once::new();
     let build_one = |program: &Program| {
@@ -35,7 +35,7 @@ pub fn build(nvrtc: &Nvrtc, target: Target, types: &BTreeSet<TensorType>) -> Res
         let saved = path.map_or(Ok(()), |path| save(&path, |out| out.write_all(&pack(&image))));
         Ok((image, saved))
     };
-    let built = side_by_side(&Program::all(types), build_one)?;
+    let built = side_by_side(&Program::all(variants), build_one)?;
     if let Some(error) = built.iter().find_map(|(_, saved)| saved.as_ref().err()) {
         tracing::warn!("the GPU kernels are not cached: {error}. Choose another folder with PREHEAT_CACHE");
     }
@@ -77,6 +77,9 @@ fn unpack(file: &[u8]) -> Option<Image> {
 mod tests {
     use super::super::compilers::Compilers;
     use super::*;
+    use preheat_quant::TensorType;
+
+    use crate::backend::gpu::KernelTypes;
     use crate::needs::Need;
 
     /// The newest major version of CUDA that the kernels are known to build with.
@@ -110,9 +113,23 @@ mod tests {
 
     #[test]
     fn the_real_compiler_builds_every_kernel_without_spills() {
+        assert_no_spills(&KernelTypes::supported().variants());
+    }
+
+    #[test]
+    #[ignore = "it takes several minutes; run it after a change to matvec.cuh or to a type"]
+    fn the_real_compiler_builds_each_types_own_kernels_without_spills() {
+        for kind in TensorType::supported().filter(|&kind| kind != TensorType::F32) {
+            let mut variants = KernelTypes::of([(kind, 1), (TensorType::Q8_0, 1)]).variants();
+            variants.retain(|variant| variant.module.name == "matvec");
+            assert_no_spills(&variants);
+        }
+    }
+
+    fn assert_no_spills(variants: &[Variant]) {
         let Some(compilers) = real_compilers() else { return };
         let nvrtc = compilers.usable().next().unwrap();
-        let programs = Program::all(&TensorType::supported().collect());
+        let programs = Program::all(variants);
         for target in [61, 75, 86, 90, 120].map(Target::Cubin) {
             let strict = ["warn-on-spills", "warn-on-local-memory-usage", "warning-as-error"];
             let mut options = options(target);
@@ -130,7 +147,7 @@ mod tests {
         let nvrtc = compilers.usable().next().unwrap();
         assert!(nvrtc.capabilities.contains(&86), "{:?}", nvrtc.capabilities);
         let target = Target::Ptx(90);
-        let program = &Program::all(&[TensorType::F32].into())[0];
+        let program = &Program::all(&KernelTypes::of([]).variants())[0];
         let image = nvrtc.compile(&program.main, &program.headers, &options(target), target).unwrap();
         let text = std::ffi::CStr::from_bytes_with_nul(&image.0).unwrap().to_str().unwrap();
         assert!(text.contains(".target sm_90\n") && text.contains(".entry "));

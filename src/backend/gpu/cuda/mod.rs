@@ -10,16 +10,15 @@ mod source;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
 use super::platform::{Absence, CardDriver, DriverFacts, Platform, Runtime};
+use crate::backend::gpu::variants::Variant;
 use crate::error::{Error, Result, fail};
 use crate::os;
 use calls::{CALLS, Missing, NO_DEVICE, SUCCESS, status_name};
 use compilers::Compilers;
 use context::CudaContext;
-use preheat_quant::TensorType;
 
 const PCI_VENDOR_ID: u16 = 0x10de;
 /// The oldest major version of CUDA whose driver and NVRTC are used.
@@ -117,14 +116,14 @@ impl Runtime for CudaRuntime {
         self.compilers.usable().map(ToString::to_string).collect()
     }
 
-    fn open(&self, ordinal: usize, types: &BTreeSet<TensorType>) -> Result<Box<dyn CardDriver>> {
+    fn open(&self, ordinal: usize, variants: &[Variant]) -> Result<Box<dyn CardDriver>> {
         let mut context = CudaContext::open(ordinal)?;
         let capability = context.capability()?;
         if capability < OLDEST_CAPABILITY {
             let device = Cuda.device_name(ordinal);
             fail!(Gpu, "{device} ({}) is older than compute capability 6.1", context.facts()?.name);
         }
-        for image in self.compilers.build(capability, types)? {
+        for image in self.compilers.build(capability, variants)? {
             context.load_module(&image)?;
         }
         Ok(Box::new(context))

@@ -1,11 +1,11 @@
 //! The text that the kernels are compiled from.
 
-use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::sync::LazyLock;
 
-use crate::backend::gpu::compute::kernels::{Field, Layout, MODULES, Module};
-use preheat_quant::{TensorType, codebooks};
+use crate::backend::gpu::compute::kernels::{Field, Layout};
+use crate::backend::gpu::variants::Variant;
+use preheat_quant::codebooks;
 
 macro_rules! sources {
     ($($name:literal),+) => { &[$(($name, include_str!(concat!("../../../../kernels/gpu/cuda/", $name)))),+] };
@@ -13,21 +13,32 @@ macro_rules! sources {
 
 /// The files of `kernels/gpu/cuda`, each with its name.
 const SOURCES: &[(&str, &str)] = sources![
+    ".clang-format",
     "attention.cuh",
+    "attention_plain.cuh",
+    "attention_tensor.cuh",
+    "attention_tile.cuh",
     "blocks.cuh",
     "cache.cuh",
     "common.cuh",
     "delta.cuh",
+    "delta_chunks.cuh",
+    "delta_inputs.cuh",
+    "formats.cuh",
+    "grouping.cuh",
+    "history.cuh",
     "indexer.cuh",
     "linear_types.cuh",
-    "table_types.cuh",
-    "formats.cuh",
+    "mailbox.cuh",
     "matvec.cuh",
+    "prologue.cuh",
     "ptx.cuh",
     "rope.cuh",
     "route.cuh",
     "rows.cuh",
     "streams.cuh",
+    "table_types.cuh",
+    "tasks.cuh",
     "tiled.cuh",
     "top_logits.cuh"
 ];
@@ -42,14 +53,13 @@ pub struct Program {
 }
 
 impl Program {
-    /// The programs of all the modules that a model with these tensor types needs.
-    pub fn all(types: &BTreeSet<TensorType>) -> Vec<Self> {
-        MODULES.iter().map(|module| Self::new(module, types)).collect()
+    pub fn all(variants: &[Variant]) -> Vec<Self> {
+        variants.iter().map(Self::new).collect()
     }
 
-    fn new(module: &Module, types: &BTreeSet<TensorType>) -> Self {
+    fn new(Variant { module, types }: &Variant) -> Self {
         let mut main = String::new();
-        if module.uses_types {
+        if !types.is_empty() {
             let list: String = types.iter().map(|kind| format!(" X({kind})")).collect();
             _ = writeln!(main, "#define TYPES(X){list}");
         }

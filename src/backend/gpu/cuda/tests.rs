@@ -9,10 +9,9 @@ use std::sync::Arc;
 use crate::backend::gpu::driver::{Event, Slab, Stream};
 use crate::backend::gpu::staging::{Inbox, Outbox};
 use crate::backend::gpu::uploader::Uploader;
-use crate::backend::gpu::{Card, PLATFORM, PageLock, UploadJob, UploadWorker};
+use crate::backend::gpu::{Card, KernelTypes, PLATFORM, PageLock, UploadJob, UploadWorker};
 use crate::ledger::{Block, Item, Ledger};
 use crate::needs::Need;
-use preheat_quant::TensorType;
 
 const BYTES: usize = 4096;
 const BYTE: u8 = 0x5a;
@@ -23,9 +22,7 @@ const WORD: u32 = u32::from_ne_bytes([BYTE; 4]);
 fn fake_cards() -> Option<[Card; 2]> {
     if std::env::var_os("FAKE_CUDA_CARDS").is_some() {
         let runtime = PLATFORM.runtime().unwrap();
-        return Some(
-            [0, 1].map(|ordinal| Card::open(&*runtime, ordinal, &[TensorType::F32].into()).unwrap()),
-        );
+        return Some([0, 1].map(|ordinal| Card::open(&*runtime, ordinal, &KernelTypes::of([])).unwrap()));
     }
     if Command::new(std::env::var_os("CXX").unwrap_or("c++".into())).arg("--version").output().is_err() {
         Need::CxxCompiler.skip();
@@ -79,7 +76,7 @@ fn an_inbox_outlives_its_upload() {
     let Some([card, _]) = fake_cards() else { return };
     let slab = slab(&card);
     let stream = stream(&card);
-    let mut inbox = Inbox::new(&card, block(BYTES)).unwrap();
+    let mut inbox = Inbox::new(&card, block(2 * BYTES)).unwrap();
     let fill = |bytes: &mut [u8]| {
         bytes.fill(BYTE);
         Ok(())

@@ -2,25 +2,161 @@
 
 use super::PageLayout;
 use crate::backend::gpu::compute::Gpu;
-use crate::backend::gpu::compute::kernels::{self, ROPE, RopeArguments, WARP};
-use crate::backend::{Batch, Op, PagedCache, Paging, Rope, RopeHeads, RopePairing, SequenceOp};
+use crate::backend::gpu::compute::kernels::{
+    self, AppendArguments, AttendArguments, NO_WINDOW, RopeArguments, Rotation,
+};
+use crate::backend::{
+    Batch, Binary, Columns, Op, PagedCache, Paging, Rope, RopeHeads, RopePairing, Rows, SequenceOp,
+    SparsePattern, Vector,
+};
+
+/// Dense or sparse attention. [`crate::backend::SparseAttention`] describes the fields.
+#[derive(Clone, Copy)]
+struct Attention {
+    scale: f32,
+    window: usize,
+    cache: PagedCache,
+    sparse: Option<(SparsePattern, PagedCache)>,
+    selected: Option<Rows<u32>>,
+    sinks: Option<Vector>,
+    first_token: usize,
+    keys: Rows,
+    values: Rows,
+    queries: Rows,
+    output: Rows,
+}
+
+impl Attention {
+    fn of(op: &Op) -> Option<Self> {
+        match op {
+            Op::Sequence(SequenceOp::Attention(op)) => Some(Self {
+                scale: op.scale,
+                window: op.window,
+                cache: op.cache,
+                sparse: None,
+                selected: None,
+                sinks: op.sinks,
+                first_token: op.first_token,
+                keys: op.keys,
+                values: op.values,
+                queries: op.queries,
+                output: op.output,
+            }),
+            Op::Sequence(SequenceOp::SparseAttention(op)) => Some(Self {
+                scale: op.scale,
+                window: usize::MAX,
+                cache: op.local,
+                sparse: Some((op.pattern, op.blocks)),
+                selected: op.selected,
+                sinks: op.sinks,
+                first_token: op.first_token,
+                keys: op.keys,
+                values: op.values,
+                queries: op.queries,
+                output: op.output,
+            }),
+            _ => None,
+        }
+    }
+
+    /// The same for up to `count` of its tokens, from `start` on.
+    fn piece(self, start: usize, count: usize) -> Self {
+        let tokens = start..self.keys.count.min(start.saturating_add(count));
+        let first_output = self.keys.count - self.queries.count;
+        let outputs = tokens.start.saturating_sub(first_output)..tokens.end.saturating_sub(first_output);
+        Self {
+            first_token: self.first_token + start,
+            keys: self.keys.slice(tokens.clone()),
+            values: self.values.slice(tokens),
+            queries: self.queries.slice(outputs.clone()),
+            selected: self.selected.map(|selected| selected.slice(outputs.clone())),
+            output: self.output.slice(outputs),
+            ..self
+        }
+    }
+}
 
 impl Gpu {
-    /// If `ops` start with RoPE or attention, launches that with whatever it can take over from the operations
-    /// that follow. Returns how many operations it has dealt with.
+    /// If `ops` start with RoPE or attention, launches that with whatever it can take over from its neighbours.
+    /// Returns how many operations it has dealt with.
     pub(in crate::backend::gpu::compute) fn launch_attention(
         &mut self,
         ops: &[Op],
         batch: &Batch,
     ) -> Option<usize> {
-        match &ops[0] {
-            Op::Rope(op) => self.launch_rope(op),
-            Op::Sequence(op @ (SequenceOp::Attention(_) | SequenceOp::SparseAttention(_))) => {
-                op.run(batch, self)
+        match ops {
+            // The copy only takes the queries out from between their gates.
+            [Op::Binary { function: Binary::Copy, from, to }, Op::Rope(rope), rest @ ..]
+                if to.rows == rope.heads[0].rows && to.width == to.rows.width && from.width == to.width =>
+            {
+                Some(1 + self.launch_rope(rope, Some(*from), rest.first(), batch))
             }
-            _ => return None,
+            [Op::Rope(rope), rest @ ..] => Some(self.launch_rope(rope, None, rest.first(), batch)),
+            _ => {
+                let op = Attention::of(&ops[0])?;
+                let most_tokens = op.cache.max_tokens();
+                for start in (0..op.keys.count).step_by(most_tokens) {
+                    let piece = op.piece(start, most_tokens);
+                    let arguments = self.append_arguments(&piece, batch);
+                    self.queue().append(&arguments, piece.keys.count);
+                    self.attend(&piece, batch);
+                }
+                Some(1)
+            }
         }
-        Some(1)
+    }
+
+    /// Launches RoPE, and `next` too if that attends with these keys, which RoPE's kernel then stores. Returns how
+    /// many operations that were.
+    fn launch_rope(
+        &mut self,
+        rope: &Rope,
+        query_source: Option<Columns>,
+        next: Option<&Op>,
+        batch: &Batch,
+    ) -> usize {
+        let tokens = rope.angles.count;
+        let attention = next.and_then(Attention::of).filter(|op| {
+            let head_width = self.paged_cache(op.cache).0.shape.key_width;
+            op.keys.split(head_width) == rope.heads[1].rows
+                && op.keys.count == tokens
+                && tokens <= op.cache.max_tokens()
+        });
+        let mut arguments = RopeArguments {
+            heads: rope.heads.map(|heads| self.rope_heads(heads, tokens)),
+            rotation: self.rotation(rope.angles, rope.pairing),
+            append: attention.map(|op| self.append_arguments(&op, batch)).unwrap_or_default(),
+        };
+        if let Some(source) = query_source {
+            arguments.heads[0].source = self.columns(source);
+            arguments.heads[0].source_stride = source.rows.width as u32;
+        }
+        self.queue().rope(&arguments, tokens);
+        let Some(op) = attention else { return 1 };
+        self.attend(&op, batch);
+        2
+    }
+
+    pub(in crate::backend::gpu::compute) fn rope_heads(
+        &self,
+        heads: RopeHeads,
+        tokens: usize,
+    ) -> kernels::RopeHeads {
+        let RopeHeads { rows, norm, offset } = heads;
+        kernels::RopeHeads {
+            source: self.rows(rows),
+            values: self.rows(rows),
+            norm: norm.map(|norm| self.norm(norm)).unwrap_or_default(),
+            count: (rows.count / tokens) as u32,
+            width: rows.width as u32,
+            offset: offset as u32,
+            source_stride: rows.width as u32,
+        }
+    }
+
+    pub(in crate::backend::gpu::compute) fn rotation(&self, angles: Rows, pairing: RopePairing) -> Rotation {
+        let adjacent = (pairing == RopePairing::Adjacent).into();
+        Rotation { angles: self.rows(angles), pairs: angles.width as u32 / 2, adjacent }
     }
 
     /// How kernels find the pages of any sequence in `cache`.
@@ -32,7 +168,7 @@ impl Gpu {
             unreachable!("attention has a cache of pages")
         };
         let start = self.address(offset);
-        let cache = match paging {
+        let pages = match paging {
             Paging::Rings { pages } => kernels::PagedCache { has_rings: 1, ..layout.pool(start, pages) },
             Paging::Pool { pages, tables } => kernels::PagedCache {
                 tables: tables.map_or(0, |tables| self.rows(tables)),
@@ -40,26 +176,47 @@ impl Gpu {
                 ..layout.pool(start, pages)
             },
         };
-        (layout, cache)
+        (layout, kernels::PagedCache { page_bytes: self.unit_stride(cache) as u32, ..pages })
     }
 
-    fn launch_rope(&mut self, &Rope { heads, angles, pairing }: &Rope) {
-        let heads = heads.map(|RopeHeads { rows, norm, offset }| kernels::RopeHeads {
-            values: self.rows(rows),
-            norm: norm.map(|norm| self.norm(norm)).unwrap_or_default(),
-            count: (rows.count / angles.count) as u32,
-            width: rows.width as u32,
-            offset: offset as u32,
-            unused: 0,
+    fn append_arguments(&mut self, op: &Attention, batch: &Batch) -> AppendArguments {
+        let (layout, cache) = self.paged_cache(op.cache);
+        layout.for_append(AppendArguments {
+            keys: self.rows(op.keys),
+            values: self.rows(op.values),
+            batch: self.batch_view(batch),
+            cache,
+            first_token: op.first_token as u32,
+            is_sparse: op.sparse.is_some().into(),
+            ..Default::default()
+        })
+    }
+
+    /// The keys and values must have been stored.
+    fn attend(&mut self, op: &Attention, batch: &Batch) {
+        if op.queries.count == 0 {
+            return;
+        }
+        let (layout, cache) = self.paged_cache(op.cache);
+        let mut arguments = layout.for_attention(AttendArguments {
+            queries: self.rows(op.queries),
+            sinks: op.sinks.map_or(0, |sinks| self.vector_address(sinks)),
+            output: self.rows(op.output),
+            batch: self.batch_view(batch),
+            cache,
+            selected: op.selected.map_or(0, |selected| self.rows(selected)),
+            window: op.window.min(NO_WINDOW as usize) as u32,
+            first_token: (op.first_token + op.keys.count - op.queries.count) as u32,
+            tokens: op.queries.count as u32,
+            scale: op.scale,
+            ..Default::default()
         });
-        let arguments = RopeArguments {
-            heads,
-            angles: self.rows(angles),
-            pairs: angles.width as u32 / 2,
-            adjacent: (pairing == RopePairing::Adjacent).into(),
-        };
-        // Each head has a warp.
-        let blocks = ((heads[0].count + heads[1].count) as usize).div_ceil(ROPE.threads / WARP);
-        self.queue().launch(ROPE, [angles.count, blocks, 1], 0, &arguments);
+        if let Some((pattern, blocks)) = op.sparse {
+            arguments.is_sparse = 1;
+            arguments.pattern = pattern.into();
+            arguments.blocks = self.paged_cache(blocks).1;
+        }
+        let plan = self.attention;
+        plan.attend(self.queue(), arguments);
     }
 }

@@ -1,34 +1,38 @@
 //! Routed experts on a card: those that live in its slots, and those that prefill streams through it.
 //!
-//! For a few tokens the kernels find each expert through the slot table, so they can be launched before the host
-//! knows the routing. For more, the host lists the work, grouped by expert. Either way, a card's result is the
-//! weighted sum of its own experts' outputs.
+//! Either way, the kernels find each expert through a slot table, so they can be launched before the host knows the
+//! routing. A card's result is the weighted sum of the outputs of the experts that the table lists.
 
-mod chosen;
-mod grouped;
 mod slots;
 mod streaming;
 
 use std::sync::Arc;
 
 use slots::SlotTable;
+use streaming::StreamBuffers;
 
-use super::kernels::*;
-use super::matmul::Network;
+use super::fusion::{Fused, Work};
+use super::kernels::ALIGNMENT;
+use super::matmul::{NetworkCall, RoutedCall, Weights};
 use super::queue::Queue;
-use super::{FEW_TOKENS, Gpu, SlabLayout};
+use super::{Gpu, SlabLayout};
 use crate::backend::gpu::driver::{Address, Event};
 use crate::backend::gpu::upload_worker::UploadWorker;
 use crate::backend::gpu::uploader::Uploader;
-use crate::backend::{DeviceChoice, ExpertShape, Gated, MatrixShape, Rows};
+use crate::backend::{Activation, DeviceChoice, ExpertShape, Gated, Matrix, MatrixShape, Rows};
 use crate::error::Result;
 use crate::ledger::{Block, Item};
+use crate::size::MIB;
+
+/// The link is measured with copies of at most this size.
+const MEASURED_BYTES: u64 = 64 * MIB;
 
 /// What a card sets aside for experts.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ExpertRoom {
-    /// The number of experts in the whole model.
+    /// The number of experts in the whole model, and in one layer.
     pub experts: usize,
+    pub per_layer: usize,
     /// Whether experts are promoted to it.
     pub has_slots: bool,
     /// The size of all its slots together.
@@ -52,6 +56,15 @@ pub struct ExpertCall {
     pub output: Rows,
 }
 
+/// A shared expert, whose output is added to that of the routed ones.
+#[derive(Clone, Copy)]
+pub struct SharedCall {
+    pub matrices: Gated<Matrix>,
+    pub activation: Activation,
+    /// For each token, the value whose sigmoid weighs it.
+    pub gates: Option<Rows>,
+}
+
 /// Where each matrix starts in a slot, and where the last ends.
 pub fn slot_layout(matrices: Gated<MatrixShape>) -> (Gated<u64>, u64) {
     let mut end = 0;
@@ -70,10 +83,6 @@ pub fn slot_bytes(matrices: Gated<MatrixShape>) -> u64 {
 #[derive(Default)]
 pub struct Experts {
     room: ExpertRoom,
-    /// The most choices, tasks and output values that a batch has.
-    choices: usize,
-    tasks: usize,
-    output_floats: usize,
     offsets: Offsets,
     table: SlotTable,
     transfers: Option<Transfers>,
@@ -85,17 +94,12 @@ struct Offsets {
     /// What the slots' offsets count from.
     slots: u64,
     stream_slots: u64,
-    input_rows: u64,
-    tasks: u64,
-    outputs: u64,
+    /// The slot table of the streaming buffer that is being multiplied.
+    stream_table: u64,
 }
 
 struct Transfers {
-    /// For each streaming buffer: the event that completes when the kernels are done with it.
-    computed: [Event; 2],
-    /// It completes when the last upload into a streaming buffer has arrived.
-    landed: Event,
-    next_buffer: usize,
+    stream_buffers: StreamBuffers,
     /// It completes when no kernel can be using a slot that the table no longer names.
     vacated: Arc<Event>,
     worker_ring: Block<u8>,
@@ -106,21 +110,16 @@ impl Experts {
         self.room.has_slots
     }
 
-    /// What a layer of prefill sends ahead of its kernels, and the changes to the slot table.
-    pub fn posted_bytes(&self) -> usize {
-        let table_bytes = if self.has_slots() { self.room.experts * size_of::<u32>() } else { 0 };
-        self.choices * (size_of::<u32>() + size_of::<Choice>())
-            + 2 * self.tasks * size_of::<Task>()
-            + table_bytes
+    /// The most that is sent of a slot table at once.
+    pub fn table_bytes(&self) -> usize {
+        self.room.experts * size_of::<u32>()
     }
 
     pub fn commit(&mut self, space: &mut SlabLayout) {
         let room = self.room;
         self.offsets = Offsets {
             table: space.take(Item::Bookkeeping, (room.experts * size_of::<u32>()) as u64),
-            input_rows: space.take(Item::Scratch, (self.choices * size_of::<u32>()) as u64),
-            tasks: space.take(Item::Scratch, (self.tasks * size_of::<Task>()) as u64),
-            outputs: space.floats(self.output_floats),
+            stream_table: space.take(Item::Bookkeeping, (room.per_layer * size_of::<u32>()) as u64),
             stream_slots: space.take(Item::Staging, 2 * room.stream_slots as u64 * room.stream_slot_bytes),
             slots: 0,
         };
@@ -142,11 +141,9 @@ impl Experts {
             queue.stream()?.set_words(table, 0, self.room.experts)?;
         }
         self.table = SlotTable::new(if self.has_slots() { self.room.experts } else { 0 });
-        let event = || Event::new(&context);
-        let computed = [event()?, event()?];
-        let landed = event()?;
-        let vacated = Arc::new(event()?);
-        self.transfers = Some(Transfers { computed, landed, next_buffer: 0, vacated, worker_ring });
+        let stream_buffers = StreamBuffers::new(&context, self.room.per_layer)?;
+        self.transfers =
+            Some(Transfers { stream_buffers, vacated: Arc::new(Event::new(&context)?), worker_ring });
         Ok(())
     }
 
@@ -169,24 +166,26 @@ impl Gpu {
         self.experts.room.stream_slots > 0
     }
 
-    /// It will run experts of a layer that has `per_layer`, for up to `tokens` tokens.
-    pub fn reserve_experts(
-        &mut self,
-        matrices: Gated<MatrixShape>,
-        tokens: usize,
-        per_layer: usize,
-        top_k: usize,
-    ) {
-        let experts = &mut self.experts;
-        let choices = tokens * top_k;
-        if tokens > FEW_TOKENS {
-            experts.choices = experts.choices.max(choices);
-            experts.tasks = experts.tasks.max(choices / TILE_TOKENS + per_layer);
-            experts.output_floats = experts.output_floats.max(choices * matrices.down.rows);
-        }
-        let routing = (per_layer > MAX_ROUTED_EXPERTS || top_k > WARP)
-            .then(|| format!("up to {WARP} of {MAX_ROUTED_EXPERTS} experts a layer"));
-        self.limit = self.limit.take().or(routing).or(self.matmul.reserve_network(matrices, tokens, top_k));
+    pub fn has_slots(&self) -> bool {
+        self.experts.has_slots()
+    }
+
+    /// It will run `top_k` experts of a layer for each of up to `tokens` tokens.
+    pub fn reserve_experts(&mut self, matrices: Gated<MatrixShape>, tokens: usize, top_k: usize) {
+        let limit = self.matmul.reserve_experts(matrices, tokens, self.experts.room.per_layer, top_k);
+        self.limit = self.limit.take().or(limit);
+    }
+
+    /// Fills the call's output with the sum of the chosen experts that it holds, and of any shared expert.
+    pub fn run_held(&mut self, call: &ExpertCall, shared: Option<SharedCall>) {
+        let table = self.experts.offsets.table + (call.first_expert * size_of::<u32>()) as u64;
+        let listed = if self.has_slots() { self.experts.room.per_layer } else { 0 };
+        let network = NetworkCall {
+            dense: shared.map(|shared| self.dense_weights(shared.matrices, shared.activation)),
+            dense_gates: shared.and_then(|shared| shared.gates).map_or(0, |gates| self.rows(gates)),
+            ..self.network_call(call, self.address(table), listed)
+        };
+        self.hold(Fused::new(Work::Experts(network, call.output)));
     }
 
     /// Starts the thread that uploads promoted experts, if the card is loaded and has slots.
@@ -197,9 +196,9 @@ impl Gpu {
         UploadWorker::spawn(uploader, Arc::clone(&loaded.slab), Arc::clone(&transfers.vacated)).map(Some)
     }
 
-    /// The bytes of its streaming buffers, with which its link is measured.
+    /// The bytes of its streaming buffers with which its link is measured.
     pub fn stream_bytes(&self) -> u64 {
-        2 * self.experts.room.stream_slots as u64 * self.experts.room.stream_slot_bytes
+        MEASURED_BYTES.min(2 * self.experts.room.stream_slots as u64 * self.experts.room.stream_slot_bytes)
     }
 
     /// Measures the bytes a second into the streaming buffers, from memory that is page-locked or not.
@@ -209,24 +208,24 @@ impl Gpu {
         super::trial::link_speed(&mut self.loaded().uploader, to, bytes, page_locked)
     }
 
-    fn network(&self, call: &ExpertCall) -> Network {
+    /// The call with the slot table at `slots`, which lists at most so many experts.
+    fn network_call(&self, call: &ExpertCall, slots: Address, listed: usize) -> NetworkCall {
         let ExpertShape { matrices, activation, biases } = call.shape;
-        let mut network =
-            Network::new(matrices, slot_layout(matrices).0, self.rows(call.input), call.input.count);
-        network.activation = activation;
-        network.biases =
-            biases.map(|biases| biases.map(|bias| self.vector_address(bias))).unwrap_or_default();
-        network
+        let routed = RoutedCall {
+            weights: Weights { shapes: matrices, offsets: slot_layout(matrices).0, activation },
+            biases: biases.map(|biases| biases.map(|bias| self.vector_address(bias))).unwrap_or_default(),
+            choices: self.rows(call.choices),
+            per_token: call.choices.width,
+            slots,
+            experts: self.experts.room.per_layer,
+            listed,
+        };
+        NetworkCall {
+            input: self.rows(call.input),
+            tokens: call.input.count,
+            routed: Some(routed),
+            output: self.rows(call.output),
+            ..Default::default()
+        }
     }
-}
-
-/// # Safety
-/// As for [`Uploader::upload`].
-unsafe fn upload(uploader: &mut Uploader, bytes: Gated<&[u8]>, addresses: Gated<Address>) -> Result<()> {
-    // SAFETY: the caller's promise is the same.
-    bytes
-        .into_array()
-        .into_iter()
-        .zip(addresses.into_array())
-        .try_for_each(|(from, to)| unsafe { uploader.upload(from, to) })
 }

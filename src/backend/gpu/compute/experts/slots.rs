@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use super::{slot_layout, upload};
+use super::slot_layout;
 use crate::backend::gpu::compute::kernels::ALIGNMENT;
 use crate::backend::gpu::compute::{Gpu, Loaded};
 use crate::backend::gpu::driver::Address;
@@ -75,9 +75,10 @@ impl Gpu {
     ) -> Result<()> {
         let mut copied = Ok(());
         for (slot, bytes) in experts {
-            let addresses = self.addresses(slot, matrices);
-            // SAFETY: the stream is drained below.
-            copied = copied.and_then(|()| unsafe { upload(&mut self.loaded().uploader, bytes, addresses) });
+            for (from, to) in bytes.zip(self.addresses(slot, matrices)).into_array() {
+                // SAFETY: the stream is drained below.
+                copied = copied.and_then(|()| unsafe { self.loaded().uploader.upload(from, to) });
+            }
         }
         copied.and(self.loaded().uploader.stream.drain())
     }

@@ -1,43 +1,120 @@
-//! The experts that prefill uploads to a card for one layer, and does not keep.
+//! The experts that prefill uploads to a card for one layer, and does not keep. One of two buffers is filled while
+//! the experts in the other are multiplied.
 
-use super::{ExpertCall, ExpertRoom, slot_layout, upload};
-use crate::backend::gpu::compute::Gpu;
-use crate::backend::{ExpertWork, Routing};
+use std::sync::Arc;
+
+use super::{ExpertCall, ExpertRoom, slot_layout};
+use crate::backend::gpu::compute::kernels::ALIGNMENT;
+use crate::backend::gpu::compute::matmul::NetworkCall;
+use crate::backend::gpu::compute::{Gpu, Loaded};
+use crate::backend::gpu::driver::{Context, Event};
+use crate::backend::{Gated, MatrixShape};
 use crate::error::Result;
 
-impl Gpu {
-    /// Uploads experts into one buffer while those in the other are multiplied, and meanwhile calls `other_work`.
-    pub fn stream_experts(
-        &mut self,
-        call: &ExpertCall,
-        routing: &Routing,
-        wave: &[ExpertWork],
-        other_work: impl FnOnce(),
-    ) -> Result<()> {
-        let ExpertRoom { stream_slots, stream_slot_bytes, .. } = self.experts.room;
-        self.launch_held();
-        let queued = wave.chunks(stream_slots).try_for_each(|experts| {
-            let loaded = self.loaded.as_mut().expect("only a loaded card streams");
-            let start = self.experts.offsets.stream_slots;
-            let transfers = self.experts.transfers();
-            let buffer = transfers.next_buffer;
-            let slots = (buffer * stream_slots..).map(|slot| start + slot as u64 * stream_slot_bytes);
-            transfers.next_buffer ^= 1;
+pub struct StreamBuffers {
+    /// For each buffer: the event that completes when the kernels are done with it.
+    computed: [Event; 2],
+    /// It completes when the uploads into a buffer have arrived.
+    landed: Event,
+    /// The buffer that is being filled, its slot table, and the number of experts in it.
+    filling: usize,
+    table: Vec<u32>,
+    count: usize,
+}
 
-            loaded.uploader.stream.follow(&transfers.computed[buffer])?;
-            for (expert, slot) in experts.iter().zip(slots.clone()) {
-                let addresses =
-                    slot_layout(call.shape.matrices).0.map(|offset| loaded.queue.slab + slot + offset);
-                // SAFETY: the sources are released below, whatever fails.
-                unsafe { upload(&mut loaded.uploader, expert.bytes, addresses) }?;
-            }
-            loaded.uploader.stream.record(&transfers.landed)?;
-            loaded.queue.stream()?.follow(&transfers.landed)?;
-            self.run_groups(call, slots.zip(experts.iter().map(|expert| &routing.groups()[expert.group])))?;
-            let stream = self.loaded.as_mut().expect("only a loaded card streams").queue.stream()?;
-            stream.record(&self.experts.transfers().computed[buffer])
-        });
-        other_work();
-        queued.and(self.loaded().uploader.release_sources())
+impl StreamBuffers {
+    pub fn new(context: &Arc<Context>, per_layer: usize) -> Result<Self> {
+        let computed = [Event::new(context)?, Event::new(context)?];
+        Ok(Self { computed, landed: Event::new(context)?, filling: 0, table: vec![0; per_layer], count: 0 })
+    }
+
+    fn clear(&mut self) {
+        self.table.fill(0);
+        self.count = 0;
+    }
+}
+
+impl Gpu {
+    /// How many more experts can be streamed before [`run_streamed`](Self::run_streamed) has to be called.
+    pub fn stream_room(&mut self) -> usize {
+        self.experts.room.stream_slots - self.experts.transfers().stream_buffers.count
+    }
+
+    /// Adds the expert with this index in its layer to the buffer that is being filled.
+    ///
+    /// # Safety
+    /// `bytes` must stay valid and unchanged until [`release_streamed`](Self::release_streamed) has returned.
+    pub unsafe fn stream_expert(
+        &mut self,
+        expert: u32,
+        matrices: Gated<MatrixShape>,
+        bytes: Gated<&[u8]>,
+    ) -> Result<()> {
+        assert!(self.stream_room() > 0);
+        let ExpertRoom { stream_slots, stream_slot_bytes, .. } = self.experts.room;
+        let start = self.experts.offsets.stream_slots;
+        let Loaded { queue, uploader, .. } = self.loaded.as_mut().expect("only a loaded card streams");
+        let buffers = &mut self.experts.transfers().stream_buffers;
+        if buffers.count == 0 {
+            uploader.stream.follow(&buffers.computed[buffers.filling])?;
+        }
+        let (offsets, slot_bytes) = slot_layout(matrices);
+        let slot = start
+            + (buffers.filling * stream_slots) as u64 * stream_slot_bytes
+            + buffers.count as u64 * slot_bytes;
+        buffers.table[expert as usize] = (slot / ALIGNMENT) as u32;
+        buffers.count += 1;
+        for (from, offset) in bytes.zip(offsets).into_array() {
+            // SAFETY: the caller keeps the bytes until the sources are released.
+            unsafe { uploader.gather(from, queue.slab + slot + offset) }?;
+        }
+        Ok(())
+    }
+
+    /// Starts the copies that have been put off in order to join them with later ones.
+    pub fn start_streamed(&mut self) -> Result<()> {
+        self.loaded().uploader.flush()
+    }
+
+    /// Waits until no copy is reading the host's experts.
+    pub fn release_streamed(&mut self) -> Result<()> {
+        self.loaded().uploader.release_sources()
+    }
+
+    /// Adds the weighted outputs of the experts in the buffer to the output of each call, once they have arrived.
+    /// The other buffer is filled from now on.
+    pub fn run_streamed(&mut self, calls: impl IntoIterator<Item = ExpertCall>) -> Result<()> {
+        self.start_streamed()?;
+        let table = self.address(self.experts.offsets.stream_table);
+        let Loaded { queue, uploader, inbox, .. } = self.loaded.as_mut().expect("only a loaded card streams");
+        let buffers = &mut self.experts.transfers().stream_buffers;
+        let listed = buffers.count;
+        if listed == 0 {
+            return Ok(());
+        }
+        uploader.stream.record(&buffers.landed)?;
+        inbox.post(queue.stream()?, table, buffers.table.len(), |cells| {
+            cells.copy_from_slice(&buffers.table);
+            Ok(())
+        })?;
+        queue.stream()?.follow(&buffers.landed)?;
+        buffers.clear();
+
+        let matmul = self.matmul;
+        for call in calls {
+            let network = NetworkCall { accumulates: true, ..self.network_call(&call, table, listed) };
+            matmul.network(self.queue(), &network);
+        }
+        let queue = &self.loaded.as_ref().expect("only a loaded card streams").queue;
+        let buffers = &mut self.experts.transfers().stream_buffers;
+        queue.stream()?.record(&buffers.computed[buffers.filling])?;
+        buffers.filling ^= 1;
+        Ok(())
+    }
+
+    /// Forgets the experts that were streamed for a pass that has failed.
+    pub(in crate::backend::gpu::compute) fn abandon_streamed(&mut self) {
+        _ = self.start_streamed().and(self.release_streamed());
+        self.experts.transfers().stream_buffers.clear();
     }
 }

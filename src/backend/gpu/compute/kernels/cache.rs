@@ -7,9 +7,7 @@ use crate::backend;
 pub const NO_WINDOW: u32 = 1 << 30;
 
 structs! {
-    Pages { start: Address, list: Address, page_bytes: u32, count: u32 }
     Cache { codes: u64, scales: u64, width: u32, padded_width: u32, stored_width: u32, interleaved: u32 }
-    Entries { pages: Pages, per_page: u32, entry_bytes: u32 }
     PagedCache {
         start: Address, tables: Address, page_bytes: u32, pages: u32, table_length: u32, has_rings: u32,
         per_page: u32, entry_bytes: u32

@@ -1,21 +1,34 @@
 //! The twin of `delta.cuh`: the gated delta net.
 
-use super::{Address, Module};
+use super::{Address, BatchView, Module, RunPlace, TypeUse};
 
 pub(super) const MODULE: Module =
-    Module { name: "delta", uses_types: false, layouts: &[super::LAYOUTS, LAYOUTS], kernels: NAMES };
+    Module { name: "delta", types: TypeUse::None, layouts: &[super::LAYOUTS, LAYOUTS], kernels: NAMES };
+
+/// The columns of a head's matrix that one block advances.
+pub const STRIP: usize = 32;
+/// The tokens in a chunk of the chunked form.
+pub const DELTA_CHUNK: usize = 16;
 
 structs! {
-    DeltaArguments {
-        inputs: Address, alphas: Address, betas: Address, convolved: Address, output: Address,
-        weights: Address, rates: Address, dt_biases: Address, history: Address, matrices: Address,
-        key_heads: u32, value_heads: u32, key_width: u32, value_width: u32, taps: u32, tokens: u32,
-        is_start: u32, epsilon: f32
+    Strided { start: Address, stride: u32, width: u32 }
+    DeltaNet {
+        inputs: Strided, alphas: Strided, betas: Strided, weights: Address, rates: Address, dt_biases: Address,
+        states: Address, output: Address, state_floats: u32, key_heads: u32, value_heads: u32, key_width: u32,
+        value_width: u32, taps: u32, epsilon: f32, unused: u32
+    }
+    DeltaStepArguments {
+        net: DeltaNet, batch: BatchView, saved_states: Address, saved_inputs: Address, readers: Address,
+        saved_tokens: u32, longest_run: u32, rolls_back: u32, unused: u32
+    }
+    DeltaChunkArguments {
+        net: DeltaNet, run: RunPlace, records: Address, first: u32, tokens: u32, padded_width: u32, record_floats: u32
     }
 }
 
 kernels! {
     in Delta;
-    CONVOLVE = c"convolve", 128 threads, DeltaArguments;
-    DELTA_NET = c"delta_net", 128 threads, DeltaArguments;
+    DELTA_STEPS = c"delta_steps", 288 threads, DeltaStepArguments;
+    DELTA_PREPARE = c"delta_prepare", 256 threads, DeltaChunkArguments;
+    DELTA_SCAN = c"delta_scan", 256 threads, DeltaChunkArguments;
 }

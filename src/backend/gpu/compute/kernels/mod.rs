@@ -18,8 +18,8 @@ pub const GROUP_BYTES: usize = 48;
 pub const MAX_SHARED_BYTES: usize = 43 * 1024;
 /// Matrices and slots start at multiples of this.
 pub const ALIGNMENT: u64 = 256;
-/// The index of a [`Choice`] whose expert another device has run.
-pub const ELSEWHERE: u32 = u32::MAX;
+/// The words at the start of a slab in which kernels count their blocks. They are zero between launches.
+pub const COUNTERS: usize = 1024;
 
 /// A struct that the host passes to kernels.
 pub struct Layout {
@@ -59,12 +59,20 @@ macro_rules! structs {
     };
 }
 
+/// How a module's code depends on the tensor types of the model.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum TypeUse {
+    None,
+    All,
+    /// It is also compiled for each of the main types by itself, so that no other type sets its registers.
+    AllAndEachMain,
+}
+
 /// Kernels that are compiled together.
 pub struct Module {
     /// Its file in `kernels/gpu/`, without the extension.
     pub name: &'static str,
-    /// Whether its code depends on the tensor types of the model.
-    pub uses_types: bool,
+    pub types: TypeUse,
     /// The structs that it shares with the host.
     pub layouts: &'static [&'static [Layout]],
     pub kernels: &'static [&'static CStr],
@@ -76,6 +84,8 @@ pub struct Kernel<A> {
     pub module: ModuleId,
     /// An index into its module's kernels.
     pub index: usize,
+    /// An index into the variants of its module. The first takes every type.
+    pub variant: usize,
     pub threads: usize,
     arguments: PhantomData<A>,
 }
@@ -90,6 +100,7 @@ macro_rules! kernels {
             pub const $constant: super::Kernel<$arguments> = super::Kernel {
                 module: super::ModuleId::$module,
                 index: Index::$constant as usize,
+                variant: 0,
                 threads: $threads,
                 arguments: std::marker::PhantomData,
             };
@@ -112,8 +123,14 @@ mod attention;
 mod cache;
 mod delta;
 mod formats;
+mod grouping;
+mod history;
 mod indexer;
+mod mailbox;
 mod matvec;
+mod prologue;
+mod rope;
+mod route;
 mod rows;
 mod streams;
 mod tiled;
@@ -121,11 +138,17 @@ mod top_logits;
 
 pub use cache::*;
 pub use formats::*;
+pub use history::*;
+pub use prologue::*;
+pub use rope::*;
+pub use route::*;
 
 modules! {
     Attention in attention,
     Delta in delta,
+    Grouping in grouping,
     Indexer in indexer,
+    Mailbox in mailbox,
     Matvec in matvec,
     Rows in rows,
     Streams in streams,
@@ -137,7 +160,7 @@ structs! {
     Norm { weights: Address, epsilon: f32, length: u32 }
     FusedAdd { sums: Address, scale: f32, unused: u32 }
     Activation { slope: f32, cubic: f32, limit: f32, up_offset: f32 }
-    Choice { index: u32, weight: f32 }
+    Choice { expert: u32, weight: f32 }
     RunPlace { sequence: u32, position: u32, first_row: u32, tokens: u32, may_roll_back: u32, lists_pages: u32 }
     BatchView { runs: Address, count: u32, unused: u32 }
 }

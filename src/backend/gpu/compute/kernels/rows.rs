@@ -1,13 +1,18 @@
 //! The twin of `rows.cuh`: norms, sums and gates.
 
-use super::{Address, FusedAdd, Module, Norm};
+use super::{Address, FusedAdd, HistoryArguments, InputPrologue, Module, Norm, TypeUse};
 use crate::backend;
 
-pub(super) const MODULE: Module =
-    Module { name: "rows", uses_types: false, layouts: &[super::LAYOUTS, LAYOUTS], kernels: NAMES };
+pub(super) const MODULE: Module = Module {
+    name: "rows",
+    types: TypeUse::None,
+    layouts: &[super::LAYOUTS, super::history::LAYOUTS, super::prologue::LAYOUTS, LAYOUTS],
+    kernels: NAMES,
+};
 
 structs! {
     NormArguments { input: Address, output: Address, norm: Norm }
+    PrepareArguments { prologue: InputPrologue, groups: Address }
     LayerNormArguments { values: Address, norm: Norm, biases: Address }
     AddArguments { sums: Address, values: Address, fused_add: FusedAdd, length: u64, scale: f32, parts: u32 }
     ElementwiseArguments {
@@ -19,6 +24,9 @@ structs! {
 kernels! {
     in Rows;
     RMS_NORM = c"rms_norm", 256 threads, NormArguments;
+    PREPARE = c"prepare", 256 threads, PrepareArguments;
+    SHIFT = c"shift", 256 threads, HistoryArguments;
+    APPEND_HISTORY = c"append_history", 256 threads, HistoryArguments;
     LAYER_NORM = c"layer_norm", 256 threads, LayerNormArguments;
     ADD = c"add", 256 threads, AddArguments;
     ELEMENTWISE = c"elementwise", 256 threads, ElementwiseArguments;

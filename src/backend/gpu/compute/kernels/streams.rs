@@ -2,8 +2,12 @@
 
 use super::{Address, Module};
 
-pub(super) const MODULE: Module =
-    Module { name: "streams", uses_types: false, layouts: &[super::LAYOUTS, LAYOUTS], kernels: NAMES };
+pub(super) const MODULE: Module = Module {
+    name: "streams",
+    types: super::TypeUse::None,
+    layouts: &[super::LAYOUTS, LAYOUTS],
+    kernels: NAMES,
+};
 
 structs! {
     SinkhornArguments {

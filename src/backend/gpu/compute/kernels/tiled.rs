@@ -1,35 +1,30 @@
 //! The twin of `tiled.cuh`: matrices times many tokens.
 
-use super::{Activation, Address, Matrix, Module};
+use super::{Address, FusedAdd, MAX_PRODUCTS, Module, Product, TypeUse};
 
 pub(super) const MODULE: Module = Module {
     name: "tiled",
-    uses_types: true,
+    types: TypeUse::All,
     layouts: &[super::LAYOUTS, super::formats::LAYOUTS, LAYOUTS],
     kernels: NAMES,
 };
 
 pub const TILE_ROWS: usize = 128;
 pub const TILE_TOKENS: usize = 64;
+/// The columns of quantized weights that a block takes at once.
+pub const TILE_COLUMNS: usize = 128;
 
 structs! {
-    Task { offset: u64, first_row: u32, count: u16, expert: u16 }
-    Tasks { list: Address, tokens: u32, unused: u32 }
-    PrepareArguments {
-        tasks: Tasks, values: Address, ups: Address, activation: Activation, groups: Address, width: u32,
-        unused: u32
-    }
+    Task { slot: u32, first_row: u32, count: u32, expert: u32 }
     MultiplyArguments {
-        slab: Address, matrix: Matrix, tasks: Tasks, input_rows: Address, values: Address, groups: Address,
-        bias: Address, output: Address, scale: f32, stride: u32
+        slab: Address, products: [Product; MAX_PRODUCTS], tasks: Address, input_rows: Address, values: Address,
+        groups: Address, fused_add: FusedAdd, partials: Address, counters: Address, tokens: u32, heads: u32,
+        splits: u32, unused: u32
     }
-    CombineArguments { choices: Address, rows: Address, output: Address, width: u32, per_token: u32 }
 }
 
 kernels! {
     in Tiled;
-    PREPARE = c"prepare", 128 threads, PrepareArguments;
     MULTIPLY_TENSOR = c"multiply_tensor", 256 threads, MultiplyArguments;
     MULTIPLY_PLAIN = c"multiply_plain", 256 threads, MultiplyArguments;
-    COMBINE = c"combine", 256 threads, CombineArguments;
 }

@@ -2,8 +2,12 @@
 
 use super::{Address, Module};
 
-pub(super) const MODULE: Module =
-    Module { name: "top_logits", uses_types: false, layouts: &[super::LAYOUTS, LAYOUTS], kernels: NAMES };
+pub(super) const MODULE: Module = Module {
+    name: "top_logits",
+    types: super::TypeUse::None,
+    layouts: &[super::LAYOUTS, LAYOUTS],
+    kernels: NAMES,
+};
 
 structs! {
     TopLogitsArguments { logits: Address, candidates: Address, output: Address, length: u32, keep: u32 }

@@ -1,6 +1,9 @@
 //! The cases of RoPE and attention.
 
-use super::{FLOATS, Rig};
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use super::{Rig, dot, download, test_both_paths};
 use crate::backend::gpu::compute::attention::{AttentionPlan, PageLayout};
 use crate::backend::gpu::compute::kernels::*;
 use crate::backend::{self, AttentionShape, EntryShape, PAGE};
@@ -8,70 +11,112 @@ use crate::error::Result;
 use crate::ledger::Item;
 use crate::settings::{CacheType, CacheTypes};
 
-/// A further token is then cut into segments.
+/// It is deep enough to be cut into segments.
 const DEPTH: usize = PAGE + 1;
+const WIDTH: usize = 16;
 const HEAD: AttentionShape =
-    AttentionShape { heads: 1, kv_heads: 1, key_width: 8, value_width: 8, values_in_keys: false };
+    AttentionShape { heads: 1, kv_heads: 1, key_width: WIDTH, value_width: WIDTH, values_in_keys: false };
+/// Each of these numbers of queries takes a kernel with another height of tile.
+const QUERIES: [usize; 3] = [1, 17, 33];
+/// The error allowed for values below 1. Rounding them to 8 bits costs a fifth of this.
+const TOLERANCE: f32 = 0.02;
 
 pub fn test(rig: &mut Rig) -> Result<()> {
-    let Rig { ones, output, spare: choices, .. } = *rig;
-    let mut attention = AttentionPlan::default();
-    let layout = PageLayout::new(HEAD, CacheTypes { keys: CacheType::F16, values: CacheType::Q8_0 });
-    let cache = rig.queue.slab + rig.space.take(Item::KvCache, 2 * layout.bytes as u64);
-    attention.add_cache(2);
-    attention.reserve(HEAD, DEPTH);
-    attention.commit(&mut rig.space);
-
-    rig.queue.fill(output, 2.5f32.to_bits(), 2);
-    let heads =
-        [RopeHeads { values: output, count: 1, width: 2, ..Default::default() }, RopeHeads::default()];
-    rig.queue.launch(ROPE, [1; 3], 0, &RopeArguments { heads, angles: ones, pairs: 1, adjacent: 0 });
-    rig.expect("RoPE", &[0.0, 5.0])?;
-
-    for (position, tokens) in [(0, DEPTH), (DEPTH, 1)] {
-        let call = AttendArguments {
-            queries: ones,
-            keys: ones,
-            values: ones,
-            output,
-            pages: layout.ring(cache, 2),
-            length: (position + tokens) as u32,
-            window: NO_WINDOW,
-            new_tokens: tokens as u32,
-            tokens: tokens as u32,
-            scale: 1.0,
-            ..Default::default()
-        };
-        rig.queue.stream()?.set_words(output, 0, FLOATS)?;
-        attention.attend(rig.queue, &layout, call);
-        rig.expect("attention", &[1.0; FLOATS][..tokens * HEAD.value_width])?;
-    }
-
-    let layout =
-        PageLayout::of_entries(EntryShape { shape: HEAD, types: CacheTypes::default(), per_page: PAGE });
-    let entries = layout.entries(layout.ring(cache, 1));
-    let pattern = backend::SparsePattern { window: None, block_size: 1, top_k: 2, block_entries: 1 };
-    let call = AttendArguments {
-        keys: ones,
-        values: ones,
-        local: entries,
-        length: 3,
-        new_tokens: 3,
+    let Rig { ones, output, .. } = *rig;
+    rig.fill(output, 2.5, 2)?;
+    let queries = RopeHeads {
+        source: output,
+        values: output,
+        count: 1,
+        width: 2,
+        source_stride: 2,
         ..Default::default()
     };
-    layout.append_entries(rig.queue, call);
-    rig.queue.fill(choices, 0, 1);
-    rig.queue.fill(choices + size_of::<u32>() as u64, 1, 1);
+    let rotation = Rotation { angles: ones, pairs: 1, adjacent: 0 };
+    rig.queue
+        .rope(&RopeArguments { heads: [queries, RopeHeads::default()], rotation, ..Default::default() }, 1);
+    rig.expect("RoPE", &[0.0, 5.0])?;
+
+    let mut plan = AttentionPlan::default();
+    plan.add_cache(2);
+    plan.reserve(HEAD, QUERIES[2]);
+    plan.commit(&mut rig.space);
+    test_dense(rig, &plan)?;
+    test_sparse(rig, &plan)
+}
+
+/// The output at `position`. A token's key is its own row, its value is the next row, and its query the one after.
+fn reference(rows: &[f32], position: usize) -> [f32; WIDTH] {
+    let row = |index: usize| &rows[index * WIDTH..][..WIDTH];
+    let weights: Vec<f32> = (0..=position).map(|seen| dot(row(position + 2), row(seen)).exp()).collect();
+    let total: f32 = weights.iter().sum();
+    std::array::from_fn(|column| {
+        weights.iter().zip(1..).map(|(weight, index)| weight / total * row(index)[column]).sum()
+    })
+}
+
+fn test_dense(rig: &mut Rig, plan: &AttentionPlan) -> Result<()> {
+    let mut random = ChaCha8Rng::seed_from_u64(0);
+    let rows: Vec<f32> = (0..(DEPTH + 2) * WIDTH).map(|_| random.random_range(-1.0..1.0)).collect();
+    let start = rig.upload(&rows)?;
+    let row = |index: usize| start + (index * WIDTH * size_of::<f32>()) as u64;
+    let layout = PageLayout::new(HEAD, CacheTypes { keys: CacheType::F16, values: CacheType::Q8_0 });
+    let cache = layout.pool(rig.queue.slab + rig.space.take(Item::KvCache, 2 * layout.bytes as u64), 2);
+    let batch = rig.batch(0, DEPTH as u32)?;
+    let append = AppendArguments { keys: row(0), values: row(1), batch, cache, ..Default::default() };
+    rig.queue.append(&layout.for_append(append), DEPTH);
+
+    test_both_paths(rig.queue, "attention", |queue| {
+        for tokens in QUERIES {
+            let first = DEPTH - tokens;
+            let call = AttendArguments {
+                queries: row(first + 2),
+                output: rig.output,
+                batch,
+                cache,
+                window: NO_WINDOW,
+                first_token: first as u32,
+                tokens: tokens as u32,
+                scale: 1.0,
+                ..Default::default()
+            };
+            queue.stream()?.set_words(rig.output, f32::NAN.to_bits(), tokens * WIDTH)?;
+            plan.attend(queue, layout.for_attention(call));
+            let found = download(queue, rig.uploader, rig.output, tokens * WIDTH)?;
+            let expected = (first..DEPTH).flat_map(|position| reference(&rows, position));
+            if !expected.zip(found).all(|(expected, found)| (found - expected).abs() <= TOLERANCE) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    })
+}
+
+fn test_sparse(rig: &mut Rig, plan: &AttentionPlan) -> Result<()> {
+    let Rig { ones, output, .. } = *rig;
+    let layout =
+        PageLayout::of_entries(EntryShape { shape: HEAD, types: CacheTypes::default(), per_page: 4 });
+    let cache = layout.pool(rig.queue.slab + rig.space.take(Item::KvCache, layout.bytes as u64), 1);
+    let batch = rig.batch(0, 3)?;
+    let append =
+        AppendArguments { keys: ones, values: ones, batch, cache, is_sparse: 1, ..Default::default() };
+    rig.queue.append(&layout.for_append(append), 3);
     let call = AttendArguments {
         queries: ones,
         sinks: ones,
         output,
-        blocks: entries,
-        selected: choices,
+        batch,
+        cache,
+        blocks: cache,
+        pattern: backend::SparsePattern { window: None, block_size: 1, top_k: 2, block_entries: 1 }.into(),
+        selected: rig.upload(&[0u32, 1])?,
+        window: NO_WINDOW,
+        is_sparse: 1,
+        first_token: 2,
         tokens: 1,
-        scale: 0.125,
-        ..call
+        scale: 1.0 / WIDTH as f32,
+        ..Default::default()
     };
-    attention.attend_sparse(rig.queue, &layout, pattern, call);
-    rig.expect("sparse attention", &[2.0 / 3.0; HEAD.value_width])
+    plan.attend(rig.queue, layout.for_attention(call));
+    rig.expect("sparse attention", &[2.0 / 3.0; WIDTH])
 }

@@ -3,13 +3,13 @@
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::{Rig, SELF_TEST_BYTES, download, failure};
+use super::{Rig, SELF_TEST_BYTES, dot, download, test_both_paths};
 use crate::backend::gpu::compute::SlabLayout;
 use crate::backend::gpu::compute::kernels::*;
-use crate::backend::gpu::compute::matmul::{Fusions, Input, Matmul, Network};
+use crate::backend::gpu::compute::matmul::{Matmul, NetworkCall, ProjectCall, RoutedCall, Weights};
 use crate::backend::gpu::compute::queue::Queue;
 use crate::backend::gpu::uploader::Uploader;
-use crate::backend::{Gated, MatrixShape, RoutingRule};
+use crate::backend::{self, Gated, MatrixShape, RoutingRule};
 use crate::error::Result;
 use crate::ledger::Item;
 use preheat_quant::TensorType;
@@ -24,7 +24,6 @@ const TOLERANCE: f32 = 0.03;
 
 pub fn test_each_type(queue: &mut Queue, uploader: &mut Uploader) -> Result<()> {
     let mut random = ChaCha8Rng::seed_from_u64(0);
-    let name = queue.card.name().to_owned();
     let inputs: Vec<f32> = (0..TOKENS * WIDTH).map(|_| random.random_range(-1.0..1.0)).collect();
     for kind in queue.card.types.clone() {
         let shape = MatrixShape { kind, width: WIDTH, rows: ROWS };
@@ -34,6 +33,7 @@ pub fn test_each_type(queue: &mut Queue, uploader: &mut Uploader) -> Result<()> 
         let matrix = Matrix::new(shape, space.take(Item::Scratch, shape.bytes()));
         let [input, output] = [TOKENS * WIDTH, TOKENS * ROWS].map(|floats| queue.slab + space.floats(floats));
         matmul.reserve_input(shape, TOKENS);
+        matmul.forgo_splits();
         matmul.commit(&mut space);
         assert!(space.end <= SELF_TEST_BYTES);
         uploader.upload_copy(&bytes, queue.slab + matrix.offset)?;
@@ -42,57 +42,62 @@ pub fn test_each_type(queue: &mut Queue, uploader: &mut Uploader) -> Result<()> 
 
         let mut is_right = |queue: &mut Queue, tokens: usize| -> Result<bool> {
             queue.stream()?.set_words(output, f32::NAN.to_bits(), tokens * ROWS)?;
-            matmul.project(
-                queue,
-                Input::new(input, tokens, [shape].into_iter()),
-                &[Product::new(matrix, output)],
-                1,
-                &Fusions::default(),
-            );
+            let prologue = InputPrologue::new(input, [shape]);
+            let products = &[Product::new(matrix, output)];
+            matmul.project(queue, ProjectCall { prologue, tokens, heads: 1, products, ..Default::default() });
             let results = download(queue, uploader, output, tokens * ROWS)?;
             let pairs =
                 inputs.chunks(WIDTH).flat_map(|input| weights.chunks(WIDTH).map(move |row| (input, row)));
-            let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
             Ok(pairs.zip(results).all(|((input, row), result)| {
                 (result - dot(input, row)).abs() <= TOLERANCE * dot(row, row).sqrt()
             }))
         };
-        let tensor_cores = std::mem::take(&mut queue.tensor_cores);
-        if !(is_right(queue, 1)? && is_right(queue, TOKENS)?) {
-            return failure(queue, kind);
+        if !(is_right(queue, 1)? && is_right(queue, 3)?) {
+            return super::failure(queue, kind);
         }
-        queue.tensor_cores = tensor_cores;
-        if tensor_cores && !is_right(queue, TOKENS)? {
-            tracing::warn!(
-                "the tensor cores of {name} fail the self-test for {kind}; prefill takes the slower plain path"
-            );
-            queue.tensor_cores = false;
-        }
+        test_both_paths(queue, kind, |queue| is_right(queue, TOKENS))?;
     }
     Ok(())
 }
 
+/// Routes tokens, and runs their experts beside a dense network, with the kernels of one, a few and many tokens.
 pub fn test_experts(rig: &mut Rig) -> Result<()> {
+    const EXPERTS: usize = 3;
+    const TOP_K: usize = 2;
+    const SCALE: f32 = 3.0;
     let Rig { ones, output, spare: choices, .. } = *rig;
-    let square = MatrixShape { kind: TensorType::F32, width: GROUP, rows: GROUP };
-    let shapes = Gated::from_array([square; 3]);
+    let shapes = Gated::from_array([MatrixShape { kind: TensorType::F32, width: GROUP, rows: GROUP }; 3]);
     let mut matmul = Matmul::default();
-    matmul.reserve_network(shapes, 1, 1);
+    matmul.reserve_network(shapes, TOKENS);
+    matmul.reserve_experts(shapes, TOKENS, EXPERTS, TOP_K);
     matmul.commit(&mut rig.space);
 
-    rig.queue.route(
-        RouteArguments::new(ones, 40, RoutingRule { scale: 3.0, ..RoutingRule::plain(4) }, choices),
-        1,
-    );
-    rig.queue.launch(
-        COMBINE,
-        [1; 3],
-        0,
-        &CombineArguments { choices, rows: ones, output, width: 2, per_token: 4 },
-    );
-    rig.expect("routing", &[3.0; 2])?;
-
-    let network = Network::new(shapes, Gated::from_array([ones - rig.queue.slab; 3]), ones, 1);
-    matmul.feed_forward(rig.queue, &network, output, FusedAdd::default());
-    rig.expect("gated networks", &[GROUP.pow(3) as f32; GROUP])
+    let rule = RoutingRule { scale: SCALE, ..RoutingRule::plain(TOP_K) };
+    rig.queue.launch(ROUTE, [TOKENS, 1, 1], 0, &RouteArguments::new(ones, EXPERTS, rule, choices));
+    let offset = ones - rig.queue.slab;
+    let weights = Weights { shapes, offsets: Gated::default(), activation: backend::Activation::SILU };
+    let routed = RoutedCall {
+        weights,
+        biases: Gated::default(),
+        choices,
+        per_token: TOP_K,
+        slots: rig.upload(&[(offset / ALIGNMENT) as u32; EXPERTS])?,
+        experts: EXPERTS,
+        listed: EXPERTS,
+    };
+    let dense = Weights { offsets: Gated::from_array([offset; 3]), ..weights };
+    for tokens in [1, 2, TOKENS] {
+        rig.fill(output, f32::NAN, tokens * GROUP)?;
+        let call = NetworkCall {
+            input: ones,
+            tokens,
+            routed: Some(routed),
+            dense: Some(dense),
+            output,
+            ..Default::default()
+        };
+        matmul.network(rig.queue, &call);
+        rig.expect("experts", &vec![(SCALE + 1.0) * GROUP.pow(3) as f32; tokens * GROUP])?;
+    }
+    Ok(())
 }

@@ -7,10 +7,8 @@ use crate::error::Result;
 
 pub fn test(rig: &mut Rig) -> Result<()> {
     let Rig { ones, output, spare: choices, .. } = *rig;
-    rig.queue.rms_norm(
-        NormArguments { input: ones, output, norm: Norm { weights: ones, epsilon: 3.0, length: 300 } },
-        1,
-    );
+    let norm = Norm { weights: ones, epsilon: 3.0, length: 300 };
+    rig.queue.rms_norm(NormArguments { input: ones, output, norm }, 1);
     rig.queue.add(AddArguments {
         sums: output,
         values: ones,
@@ -33,7 +31,7 @@ pub fn test(rig: &mut Rig) -> Result<()> {
     let sigmoid = sigmoid_of_one();
     rig.expect("gates", &[2.5 * sigmoid; 2])?;
 
-    rig.queue.fill(output, 0, 8);
+    rig.fill(output, 0.0, 8)?;
     let norm = Norm { weights: ones, epsilon: 1.0, length: 8 };
     rig.queue.launch(LAYER_NORM, [1; 3], 0, &LayerNormArguments { values: output, norm, biases: ones });
     let sinkhorn = SinkhornArguments {

@@ -1,6 +1,6 @@
 //! The cases of delta nets, indexers and pooling.
 
-use super::{Rig, sigmoid_of_one};
+use super::{FLOATS, Rig, sigmoid_of_one};
 use crate::backend::gpu::compute::attention::PageLayout;
 use crate::backend::gpu::compute::delta_net;
 use crate::backend::gpu::compute::kernels::*;
@@ -14,63 +14,74 @@ const HEAD: AttentionShape =
     AttentionShape { heads: 1, kv_heads: 1, key_width: 8, value_width: 8, values_in_keys: false };
 
 pub fn test(rig: &mut Rig) -> Result<()> {
-    let Rig { ones, output, spare: choices, .. } = *rig;
-    let cache = rig.queue.slab + rig.space.take(Item::KvCache, 16 * 1024);
-    let sigmoid = sigmoid_of_one();
+    test_delta_net(rig)?;
+    test_indexer(rig)
+}
 
-    let call = DeltaArguments {
-        inputs: ones,
-        alphas: ones,
-        betas: ones,
+fn test_delta_net(rig: &mut Rig) -> Result<()> {
+    let Rig { ones, output, spare: records, .. } = *rig;
+    let rows = |width: usize| Strided { start: ones, stride: width as u32, width: width as u32 };
+    let net = DeltaNet {
+        inputs: rows(DELTA.channels()),
+        alphas: rows(1),
+        betas: rows(1),
         weights: ones,
         rates: ones,
         dt_biases: ones,
-        convolved: choices,
+        states: rig.queue.slab + rig.space.floats(delta_net::state_floats(DELTA)),
         output,
-        tokens: 1,
-        is_start: 1,
-        ..Default::default()
+        ..delta_net::net_of(DELTA)
     };
-    delta_net::launch(rig.queue, DELTA, cache, call);
-    rig.expect("delta nets", &[sigmoid * sigmoid / 2.0; 2])?;
+    let expected = [sigmoid_of_one().powi(2) / 2.0; 2];
+    let batch = rig.batch(0, 1)?;
+    let readers = rig.upload(&[0u32])?;
+    rig.queue.delta_steps(&DeltaStepArguments { net, batch, readers, longest_run: 1, ..Default::default() });
+    rig.expect("delta nets", &expected)?;
 
+    rig.fill(output, f32::NAN, expected.len())?;
+    rig.queue.delta_chunks(net, RunPlace { tokens: 1, ..Default::default() }, records, FLOATS);
+    rig.expect("chunked delta nets", &expected)
+}
+
+fn test_indexer(rig: &mut Rig) -> Result<()> {
+    let Rig { ones, output, spare: selected, .. } = *rig;
     let layout =
         PageLayout::of_entries(EntryShape { shape: HEAD, types: CacheTypes::default(), per_page: PAGE });
-    let entries = layout.entries(layout.ring(cache, 1));
-    let pattern = backend::SparsePattern { window: None, block_size: 1, top_k: 2, block_entries: 1 };
-    let call = AttendArguments {
-        keys: ones,
-        values: ones,
-        local: entries,
-        length: 3,
-        new_tokens: 3,
+    let cache = layout.pool(rig.queue.slab + rig.space.take(Item::KvCache, layout.bytes as u64), 1);
+    let history = History { rows: ones, rings: ones, length: 1, width: 8 };
+    let compress = CompressArguments {
+        batch: rig.batch(0, 3)?,
+        values: history,
+        gates: history,
+        biases: ones,
+        keys: RopeHeads {
+            source: output,
+            values: output,
+            count: 1,
+            width: 8,
+            source_stride: 8,
+            ..Default::default()
+        },
+        cache,
+        key_cache: layout.keys,
+        block_size: 1,
         ..Default::default()
     };
-    layout.append_entries(rig.queue, call);
+    rig.queue.launch(COMPRESS, [3, 1, 1], 0, &compress);
+    rig.expect("pooling", &[1.0; 3 * 8])?;
+
     let top_k = TopKArguments {
-        keys: entries,
+        batch: compress.batch,
+        keys: cache,
         key_cache: layout.keys,
-        pattern: pattern.into(),
+        pattern: backend::SparsePattern { window: None, block_size: 1, top_k: 2, block_entries: 1 }.into(),
         queries: ones,
         scores: output,
-        selected: choices,
+        selected,
         heads: 2,
-        position: 2,
+        first_token: 2,
         ..Default::default()
     };
     [SCORE_BLOCKS, TOP_K_BLOCKS].into_iter().for_each(|kernel| rig.queue.launch(kernel, [1; 3], 0, &top_k));
-    rig.expect("indexers", &[16.0; 2])?;
-
-    let pool = PoolArguments {
-        values: ones,
-        gates: ones,
-        biases: ones,
-        output,
-        stride: 8,
-        width: 8,
-        block_size: 2,
-        lead: 0,
-    };
-    rig.queue.launch(POOL, [1; 3], 0, &pool);
-    rig.expect("pooling", &[1.0; 8])
+    rig.expect("indexers", &[16.0; 3])
 }
