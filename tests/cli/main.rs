@@ -9,6 +9,7 @@ mod harness;
 mod layout;
 mod library;
 mod logits;
+mod long_batch;
 mod machines;
 mod memory;
 mod profiles;

@@ -417,7 +417,9 @@ Status cuGraphInstantiateWithFlags(Handle* executable, Handle graph, unsigned lo
             require(&launch.function.card == &made.card, ERROR_INVALID_VALUE, "a kernel is of another context");
         }
         *executable = state.executable_graphs.add(std::make_shared<ExecutableGraph>(made));
-        ++made.card.counts.graphs_built;
+        if (made.card.counts.graphs_built++ > 0) return;
+        // The calls of a load vary with its timing, and would hide those of a token.
+        for (HostThread& thread : state.threads) thread.calls.erase(&made.card), thread.synchronizations = 0;
     });
 }
 

@@ -61,8 +61,8 @@ class Estimate {
   private:
     static constexpr size_t RESOURCES = 3;
     static constexpr double TENSOR_PRODUCTS_PER_SECOND = 100e12;
-    // A copy engine takes turns between streams, so a copy of up to this size does not queue behind another stream's.
-    static constexpr double SMALL_COPY_BYTES = 256 << 10;
+    // A copy engine takes turns between streams, so a copy that is this short does not queue behind another stream's.
+    static constexpr double SHORT_COPY_SECONDS = 10e-6;
 
     enum class Kind { stream, host_wait, submission };
 
@@ -104,7 +104,7 @@ class Estimate {
                 ends[id] = start;
             } else {
                 Usage& usage = usages[step.card * RESOURCES + static_cast<size_t>(step.resource)];
-                bool queues = step.resource == Resource::kernels || step.bytes > SMALL_COPY_BYTES;
+                bool queues = step.resource == Resource::kernels || seconds_of(step) > SHORT_COPY_SECONDS;
                 ends[id] = (queues ? std::max(start, usage.free_from) : start) + seconds_of(step);
                 usage.busy_seconds += seconds_of(step);
                 if (queues) usage.free_from = ends[id];

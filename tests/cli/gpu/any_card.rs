@@ -2,7 +2,7 @@
 
 use preheat::unstable::TensorType;
 
-use super::{assert_agrees_with_the_cpu, or_skip};
+use super::{FLOAT_TOLERANCE, or_skip};
 use crate::support::cards::{self, SCHEDULES, column, numbers};
 use crate::support::generated::Shape;
 use crate::support::needs::Need;
@@ -89,16 +89,30 @@ fn ragged_shapes_wide_heads_and_long_contexts_agree_with_the_cpu() {
     let small = Shape { blocks: 2, extras: true, ..Shape::SMALL };
     for (shape, tokens) in [
         (Shape { width: 52, heads: 3, kv_heads: 3, head_width: 10, inner: 21, experts: 37, ..small }, 150),
-        (Shape { kind: TensorType::F16, width: 136, heads: 10, kv_heads: 1, head_width: 128, ..small }, 270),
+        (
+            Shape {
+                kind: TensorType::F16,
+                width: 136,
+                heads: 10,
+                kv_heads: 1,
+                head_width: 128,
+                top_k: 4,
+                experts: 4,
+                ..small
+            },
+            270,
+        ),
         (Shape { heads: 2, head_width: 264, experts: 2, top_k: 2, inner: 160, ..small }, 140),
     ] {
         let sandbox = or_skip!(Sandbox::new(&shape.model()).with_any_cards("64M,32M"));
         sandbox.write_tokens(&varied_tokens(tokens));
+        let expected = sandbox.logits("-dev none");
         // The last batch of each has a few tokens, whose context is cut into segments.
         for batch in [tokens - 1, tokens / 2 - 2] {
             let flags =
                 format!("-ub {batch} --expert-vram {} --upload-tokens 9", shape.model().expert_bytes() / 4);
-            assert_agrees_with_the_cpu(&sandbox, &flags);
+            // Tensor cores round queries, and the inputs of an f16 matrix, to the precision of f16.
+            assert_close(&sandbox.logits(&flags), &expected, 3.0 * FLOAT_TOLERANCE, &flags);
             assert_the_cards_worked(&sandbox, &flags);
         }
     }

@@ -1,15 +1,18 @@
-//! What the fake driver counts: memory against the plan, and the fixed cost of a token.
+//! What the fake driver counts: memory against the plan, the kernels that run at the start, and uploads.
 
 use super::{EXPERT_BYTES, or_skip, small_on};
 use crate::support::cards::{SCHEDULES, column};
 use crate::support::generated::Shape;
+use crate::support::sandbox::Sandbox;
 
 #[test]
 fn each_cards_peak_is_its_plan_through_a_full_context() {
     let sandbox = or_skip!(small_on("3M,2M,64M"));
-    for (schedule, flags) in
-        SCHEDULES.into_iter().zip(["-c 200 -ts 1,1,2", "-c 200 -ub 16 --vram 600K,300K,900K"])
-    {
+    for (schedule, flags) in SCHEDULES.into_iter().zip([
+        "-c 200 -ts 1,1,2",
+        "-c 200 -ub 16 --vram 600K,300K,900K",
+        "-c 200 -ub 8 --expert-vram 100K --upload-tokens 2",
+    ]) {
         let plan = sandbox.on_model(&format!("plan --json {flags}")).json();
         let output = sandbox
             .on_model(&format!("run --raw -p {} --ignore-eos {schedule} {flags}", "hello".repeat(12)))
@@ -30,45 +33,14 @@ fn each_cards_peak_is_its_plan_through_a_full_context() {
 }
 
 #[test]
-fn a_decoded_token_costs_one_wait_and_at_most_twelve_launches_a_layer() {
-    const TOKENS: u64 = 100;
-    let layers = u64::from(Shape::SMALL.blocks);
-    let mut schedules = SCHEDULES.into_iter().cycle();
-    for (sizes, flags) in
-        [("64M", ""), ("64M,32M", ""), ("32M,32M,64M,64M", ""), ("64M,32M", "-ngl 0"), ("64M,32M", "-ts 1,0")]
-    {
-        let sandbox = or_skip!(small_on(sizes));
-        for (cap, schedule) in [0, 6, 48].map(|cap| cap * EXPERT_BYTES).into_iter().zip(&mut schedules) {
-            let report_of = |tokens: u64| {
-                sandbox
-                    .generate(&format!(
-                        "{schedule} {flags} --expert-vram {cap} --upload-tokens 5 --no-profile -n {tokens}"
-                    ))
-                    .succeeds();
-                sandbox.report()
-            };
-            // The context passes 128, from where attention takes one more launch.
-            let short = report_of(60);
-            let long = report_of(60 + TOKENS);
-            let waits =
-                long.count("host_synchronizations").saturating_sub(short.count("host_synchronizations"));
-            let launches =
-                long.by_card("launches").iter().sum::<u64>() - short.by_card("launches").iter().sum::<u64>();
-            let case = format!("{sizes} {flags} {schedule} {cap}: {waits} waits and {launches} launches");
-            // One more wait is for the logits. Rounding down drops the few waits by which two loads may differ.
-            assert!(waits / TOKENS <= layers + 1 && launches <= TOKENS * layers * 12, "{case}");
-            assert!(launches > 0 || (flags, cap) == ("-ngl 0", 0), "{case}");
-        }
-    }
-}
-
-#[test]
-fn warmup_runs_every_kernel_on_every_card() {
+fn the_self_test_and_warmup_run_the_kernels_on_every_card() {
     let sandbox = or_skip!(small_on("64M,32M"));
     sandbox.generate("-ts 1,0 --expert-vram 200K -n 0").succeeds();
-    let kernels = "project activate project_down route prepare multiply_tensor multiply_plain rms_norm add combine \
-                   rope append attend_8 attend_16 merge elementwise convolve delta_net layer_norm append_entries \
-                   attend_sparse pool score_blocks top_k_blocks sinkhorn gather_streams scatter_streams";
+    let kernels = "project_one project_few activate_one activate_few project_down_one project_down_few route \
+                   group_choices activate_rows combine multiply_tensor multiply_plain rms_norm add rope append \
+                   attend_plain_8 attend_plain_16 attend_tensor_16 attend_tensor_32 attend_tensor_64 elementwise \
+                   delta_steps delta_prepare delta_scan layer_norm compress score_blocks top_k_blocks sinkhorn \
+                   gather_streams scatter_streams top_logits fetch_inputs send receive";
     let report = sandbox.report();
     for kernel in kernels.split(' ') {
         assert!(matches!(report.launches_of(&[kernel])[..], [(1..), (1..)]), "{kernel}: {report:?}");
@@ -78,7 +50,8 @@ fn warmup_runs_every_kernel_on_every_card() {
 #[test]
 fn a_projection_has_no_more_blocks_than_the_driver_says_can_run_at_once() {
     const MULTIPROCESSORS: u64 = 4;
-    let sandbox = or_skip!(small_on("64M"));
+    let sandbox =
+        or_skip!(Sandbox::new(&Shape { width: 512, ..Shape::SMALL }.model()).with_fake_cards("64M"));
     for occupancy in [1, 5] {
         let report_of = |tokens: u64| {
             sandbox.generate(&format!("FAKE_CUDA_OCCUPANCY={occupancy} -n {tokens}")).succeeds();
@@ -87,7 +60,7 @@ fn a_projection_has_no_more_blocks_than_the_driver_says_can_run_at_once() {
         let report = report_of(4);
         // The head's 320 rows are work for 20 blocks.
         assert_eq!(
-            report.0["cards"][0]["widest_grids"]["project"],
+            report.0["cards"][0]["widest_grids"]["project_one"],
             occupancy * MULTIPROCESSORS,
             "{report:?}"
         );

@@ -12,7 +12,7 @@ use crate::support::{MIB, assert_mentions};
 fn a_missing_wait_an_early_reuse_and_a_missing_barrier_are_each_caught() {
     let sandbox = or_skip!(small_on("8M,4M"));
     let expected = sandbox.logits("-dev none");
-    let flags = "--expert-vram 100K --upload-tokens 5";
+    let flags = "--expert-vram 100K --upload-tokens 1 -ub 48";
     let is_right = |variables: String| {
         let line = format!("logits --tokens tokens.json --out planted.npy {flags} {variables}");
         let (status, output) = sandbox.on_model(&line).start().finish();
@@ -56,10 +56,11 @@ fn a_driver_error_in_decode_is_a_message() {
     let flags = "--expert-vram 150K --no-warmup --no-profile --upload-tokens 50 --expert-ram 500K -n 200";
     for schedule in SCHEDULES {
         for failure in [
-            "cuLaunchKernel:900",
+            "cuGraphLaunch:100",
+            "cuLaunchKernel:900 --no-gpu-graphs",
+            "cuGraphInstantiateWithFlags:2",
             "cuEventQuery:700",
-            "cuMemcpyHtoDAsync:400",
-            "cuMemcpyDtoHAsync:300",
+            "cuMemcpyHtoDAsync:120",
             "cuStreamWaitEvent:100",
         ] {
             sandbox

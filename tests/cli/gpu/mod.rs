@@ -2,12 +2,14 @@
 
 mod any_card;
 mod bench;
+mod decode;
 mod discovery;
 mod driver_counts;
 mod faults;
+mod launch_sizes;
 mod placement;
+mod prefill;
 mod promotion;
-mod shapes;
 mod top_logits;
 
 use crate::support::generated::Shape;

@@ -60,7 +60,7 @@ fn no_card_overflows_whatever_its_size_and_the_rest_goes_to_the_cpu() {
     let sandbox =
         Sandbox::new(&Shape { blocks: 9, heads: 2, kv_heads: 1, head_width: 32, ..Shape::SMALL }.model());
     let cache_bytes = 9 * 4096 * 2 * 32 * 2;
-    for kibibytes in [0, 1, 90, 300, 700, 1500, 2900, 9000] {
+    for kibibytes in [0, 1, 90, 300, 700, 1500, 4000, 9000] {
         let sizes = [1, 1, 2, 2].map(|parts| format!("{}K", parts * kibibytes)).join(",");
         let plan = plan(&sandbox, &format!("--vram {sizes} -c 4096"));
         let devices = plan["gpus"].as_array().unwrap().iter().chain([&plan["host"]]);
@@ -69,7 +69,7 @@ fn no_card_overflows_whatever_its_size_and_the_rest_goes_to_the_cpu() {
             "{plan}"
         );
         assert_eq!(devices.map(|device| item_bytes(device, "KV cache")).sum::<u64>(), cache_bytes);
-        assert_eq!(item_bytes(&plan["host"], "KV cache") == 0, kibibytes >= 1500, "{plan}");
+        assert_eq!(item_bytes(&plan["host"], "KV cache") == 0, kibibytes >= 4000, "{plan}");
     }
 }
 

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::{EXPERT_BYTES, assert_agrees_with_the_cpu, or_skip, small_on};
 use crate::support::cards::{SCHEDULES, numbers};
 use crate::support::generated::Shape;
-use crate::support::sandbox::Sandbox;
+use crate::support::sandbox::{Sandbox, varied_tokens};
 use crate::support::{assert_mentions, number};
 
 /// Makes the profile say that each layer has only ever used these experts.
@@ -21,10 +21,7 @@ fn plant_profile(sandbox: &Sandbox, hot: std::ops::Range<u32>) {
 #[test]
 fn both_cards_are_promoted_to_and_the_hit_rate_recovers_after_the_routing_shifts() {
     // Routers of zeros always choose experts 0, 1 and 2.
-    let mut model = Shape::SMALL.model();
-    for block in 0..4 {
-        model.tensor(&format!("blk.{block}.ffn_gate_inp.weight")).1.fill(0);
-    }
+    let model = Shape::SMALL.model().with_fixed_routing();
     let sandbox = or_skip!(Sandbox::new(&model).with_fake_cards("64M,32M"));
     // A third of the experts fit. With -ts 1,0 the second card has no layer of its own.
     for (schedule, flags) in SCHEDULES
@@ -98,5 +95,43 @@ fn the_smallest_arena_promotes_and_never_stalls() {
             );
             assert_agrees_with_the_cpu(&sandbox, &format!("{schedule} {flags} -ub {batch}"));
         }
+    }
+}
+
+#[test]
+fn a_prompt_seeds_vram_before_the_first_decoded_token() {
+    // Routers of zeros always choose experts 0, 1 and 2.
+    let model = Shape::SMALL.model().with_fixed_routing();
+    let sandbox = or_skip!(Sandbox::new(&model).with_fake_cards("64M,32M"));
+    for schedule in SCHEDULES {
+        let flags = format!("{schedule} --expert-vram {} --no-profile --no-warmup", 8 * EXPERT_BYTES);
+        let line = format!("run --raw -p {} -n 4 --ignore-eos --json {flags}", "0123456789".repeat(10));
+        assert_eq!(sandbox.on_model(&line).json()["experts"]["decode_vram_hit_rate"], 1.0, "{schedule}");
+    }
+}
+
+#[test]
+fn experts_borrow_the_kv_pool_and_give_it_back_as_the_context_fills() {
+    let model =
+        Shape { blocks: 2, heads: 2, kv_heads: 2, head_width: 64, experts: 40, ..Shape::SMALL }.model();
+    let sandbox = or_skip!(Sandbox::new(&model).with_fake_cards("64M"));
+    let plan = |flags: &str| sandbox.on_model(&format!("plan --json {flags}")).json()["gpus"][0].clone();
+    let dense_bytes = number(&plan("-c 512 -ub 16 --long-batch 0 --cpu-moe")["total_bytes"]) as u64;
+    let flags = format!("-c 512 -ub 16 --long-batch 0 --vram {}", dense_bytes + 12 * EXPERT_BYTES);
+    let card = plan(&flags);
+    let [kept, at_first] = ["experts", "experts_with_empty_context"].map(|key| number(&card[key]));
+    assert!(kept > 0.0 && at_first >= kept + 10.0 && at_first < 80.0, "{card}");
+    let uploaded = |flags: &str| {
+        sandbox.on_model(&format!("run --raw -p a -n 0 --upload-tokens 50 --no-profile {flags}")).succeeds();
+        sandbox.report().by_card("bytes_uploaded")[0]
+    };
+    let warmed = (uploaded(&flags) - uploaded("-c 512 --cpu-moe")) / EXPERT_BYTES;
+    // The two runs also differ by a few small uploads.
+    assert!(warmed.abs_diff(at_first as u64) <= 1, "{warmed} {card}");
+
+    sandbox.write_tokens(&varied_tokens(512));
+    for schedule in SCHEDULES {
+        assert_agrees_with_the_cpu(&sandbox, &format!("{schedule} {flags}"));
+        assert_eq!(sandbox.report().by_card("peak_bytes"), [number(&card["total_bytes"]) as u64]);
     }
 }

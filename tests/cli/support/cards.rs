@@ -9,8 +9,9 @@ use super::sandbox::Sandbox;
 use super::{bundle, number, project_path};
 
 /// The three orders in which the fake driver can run work, as words for a command line.
-pub const SCHEDULES: [&str; 3] =
-    ["FAKE_CUDA_SCHEDULE=laziest", "FAKE_CUDA_SCHEDULE=newest-first", "FAKE_CUDA_SCHEDULE=free"];
+pub const SCHEDULES: [&str; 3] = ["FAKE_CUDA_SCHEDULE=laziest", "FAKE_CUDA_SCHEDULE=newest-first", FREE];
+/// The only one under which kernels may wait for flags.
+pub const FREE: &str = "FAKE_CUDA_SCHEDULE=free";
 
 /// Whether the tests are running on the machine's own cards.
 pub fn are_real() -> bool {

@@ -137,6 +137,14 @@ impl Model {
         Self { metadata: gguf.metadata.clone(), tensors: tensors.collect() }
     }
 
+    /// Routers of zeros always choose the same experts.
+    pub fn with_fixed_routing(mut self) -> Self {
+        for name in self.names_ending_in("ffn_gate_inp.weight") {
+            self.tensor(&name).1.fill(0);
+        }
+        self
+    }
+
     pub fn tensor(&mut self, name: &str) -> &mut (TensorSpec, Vec<u8>) {
         self.tensors.iter_mut().find(|(spec, _)| spec.name == name).unwrap()
     }

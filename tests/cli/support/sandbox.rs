@@ -92,6 +92,11 @@ pub fn varied_tokens(count: usize) -> Vec<u32> {
     (0..count).map(|index| (index * 37 % VOCABULARY) as u32).collect()
 }
 
+/// A text of `count` tokens, each a digit or a sign that no merge joins to another.
+pub fn varied_text(count: usize) -> String {
+    "0123456789!#$%&()*+,-./:;=?@[]^_{}~".chars().cycle().take(count).collect()
+}
+
 /// The header's text and the data of a `.npy` file.
 pub fn npy_parts(file: &[u8]) -> (&str, &[u8]) {
     assert_eq!(&file[..8], b"\x93NUMPY\x01\x00");
