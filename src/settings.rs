@@ -84,13 +84,26 @@ pub enum ProfilePath {
     Nowhere,
 }
 
+/// The name by which users know a card: its platform's name, and its number there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CardName {
+    pub platform: &'static str,
+    pub ordinal: usize,
+}
+
+impl std::fmt::Display for CardName {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(out, "{}{}", self.platform, self.ordinal)
+    }
+}
+
 /// Sends the tensors whose names match a pattern to a device.
 #[derive(Clone, Debug)]
 pub struct Override {
     pub text: String,
     pub pattern: regex_automata::meta::Regex,
-    /// The number that ends the GPU's device name, or `None` for the CPU.
-    pub ordinal: Option<usize>,
+    /// It is `None` for the CPU.
+    pub card: Option<CardName>,
 }
 
 /// Which GPUs to use, and what to put on them.
@@ -98,8 +111,8 @@ pub struct Override {
 /// Each list has an entry for each GPU in use. A list of sizes may instead have one entry for all, or be empty.
 #[derive(Clone, Debug, Default)]
 pub struct GpuSettings {
-    /// The GPUs to use, by the numbers that end their device names. The default is all.
-    pub ordinals: Option<Vec<usize>>,
+    /// The GPUs to use. The default is all that are worth using.
+    pub cards: Option<Vec<CardName>>,
     /// A cap on all that is put in VRAM.
     pub vram_bytes: Vec<u64>,
     /// A cap on the routed experts in VRAM.

@@ -39,7 +39,7 @@ impl Options {
         let has_grammar = self.reserve_grammar || self.ram_bytes.is_none();
         let mut gpus = GpuSettings::default();
         if self.cpu_only {
-            gpus.ordinals = Some(Vec::new());
+            gpus.cards = Some(Vec::new());
         }
         Ok(Settings {
             ram_bytes: self.ram_bytes,

@@ -5,16 +5,19 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+use super::gpu_flags::{List, devices};
 use super::model_flags::optional_path;
 use super::remedy::explain;
 use super::terminal;
 use crate::backend::cpu;
-use crate::backend::gpu::{self, Card, KernelSpeed, KernelTypes, PLATFORM, Trial};
+use crate::backend::gpu::{
+    Card, CardKind, KernelSpeed, KernelTypes, PLATFORMS, Platform, Survey, Trial, platform_of,
+};
 use crate::engine;
 use crate::error::{Result, fail};
 use crate::hub::Reference;
 use crate::os::{self, Machine};
-use crate::settings::Settings;
+use crate::settings::{CardName, Settings};
 use crate::size::{GIB, MIB, Size};
 use crate::storage::{self, Files};
 
@@ -24,6 +27,9 @@ const SLOW_LINK: u64 = 5 * GIB;
 
 #[derive(clap::Args)]
 pub struct Arguments {
+    /// The GPUs to test (also -dev) [default: all but software ones]
+    #[arg(long, value_name = "LIST", value_parser = |text: &str| devices(text).map(List))]
+    device: Option<List<CardName>>,
     /// A model whose disk to measure [default: a temporary file in the cache folder]
     #[arg(short, long, value_name = "PATH")]
     model: Option<PathBuf>,
@@ -66,7 +72,7 @@ pub fn main(arguments: Arguments) -> Result<()> {
     let mut doctor = Doctor { json: arguments.json, checks: Vec::new() };
     doctor.examine_host()?;
     doctor.examine_disk(model)?;
-    doctor.examine_gpus(arguments.kernels)?;
+    doctor.examine_gpus(&arguments.device.map_or(Vec::new(), |list| list.0), arguments.kernels)?;
     if arguments.json {
         terminal::line(serde_json::json!({ "checks": doctor.checks }))?;
     }
@@ -176,41 +182,64 @@ impl Doctor {
         }
     }
 
-    fn examine_gpus(&mut self, kernels: bool) -> Result<()> {
-        if let Some(maker) = gpu::unsupported_maker() {
-            let finding = format!(
-                "it is not used, since only {} cards are supported; preheat runs on the CPU without one",
-                PLATFORM.maker()
-            );
-            self.say(Verdict::Warning, &format!("{maker} card"), finding)?;
+    fn examine_gpus(&mut self, named: &[CardName], kernels: bool) -> Result<()> {
+        for &card in named {
+            Survey::listing(card)?;
         }
-        let driver = match PLATFORM.driver() {
-            Ok(driver) => driver,
-            Err(absence) => {
-                let is_amiss = absence.is_surprising || PLATFORM.machine_has_a_card();
-                let verdict = if is_amiss { Verdict::Warning } else { Verdict::Ok };
-                return self.say(verdict, "GPU driver", format!("CPU only. To use a GPU: {absence}"));
+        let usable = Survey::default_cards().concat();
+        if usable.is_empty() {
+            let is_amiss = PLATFORMS.iter().any(|platform| platform.machine_has_a_card());
+            let absence = Survey::absence();
+            let verdict = if is_amiss || absence.is_surprising { Verdict::Warning } else { Verdict::Ok };
+            self.say(verdict, "GPU driver", format!("CPU only, since {absence}"))?;
+        }
+        for platform in PLATFORMS {
+            match platform.driver() {
+                Ok(driver) => {
+                    self.say(
+                        Verdict::Ok,
+                        "GPU driver",
+                        format!("for {}; cards: {}", driver.version, driver.cards.len()),
+                    )?;
+                    let names = (0..).map(|ordinal| CardName { platform: platform.name(), ordinal });
+                    let is_chosen = |(name, kind): &(CardName, CardKind)| {
+                        if named.is_empty() { *kind != CardKind::Software } else { named.contains(name) }
+                    };
+                    let chosen = names.zip(driver.cards.iter().map(|card| card.kind)).filter(is_chosen);
+                    self.examine_platform(platform, chosen.map(|(name, _)| name).collect(), kernels)?;
+                }
+                Err(absence) if platform.machine_has_a_card() => {
+                    let verdict = if usable.is_empty() { Verdict::Warning } else { Verdict::Ok };
+                    self.say(verdict, platform.name(), format!("not used, since {absence}"))?;
+                }
+                Err(_) => {}
             }
-        };
-        self.say(Verdict::Ok, "GPU driver", format!("for {}; cards: {}", driver.version, driver.cards))?;
-        let runtime = match PLATFORM.runtime() {
+        }
+        Ok(())
+    }
+
+    fn examine_platform(
+        &mut self,
+        platform: &dyn Platform,
+        cards: Vec<CardName>,
+        kernels: bool,
+    ) -> Result<()> {
+        let runtime = match platform.runtime() {
             Ok(runtime) => runtime,
-            Err(error) => return self.say(Verdict::Warning, PLATFORM.compiler_name(), explain(&error)),
+            Err(error) => return self.say(Verdict::Warning, platform.compiler_name(), explain(&error)),
         };
         for compiler in runtime.compilers() {
-            self.say(Verdict::Ok, PLATFORM.compiler_name(), compiler)?;
+            self.say(Verdict::Ok, platform.compiler_name(), compiler)?;
         }
-
         let types = KernelTypes::supported();
-        for ordinal in 0..driver.cards {
-            let name = PLATFORM.device_name(ordinal);
-            match Card::open(&*runtime, ordinal, &types) {
+        for name in cards {
+            match Card::open(&*runtime, name, &types) {
                 Ok(card) => {
                     if let Err(error) = self.examine_card(&Arc::new(card), kernels) {
-                        self.say(Verdict::Failed, &name, explain(&error))?;
+                        self.say(Verdict::Failed, &name.to_string(), explain(&error))?;
                     }
                 }
-                Err(error) => self.say(Verdict::Warning, &name, explain(&error))?,
+                Err(error) => self.say(Verdict::Warning, &name.to_string(), explain(&error))?,
             }
         }
         Ok(())
@@ -219,10 +248,11 @@ impl Doctor {
     fn examine_card(&mut self, card: &Arc<Card>, kernels: bool) -> Result<()> {
         let name = card.name();
         let facts = &card.facts;
+        let platform = platform_of(card.id);
         let free = Size(card.free_bytes);
         let total = Size(card.total_bytes);
-        let finding = format!("{}, {}, {free} of {total} free", facts.name, facts.architecture);
-        let remedy = format!("{} shows what holds the rest", PLATFORM.monitor());
+        let finding = format!("{}, {}, {free} of {total} free", facts.listing.name, facts.architecture);
+        let remedy = format!("{} shows what holds the rest", platform.monitor());
         self.check(name, finding, free.0 >= total.0 / 2, &remedy)?;
         let mut trial = Trial::new(card)?;
         let finding =
@@ -231,13 +261,13 @@ impl Doctor {
             &format!("{name} self-test"),
             finding,
             trial.uses_tensor_cores() == card.has_tensor_cores(),
-            &format!("they give wrong results, so update the driver and {}", PLATFORM.compiler_name()),
+            &format!("they give wrong results, so update the driver and {}", platform.compiler_name()),
         )?;
         let link = Size(trial.link_speed()? as u64);
         self.check(
             &format!("{name} link"),
             format!("{link}/s from the host"),
-            link.0 >= SLOW_LINK,
+            link.0 >= SLOW_LINK || card.shares_host_memory(),
             "see that the card is in a slot with 8 or 16 lanes",
         )?;
 
@@ -246,6 +276,7 @@ impl Doctor {
         }
         for KernelSpeed { name: kernel, bytes_per_second, products_per_second } in trial.kernel_speeds()? {
             let speed = match bytes_per_second {
+                Some(speed) if facts.peak_speed == 0.0 => format!("{:.1} GB/s", speed / 1e9),
                 Some(speed) => format!(
                     "{:.1} GB/s, {} of the peak of {:.0}",
                     speed / 1e9,

@@ -4,8 +4,8 @@ use clap::{Args, ValueEnum};
 use regex_automata::meta::Regex;
 
 use super::flags::from_one_to;
-use crate::backend::gpu::PLATFORM;
-use crate::settings::{GpuSettings, HandOff, Override};
+use crate::backend::gpu::{PLATFORMS, Platform, parse_card_name};
+use crate::settings::{CardName, GpuSettings, HandOff, Override};
 use crate::size::Size;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -19,7 +19,7 @@ enum SplitMode {
 
 /// A list that clap takes as one value, so that repeating the flag replaces the list and does not add to it.
 #[derive(Clone)]
-struct List<T>(Vec<T>);
+pub struct List<T>(pub Vec<T>);
 
 fn list<T>(text: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<List<T>, String> {
     text.split([',', '/']).map(|part| parse(part.trim())).collect::<Result<_, _>>().map(List)
@@ -27,25 +27,26 @@ fn list<T>(text: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<List
 
 /// Whether a device name means the host: the CPU, or llama.cpp's name for page-locked memory.
 fn is_host(device: &str) -> bool {
-    device.eq_ignore_ascii_case("CPU") || device.eq_ignore_ascii_case(&format!("{}_Host", PLATFORM.name()))
+    let is_page_locked =
+        |platform: &&dyn Platform| device.eq_ignore_ascii_case(&format!("{}_Host", platform.name()));
+    device.eq_ignore_ascii_case("CPU") || PLATFORMS.iter().any(is_page_locked)
 }
 
 fn example_devices() -> String {
-    [0, 1].map(|ordinal| PLATFORM.device_name(ordinal)).join(",")
+    PLATFORMS.map(|platform| format!("{}0", platform.name())).join(",")
 }
 
-/// The ordinals in a list of device names.
-pub fn devices(text: &str) -> Result<Vec<usize>, String> {
+/// The cards in a list of device names.
+pub fn devices(text: &str) -> Result<Vec<CardName>, String> {
     let one = |name: &str| {
-        PLATFORM.parse_device_name(name).ok_or_else(|| {
-            let example = example_devices();
-            format!("preheat runs on {} cards; name them as in {example}, or use -dev none", PLATFORM.maker())
+        parse_card_name(name).ok_or_else(|| {
+            format!("name cards as in {}, which --list-devices shows, or use -dev none", example_devices())
         })
     };
-    let ordinals = if text.eq_ignore_ascii_case("none") { Vec::new() } else { list(text, one)?.0 };
-    match (1..ordinals.len()).find(|&at| ordinals[..at].contains(&ordinals[at])) {
-        Some(at) => Err(format!("{} is named twice", PLATFORM.device_name(ordinals[at]))),
-        None => Ok(ordinals),
+    let cards = if text.eq_ignore_ascii_case("none") { Vec::new() } else { list(text, one)?.0 };
+    match (1..cards.len()).find(|&at| cards[..at].contains(&cards[at])) {
+        Some(at) => Err(format!("{} is named twice", cards[at])),
+        None => Ok(cards),
     }
 }
 
@@ -75,36 +76,39 @@ pub fn layers(text: &str) -> Result<usize, String> {
 
 /// Parses rules of the form `PATTERN=DEVICE`. Only a comma after a device ends a rule, so a pattern may hold commas.
 fn overrides(mut text: &str) -> Result<List<Override>, String> {
-    let example = PLATFORM.device_name(0);
+    let example = format!("{}0", PLATFORMS[0].name());
     let mut rules = Vec::new();
     while !text.is_empty() {
         let (pattern, rest) = text
             .split_once('=')
             .ok_or(format!("`{text}` names no device; write PATTERN=CPU or PATTERN={example}"))?;
         let (device, rest) = rest.split_once(',').unwrap_or((rest, ""));
-        let ordinal = PLATFORM.parse_device_name(device);
-        if ordinal.is_none() && !is_host(device) {
+        let card = parse_card_name(device);
+        if card.is_none() && !is_host(device) {
             return Err(format!("`{device}` is not a device; use CPU, or a card as in {example}"));
         }
         let compiled = Regex::new(pattern).map_err(|error| {
             let cause = error.syntax_error().map_or(error.to_string(), ToString::to_string);
             format!("`{pattern}` is not a pattern that preheat reads: {cause}")
         })?;
-        rules.push(Override { text: format!("{pattern}={device}"), pattern: compiled, ordinal });
+        rules.push(Override { text: format!("{pattern}={device}"), pattern: compiled, card });
         text = rest;
     }
     Ok(List(rules))
 }
 
 fn device_help() -> String {
-    format!("The GPUs to use, as in {}, or none (also -dev) [default: all]", example_devices())
+    format!(
+        "The GPUs to use, as in {}, or none; --list-devices shows them (also -dev) [default: all]",
+        example_devices()
+    )
 }
 
 #[derive(Args)]
 #[command(next_help_heading = "GPUs")]
 pub struct GpuFlags {
     #[arg(long, value_name = "LIST", help = device_help(), value_parser = |text: &str| devices(text).map(List))]
-    device: Option<List<usize>>,
+    device: Option<List<CardName>>,
     /// A hard cap on what is allocated on each GPU [default: what is free, less a margin]
     #[arg(long, value_name = "SIZE[,SIZE…]", value_parser = sizes)]
     vram: Option<List<u64>>,
@@ -152,7 +156,7 @@ impl GpuFlags {
             list.clone().map_or(Vec::new(), |list| list.0)
         }
         GpuSettings {
-            ordinals: self.device.clone().map(|list| list.0),
+            cards: self.device.clone().map(|list| list.0),
             vram_bytes: items(&self.vram),
             expert_vram_bytes: items(&self.expert_vram),
             margin_bytes: items(&self.fit_target),

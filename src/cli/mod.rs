@@ -11,6 +11,7 @@ mod gpu_flags;
 mod help;
 mod input;
 mod inspect;
+mod list_devices;
 mod llama_flags;
 mod load;
 mod log;
@@ -106,6 +107,9 @@ pub fn main() -> ExitCode {
         log::write(Level::ERROR, &message);
         return ExitCode::from(WRONG_FLAG);
     }
+    if translated.arguments.get(1).is_some_and(|argument| argument == list_devices::FLAG) {
+        return exit_code(list_devices::main());
+    }
     let arguments = Arguments::from_arg_matches(&root.get_matches_from(&translated.arguments))
         .unwrap_or_else(|error| error.exit());
     let result = arguments.log.start().and_then(|()| {
@@ -117,6 +121,10 @@ pub fn main() -> ExitCode {
             None => dispatch(arguments.command),
         }
     });
+    exit_code(result)
+}
+
+fn exit_code(result: Result<()>) -> ExitCode {
     match result {
         Ok(()) => ExitCode::SUCCESS,
         // A closed pipe, as in `preheat run | head`, means that the reader wants no more. It is not a failure.

@@ -52,7 +52,7 @@ pub fn main(arguments: Arguments) -> Result<()> {
         );
     }
     // What is in VRAM would be lost when this command ends, so no GPU is used. Each run fills the cards itself.
-    let gpus = GpuSettings { ordinals: Some(Vec::new()), ..GpuSettings::default() };
+    let gpus = GpuSettings { cards: Some(Vec::new()), ..GpuSettings::default() };
     let settings = Settings { tier: Some(Tier::PageCache), gpus, ..settings };
     let plan = source.plan(&settings, false)?;
     let budget = format!("{} ({})", Size(plan.resources.budget_bytes), plan::budget_origin(&plan.resources));

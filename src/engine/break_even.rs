@@ -51,8 +51,8 @@ pub fn find(
         let memory = if page_locked { "page-locked" } else { "pageable" };
         let subject = format!(
             "bytes to {} on bus {}, {} at a time from {memory} memory",
-            facts.name,
-            facts.bus,
+            facts.listing.name,
+            facts.listing.pci_address.map_or(0, |[_, bus, _]| bus),
             gpu.stream_bytes()
         );
         *speed = cached(subject, || gpu.measure_link(page_locked))?;

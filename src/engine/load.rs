@@ -124,9 +124,13 @@ impl Engine {
 
 /// A kernel that waits for a flag must not meet a watchdog, and should not wait for the disk.
 fn uses_flags(settings: &Settings, gpus: &[Gpu], reads_experts: bool) -> bool {
+    let facts = || gpus.iter().filter_map(Gpu::card).map(|card| &card.facts);
+    let can_use_flags = facts().all(|card| card.sees_flags);
     match settings.gpus.hand_off {
-        HandOff::Auto => {
-            !reads_experts && !gpus.iter().filter_map(Gpu::card).any(|card| card.facts.has_watchdog)
+        HandOff::Auto => can_use_flags && !reads_experts && !facts().any(|card| card.has_watchdog),
+        HandOff::Flags if !can_use_flags => {
+            tracing::warn!("the hand-off is by events, since a card cannot wait for flags");
+            false
         }
         choice => choice == HandOff::Flags,
     }

@@ -118,7 +118,14 @@ impl Source {
         let gguf = &self.files.gguf;
         let types = KernelTypes::of(gguf.tensors().iter().map(|tensor| (tensor.kind, tensor.extent.bytes)));
         let cards = Cards::open(&settings.gpus, &types, what_if)?;
-        let resources = &Resources::new(&machine, gguf, cards, ledger, settings, what_if);
+        let resources = Resources::new(&machine, gguf, cards, ledger, settings, what_if);
+        crate::placement::plan_sharing_memory(settings, &resources, &self.table, |settings, resources| {
+            self.plan_within(settings, resources)
+        })
+    }
+
+    fn plan_within(&self, settings: &Settings, resources: &Resources) -> Result<Plan> {
+        let gguf = &self.files.gguf;
         let price = |layout: &Layout| {
             let mut host = Ledger::dry();
             let Parts { devices, model, .. } = self.set_up(settings, resources, layout, None, &mut host)?;

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use crate::backend::gpu::{Card, KernelTypes, PLATFORM};
+use crate::backend::gpu::{Card, KernelTypes, PLATFORMS, Survey, platform_of};
 use crate::error::{Cause, Error, GpuCause, Result, notice};
 use crate::os;
-use crate::settings::{GpuSettings, MAX_GPUS};
+use crate::settings::{CardName, GpuSettings, MAX_GPUS};
 use crate::size::{GIB, MIB, Size};
 
 /// By default a tenth of a card is left free for other programs, up to a limit.
@@ -24,8 +24,7 @@ const DRIVER_SLACK_BYTES: u64 = 8 * MIB;
 
 #[derive(Clone, Debug)]
 pub struct CardBudget {
-    /// The number in its device name.
-    pub ordinal: usize,
+    pub id: CardName,
     /// `None` if it is imagined, or could not be opened.
     pub card: Option<Arc<Card>>,
     pub budget_bytes: u64,
@@ -37,13 +36,17 @@ pub struct CardBudget {
 impl CardBudget {
     /// The name by which users know the card and choose it.
     pub fn device_name(&self) -> String {
-        PLATFORM.device_name(self.ordinal)
+        self.id.to_string()
+    }
+
+    pub fn shares_host_memory(&self) -> bool {
+        self.card.as_ref().is_some_and(|card| card.shares_host_memory())
     }
 
     /// The product's name, or why it is not known.
     pub fn name(&self) -> &str {
         match &self.card {
-            Some(card) => &card.facts.name,
+            Some(card) => &card.facts.listing.name,
             None if self.budget_bytes > 0 => "what-if",
             None => "not opened",
         }
@@ -61,65 +64,65 @@ impl Cards {
     /// Opens the cards, with kernels for weights of these types. With `what_if`, the caps on memory may describe cards
     /// that are not there.
     pub fn open(settings: &GpuSettings, types: &KernelTypes, what_if: bool) -> Result<Self> {
-        if settings.ordinals.as_ref().is_some_and(Vec::is_empty) {
+        if settings.cards.as_ref().is_some_and(Vec::is_empty) {
             return Ok(Self::default());
         }
         let resident_before = os::resident_bytes();
-        let driver = PLATFORM.driver();
-        let present = driver.as_ref().map_or(0, |driver| driver.cards);
         let caps = settings.vram_bytes.len();
-        let caps_match_the_cards = caps == 1 || caps == settings.ordinals.as_ref().map_or(present, Vec::len);
         let can_imagine = what_if && caps > 0;
-        if can_imagine && (present == 0 || !caps_match_the_cards) {
+        let chosen = match settings.cards.as_deref().map_or_else(|| Ok(default_cards()), named_cards) {
+            Err(GpuCause::NoDriver { .. }) if can_imagine => Vec::new(),
+            chosen => chosen?,
+        };
+        if can_imagine && (chosen.is_empty() || (caps > 1 && caps != chosen.len())) {
             return Self::imagine(settings);
         }
-        if let Err(absence) = driver {
-            if settings.ordinals.is_some() {
-                return Err(GpuCause::NoDriver { reason: absence.reason }.into());
-            }
+        if chosen.is_empty() {
+            let absence = Survey::absence();
             if absence.is_surprising || settings.expect_one() {
                 tracing::warn!("running on the CPU, since {absence}");
             }
             return Ok(Self::default());
         }
+        check_lists(settings, chosen.len())?;
 
-        let ordinals = settings.ordinals.clone().unwrap_or_else(|| (0..present.min(MAX_GPUS)).collect());
-        if let Some(&ordinal) = ordinals.iter().find(|&&ordinal| ordinal >= present) {
-            let device = PLATFORM.device_name(ordinal);
-            return Err(GpuCause::NoSuchCard { device, last: PLATFORM.device_name(present - 1) }.into());
-        }
-        check_lists(settings, ordinals.len())?;
-        let runtime = match PLATFORM.runtime() {
-            Ok(runtime) => runtime,
-            Err(_) if can_imagine => return Self::imagine(settings),
-            Err(error) => {
-                tracing::warn!("running on the CPU, since {error}");
-                return Ok(Self::default());
+        let survey = Survey::default();
+        let has_compiler = |&name: &CardName| survey.runtime(platform_of(name)).is_ok();
+        if let Err(error) = survey.runtime(platform_of(chosen[0][0]))
+            && !chosen.iter().flatten().any(has_compiler)
+        {
+            if can_imagine {
+                return Self::imagine(settings);
             }
-        };
+            tracing::warn!("running on the CPU, since {error}");
+            return Ok(Self::default());
+        }
         let mut budgets = Vec::new();
-        for (index, &ordinal) in ordinals.iter().enumerate() {
-            let mut card = None;
-            if settings.uses(index) {
-                match Card::open(&*runtime, ordinal, types) {
-                    Ok(opened) => card = Some(Arc::new(opened)),
-                    Err(error) => warn_left_out(ordinal, error),
-                }
-            }
-            budgets.push(budget(settings, index, ordinal, card, what_if));
+        for (index, names) in chosen.iter().enumerate() {
+            let mut usable = names.iter().filter(|_| settings.uses(index));
+            let card = usable.find_map(|&name| open_or_warn(&survey, name, types)).map(Arc::new);
+            budgets.push(budget(
+                settings,
+                index,
+                card.as_ref().map_or(names[0], |card| card.id),
+                card,
+                what_if,
+            ));
         }
-        // The compiler's memory is given back, and must not count as the driver's.
-        drop(runtime);
+        // The compilers' memory is given back, and must not count as the drivers'.
+        drop(survey);
         let driver_bytes = os::resident_bytes().saturating_sub(resident_before) + DRIVER_SLACK_BYTES;
         Ok(Self { budgets, driver_bytes })
     }
 
     fn imagine(settings: &GpuSettings) -> Result<Self> {
-        let ordinals = settings.ordinals.clone().unwrap_or_else(|| (0..settings.vram_bytes.len()).collect());
-        check_lists(settings, ordinals.len())?;
-        let imagine = |(index, &ordinal): (usize, &usize)| budget(settings, index, ordinal, None, true);
-        let budgets = ordinals.iter().enumerate().map(imagine).collect();
-        Ok(Self { budgets, driver_bytes: ordinals.len() as u64 * IMAGINED_DRIVER_BYTES })
+        let unnamed =
+            (0..settings.vram_bytes.len()).map(|ordinal| CardName { platform: PLATFORMS[0].name(), ordinal });
+        let names = settings.cards.clone().unwrap_or_else(|| unnamed.collect());
+        check_lists(settings, names.len())?;
+        let imagine = |(index, &name): (usize, &CardName)| budget(settings, index, name, None, true);
+        let budgets = names.iter().enumerate().map(imagine).collect();
+        Ok(Self { budgets, driver_bytes: names.len() as u64 * IMAGINED_DRIVER_BYTES })
     }
 
     pub fn total_bytes(&self) -> u64 {
@@ -127,12 +130,33 @@ impl Cards {
     }
 }
 
-fn warn_left_out(ordinal: usize, error: Error) {
-    let device = PLATFORM.device_name(ordinal);
-    match error {
-        Error::Caused(Cause::Gpu(cause)) => notice(GpuCause::LeftOut { device, cause: Box::new(cause) }),
-        error => tracing::warn!("leaving {device} out: {error}"),
+/// Here and below, a card is the list of names under which it may be opened.
+fn default_cards() -> Vec<Vec<CardName>> {
+    Survey::default_cards().into_iter().take(MAX_GPUS).collect()
+}
+
+fn named_cards(names: &[CardName]) -> Result<Vec<Vec<CardName>>, GpuCause> {
+    let listings = names.iter().copied().map(Survey::listing).collect::<Result<Vec<_>, _>>()?;
+    let mut cards = Vec::new();
+    for (index, &name) in names.iter().enumerate() {
+        match listings[..index].iter().position(|earlier| earlier.is_same_card(&listings[index])) {
+            Some(earlier) => tracing::warn!("leaving {name} out: it is the same card as {}", names[earlier]),
+            None => cards.push(vec![name]),
+        }
     }
+    Ok(cards)
+}
+
+fn open_or_warn(survey: &Survey, name: CardName, types: &KernelTypes) -> Option<Card> {
+    match survey.runtime(platform_of(name)).map(|runtime| Card::open(runtime, name, types)) {
+        Ok(Ok(card)) => return Some(card),
+        Ok(Err(Error::Caused(Cause::Gpu(cause)))) => {
+            notice(GpuCause::LeftOut { device: name.to_string(), cause: Box::new(cause) })
+        }
+        Ok(Err(error)) => tracing::warn!("leaving {name} out: {error}"),
+        Err(error) => tracing::warn!("leaving {name} out: {error}"),
+    }
+    None
 }
 
 /// Checks that the settings which have an entry for each card agree with the number of cards in use.
@@ -159,7 +183,7 @@ fn check_lists(settings: &GpuSettings, cards: usize) -> Result<(), GpuCause> {
 fn budget(
     settings: &GpuSettings,
     index: usize,
-    ordinal: usize,
+    id: CardName,
     card: Option<Arc<Card>>,
     what_if: bool,
 ) -> CardBudget {
@@ -171,7 +195,7 @@ fn budget(
         (None, _) => (0, "it cannot be used".into()),
     };
     let expert_cap_bytes = entry(&settings.expert_vram_bytes).unwrap_or(u64::MAX);
-    CardBudget { ordinal, card, budget_bytes, budget_reason, expert_cap_bytes }
+    CardBudget { id, card, budget_bytes, budget_reason, expert_cap_bytes }
 }
 
 /// The cap if the card has room for it, and else the card's free memory less a margin. The reason comes with it.

@@ -9,12 +9,14 @@ mod long_batch;
 mod planner;
 mod resources;
 mod rules;
+mod shared_memory;
 mod shortage;
 
 pub use cards::Cards;
 use gpus::GpuLayout;
 pub use planner::{DEFAULT_SMALLEST_CONTEXT, Planner, USUAL_CONTEXT};
 pub use resources::{BudgetOrigin, Resources};
+pub use shared_memory::plan_sharing_memory;
 
 use crate::error::Result;
 use crate::ledger::{Account, Entry, Ledger, Pool};

@@ -3,7 +3,6 @@
 
 use super::cards::Cards;
 use crate::backend::Device;
-use crate::backend::gpu::PLATFORM;
 use crate::error::{GpuCause, Result, notice};
 use crate::gguf::Gguf;
 use crate::model::Stage;
@@ -29,12 +28,12 @@ impl Rules {
         stages: &[Stage],
     ) -> Result<Self> {
         let mut targets = Vec::new();
-        for Override { text, ordinal, .. } in &settings.overrides {
-            let card = cards.budgets.iter().position(|card| Some(card.ordinal) == *ordinal);
-            if let Some(ordinal) = *ordinal
+        for Override { text, card: name, .. } in &settings.overrides {
+            let card = cards.budgets.iter().position(|card| Some(card.id) == *name);
+            if let Some(name) = name
                 && card.is_none()
             {
-                let device = PLATFORM.device_name(ordinal);
+                let device = name.to_string();
                 return Err(GpuCause::OverrideOnUnusedCard { rule: text.clone(), device }.into());
             }
             targets.push(card.map_or(Device::Cpu, Device::Gpu));

@@ -79,6 +79,11 @@ impl Heat {
         self.counts.uses[expert.index()] += uses as u64;
     }
 
+    /// Leaves a quarter of all heat.
+    pub fn fade(&mut self) {
+        self.now += 2.0;
+    }
+
     /// Lets all heat decay by `tokens` tokens.
     pub fn advance(&mut self, tokens: usize) {
         self.now += tokens as f64 / self.half_life_tokens;

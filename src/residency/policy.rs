@@ -140,6 +140,11 @@ impl Policy {
         &self.heat
     }
 
+    /// Event: what has been used so far is to count for less than what comes next.
+    pub fn fade_heat(&mut self) {
+        self.heat.fade();
+    }
+
     pub fn resident_slot(&self, expert: ExpertId) -> Option<Slot> {
         if let Location::Resident(slot) = self.locations[expert.index()] { Some(slot) } else { None }
     }

@@ -10,7 +10,7 @@ use crate::library::reciting::reciting_model;
 use crate::support::machine::{MADE_UP, Machine};
 use crate::support::model::Model;
 use crate::support::sandbox::{Sandbox, VOCABULARY, npy_parts};
-use crate::support::{assert_mentions, between, number};
+use crate::support::{assert_mentions, number};
 
 fn ids(list: &Value) -> Vec<u32> {
     serde_json::from_value(list.clone()).unwrap()
@@ -305,14 +305,14 @@ fn completions_know_the_commands_and_their_flags() {
 }
 
 #[test]
-fn doctor_says_that_an_amd_card_is_not_supported() {
+fn doctor_says_what_to_install_for_an_amd_card() {
     let sandbox = Sandbox::new(&Model::small());
     let card = "sys/bus/pci/devices/0000:03:00.0";
     Machine::new(&sandbox, 2)
         .file(&format!("{card}/vendor"), "0x1002")
         .file(&format!("{card}/class"), "0x030000");
     let report = sandbox.on_model(&format!("doctor {MADE_UP}")).succeeds().stdout;
-    assert_mentions(between(&report, "AMD card", "\n"), &["only NVIDIA"]);
+    assert_mentions(&report, &["CPU only", "ROCm", "mesa-vulkan-drivers"]);
 }
 
 #[test]

@@ -34,6 +34,8 @@ struct Card {
     // Once set, it fails every call, until the context is destroyed.
     Status sticky = SUCCESS;
 
+    bool is_amd() const { return capability >= FIRST_AMD_CAPABILITY; }
+
     // What a context takes, and all its modules together too.
     size_t overhead_bytes() const { return std::min<size_t>(total_bytes / 64, 1 << 20); }
 

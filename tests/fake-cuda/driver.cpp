@@ -1,4 +1,4 @@
-// A test double of libcuda: its entry points. It takes every liberty that NVIDIA's documentation allows, so
+// A test double of libcuda, and in hip.h of AMD's runtime: the entry points. It takes every liberty that NVIDIA's documentation allows, so
 // that a program which is right only by luck fails here. scripts/fake-gpus builds it and lists its settings.
 #include "launches.h"
 #include "report.h"
@@ -56,20 +56,34 @@ template <class Body> Status call(const char* function, Body body) {
 }
 
 // The list ends before its first entry that is not a card, and a card that is named twice is an error.
-std::vector<Card*> find_visible_cards() {
+std::vector<Card*> visible_among(std::vector<Card*> cards, const char* variable) {
+    const char* list = std::getenv(variable);
+    if (!list) return cards;
     std::vector<Card*> visible;
-    const char* list = std::getenv("CUDA_VISIBLE_DEVICES");
-    if (!list) {
-        for (Card& card : state.cards) visible.push_back(&card);
-        return visible;
-    }
     for (const std::string& entry : split(list, ',')) {
         size_t index = parse_count(entry);
-        if (index >= state.cards.size()) break;
-        require(std::ranges::count(visible, &state.cards[index]) == 0, ERROR_INVALID_DEVICE);
-        visible.push_back(&state.cards[index]);
+        if (index >= cards.size()) break;
+        require(std::ranges::count(visible, cards[index]) == 0, ERROR_INVALID_DEVICE);
+        visible.push_back(cards[index]);
     }
     return visible;
+}
+
+// Makes the cards on the first call, and returns one maker's. There is a report even if the start is made to fail.
+std::vector<Card*> start_cards(bool are_amd) {
+    static std::once_flag once;
+    std::call_once(once, [] {
+        check_failing_function();
+        state.add_cards();
+        traps::install();
+        state.scheduler.start();
+        report_at_exit();
+    });
+    std::vector<Card*> cards;
+    for (Card& card : state.cards) {
+        if (card.is_amd() == are_amd) cards.push_back(&card);
+    }
+    return cards;
 }
 
 int attribute_of(const Card& card, int attribute) {
@@ -81,6 +95,8 @@ int attribute_of(const Card& card, int attribute) {
         // KERNEL_EXEC_TIMEOUT. A lazy schedule would never answer a host that polls a flag, and a watchdog tells a
         // program not to use flags.
         case 17: return settings().schedule != Schedule::free;
+        case 18: return 0;                     // INTEGRATED
+        case 34: case 50: return 0;            // PCI_DEVICE_ID, PCI_DOMAIN_ID
         case 33: return card.index + 1;        // PCI_BUS_ID
         case 36: return 1'000'000;             // MEMORY_CLOCK_RATE, in kHz
         case 37: return 128;                   // GLOBAL_MEMORY_BUS_WIDTH, in bits
@@ -111,19 +127,10 @@ Status find_text(Status status, const char* StatusText::*field, const char** tex
 extern "C" {
 
 Status cuInit(unsigned flags) {
-    // There is a report even if the call is made to fail.
-    static std::once_flag once;
-    std::call_once(once, [] {
-        check_failing_function();
-        state.add_cards();
-        traps::install();
-        state.scheduler.start();
-        report_at_exit();
-    });
+    std::vector<Card*> cards = start_cards(false);
     return call_at_any_time(__func__, [&] {
         require(flags == 0, ERROR_INVALID_VALUE, "the flags must be zero");
-        if (state.initialized) return;
-        state.visible_cards = find_visible_cards();
+        state.visible_cards = visible_among(cards, "CUDA_VISIBLE_DEVICES");
         require(!state.visible_cards.empty(), ERROR_NO_DEVICE);
         state.initialized = true;
     });
@@ -238,20 +245,19 @@ Status cuMemFree_v2(uintptr_t address) {
 }
 
 Status cuMemHostRegister_v2(uintptr_t address, size_t bytes, unsigned flags) {
-    return call(__func__, [&] { state.host_memory.add(address, bytes, flags, state.card()); });
+    return call(__func__, [&] { state.host_memory(state.card()).add(address, bytes, flags, state.card()); });
 }
 
 Status cuMemHostUnregister(uintptr_t address) {
     return call(__func__, [&] {
         // This waits for no card. A pending copy that uses the memory will fail.
-        state.card();
-        state.host_memory.remove(address);
+        state.host_memory(state.card()).remove(address);
     });
 }
 
 Status cuMemHostGetDevicePointer_v2(uintptr_t* address, void* host, unsigned flags) {
     return call(__func__, [&] {
-        require(flags == 0 && state.host_memory.is_mapped(host, state.card()), ERROR_INVALID_VALUE,
+        require(flags == 0 && state.host_memory(state.card()).is_mapped(host, state.card()), ERROR_INVALID_VALUE,
                 "the memory is not registered as mapped");
         *address = reinterpret_cast<uintptr_t>(host);
     });
@@ -263,7 +269,7 @@ Status cuMemcpyHtoDAsync_v2(uintptr_t target, const char* source, size_t bytes, 
         Card& card = stream.card;
         if (bytes == 0) return;
         card.require_holds(target, bytes);
-        bool pinned = state.host_memory.is_pinned(source, bytes, card);
+        bool pinned = state.host_memory(card).is_pinned(source, bytes, card);
         card.counts.bytes_uploaded += bytes;
         auto upload = [&card, target, bytes](const char* from) {
             card.require_holds(target, bytes);
@@ -271,7 +277,7 @@ Status cuMemcpyHtoDAsync_v2(uintptr_t target, const char* source, size_t bytes, 
         };
         if (pinned) {
             return state.scheduler.submit_copy(stream, Resource::upload, bytes, [=, &card] {
-                state.host_memory.require_still_pinned(source, bytes, card);
+                state.host_memory(card).require_still_pinned(source, bytes, card);
                 upload(source);
             });
         }
@@ -292,11 +298,11 @@ Status cuMemcpyDtoHAsync_v2(void* target, uintptr_t source, size_t bytes, Handle
         Card& card = stream.card;
         if (bytes == 0) return;
         card.require_holds(source, bytes);
-        bool pinned = state.host_memory.is_pinned(target, bytes, card);
+        bool pinned = state.host_memory(card).is_pinned(target, bytes, card);
         card.counts.bytes_downloaded += bytes;
         state.scheduler.submit_copy(stream, Resource::download, bytes, [=, &card] {
             card.require_holds(source, bytes);
-            if (pinned) state.host_memory.require_still_pinned(target, bytes, card);
+            if (pinned) state.host_memory(card).require_still_pinned(target, bytes, card);
             card.memory.with_range(source, bytes, [&](void* from) { std::memcpy(target, from, bytes); });
         });
         if (!pinned) state.synchronize(stream, card);
@@ -467,6 +473,8 @@ Status cuStreamQuery(Handle handle) {
 Status cuStreamWaitEvent(Handle stream, Handle event, unsigned flags) {
     return call(__func__, [&] {
         require(flags == 0, ERROR_INVALID_VALUE, "the flags must be zero outside a graph");
+        require(state.events.find(event).card.is_amd() == state.card().is_amd(), ERROR_INVALID_HANDLE,
+                "the event is another maker's");
         state.scheduler.submit_wait(state.stream(stream), state.events.find(event).recorded);
     });
 }
@@ -508,6 +516,8 @@ Status cuEventSynchronize(Handle handle) {
         state.synchronize(event.recorded, event.card);
     });
 }
+
+#include "hip.h"
 
 }  // extern "C"
 #pragma GCC visibility pop

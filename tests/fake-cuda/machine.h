@@ -28,7 +28,7 @@ struct Site {
 enum class Reason : unsigned { exit, block_barrier, warp_barrier, shuffle, mma };
 
 // What an `mma` multiplies.
-enum class MmaOperands { int8, f16, tf32 };
+enum class MmaOperands { int8, f16, tf32, rdna3_int8, rdna4_int8 };
 
 // Why a block ends early. After a `pause`, it is started again later.
 enum class Fault { misaligned, out_of_bounds, partial_mask, trap, pause };
@@ -68,8 +68,8 @@ struct Machine {
     // Ends the launch, and does not return.
     void (*fail)(Fault, Site);
     // The operands and the results of the running warp's last stop, by register and lane.
-    unsigned operands[6][WARP_LANES];
-    unsigned results[4][WARP_LANES];
+    unsigned operands[8][WARP_LANES];
+    unsigned results[8][WARP_LANES];
     MmaOperands mma_operands;
 };
 

@@ -1,5 +1,5 @@
-// A test double of NVRTC. It compiles a program with the host's C++ compiler, after prelude.h and with its
-// own ptx.cuh, to a shared object that only the fake driver can load. It keeps the objects in its build folder.
+// A test double of NVRTC and of hiprtc. It compiles a program with the host's C++ compiler, after prelude.h and with its
+// own target.cuh, to a shared object that only the fake driver can load. It keeps the objects in its build folder.
 //
 // A test can make copies of the library that differ from each other, by putting files beside them:
 //   architectures  the compute capabilities that the copy knows, such as 75,86
@@ -111,13 +111,22 @@ Options parse_options(int count, const char* const* texts) {
             known = take_prefix(text, {"sm_", "compute_"});
             options.capability = parse_count(text);
             known = known && std::ranges::count(known_architectures(), options.capability) > 0;
+        } else if (take_prefix(text, {"--offload-arch="})) {
+            options.makes_cubin = true;
+            options.capability = parse_capability(text);
+            // From gfx1000 on, a wave has 32 lanes.
+            long generation = gfx_number(options.capability) >> 8;
+            options.flags.push_back(generation >= 0x10 ? "-DFAKE_WAVE_LANES=32" : "-DFAKE_WAVE_LANES=64");
+            options.flags.push_back("-D__" + text + "__");
+            if (generation >= 0x11) options.flags.push_back(generation == 0x11 ? "-D__GFX11__" : "-D__GFX12__");
+            options.flags.push_back("-I" BUILD_FOLDER);
         } else if (take_prefix(text, {"--std=", "-std="})) {
             options.flags.push_back("-std=" + text);
         } else if (take_prefix(text, {"--define-macro=", "-D"})) {
             options.flags.push_back("-D" + text);
         } else {
             // These change nothing that the fake can show.
-            known = take_prefix(text, {"--ptxas-options", "-Xptxas", "--fmad", "--ftz", "--prec-div",
+            known = take_prefix(text, {"-O3", "--ptxas-options", "-Xptxas", "--fmad", "--ftz", "--prec-div",
                                        "--prec-sqrt", "--use_fast_math", "--generate-line-info", "-lineinfo",
                                        "--maxrregcount", "--restrict", "--extra-device-vectorization",
                                        "--device-as-default-execution-space"});
@@ -216,7 +225,7 @@ void widen_types(std::string& source) {
 void compile(Program& program, Options options) {
     if (fs::exists(own_folder() / "broken")) throw Failure{INTERNAL_ERROR, "fake NVRTC: this copy is broken"};
     widen_types(program.files[program.name]);
-    if (program.files.contains("ptx.cuh")) program.files["ptx.cuh"] = read_file(build_folder() / "ptx.cuh");
+    if (program.files.contains("target.cuh")) program.files["target.cuh"] = read_file(build_folder() / "target.cuh");
     // Unless the source asks for the architecture, one object serves them all.
     auto asks = [](const auto& file) { return file.second.find("__CUDA_ARCH__") != std::string::npos; };
     if (std::ranges::any_of(program.files, asks)) {
@@ -343,6 +352,16 @@ Result nvrtcGetPTXSize(Program* program, size_t* bytes) {
 Result nvrtcGetPTX(Program* program, char* image) {
     return with_program(program, image, [&] { std::ranges::copy(program->ptx, image); });
 }
+
+#define ALIAS(name, original) decltype(original) name __attribute__((alias(#original)));
+ALIAS(hiprtcVersion, nvrtcVersion)
+ALIAS(hiprtcCreateProgram, nvrtcCreateProgram)
+ALIAS(hiprtcDestroyProgram, nvrtcDestroyProgram)
+ALIAS(hiprtcCompileProgram, nvrtcCompileProgram)
+ALIAS(hiprtcGetProgramLogSize, nvrtcGetProgramLogSize)
+ALIAS(hiprtcGetProgramLog, nvrtcGetProgramLog)
+ALIAS(hiprtcGetCodeSize, nvrtcGetCUBINSize)
+ALIAS(hiprtcGetCode, nvrtcGetCUBIN)
 
 }  // extern "C"
 #pragma GCC visibility pop

@@ -40,6 +40,7 @@ inline void write_counts(FILE* file) {
         if (card.index > 0) std::fputc(',', file);
         write_card(file, card);
     }
+    const auto& [first, second] = state.host_memories;
     size_t host = 0, background = 0;
     for (const HostThread& thread : state.threads) {
         (thread.has_launched ? host : background) += thread.synchronizations;
@@ -47,8 +48,8 @@ inline void write_counts(FILE* file) {
     std::fprintf(file,
                  R"(],"host_synchronizations":%zu,"background_synchronizations":%zu,)"
                  R"("pinned_peak_bytes":%zu,"pinned_chunks":%zu,"pinned_absent_bytes":%zu)",
-                 host, background, state.host_memory.peak_bytes, state.host_memory.chunks,
-                 state.host_memory.absent_bytes);
+                 host, background, first.peak_bytes + second.peak_bytes, first.chunks + second.chunks,
+                 first.absent_bytes + second.absent_bytes);
     if (Estimate::is_on()) {
         std::fputs(R"(,"estimate":)", file);
         state.scheduler.estimate.write(file);

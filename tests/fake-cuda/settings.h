@@ -34,6 +34,17 @@ inline long parse_count(const std::string& text) {
     return digits ? std::strtol(text.c_str(), nullptr, 10) : -1;
 }
 
+// The capability of an AMD card is this plus ten times the hexadecimal number in its architecture's name.
+constexpr long FIRST_AMD_CAPABILITY = 100'000;
+
+// Takes a compute capability such as 86, or an architecture such as gfx90a. Returns -1 for anything else.
+inline long parse_capability(const std::string& text) {
+    if (!text.starts_with("gfx")) return parse_count(text);
+    return FIRST_AMD_CAPABILITY + 10 * std::strtol(text.c_str() + 3, nullptr, 16);
+}
+
+inline long gfx_number(long capability) { return (capability - FIRST_AMD_CAPABILITY) / 10; }
+
 struct Variable {
     const char* name;
     std::string value = std::getenv(name) ? std::getenv(name) : "";
@@ -70,10 +81,10 @@ struct Variable {
         return sizes;
     }
 
-    std::vector<long> counts() const {
+    std::vector<long> counts(long (*parse)(const std::string&) = parse_count) const {
         std::vector<long> counts;
         for (const std::string& part : split(value, ',')) {
-            counts.push_back(parse_count(part));
+            counts.push_back(parse(part));
             if (counts.back() < 0) reject("whole numbers");
         }
         return counts;
@@ -83,7 +94,7 @@ struct Variable {
 struct Settings {
     std::vector<size_t> card_bytes = Variable{"FAKE_CUDA_CARDS"}.sizes();
     std::vector<size_t> taken_bytes = Variable{"FAKE_CUDA_TAKEN"}.sizes();
-    std::vector<long> capabilities = Variable{"FAKE_CUDA_CAPABILITY"}.counts();
+    std::vector<long> capabilities = Variable{"FAKE_CUDA_CAPABILITY"}.counts(parse_capability);
     size_t pin_limit_bytes = SIZE_MAX;
     long occupancy = 3, multiprocessors = 4;
     size_t launches_to_run = SIZE_MAX;

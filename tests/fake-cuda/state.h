@@ -72,10 +72,11 @@ struct State {
     long calls_of_failing_function = 0;
 
     std::deque<Card> cards;
-    // By ordinal.
-    std::vector<Card*> visible_cards;
+    // By ordinal: NVIDIA's, and AMD's.
+    std::vector<Card*> visible_cards, visible_amd_cards;
     std::deque<HostThread> threads;
-    HostMemory host_memory;
+    // The two makers' drivers know nothing of each other's page locks.
+    HostMemory host_memories[2];
     Scheduler scheduler;
 
     std::map<const Card*, std::shared_ptr<Stream>> legacy_streams;
@@ -92,6 +93,8 @@ struct State {
             legacy_streams[&card] = std::make_shared<Stream>(card, Stream::Kind::legacy);
         }
     }
+
+    HostMemory& host_memory(const Card& card) { return host_memories[card.is_amd()]; }
 
     HostThread& thread() {
         thread_local HostThread* own = &threads.emplace_back();
@@ -131,7 +134,7 @@ struct State {
         modules.destroy_all_of(card);
         events.destroy_all_of(card);
         streams.destroy_all_of(card);
-        host_memory.remove_all_of(card);
+        host_memory(card).remove_all_of(card);
         card.memory.free_all();
         card.modules = 0;
         card.sticky = SUCCESS;

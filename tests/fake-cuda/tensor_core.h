@@ -45,9 +45,30 @@ template <class Bits, class Sum, class Decode> void multiply_as(Machine& machine
     }
 }
 
+// V_WMMA_I32_16X16X16_IU8 for waves of 32, from AMD's guides to RDNA3 and RDNA4. Operands 0 to 3 are a lane's part of row
+// lane % 16 of A, and 4 to 7 that of the same column of B. On RDNA3 each half of the wave has all of both, and on RDNA4
+// half of their depth.
+inline void multiply_squares(Machine& machine, bool is_rdna3) {
+    for (unsigned lane = 0; lane < WARP_LANES; ++lane) {
+        for (unsigned index = 0; index < 8; ++index) {
+            unsigned row = is_rdna3 ? 2 * index + lane / 16 : lane / 16 * 8 + index;
+            int sum = 0;
+            for (unsigned word = 0; word < 4; ++word) {
+                unsigned half = 16 * (is_rdna3 ? lane / 16 : word / 2), held = is_rdna3 ? word : word % 2;
+                unsigned a = machine.operands[held][half + row], b = machine.operands[4 + held][half + lane % 16];
+                for (int shift = 0; shift < 32; shift += 8) sum += int8_t(a >> shift) * int8_t(b >> shift);
+            }
+            machine.results[index][lane] = sum;
+        }
+    }
+    machine.cost.tensor_products += 16 * 16 * 16;
+}
+
 inline void multiply_fragments(Machine& machine) {
     switch (machine.mma_operands) {
         case MmaOperands::int8: return multiply_as<int8_t, int>(machine, [](int8_t bits) { return bits; });
+        case MmaOperands::rdna3_int8: return multiply_squares(machine, true);
+        case MmaOperands::rdna4_int8: return multiply_squares(machine, false);
         case MmaOperands::f16:
             return multiply_as<uint16_t, float>(machine, [](uint16_t bits) { return decode_f16(bits); });
         case MmaOperands::tf32:

@@ -2,14 +2,15 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 
-use super::PLATFORM;
 use super::compute::kernels::Kernel;
 use super::driver::{Context, Function};
-use super::platform::{Facts, Runtime};
+use super::platform::{CardKind, Facts, Runtime};
 use super::variants::KernelTypes;
+use super::{PLATFORMS, platform_of};
 use crate::error::Result;
+use crate::settings::CardName;
 use preheat_quant::TensorType;
 
 /// The driver is asked for a kernel's occupancy once for each step of shared memory, up to the 48 KiB of a block.
@@ -22,6 +23,7 @@ pub struct Card {
     pub free_bytes: u64,
     pub total_bytes: u64,
     name: String,
+    pub id: CardName,
     pub(super) context: Arc<Context>,
     /// The tensor types that its kernels were compiled for.
     pub(super) types: BTreeSet<TensorType>,
@@ -33,7 +35,7 @@ pub struct Card {
 struct LoadedVariant {
     /// A bit for each of GGUF's type numbers that it takes.
     type_mask: u64,
-    kernels: Vec<LoadedKernel>,
+    kernels: Vec<Option<LoadedKernel>>,
 }
 
 #[derive(Debug)]
@@ -44,19 +46,29 @@ struct LoadedKernel {
     occupancies: [AtomicU32; SHARED_STEPS],
 }
 
+/// A platform's index if its cards share objects, and otherwise a number that no other open card has.
+fn family_of(id: CardName) -> usize {
+    static OPENED: AtomicUsize = AtomicUsize::new(0);
+    let shared = PLATFORMS
+        .iter()
+        .position(|platform| platform.name() == id.platform)
+        .filter(|_| platform_of(id).cards_share_objects());
+    shared.unwrap_or_else(|| PLATFORMS.len() + OPENED.fetch_add(1, Ordering::Relaxed))
+}
+
 impl Card {
     /// Opens a card, with kernels for weights of these types.
-    pub fn open(runtime: &dyn Runtime, ordinal: usize, types: &KernelTypes) -> Result<Self> {
+    pub fn open(runtime: &dyn Runtime, id: CardName, types: &KernelTypes) -> Result<Self> {
         let variants = types.variants();
-        let context = Context::new(runtime.open(ordinal, &variants)?);
+        let context = Context::new(runtime.open(id.ordinal, &variants)?, family_of(id));
         let mut modules: Vec<Vec<LoadedVariant>> = Vec::new();
         for (index, variant) in variants.iter().enumerate() {
             let load = |name| {
-                let function = context.function(index, name)?;
-                Ok(LoadedKernel { function, occupancies: [const { AtomicU32::new(0) }; SHARED_STEPS] })
+                let occupancies = [const { AtomicU32::new(0) }; SHARED_STEPS];
+                Ok(context.function(index, name)?.map(|function| LoadedKernel { function, occupancies }))
             };
             let loaded = LoadedVariant {
-                type_mask: variant.types.iter().fold(0, |mask, &kind| mask | 1 << kind as u32),
+                type_mask: variant.type_mask(),
                 kernels: variant.module.kernels.iter().copied().map(load).collect::<Result<_>>()?,
             };
             match modules.last_mut() {
@@ -68,10 +80,11 @@ impl Card {
         }
         let (free_bytes, total_bytes) = context.driver.memory_bytes()?;
         Ok(Self {
-            facts: context.driver.facts()?,
+            facts: context.driver.facts(),
             free_bytes,
             total_bytes,
-            name: PLATFORM.device_name(ordinal),
+            name: id.to_string(),
+            id,
             context,
             types: types.all.clone(),
             modules,
@@ -87,8 +100,20 @@ impl Card {
         self.facts.has_tensor_cores
     }
 
+    pub fn shares_host_memory(&self) -> bool {
+        self.facts.listing.kind != CardKind::Discrete
+    }
+
+    fn find<A>(&self, kernel: Kernel<A>) -> Option<&LoadedKernel> {
+        self.modules[kernel.module as usize][kernel.variant].kernels[kernel.index].as_ref()
+    }
+
+    pub(super) fn has<A>(&self, kernel: Kernel<A>) -> bool {
+        self.find(kernel).is_some()
+    }
+
     fn loaded<A>(&self, kernel: Kernel<A>) -> &LoadedKernel {
-        &self.modules[kernel.module as usize][kernel.variant].kernels[kernel.index]
+        self.find(kernel).expect("a kernel that a card may lack is launched only where it exists")
     }
 
     /// The narrowest variant of a kernel that takes the types with these numbers.

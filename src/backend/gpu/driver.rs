@@ -21,29 +21,35 @@ static OPEN_CARDS: Mutex<Vec<Weak<Context>>> = Mutex::new(Vec::new());
 /// Host memory calls this before it is freed, since any card may be copying it. A card that cannot be waited for is
 /// lost, and copies nothing more. Nor does one that is being closed, since each of its streams has been drained.
 pub fn wait_for_all_cards() {
-    let cards = OPEN_CARDS.lock().unwrap_or_else(PoisonError::into_inner).clone();
-    for context in cards.iter().filter_map(Weak::upgrade) {
+    for context in open_cards() {
         _ = context.driver.synchronize();
     }
+}
+
+pub fn open_cards() -> Vec<Arc<Context>> {
+    let cards = OPEN_CARDS.lock().unwrap_or_else(PoisonError::into_inner).clone();
+    cards.iter().filter_map(Weak::upgrade).collect()
 }
 
 /// An open card. It is closed, and its kernels are unloaded, when the last thing that was made on it is dropped.
 #[derive(Debug)]
 pub struct Context {
     pub(super) driver: Box<dyn CardDriver>,
+    /// Cards with the same number share events and page locks.
+    pub(super) family: usize,
 }
 
 impl Context {
-    pub fn new(driver: Box<dyn CardDriver>) -> Arc<Self> {
-        let context = Arc::new(Self { driver });
+    pub fn new(driver: Box<dyn CardDriver>, family: usize) -> Arc<Self> {
+        let context = Arc::new(Self { driver, family });
         let mut cards = OPEN_CARDS.lock().unwrap_or_else(PoisonError::into_inner);
         cards.retain(|card| card.strong_count() > 0);
         cards.push(Arc::downgrade(&context));
         context
     }
 
-    pub fn function(&self, module: usize, name: &CStr) -> Result<Function> {
-        self.driver.kernel(module, name).map(Function)
+    pub fn function(&self, module: usize, name: &CStr) -> Result<Option<Function>> {
+        Ok(self.driver.kernel(module, name)?.map(Function))
     }
 
     /// How many blocks of this size can run at once on one multiprocessor.
@@ -145,6 +151,12 @@ impl Stream {
         unsafe { self.context.driver.check_stream(self.handle) }
     }
 
+    /// Makes sure that the card gets on with the work so far.
+    pub fn flush(&self) -> Result<()> {
+        // SAFETY: the stream is ours.
+        unsafe { self.context.driver.flush_stream(self.handle) }
+    }
+
     pub fn launch_graph(&self, graph: &Graph) -> Result<()> {
         assert!(Arc::ptr_eq(&self.context, &graph.context), "a graph is launched on its own card");
         // SAFETY: both are live, and of this card.
@@ -158,9 +170,13 @@ impl Stream {
         unsafe { self.context.driver.record_event(self.handle, event.handle) }
     }
 
-    /// Holds later work back until the event, as it is recorded now, has passed. It may be another card's.
+    /// Holds later work back until the event, as it is recorded now, has passed. It may be another card's. If the
+    /// two cards share no events, it is the host that waits.
     pub fn follow(&self, event: &Event) -> Result<()> {
-        // SAFETY: both are live, and all cards are of one platform.
+        if event.context.family != self.context.family {
+            return event.wait();
+        }
+        // SAFETY: both are live, and their cards share events.
         unsafe { self.context.driver.wait_for_event(self.handle, event.handle) }
     }
 

@@ -1,6 +1,6 @@
 //! The seam between what all GPUs share and the programming interface of one maker.
 //!
-//! A back end implements the three traits here, and `mod.rs` chooses it. The traits deal in raw handles and own
+//! A back end implements the three traits here, and `mod.rs` lists it. The traits deal in raw handles and own
 //! nothing. `driver.rs` wraps them in types that do, so ownership and waiting are written once for all back ends.
 
 use std::ffi::CStr;
@@ -13,7 +13,8 @@ use crate::error::Result;
 pub type Address = u64;
 
 /// A stream, an event, a kernel or a graph, as its back end knows it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(transparent)]
 pub struct Handle(pub usize);
 
 /// A programming interface for GPUs, whether or not this machine has it.
@@ -21,10 +22,16 @@ pub trait Platform: Sync {
     /// What its device names begin with, as in llama.cpp.
     fn name(&self) -> &'static str;
 
-    /// Who makes its cards.
-    fn maker(&self) -> &'static str;
+    /// The maker of its cards, as PCI numbers them. It is `None` if it drives those of any maker.
+    fn vendor_id(&self) -> Option<u16>;
 
-    /// The maker's program that shows what uses a card.
+    /// The environment variables with which users hide cards from it.
+    fn hiding_variables(&self) -> &'static [&'static str];
+
+    /// Whether its cards can wait for each other's events, and share page locks.
+    fn cards_share_objects(&self) -> bool;
+
+    /// A program that shows what uses a card.
     fn monitor(&self) -> &'static str;
 
     /// What compiles its kernels.
@@ -38,17 +45,6 @@ pub trait Platform: Sync {
 
     /// Finds what the kernels are compiled with. That takes host memory until the result is dropped.
     fn runtime(&self) -> Result<Box<dyn Runtime>>;
-
-    /// The name by which users know a card.
-    fn device_name(&self, ordinal: usize) -> String {
-        format!("{}{ordinal}", self.name())
-    }
-
-    /// The ordinal in a device name, which may be in any letter case. The card need not exist.
-    fn parse_device_name(&self, name: &str) -> Option<usize> {
-        let (prefix, ordinal) = name.split_at_checked(self.name().len())?;
-        if prefix.eq_ignore_ascii_case(self.name()) { ordinal.parse().ok() } else { None }
-    }
 }
 
 /// What a driver that has started says of itself.
@@ -56,8 +52,28 @@ pub trait Platform: Sync {
 pub struct DriverFacts {
     /// The newest version of the platform that it supports, with the platform's name.
     pub version: String,
-    /// At least one.
-    pub cards: usize,
+    /// By ordinal. There is at least one.
+    pub cards: Vec<Listing>,
+}
+
+/// What is known of a card before it is opened.
+#[derive(Clone, Debug)]
+pub struct Listing {
+    /// The product's name.
+    pub name: String,
+    pub vendor_id: u16,
+    /// Its PCI domain, bus and device, by which it is recognized under another platform.
+    pub pci_address: Option<[u32; 3]>,
+    pub kind: CardKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CardKind {
+    Discrete,
+    /// Its memory is a part of the host's.
+    Integrated,
+    /// A driver that runs on the CPU.
+    Software,
 }
 
 /// Why a platform has no card to offer.
@@ -82,17 +98,18 @@ pub trait Runtime {
 /// What a card says of itself.
 #[derive(Clone, Debug)]
 pub struct Facts {
-    /// The product's name.
-    pub name: String,
+    pub listing: Listing,
     /// Its instruction set, as its compiler calls it.
     pub architecture: String,
-    /// Whether it has matrix units for 8-bit integers and for halves.
+    /// Whether it has matrix units that the tiled multiplication can use.
     pub has_tensor_cores: bool,
     /// Whether the system ends a kernel that runs for long, as it does on a card that drives a display.
     pub has_watchdog: bool,
+    /// Whether a running kernel sees what the host writes, and so can wait for a flag.
+    pub sees_flags: bool,
     pub multiprocessors: usize,
-    /// The number of its PCI bus.
-    pub bus: u32,
+    /// The most dynamic shared memory that a launch may ask for.
+    pub shared_bytes: usize,
     /// The bandwidth of its memory in bytes a second, from the clock and the width. 0 if it does not say.
     pub peak_speed: f64,
 }
@@ -118,7 +135,7 @@ pub struct LaunchShape {
 /// For every `unsafe` method: each handle must be of the kind that its name says, must come from this card unless the
 /// method says otherwise, and must not have been destroyed.
 pub trait CardDriver: Debug + Send + Sync {
-    fn facts(&self) -> Result<Facts>;
+    fn facts(&self) -> Facts;
 
     /// The free bytes of its memory, and the total.
     fn memory_bytes(&self) -> Result<(u64, u64)>;
@@ -132,7 +149,7 @@ pub trait CardDriver: Debug + Send + Sync {
     /// `start` must come from [`allocate`](Self::allocate), and no work that uses the memory may be pending.
     unsafe fn free(&self, start: Address);
 
-    /// Page-locks host memory for all cards of the platform.
+    /// Page-locks host memory for this card, and for any that [share objects](Platform::cards_share_objects) with it.
     ///
     /// # Safety
     /// The memory must stay mapped until it is unlocked.
@@ -166,10 +183,16 @@ pub trait CardDriver: Debug + Send + Sync {
     /// Fails if any of the stream's work has failed. It does not wait.
     unsafe fn check_stream(&self, stream: Handle) -> Result<()>;
 
+    /// Starts any of the stream's work that the back end has held back in order to submit it together. Whatever waits
+    /// for the stream or records an event does that too.
+    unsafe fn flush_stream(&self, _stream: Handle) -> Result<()> {
+        Ok(())
+    }
+
     unsafe fn record_event(&self, stream: Handle, event: Handle) -> Result<()>;
 
     /// Holds the stream's later work back until the event, as it is recorded now, has passed. The event may belong
-    /// to any card of the platform.
+    /// to any card that shares objects with this one.
     unsafe fn wait_for_event(&self, stream: Handle, event: Handle) -> Result<()>;
 
     /// Sets `count` words of 32 bits.
@@ -184,8 +207,8 @@ pub trait CardDriver: Debug + Send + Sync {
     unsafe fn download(&self, stream: Handle, from: Address, to: *mut [u8]) -> Result<()>;
 
     /// Finds a kernel in the variant with this index. It lives as long as the card is open, and whatever memory it
-    /// needs is taken now.
-    fn kernel(&self, module: usize, name: &CStr) -> Result<Handle>;
+    /// needs is taken now. It is `None` for one that the card does without, which only faster forms of others may be.
+    fn kernel(&self, module: usize, name: &CStr) -> Result<Option<Handle>>;
 
     /// How many blocks of this size can run at once on one multiprocessor.
     unsafe fn occupancy(&self, kernel: Handle, threads: usize, shared_bytes: usize) -> Result<usize>;

@@ -81,7 +81,7 @@ impl Uploader {
 
     /// Starts the copy of what has been gathered.
     pub fn flush(&mut self) -> Result<()> {
-        let Some(Range { start, end }) = self.gathered.take() else { return Ok(()) };
+        let Some(Range { start, end }) = self.gathered.take() else { return self.stream.flush() };
         // SAFETY: the piece is not written again until this copy has ended.
         unsafe { self.stream.upload(self.piece(0..(end - start) as usize), start) }?;
         self.stream.record(&self.copied[self.next_piece])?;

@@ -25,6 +25,13 @@ pub struct Variant {
     pub types: BTreeSet<TensorType>,
 }
 
+impl Variant {
+    /// A bit for each of GGUF's type numbers that it takes.
+    pub fn type_mask(&self) -> u64 {
+        self.types.iter().fold(0, |mask, &kind| mask | 1 << kind as u32)
+    }
+}
+
 impl KernelTypes {
     /// For tensors of these types and sizes. The types with the most bytes are the main ones.
     pub fn of(tensors: impl IntoIterator<Item = (TensorType, u64)>) -> Self {
@@ -47,6 +54,17 @@ impl KernelTypes {
     /// Every supported type, with the commonest as the main one.
     pub fn supported() -> Self {
         Self::of(TensorType::supported().map(|kind| (kind, u64::from(kind == TensorType::Q4_K))))
+    }
+
+    /// Each module for all types at once, and each type's own variants.
+    #[cfg(test)]
+    pub(super) fn every_variant() -> Vec<Variant> {
+        let all = Self { main: Vec::new(), ..Self::supported() };
+        let own = TensorType::supported().filter(|&kind| kind != TensorType::F32).flat_map(|kind| {
+            let variants = Self::of([(kind, 1), (TensorType::Q8_0, 1)]).variants().into_iter();
+            variants.filter(|variant| variant.module.types == TypeUse::AllAndEachMain)
+        });
+        all.variants().into_iter().chain(own).collect()
     }
 
     /// Module by module. A module's first variant takes all types that it can use.

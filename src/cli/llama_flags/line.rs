@@ -27,6 +27,7 @@ pub fn read<'a>(subcommand: Subcommand<'a>, words: Vec<OsString>, out: &mut Tran
             Some("--") => bare_words.extend(reader.words.drain(..)),
             Some("-h") => reader.line.query = Some("-h"),
             Some("--help" | "--usage") => reader.line.query = Some("--help"),
+            Some("--list-devices") => reader.line.query = Some("--list-devices"),
             Some("--version") => reader.line.query = Some("--version"),
             Some(text) if is_like_a_flag(&word) => reader.flag(text),
             None if is_like_a_flag(&word) => reader.flag_with_raw_value(&word),

@@ -76,8 +76,8 @@ pub fn translate(
 
     let line = line::read(subcommand, words, &mut out);
     if let Some(query) = line.query {
-        // Only the program itself has a version.
-        out.arguments.truncate(if query == "--version" { 1 } else { 2 });
+        // Only the program itself has a version, and lists the devices.
+        out.arguments.truncate(if ["--version", "--list-devices"].contains(&query) { 1 } else { 2 });
         out.arguments.push(query.into());
         return Translated { arguments: out.arguments, ..Translated::default() };
     }

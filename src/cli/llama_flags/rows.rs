@@ -334,7 +334,7 @@ const LOGGING: &[Flag] = &[
 const HELP: &[Flag] = &[
     flag("-h --help --usage", "", Own),
     flag("--version", "", Own),
-    flag("--list-devices", "", refuse("`preheat doctor` lists them")),
+    flag("--list-devices", "", Own),
     flag("-cl --cache-list", "", refuse("`hf cache ls` lists the downloads")),
     flag("--completion-bash", "", refuse("use `preheat completions bash`")),
 ];

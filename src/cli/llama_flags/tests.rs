@@ -51,7 +51,9 @@ fn no_two_rows_have_the_same_spelling_or_variable() {
 #[test]
 fn each_row_that_works_has_a_flag_with_as_many_values() {
     let root = Arguments::command();
-    for entry in table::entries().filter(|entry| !["-h", "--version"].contains(&entry.flag.id())) {
+    for entry in
+        table::entries().filter(|entry| !["-h", "--version", "--list-devices"].contains(&entry.flag.id()))
+    {
         let names: &[_] = match entry.scope {
             Scope::Run => &["run"],
             Scope::Serve | Scope::All => &["serve"],
@@ -72,7 +74,9 @@ fn each_row_that_works_has_a_flag_with_as_many_values() {
 
 #[test]
 fn each_spelling_takes_its_values_and_leaves_the_next_flag() {
-    for entry in table::entries().filter(|entry| !["-h", "--version", "-c"].contains(&entry.flag.id())) {
+    for entry in table::entries()
+        .filter(|entry| !["-h", "--version", "--list-devices", "-c"].contains(&entry.flag.id()))
+    {
         let count = if let Arity::Exactly(count) = entry.form.arity() { count } else { 0 };
         for name in entry.form.names() {
             let out = translated(&format!("serve {name}{} -c 77", " 7".repeat(count)));
@@ -154,7 +158,7 @@ fn a_neutral_value_is_harmless() {
 
 #[test]
 fn refused_unknown_and_wrong_flags_come_together() {
-    let line = "serve -ctk q4_0 --apikey secret --device vulkan0 -top --dry-multiplier 0.8 --port many \
+    let line = "serve -ctk q4_0 --apikey secret --device metal0 -top --dry-multiplier 0.8 --port many \
                 --api-key --no-ui -sys Hush --samplers temperature;min_p --top-k all LLAMA_ARG_EMBEDDINGS=true";
     let expected = [
         "--apikey",
@@ -162,7 +166,7 @@ fn refused_unknown_and_wrong_flags_come_together() {
         "--api-key",
         "LLAMA_ARG_EMBEDDINGS",
         "-ctk q4_0",
-        "--device vulkan0",
+        "--device metal0",
         "--dry-multiplier 0.8",
         "--port many",
         "-sys Hush",

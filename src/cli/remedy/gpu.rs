@@ -1,6 +1,6 @@
 //! Remedies for what can go wrong with a GPU, its driver, or what is placed on it.
 
-use crate::backend::gpu::PLATFORM;
+use crate::backend::gpu::{parse_card_name, platform_of};
 use crate::error::GpuCause;
 
 pub fn remedy(cause: &GpuCause) -> String {
@@ -11,8 +11,10 @@ pub fn remedy(cause: &GpuCause) -> String {
         }
         GpuCause::DriverCall { .. } => "check it with `preheat doctor`, or do without it with -dev".into(),
         GpuCause::LeftOut { cause, .. } => remedy(cause),
-        GpuCause::SelfTest { .. } => {
-            format!("update the driver and {}, or do without it with -dev", PLATFORM.compiler_name())
+        GpuCause::SelfTest { device, .. } => {
+            let compiler =
+                parse_card_name(device).map_or("its compiler", |card| platform_of(card).compiler_name());
+            format!("update the driver and {compiler}, or do without it with -dev")
         }
         GpuCause::InvalidExpertChoice => "check it with `preheat doctor`".into(),
         GpuCause::HandOffTimedOut => {

@@ -61,7 +61,7 @@ fn on_the_cpu(ram_bytes: Option<u64>) -> Settings {
         batch: Some(8),
         threads: Some(1),
         profile: ProfilePath::Nowhere,
-        gpus: GpuSettings { ordinals: Some(Vec::new()), ..GpuSettings::default() },
+        gpus: GpuSettings { cards: Some(Vec::new()), ..GpuSettings::default() },
         ..Settings::default()
     }
 }

@@ -329,9 +329,14 @@ impl Pager {
         self.with_vram(|vram, host| vram.advance(host, gpus))
     }
 
-    /// Between batches: waits until all promotions that have been earned are done.
+    /// Between a prompt and its answer: waits until all promotions that have been earned are done. The prompt's heat
+    /// then fades, since an answer's first tokens say more of its routing than the prompt does.
     pub fn finish_promotions(&mut self, gpus: &mut [Gpu]) -> Result<()> {
-        self.with_vram(|vram, host| vram.settle(host, gpus))
+        self.with_vram(|vram, host| vram.settle(host, gpus))?;
+        if self.vram.is_some() {
+            self.policy.fade_heat();
+        }
+        Ok(())
     }
 
     /// Between batches: takes the first `pages` of each card's KV pool back from the experts that were lent them.

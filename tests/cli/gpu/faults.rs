@@ -1,7 +1,7 @@
 //! Faults that are planted must show, and faults of the driver must end in a message.
 
 use super::{EXPERT_BYTES, FLOAT_TOLERANCE, assert_agrees_with_the_cpu, or_skip, small_on};
-use crate::support::cards::{SCHEDULES, column, numbers};
+use crate::support::cards::{SCHEDULES, column, in_terms_of_make, numbers};
 use crate::support::generated::Shape;
 use crate::support::model::Model;
 use crate::support::reference::Reference;
@@ -21,7 +21,10 @@ fn a_missing_wait_an_early_reuse_and_a_missing_barrier_are_each_caught() {
             let signs =
                 ["fails the self-test", "NaN", "expert that does not exist", "CUDA_ERROR_ILLEGAL_ADDRESS"];
             assert_eq!(status.code(), Some(1), "{variables}: {output}");
-            assert!(signs.iter().any(|sign| output.contains(sign)), "{variables}: {output}");
+            assert!(
+                signs.iter().any(|sign| output.contains(&in_terms_of_make(sign))),
+                "{variables}: {output}"
+            );
             return false;
         }
         let found = words(npy_parts(&sandbox.read("planted.npy")).1);

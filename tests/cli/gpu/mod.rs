@@ -6,11 +6,13 @@ mod decode;
 mod discovery;
 mod driver_counts;
 mod faults;
+mod hip;
 mod launch_sizes;
 mod placement;
 mod prefill;
 mod promotion;
 mod top_logits;
+mod vulkan;
 
 use crate::support::generated::Shape;
 use crate::support::sandbox::{Sandbox, assert_close};

@@ -195,7 +195,7 @@ fn wrong_gpu_flags_name_the_cause() {
         sandbox.generate(flags).fails(&parts);
     }
     for (flags, part) in [
-        ("-dev vulkan0", "NVIDIA"),
+        ("-dev metal0", "--list-devices"),
         ("-dev CUDA0,CUDA0", "twice"),
         ("-ot exps", "PATTERN=CPU"),
         ("-ot (=CPU", "pattern"),

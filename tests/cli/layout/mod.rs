@@ -239,7 +239,7 @@ fn flags_in_strings(source: &Source) -> Vec<usize> {
         return Vec::new();
     }
     // A back end passes its compiler options such as `--std=c++17`, each as a string of its own.
-    let is_back_end = source.is_under(&["src/backend/gpu/cuda"]);
+    let is_back_end = source.is_under(&["src/backend/gpu/cuda", "src/backend/gpu/hip"]);
     let flag = match is_back_end {
         true => regex!(r"[\s(`'/]--?[a-z]"),
         false => regex!(r#"[\s(`'/"]--[a-z]|[\s(`'"]-[a-z]+(["\s,;.)`']|$)"#),

@@ -46,16 +46,20 @@ fn each_published_line_starts_without_a_gpu() {
 }
 
 #[test]
-fn the_forks_line_starts_on_two_cards_and_only_its_devices_are_refused() {
-    let sandbox = Sandbox::new(&Model::recorded("qwen35moe"));
-    for devices in ["vulkan0,vulkan1", "rocm0,rocm1"] {
-        let message =
-            sandbox.on_model(&format!("serve {FROM_A_FORK} --device {devices}")).exits_with(2).stderr;
-        assert_eq!((message.lines().count(), message.matches(" (").count()), (1, 1), "{message}");
-        assert_mentions(&message, &[&format!("--device {devices} ("), "-dev none"]);
-    }
-    let Some(sandbox) = sandbox.with_fake_cards("512M,384M") else { return };
-    assert_starts(&sandbox, FROM_A_FORK);
+fn the_forks_line_starts_on_hip() {
+    let Some(sandbox) = Sandbox::new(&Model::recorded("qwen35moe")).with_fake_cards("512M,384M") else {
+        return;
+    };
+    assert_starts(
+        &sandbox,
+        &format!("{FROM_A_FORK} --device rocm0,rocm1 FAKE_CUDA_CAPABILITY=gfx906,gfx1100"),
+    );
+}
+
+#[test]
+fn the_forks_line_starts_on_vulkan() {
+    let Some(sandbox) = Sandbox::new(&Model::recorded("qwen35moe")).with_lavapipe(2) else { return };
+    assert_starts(&sandbox, &format!("{FROM_A_FORK} --device vulkan0,vulkan1"));
 }
 
 #[test]
@@ -174,13 +178,10 @@ fn the_line_for_a_chat_starts_one() {
 #[test]
 fn what_is_not_supported_comes_in_one_message_and_what_is_harmless_in_a_notice() {
     let sandbox = Sandbox::new(&Model::small());
-    let line = "serve --models-dir models --device vulkan0 --mmproj b.gguf --reasoning-format none";
+    let line = "serve --models-dir models --device metal0 --mmproj b.gguf --reasoning-format none";
     let message = sandbox.on_model(line).exits_with(2).stderr;
     assert_eq!(message.lines().count(), 1);
-    assert_mentions(
-        &message,
-        &["--models-dir models (", "--device vulkan0 (", "--mmproj b.gguf (", "none ("],
-    );
+    assert_mentions(&message, &["--models-dir models (", "--device metal0 (", "--mmproj b.gguf (", "none ("]);
 
     let line =
         "plan --json -np 2 --cache-ram 6 --spec-type draft-mtp -ctkd q4_0 --ctx-checkpoints 9 --metrics";

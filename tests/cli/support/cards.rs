@@ -13,9 +13,41 @@ pub const SCHEDULES: [&str; 3] = ["FAKE_CUDA_SCHEDULE=laziest", "FAKE_CUDA_SCHED
 /// The only one under which kernels may wait for flags.
 pub const FREE: &str = "FAKE_CUDA_SCHEDULE=free";
 
-/// Whether the tests are running on the machine's own cards.
+/// The cards that tests get unless they ask for others. `scripts/check-back-ends` sets `PREHEAT_TEST_CARDS`.
+#[derive(PartialEq)]
+enum Make {
+    Nvidia,
+    /// With the fake cards' architectures.
+    Amd(String),
+    Lavapipe,
+}
+
+fn make() -> Make {
+    match std::env::var("PREHEAT_TEST_CARDS") {
+        Ok(name) if name == "lavapipe" => Make::Lavapipe,
+        Ok(architectures) => Make::Amd(architectures),
+        Err(_) => Make::Nvidia,
+    }
+}
+
+/// Tests are written in CUDA's terms. On AMD's fake cards, this gives HIP's.
+pub fn in_terms_of_make(text: &str) -> String {
+    let terms = [
+        ("CUDA_ERROR_LAUNCH_FAILED", "hipErrorLaunchFailure"),
+        ("CUDA_ERROR_ILLEGAL_ADDRESS", "hipErrorIllegalAddress"),
+        ("OUT_OF_MEMORY", "hipErrorOutOfMemory"),
+        ("CUDA0", "ROCm0"),
+        ("CUDA1", "ROCm1"),
+        ("cuda2", "rocm2"),
+        ("NVRTC", "hiprtc"),
+    ];
+    let terms = terms.into_iter().filter(|_| matches!(make(), Make::Amd(_)));
+    terms.fold(text.into(), |text, (theirs, ours)| text.replace(theirs, ours))
+}
+
+/// Whether the tests are running on a driver that is not the fake.
 pub fn are_real() -> bool {
-    bundle().is_some() && std::env::var_os("FAKE_CUDA_CARDS").is_none()
+    make() == Make::Lavapipe || (bundle().is_some() && std::env::var_os("FAKE_CUDA_CARDS").is_none())
 }
 
 impl Sandbox {
@@ -30,7 +62,8 @@ impl Sandbox {
         assert!(listing.status.success(), "{}", String::from_utf8_lossy(&listing.stderr));
         let is_needed = |name: &str| {
             name.starts_with("FAKE_CUDA_")
-                || ["LD_LIBRARY_PATH", "PREHEAT_NVRTC", "PATH", "CXX", "TMPDIR"].contains(&name)
+                || ["LD_LIBRARY_PATH", "PREHEAT_NVRTC", "PREHEAT_HIPRTC", "PATH", "CXX", "TMPDIR"]
+                    .contains(&name)
         };
         let variables =
             str::from_utf8(&listing.stdout).unwrap().split('\0').filter_map(|entry| entry.split_once('='));
@@ -39,11 +72,48 @@ impl Sandbox {
             .map(|(name, value)| (name.into(), value.into()))
             .collect();
         self.variables.push(("FAKE_CUDA_REPORT".into(), "report.json".into()));
+        self.variables.push(("GGML_VK_VISIBLE_DEVICES".into(), String::new()));
+        if let Make::Amd(architectures) = make() {
+            self.variables.push(("FAKE_CUDA_CAPABILITY".into(), architectures));
+        }
+        Some(self)
+    }
+
+    /// Gives the program so many Vulkan devices, which are all lavapipe, and names them. Any complaint of the validation
+    /// layers ends it with a signal. Without those it says so, and returns `None`.
+    pub fn with_lavapipe(mut self, count: usize) -> Option<Self> {
+        let Ok(prefix) = std::env::var("PREHEAT_TEST_VULKAN") else {
+            Need::Vulkan.skip();
+            return None;
+        };
+        let names: Vec<_> = (0..count).map(|ordinal| format!("Vulkan{ordinal}")).collect();
+        let variables = [
+            ("LD_LIBRARY_PATH", format!("{prefix}/lib")),
+            ("VK_DRIVER_FILES", format!("{prefix}/share/vulkan/icd.d")),
+            ("VK_LAYER_PATH", format!("{prefix}/share/vulkan/explicit_layer.d")),
+            ("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation".into()),
+            ("VK_KHRONOS_VALIDATION_VALIDATE_SYNC", "true".into()),
+            ("VK_KHRONOS_VALIDATION_REPORT_FLAGS", "error,warn".into()),
+            (
+                "VK_KHRONOS_VALIDATION_DEBUG_ACTION",
+                "VK_DBG_LAYER_ACTION_LOG_MSG,VK_DBG_LAYER_ACTION_BREAK".into(),
+            ),
+            // So that the shaders are compiled and validated once, and not for each sandbox.
+            ("XDG_CACHE_HOME", env!("CARGO_TARGET_TMPDIR").into()),
+            ("XDG_RUNTIME_DIR", env!("CARGO_TARGET_TMPDIR").into()),
+            ("GGML_VK_VISIBLE_DEVICES", vec!["0"; count].join(",")),
+            ("LLAMA_ARG_DEVICE", names.join(",")),
+        ];
+        self.variables = variables.map(|(name, value)| (name.into(), value)).into();
+        self.variables.extend(std::env::vars().filter(|(name, _)| name == "LP_NATIVE_VECTOR_WIDTH"));
         Some(self)
     }
 
     /// Fake cards of these sizes, or all of the machine's own.
     pub fn with_any_cards(mut self, sizes: &str) -> Option<Self> {
+        if make() == Make::Lavapipe {
+            return self.with_lavapipe(sizes.split(',').count());
+        }
         let Some(bundle) = bundle() else { return self.with_fake_cards(sizes) };
         self.variables = std::env::vars().filter(|(name, _)| name != "PREHEAT_CACHE").collect();
         self.variables.push(("FAKE_CUDA_REPORT".into(), "report.json".into()));
@@ -52,6 +122,11 @@ impl Sandbox {
         std::fs::create_dir_all(self.path("cache")).unwrap();
         std::os::unix::fs::symlink(bundle.join("kernels"), self.path("cache/kernels")).unwrap();
         Some(self)
+    }
+
+    pub fn without_variable(mut self, name: &str) -> Self {
+        self.variables.retain(|(known, _)| known != name);
+        self
     }
 
     fn variable(&self, name: &str) -> Option<&str> {

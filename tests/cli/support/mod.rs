@@ -21,7 +21,7 @@ pub const GIB: u64 = 1 << 30;
 #[track_caller]
 pub fn assert_mentions(text: &str, parts: &[&str]) {
     for part in parts {
-        assert!(text.contains(part), "{part:?} is not in:\n{text}");
+        assert!(text.contains(&cards::in_terms_of_make(part)), "{part:?} is not in:\n{text}");
     }
 }
 

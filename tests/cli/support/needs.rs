@@ -18,6 +18,8 @@ pub enum Need {
     Fixtures,
     CxxCompiler,
     Nvrtc,
+    Hiprtc,
+    Vulkan,
     Root,
     UtilLinux,
     IoUring,
@@ -29,10 +31,16 @@ pub enum Need {
 }
 
 /// Each need, its name in the variable, and its description.
-const NEEDS: [(Need, &str, &str); 11] = [
+const NEEDS: [(Need, &str, &str); 13] = [
     (Need::Fixtures, "fixtures", "PREHEAT_FIXTURES to name the folder of fixtures"),
     (Need::CxxCompiler, "c++", "a C++20 compiler, to build the fake GPU driver"),
     (Need::Nvrtc, "nvrtc", "the real NVRTC, installed or named by PREHEAT_NVRTC"),
+    (Need::Hiprtc, "hiprtc", "AMD's hiprtc, installed or named by PREHEAT_HIPRTC"),
+    (
+        Need::Vulkan,
+        "vulkan",
+        "PREHEAT_TEST_VULKAN to name an installation of lavapipe, the validation layers and glslang",
+    ),
     (Need::Root, "root", "root, to run the program as another user"),
     (Need::UtilLinux, "util-linux", "setpriv and prlimit in /usr/bin"),
     (Need::IoUring, "io-uring", "a kernel that allows io_uring"),

@@ -66,7 +66,9 @@ impl Output {
     /// The only warning that is about `subject`.
     #[track_caller]
     pub fn warning(&self, subject: &str) -> &str {
-        let about = |line: &&str| line.starts_with("warning: ") && line.contains(subject);
+        let about = |line: &&str| {
+            line.starts_with("warning: ") && line.contains(&super::cards::in_terms_of_make(subject))
+        };
         let warnings: Vec<_> = self.stderr.lines().filter(about).collect();
         assert_eq!(warnings.len(), 1, "warnings about {subject:?} in:\n{}", self.stderr);
         warnings[0]

@@ -26,7 +26,10 @@ impl Sandbox {
 
     pub fn under(parent: &Path, model: &Model) -> Self {
         // The machine's own GPUs are hidden, unless a test asks for them.
-        let variables = vec![("CUDA_VISIBLE_DEVICES".into(), String::new())];
+        let variables =
+            [("CUDA_VISIBLE_DEVICES", ""), ("HIP_VISIBLE_DEVICES", "-1"), ("GGML_VK_VISIBLE_DEVICES", "")]
+                .map(|(name, value)| (name.into(), value.into()))
+                .into();
         let sandbox = Self { folder: TempDir::new_in(parent).unwrap(), variables };
         model.write(&sandbox.model());
         fs::set_permissions(sandbox.folder(), PermissionsExt::from_mode(0o755)).unwrap();
@@ -64,7 +67,7 @@ impl Sandbox {
 
     /// A command line of words between spaces. One like `NAME=value`, wherever it stands, sets a variable.
     pub fn preheat(&self, line: &str) -> Preheat {
-        Preheat::new(self.folder(), &self.variables, line)
+        Preheat::new(self.folder(), &self.variables, &super::cards::in_terms_of_make(line))
     }
 
     /// A subcommand on `model.gguf`, unless the line gives another `-m`.

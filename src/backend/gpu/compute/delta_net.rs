@@ -120,7 +120,7 @@ impl Gpu {
         // The convolved values are never stored, so their rows hold the chunked form's records.
         let records = self.rows(op.convolved);
         let floats = op.convolved.length();
-        if chunked_tokens(&arguments.net, floats) > 0 {
+        if chunked_tokens(&arguments.net, floats) > 0 && self.queue().card.has(DELTA_SCAN) {
             arguments.longest_run = SHORT_PASS_TOKENS as u32;
         }
         let is_long = |run: &RunPlace| run.tokens > arguments.longest_run && run.may_roll_back == 0;

@@ -165,7 +165,7 @@ impl Matmul {
         self.splits.commit(space);
     }
 
-    /// Runs the prologue of several tokens, if it has anything to do.
+    /// Runs a prologue that is not fused, if it has anything to do.
     fn prepare(&self, queue: &mut Queue, prologue: InputPrologue, rows: usize) {
         if prologue.needs_groups != 0 || prologue.changes_values() {
             let groups = queue.slab + self.input_groups;
@@ -186,7 +186,7 @@ impl Matmul {
 
     pub fn project(&self, queue: &mut Queue, call: ProjectCall) {
         let ProjectCall { prologue, tokens, heads, products, fused_add, route } = call;
-        if tokens > 1 {
+        if !queue.fuses(&prologue, tokens) {
             self.prepare(queue, prologue, tokens * heads);
         }
         if tokens > FEW_TOKENS {
@@ -218,7 +218,7 @@ impl Matmul {
             call.input,
             networks.flat_map(|weights| [weights.shapes.gate, weights.shapes.up]),
         );
-        if call.tokens > 1 {
+        if !queue.fuses(&prologue, call.tokens) {
             self.prepare(queue, prologue, call.tokens);
         }
         if call.tokens <= FEW_TOKENS {

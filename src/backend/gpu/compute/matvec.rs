@@ -18,6 +18,11 @@ fn units_of(matrix: &Matrix) -> usize {
 }
 
 impl Queue {
+    /// Whether every block runs the prologue for itself. Otherwise `prepare` has to come first.
+    pub fn fuses(&self, prologue: &InputPrologue, tokens: usize) -> bool {
+        tokens == 1 && prologue.shared_bytes() <= self.card.facts.shared_bytes
+    }
+
     /// Chooses the size of teams for matrices with these rows, each of `units`. Returns its bits, and the blocks of
     /// each head, of which no more are launched than can be resident at once.
     fn divide<A: Copy>(
@@ -44,27 +49,28 @@ impl Queue {
     /// Multiplies matrices with a few tokens, each of which has a row for each of `heads`.
     pub fn project(&mut self, mut arguments: ProjectArguments, heads: usize) {
         let matrices = arguments.products[..arguments.count as usize].iter().map(|product| product.matrix);
-        let (kernel, shared_bytes) = if arguments.tokens == 1 {
-            (PROJECT_ONE, arguments.prologue.shared_bytes())
-        } else {
-            (PROJECT_FEW, 0)
-        };
+        let is_fused = self.fuses(&arguments.prologue, arguments.tokens as usize);
+        let (kernel, shared_bytes) =
+            if is_fused { (PROJECT_ONE, arguments.prologue.shared_bytes()) } else { (PROJECT_FEW, 0) };
         let kernel = self.card.for_types(kernel, matrices.clone().map(|matrix| matrix.kind));
         let largest = matrices.clone().max_by_key(|matrix| matrix.rows).expect("a projection has a matrix");
         let rows = matrices.map(|matrix| matrix.rows);
         let (team_bits, blocks) = self.divide((kernel, shared_bytes), rows, units_of(&largest), heads);
         arguments.team_bits = team_bits;
         self.launch(kernel, [blocks, heads, 1], shared_bytes, &arguments);
+        if !is_fused && arguments.route.choices != 0 {
+            self.launch(ROUTE, [1; 3], 0, &arguments.route);
+        }
     }
 
     /// Runs the chosen experts, a dense network, or both, on a few tokens.
     pub fn network(&mut self, mut arguments: NetworkArguments) {
         let [routed, dense] = arguments.networks;
         let choices = (arguments.tokens * arguments.per_token) as usize;
-        let (activate, shared_bytes, down) = match arguments.tokens {
-            1 => (ACTIVATE_ONE, arguments.prologue.shared_bytes(), PROJECT_DOWN_ONE),
-            _ => (ACTIVATE_FEW, 0, PROJECT_DOWN_FEW),
-        };
+        let is_fused = self.fuses(&arguments.prologue, arguments.tokens as usize);
+        let (activate, shared_bytes) =
+            if is_fused { (ACTIVATE_ONE, arguments.prologue.shared_bytes()) } else { (ACTIVATE_FEW, 0) };
+        let down = if arguments.tokens == 1 { PROJECT_DOWN_ONE } else { PROJECT_DOWN_FEW };
         let networks = choices + usize::from(dense.gate.rows > 0);
         if networks > 0 {
             let kinds = [routed.gate, routed.up, dense.gate, dense.up].map(|matrix| matrix.kind);

@@ -241,7 +241,7 @@ impl Gpu {
     /// Launches any operation that is held back, and fails if anything has failed.
     pub fn flush(&mut self) -> Result<()> {
         if self.loaded.is_some() {
-            self.queue().stream()?;
+            self.queue().stream()?.flush()?;
         }
         Ok(())
     }

@@ -131,7 +131,7 @@ impl Queue {
     pub fn submit(&mut self) -> Result<()> {
         self.stream()?;
         match self.mode {
-            Mode::Launching => {}
+            Mode::Launching => self.stream.flush()?,
             Mode::Recording(index) => {
                 let graph = self.builder.take().map(GraphBuilder::finish).transpose()?;
                 self.recordings[index].push(graph);

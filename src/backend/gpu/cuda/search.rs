@@ -4,20 +4,12 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use super::OLDEST_MAJOR;
+use crate::backend::gpu::cpp::entries_starting_with;
 use crate::os::{home_folder, path_variable};
 
 pub const LIBRARY: &str = "libnvrtc.so";
 pub const INSTALL_REMEDY: &str = "install it with `pip install nvidia-cuda-nvrtc-cu12` or with the CUDA toolkit, \
     and if it is still not found, set PREHEAT_NVRTC to the path of libnvrtc.so";
-
-/// The entries of `folder` whose names begin with `start`, in the order of their names.
-pub fn entries_starting_with(folder: &Path, start: &str) -> Vec<PathBuf> {
-    let Ok(entries) = folder.read_dir() else { return Vec::new() };
-    let matching = entries.flatten().filter(|entry| entry.file_name().to_string_lossy().starts_with(start));
-    let mut paths: Vec<_> = matching.map(|entry| entry.path()).collect();
-    paths.sort();
-    paths
-}
 
 /// Every library that may be an NVRTC for a driver of CUDA `driver_major`, in the order of preference. Some are bare
 /// names, for the loader to look up.

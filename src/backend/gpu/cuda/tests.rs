@@ -9,9 +9,10 @@ use std::sync::Arc;
 use crate::backend::gpu::driver::{Event, Slab, Stream};
 use crate::backend::gpu::staging::{Inbox, Outbox};
 use crate::backend::gpu::uploader::Uploader;
-use crate::backend::gpu::{Card, KernelTypes, PLATFORM, PageLock, UploadJob, UploadWorker};
+use crate::backend::gpu::{Card, KernelTypes, PageLock, Platform, UploadJob, UploadWorker};
 use crate::ledger::{Block, Item, Ledger};
 use crate::needs::Need;
+use crate::settings::CardName;
 
 const BYTES: usize = 4096;
 const BYTE: u8 = 0x5a;
@@ -21,8 +22,9 @@ const WORD: u32 = u32::from_ne_bytes([BYTE; 4]);
 /// test is run in one that is, and `None` is returned once it has passed there.
 fn fake_cards() -> Option<[Card; 2]> {
     if std::env::var_os("FAKE_CUDA_CARDS").is_some() {
-        let runtime = PLATFORM.runtime().unwrap();
-        return Some([0, 1].map(|ordinal| Card::open(&*runtime, ordinal, &KernelTypes::of([])).unwrap()));
+        let runtime = super::Cuda.runtime().unwrap();
+        let names = [0, 1].map(|ordinal| CardName { platform: "CUDA", ordinal });
+        return Some(names.map(|name| Card::open(&*runtime, name, &KernelTypes::of([])).unwrap()));
     }
     if Command::new(std::env::var_os("CXX").unwrap_or("c++".into())).arg("--version").output().is_err() {
         Need::CxxCompiler.skip();

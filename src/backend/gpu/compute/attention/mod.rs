@@ -89,9 +89,11 @@ fn choose_kernel(
     run_rows: usize,
 ) -> (Kernel<AttendArguments>, usize, usize) {
     let [key_width, value_width] = [call.key_cache.padded_width, call.value_cache.padded_width];
-    if !queue.tensor_cores {
-        let (kernel, rows) = if run_rows <= 8 { (ATTEND_PLAIN_8, 8) } else { (ATTEND_PLAIN_16, 16) };
-        return (kernel, rows, rows * key_width.max(value_width) as usize * size_of::<f32>());
+    if !(queue.tensor_cores && queue.card.has(ATTEND_TENSOR_16)) {
+        let row_bytes = key_width.max(value_width) as usize * size_of::<f32>();
+        let is_tall = run_rows > 8 && 16 * row_bytes <= queue.card.facts.shared_bytes;
+        let (kernel, rows) = if is_tall { (ATTEND_PLAIN_16, 16) } else { (ATTEND_PLAIN_8, 8) };
+        return (kernel, rows, rows * row_bytes);
     }
     let (kernel, rows) = match run_rows {
         ..=16 => (ATTEND_TENSOR_16, 16),

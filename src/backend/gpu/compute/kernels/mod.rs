@@ -30,6 +30,7 @@ pub struct Layout {
 
 pub struct Field {
     pub name: &'static str,
+    /// As the source writes it.
     pub rust_type: &'static str,
     pub offset: usize,
     pub bytes: usize,
@@ -70,7 +71,7 @@ pub enum TypeUse {
 
 /// Kernels that are compiled together.
 pub struct Module {
-    /// Its file in `kernels/gpu/`, without the extension.
+    /// Its file in `kernels/gpu/cpp` and in `kernels/gpu/vulkan`, without the extension.
     pub name: &'static str,
     pub types: TypeUse,
     /// The structs that it shares with the host.

@@ -38,6 +38,9 @@ fn test_delta_net(rig: &mut Rig) -> Result<()> {
     rig.queue.delta_steps(&DeltaStepArguments { net, batch, readers, longest_run: 1, ..Default::default() });
     rig.expect("delta nets", &expected)?;
 
+    if !rig.queue.card.has(DELTA_SCAN) {
+        return Ok(());
+    }
     rig.fill(output, f32::NAN, expected.len())?;
     rig.queue.delta_chunks(net, RunPlace { tokens: 1, ..Default::default() }, records, FLOATS);
     rig.expect("chunked delta nets", &expected)

@@ -2,6 +2,9 @@
 // replaces this file, and only this file.
 #pragma once
 
+// Its tensor cores multiply fragments of 16 by 8, of bytes and of halves.
+#define NARROW_FRAGMENTS
+
 #if __CUDA_ARCH__ >= 700
 #define UNCOPIED __grid_constant__
 #else

@@ -1,8 +1,10 @@
 // RoPE, storing keys and values, and causal attention in tiles, so that its scratch does not grow with the context.
 #pragma once
 #include "attention_plain.cuh"
-#include "attention_tensor.cuh"
 #include "rope.cuh"
+#ifdef NARROW_FRAGMENTS
+#include "attention_tensor.cuh"
+#endif
 
 constexpr int HEAD_THREADS = 256, HEAD_WARPS = HEAD_THREADS / WARP;
 
@@ -51,9 +53,11 @@ KERNEL(rope, RopeArguments, HEAD_THREADS) {
     if (is_key && arguments.append.keys) arguments.append.store(blockIdx.x, index);
 }
 
+#ifdef NARROW_FRAGMENTS
 // Each is named after the rows of its tiles. The one with 64 takes keys of up to 256 and values of up to 128.
 KERNEL(attend_tensor_16, AttendArguments, ATTEND_THREADS) { attend_on_tensor_cores<1, 4>(arguments); }
 KERNEL(attend_tensor_32, AttendArguments, ATTEND_THREADS) { attend_on_tensor_cores<2, 4>(arguments); }
 KERNEL(attend_tensor_64, AttendArguments, ATTEND_THREADS) { attend_on_tensor_cores<4, 1>(arguments); }
+#endif
 KERNEL(attend_plain_8, AttendArguments, ATTEND_THREADS) { attend_plainly<8>(arguments); }
 KERNEL(attend_plain_16, AttendArguments, ATTEND_THREADS) { attend_plainly<16>(arguments); }

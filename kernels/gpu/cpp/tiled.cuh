@@ -2,7 +2,7 @@
 //
 // A block takes 128 rows and one task, which is up to 64 tokens of one matrix. It unpacks 128 columns at a time to
 // bytes in shared memory, beside the tokens' own. Its eight warps each take 32 rows by 32 tokens, as 2 x 4
-// fragments of 16 x 8. In each fragment a lane has the four cells that `mma_16x8x16` gives it, on every path.
+// fragments of 16 x 8, or 2 x 2 square ones. On every path, a lane has the cells that the card's matrix units give it.
 //
 // If there are too few tiles to fill the card, the columns are split between several blocks. The last of those to
 // finish adds up their sums in a fixed order, so the result does not depend on which that is.
@@ -53,14 +53,16 @@ struct Tile {
 // A lane's cells: 4 rows by 8 tokens.
 template <class Value> using Cells = Value[2][4][4];
 
-INLINE int cell_row(int fragment, int cell) {
-    return warp_index() % 4 * 32 + fragment * 16 + cell / 2 * 8 + lane_index() / 4;
-}
-
-INLINE int first_token(int fragment) { return warp_index() / 4 * 32 + fragment * 8; }
-INLINE int cell_token(int fragment, int cell) {
-    return first_token(fragment) + lane_index() % 4 * 2 + cell % 2;
-}
+#ifdef SQUARE_FRAGMENTS
+// Two neighbouring values of `n` are one fragment, of which a lane has eight rows of one token.
+INLINE int first_token(int n) { return warp_index() / 4 * 32 + n / 2 * 16; }
+INLINE int cell_row(int m, int n, int cell) { return warp_index() % 4 * 32 + m * 16 + wmma_row(n % 2 * 4 + cell); }
+INLINE int cell_token(int n, int) { return first_token(n) + lane_index() % 16; }
+#else
+INLINE int first_token(int n) { return warp_index() / 4 * 32 + n * 8; }
+INLINE int cell_row(int m, int, int cell) { return warp_index() % 4 * 32 + m * 16 + cell / 2 * 8 + lane_index() / 4; }
+INLINE int cell_token(int n, int cell) { return first_token(n) + lane_index() % 4 * 2 + cell % 2; }
+#endif
 
 // Calls `work(row fragment, token fragment, cell)`.
 template <class Work> INLINE void each_cell(Work work) {
@@ -73,13 +75,24 @@ template <bool TENSOR_CORES, int WORDS>
 INLINE void dot_cells(Cells<int>& dots, const Tile& tile, int tokens, int group, int first) {
     each_cell([&](int m, int n, int cell) { dots[m][n][cell] = 0; });
     if constexpr (TENSOR_CORES) {
+#if defined(SQUARE_FRAGMENTS)
+#pragma unroll
+        for (int index = 0; index < 4; index++) {
+            const int m = index / 2, n = index % 2 * 2;
+            if (first_token(n) >= tokens) continue;
+            const int* row = tile.rows[warp_index() % 4 * 32 + m * 16 + lane_index() % 16].groups[group].codes + first;
+            const int* token = tile.tokens[cell_token(n, 0)].groups[group].codes + first;
+#pragma unroll
+            for (int word = 0; word < WORDS; word += 4) wmma_16x16x16(dots[m][n], dots[m][n + 1], row + word, token + word);
+        }
+#elif defined(NARROW_FRAGMENTS)
         const int word = first + lane_index() % 4;
 #pragma unroll
         for (int index = 0; index < 8; index++) {
             const int m = index / 4, n = index % 4;
             if (first_token(n) >= tokens) continue;
-            const int* upper = tile.rows[cell_row(m, 0)].groups[group].codes + word;
-            const int* lower = tile.rows[cell_row(m, 2)].groups[group].codes + word;
+            const int* upper = tile.rows[cell_row(m, n, 0)].groups[group].codes + word;
+            const int* lower = tile.rows[cell_row(m, n, 2)].groups[group].codes + word;
             const int* token = tile.tokens[first_token(n) + lane_index() / 4].groups[group].codes + word;
             if constexpr (WORDS == 8) {
                 mma_16x8x32(dots[m][n], upper[0], lower[0], upper[4], lower[4], token[0], token[4]);
@@ -87,11 +100,12 @@ INLINE void dot_cells(Cells<int>& dots, const Tile& tile, int tokens, int group,
                 mma_16x8x16(dots[m][n], upper[0], lower[0], token[0]);
             }
         }
+#endif
     } else {
 #pragma unroll 2
         for (int word = first; word < first + WORDS; word++) {
             each_cell([&](int m, int n, int cell) {
-                const int codes = tile.rows[cell_row(m, cell)].groups[group].codes[word];
+                const int codes = tile.rows[cell_row(m, n, cell)].groups[group].codes[word];
                 const int inputs = tile.tokens[cell_token(n, cell)].groups[group].codes[word];
                 dots[m][n][cell] = __dp4a(codes, inputs, dots[m][n][cell]);
             });
@@ -108,7 +122,7 @@ INLINE void add_groups(Cells<float>& sums, const Tile& tile, int tokens, int gro
         Cells<int> dots;
         dot_cells<TENSOR_CORES, 8 / PARTS>(dots, tile, tokens, group, part * 4);
         each_cell([&](int m, int n, int cell) {
-            const Group& weights = tile.rows[cell_row(m, cell)].groups[group];
+            const Group& weights = tile.rows[cell_row(m, n, cell)].groups[group];
             const Quantized& x = tile.tokens[cell_token(n, cell)].groups[group];
             sums[m][n][cell] += weights.scales[part] * x.scale * dots[m][n][cell];
             const float total = PARTS == 2 ? x.sums[part] : x.sums[0] + x.sums[1];
@@ -122,11 +136,12 @@ INLINE void add_floats(Cells<float>& sums, const Tile& tile, int columns) {
     for (int i = 0; i < columns; i++) {
         each_cell([&](int m, int n, int cell) {
             sums[m][n][cell] +=
-                tile.rows[cell_row(m, cell)].values[i] * tile.tokens[cell_token(n, cell)].values[i];
+                tile.rows[cell_row(m, n, cell)].values[i] * tile.tokens[cell_token(n, cell)].values[i];
         });
     }
 }
 
+#ifdef NARROW_FRAGMENTS
 // Weights of 16 bits are exact in TF32, and the activations are rounded as to a half. With PRECISE, each side is
 // split into a rounded value and its remainder, which keeps the precision of floats.
 template <bool PRECISE> INLINE void add_tf32(Cells<float>& sums, const Tile& tile, int tokens, int columns) {
@@ -139,7 +154,7 @@ template <bool PRECISE> INLINE void add_tf32(Cells<float>& sums, const Tile& til
             float a[4], a_rest[4], b[2], b_rest[2];
 #pragma unroll
             for (int i = 0; i < 4; i++) {
-                const float weight = tile.rows[cell_row(m, i % 2 * 2)].values[column + i / 2 * 4];
+                const float weight = tile.rows[cell_row(m, n, i % 2 * 2)].values[column + i / 2 * 4];
                 a[i] = PRECISE ? round_to_tf32(weight) : weight;
                 a_rest[i] = weight - a[i];
             }
@@ -157,6 +172,7 @@ template <bool PRECISE> INLINE void add_tf32(Cells<float>& sums, const Tile& til
         }
     }
 }
+#endif
 
 // Fills the tile with `count` columns of floats, or groups of columns, from `start` on. Further floats are zero.
 template <class Format>
@@ -241,8 +257,10 @@ template <bool TENSOR_CORES> INLINE void multiply(const MultiplyArguments& call)
         __syncthreads();
         if (first_token(0) < tokens && first_row + warp_index() % 4 * 32 < matrix.rows) {
             if (floats && !(TENSOR_CORES && HAS_TF32)) add_floats(sums, tile, count);
+#ifdef NARROW_FRAGMENTS
             else if (floats && matrix.kind == F32::ID) add_tf32<true>(sums, tile, tokens, count);
             else if (floats) add_tf32<false>(sums, tile, tokens, count);
+#endif
             else if (halves && minimums) add_groups<TENSOR_CORES, 2, true>(sums, tile, tokens, count);
             else if (halves) add_groups<TENSOR_CORES, 2, false>(sums, tile, tokens, count);
             else if (minimums) add_groups<TENSOR_CORES, 1, true>(sums, tile, tokens, count);
@@ -252,7 +270,7 @@ template <bool TENSOR_CORES> INLINE void multiply(const MultiplyArguments& call)
     }
     if (call.splits > 1 && !join_splits(sums, call, tokens)) return;
     each_cell([&](int m, int n, int cell) {
-        const int row = first_row + cell_row(m, cell), token = cell_token(n, cell);
+        const int row = first_row + cell_row(m, n, cell), token = cell_token(n, cell);
         if (row >= matrix.rows || token >= tokens) return;
         const float bias = product.bias ? product.bias[(u64)task.expert * matrix.rows + row] : 0.0f;
         const u64 at = ((u64)(task.first_row + token) * call.heads + call.head()) * product.stride + row;
@@ -261,5 +279,7 @@ template <bool TENSOR_CORES> INLINE void multiply(const MultiplyArguments& call)
 }
 
 // Tasks are the grid's x, so that blocks which run together share their weights in the L2 cache.
+#if defined(NARROW_FRAGMENTS) || defined(SQUARE_FRAGMENTS)
 KERNEL(multiply_tensor, MultiplyArguments, TILE_THREADS) { multiply<true>(arguments); }
+#endif
 KERNEL(multiply_plain, MultiplyArguments, TILE_THREADS) { multiply<false>(arguments); }

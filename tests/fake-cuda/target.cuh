@@ -1,5 +1,7 @@
-// Stands in for kernels/gpu/cuda/ptx.cuh, which says what each of these means.
+// Stands in for both back ends' target.cuh. That in kernels/gpu/cuda says what each of these means.
 #pragma once
+
+#define CHECKS_FIELDS
 
 // The second macro is there so that a `name` which is itself a macro expands before it is pasted.
 #define KERNEL(name, Arguments, threads) FAKE_KERNEL(name, Arguments, threads)
@@ -54,6 +56,12 @@ FAKE_INLINE unsigned long long nanoseconds() {
 // The one thread that runs all cards must not spin, so the block is left, and started again later.
 FAKE_INLINE void pause_briefly(fake::Site site = fake::Site::here()) { fake::fail(fake::Fault::pause, site); }
 
+#ifdef FAKE_WAVE_LANES
+#include "amdgcn.h"
+#include "waves.cuh"
+#else
+#define NARROW_FRAGMENTS
+
 namespace fake {
 
 // `words` are the four registers of A and the two of B.
@@ -95,3 +103,4 @@ FAKE_INLINE void mma_tf32(float (&c)[4], const float (&a)[4], const float (&b)[2
     const auto bits = __float_as_uint;
     fake::mma(fake::MmaOperands::tf32, c, {bits(a[0]), bits(a[1]), bits(a[2]), bits(a[3]), bits(b[0]), bits(b[1])}, site);
 }
+#endif

@@ -1,0 +1,87 @@
+//! Vulkan on Mesa's lavapipe, under the validation layers. `scripts/check-back-ends` runs all of `any_card` there too.
+
+use std::process::Command;
+
+use super::or_skip;
+use crate::support::cards::numbers;
+use crate::support::generated::Shape;
+use crate::support::machine::{MADE_UP, Machine};
+use crate::support::reference::Reference;
+use crate::support::sandbox::Sandbox;
+use crate::support::{MIB, assert_mentions, number, project_path};
+
+#[test]
+fn a_reference_matches_all_in_vram_and_with_a_quarter_on_two_devices() {
+    let reference = Reference::named("qwen3moe-mixed");
+    let sandbox = or_skip!(reference.sandbox().with_lavapipe(2));
+    let quarter = format!("--expert-vram {} --upload-tokens 5", reference.model.expert_bytes() / 8);
+    for flags in ["-dev vulkan0 -ub 96".into(), format!("-ub 1 {quarter}"), format!("-ub 7 {quarter}")] {
+        reference.check(&sandbox, &flags);
+    }
+    let answer = sandbox.generate(&format!("{quarter} --no-warmup --no-profile")).json();
+    assert!(numbers(&answer["experts"]["promotions"]).iter().all(|&count| count > 0), "{answer}");
+}
+
+/// A sandbox whose loader counts the calls, and the variable that it needs.
+fn watched() -> Option<(Sandbox, String)> {
+    let mut sandbox = Reference::named("qwen3moe-mixed").sandbox().with_lavapipe(1)?;
+    std::fs::create_dir(sandbox.path("loader")).unwrap();
+    let mut compiler = Command::new(std::env::var_os("CXX").unwrap_or("c++".into()));
+    compiler.args(["-std=c++20", "-shared", "-fPIC", "-o"]).arg(sandbox.path("loader/libvulkan.so.1"));
+    assert!(compiler.arg(project_path("tests/watched-vulkan.cpp")).arg("-ldl").status().unwrap().success());
+    sandbox.put_first_in("LD_LIBRARY_PATH", "loader");
+    Some((
+        sandbox,
+        format!("WATCHED_LOADER={}/lib/libvulkan.so.1", std::env::var("PREHEAT_TEST_VULKAN").unwrap()),
+    ))
+}
+
+#[test]
+fn a_token_is_one_submission_and_one_wait_and_a_lost_device_is_a_message() {
+    const TOKENS: u64 = 40;
+    let (sandbox, loader) = or_skip!(watched());
+    let [short, long] = [4, 4 + TOKENS].map(|tokens| {
+        sandbox.generate(&format!("{loader} -n {tokens}")).succeeds();
+        numbers(&serde_json::from_slice(&sandbox.read("calls.txt")).unwrap())
+    });
+    let [recorded, submissions, waits] = [0, 1, 2].map(|index| long[index].saturating_sub(short[index]));
+    // A wait is left out if the token has ended already, and so two runs may differ by the short one's.
+    assert!(recorded == 0 && submissions == TOKENS && waits <= TOKENS + 3, "{short:?} {long:?}");
+    sandbox.generate(&format!("{loader} WATCHED_LOSS=5")).fails(&[
+        "Vulkan0",
+        "VK_ERROR_DEVICE_LOST",
+        "doctor",
+    ]);
+}
+
+#[test]
+fn a_software_device_is_used_only_when_named() {
+    let sandbox = or_skip!(Sandbox::new(&Shape::SMALL.model()).with_lavapipe(1));
+    let listed = sandbox.preheat("--list-devices").succeeds().stdout;
+    assert_mentions(&listed, &["  Vulkan0: llvmpipe", " MiB free), used only when named"]);
+    // With a card on the bus, Vulkan is asked for its devices.
+    Machine::new(&sandbox, 1)
+        .file("sys/bus/pci/devices/0/class", "0x030000")
+        .file("sys/bus/pci/devices/0/vendor", "0x8086");
+    let plan =
+        sandbox.without_variable("LLAMA_ARG_DEVICE").on_model(&format!("plan --json {MADE_UP}")).json();
+    assert_eq!(plan["gpus"], serde_json::json!([]));
+}
+
+#[test]
+fn memory_that_a_card_shares_with_the_host_is_counted_once() {
+    let model = Shape { experts: 64, inner: 1024, ..Shape::SMALL }.model();
+    let sandbox = or_skip!(Sandbox::new(&model).with_lavapipe(1));
+    let plan = |flags: &str| sandbox.on_model(&format!("plan --json -c 256 -ub 16 {flags}")).json();
+    let sum = |plan: &serde_json::Value, key: &str| {
+        (number(&plan["host"][key]) + number(&plan["gpus"][0][key])) as u64
+    };
+
+    let roomy = plan("");
+    assert_eq!(roomy["gpus"][0]["experts"], 256);
+    assert!(sum(&roomy, "expert_bytes") < model.expert_bytes() * 11 / 10, "{roomy}");
+    let ram = sum(&roomy, "total_bytes") - 100 * MIB;
+    let tight = plan(&format!("--ram {ram}"));
+    assert!((ram - 8 * MIB..=ram).contains(&sum(&tight, "total_bytes")), "{ram} {tight}");
+    assert!((64.0..160.0).contains(&number(&tight["gpus"][0]["experts"])), "{tight}");
+}
