@@ -124,6 +124,11 @@ class GpuCheckTest(unittest.TestCase):
         log = self.results.with_name("log.txt").read_text()
         self.assertRegex(log, r"(?s)== vram.*--n-cpu-moe 0 .*== hybrid.*--n-cpu-moe 3 ")
 
+    def test_an_amd_card_passes_and_skips_the_sanitizer(self) -> None:
+        self.script("llama-bench", llama_rows(backends="ROCm"))
+        steps = self.run_check(0, "sanitizer", "hybrid", "--device", "rocm0", FAKE_CUDA_CAPABILITY="gfx906")
+        self.assertEqual([steps[name]["status"] for name in ("sanitizer", "hybrid")], ["skipped", "passed"])
+
     def test_faults_that_change_results_fail_every_gpu_step(self) -> None:
         wrong = "tests failed|self-test|NaN|logits differ"
         self.assert_each_fails(GPU_STEPS, "tensor cores", FAKE_CUDA_PLANT="wrong-mma")

@@ -19,7 +19,7 @@ from . import bundle, correctness, model, sanitizer, timing
 from .process import Failure, Runner, Skipped
 from .results import Results, StepResult
 from .scale import FULL, SMALL
-from .step import Settings, Step
+from .step import DEFAULT_CARD, Settings, Step
 
 MAX_DEFAULT_THREADS = 16
 
@@ -53,6 +53,13 @@ def step_name(text: str) -> str:
     return text
 
 
+def card_name(text: str) -> str:
+    for name in ("CUDA", "ROCm", "Vulkan"):
+        if found := re.fullmatch(rf"{name}(\d+)", text, re.IGNORECASE):
+            return name + found[1]
+    raise argparse.ArgumentTypeError(f"{text} is not a card such as CUDA0, ROCm0 or Vulkan0")
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="gpu-check", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -63,7 +70,8 @@ def parse_arguments() -> argparse.Namespace:
     add = run.add_argument
     add("folder", type=Path, help="where results.json and log.txt go")
     add("steps", type=step_name, nargs="*", metavar="step", help=f"{', '.join(STEPS)} (default: all)")
-    add("--llama-bench", metavar="PATH", help="a CUDA build of llama-bench to compare with")
+    add("--device", type=card_name, default=DEFAULT_CARD, metavar="NAME", help=f"default: {DEFAULT_CARD}")
+    add("--llama-bench", metavar="PATH", help="a llama-bench for the card's platform, to compare with")
     add("--llama-flags", type=shlex.split, default=[], metavar="FLAGS", help="as in --llama-flags='-fa 0'")
     add("--sanitizer", type=Path, metavar="PATH", help="compute-sanitizer (default: look for it)")
     threads = min(len(os.sched_getaffinity(0)), MAX_DEFAULT_THREADS)
@@ -87,6 +95,7 @@ def describe_setup(settings: Settings) -> dict[str, Any]:
     cpu = re.search(r"^model name\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     return {
         "preheat_sha256": digest,
+        "card": settings.card,
         "scale": settings.scale.name,
         "family": settings.scale.family,
         "fake_driver": "FAKE_CUDA_CARDS" in os.environ,
@@ -134,6 +143,7 @@ def run_steps(arguments: argparse.Namespace, scratch: Path) -> None:
         work=arguments.work.expanduser().resolve(),
         scratch=scratch,
         threads=arguments.threads,
+        card=arguments.device,
         llama_bench=[arguments.llama_bench, *arguments.llama_flags] if arguments.llama_bench else [],
         sanitizer=arguments.sanitizer,
     )

@@ -5,7 +5,7 @@ import re
 from .bundle import TESTS
 from .logits import tiny_comparison
 from .process import Failure
-from .step import CARD, Step
+from .step import DEFAULT_CARD, Step
 
 TEST_THREADS = 4
 
@@ -19,10 +19,16 @@ def run(step: Step) -> None:
             step.fail(str(failure))
 
 
+def card_variables(step: Step) -> dict[str, str]:
+    """Unless another card is chosen, doctor and the tests use all that preheat would."""
+    card = step.settings.card
+    return {} if card == DEFAULT_CARD else {"LLAMA_ARG_DEVICE": card}
+
+
 def run_doctor(step: Step) -> None:
     measures_kernels = step.settings.scale.measures_kernels
     flags = ["--kernels"] if measures_kernels else []
-    output = step.runner.run(step.settings.program, "doctor", "--json", *flags)
+    output = step.runner.run(step.settings.program, "doctor", "--json", *flags, **card_variables(step))
     if not output.stdout:
         output.require_success()
     checks = output.json()["checks"]
@@ -40,7 +46,9 @@ def run_doctor(step: Step) -> None:
 
     names = {check["name"] for check in checks}
     # A card that cannot be opened is listed with a warning, and has no self-test.
-    cards = {CARD} | {name for name in names if re.fullmatch(r"CUDA\d+", name)}
+    cards = {step.settings.card} | {
+        name for name in names if re.fullmatch(rf"{step.settings.platform}\d+", name)
+    }
     for card in sorted(cards):
         for subject in ["self-test", "link", *(["kernel"] if measures_kernels else [])]:
             if f"{card} {subject}" not in names:
@@ -54,7 +62,7 @@ def compare_with_cpu(step: Step) -> None:
 def run_tests(step: Step) -> None:
     bundle = step.settings.bundle
     flags = [step.settings.scale.tests, "--test-threads", TEST_THREADS, "--color", "never"]
-    output = step.runner.run(bundle / TESTS, *flags, PREHEAT_TEST_BUNDLE=str(bundle))
+    output = step.runner.run(bundle / TESTS, *flags, PREHEAT_TEST_BUNDLE=str(bundle), **card_variables(step))
 
     # The harness counts a skipped test as passed, and succeeds if the filter matches nothing.
     outcomes = dict(re.findall(r"^test (\S+) \.\.\. (ok|FAILED)$", output.stdout, re.MULTILINE))

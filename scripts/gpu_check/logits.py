@@ -10,7 +10,7 @@ from pathlib import Path
 from .model import write
 from .process import Failure, Output
 from .scale import SMALL
-from .step import CARD, Step, experts_on_card
+from .step import Step, experts_on_card
 
 # One batch for the prefill kernels, and then one token for those of decode. Every model has these ids.
 BATCH = 16
@@ -30,7 +30,7 @@ class Comparison:
         step.preheat(*arguments, "-dev", "none", "--no-warmup")
         self.expected = self.take_logits()
         # Prefill uploads each missing expert that has two tokens, and leaves the others to the CPU.
-        self.card_arguments = [*arguments, "-dev", CARD, "--upload-tokens", 2, *placement]
+        self.card_arguments = [*arguments, "-dev", step.settings.card, "--upload-tokens", 2, *placement]
 
     def run(self) -> None:
         error = self.check(self.step.preheat(*self.card_arguments))
@@ -39,7 +39,7 @@ class Comparison:
 
     def check(self, output: Output) -> float:
         """Check a run with `card_arguments`, and return the worst token's error."""
-        experts_on_card(output)
+        experts_on_card(output, self.step.settings.card)
         found = self.take_logits()
         if len(found[0]) != len(self.expected[0]):
             raise Failure("the card and the CPU gave different numbers of logits")

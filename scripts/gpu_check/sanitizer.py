@@ -23,6 +23,8 @@ def find() -> Path | None:
 
 
 def run(step: Step) -> None:
+    if step.settings.platform != "CUDA":
+        raise Skipped("compute-sanitizer is only for CUDA")
     sanitizer = step.settings.sanitizer or find()
     if sanitizer is None:
         raise Skipped("compute-sanitizer is not installed")

@@ -9,8 +9,7 @@ from .process import Failure, Output, Runner
 from .results import StepResult
 from .scale import Scale
 
-# One card is timed: the first that CUDA_VISIBLE_DEVICES shows.
-CARD = "CUDA0"
+DEFAULT_CARD = "CUDA0"
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,8 @@ class Settings:
     # It is removed when the command ends.
     scratch: Path
     threads: int
+    # The one card that is timed, by its name for -dev.
+    card: str
     # The program and any further flags. It is empty if there is nothing to compare with.
     llama_bench: list[str]
     sanitizer: Path | None
@@ -29,6 +30,10 @@ class Settings:
     @property
     def program(self) -> Path:
         return self.bundle / PROGRAM
+
+    @property
+    def platform(self) -> str:
+        return self.card.rstrip("0123456789")
 
     @property
     def model(self) -> Path:
@@ -63,9 +68,9 @@ class Step:
         output.require_success()
 
 
-def experts_on_card(output: Output) -> int:
+def experts_on_card(output: Output, card: str) -> int:
     """How many experts a run of preheat held in VRAM, by the line that it prints once it has loaded."""
-    found = re.search(rf"{CARD} holds .*?, with (\d+) experts", output.stderr)
+    found = re.search(rf"{card} holds .*?, with (\d+) experts", output.stderr)
     if not found or int(found[1]) == 0:
-        raise Failure(f"preheat put no experts on {CARD}, so it ran on the CPU")
+        raise Failure(f"preheat put no experts on {card}, so it ran on the CPU")
     return int(found[1])

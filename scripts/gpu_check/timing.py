@@ -4,7 +4,7 @@ from . import model
 from .bench import Row, Workload
 from .logits import Comparison
 from .process import Failure
-from .step import CARD, Step, experts_on_card
+from .step import Step, experts_on_card
 
 
 def run_in_vram(step: Step) -> None:
@@ -32,16 +32,18 @@ def time_on_card(step: Step, placement: tuple[str, ...]) -> None:
     settings = step.settings
     scale = settings.scale
     figures = step.result.figures
-    flags = ["-m", settings.model, "--no-profile", "-dev", CARD, *placement]
+    flags = ["-m", settings.model, "--no-profile", "-dev", settings.card, *placement]
     description = model.describe(step)
 
     context = max(scale.depths) + max(*scale.prompts, scale.decode_tokens)
     plan = figures["plan"] = step.preheat("plan", "--json", "-c", context, *flags).json()
     if not plan["gpus"] or plan["host"]["layers"] or plan["host"]["head"]:
-        raise Failure(f"the plan leaves dense layers on the CPU, so {CARD} is missing or too small")
+        raise Failure(f"the plan leaves dense layers on the CPU, so {settings.card} is missing or too small")
     (card,) = plan["gpus"]
     if not placement and card["experts"] != description["experts_total"]:
-        raise Failure(f"only {card['experts']} of {description['experts_total']} experts fit on {CARD}")
+        raise Failure(
+            f"only {card['experts']} of {description['experts_total']} experts fit on {settings.card}"
+        )
 
     # A model that computes garbage may route to few experts, and then looks fast.
     Comparison(step, settings.model, placement, scale.logits_tolerance).run()
@@ -60,8 +62,8 @@ def time_on_card(step: Step, placement: tuple[str, ...]) -> None:
     for depth in scale.depths:
         workload = Workload(scale.prompts, scale.decode_tokens, depth, settings.threads, scale.repetitions)
         output = step.preheat("bench", "-c", context, *flags, *workload.flags())
-        if (held := experts_on_card(output)) != card["experts"]:
-            step.fail(f"bench had {held} experts on {CARD}, and the plan has {card['experts']}")
+        if (held := experts_on_card(output, settings.card)) != card["experts"]:
+            step.fail(f"bench had {held} experts on {settings.card}, and the plan has {card['experts']}")
         rows = workload.rows(output)
         figures["preheat"] += rows.values()
         for name, row in rows.items():
@@ -80,15 +82,15 @@ def layers_for_cpu(layer_bytes: list[int], vram_bytes: int) -> int:
 
 
 def compare_with_llama(step: Step, workload: Workload, cpu_layers: int, ours: dict[str, Row]) -> None:
-    # With -ts 1, the first card gets everything.
+    # With -ts 1, its first card gets everything.
     flags = ["-m", step.settings.model, "-ngl", 999, "-ts", 1, "--n-cpu-moe", cpu_layers, "-fa", 1]
     # No timed batch is longer than 512. The larger one only fills the context sooner.
     flags += ["-ub", 2048, *workload.flags()]
     output = step.runner.run(*step.settings.llama_bench, *flags)
     output.require_success()
     for name, row in workload.rows(output).items():
-        # A build without CUDA, or one that finds no card, accepts -ngl and runs on the CPU.
-        if "CUDA" not in row["backends"] or not row["gpu_info"]:
+        # A build without that back end, or one that finds no card, accepts -ngl and runs on the CPU.
+        if step.settings.platform not in row["backends"] or not row["gpu_info"]:
             raise Failure(f"llama-bench ran on the CPU; its back ends are {row['backends']}")
         ratio = ours[name]["avg_ts"] / row["avg_ts"]
         step.result.figures["llama_bench"].append(row)

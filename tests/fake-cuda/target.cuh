@@ -56,6 +56,8 @@ FAKE_INLINE unsigned long long nanoseconds() {
 // The one thread that runs all cards must not spin, so the block is left, and started again later.
 FAKE_INLINE void pause_briefly(fake::Site site = fake::Site::here()) { fake::fail(fake::Fault::pause, site); }
 
+FAKE_INLINE void hold_loads_back() {}
+
 #ifdef FAKE_WAVE_LANES
 #include "amdgcn.h"
 #include "waves.cuh"

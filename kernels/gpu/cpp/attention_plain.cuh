@@ -3,6 +3,13 @@
 #pragma once
 #include "attention_tile.cuh"
 
+// The loads of keys that a thread has under way. With more than one, AMD's compiler runs out of registers.
+#ifdef NARROW_FRAGMENTS
+constexpr int KEY_LOADS = 4;
+#else
+constexpr int KEY_LOADS = 1;
+#endif
+
 template <int ROWS> struct PlainAttention {
     struct Shared {
         // Scores, and then weights. The padding spreads a row over the banks.
@@ -29,7 +36,7 @@ template <int ROWS> struct PlainAttention {
     template <bool Q8> INLINE void score(const Round& round) const {
         const int width = call.key_cache.padded_width;
         float scores[ROWS] = {};
-#pragma unroll 4
+#pragma unroll(KEY_LOADS)
         for (int i = 0; i < width / 8; i++) {
             float k[8];
             call.key_cache.load<Q8>(k, round.memory(threadIdx.x), round.kv_head(), round.position(threadIdx.x), 8 * i);

@@ -118,6 +118,7 @@ KERNEL(delta_prepare, DeltaChunkArguments, CHUNK_THREADS) {
         const int output_stride = is_key ? width : net.output_width();
 #pragma unroll
         for (int token = 0; token < CHUNK; token++) {
+            hold_loads_back();
 #pragma unroll
             for (int earlier = 0; earlier < token; earlier++) {
                 const float2 products = dots[token][earlier];

@@ -145,3 +145,7 @@ __device__ __forceinline__ void mma_tf32(float (&c)[4], const float (&a)[4], con
     __trap();
 #endif
 }
+
+// Loads from shared memory are not moved before this. It is for a compiler that would otherwise start so many of an
+// unrolled loop's at once that it spills.
+__device__ __forceinline__ void hold_loads_back() {}

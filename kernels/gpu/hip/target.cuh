@@ -44,3 +44,8 @@ __device__ __forceinline__ void write_to_host(unsigned* word, unsigned value) {
 __device__ __forceinline__ unsigned long long nanoseconds() { return 10 * wall_clock64(); }
 
 __device__ __forceinline__ void pause_briefly() { __builtin_amdgcn_s_sleep(4); }
+
+__device__ __forceinline__ void hold_loads_back() {
+    asm volatile("" ::: "memory");
+    __builtin_amdgcn_sched_barrier(0);
+}

@@ -175,14 +175,14 @@ fn decode_with_promotions_and_paging_gives_the_cpus_tokens() {
 #[test]
 fn doctor_passes_each_card() {
     let sandbox = or_skip!(Sandbox::new(&Shape::SMALL.model()).with_any_cards("64M,32M"));
-    let cards = column(&sandbox.on_model("plan --json").json()["gpus"], "budget_bytes").len();
+    let plan = sandbox.on_model("plan --json").json();
+    let cards = column(&plan["gpus"], "budget_bytes").len();
     assert!(cards > 0);
     let output = sandbox.on_model("doctor").succeeds().stdout;
-    assert_mentions(
-        &output,
-        &["CPU", "io_uring", "memory speed", "disk speed", "GPU driver", "NVRTC", "CUDA0 link"],
-    );
-    assert_eq!(output.matches("self-test  passed").count(), cards, "{output}");
+    let link = format!("{} link", plan["gpus"][0]["device"].as_str().unwrap());
+    assert_mentions(&output, &["CPU", "io_uring", "memory speed", "disk speed", "GPU driver", &link]);
+    // A card that two platforms see is tested under both.
+    assert!(output.matches("self-test  passed").count() >= cards, "{output}");
 }
 
 #[test]

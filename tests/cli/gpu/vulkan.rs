@@ -22,6 +22,23 @@ fn a_reference_matches_all_in_vram_and_with_a_quarter_on_two_devices() {
     assert!(numbers(&answer["experts"]["promotions"]).iter().all(|&count| count > 0), "{answer}");
 }
 
+#[test]
+#[ignore = "it takes many minutes; scripts/check-back-ends runs it"]
+fn every_fixture_matches_at_each_batch_size_all_in_vram_and_with_a_quarter() {
+    for reference in Reference::fixtures() {
+        let sandbox = or_skip!(reference.sandbox().with_lavapipe(1));
+        let quarter = format!("--expert-vram {} --upload-tokens 5", reference.model.expert_bytes() / 4);
+        for placement in
+            ["", &quarter].into_iter().take(if reference.model.expert_bytes() > 0 { 2 } else { 1 })
+        {
+            for batch in [1, 7, 96] {
+                reference.check(&sandbox, &format!("-ub {batch} {placement}"));
+            }
+        }
+        println!("{} matches", reference.name);
+    }
+}
+
 /// A sandbox whose loader counts the calls, and the variable that it needs.
 fn watched() -> Option<(Sandbox, String)> {
     let mut sandbox = Reference::named("qwen3moe-mixed").sandbox().with_lavapipe(1)?;

@@ -105,11 +105,7 @@ mod tests {
 
     #[test]
     fn amds_compiler_builds_the_usual_kernels_without_spills() {
-        let named = std::env::var("PREHEAT_TEST_GFX").unwrap_or("gfx1100".into());
-        assert_no_spills(
-            &KernelTypes::of([(TensorType::Q4_K, 1)]).variants(),
-            &Vec::from_iter(named.split(',')),
-        );
+        assert_no_spills(&KernelTypes::of([(TensorType::Q4_K, 1)]).variants(), &["gfx906", "gfx1100"]);
     }
 
     #[test]
