@@ -1,7 +1,7 @@
 // Stands in for Vulkan's loader, and passes every call on to the real one, which WATCHED_LOADER names.
 //
-// At its exit, the process writes its counts of submissions and waits since its first replayable command buffer to
-// calls.txt. With WATCHED_LOSS=N, the device is lost from the Nth of those submissions on.
+// At its exit, the process writes its counts of submissions and waits since its first replayable command
+// buffer to calls.txt. With WATCHED_LOSS=N, the device is lost from the Nth of those submissions on.
 #include <dlfcn.h>
 
 #include <atomic>
@@ -64,10 +64,12 @@ void* find_watched(void* device, const char* name) {
     }
 }
 
-}  // namespace
+} // namespace
 
 extern "C" void* vkGetInstanceProcAddr(void* instance, const char* name) {
-    static const auto find = reinterpret_cast<Find>(dlsym(dlopen(std::getenv("WATCHED_LOADER"), RTLD_NOW), __func__));
+    static const auto find =
+        reinterpret_cast<Find>(dlsym(dlopen(std::getenv("WATCHED_LOADER"), RTLD_NOW), __func__));
     void* found = find(instance, name);
-    return std::string_view(name) == "vkGetDeviceProcAddr" ? replace(find_for_device, found, find_watched) : found;
+    return std::string_view(name) == "vkGetDeviceProcAddr" ? replace(find_for_device, found, find_watched)
+                                                           : found;
 }

@@ -12,7 +12,7 @@ use crate::gguf::{Number, Value};
 use crate::ledger::{Item, Ledger, SharedLedger};
 use crate::model::{Caches, Capacity, Drafting, Loader, Model, Part};
 use crate::os::{self, Machine};
-use crate::placement::{Cards, Layout, Plan, Planner, Price, Resources};
+use crate::placement::{Cards, Layout, Plan, Planner, Price, Resources, plan_sharing_memory};
 use crate::residency::{Arena, ExpertTable, Policy, Promoter, Slots};
 use crate::settings::{MAX_DRAFT, MetadataValue, Settings, Tier};
 use crate::size::{GIB, MIB};
@@ -22,7 +22,7 @@ use crate::text;
 /// Logits are computed for at most this many tokens at once, since a row can take a megabyte.
 const LOGIT_ROWS: usize = 64;
 /// The executable, its libraries, the heap's slack and the reading threads: measured, with room to spare.
-const PROGRAM_BYTES: u64 = 20 * MIB;
+const PROGRAM_BYTES: u64 = 22 * MIB;
 /// For each tensor: its entry in the header, the model's handle to it, and its read request.
 const BYTES_PER_TENSOR: u64 = 512;
 /// For each token of the vocabulary: the sampler's tables.
@@ -119,7 +119,7 @@ impl Source {
         let types = KernelTypes::of(gguf.tensors().iter().map(|tensor| (tensor.kind, tensor.extent.bytes)));
         let cards = Cards::open(&settings.gpus, &types, what_if)?;
         let resources = Resources::new(&machine, gguf, cards, ledger, settings, what_if);
-        crate::placement::plan_sharing_memory(settings, &resources, &self.table, |settings, resources| {
+        plan_sharing_memory(settings, &resources, &self.table, |settings, resources| {
             self.plan_within(settings, resources)
         })
     }

@@ -217,6 +217,9 @@ impl<'a> GpuPlanner<'a> {
     fn grow_stream_buffers(&self, layout: &mut Layout) -> Result<()> {
         let price = (self.planner.price)(layout)?;
         let table = self.planner.table;
+        let roles = layout.gpus.roles.clone();
+        let [slots, wanted] = [SlotRules::Applied, SlotRules::AppliedWithRoom]
+            .map(|rules| self.slots(&layout.gpus, &price, rules).count());
         for ((role, card), ledger) in layout.gpus.roles.iter_mut().zip(self.cards).zip(&price.gpus) {
             let left_bytes = card.budget_bytes.saturating_sub(ledger.total_bytes());
             let buffer_bytes =
@@ -225,6 +228,12 @@ impl<'a> GpuPlanner<'a> {
                 let affordable = (buffer_bytes / largest_slot_bytes(table).max(1)) as usize;
                 role.stream_slots = affordable.min(table.grid.per_layer.div_ceil(2)).max(role.stream_slots);
             }
+        }
+        // If every expert that may be on a card has a slot, none gives way to a buffer.
+        if slots == wanted
+            && self.slots(&layout.gpus, &(self.planner.price)(layout)?, SlotRules::Applied).count() < slots
+        {
+            layout.gpus.roles = roles;
         }
         Ok(())
     }

@@ -92,10 +92,10 @@ impl Planner<'_> {
             layout.slots = Slots::new(table, smallest_bytes);
             self.fit_context_and_batch(&mut layout)?;
         }
+        layout.long_batch = self.choose_long_batch(&layout, gpu_planner.as_ref())?;
         if settings.context.is_none() {
             self.grow_context(&mut layout, &Slots::new(table, cap_bytes), gpu_planner.as_ref())?;
         }
-        layout.long_batch = self.choose_long_batch(&layout, gpu_planner.as_ref())?;
         if is_paged {
             let with_experts = |bytes| Layout { slots: Slots::new(table, bytes), ..layout.clone() };
             let expert_bytes = largest(smallest_bytes, cap_bytes, |bytes| self.fits(&with_experts(bytes)))?;

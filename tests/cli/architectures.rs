@@ -111,7 +111,8 @@ fn a_window_wraps_around_its_ring_alike_in_any_batch_and_on_a_card() {
         let expected = sandbox.logits("-ub 420");
         assert_close(&sandbox.logits("-ub 1"), &expected, TOLERANCE, name);
         let Some(sandbox) = sandbox.with_fake_cards("64M") else { continue };
-        assert_close(&sandbox.logits("-ub 139"), &expected, TOLERANCE, name);
+        // Tensor cores round the queries and the weights to f16 too.
+        assert_close(&sandbox.logits("-ub 139"), &expected, 2.0 * TOLERANCE, name);
     }
 }
 

@@ -120,7 +120,8 @@ fn attention_over_selected_blocks_agrees_in_any_batch_with_any_cache_and_on_card
         assert_close(&rounded, &expected, case.q8_0_tolerance, name);
 
         let Some(sandbox) = sandbox.with_fake_cards("64M,64M") else { continue };
-        assert_close(&sandbox.logits(UNEVEN_BATCHES), &expected, case.tolerance, name);
+        // Tensor cores round the queries and the weights to f16 too.
+        assert_close(&sandbox.logits(UNEVEN_BATCHES), &expected, 4.0 * case.tolerance, name);
         // Only a few values round to another code on a card, which costs far less than all of the rounding.
         assert_close(&sandbox.logits(&q8_0), &rounded, case.q8_0_tolerance / 4.0, name);
     }
@@ -177,7 +178,7 @@ fn an_indexer_selects_the_same_blocks_everywhere_except_at_near_ties() {
         check(&sandbox, "-ub 3");
         check(&sandbox, &format!("{UNEVEN_BATCHES} PREHEAT_ISA=scalar"));
         let Some(sandbox) = sandbox.with_fake_cards("64M,64M") else { continue };
-        check(&sandbox, UNEVEN_BATCHES);
+        check(&sandbox.without_tensor_cores(), UNEVEN_BATCHES);
     }
 }
 

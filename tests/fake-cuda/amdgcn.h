@@ -1,19 +1,23 @@
-// What AMD's compiler has built in, as far as kernels/gpu/hip/waves.cuh uses it. A wave has FAKE_WAVE_LANES lanes.
+// What AMD's compiler has built in, as far as kernels/gpu/hip/waves.cuh uses it. A wave has FAKE_WAVE_LANES
+// lanes.
 #pragma once
 
 FAKE_INLINE unsigned __lane_id() { return threadIdx.x % FAKE_WAVE_LANES; }
 
-// The executor runs each half of a wide wave by itself, as if the two had taken different branches. A lane of the other
-// half is then inactive, and to read it is a fault.
+// The executor runs each half of a wide wave by itself, as if the two had taken different branches. A lane of
+// the other half is then inactive, and to read it is a fault.
 FAKE_INLINE int __builtin_amdgcn_ds_bpermute(int address, int value, fake::Site site = fake::Site::here()) {
     const unsigned source = address / 4 % FAKE_WAVE_LANES;
     if (source / 32 != __lane_id() / 32) fake::fail(fake::Fault::partial_mask, site);
     return fake::shuffle(0xffffffff, value, source, site);
 }
 
-template <class T> FAKE_INLINE T __shfl_xor(T value, int flip, int width = FAKE_WAVE_LANES, fake::Site site = fake::Site::here()) {
+template <class T>
+FAKE_INLINE T __shfl_xor(T value, int flip, int width = FAKE_WAVE_LANES,
+                         fake::Site site = fake::Site::here()) {
     const int own = __lane_id(), source = (own ^ flip) >= ((own + width) & -width) ? own : own ^ flip;
-    return __builtin_bit_cast(T, __builtin_amdgcn_ds_bpermute(4 * source, __builtin_bit_cast(int, value), site));
+    return __builtin_bit_cast(T,
+                              __builtin_amdgcn_ds_bpermute(4 * source, __builtin_bit_cast(int, value), site));
 }
 
 FAKE_INLINE void __builtin_amdgcn_fence(int, const char*) {}
@@ -34,16 +38,20 @@ FAKE_INLINE int __builtin_amdgcn_sudot4(bool, int a, bool, int b, int sum, bool)
 
 namespace fake {
 
-template <class Operand, class Sums> FAKE_INLINE void wmma(MmaOperands kind, const Operand& a, const Operand& b, Sums& c) {
+template <class Operand, class Sums>
+FAKE_INLINE void wmma(MmaOperands kind, const Operand& a, const Operand& b, Sums& c) {
     const unsigned own = lane();
-    for (unsigned word = 0; word < sizeof a / 4; ++word) machine->operands[word][own] = a[word], machine->operands[4 + word][own] = b[word];
+    for (unsigned word = 0; word < sizeof a / 4; ++word)
+        machine->operands[word][own] = a[word], machine->operands[4 + word][own] = b[word];
     machine->mma_operands = kind;
     stop_thread(*machine, Reason::mma, Site::here());
     for (int index = 0; index < 8; ++index) c[index] += machine->results[index][own];
 }
 
-}  // namespace fake
+} // namespace fake
 
 // The result is in `c` itself, which is where the caller puts it anyway.
-#define __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(a_is_signed, a, b_is_signed, b, c, clamps) (fake::wmma(fake::MmaOperands::rdna3_int8, a, b, c), c)
-#define __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(a_is_signed, a, b_is_signed, b, c, clamps) (fake::wmma(fake::MmaOperands::rdna4_int8, a, b, c), c)
+#define __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(a_is_signed, a, b_is_signed, b, c, clamps)                \
+    (fake::wmma(fake::MmaOperands::rdna3_int8, a, b, c), c)
+#define __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(a_is_signed, a, b_is_signed, b, c, clamps)          \
+    (fake::wmma(fake::MmaOperands::rdna4_int8, a, b, c), c)

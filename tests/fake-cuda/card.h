@@ -55,4 +55,4 @@ struct Card {
     }
 };
 
-}  // namespace fake
+} // namespace fake

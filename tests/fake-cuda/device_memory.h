@@ -125,7 +125,8 @@ class DeviceMemory {
 
     void set_access(bool accessible) {
         if (key >= 0) pkey_set(key, accessible ? 0 : PKEY_DISABLE_ACCESS);
-        else for (auto [address, bytes] : allocations) protect(address, bytes, accessible);
+        else
+            for (auto [address, bytes] : allocations) protect(address, bytes, accessible);
     }
 
     static inline DeviceMemory* open_memory = nullptr;
@@ -136,4 +137,4 @@ class DeviceMemory {
     size_t total_bytes = 0;
 };
 
-}  // namespace fake
+} // namespace fake

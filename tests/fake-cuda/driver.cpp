@@ -1,5 +1,6 @@
-// A test double of libcuda, and in hip.h of AMD's runtime: the entry points. It takes every liberty that NVIDIA's documentation allows, so
-// that a program which is right only by luck fails here. scripts/fake-gpus builds it and lists its settings.
+// A test double of libcuda, and in hip.h of AMD's runtime: the entry points. It takes every liberty that
+// NVIDIA's documentation allows, so that a program which is right only by luck fails here. scripts/fake-gpus
+// builds it and lists its settings.
 #include "launches.h"
 #include "report.h"
 
@@ -69,7 +70,8 @@ std::vector<Card*> visible_among(std::vector<Card*> cards, const char* variable)
     return visible;
 }
 
-// Makes the cards on the first call, and returns one maker's. There is a report even if the start is made to fail.
+// Makes the cards on the first call, and returns one maker's. There is a report even if the start is made to
+// fail.
 std::vector<Card*> start_cards(bool are_amd) {
     static std::once_flag once;
     std::call_once(once, [] {
@@ -88,21 +90,35 @@ std::vector<Card*> start_cards(bool are_amd) {
 
 int attribute_of(const Card& card, int attribute) {
     switch (attribute) {
-        case 1: return MAX_BLOCK_THREADS;      // MAX_THREADS_PER_BLOCK
-        case 8: return MAX_SHARED_BYTES;       // MAX_SHARED_MEMORY_PER_BLOCK
-        case 10: return WARP_LANES;            // WARP_SIZE
-        case 16: return settings().multiprocessors;  // MULTIPROCESSOR_COUNT
-        // KERNEL_EXEC_TIMEOUT. A lazy schedule would never answer a host that polls a flag, and a watchdog tells a
-        // program not to use flags.
-        case 17: return settings().schedule != Schedule::free;
-        case 18: return 0;                     // INTEGRATED
-        case 34: case 50: return 0;            // PCI_DEVICE_ID, PCI_DOMAIN_ID
-        case 33: return card.index + 1;        // PCI_BUS_ID
-        case 36: return 1'000'000;             // MEMORY_CLOCK_RATE, in kHz
-        case 37: return 128;                   // GLOBAL_MEMORY_BUS_WIDTH, in bits
-        case 75: return card.capability / 10;  // COMPUTE_CAPABILITY_MAJOR
-        case 76: return card.capability % 10;  // COMPUTE_CAPABILITY_MINOR
-        default: throw Error{ERROR_INVALID_VALUE, "the fake has no attribute " + std::to_string(attribute)};
+    case 1:
+        return MAX_BLOCK_THREADS; // MAX_THREADS_PER_BLOCK
+    case 8:
+        return MAX_SHARED_BYTES; // MAX_SHARED_MEMORY_PER_BLOCK
+    case 10:
+        return WARP_LANES; // WARP_SIZE
+    case 16:
+        return settings().multiprocessors; // MULTIPROCESSOR_COUNT
+    // KERNEL_EXEC_TIMEOUT. A lazy schedule would never answer a host that polls a flag, and a watchdog tells
+    // a program not to use flags.
+    case 17:
+        return settings().schedule != Schedule::free;
+    case 18:
+        return 0; // INTEGRATED
+    case 34:
+    case 50:
+        return 0; // PCI_DEVICE_ID, PCI_DOMAIN_ID
+    case 33:
+        return card.index + 1; // PCI_BUS_ID
+    case 36:
+        return 1'000'000; // MEMORY_CLOCK_RATE, in kHz
+    case 37:
+        return 128; // GLOBAL_MEMORY_BUS_WIDTH, in bits
+    case 75:
+        return card.capability / 10; // COMPUTE_CAPABILITY_MAJOR
+    case 76:
+        return card.capability % 10; // COMPUTE_CAPABILITY_MINOR
+    default:
+        throw Error{ERROR_INVALID_VALUE, "the fake has no attribute " + std::to_string(attribute)};
     }
 }
 
@@ -115,13 +131,13 @@ struct KernelNode {
     void *library_kernel, *context;
 };
 
-Status find_text(Status status, const char* StatusText::*field, const char** text) {
+Status find_text(Status status, const char* StatusText::* field, const char** text) {
     const StatusText* found = std::ranges::find(STATUS_TEXTS, status, &StatusText::status);
     *text = found == std::end(STATUS_TEXTS) ? nullptr : found->*field;
     return *text ? SUCCESS : ERROR_INVALID_VALUE;
 }
 
-}  // namespace
+} // namespace
 
 #pragma GCC visibility push(default)
 extern "C" {
@@ -257,8 +273,8 @@ Status cuMemHostUnregister(uintptr_t address) {
 
 Status cuMemHostGetDevicePointer_v2(uintptr_t* address, void* host, unsigned flags) {
     return call(__func__, [&] {
-        require(flags == 0 && state.host_memory(state.card()).is_mapped(host, state.card()), ERROR_INVALID_VALUE,
-                "the memory is not registered as mapped");
+        require(flags == 0 && state.host_memory(state.card()).is_mapped(host, state.card()),
+                ERROR_INVALID_VALUE, "the memory is not registered as mapped");
         *address = reinterpret_cast<uintptr_t>(host);
     });
 }
@@ -406,11 +422,13 @@ Status cuGraphAddKernelNode_v2(Handle* node, Handle graph_handle, const Handle* 
                                const KernelNode* kernel) {
     return call(__func__, [&] {
         Graph& graph = state.graphs.find(graph_handle);
-        bool extends_chain = graph.launches.empty() ? count == 0 : count == 1 && *dependencies == graph.last_node;
+        bool extends_chain =
+            graph.launches.empty() ? count == 0 : count == 1 && *dependencies == graph.last_node;
         require(extends_chain, ERROR_NOT_SUPPORTED, "the fake runs only graphs that are one chain");
         Function& function = state.functions.find_on(state.card(), kernel->function);
-        graph.launches.push_back(make_launch(function, kernel->grid, kernel->block, kernel->dynamic_shared_bytes,
-                                             kernel->parameters, kernel->extra));
+        graph.launches.push_back(make_launch(function, kernel->grid, kernel->block,
+                                             kernel->dynamic_shared_bytes, kernel->parameters,
+                                             kernel->extra));
         *node = graph.last_node = ++last_handle;
     });
 }
@@ -420,7 +438,8 @@ Status cuGraphInstantiateWithFlags(Handle* executable, Handle graph, unsigned lo
         require(flags == 0, ERROR_NOT_SUPPORTED, "the fake knows no flags");
         ExecutableGraph made = {state.card(), state.graphs.find(graph).launches};
         for (const Launch& launch : made.launches) {
-            require(&launch.function.card == &made.card, ERROR_INVALID_VALUE, "a kernel is of another context");
+            require(&launch.function.card == &made.card, ERROR_INVALID_VALUE,
+                    "a kernel is of another context");
         }
         *executable = state.executable_graphs.add(std::make_shared<ExecutableGraph>(made));
         if (made.card.counts.graphs_built++ > 0) return;
@@ -519,5 +538,5 @@ Status cuEventSynchronize(Handle handle) {
 
 #include "hip.h"
 
-}  // extern "C"
+} // extern "C"
 #pragma GCC visibility pop

@@ -1,9 +1,9 @@
 // An estimate of how long the recorded work would take on cards of given speeds, and of what would be idle.
 //
-// A call that submits work takes the host one launch's latency. A kernel takes that latency, and then the longer of
-// its loads of weights at the memory's speed and its products at the tensor cores'. A copy takes its bytes at the
-// link's speed. All else is taken to be free: the host's computing, its copies, and a kernel's other work. Waits for
-// flags are not followed, so the estimate is for the hand-off by events.
+// A call that submits work takes the host one launch's latency. A kernel takes that latency, and then the
+// longer of its loads of weights at the memory's speed and its products at the tensor cores'. A copy takes
+// its bytes at the link's speed. All else is taken to be free: the host's computing, its copies, and a
+// kernel's other work. Waits for flags are not followed, so the estimate is for the hand-off by events.
 #pragma once
 
 #include <algorithm>
@@ -52,8 +52,10 @@ class Estimate {
             constexpr const char* NAMES[RESOURCES] = {"kernels", "upload", "download"};
             double busy = usages[index].busy_seconds;
             std::fprintf(file, R"(%s"%s":{"busy_seconds":%.9g,"idle_share":%.6f})",
-                         index == 0 ? "{" : index % RESOURCES == 0 ? "},{" : ",", NAMES[index % RESOURCES], busy,
-                         1 - busy / seconds);
+                         index == 0               ? "{"
+                         : index % RESOURCES == 0 ? "},{"
+                                                  : ",",
+                         NAMES[index % RESOURCES], busy, 1 - busy / seconds);
         }
         std::fputs("}]}", file);
     }
@@ -61,7 +63,8 @@ class Estimate {
   private:
     static constexpr size_t RESOURCES = 3;
     static constexpr double TENSOR_PRODUCTS_PER_SECOND = 100e12;
-    // A copy engine takes turns between streams, so a copy that is this short does not queue behind another stream's.
+    // A copy engine takes turns between streams, so a copy that is this short does not queue behind another
+    // stream's.
     static constexpr double SHORT_COPY_SECONDS = 10e-6;
 
     enum class Kind { stream, host_wait, submission };
@@ -116,4 +119,4 @@ class Estimate {
     std::vector<Step> steps = {Step{}};
 };
 
-}  // namespace fake
+} // namespace fake

@@ -56,7 +56,8 @@ class Executor {
     void set_clock() {
         // Nobody wants to wait for a real time limit.
         uint64_t speed = machine.hides_flags ? 1000 : 1;
-        machine.nanoseconds = speed * (std::chrono::steady_clock::now() - created) / std::chrono::nanoseconds(1) + 1;
+        machine.nanoseconds =
+            speed * (std::chrono::steady_clock::now() - created) / std::chrono::nanoseconds(1) + 1;
         if (launch->first_start_nanoseconds == 0) launch->first_start_nanoseconds = machine.nanoseconds;
         machine.next_nanoseconds = launch->first_start_nanoseconds;
     }
@@ -147,11 +148,16 @@ class Executor {
             traps::abandon(status, "%s at %s:%u", what, site.file, site.line);
         };
         switch (fault) {
-            case Fault::misaligned: return abandon(ERROR_MISALIGNED_ADDRESS, "a misaligned address");
-            case Fault::out_of_bounds: return abandon(ERROR_ILLEGAL_ADDRESS, "an index outside its array");
-            case Fault::partial_mask: return abandon(ERROR_ILLEGAL_INSTRUCTION, "a mask without every lane");
-            case Fault::trap: return abandon(ERROR_LAUNCH_FAILED, "__trap");
-            case Fault::pause: return abandon(ERROR_NOT_READY, "only the free schedule allows the wait for a flag");
+        case Fault::misaligned:
+            return abandon(ERROR_MISALIGNED_ADDRESS, "a misaligned address");
+        case Fault::out_of_bounds:
+            return abandon(ERROR_ILLEGAL_ADDRESS, "an index outside its array");
+        case Fault::partial_mask:
+            return abandon(ERROR_ILLEGAL_INSTRUCTION, "a mask without every lane");
+        case Fault::trap:
+            return abandon(ERROR_LAUNCH_FAILED, "__trap");
+        case Fault::pause:
+            return abandon(ERROR_NOT_READY, "only the free schedule allows the wait for a flag");
         }
     }
 
@@ -214,8 +220,8 @@ class Executor {
             return;
         }
         if (launch->function.card.capability < 75) {
-            traps::abandon(ERROR_LAUNCH_FAILED, "an mma at %s:%u, on a card without tensor cores",
-                           stop.file, stop.line);
+            traps::abandon(ERROR_LAUNCH_FAILED, "an mma at %s:%u, on a card without tensor cores", stop.file,
+                           stop.line);
         }
         multiply_fragments(machine);
         // This is the kind of error that a wrong layout of the fragments would make.
@@ -254,4 +260,4 @@ class Executor {
     Thread threads[MAX_BLOCK_THREADS] = {};
 };
 
-}  // namespace fake
+} // namespace fake

@@ -1,4 +1,5 @@
-// The entry points of libamdhip64, which is the same library under another name. driver.cpp includes this among its own.
+// The entry points of libamdhip64, which is the same library under another name. driver.cpp includes this
+// among its own.
 #pragma once
 
 #define ALIAS(name, original) decltype(original) name __attribute__((alias(#original)));
@@ -36,7 +37,8 @@ ALIAS(hipMemsetD32Async, cuMemsetD32Async)
 Status hipInit(unsigned) {
     std::vector<Card*> cards = start_cards(true);
     return call_at_any_time(__func__, [&] {
-        state.visible_amd_cards = visible_among(visible_among(cards, "ROCR_VISIBLE_DEVICES"), "HIP_VISIBLE_DEVICES");
+        state.visible_amd_cards =
+            visible_among(visible_among(cards, "ROCR_VISIBLE_DEVICES"), "HIP_VISIBLE_DEVICES");
         require(!state.visible_amd_cards.empty(), ERROR_NO_DEVICE);
         state.initialized = true;
     });
@@ -95,7 +97,9 @@ struct HipKernelNode {
     unsigned dynamic_shared_bytes;
 };
 
-Status hipGraphAddKernelNode(Handle* node, Handle graph, const Handle* dependencies, size_t count, const HipKernelNode* own) {
-    KernelNode kernel = {own->function, own->grid, own->block, own->dynamic_shared_bytes, own->parameters, own->extra, {}, {}};
+Status hipGraphAddKernelNode(Handle* node, Handle graph, const Handle* dependencies, size_t count,
+                             const HipKernelNode* own) {
+    KernelNode kernel = {own->function,   own->grid,  own->block, own->dynamic_shared_bytes,
+                         own->parameters, own->extra, {},         {}};
     return cuGraphAddKernelNode_v2(node, graph, dependencies, count, &kernel);
 }

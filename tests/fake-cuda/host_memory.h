@@ -76,7 +76,8 @@ class HostMemory {
     static size_t count_absent_bytes(uintptr_t address, size_t bytes) {
         size_t offset = address % PAGE_BYTES;
         std::vector<unsigned char> pages(round_up(offset + bytes, PAGE_BYTES) / PAGE_BYTES);
-        if (mincore(reinterpret_cast<void*>(address - offset), offset + bytes, pages.data()) != 0) return bytes;
+        if (mincore(reinterpret_cast<void*>(address - offset), offset + bytes, pages.data()) != 0)
+            return bytes;
         return PAGE_BYTES * std::ranges::count_if(pages, [](unsigned char page) { return (page & 1) == 0; });
     }
 
@@ -100,4 +101,4 @@ class HostMemory {
     size_t total_bytes = 0;
 };
 
-}  // namespace fake
+} // namespace fake

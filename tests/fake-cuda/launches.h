@@ -39,8 +39,8 @@ inline void log_launch(const Launch& launch) {
     static FILE* const log = path.empty() ? nullptr : std::fopen(path.c_str(), "w");
     if (!log) return;
     auto [x, y, z] = launch.grid_size;
-    std::fprintf(log, "%zu %s %u %u %u %lu\n", launch.function.card.index, launch.function.name.c_str(), x, y, z,
-                 launch.cost.loaded_bytes);
+    std::fprintf(log, "%zu %s %u %u %u %lu\n", launch.function.card.index, launch.function.name.c_str(), x, y,
+                 z, launch.cost.loaded_bytes);
 }
 
 inline void submit_launch(Stream& stream, const Launch& original) {
@@ -52,13 +52,14 @@ inline void submit_launch(Stream& stream, const Launch& original) {
     stream.has_launched = state.thread().has_launched = true;
 
     auto step = std::make_shared<Estimate::StepId>();
-    *step = state.scheduler.submit(stream, Resource::kernels, [launch = original, is_run, step, &counts]() mutable {
-        if (is_run) Executor::run(launch);
-        log_launch(launch);
-        counts.loaded_bytes += launch.cost.loaded_bytes;
-        counts.mapped_bytes_written += launch.cost.mapped_bytes_written;
-        state.scheduler.estimate.set_cost(*step, launch.cost.loaded_bytes, launch.cost.tensor_products);
-    });
+    *step = state.scheduler.submit(
+        stream, Resource::kernels, [launch = original, is_run, step, &counts]() mutable {
+            if (is_run) Executor::run(launch);
+            log_launch(launch);
+            counts.loaded_bytes += launch.cost.loaded_bytes;
+            counts.mapped_bytes_written += launch.cost.mapped_bytes_written;
+            state.scheduler.estimate.set_cost(*step, launch.cost.loaded_bytes, launch.cost.tensor_products);
+        });
 }
 
-}  // namespace fake
+} // namespace fake

@@ -35,4 +35,4 @@ class Lock {
     std::atomic<unsigned> waiting = 0;
 };
 
-}  // namespace fake
+} // namespace fake

@@ -62,7 +62,8 @@ struct Machine {
     Index block_index, block_size, grid_size;
     unsigned char* dynamic_shared;
     bool skip_block_barriers, hides_flags;
-    // A block that pauses is started again. Its first look at the clock then gives the time of its first start.
+    // A block that pauses is started again. Its first look at the clock then gives the time of its first
+    // start.
     unsigned long next_nanoseconds, nanoseconds;
     Cost cost;
     // Ends the launch, and does not return.
@@ -87,4 +88,4 @@ struct Kernel {
     switch_fiber(&thread->registers, &thread->next->registers);
 }
 
-}  // namespace fake
+} // namespace fake

@@ -1,5 +1,6 @@
-// A test double of NVRTC and of hiprtc. It compiles a program with the host's C++ compiler, after prelude.h and with its
-// own target.cuh, to a shared object that only the fake driver can load. It keeps the objects in its build folder.
+// A test double of NVRTC and of hiprtc. It compiles a program with the host's C++ compiler, after prelude.h
+// and with its own target.cuh, to a shared object that only the fake driver can load. It keeps the objects in
+// its build folder.
 //
 // A test can make copies of the library that differ from each other, by putting files beside them:
 //   architectures  the compute capabilities that the copy knows, such as 75,86
@@ -57,13 +58,25 @@ struct Options {
 };
 
 constexpr const char* COMPILER_FLAGS[] = {
-    "-O2", "-march=native", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-exceptions",
+    "-O2",
+    "-march=native",
+    "-shared",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-fno-exceptions",
     // In place of `#pragma unroll`, which the host's compiler may ignore.
     "-fpeel-loops",
     // As on a GPU.
-    "-fno-strict-aliasing", "-fsigned-char", "-fno-math-errno", "-fwrapv", "-nostdinc",
+    "-fno-strict-aliasing",
+    "-fsigned-char",
+    "-fno-math-errno",
+    "-fwrapv",
+    "-nostdinc",
     // The prelude has the handlers, so UBSan's library is left out.
-    "-fsanitize=alignment,bounds", "-fno-sanitize-recover=all", "-nodefaultlibs", "-Wl,-z,defs",
+    "-fsanitize=alignment,bounds",
+    "-fno-sanitize-recover=all",
+    "-nodefaultlibs",
+    "-Wl,-z,defs",
     // Fibers switch stacks behind the compiler's back.
     "-fno-stack-protector",
     "-Werror=return-type",
@@ -118,7 +131,8 @@ Options parse_options(int count, const char* const* texts) {
             long generation = gfx_number(options.capability) >> 8;
             options.flags.push_back(generation >= 0x10 ? "-DFAKE_WAVE_LANES=32" : "-DFAKE_WAVE_LANES=64");
             options.flags.push_back("-D__" + text + "__");
-            if (generation >= 0x11) options.flags.push_back(generation == 0x11 ? "-D__GFX11__" : "-D__GFX12__");
+            if (generation >= 0x11)
+                options.flags.push_back(generation == 0x11 ? "-D__GFX11__" : "-D__GFX12__");
             options.flags.push_back("-I" BUILD_FOLDER);
         } else if (take_prefix(text, {"--std=", "-std="})) {
             options.flags.push_back("-std=" + text);
@@ -179,7 +193,8 @@ bool run_in(const fs::path& folder, std::vector<std::string> command, const fs::
         throw Failure{INTERNAL_ERROR, "fake NVRTC: cannot run " + command[0] + ": " + std::strerror(error)};
     }
     int status = -1;
-    while (waitpid(child, &status, 0) < 0 && errno == EINTR) {}
+    while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
+    }
     return status == 0;
 }
 
@@ -208,10 +223,11 @@ std::string build_object(const Program& program, const std::vector<std::string>&
     return read_file(object);
 }
 
-// Each list of tensor types costs a compilation, so the lists of several usual types all become one. That hides a
-// launch of a kernel which lacks one of these types, but the models with other types would show it.
+// Each list of tensor types costs a compilation, so the lists of several usual types all become one. That
+// hides a launch of a kernel which lacks one of these types, but the models with other types would show it.
 void widen_types(std::string& source) {
-    const std::string start = "#define TYPES(X)", usual = " X(F32) X(F16) X(Q8_0) X(Q4_K) X(Q5_K) X(Q6_K) X(BF16)";
+    const std::string start = "#define TYPES(X)",
+                      usual = " X(F32) X(F16) X(Q8_0) X(Q4_K) X(Q5_K) X(Q6_K) X(BF16)";
     if (!source.starts_with(start)) return;
     const size_t length = source.find('\n') - start.size();
     std::istringstream list(source.substr(start.size(), length));
@@ -225,15 +241,19 @@ void widen_types(std::string& source) {
 void compile(Program& program, Options options) {
     if (fs::exists(own_folder() / "broken")) throw Failure{INTERNAL_ERROR, "fake NVRTC: this copy is broken"};
     widen_types(program.files[program.name]);
-    if (program.files.contains("target.cuh")) program.files["target.cuh"] = read_file(build_folder() / "target.cuh");
+    if (program.files.contains("target.cuh"))
+        program.files["target.cuh"] = read_file(build_folder() / "target.cuh");
     // Unless the source asks for the architecture, one object serves them all.
     auto asks = [](const auto& file) { return file.second.find("__CUDA_ARCH__") != std::string::npos; };
     if (std::ranges::any_of(program.files, asks)) {
         options.flags.push_back("-D__CUDA_ARCH__=" + std::to_string(options.capability * 10));
     }
     std::string object = build_object(program, options.flags);
-    ImageHeader header = {
-        {}, static_cast<uint64_t>(options.capability), !options.makes_cubin, object.size(), hash_bytes(object)};
+    ImageHeader header = {{},
+                          static_cast<uint64_t>(options.capability),
+                          !options.makes_cubin,
+                          object.size(),
+                          hash_bytes(object)};
     std::memcpy(header.magic, IMAGE_MAGIC, sizeof header.magic);
     std::string image = std::string(reinterpret_cast<const char*>(&header), sizeof header) + object;
     if (options.makes_cubin) program.cubin = image;
@@ -252,7 +272,7 @@ template <class Body> Result with_program(Program* program, const void* output, 
     return SUCCESS;
 }
 
-}  // namespace
+} // namespace
 
 #pragma GCC visibility push(default)
 extern "C" {
@@ -276,12 +296,18 @@ Result nvrtcGetSupportedArchs(int* architectures) {
 
 const char* nvrtcGetErrorString(Result result) {
     switch (result) {
-        case SUCCESS: return "NVRTC_SUCCESS";
-        case INVALID_INPUT: return "NVRTC_ERROR_INVALID_INPUT";
-        case INVALID_PROGRAM: return "NVRTC_ERROR_INVALID_PROGRAM";
-        case INVALID_OPTION: return "NVRTC_ERROR_INVALID_OPTION";
-        case COMPILATION: return "NVRTC_ERROR_COMPILATION";
-        case INTERNAL_ERROR: return "NVRTC_ERROR_INTERNAL_ERROR";
+    case SUCCESS:
+        return "NVRTC_SUCCESS";
+    case INVALID_INPUT:
+        return "NVRTC_ERROR_INVALID_INPUT";
+    case INVALID_PROGRAM:
+        return "NVRTC_ERROR_INVALID_PROGRAM";
+    case INVALID_OPTION:
+        return "NVRTC_ERROR_INVALID_OPTION";
+    case COMPILATION:
+        return "NVRTC_ERROR_COMPILATION";
+    case INTERNAL_ERROR:
+        return "NVRTC_ERROR_INTERNAL_ERROR";
     }
     return "NVRTC_ERROR unknown";
 }
@@ -363,5 +389,5 @@ ALIAS(hiprtcGetProgramLog, nvrtcGetProgramLog)
 ALIAS(hiprtcGetCodeSize, nvrtcGetCUBINSize)
 ALIAS(hiprtcGetCode, nvrtcGetCUBIN)
 
-}  // extern "C"
+} // extern "C"
 #pragma GCC visibility pop

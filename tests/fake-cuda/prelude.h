@@ -85,10 +85,10 @@ template <class Operation> FAKE_INLINE unsigned for_each_byte(unsigned a, unsign
 // The kernels see these names, and no others.
 namespace built_in {
 
-#define FAKE_VECTORS(name, T)                                                          \
-    struct alignas(8) name##2 { T x, y; };                                             \
-    struct alignas(16) name##4 { T x, y, z, w; };                                      \
-    FAKE_INLINE name##2 make_##name##2(T x, T y) { return {x, y}; }                    \
+#define FAKE_VECTORS(name, T)                                                                                \
+    struct alignas(8) name##2 { T x, y; };                                                                   \
+    struct alignas(16) name##4 { T x, y, z, w; };                                                            \
+    FAKE_INLINE name##2 make_##name##2(T x, T y) { return {x, y}; }                                          \
     FAKE_INLINE name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
 FAKE_VECTORS(float, float)
 FAKE_VECTORS(int, int)
@@ -109,15 +109,15 @@ FAKE_INLINE void __threadfence_system() { asm volatile("" ::: "memory"); }
 [[noreturn]] FAKE_INLINE void __trap(Site site = Site::here()) { fail(Fault::trap, site); }
 
 // A width splits the warp into groups. A lane cannot read from a later group, and gets its own value.
-#define FAKE_SHUFFLES(T)                                                                                \
-    FAKE_INLINE T __shfl_sync(unsigned mask, T value, int source, int width = WARP_LANES,               \
-                              Site site = Site::here()) {                                               \
-        return shuffle(mask, value, (lane() & -width) | (source & (width - 1)), site);                  \
-    }                                                                                                   \
-    FAKE_INLINE T __shfl_xor_sync(unsigned mask, T value, int flip, int width = WARP_LANES,             \
-                                  Site site = Site::here()) {                                           \
-        unsigned source = (lane() ^ flip) % WARP_LANES;                                                 \
-        return shuffle(mask, value, source > (lane() | (width - 1)) ? lane() : source, site);           \
+#define FAKE_SHUFFLES(T)                                                                                     \
+    FAKE_INLINE T __shfl_sync(unsigned mask, T value, int source, int width = WARP_LANES,                    \
+                              Site site = Site::here()) {                                                    \
+        return shuffle(mask, value, (lane() & -width) | (source & (width - 1)), site);                       \
+    }                                                                                                        \
+    FAKE_INLINE T __shfl_xor_sync(unsigned mask, T value, int flip, int width = WARP_LANES,                  \
+                                  Site site = Site::here()) {                                                \
+        unsigned source = (lane() ^ flip) % WARP_LANES;                                                      \
+        return shuffle(mask, value, source > (lane() | (width - 1)) ? lane() : source, site);                \
     }
 FAKE_SHUFFLES(float)
 FAKE_SHUFFLES(int)
@@ -133,11 +133,11 @@ template <class T> FAKE_INLINE T __ldcg(const T* address, Site site = Site::here
 }
 
 // One fiber runs at a time, so plain updates are atomic.
-#define FAKE_ATOMIC_ADD(T)                         \
-    FAKE_INLINE T atomicAdd(T* address, T value) { \
-        T old = *address;                          \
-        *address = old + value;                    \
-        return old;                                \
+#define FAKE_ATOMIC_ADD(T)                                                                                   \
+    FAKE_INLINE T atomicAdd(T* address, T value) {                                                           \
+        T old = *address;                                                                                    \
+        *address = old + value;                                                                              \
+        return old;                                                                                          \
     }
 FAKE_ATOMIC_ADD(float)
 FAKE_ATOMIC_ADD(int)
@@ -215,13 +215,13 @@ FAKE_INLINE int __float2int_rn(float value) {
 }
 
 // CUDA's own overloads, so that a mix of types that is ambiguous there is ambiguous here.
-#define FAKE_MIN_MAX(Result, A, B)                             \
-    FAKE_INLINE Result min(A a, B b) { return a < b ? a : b; } \
+#define FAKE_MIN_MAX(Result, A, B)                                                                           \
+    FAKE_INLINE Result min(A a, B b) { return a < b ? a : b; }                                               \
     FAKE_INLINE Result max(A a, B b) { return a > b ? a : b; }
-#define FAKE_MIN_MAX_SIGNS(T)                        \
-    FAKE_MIN_MAX(T, T, T)                            \
-    FAKE_MIN_MAX(unsigned T, unsigned T, unsigned T) \
-    FAKE_MIN_MAX(unsigned T, T, unsigned T)          \
+#define FAKE_MIN_MAX_SIGNS(T)                                                                                \
+    FAKE_MIN_MAX(T, T, T)                                                                                    \
+    FAKE_MIN_MAX(unsigned T, unsigned T, unsigned T)                                                         \
+    FAKE_MIN_MAX(unsigned T, T, unsigned T)                                                                  \
     FAKE_MIN_MAX(unsigned T, unsigned T, T)
 FAKE_MIN_MAX_SIGNS(int)
 FAKE_MIN_MAX_SIGNS(long)
@@ -229,7 +229,7 @@ FAKE_MIN_MAX_SIGNS(long long)
 FAKE_INLINE float min(float a, float b) { return fminf(a, b); }
 FAKE_INLINE float max(float a, float b) { return fmaxf(a, b); }
 
-}  // namespace built_in
-}  // namespace fake
+} // namespace built_in
+} // namespace fake
 
 using namespace fake::built_in;

@@ -27,7 +27,8 @@ inline void write_card(FILE* file, const Card& card) {
     std::fprintf(file,
                  R"("driver_calls":%zu,"graph_launches":%zu,"graphs_built":%zu,"loaded_bytes":%zu,)"
                  R"("mapped_bytes_written":%zu,)",
-                 calls, counts.graph_launches, counts.graphs_built, counts.loaded_bytes, counts.mapped_bytes_written);
+                 calls, counts.graph_launches, counts.graphs_built, counts.loaded_bytes,
+                 counts.mapped_bytes_written);
     write_by_kernel(file, "kernels", counts.kernels);
     write_by_kernel(file, "widest_grids", counts.widest_grids);
     std::fprintf(file, R"("bytes_uploaded":%zu,"bytes_downloaded":%zu})", counts.bytes_uploaded,
@@ -74,4 +75,4 @@ inline void report_at_exit() {
     });
 }
 
-}  // namespace fake
+} // namespace fake

@@ -118,7 +118,8 @@ struct Settings {
         for (long count : Variable{"FAKE_CUDA_MULTIPROCESSORS"}.counts()) multiprocessors = count;
         for (long count : Variable{"FAKE_CUDA_RUN_ONLY"}.counts()) launches_to_run = count;
         if (!speeds.empty() && (speeds.size() != 3 || speeds[0] == 0 || speeds[1] == 0)) {
-            Variable{"FAKE_CUDA_ESTIMATE"}.reject("MEMORY,LINK,LAUNCH, such as 1000000000000,25000000000,5000");
+            Variable{"FAKE_CUDA_ESTIMATE"}.reject(
+                "MEMORY,LINK,LAUNCH, such as 1000000000000,25000000000,5000");
         }
 
         Variable failure{"FAKE_CUDA_FAIL"};
@@ -136,4 +137,4 @@ inline const Settings& settings() {
     return *settings;
 }
 
-}  // namespace fake
+} // namespace fake

@@ -144,4 +144,4 @@ struct State {
 // It is never destroyed, since other threads may call the driver while the process exits.
 inline State& state = *new State;
 
-}  // namespace fake
+} // namespace fake

@@ -1,8 +1,9 @@
 // Streams, and the three schedules that run their work.
 //
-// The two lazy ones put off all work until something forces it. The thread that forces work runs it, holding the
-// driver's lock. A wait can only name work that was submitted before it, so that thread never needs another one in
-// order to finish. Under the free schedule, a thread of the driver's own runs all work as soon as it can.
+// The two lazy ones put off all work until something forces it. The thread that forces work runs it, holding
+// the driver's lock. A wait can only name work that was submitted before it, so that thread never needs
+// another one in order to finish. Under the free schedule, a thread of the driver's own runs all work as soon
+// as it can.
 #pragma once
 
 #include <condition_variable>
@@ -90,10 +91,14 @@ class Scheduler {
         estimate.add_host_wait(marker.step);
         if (marker.reached()) return;
         switch (settings().schedule) {
-            case Schedule::laziest: run_until(marker); break;
-            case Schedule::newest_first: run_newest_first(); break;
-            case Schedule::free:
-                for (Marker own = marker; !own.reached();) lock.sleep_briefly();
+        case Schedule::laziest:
+            run_until(marker);
+            break;
+        case Schedule::newest_first:
+            run_newest_first();
+            break;
+        case Schedule::free:
+            for (Marker own = marker; !own.reached();) lock.sleep_briefly();
         }
         forget_idle_streams();
     }
@@ -108,7 +113,8 @@ class Scheduler {
 
   private:
     void push(Stream& stream, std::function<void()> work, const Marker& awaited) {
-        if (std::ranges::count(busy, stream.shared_from_this()) == 0) busy.push_back(stream.shared_from_this());
+        if (std::ranges::count(busy, stream.shared_from_this()) == 0)
+            busy.push_back(stream.shared_from_this());
         stream.pending.push_back({++sequence, std::move(work), awaited});
         has_work.notify_one();
     }
@@ -192,4 +198,4 @@ class Scheduler {
     std::condition_variable_any has_work;
 };
 
-}  // namespace fake
+} // namespace fake

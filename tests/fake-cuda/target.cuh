@@ -6,11 +6,10 @@
 // The second macro is there so that a `name` which is itself a macro expands before it is pasted.
 #define KERNEL(name, Arguments, threads) FAKE_KERNEL(name, Arguments, threads)
 #define KERNEL_WITH_BLOCKS(name, Arguments, threads, blocks) FAKE_KERNEL(name, Arguments, threads)
-#define FAKE_KERNEL(name, Arguments, threads)                                                             \
-    static void name(const Arguments& arguments);                                                         \
-    FAKE_EXPORT const fake::Kernel fake_kernel_##name = {                                                 \
-        [](const void* bytes) { name(*static_cast<const Arguments*>(bytes)); },                           \
-        sizeof(Arguments), threads};                                                                      \
+#define FAKE_KERNEL(name, Arguments, threads)                                                                \
+    static void name(const Arguments& arguments);                                                            \
+    FAKE_EXPORT const fake::Kernel fake_kernel_##name = {                                                    \
+        [](const void* bytes) { name(*static_cast<const Arguments*>(bytes)); }, sizeof(Arguments), threads}; \
     static void name(const Arguments& arguments)
 
 FAKE_INLINE unsigned char* dynamic_shared() { return fake::machine->dynamic_shared; }
@@ -40,7 +39,9 @@ FAKE_INLINE unsigned read_from_host(const unsigned* word) {
     return __atomic_load_n(word, __ATOMIC_ACQUIRE);
 }
 
-FAKE_INLINE unsigned read_flag(const unsigned* flag) { return fake::machine->hides_flags ? 0 : read_from_host(flag); }
+FAKE_INLINE unsigned read_flag(const unsigned* flag) {
+    return fake::machine->hides_flags ? 0 : read_from_host(flag);
+}
 
 FAKE_INLINE void write_to_host(unsigned* word, unsigned value) {
     fake::machine->cost.mapped_bytes_written += sizeof *word;
@@ -67,7 +68,8 @@ FAKE_INLINE void hold_loads_back() {}
 namespace fake {
 
 // `words` are the four registers of A and the two of B.
-template <class Sum> FAKE_INLINE void mma(MmaOperands kind, Sum (&c)[4], const unsigned (&words)[6], Site site) {
+template <class Sum>
+FAKE_INLINE void mma(MmaOperands kind, Sum (&c)[4], const unsigned (&words)[6], Site site) {
     const unsigned own = lane();
 #pragma GCC unroll 6
     for (int index = 0; index < 6; ++index) machine->operands[index][own] = words[index];
@@ -77,7 +79,7 @@ template <class Sum> FAKE_INLINE void mma(MmaOperands kind, Sum (&c)[4], const u
     for (int index = 0; index < 4; ++index) c[index] += __builtin_bit_cast(Sum, machine->results[index][own]);
 }
 
-}  // namespace fake
+} // namespace fake
 
 FAKE_INLINE void mma_16x8x32(int (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0,
                              unsigned b1, fake::Site site = fake::Site::here()) {
@@ -103,6 +105,7 @@ FAKE_INLINE float round_to_tf32(float value) {
 FAKE_INLINE void mma_tf32(float (&c)[4], const float (&a)[4], const float (&b)[2],
                           fake::Site site = fake::Site::here()) {
     const auto bits = __float_as_uint;
-    fake::mma(fake::MmaOperands::tf32, c, {bits(a[0]), bits(a[1]), bits(a[2]), bits(a[3]), bits(b[0]), bits(b[1])}, site);
+    fake::mma(fake::MmaOperands::tf32, c,
+              {bits(a[0]), bits(a[1]), bits(a[2]), bits(a[3]), bits(b[0]), bits(b[1])}, site);
 }
 #endif

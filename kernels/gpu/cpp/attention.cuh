@@ -1,4 +1,5 @@
-// RoPE, storing keys and values, and causal attention in tiles, so that its scratch does not grow with the context.
+// RoPE, storing keys and values, and causal attention in tiles, so that its scratch does not grow with the
+// context.
 #pragma once
 #include "attention_plain.cuh"
 #include "rope.cuh"

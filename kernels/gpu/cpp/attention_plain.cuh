@@ -1,5 +1,5 @@
-// Attention for cards without tensor cores. For each page of 128 positions, a thread scores one position, a warp
-// updates a row's softmax, and a thread adds up four columns of the values.
+// Attention for cards without tensor cores. For each page of 128 positions, a thread scores one position, a
+// warp updates a row's softmax, and a thread adds up four columns of the values.
 #pragma once
 #include "attention_tile.cuh"
 
@@ -28,7 +28,8 @@ template <int ROWS> struct PlainAttention {
     INLINE void load_queries() const {
         const int width = call.key_cache.padded_width;
         for (int row = warp_index(); row < ROWS; row += ATTEND_WARPS) {
-            for (int i = lane_index(); i < width; i += WARP) shared_rows[row * width + i] = tile.query(row, i);
+            for (int i = lane_index(); i < width; i += WARP)
+                shared_rows[row * width + i] = tile.query(row, i);
             if (lane_index() == 0) shared.largest[row] = NO_SCORE, shared.sums[row] = 0;
         }
     }
@@ -39,7 +40,8 @@ template <int ROWS> struct PlainAttention {
 #pragma unroll(KEY_LOADS)
         for (int i = 0; i < width / 8; i++) {
             float k[8];
-            call.key_cache.load<Q8>(k, round.memory(threadIdx.x), round.kv_head(), round.position(threadIdx.x), 8 * i);
+            call.key_cache.load<Q8>(k, round.memory(threadIdx.x), round.kv_head(),
+                                    round.position(threadIdx.x), 8 * i);
 #pragma unroll
             for (int row = 0; row < ROWS; row++) {
                 const float4* query = (const float4*)(shared_rows + row * width) + 2 * i;
@@ -72,7 +74,8 @@ template <int ROWS> struct PlainAttention {
         shared.largest[row] = largest;
     }
 
-    template <bool Q8> INLINE void add_value(float (&outputs)[ROWS][4], const Round& round, int i, int column) const {
+    template <bool Q8>
+    INLINE void add_value(float (&outputs)[ROWS][4], const Round& round, int i, int column) const {
         float value[4];
         call.value_cache.load<Q8>(value, round.memory(i), round.kv_head(), round.position(i), column);
 #pragma unroll
@@ -86,8 +89,8 @@ template <int ROWS> struct PlainAttention {
 
     INLINE void store_outputs() const {
         for (int row = warp_index(); row < tile.rows; row += ATTEND_WARPS) {
-            const auto to = tile.destination(row, tile.segments == 1, blockIdx.z, shared.largest[row], shared.sums[row],
-                                             lane_index() == 0);
+            const auto to = tile.destination(row, tile.segments == 1, blockIdx.z, shared.largest[row],
+                                             shared.sums[row], lane_index() == 0);
             for (int i = lane_index(); i < call.value_cache.width; i += WARP) {
                 to.values[i] = shared_rows[row * call.value_cache.padded_width + i] * to.factor;
             }

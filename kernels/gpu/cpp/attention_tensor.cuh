@@ -1,9 +1,10 @@
-// Flash attention on tensor cores, for an f16 or a q8_0 cache. Queries and weights are rounded to halves, and all
-// sums are floats.
+// Flash attention on tensor cores, for an f16 or a q8_0 cache. Queries and weights are rounded to halves, and
+// all sums are floats.
 //
-// A round is 64 positions. Each warp scores 16 of them for all rows, and then adds up its own columns of the values
-// over all 64. Keys and values go from the cache straight into fragments. The order of a product's terms is free,
-// so a lane takes the neighbouring values that one wide load gives it, and the other operand follows that order.
+// A round is 64 positions. Each warp scores 16 of them for all rows, and then adds up its own columns of the
+// values over all 64. Keys and values go from the cache straight into fragments. The order of a product's
+// terms is free, so a lane takes the neighbouring values that one wide load gives it, and the other operand
+// follows that order.
 #pragma once
 #include "attention_tile.cuh"
 
@@ -11,8 +12,8 @@ constexpr int ROUND = 64;
 // The columns of the values that a warp takes at once.
 constexpr int STRIP_COLUMNS = 32;
 
-// A tile has FRAGMENTS times 16 rows, and a warp has up to STRIPS strips of the values. A lane has two rows of each
-// fragment, eight apart: its *lines*.
+// A tile has FRAGMENTS times 16 rows, and a warp has up to STRIPS strips of the values. A lane has two rows
+// of each fragment, eight apart: its *lines*.
 template <int FRAGMENTS, int STRIPS> struct TensorAttention {
     static constexpr int ROWS = 16 * FRAGMENTS, LINES = 2 * FRAGMENTS;
     struct Shared {
@@ -42,7 +43,8 @@ template <int FRAGMENTS, int STRIPS> struct TensorAttention {
     INLINE void start() {
         for (int row = warp_index(); row < ROWS; row += ATTEND_WARPS) {
             for (int i = lane_index(); i < query_words(); i += WARP) {
-                queries[row * query_words() + i] = pack_halves(tile.query(row, 2 * i), tile.query(row, 2 * i + 1));
+                queries[row * query_words() + i] =
+                    pack_halves(tile.query(row, 2 * i), tile.query(row, 2 * i + 1));
             }
         }
 #pragma unroll
@@ -63,7 +65,8 @@ template <int FRAGMENTS, int STRIPS> struct TensorAttention {
             for (int n = 0; n < 2; n++) {
                 const int index = 16 * warp_index() + 8 * n + lane_index() / 4;
                 if (index >= count || column >= cache.padded_width) continue;
-                keys[n] = cache.load_halves<Q8, 8>(round.memory(index), round.kv_head(), round.position(index), column);
+                keys[n] = cache.load_halves<Q8, 8>(round.memory(index), round.kv_head(),
+                                                   round.position(index), column);
             }
 #pragma unroll
             for (int m = 0; m < FRAGMENTS; m++) {
@@ -78,7 +81,8 @@ template <int FRAGMENTS, int STRIPS> struct TensorAttention {
         }
     }
 
-    // Turns the scores of the round from `first` on into weights in shared memory, and rescales all that came before.
+    // Turns the scores of the round from `first` on into weights in shared memory, and rescales all that came
+    // before.
     INLINE void softmax(const Scores& scores, int first) {
         const int own = 16 * warp_index() + lane_index() % 4 * 2;
         const auto score_at = [&](int line, int i) { return scores[line / 2][i / 2][line % 2 * 2 + i % 2]; };
@@ -99,16 +103,19 @@ template <int FRAGMENTS, int STRIPS> struct TensorAttention {
         for (int line = 0; line < LINES; line++) {
             float best = largest[line], weights[4];
 #pragma unroll
-            for (int warp = 0; warp < ATTEND_WARPS; warp++) best = fmaxf(best, shared.by_warp[warp][row_of(line)]);
+            for (int warp = 0; warp < ATTEND_WARPS; warp++)
+                best = fmaxf(best, shared.by_warp[warp][row_of(line)]);
             const float rescale = __expf(largest[line] - best);
             largest[line] = best;
 #pragma unroll
-            for (int i = 0; i < 4; i++) weights[i] = is_seen(line, i) ? __expf(score_at(line, i) - best) : 0.0f;
+            for (int i = 0; i < 4; i++)
+                weights[i] = is_seen(line, i) ? __expf(score_at(line, i) - best) : 0.0f;
             sums[line] = sums[line] * rescale + weights[0] + weights[1] + weights[2] + weights[3];
             shared.weights[row_of(line)][own / 2] = pack_halves(weights[0], weights[1]);
             shared.weights[row_of(line)][own / 2 + 4] = pack_halves(weights[2], weights[3]);
 #pragma unroll
-            for (int i = 0; i < STRIPS * 8; i++) outputs[line / 2][i / 8][i / 2 % 4][line % 2 * 2 + i % 2] *= rescale;
+            for (int i = 0; i < STRIPS * 8; i++)
+                outputs[line / 2][i / 8][i / 2 % 4][line % 2 * 2 + i % 2] *= rescale;
         }
         __syncthreads();
     }
@@ -127,7 +134,8 @@ template <int FRAGMENTS, int STRIPS> struct TensorAttention {
 #pragma unroll
                 for (int i = 0; i < 4; i++) {
                     if (own + i >= count || column >= cache.padded_width) continue;
-                    values[i] = cache.load_halves<Q8, 4>(round.memory(own + i), round.kv_head(), round.position(own + i), column);
+                    values[i] = cache.load_halves<Q8, 4>(round.memory(own + i), round.kv_head(),
+                                                         round.position(own + i), column);
                 }
 #pragma unroll
                 for (int m = 0; m < FRAGMENTS; m++) {
@@ -159,7 +167,8 @@ template <int FRAGMENTS, int STRIPS> struct TensorAttention {
 #pragma unroll
             for (int warp = 0; warp < ATTEND_WARPS; warp++) sum += shared.by_warp[warp][row_of(line)];
             const bool notes = warp_index() == 0 && lane_index() % 4 == 0;
-            const auto to = tile.destination(row_of(line), tile.segments == 1, blockIdx.z, largest[line], sum, notes);
+            const auto to =
+                tile.destination(row_of(line), tile.segments == 1, blockIdx.z, largest[line], sum, notes);
 #pragma unroll
             for (int i = 0; i < STRIPS * 8; i++) {
                 const int column = strip_start(i / 8) + lane_index() % 4 * 8 + i % 8;
@@ -176,7 +185,8 @@ template <int FRAGMENTS, int STRIPS> struct TensorAttention {
             const Round round = tile.round_from(first, count, shared.entries);
             Scores scores = {};
             if (16 * warp_index() < count) {
-                call.key_cache.scales ? score<true>(scores, round, count) : score<false>(scores, round, count);
+                call.key_cache.scales ? score<true>(scores, round, count)
+                                      : score<false>(scores, round, count);
             }
             softmax(scores, first);
             call.value_cache.scales ? add_values<true>(round, count) : add_values<false>(round, count);

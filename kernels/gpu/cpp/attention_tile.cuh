@@ -1,12 +1,12 @@
 // How attention is divided among blocks, for all sequences of a batch in one launch.
 //
-// A block takes one KV head, a *tile* of rows (a token's query head each) that share it, and a *segment* of the
-// context, and so reads each key and value once for all those rows. The grid is tiles by KV heads by segments. It
-// depends on no position: a block finds its own share from the batch, and returns at once if it has none. The
-// blocks that finish last join the segments.
+// A block takes one KV head, a *tile* of rows (a token's query head each) that share it, and a *segment* of
+// the context, and so reads each key and value once for all those rows. The grid is tiles by KV heads by
+// segments. It depends on no position: a block finds its own share from the batch, and returns at once if it
+// has none. The blocks that finish last join the segments.
 //
-// In sparse attention, the rows of a tile are of one token, and its context is the KV entries that it attends to:
-// first the local ones, and then those of its blocks of positions.
+// In sparse attention, the rows of a tile are of one token, and its context is the KV entries that it attends
+// to: first the local ones, and then those of its blocks of positions.
 #pragma once
 #include "cache.cuh"
 
@@ -21,7 +21,8 @@ struct AttendArguments {
     const float *queries, *sinks;
     float* output;
     BatchView batch;
-    // `blocks` is for sparse attention, as are `pattern` and `selected`, which has `pattern.top_k` for each query.
+    // `blocks` is for sparse attention, as are `pattern` and `selected`, which has `pattern.top_k` for each
+    // query.
     PagedCache cache, blocks;
     Cache key_cache, value_cache;
     SparsePattern pattern;
@@ -52,7 +53,8 @@ struct AttentionTile {
         // The last rows see the most positions, so they start first.
         if (!find_rows(tile_rows, gridDim.x - 1 - blockIdx.x)) return false;
         const int first = call.is_sparse ? 0 : max(end_of(0) - call.window, 0) / round * round;
-        const int last = end_of(rows - 1), length = divide_up(divide_up(last - first, gridDim.z), round) * round;
+        const int last = end_of(rows - 1),
+                  length = divide_up(divide_up(last - first, gridDim.z), round) * round;
         segments = divide_up(last - first, length);
         start = first + blockIdx.z * length;
         end = min(start + length, last);
@@ -70,7 +72,8 @@ struct AttentionTile {
         for (u32 index = 0; index < call.batch.count; index++) {
             run = call.batch.runs[index];
             const int run_start = (int)run.first_row - call.first_token;
-            const int first = max(run_start, 0) * sharing, last = min(run_start + (int)run.tokens, call.tokens) * sharing;
+            const int first = max(run_start, 0) * sharing,
+                      last = min(run_start + (int)run.tokens, call.tokens) * sharing;
             first_row = first + tile * tile_rows;
             rows = min(tile_rows, last - first_row);
             if (rows > 0) return true;
@@ -83,7 +86,9 @@ struct AttentionTile {
     INLINE int length_of(int row) const { return run.position_of(call.first_token + token_of(row)) + 1; }
 
     // The end of what a row attends to.
-    INLINE int end_of(int row) const { return call.is_sparse ? call.pattern.entries(length_of(0)) : length_of(row); }
+    INLINE int end_of(int row) const {
+        return call.is_sparse ? call.pattern.entries(length_of(0)) : length_of(row);
+    }
 
     // A row's index among the query heads of all tokens.
     INLINE u64 head_of(int row) const {
@@ -105,7 +110,8 @@ struct AttentionTile {
         return call.blocks.of(run).at(block * pattern.block_entries + entry % pattern.block_entries);
     }
 
-    // The positions or entries that a block takes at once, and how `Cache` finds each. Positions lie in one page.
+    // The positions or entries that a block takes at once, and how `Cache` finds each. Positions lie in one
+    // page.
     struct Round {
         u8 *page, **entries;
         int first;
@@ -133,9 +139,10 @@ struct AttentionTile {
         float factor;
     };
 
-    // Where a row's undivided output goes: divided to the output if it is complete, and else into a segment's partial
-    // result. `notes` is true for one of the threads that ask.
-    INLINE Destination destination(int row, bool is_complete, int segment, float largest, float sum, bool notes) const {
+    // Where a row's undivided output goes: divided to the output if it is complete, and else into a segment's
+    // partial result. `notes` is true for one of the threads that ask.
+    INLINE Destination destination(int row, bool is_complete, int segment, float largest, float sum,
+                                   bool notes) const {
         if (is_complete) {
             const float sink = call.sinks ? __expf(call.sinks[head_of(row) % call.heads] - largest) : 0.0f;
             return {call.output + head_of(row) * call.value_cache.width, 1.0f / (sum + sink)};
@@ -181,7 +188,8 @@ struct AttentionTile {
         u32* counters = call.counters + (blockIdx.x * gridDim.y + blockIdx.y) * gridDim.z;
         int index = blockIdx.z, stride = 1;
         for (int count = segments; count > 1; count = divide_up(count, JOINED_SEGMENTS)) {
-            const int group = index / JOINED_SEGMENTS, members = min(JOINED_SEGMENTS, count - group * JOINED_SEGMENTS);
+            const int group = index / JOINED_SEGMENTS,
+                      members = min(JOINED_SEGMENTS, count - group * JOINED_SEGMENTS);
             if (!is_last_block(counters + group, members)) return;
             for (int row = warp_index(); row < rows; row += ATTEND_WARPS) {
                 join_row(row, group * JOINED_SEGMENTS * stride, members, stride, count <= JOINED_SEGMENTS);

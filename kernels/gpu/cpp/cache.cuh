@@ -21,8 +21,8 @@ struct Pages {
     INLINE u8* at(int position) const { return page(position / PAGE); }
 };
 
-// The pages of sparse attention, in which the keys and values of a position or a block are one entry. An entry
-// is laid out as a page of one head would be, if the entry's heads were that page's positions.
+// The pages of sparse attention, in which the keys and values of a position or a block are one entry. An
+// entry is laid out as a page of one head would be, if the entry's heads were that page's positions.
 struct Entries {
     Pages pages;
     u32 per_page, entry_bytes;
@@ -51,7 +51,9 @@ struct SparsePattern {
     int window, block_size, top_k, block_entries;
 
     INLINE int local_entries(int end) const { return window ? min(window, end) : end % block_size; }
-    INLINE int entries(int end) const { return local_entries(end) + min(end / block_size, top_k) * block_entries; }
+    INLINE int entries(int end) const {
+        return local_entries(end) + min(end / block_size, top_k) * block_entries;
+    }
     INLINE bool needs_selection(int end) const { return end / block_size > top_k; }
 };
 
@@ -116,7 +118,8 @@ struct Cache {
         struct __align__(COUNT * 2) Run {
             Words<COUNT / 2> words;
         };
-        if constexpr (!Q8) return Run(*(const Run*)(page + codes + code_at(kv_head, position, column) * 2)).words;
+        if constexpr (!Q8)
+            return Run(*(const Run*)(page + codes + code_at(kv_head, position, column) * 2)).words;
         float values[COUNT];
         load<true>(values, page, kv_head, position, column);
         Words<COUNT / 2> words;

@@ -1,9 +1,10 @@
 // What the kernels share: reductions, loads at any alignment, and activations in 8 bits.
 //
-// A maker's compiler builds each module at run time, after a line from the host which defines TYPES(X) to list the
-// tensor types of the model. The kernels use no header of the toolkit. Each struct of arguments has a twin in
-// src/backend/gpu/compute/kernels/, and further lines from the host assert that the two have the same layout.
-// Activations are rows of f32. Weights are the file's bytes, at a multiple of 256 in the card's slab.
+// A maker's compiler builds each module at run time, after a line from the host which defines TYPES(X) to
+// list the tensor types of the model. The kernels use no header of the toolkit. Each struct of arguments has
+// a twin in src/backend/gpu/compute/kernels/, and further lines from the host assert that the two have the
+// same layout. Activations are rows of f32. Weights are the file's bytes, at a multiple of 256 in the card's
+// slab.
 #pragma once
 #include "target.cuh"
 

@@ -1,7 +1,9 @@
-// The gated delta net for runs of a few tokens, all in one launch. delta_chunks.cuh has the form for long runs.
+// The gated delta net for runs of a few tokens, all in one launch. delta_chunks.cuh has the form for long
+// runs.
 //
-// A block keeps a strip of one head's matrix in registers and takes the tokens in order, so the state is read once
-// and written once. Eight lanes share a column. A ninth warp holds no state, and convolves the strip's values.
+// A block keeps a strip of one head's matrix in registers and takes the tokens in order, so the state is read
+// once and written once. Eight lanes share a column. A ninth warp holds no state, and convolves the strip's
+// values.
 #pragma once
 #include "delta_chunks.cuh"
 
@@ -14,14 +16,16 @@ constexpr int COLUMN_LANES = 8, LANE_QUADS = KEY_QUADS / COLUMN_LANES;
 struct DeltaStepArguments {
     DeltaNet net;
     BatchView batch;
-    // The checkpoints. For each sequence, the inputs have `saved_tokens` rows, each with the inputs, alphas and betas.
+    // The checkpoints. For each sequence, the inputs have `saved_tokens` rows, each with the inputs, alphas
+    // and betas.
     float *saved_states, *saved_inputs;
     // For each run and key head: the blocks that have read the history. They are zero between launches.
     u32* readers;
     u32 saved_tokens;
     // A longer run is left to the chunked form, unless it may be rolled back.
     u32 longest_run;
-    // Whether the runs start from their checkpoints. The net's inputs are then the saved ones, and it has no output.
+    // Whether the runs start from their checkpoints. The net's inputs are then the saved ones, and it has no
+    // output.
     int rolls_back, unused;
 };
 
@@ -40,7 +44,8 @@ INLINE void save_inputs(const DeltaStepArguments& call, const RunPlace& run) {
 }
 
 // Advances a column by one token, and returns its output. The lanes that share it are four apart.
-INLINE float step_column(float4 (&state)[LANE_QUADS], const Staged<STEP_TOKENS>& staged, int token, float value) {
+INLINE float step_column(float4 (&state)[LANE_QUADS], const Staged<STEP_TOKENS>& staged, int token,
+                         float value) {
     float4 keys[LANE_QUADS];
     float recalled = 0, answer = 0;
 #pragma unroll
@@ -103,7 +108,8 @@ KERNEL(delta_steps, DeltaStepArguments, STEP_THREADS) {
                                                  : (float*)staged.keys + (threadIdx.x - KEY_WIDTH);
     for (int first = 0; first < tokens; first += STEP_TOKENS) {
         const int count = min(STEP_TOKENS, tokens - first);
-        const GateInputs gates = warp < count ? net.gate_inputs(first_row + first + warp, head) : GateInputs{};
+        const GateInputs gates =
+            warp < count ? net.gate_inputs(first_row + first + warp, head) : GateInputs{};
         float results[STEP_TOKENS];
         net.convolve(channel, first, count, results);
         if (first > 0) __syncthreads();
@@ -118,7 +124,8 @@ KERNEL(delta_steps, DeltaStepArguments, STEP_THREADS) {
         for (int token = 0; has_state && token < count; token++) {
             const float output = step_column(state, staged, token, values[token][4 * warp + lane % 4]);
             if (lane >= 4 || column >= net.value_width || call.rolls_back) continue;
-            net.output[(u64)(first_row + first + token) * net.output_width() + head * net.value_width + column] = output;
+            net.output[(u64)(first_row + first + token) * net.output_width() + head * net.value_width +
+                       column] = output;
         }
     }
     store_state(after);
@@ -127,7 +134,8 @@ KERNEL(delta_steps, DeltaStepArguments, STEP_THREADS) {
     if (is_value && lane == 0) {
         const u32 last = gridDim.x * (net.value_heads / net.key_heads) - 1;
         __threadfence();
-        is_last_reader = atomicInc(call.readers + blockIdx.z * net.key_heads + head % net.key_heads, last) == last;
+        is_last_reader =
+            atomicInc(call.readers + blockIdx.z * net.key_heads + head % net.key_heads, last) == last;
         __threadfence();
     }
     if (run.may_roll_back) save_inputs(call, run);

@@ -4,9 +4,9 @@
 //
 //     U = U0 + W S        O = O0 + Q S        next S = decay * S + transposed(K) U
 //
-// `delta_prepare` works out all but S, for all chunks at once. `delta_scan` then takes the chunks in order, with two
-// matrix products for each. Decays are only ever multiplied, and never divided, so a strong one underflows to the
-// zero that it should be.
+// `delta_prepare` works out all but S, for all chunks at once. `delta_scan` then takes the chunks in order,
+// with two matrix products for each. Decays are only ever multiplied, and never divided, so a strong one
+// underflows to the zero that it should be.
 #pragma once
 #include "delta_inputs.cuh"
 
@@ -15,8 +15,8 @@ constexpr int CHUNK = 16, CHUNK_THREADS = 256, CHUNK_WARPS = CHUNK_THREADS / WAR
 struct DeltaChunkArguments {
     DeltaNet net;
     RunPlace run;
-    // A record for each value head of each chunk. It has the rows of W, of Q and of K, and one row of decays, all of
-    // `padded_width`. U0 follows them. O0 waits in the output.
+    // A record for each value head of each chunk. It has the rows of W, of Q and of K, and one row of decays,
+    // all of `padded_width`. U0 follows them. O0 waits in the output.
     float* records;
     // The part of the run that this launch takes.
     int first, tokens;
@@ -28,7 +28,8 @@ struct DeltaChunkArguments {
     }
     INLINE float* state() const { return net.states + (u64)run.sequence * net.state_floats; }
     INLINE float* output(int chunk, int head) const {
-        return net.output + (u64)(run.first_row + first + chunk * CHUNK) * net.output_width() + head * net.value_width;
+        return net.output + (u64)(run.first_row + first + chunk * CHUNK) * net.output_width() +
+               head * net.value_width;
     }
     INLINE Channel channel(int index) const {
         return net.channel(index, run.first_row, run.position == 0 ? nullptr : state());
@@ -46,9 +47,10 @@ INLINE float sum_to_quarters(float a, float b, float c, float d) {
     return (is_odd ? odd : even) + __shfl_xor_sync(ALL_LANES, is_odd ? even : odd, 8);
 }
 
-// A warp takes two keys through the decays of the later tokens. It leaves in `dots[t][s]` the products of key `s` with
-// the key and the query of token `t`, and in the record the keys as they are at the chunk's end.
-INLINE void multiply_pairs(const Staged<CHUNK>& staged, float2 (&dots)[CHUNK][CHUNK], float4* record, int quads) {
+// A warp takes two keys through the decays of the later tokens. It leaves in `dots[t][s]` the products of key
+// `s` with the key and the query of token `t`, and in the record the keys as they are at the chunk's end.
+INLINE void multiply_pairs(const Staged<CHUNK>& staged, float2 (&dots)[CHUNK][CHUNK], float4* record,
+                           int quads) {
     const int own = 2 * warp_index(), lane = lane_index();
     float4 first = staged.keys[own][lane], second = staged.keys[own + 1][lane];
     for (int token = own; token < CHUNK; token++) {
@@ -77,7 +79,8 @@ KERNEL(delta_prepare, DeltaChunkArguments, CHUNK_THREADS) {
 
     float updates[CHUNK];
     net.convolve(call.channel(net.key_channel(head, threadIdx.x)), first, count, updates);
-    float* convolved = (float*)(threadIdx.x < KEY_WIDTH ? staged.queries : staged.keys) + threadIdx.x % KEY_WIDTH;
+    float* convolved =
+        (float*)(threadIdx.x < KEY_WIDTH ? staged.queries : staged.keys) + threadIdx.x % KEY_WIDTH;
 #pragma unroll
     for (int token = 0; token < CHUNK; token++) convolved[token * KEY_WIDTH] = updates[token];
     __syncthreads();
@@ -133,7 +136,8 @@ KERNEL(delta_prepare, DeltaChunkArguments, CHUNK_THREADS) {
     }
 }
 
-// The quads from one row to the next in shared memory. The eight that half a warp loads then lie in different banks.
+// The quads from one row to the next in shared memory. The eight that half a warp loads then lie in different
+// banks.
 constexpr int PITCH = KEY_QUADS + 2;
 
 // What a thread of the scan loads of a chunk, while it works on the chunk before.
@@ -145,9 +149,11 @@ struct Fetched {
     float starts[4];
 };
 
-// A thread multiplies four rows of `left`, two apart, with four columns, four apart, over a quarter of the depth.
-// It ends with the whole sums of one of those columns: the one with the number of its quarter of the warp.
-INLINE void multiply_state(const float4 (*left)[PITCH], const float4 (*columns)[PITCH], int quads, float (&sums)[4]) {
+// A thread multiplies four rows of `left`, two apart, with four columns, four apart, over a quarter of the
+// depth. It ends with the whole sums of one of those columns: the one with the number of its quarter of the
+// warp.
+INLINE void multiply_state(const float4 (*left)[PITCH], const float4 (*columns)[PITCH], int quads,
+                           float (&sums)[4]) {
     float parts[4][4] = {};
 #pragma unroll 2
     for (int quad = lane_index() / 8; quad < quads; quad += 4) {
@@ -166,7 +172,8 @@ INLINE void multiply_state(const float4 (*left)[PITCH], const float4 (*columns)[
         }
     }
 #pragma unroll
-    for (int i = 0; i < 4; i++) sums[i] += sum_to_quarters(parts[i][0], parts[i][1], parts[i][2], parts[i][3]);
+    for (int i = 0; i < 4; i++)
+        sums[i] += sum_to_quarters(parts[i][0], parts[i][1], parts[i][2], parts[i][3]);
 }
 
 // The grid is strips by value heads. A thread holds four rows of four columns of the strip.
@@ -199,10 +206,12 @@ KERNEL_WITH_BLOCKS(delta_scan, DeltaChunkArguments, CHUNK_THREADS, 1) {
         const float4* record = (const float4*)call.record(chunk, head);
 #pragma unroll
         for (int i = 0; i < 3 * CHUNK / CHUNK_WARPS; i++) {
-            fetched.rows[i] = lane < quads ? __ldg(record + (i * CHUNK_WARPS + warp) * quads + lane) : repeated(0);
+            fetched.rows[i] =
+                lane < quads ? __ldg(record + (i * CHUNK_WARPS + warp) * quads + lane) : repeated(0);
         }
         fetched.decays = row_quad < quads ? __ldg(record + DECAY_ROW * quads + row_quad) : repeated(0);
-        const float* starts = makes_updates ? (const float*)(record + U0_ROW * quads) : call.output(chunk, head);
+        const float* starts =
+            makes_updates ? (const float*)(record + U0_ROW * quads) : call.output(chunk, head);
         const int stride = makes_updates ? net.value_width : net.output_width();
 #pragma unroll
         for (int i = 0; i < 4; i++) {
@@ -230,7 +239,8 @@ KERNEL_WITH_BLOCKS(delta_scan, DeltaChunkArguments, CHUNK_THREADS, 1) {
         for (int i = 0; i < 4; i++) {
             const int token = own_token + 2 * i;
             if (makes_updates) ((float*)updates[token])[own_column] = sums[i];
-            else if (exists(chunk, i)) call.output(chunk, head)[token * net.output_width() + column] = sums[i];
+            else if (exists(chunk, i))
+                call.output(chunk, head)[token * net.output_width() + column] = sums[i];
         }
         __syncthreads();
         if (!has_state) continue;

@@ -46,8 +46,8 @@ struct DeltaNet {
     Strided inputs, alphas, betas;
     // Without `rates`, the alphas are the decays themselves, one for each row of each head's matrix.
     const float *weights, *rates, *dt_biases;
-    // A sequence's state is its matrices, [value head][column / 4][row / 4][column % 4][row % 4], and then the
-    // history: the inputs of its last `taps - 1` tokens.
+    // A sequence's state is its matrices, [value head][column / 4][row / 4][column % 4][row % 4], and then
+    // the history: the inputs of its last `taps - 1` tokens.
     float *states, *output;
     int state_floats, key_heads, value_heads, key_width, value_width, taps;
     float epsilon;
@@ -64,7 +64,8 @@ struct DeltaNet {
         return ((head * column_quads() + column / 4) * row_quads() + row_quad) * 4 + column % 4;
     }
 
-    // The channel of a value head's query, for an `index` below KEY_WIDTH, and then of its key. It is -1 for padding.
+    // The channel of a value head's query, for an `index` below KEY_WIDTH, and then of its key. It is -1 for
+    // padding.
     INLINE int key_channel(int head, int index) const {
         if (index % KEY_WIDTH >= key_width) return -1;
         return index / KEY_WIDTH * key_heads * key_width + head % key_heads * key_width + index % KEY_WIDTH;
@@ -85,7 +86,8 @@ struct DeltaNet {
         return channel.history ? channel.history[(token + taps - 1) * channels()] : 0.0f;
     }
 
-    // The convolution and SiLU of `count` tokens from `first` on. Further results are zero, as are those of padding.
+    // The convolution and SiLU of `count` tokens from `first` on. Further results are zero, as are those of
+    // padding.
     template <int TOKENS>
     INLINE void convolve(const Channel& channel, int first, int count, float (&results)[TOKENS]) const {
         constexpr int LEAD = MAX_TAPS - 1;
@@ -127,7 +129,9 @@ struct DeltaNet {
 
     INLINE GateInputs gate_inputs(u32 row, int head) const {
         if (rates) return {repeated(alphas.row(row)[head]), betas.row(row)[head]};
-        const auto at = [&](int i) { return alphas.row(row)[head * key_width + min(4 * lane_index() + i, key_width - 1)]; };
+        const auto at = [&](int i) {
+            return alphas.row(row)[head * key_width + min(4 * lane_index() + i, key_width - 1)];
+        };
         return {make_float4(at(0), at(1), at(2), at(3)), betas.row(row)[head]};
     }
 

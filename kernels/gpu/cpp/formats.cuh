@@ -67,5 +67,6 @@ struct Product {
     u32 stride;
 };
 
-// A slot table has an entry for each expert of a layer: its offset in the slab in units of this, or 0 if it has none.
+// A slot table has an entry for each expert of a layer: its offset in the slab in units of this, or 0 if it
+// has none.
 constexpr u64 SLOT_UNIT = 256;

@@ -1,5 +1,5 @@
-// What surrounds the tiled multiplication of experts: routing, grouping the choices by expert, and adding up each
-// token's outputs. The host need not know the routing for any of it.
+// What surrounds the tiled multiplication of experts: routing, grouping the choices by expert, and adding up
+// each token's outputs. The host need not know the routing for any of it.
 #pragma once
 #include "route.cuh"
 #include "tasks.cuh"
@@ -44,7 +44,8 @@ KERNEL(group_choices, GroupArguments, GROUPING_THREADS) {
     __syncthreads();
     if (warp_index() == 0) {
         // Each lane takes a run of experts.
-        const int run = divide_up(call.experts, WARP), first = lane_index() * run, end = min(first + run, call.experts);
+        const int run = divide_up(call.experts, WARP), first = lane_index() * run,
+                  end = min(first + run, call.experts);
         int own_rows = 0, own_tasks = 0;
         for (int expert = first; expert < end; expert++) {
             own_rows += rows[expert];
@@ -54,7 +55,8 @@ KERNEL(group_choices, GroupArguments, GROUPING_THREADS) {
         for (int expert = first; expert < end; expert++) {
             const int count = rows[expert];
             for (int done = 0; done < count; done += TILE_TOKENS) {
-                call.tasks[task++] = {call.slots[expert], (u32)(row + done), (u32)min(TILE_TOKENS, count - done), (u32)expert};
+                call.tasks[task++] = {call.slots[expert], (u32)(row + done),
+                                      (u32)min(TILE_TOKENS, count - done), (u32)expert};
             }
             rows[expert] = row;
             row += count;
@@ -85,7 +87,8 @@ struct ActivateRowsArguments {
 
 // A block takes one choice.
 KERNEL(activate_rows, ActivateRowsArguments, ACTIVATE_ROW_THREADS) {
-    const u64 row = arguments.choice_rows ? arguments.choice_rows[blockIdx.x] : blockIdx.x, width = arguments.width;
+    const u64 row = arguments.choice_rows ? arguments.choice_rows[blockIdx.x] : blockIdx.x,
+              width = arguments.width;
     if (row == ELSEWHERE) return;
     float* values = arguments.gates + row * width;
     const float* ups = arguments.ups + row * width;
@@ -94,7 +97,8 @@ KERNEL(activate_rows, ActivateRowsArguments, ACTIVATE_ROW_THREADS) {
     }
     if (!arguments.groups) return;
     __syncthreads();
-    quantize_row(width, arguments.groups + row * (width / GROUP), [&](int i) { return *(const float4*)(values + i); });
+    quantize_row(width, arguments.groups + row * (width / GROUP),
+                 [&](int i) { return *(const float4*)(values + i); });
 }
 
 struct CombineArguments {
@@ -113,7 +117,8 @@ struct CombineArguments {
 // Adds up each token's weighted expert outputs. The grid is tokens by runs of columns.
 KERNEL(combine, CombineArguments, COMBINE_THREADS) {
     const CombineArguments& call = arguments;
-    const u64 width = call.width, column = blockIdx.y * COMBINE_THREADS + threadIdx.x, at = blockIdx.x * width + column;
+    const u64 width = call.width, column = blockIdx.y * COMBINE_THREADS + threadIdx.x,
+              at = blockIdx.x * width + column;
     if (column >= width) return;
     float sum = call.accumulates ? call.output[at] : 0.0f;
     if (call.gates) sum *= sigmoid(call.gates[blockIdx.x]);

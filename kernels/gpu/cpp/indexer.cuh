@@ -1,5 +1,5 @@
-// What comes before sparse attention: pooling blocks of positions, and the indexer's top-k selection among them.
-// src/backend/sequence/compress.rs and sparse.rs describe both.
+// What comes before sparse attention: pooling blocks of positions, and the indexer's top-k selection among
+// them. src/backend/sequence/compress.rs and sparse.rs describe both.
 #pragma once
 #include "cache.cuh"
 #include "history.cuh"
@@ -26,11 +26,14 @@ struct CompressArguments {
     INLINE float pool(const RunPlace& run, int first, int column) const {
         const int second_half = values.width - keys.width;
         float largest = -3e38f, total = 0, sum = 0;
-        for (int position = second_half ? max(first - block_size, 0) : first; position < first + block_size; position++) {
+        for (int position = second_half ? max(first - block_size, 0) : first; position < first + block_size;
+             position++) {
             const int own = column + (position < first ? 0 : second_half);
             const float gate =
-                gates.rows ? gates.at(run, position)[own] + biases[position % block_size * values.width + own] : 0.0f;
-            const float next = fmaxf(largest, gate), rescale = __expf(largest - next), weight = __expf(gate - next);
+                gates.rows ? gates.at(run, position)[own] + biases[position % block_size * values.width + own]
+                           : 0.0f;
+            const float next = fmaxf(largest, gate), rescale = __expf(largest - next),
+                        weight = __expf(gate - next);
             largest = next;
             total = total * rescale + weight;
             sum = sum * rescale + weight * values.at(run, position)[own];
@@ -72,7 +75,9 @@ struct TopKArguments {
     int heads, first_token, score_stride, unused;
 
     // The length of a token's context.
-    INLINE int end_of(int token) const { return batch.run_of(first_token + token).position_of(first_token + token) + 1; }
+    INLINE int end_of(int token) const {
+        return batch.run_of(first_token + token).position_of(first_token + token) + 1;
+    }
 };
 
 INLINE float score_block(const TopKArguments& call, int token, u8* entry) {
@@ -107,13 +112,14 @@ KERNEL(score_blocks, TopKArguments, TOP_K_THREADS) {
     const int token = blockIdx.y, end = call.end_of(token), blocks = end / call.pattern.block_size;
     if (!call.pattern.needs_selection(end)) return;
     const Entries keys = call.keys.of(call.batch.run_of(call.first_token + token));
-    for (int block = blockIdx.x * TOP_K_THREADS + threadIdx.x; block < blocks; block += gridDim.x * TOP_K_THREADS) {
+    for (int block = blockIdx.x * TOP_K_THREADS + threadIdx.x; block < blocks;
+         block += gridDim.x * TOP_K_THREADS) {
         call.scores[(u64)token * call.score_stride + block] = score_block(call, token, keys.at(block));
     }
 }
 
-// A thread block takes one token. A radix select finds the k-th best score a byte at a time, and then each thread
-// writes the selected indices of its own range of scores.
+// A thread block takes one token. A radix select finds the k-th best score a byte at a time, and then each
+// thread writes the selected indices of its own range of scores.
 KERNEL(top_k_blocks, TopKArguments, TOP_K_THREADS) {
     __shared__ int counts[TOP_K_THREADS], tie_counts[TOP_K_THREADS];
     const TopKArguments& call = arguments;

@@ -13,14 +13,16 @@ struct MessagePart {
     u32 count, unused;
 };
 
-// Calls `use(i, word i)` for this thread's share of `count` words on the host, with several reads under way at once.
+// Calls `use(i, word i)` for this thread's share of `count` words on the host, with several reads under way
+// at once.
 template <class Use> INLINE void each_host_word(const u32* words, u32 count, Use use) {
     constexpr u32 BATCH = 4;
     const u32 stride = gridDim.x * MAIL_THREADS;
     for (u32 first = blockIdx.x * MAIL_THREADS + threadIdx.x; first < count; first += BATCH * stride) {
         u32 values[BATCH];
 #pragma unroll
-        for (u32 i = 0; i < BATCH; i++) values[i] = first + i * stride < count ? read_from_host(words + first + i * stride) : 0;
+        for (u32 i = 0; i < BATCH; i++)
+            values[i] = first + i * stride < count ? read_from_host(words + first + i * stride) : 0;
 #pragma unroll
         for (u32 i = 0; i < BATCH; i++) {
             if (first + i * stride < count) use(first + i * stride, values[i]);
@@ -121,7 +123,8 @@ KERNEL(receive, ReceiveArguments, MAIL_THREADS) {
         const MessagePart& part = call.parts[index];
         each_host_word(from, part.words ? part.count : 0, [&](u32 i, u32 word) {
             float* sums = (float*)part.words;
-            if (call.adds) store_result(sums, i, sums[i] + (has_come ? __uint_as_float(word) : 0.0f), call.fused_add);
+            if (call.adds)
+                store_result(sums, i, sums[i] + (has_come ? __uint_as_float(word) : 0.0f), call.fused_add);
             else part.words[i] = has_come ? word : 0;
         });
         from += part.count;

@@ -1,12 +1,12 @@
-// Matrices times up to eight tokens: the kernels of decode, which are bound by memory and by the cost of a launch.
-// Each weight is read and unpacked once for all the tokens.
+// Matrices times up to eight tokens: the kernels of decode, which are bound by memory and by the cost of a
+// launch. Each weight is read and unpacked once for all the tokens.
 //
-// A *team* of 4 to 256 threads takes two rows at a time. Its threads take neighbouring *units* of them (a group,
-// or eight floats), so that it reads each row as one run of wide loads. The host makes teams as large as it takes
-// to fill the card. The rows of all teams of a block are a *tile*.
+// A *team* of 4 to 256 threads takes two rows at a time. Its threads take neighbouring *units* of them (a
+// group, or eight floats), so that it reads each row as one run of wide loads. The host makes teams as large
+// as it takes to fill the card. The rows of all teams of a block are a *tile*.
 //
-// With one token, every block runs the input's prologue for itself, which is quicker than a launch. With more,
-// `prepare` has done that.
+// With one token, every block runs the input's prologue for itself, which is quicker than a launch. With
+// more, `prepare` has done that.
 #pragma once
 #include "formats.cuh"
 #include "prologue.cuh"
@@ -72,7 +72,8 @@ template <int TOKENS> struct Team {
     INLINE int first_row(int tile) const { return tile * tile_rows() + 2 * (threadIdx.x >> bits); }
 
     template <class Format, class UseOf>
-    INLINE void add_unit(const Matrix& matrix, const u8* base, int tile, int unit, Input input, UseOf use_of) {
+    INLINE void add_unit(const Matrix& matrix, const u8* base, int tile, int unit, Input input,
+                         UseOf use_of) {
         const u8* const rows[2] = {matrix.row(base, first_row(tile)), matrix.row(base, first_row(tile) + 1)};
         const int width = matrix.width;
         if constexpr (Format::FLOATS) {
@@ -112,7 +113,8 @@ template <int TOKENS> struct Team {
         });
     }
 
-    // Adds up the sums within each warp or team, whichever is smaller, into an entry of `totals`, and clears them.
+    // Adds up the sums within each warp or team, whichever is smaller, into an entry of `totals`, and clears
+    // them.
     INLINE void publish(float (*totals)[TOKENS][2]) {
         const int lane_bits = min(bits, WARP_BITS), half = 1 << (lane_bits - 1);
         const bool is_second = lane_index() & half;
@@ -126,7 +128,8 @@ template <int TOKENS> struct Team {
         }
     }
 
-    // The block calls `store(row, token, total)` once for each product of a tile of a matrix with so many rows.
+    // The block calls `store(row, token, total)` once for each product of a tile of a matrix with so many
+    // rows.
     template <class Store> INLINE void finish_tile(int tile, int rows, Store store) {
         __shared__ float totals[TEAMS_THREADS / SMALLEST_TEAM][TOKENS][2];
         publish(totals);
@@ -142,7 +145,8 @@ template <int TOKENS> struct Team {
     }
 };
 
-// With one token, it runs the prologue on a row into shared memory. `groups` are those that `prepare` has made.
+// With one token, it runs the prologue on a row into shared memory. `groups` are those that `prepare` has
+// made.
 template <int TOKENS> INLINE Input input_of(const InputPrologue& prologue, const Quantized* groups, u64 row) {
     if constexpr (TOKENS > 1) return {prologue.result ? prologue.result : prologue.input, groups};
     const bool changes = prologue.norm.weights || prologue.gates;
@@ -169,8 +173,8 @@ struct ProjectArguments {
     int count, tokens, team_bits, unused;
 };
 
-// Several matrices times one input. The grid's x fills the card once, and each block strides over all the tiles.
-// Its y is heads: each has a matrix, after that of the one before, and a row of each token.
+// Several matrices times one input. The grid's x fills the card once, and each block strides over all the
+// tiles. Its y is heads: each has a matrix, after that of the one before, and a row of each token.
 template <int TOKENS> INLINE void project(const ProjectArguments& call) {
     const Input input = input_of<TOKENS>(call.prologue, call.groups, blockIdx.y);
     const auto use_of = [&](int token) {
@@ -205,14 +209,16 @@ KERNEL(project_few, ProjectArguments, TEAMS_THREADS) { project<FEW_TOKENS>(argum
 struct Network {
     Matrix gate, up, down;
     Activation activation;
-    // A row for each choice, or for each token of a dense network. The groups are null unless `down` is quantized.
+    // A row for each choice, or for each token of a dense network. The groups are null unless `down` is
+    // quantized.
     float* hidden;
     Quantized* hidden_groups;
 };
 
 constexpr int ROUTED = 0, DENSE = 1;
 
-// Gated feed-forward networks: the chosen experts that a slot table lists, and a dense network or shared expert.
+// Gated feed-forward networks: the chosen experts that a slot table lists, and a dense network or shared
+// expert.
 struct NetworkArguments {
     const u8* slab;
     InputPrologue prologue;
@@ -236,8 +242,8 @@ struct NetworkArguments {
     }
 };
 
-// hidden = activation(gate * input, up * input). The grid is groups of rows by choices, with the dense network last.
-// The first choice of an expert does the work of all tokens that chose it.
+// hidden = activation(gate * input, up * input). The grid is groups of rows by choices, with the dense
+// network last. The first choice of an expert does the work of all tokens that chose it.
 template <int TOKENS> INLINE void activate(const NetworkArguments& call) {
     __shared__ float totals[2][ACTIVATE_THREADS / WARP][TOKENS][2];
     // For each token, its row of `hidden`, or -1.
@@ -252,7 +258,8 @@ template <int TOKENS> INLINE void activate(const NetworkArguments& call) {
     if (threadIdx.x < TOKENS) {
         const int token = threadIdx.x;
         int row = is_dense && token < call.tokens ? token : -1;
-        for (int i = token * call.per_token; !is_dense && i < min((token + 1) * call.per_token, choices); i++) {
+        for (int i = token * call.per_token; !is_dense && i < min((token + 1) * call.per_token, choices);
+             i++) {
             if (TOKENS == 1 ? i == choice : call.choices[i].expert == expert) row = i;
         }
         hidden_rows[token] = row;
@@ -264,11 +271,14 @@ template <int TOKENS> INLINE void activate(const NetworkArguments& call) {
         }
     }
     const Input input = input_of<TOKENS>(call.prologue, call.groups, 0);
-    const auto use_of = [&](int token) { return Use{TOKENS == 1 || hidden_rows[token] >= 0 ? token : -1, 1.0f}; };
+    const auto use_of = [&](int token) {
+        return Use{TOKENS == 1 || hidden_rows[token] >= 0 ? token : -1, 1.0f};
+    };
     Team<TOKENS> team = {WARP_BITS, call.tokens, {}};
 #pragma unroll 1
     for (int part = 0; part < 2; part++) {
-        team.add_matrix(part ? network.up : network.gate, call.slab + slot * SLOT_UNIT, blockIdx.x, input, use_of);
+        team.add_matrix(part ? network.up : network.gate, call.slab + slot * SLOT_UNIT, blockIdx.x, input,
+                        use_of);
         team.publish(totals[part]);
     }
     __syncthreads();
@@ -334,8 +344,8 @@ template <int TOKENS> struct Chosen {
     }
 };
 
-// output = the weighted sum of down * hidden over a token's experts. A team runs on from one expert's rows into the
-// next one's, so that short rows keep all its threads busy. Each block strides over the tiles.
+// output = the weighted sum of down * hidden over a token's experts. A team runs on from one expert's rows
+// into the next one's, so that short rows keep all its threads busy. Each block strides over the tiles.
 template <int TOKENS> INLINE void project_down(const NetworkArguments& call) {
     __shared__ Chosen<TOKENS> chosen;
     __shared__ float dense_weights[TOKENS];

@@ -8,8 +8,8 @@ struct InputPrologue {
     Norm norm;
     // Where the result is kept as floats. It may be null.
     float* result;
-    // Each `gate_width` values have as many gates, and the gates of the next follow after `gate_stride`. Both are
-    // multiples of four. Without gates it is null.
+    // Each `gate_width` values have as many gates, and the gates of the next follow after `gate_stride`. Both
+    // are multiples of four. Without gates it is null.
     const float* gates;
     u32 gate_width, gate_stride;
     // Whether a value is multiplied by its gate's SiLU, and not by its sigmoid.
@@ -38,7 +38,8 @@ INLINE void store_four(float* row, int i, int width, float4 four) {
     if (i + 3 < width) row[i + 3] = four.w;
 }
 
-// The whole block calls it. The result goes to `groups`, `floats` and `more_floats`, each of which may be null.
+// The whole block calls it. The result goes to `groups`, `floats` and `more_floats`, each of which may be
+// null.
 INLINE void run_prologue(const InputPrologue& prologue, u64 row, Quantized* groups, float* floats,
                          float* more_floats) {
     const int width = prologue.width;
@@ -52,14 +53,17 @@ INLINE void run_prologue(const InputPrologue& prologue, u64 row, Quantized* grou
         if (norm_is_whole) {
             four = times(times(four, repeated(row_factor)), load_four(norm.weights, i, width));
         } else if (norm.weights) {
-            const float factor = rsqrtf(sum_lanes(dot(four, four), norm.length / 4) / norm.length + norm.epsilon);
-            four = times(times(four, repeated(factor)), *(const float4*)(norm.weights + (i & (norm.length - 1))));
+            const float factor =
+                rsqrtf(sum_lanes(dot(four, four), norm.length / 4) / norm.length + norm.epsilon);
+            four = times(times(four, repeated(factor)),
+                         *(const float4*)(norm.weights + (i & (norm.length - 1))));
         }
         if (prologue.gates && i < width) {
             const u64 part = row * (width / prologue.gate_width) + i / prologue.gate_width;
             const float4 gates =
                 *(const float4*)(prologue.gates + part * prologue.gate_stride + i % prologue.gate_width);
-            four = times(four, make_float4(sigmoid(gates.x), sigmoid(gates.y), sigmoid(gates.z), sigmoid(gates.w)));
+            four = times(four,
+                         make_float4(sigmoid(gates.x), sigmoid(gates.y), sigmoid(gates.z), sigmoid(gates.w)));
             if (prologue.gate_is_silu) four = times(four, gates);
         }
         store_four(floats, i, width, four);

@@ -33,8 +33,10 @@ struct Rotation {
         }
         const auto normed = [&](int i) { return i < length ? source[i] * factor * weights[i] : source[i]; };
         for (int pair = lane_index(); pair < pairs; pair += WARP) {
-            const int first = heads.offset + (adjacent ? 2 * pair : pair), second = first + (adjacent ? 1 : pairs);
-            const float x = normed(first), y = normed(second), cosine = cosines[pair], sine = cosines[pairs + pair];
+            const int first = heads.offset + (adjacent ? 2 * pair : pair),
+                      second = first + (adjacent ? 1 : pairs);
+            const float x = normed(first), y = normed(second), cosine = cosines[pair],
+                        sine = cosines[pairs + pair];
             head[first] = x * cosine - y * sine;
             head[second] = x * sine + y * cosine;
         }

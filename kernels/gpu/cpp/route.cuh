@@ -19,8 +19,8 @@ struct RouteArguments {
     int scoring, normalizes, unused;
 };
 
-// The score by which an expert is ranked is kept as an integer key of the same order. A NaN has the highest key,
-// so that it is chosen and reaches the output.
+// The score by which an expert is ranked is kept as an integer key of the same order. A NaN has the highest
+// key, so that it is chosen and reaches the output.
 constexpr int TAKEN = -0x7fffffff - 1, RULED_OUT = TAKEN + 1, NAN_KEY = 0x7fffffff;
 
 // Lane g looks after group g.
@@ -71,8 +71,9 @@ INLINE void route_token(const RouteArguments& route, u64 token) {
     }
     if (route.groups_used < route.groups) keep_best_groups(route, keys);
 
-    int mine =
-        route.hashed && lane_index() < route.top_k ? (int)route.hashed[token * route.top_k + lane_index()] : -1;
+    int mine = route.hashed && lane_index() < route.top_k
+                   ? (int)route.hashed[token * route.top_k + lane_index()]
+                   : -1;
     for (int rank = 0; rank < route.top_k && !route.hashed; rank++) {
         int key = TAKEN, expert = 0;
         for (int i = lane_index(); i < route.experts; i += WARP) {

@@ -103,7 +103,8 @@ KERNEL(elementwise, ElementwiseArguments, ROW_THREADS) {
     else if (call.function == OWN_SILU) to *= sigmoid(to);
     else if (call.function == SOFTPLUS) to = softplus(to);
     else if (call.function == EXP) to = expf(to);
-    else if (call.function == SIGNED_ROOT) to = to == 0 ? 0.0f : fmaxf(sqrtf(fabsf(to)), from) * (to / fabsf(to));
+    else if (call.function == SIGNED_ROOT)
+        to = to == 0 ? 0.0f : fmaxf(sqrtf(fabsf(to)), from) * (to / fabsf(to));
     else to *= from;
 }
 
@@ -114,7 +115,8 @@ KERNEL(shift, HistoryArguments, ROW_THREADS) {
     if (column >= history.width) return;
     const RunPlace run = arguments.batch.run_of(blockIdx.x);
     const int position = run.position_of(blockIdx.x) - arguments.distance;
-    arguments.output[(u64)blockIdx.x * history.width + column] = position < 0 ? 0.0f : history.at(run, position)[column];
+    arguments.output[(u64)blockIdx.x * history.width + column] =
+        position < 0 ? 0.0f : history.at(run, position)[column];
 }
 
 KERNEL(append_history, HistoryArguments, ROW_THREADS) {

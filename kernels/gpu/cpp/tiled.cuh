@@ -1,19 +1,20 @@
 // Matrices times many tokens: the kernels of prefill, for dense matrices and for experts alike.
 //
-// A block takes 128 rows and one task, which is up to 64 tokens of one matrix. It unpacks 128 columns at a time to
-// bytes in shared memory, beside the tokens' own. Its eight warps each take 32 rows by 32 tokens, as 2 x 4
-// fragments of 16 x 8, or 2 x 2 square ones. On every path, a lane has the cells that the card's matrix units give it.
+// A block takes 128 rows and one task, which is up to 64 tokens of one matrix. It unpacks 128 columns at a
+// time to bytes in shared memory, beside the tokens' own. Its eight warps each take 32 rows by 32 tokens, as
+// 2 x 4 fragments of 16 x 8, or 2 x 2 square ones. On every path, a lane has the cells that the card's matrix
+// units give it.
 //
-// If there are too few tiles to fill the card, the columns are split between several blocks. The last of those to
-// finish adds up their sums in a fixed order, so the result does not depend on which that is.
+// If there are too few tiles to fill the card, the columns are split between several blocks. The last of
+// those to finish adds up their sums in a fixed order, so the result does not depend on which that is.
 #pragma once
 #include "formats.cuh"
 #include "tasks.cuh"
 
 constexpr int TILE_ROWS = 128, TILE_GROUPS = 4, TILE_THREADS = 256;
 
-// The grid is tasks, by the tiles of all products, by heads and splits. Each head has a matrix, after that of the
-// one before, and a row of each token.
+// The grid is tasks, by the tiles of all products, by heads and splits. Each head has a matrix, after that of
+// the one before, and a row of each token.
 struct MultiplyArguments {
     const u8* slab;
     Product products[MAX_PRODUCTS];
@@ -31,7 +32,8 @@ struct MultiplyArguments {
 
     INLINE Task task() const {
         if (tasks) return tasks[blockIdx.x];
-        return {0, blockIdx.x * TILE_TOKENS, (u32)min(TILE_TOKENS, tokens - (int)blockIdx.x * TILE_TOKENS), 0};
+        return {0, blockIdx.x * TILE_TOKENS, (u32)min(TILE_TOKENS, tokens - (int)blockIdx.x * TILE_TOKENS),
+                0};
     }
     INLINE int head() const { return blockIdx.z / splits; }
 };
@@ -56,11 +58,15 @@ template <class Value> using Cells = Value[2][4][4];
 #ifdef SQUARE_FRAGMENTS
 // Two neighbouring values of `n` are one fragment, of which a lane has eight rows of one token.
 INLINE int first_token(int n) { return warp_index() / 4 * 32 + n / 2 * 16; }
-INLINE int cell_row(int m, int n, int cell) { return warp_index() % 4 * 32 + m * 16 + wmma_row(n % 2 * 4 + cell); }
+INLINE int cell_row(int m, int n, int cell) {
+    return warp_index() % 4 * 32 + m * 16 + wmma_row(n % 2 * 4 + cell);
+}
 INLINE int cell_token(int n, int) { return first_token(n) + lane_index() % 16; }
 #else
 INLINE int first_token(int n) { return warp_index() / 4 * 32 + n * 8; }
-INLINE int cell_row(int m, int, int cell) { return warp_index() % 4 * 32 + m * 16 + cell / 2 * 8 + lane_index() / 4; }
+INLINE int cell_row(int m, int, int cell) {
+    return warp_index() % 4 * 32 + m * 16 + cell / 2 * 8 + lane_index() / 4;
+}
 INLINE int cell_token(int n, int cell) { return first_token(n) + lane_index() % 4 * 2 + cell % 2; }
 #endif
 
@@ -80,10 +86,12 @@ INLINE void dot_cells(Cells<int>& dots, const Tile& tile, int tokens, int group,
         for (int index = 0; index < 4; index++) {
             const int m = index / 2, n = index % 2 * 2;
             if (first_token(n) >= tokens) continue;
-            const int* row = tile.rows[warp_index() % 4 * 32 + m * 16 + lane_index() % 16].groups[group].codes + first;
+            const int* row =
+                tile.rows[warp_index() % 4 * 32 + m * 16 + lane_index() % 16].groups[group].codes + first;
             const int* token = tile.tokens[cell_token(n, 0)].groups[group].codes + first;
 #pragma unroll
-            for (int word = 0; word < WORDS; word += 4) wmma_16x16x16(dots[m][n], dots[m][n + 1], row + word, token + word);
+            for (int word = 0; word < WORDS; word += 4)
+                wmma_16x16x16(dots[m][n], dots[m][n + 1], row + word, token + word);
         }
 #elif defined(NARROW_FRAGMENTS)
         const int word = first + lane_index() % 4;
@@ -142,8 +150,8 @@ INLINE void add_floats(Cells<float>& sums, const Tile& tile, int columns) {
 }
 
 #ifdef NARROW_FRAGMENTS
-// Weights of 16 bits are exact in TF32, and the activations are rounded as to a half. With PRECISE, each side is
-// split into a rounded value and its remainder, which keeps the precision of floats.
+// Weights of 16 bits are exact in TF32, and the activations are rounded as to a half. With PRECISE, each side
+// is split into a rounded value and its remainder, which keeps the precision of floats.
 template <bool PRECISE> INLINE void add_tf32(Cells<float>& sums, const Tile& tile, int tokens, int columns) {
 #pragma unroll 1
     for (int column = lane_index() % 4; column < divide_up(columns, 8) * 8; column += 8) {
@@ -174,10 +182,11 @@ template <bool PRECISE> INLINE void add_tf32(Cells<float>& sums, const Tile& til
 }
 #endif
 
-// Fills the tile with `count` columns of floats, or groups of columns, from `start` on. Further floats are zero.
+// Fills the tile with `count` columns of floats, or groups of columns, from `start` on. Further floats are
+// zero.
 template <class Format>
-INLINE void fill_tile(Tile& tile, const MultiplyArguments& call, const Matrix& matrix, Task task, int first_row,
-                      int start, int count) {
+INLINE void fill_tile(Tile& tile, const MultiplyArguments& call, const Matrix& matrix, Task task,
+                      int first_row, int start, int count) {
     constexpr int STEP = Format::FLOATS ? GROUP : TILE_GROUPS;
     const int column = threadIdx.x % STEP, at = start + column;
     const bool exists = column < count;
@@ -249,7 +258,8 @@ template <bool TENSOR_CORES> INLINE void multiply(const MultiplyArguments& call)
 
     Cells<float> sums = {};
 #pragma unroll 1
-    for (int start = steps * split / call.splits * step; start < steps * (split + 1) / call.splits * step; start += step) {
+    for (int start = steps * split / call.splits * step; start < steps * (split + 1) / call.splits * step;
+         start += step) {
         const int count = min(step, length - start);
         with_format(matrix.kind, [&](auto format) {
             fill_tile<decltype(format)>(tile, call, matrix, task, first_row, start, count);

@@ -12,11 +12,11 @@
 #endif
 
 // A kernel takes one struct, named `arguments`. It gets as many registers as let `blocks` run at once.
-#define KERNEL_WITH_BLOCKS(name, Arguments, threads, blocks) \
+#define KERNEL_WITH_BLOCKS(name, Arguments, threads, blocks)                                                 \
     extern "C" __global__ void __launch_bounds__(threads, blocks) name(const UNCOPIED Arguments arguments)
 
 // Asking for few blocks at once leaves a kernel the registers that it needs not to spill.
-#define KERNEL(name, Arguments, threads) \
+#define KERNEL(name, Arguments, threads)                                                                     \
     KERNEL_WITH_BLOCKS(name, Arguments, threads, threads > 128 ? 512 / threads : 2)
 
 // The shared memory whose size the launch gives, aligned to 16 bytes.
@@ -51,9 +51,15 @@ __device__ __forceinline__ unsigned pack_halves(float low, float high) {
 }
 
 // These three reach mapped host memory, past the card's caches.
-__device__ __forceinline__ unsigned read_from_host(const unsigned* word) { return *(const volatile unsigned*)word; }
-__device__ __forceinline__ unsigned read_flag(const unsigned* flag) { return *(const volatile unsigned*)flag; }
-__device__ __forceinline__ void write_to_host(unsigned* word, unsigned value) { *(volatile unsigned*)word = value; }
+__device__ __forceinline__ unsigned read_from_host(const unsigned* word) {
+    return *(const volatile unsigned*)word;
+}
+__device__ __forceinline__ unsigned read_flag(const unsigned* flag) {
+    return *(const volatile unsigned*)flag;
+}
+__device__ __forceinline__ void write_to_host(unsigned* word, unsigned value) {
+    *(volatile unsigned*)word = value;
+}
 
 __device__ __forceinline__ unsigned long long nanoseconds() {
     unsigned long long time;
@@ -92,7 +98,8 @@ __device__ __forceinline__ void mma_16x8x16(int (&c)[4], int a0, int a1, int b) 
 // The same with A of 16 x 32 and B of 32 x 8: a2, a3 and b1 are a0, a1 and b0 of the second 16.
 __device__ __forceinline__ void mma_16x8x32(int (&c)[4], int a0, int a1, int a2, int a3, int b0, int b1) {
 #if __CUDA_ARCH__ >= 800
-    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+        "{%0,%1,%2,%3};"
         : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
         : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 #else
@@ -107,7 +114,8 @@ __device__ __forceinline__ void mma_16x8x32(int (&c)[4], int a0, int a1, int a2,
 //   and a[2], a[3] and b1 are the same at a depth of 2t+8.
 __device__ __forceinline__ void mma_f16(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
 #if __CUDA_ARCH__ >= 800
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+        "{%0,%1,%2,%3};"
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 #elif __CUDA_ARCH__ >= 750
@@ -134,10 +142,12 @@ __device__ __forceinline__ float round_to_tf32(float value) {
 }
 
 // A warp adds A (16 x 8 TF32) times B (8 x 8) to C:
-//   a[0] is A[g][t], a[1] is A[g+8][t], b[0] is B[t][g], and a[2], a[3] and b[1] are the same at a depth of t+4.
+//   a[0] is A[g][t], a[1] is A[g+8][t], b[0] is B[t][g], and a[2], a[3] and b[1] are the same at a depth of
+//   t+4.
 __device__ __forceinline__ void mma_tf32(float (&c)[4], const float (&a)[4], const float (&b)[2]) {
 #if __CUDA_ARCH__ >= 800
-    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+        "{%0,%1,%2,%3};"
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
         : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])),
           "r"(__float_as_uint(a[3])), "r"(__float_as_uint(b[0])), "r"(__float_as_uint(b[1])));
@@ -146,6 +156,6 @@ __device__ __forceinline__ void mma_tf32(float (&c)[4], const float (&a)[4], con
 #endif
 }
 
-// Loads from shared memory are not moved before this. It is for a compiler that would otherwise start so many of an
-// unrolled loop's at once that it spills.
+// Loads from shared memory are not moved before this. It is for a compiler that would otherwise start so many
+// of an unrolled loop's at once that it spills.
 __device__ __forceinline__ void hold_loads_back() {}

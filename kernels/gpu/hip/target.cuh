@@ -1,17 +1,18 @@
-// What only AMD's compiler understands: how a kernel is declared, and how it reaches memory. The first back end's
-// file of this name says what each function means. The fake driver replaces this file, but not waves.cuh.
+// What only AMD's compiler understands: how a kernel is declared, and how it reaches memory. The first back
+// end's file of this name says what each function means. The fake driver replaces this file, but not
+// waves.cuh.
 #pragma once
 #include "waves.cuh"
 
 #define CHECKS_FIELDS
 
-// The arguments are read where the runtime has put them. An index that is not a constant would otherwise make the
-// compiler copy them to scratch memory.
-#define KERNEL(name, Arguments, threads)                                                \
-    static __device__ __forceinline__ void name##_body(const Arguments& arguments);     \
-    extern "C" __global__ void __launch_bounds__(threads) name(const Arguments) {       \
-        name##_body(*(const Arguments*)__builtin_amdgcn_kernarg_segment_ptr());         \
-    }                                                                                   \
+// The arguments are read where the runtime has put them. An index that is not a constant would otherwise make
+// the compiler copy them to scratch memory.
+#define KERNEL(name, Arguments, threads)                                                                     \
+    static __device__ __forceinline__ void name##_body(const Arguments& arguments);                          \
+    extern "C" __global__ void __launch_bounds__(threads) name(const Arguments) {                            \
+        name##_body(*(const Arguments*)__builtin_amdgcn_kernarg_segment_ptr());                              \
+    }                                                                                                        \
     static __device__ __forceinline__ void name##_body(const Arguments& arguments)
 #define KERNEL_WITH_BLOCKS(name, Arguments, threads, blocks) KERNEL(name, Arguments, threads)
 
@@ -20,11 +21,17 @@ __device__ __forceinline__ unsigned char* dynamic_shared() {
     return memory;
 }
 
-__device__ __forceinline__ float half_to_float(unsigned bits) { return __builtin_bit_cast(_Float16, (unsigned short)bits); }
-__device__ __forceinline__ unsigned float_to_half(float value) { return __builtin_bit_cast(unsigned short, (_Float16)value); }
+__device__ __forceinline__ float half_to_float(unsigned bits) {
+    return __builtin_bit_cast(_Float16, (unsigned short)bits);
+}
+__device__ __forceinline__ unsigned float_to_half(float value) {
+    return __builtin_bit_cast(unsigned short, (_Float16)value);
+}
 
 // The compiler chooses the cache by itself.
-template <class Value> __device__ __forceinline__ Value load_weights(const Value* address) { return *address; }
+template <class Value> __device__ __forceinline__ Value load_weights(const Value* address) {
+    return *address;
+}
 #define __ldg load_weights
 
 // It sees what other blocks of the launch have written.

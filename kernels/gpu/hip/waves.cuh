@@ -1,14 +1,15 @@
 // The kernels' warps, dot products and matrix units on AMD's cards.
 //
-// A warp is always 32 lanes. Where a wave has 64, each of its halves is one: a shuffle stays within its half, and the
-// halves may take different branches, as long as they meet at the same barriers.
+// A warp is always 32 lanes. Where a wave has 64, each of its halves is one: a shuffle stays within its half,
+// and the halves may take different branches, as long as they meet at the same barriers.
 #pragma once
 
 #define WAVE_INLINE __device__ __forceinline__
 
 template <class Value> WAVE_INLINE Value shuffle_in_warp(Value value, int lane) {
     const int source = (__lane_id() & ~31) | lane;
-    return __builtin_bit_cast(Value, __builtin_amdgcn_ds_bpermute(4 * source, __builtin_bit_cast(int, value)));
+    return __builtin_bit_cast(Value,
+                              __builtin_amdgcn_ds_bpermute(4 * source, __builtin_bit_cast(int, value)));
 }
 
 // The runtime's own functions of these names, where it has them, take a mask of the whole wave.
@@ -32,7 +33,8 @@ WAVE_INLINE unsigned permute_bytes(unsigned low, unsigned high, unsigned selecto
 WAVE_INLINE int dot_bytes(int a, int b, int sum) {
 #if defined(__GFX11__) || defined(__GFX12__)
     return __builtin_amdgcn_sudot4(true, a, true, b, sum, false);
-#elif defined(__gfx803__) || defined(__gfx900__) || defined(__gfx902__) || defined(__gfx90c__) || defined(__gfx1010__) || defined(__gfx1013__)
+#elif defined(__gfx803__) || defined(__gfx900__) || defined(__gfx902__) || defined(__gfx90c__) ||            \
+    defined(__gfx1010__) || defined(__gfx1013__)
     // These cards lack the instruction.
 #pragma unroll
     for (int shift = 0; shift < 32; shift += 8) sum += (signed char)(a >> shift) * (signed char)(b >> shift);
@@ -63,8 +65,8 @@ WAVE_INLINE int wmma_row(int index) {
 #endif
 }
 
-// A warp adds A times B to C, where both have 16 by 16 signed bytes. A lane's `a` is row lane % 16 of A, and its `b`
-// that column of B. `low` and `high` are its results.
+// A warp adds A times B to C, where both have 16 by 16 signed bytes. A lane's `a` is row lane % 16 of A, and
+// its `b` that column of B. `low` and `high` are its results.
 WAVE_INLINE void wmma_16x16x16(int (&low)[4], int (&high)[4], const int* a, const int* b) {
     Ints8 c = {low[0], low[1], low[2], low[3], high[0], high[1], high[2], high[3]};
 #ifdef __GFX11__
@@ -72,7 +74,8 @@ WAVE_INLINE void wmma_16x16x16(int (&low)[4], int (&high)[4], const int* a, cons
 #else
     // Each half of the warp brings half of the depth.
     const int half = threadIdx.x % 32 / 16;
-    c = __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(true, ((const Ints2*)a)[half], true, ((const Ints2*)b)[half], c, false);
+    c = __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(true, ((const Ints2*)a)[half], true,
+                                                         ((const Ints2*)b)[half], c, false);
 #endif
 #pragma unroll
     for (int i = 0; i < 4; i++) low[i] = c[i], high[i] = c[4 + i];

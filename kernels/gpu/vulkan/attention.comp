@@ -1,7 +1,8 @@
 #version 460
 #extension GL_GOOGLE_include_directive : require
-// RoPE, storing keys and values, and causal attention in tiles. For each page of 128 positions, a thread scores one
-// position, a team updates a row's softmax, and a thread adds up eight columns of the values for half of the rows.
+// RoPE, storing keys and values, and causal attention in tiles. For each page of 128 positions, a thread
+// scores one position, a team updates a row's softmax, and a thread adds up eight columns of the values for
+// half of the rows.
 #define THREADS 128
 #include "attention_tile.glsl"
 #include "rope.glsl"
@@ -14,13 +15,16 @@ const int HEAD_LANES = THREADS / 8;
 
 void store_keys_and_values(AppendArguments append, int token, int kv_head) {
     const RunPlace place = run_of(append.batch, append.first_token + token);
-    const int position = position_of(place, append.first_token + token), head = token * append.kv_heads + kv_head;
+    const int position = position_of(place, append.first_token + token),
+              head = token * append.kv_heads + kv_head;
     const bool is_sparse = append.is_sparse != 0;
-    const Address memory = is_sparse ? entry_of(append.cache, place, position) : page_of(append.cache, place, position / PAGE);
+    const Address memory =
+        is_sparse ? entry_of(append.cache, place, position) : page_of(append.cache, place, position / PAGE);
     const int line = is_sparse ? kv_head : kv_head * PAGE + position % PAGE;
     [[dont_unroll]] for (int part = 0; part < (append.values != 0 ? 2 : 1); part++) {
         const Cache cache = part == 0 ? append.key_cache : append.value_cache;
-        store_head(cache, memory, line, row_at(part == 0 ? append.keys : append.values, head, cache.width), HEAD_LANES);
+        store_head(cache, memory, line, row_at(part == 0 ? append.keys : append.values, head, cache.width),
+                   HEAD_LANES);
     }
 }
 
@@ -31,7 +35,8 @@ void rope() {
     const RopeHeads heads = is_key ? rotating.heads[1] : rotating.heads[0];
     const bool has_head = index < heads.count;
     rotate_head(rotating.rotation, heads, has_head, BLOCK.x * heads.count + index, BLOCK.x, HEAD_LANES);
-    if (has_head && is_key && rotating.append.keys != 0) store_keys_and_values(rotating.append, BLOCK.x, index);
+    if (has_head && is_key && rotating.append.keys != 0)
+        store_keys_and_values(rotating.append, BLOCK.x, index);
 }
 
 const int ROWS = KERNEL == ATTEND_PLAIN_16 ? 16 : 8, OWN_ROWS = ROWS / 2, ROW_LANES = THREADS / ROWS;
@@ -47,28 +52,36 @@ void load_queries() {
     const int quads = call.key_cache.padded_width / 4, width = call.key_cache.width;
     for (int item = THREAD; item < ROWS * quads; item += THREADS) {
         const int row = item / quads;
-        shared_rows[item] = row < rows ? load_four(row_at(call.queries, head_of(row), width), item % quads * 4, width) * call.scale : vec4(0);
+        shared_rows[item] =
+            row < rows
+                ? load_four(row_at(call.queries, head_of(row), width), item % quads * 4, width) * call.scale
+                : vec4(0);
     }
 }
 
 void score(Address memory) {
     const int quads = call.key_cache.padded_width / 4;
     float scores[ROWS];
-    [[unroll]] for (int row = 0; row < ROWS; row++) scores[row] = 0;
+    [[unroll]] for (int row = 0; row < ROWS; row++)
+        scores[row] = 0;
     for (int eighth = 0; eighth < quads / 2; eighth++) {
         vec4 low, high;
         load_eighth(call.key_cache, memory, line_of(THREAD), eighth, low, high);
         [[unroll]] for (int row = 0; row < ROWS; row++) {
-            scores[row] += dot(shared_rows[row * quads + 2 * eighth], low) + dot(shared_rows[row * quads + 2 * eighth + 1], high);
+            scores[row] += dot(shared_rows[row * quads + 2 * eighth], low) +
+                           dot(shared_rows[row * quads + 2 * eighth + 1], high);
         }
     }
-    [[unroll]] for (int row = 0; row < ROWS; row++) weights[row][THREAD] = scores[row];
+    [[unroll]] for (int row = 0; row < ROWS; row++)
+        weights[row][THREAD] = scores[row];
 }
 
-// Turns the scores of `count` positions from `start` on into weights. `largest` and `sum` are those of this team's row.
+// Turns the scores of `count` positions from `start` on into weights. `largest` and `sum` are those of this
+// team's row.
 void softmax(int start, int count, inout float largest, inout float sum) {
     const int row = THREAD / ROW_LANES, member = THREAD % ROW_LANES;
-    const int visible = row < rows ? min(count, end_of(row) - start) : 0, passed = end_of(row) - start - call.window;
+    const int visible = row < rows ? min(count, end_of(row) - start) : 0,
+              passed = end_of(row) - start - call.window;
     float best = largest, added = 0;
     for (int i = member; i < visible; i += ROW_LANES) best = i >= passed ? max(best, weights[row][i]) : best;
     best = team_max(best, ROW_LANES);
@@ -106,12 +119,14 @@ void attend() {
     if (!find_tile(ROWS)) return;
     // Threads beyond two for each eight columns take other positions, as further *slices*.
     const int eighths = call.value_cache.padded_width / 8, slices = min(THREADS / (2 * eighths), 8);
-    const int eighth = THREAD % eighths, own_row = THREAD / eighths % 2 * OWN_ROWS, slice = THREAD / (2 * eighths);
+    const int eighth = THREAD % eighths, own_row = THREAD / eighths % 2 * OWN_ROWS,
+              slice = THREAD / (2 * eighths);
     load_queries();
     barrier();
 
     vec4 outputs[2 * OWN_ROWS];
-    [[unroll]] for (int i = 0; i < 2 * OWN_ROWS; i++) outputs[i] = vec4(0);
+    [[unroll]] for (int i = 0; i < 2 * OWN_ROWS; i++)
+        outputs[i] = vec4(0);
     float largest = LOWEST, sum = 0;
     for (int start = segment_start; start < segment_end; start += PAGE) {
         const int count = min(PAGE, segment_end - start);
@@ -122,7 +137,8 @@ void attend() {
         barrier();
         softmax(start, count, largest, sum);
         barrier();
-        [[unroll]] for (int i = 0; i < 2 * OWN_ROWS; i++) outputs[i] *= rescales[own_row + i / 2];
+        [[unroll]] for (int i = 0; i < 2 * OWN_ROWS; i++)
+            outputs[i] *= rescales[own_row + i / 2];
         for (int index = slice; index < count && slice < slices; index += slices) {
             vec4 low, high;
             load_eighth(call.value_cache, memories[index], line_of(index), eighth, low, high);

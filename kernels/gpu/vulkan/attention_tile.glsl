@@ -1,5 +1,5 @@
-// How attention is divided among blocks. A block takes one KV head, a *tile* of rows (a token's query head each) that
-// share it, and a *segment* of the context. The block that finishes last joins the segments.
+// How attention is divided among blocks. A block takes one KV head, a *tile* of rows (a token's query head
+// each) that share it, and a *segment* of the context. The block that finishes last joins the segments.
 #include "cache.glsl"
 
 ARGUMENTS(AttendArguments, call);
@@ -17,7 +17,8 @@ int length_of(int row) { return position_of(run, call.first_token + token_of(row
 int end_of(int row) {
     if (call.is_sparse == 0) return length_of(row);
     const int end = length_of(0);
-    return local_entries(call.pattern, end) + min(end / call.pattern.block_size, call.pattern.top_k) * call.pattern.block_entries;
+    return local_entries(call.pattern, end) +
+           min(end / call.pattern.block_size, call.pattern.top_k) * call.pattern.block_entries;
 }
 
 // A row's index among the query heads of all tokens.
@@ -48,7 +49,8 @@ bool find_tile(int tile_rows) {
     sharing = call.heads / call.kv_heads;
     // The last rows see the most positions, so they start first.
     if (!find_rows(tile_rows, grid.x - 1 - BLOCK.x)) return false;
-    const int first = call.is_sparse != 0 ? 0 : max(end_of(0) - call.window, 0) / PAGE * PAGE, last = end_of(rows - 1);
+    const int first = call.is_sparse != 0 ? 0 : max(end_of(0) - call.window, 0) / PAGE * PAGE,
+              last = end_of(rows - 1);
     const int span = divide_up(divide_up(last - first, grid.z), PAGE) * PAGE;
     segments = divide_up(last - first, span);
     segment_start = first + BLOCK.z * span;
@@ -90,7 +92,8 @@ void join_segments() {
         LiveFloats partials = partial_of(row, 0);
         float largest = LOWEST, sum = 0, value = 0;
         for (int at = 0; at < segments * (2 + width); at += 2 + width) {
-            const float next = max(largest, partials.at[at]), rescale = exp(largest - next), share = exp(partials.at[at] - next);
+            const float next = max(largest, partials.at[at]), rescale = exp(largest - next),
+                        share = exp(partials.at[at] - next);
             largest = next;
             sum = sum * rescale + share * partials.at[at + 1];
             value = value * rescale + share * partials.at[at + 2 + column];

@@ -1,8 +1,8 @@
 // What the shaders share: addresses, sums across threads, and activations in 8 bits.
 //
-// Each shader is the twin of the file of the same name in kernels/gpu/cpp, which describes its arguments and its
-// grid. It has all of that module's kernels, and the constant KERNEL chooses one. Nothing depends on the size of a
-// subgroup, which may be any power of two from 4 to 128.
+// Each shader is the twin of the file of the same name in kernels/gpu/cpp, which describes its arguments and
+// its grid. It has all of that module's kernels, and the constant KERNEL chooses one. Nothing depends on the
+// size of a subgroup, which may be any power of two from 4 to 128.
 #ifndef COMMON_GLSL
 #define COMMON_GLSL
 #extension GL_EXT_buffer_reference : require
@@ -14,8 +14,8 @@
 #extension GL_KHR_shader_subgroup_shuffle : require
 
 #define Address uint64_t
-// The host writes this: its structs, the numbers of the kernels and the types, and the places of the codebooks.
-// Its u32 is an int here, and a field whose name is a word of GLSL ends in an underscore.
+// The host writes this: its structs, the numbers of the kernels and the types, and the places of the
+// codebooks. Its u32 is an int here, and a field whose name is a word of GLSL ends in an underscore.
 #include "host.glsl"
 
 #ifndef THREADS
@@ -35,12 +35,14 @@ layout(push_constant, scalar) uniform Launch {
     int first_block;
 };
 
-#define ARGUMENTS(Type, name) layout(binding = 0, scalar) uniform name##_block { Type name; }
+#define ARGUMENTS(Type, name)                                                                                \
+    layout(binding = 0, scalar) uniform name##_block { Type name; }
 #define BLOCK ivec3(int(gl_WorkGroupID.x) + first_block, gl_WorkGroupID.yz)
 // Neighbours in this order are neighbours in a subgroup.
 #define THREAD int(gl_SubgroupID * SUBGROUP + gl_SubgroupInvocationID)
 
-#define REFERENCE(Name, Item, alignment) layout(buffer_reference, scalar, buffer_reference_align = alignment) buffer Name { Item at[]; }
+#define REFERENCE(Name, Item, alignment)                                                                     \
+    layout(buffer_reference, scalar, buffer_reference_align = alignment) buffer Name { Item at[]; }
 REFERENCE(Floats, float, 4);
 REFERENCE(Float4s, vec4, 16);
 REFERENCE(Ints, int, 4);
@@ -64,16 +66,18 @@ Address row_at(Address start, int row, int width) { return start + Address(int64
 
 shared float by_subgroup[THREADS / SUBGROUP];
 
-// Every thread gets the result over its run of `lanes` threads, which is a power of two. The whole block calls it.
-#define REDUCE_TEAM(join) \
-    for (int step = 1; step < min(lanes, SUBGROUP); step *= 2) value = join(value, subgroupShuffleXor(value, step)); \
-    if (lanes <= SUBGROUP) return value; \
-    barrier(); \
-    if (gl_SubgroupInvocationID == 0) by_subgroup[gl_SubgroupID] = value; \
-    barrier(); \
-    const int first = (THREAD & -lanes) / SUBGROUP; \
-    value = by_subgroup[first]; \
-    for (int i = 1; i < lanes / SUBGROUP; i++) value = join(value, by_subgroup[first + i]); \
+// Every thread gets the result over its run of `lanes` threads, which is a power of two. The whole block
+// calls it.
+#define REDUCE_TEAM(join)                                                                                    \
+    for (int step = 1; step < min(lanes, SUBGROUP); step *= 2)                                               \
+        value = join(value, subgroupShuffleXor(value, step));                                                \
+    if (lanes <= SUBGROUP) return value;                                                                     \
+    barrier();                                                                                               \
+    if (gl_SubgroupInvocationID == 0) by_subgroup[gl_SubgroupID] = value;                                    \
+    barrier();                                                                                               \
+    const int first = (THREAD & -lanes) / SUBGROUP;                                                          \
+    value = by_subgroup[first];                                                                              \
+    for (int i = 1; i < lanes / SUBGROUP; i++) value = join(value, by_subgroup[first + i]);                  \
     return value;
 
 float plus(float a, float b) { return a + b; }
@@ -88,8 +92,8 @@ void memory_barrier() {
 
 shared bool is_last;
 
-// Whether this block is the last of `blocks` to get here, and so sees what all of them wrote through live references.
-// The whole block calls it. The counter starts at zero, and ends there.
+// Whether this block is the last of `blocks` to get here, and so sees what all of them wrote through live
+// references. The whole block calls it. The counter starts at zero, and ends there.
 bool is_last_block(Address counter, int blocks) {
     memory_barrier();
     if (THREAD == 0) {
@@ -113,8 +117,8 @@ void store_result(Address to, int index, float value, FusedAdd fused_add) {
     if (fused_add.sums != 0) Floats(fused_add.sums).at[index] += value * fused_add.scale;
 }
 
-// A word of an array that may be absent. The load is made in any case, from the codebooks if need be: lavapipe also
-// runs a short branch that no thread takes, and would follow a null address there.
+// A word of an array that may be absent. The load is made in any case, from the codebooks if need be:
+// lavapipe also runs a short branch that no thread takes, and would follow a null address there.
 int int_or(Address values, int index, int otherwise) {
     const int word = Ints(values != 0 ? values : codebooks).at[values != 0 ? index : 0];
     return values != 0 ? word : otherwise;
@@ -129,7 +133,9 @@ float sigmoid(float value) { return 1.0 / (1.0 + exp(-value)); }
 // The series keeps the digits that adding a small power to 1 would lose.
 float softplus(float value) {
     const float power = exp(value);
-    return value > 20.0 ? value : power < 0.02 ? power * (1.0 - power * (0.5 - power / 3.0)) : log(1.0 + power);
+    return value > 20.0   ? value
+           : power < 0.02 ? power * (1.0 - power * (0.5 - power / 3.0))
+                          : log(1.0 + power);
 }
 
 // Maps floats to integers of the same order, and back.
@@ -165,8 +171,10 @@ REFERENCE(Groups, Quantized, 16);
 Quantized quantize(vec4 values[8]) {
     // They are compared as integers, so that a NaN wins, becomes the scale, and is not lost.
     ivec4 largest = ivec4(0);
-    [[unroll]] for (int i = 0; i < 8; i++) largest = max(largest, floatBitsToInt(values[i]) & 0x7fffffff);
-    const float scale = intBitsToFloat(max(max(largest.x, largest.y), max(largest.z, largest.w))) * (1.0 / 127.0);
+    [[unroll]] for (int i = 0; i < 8; i++)
+        largest = max(largest, floatBitsToInt(values[i]) & 0x7fffffff);
+    const float scale =
+        intBitsToFloat(max(max(largest.x, largest.y), max(largest.z, largest.w))) * (1.0 / 127.0);
     const float factor = scale >= SMALLEST_NORMAL ? 1.0 / scale : 0.0;
     uvec4 codes[2];
     vec2 sums = vec2(0);

@@ -1,7 +1,7 @@
 #version 460
 #extension GL_GOOGLE_include_directive : require
-// The gated delta net, for runs of any length. A block keeps a strip of one head's matrix in registers and takes the
-// tokens in order. Eight threads share a column.
+// The gated delta net, for runs of any length. A block keeps a strip of one head's matrix in registers and
+// takes the tokens in order. Eight threads share a column.
 #include "common.glsl"
 
 ARGUMENTS(DeltaStepArguments, call);
@@ -13,7 +13,8 @@ const int COLUMN_LANES = THREADS / STRIP, LANE_QUADS = KEY_WIDTH / 4 / COLUMN_LA
 
 // For each token: its query, its key, and its strip of the values.
 shared float convolved[STEP_TOKENS][2 * KEY_WIDTH + STRIP];
-shared vec4 queries[STEP_TOKENS][KEY_WIDTH / 4], keys[STEP_TOKENS][KEY_WIDTH / 4], decays[STEP_TOKENS][KEY_WIDTH / 4];
+shared vec4 queries[STEP_TOKENS][KEY_WIDTH / 4], keys[STEP_TOKENS][KEY_WIDTH / 4],
+    decays[STEP_TOKENS][KEY_WIDTH / 4];
 // The strength of each token's update, and the dot product of its query with its key.
 shared float betas[STEP_TOKENS], products[STEP_TOKENS];
 
@@ -28,15 +29,20 @@ int column_quads() { return divide_up(call.net.value_width, 4); }
 
 // The inputs of a state's last `taps - 1` tokens follow its matrices.
 Floats history_of(Address state, int token) {
-    return Floats(row_at(state + call.net.value_heads * column_quads() * row_quads() * 64, token, call.net.inputs.width));
+    return Floats(row_at(state + call.net.value_heads * column_quads() * row_quads() * 64, token,
+                         call.net.inputs.width));
 }
 
 // The channel of a place in `convolved`, or -1 for padding.
 int channel_of(int index) {
-    const int key_channels = call.net.key_heads * call.net.key_width, column = BLOCK.x * STRIP + index - 2 * KEY_WIDTH;
-    if (index >= 2 * KEY_WIDTH) return column < call.net.value_width ? 2 * key_channels + BLOCK.y * call.net.value_width + column : -1;
+    const int key_channels = call.net.key_heads * call.net.key_width,
+              column = BLOCK.x * STRIP + index - 2 * KEY_WIDTH;
+    if (index >= 2 * KEY_WIDTH)
+        return column < call.net.value_width ? 2 * key_channels + BLOCK.y * call.net.value_width + column
+                                             : -1;
     if (index % KEY_WIDTH >= call.net.key_width) return -1;
-    return index / KEY_WIDTH * key_channels + BLOCK.y % call.net.key_heads * call.net.key_width + index % KEY_WIDTH;
+    return index / KEY_WIDTH * key_channels + BLOCK.y % call.net.key_heads * call.net.key_width +
+           index % KEY_WIDTH;
 }
 
 // Tokens before the run have negative indices.
@@ -52,7 +58,8 @@ void convolve(int first, int count) {
         for (int token = 0; token < count; token++) {
             float sum = 0;
             for (int tap = 0; tap < taps && channel >= 0; tap++) {
-                sum += input_at(channel, first + token + tap + 1 - taps) * Floats(call.net.weights).at[tap * call.net.inputs.width + channel];
+                sum += input_at(channel, first + token + tap + 1 - taps) *
+                       Floats(call.net.weights).at[tap * call.net.inputs.width + channel];
             }
             convolved[token][index] = sum * sigmoid(sum);
         }
@@ -61,7 +68,8 @@ void convolve(int first, int count) {
 
 // Normalizes each token's query and key, and works out its gates. The whole block calls it.
 void finish(int first, int count) {
-    const int token = THREAD / TOKEN_LANES, quad = THREAD % TOKEN_LANES, head = BLOCK.y, width = call.net.key_width;
+    const int token = THREAD / TOKEN_LANES, quad = THREAD % TOKEN_LANES, head = BLOCK.y,
+              width = call.net.key_width;
     vec4 query, key;
     [[unroll]] for (int i = 0; i < 4; i++) {
         query[i] = convolved[token][4 * quad + i];
@@ -76,9 +84,11 @@ void finish(int first, int count) {
     Floats alphas = row_in(call.net.alphas, first_row + first + token);
     vec4 decay;
     if (call.net.rates != 0) {
-        decay = vec4(exp(float_or(call.net.rates, head, 0) * softplus(alphas.at[head] + float_or(call.net.dt_biases, head, 0))));
+        decay = vec4(exp(float_or(call.net.rates, head, 0) *
+                         softplus(alphas.at[head] + float_or(call.net.dt_biases, head, 0))));
     } else {
-        [[unroll]] for (int i = 0; i < 4; i++) decay[i] = alphas.at[head * width + min(4 * quad + i, width - 1)];
+        [[unroll]] for (int i = 0; i < 4; i++)
+            decay[i] = alphas.at[head * width + min(4 * quad + i, width - 1)];
     }
     decays[token][quad] = decay;
     if (quad > 0) return;
@@ -112,16 +122,20 @@ float step_column(int token) {
         recalled += dot(keys[token][own_quad(i)], state[i]);
         answer += dot(queries[token][own_quad(i)], state[i]);
     }
-    const float update = betas[token] * (convolved[token][2 * KEY_WIDTH + THREAD / COLUMN_LANES] - team_sum(recalled, COLUMN_LANES));
-    [[unroll]] for (int i = 0; i < LANE_QUADS; i++) state[i] += keys[token][own_quad(i)] * update;
+    const float update = betas[token] * (convolved[token][2 * KEY_WIDTH + THREAD / COLUMN_LANES] -
+                                         team_sum(recalled, COLUMN_LANES));
+    [[unroll]] for (int i = 0; i < LANE_QUADS; i++)
+        state[i] += keys[token][own_quad(i)] * update;
     return team_sum(answer, COLUMN_LANES) + products[token] * update;
 }
 
 // All the blocks of a run copy its inputs to the checkpoint.
 void save_inputs() {
-    const int channels = call.net.inputs.width, alphas = call.net.alphas.width, width = channels + alphas + call.net.betas.width;
+    const int channels = call.net.inputs.width, alphas = call.net.alphas.width,
+              width = channels + alphas + call.net.betas.width;
     Floats saved = Floats(row_at(call.saved_inputs, run.sequence * call.saved_tokens, width));
-    for (int i = (BLOCK.y * grid.x + BLOCK.x) * THREADS + THREAD; i < run.tokens * width; i += grid.x * grid.y * THREADS) {
+    for (int i = (BLOCK.y * grid.x + BLOCK.x) * THREADS + THREAD; i < run.tokens * width;
+         i += grid.x * grid.y * THREADS) {
         const int row = run.first_row + i / width, column = i % width;
         if (column < channels) saved.at[i] = row_in(call.net.inputs, row).at[column];
         else if (column < channels + alphas) saved.at[i] = row_in(call.net.alphas, row).at[column - channels];
@@ -129,7 +143,8 @@ void save_inputs() {
     }
 }
 
-// Writes into a state the channel's history as it is after `tokens` of the run. A cell is read before it is replaced.
+// Writes into a state the channel's history as it is after `tokens` of the run. A cell is read before it is
+// replaced.
 void store_history(int channel, int tokens, Address to) {
     for (int i = 0; i < call.net.taps - 1; i++) {
         Floats kept = history_of(to, i);
@@ -144,7 +159,8 @@ void main() {
     const Address saved = row_at(call.saved_states, run.sequence, call.net.state_floats);
     first_row = rolls_back ? run.sequence * call.saved_tokens : run.first_row;
     before = run.position == 0 ? 0ul : rolls_back ? saved : after;
-    [[unroll]] for (int i = 0; i < LANE_QUADS; i++) state[i] = cell_of(i) >= 0 && before != 0 ? Float4s(before).at[cell_of(i)] : vec4(0);
+    [[unroll]] for (int i = 0; i < LANE_QUADS; i++)
+        state[i] = cell_of(i) >= 0 && before != 0 ? Float4s(before).at[cell_of(i)] : vec4(0);
     if (may_roll_back) store_state(saved);
 
     const bool has_output = THREAD % COLUMN_LANES == 0 && own_column() < call.net.value_width && !rolls_back;
@@ -158,7 +174,8 @@ void main() {
         for (int token = 0; token < count; token++) {
             const float value = step_column(token);
             const int head = (first_row + first + token) * call.net.value_heads + BLOCK.y;
-            if (has_output) Floats(row_at(call.net.output_, head, call.net.value_width)).at[own_column()] = value;
+            if (has_output)
+                Floats(row_at(call.net.output_, head, call.net.value_width)).at[own_column()] = value;
         }
     }
     store_state(after);

@@ -4,7 +4,8 @@
 // A bit for each type that the pipeline takes, by its number in GGUF. The code of the others is dropped.
 layout(constant_id = 3) const uint LOW_TYPES = 0;
 layout(constant_id = 4) const uint HIGH_TYPES = 0;
-#define IS(type) (((TYPE_##type < 32 ? LOW_TYPES : HIGH_TYPES) >> (TYPE_##type & 31) & 1u) != 0 && kind == TYPE_##type)
+#define IS(type)                                                                                             \
+    (((TYPE_##type < 32 ? LOW_TYPES : HIGH_TYPES) >> (TYPE_##type & 31) & 1u) != 0 && kind == TYPE_##type)
 
 // A slot table's entries count in these.
 const Address SLOT_UNIT = 256;
@@ -48,16 +49,18 @@ bool is_float_type(int kind) { return IS(F32) || IS(F16) || IS(BF16); }
 
 // The group with this index in a row of a quantized type.
 Group group_at(int kind, Address row, int index) {
-#define CASE(type, unpack) \
-    if (IS(type)) return unpack(row + uint(index) / type##_GROUPS * type##_BYTES, uint(index) % type##_GROUPS);
-    CASE(Q4_K, unpack_q4_k) CASE(Q6_K, unpack_q6_k) CASE(Q8_0, unpack_q8_0) CASE(Q5_K, unpack_q5_k)
-    CASE(Q2_K, unpack_q2_k) CASE(Q3_K, unpack_q3_k) CASE(Q1_0, unpack_q1_0) CASE(Q2_0, unpack_q2_0)
-    CASE(Q4_0, unpack_q4_0) CASE(Q4_1, unpack_q4_1) CASE(Q5_0, unpack_q5_0) CASE(Q5_1, unpack_q5_1)
-    CASE(TQ1_0, unpack_tq1_0) CASE(TQ2_0, unpack_tq2_0) CASE(MXFP4, unpack_mxfp4) CASE(NVFP4, unpack_nvfp4)
-    CASE(IQ4_NL, unpack_iq4_nl) CASE(IQ4_XS, unpack_iq4_xs) CASE(IQ3_XXS, unpack_iq3_xxs) CASE(IQ3_S, unpack_iq3_s)
-    CASE(IQ2_XXS, unpack_iq2_xxs) CASE(IQ2_XS, unpack_iq2_xs) CASE(IQ2_S, unpack_iq2_s)
-    CASE(IQ1_S, unpack_iq1_s) CASE(IQ1_M, unpack_iq1_m)
-    return scaled(uvec4(0), uvec4(0), 0);
+#define CASE(type, unpack)                                                                                   \
+    if (IS(type))                                                                                            \
+        return unpack(row + uint(index) / type##_GROUPS * type##_BYTES, uint(index) % type##_GROUPS);
+    CASE(Q4_K, unpack_q4_k)
+    CASE(Q6_K, unpack_q6_k) CASE(Q8_0, unpack_q8_0) CASE(Q5_K, unpack_q5_k) CASE(Q2_K, unpack_q2_k)
+        CASE(Q3_K, unpack_q3_k) CASE(Q1_0, unpack_q1_0) CASE(Q2_0, unpack_q2_0) CASE(Q4_0, unpack_q4_0)
+            CASE(Q4_1, unpack_q4_1) CASE(Q5_0, unpack_q5_0) CASE(Q5_1, unpack_q5_1) CASE(TQ1_0, unpack_tq1_0)
+                CASE(TQ2_0, unpack_tq2_0) CASE(MXFP4, unpack_mxfp4) CASE(NVFP4, unpack_nvfp4)
+                    CASE(IQ4_NL, unpack_iq4_nl) CASE(IQ4_XS, unpack_iq4_xs) CASE(IQ3_XXS, unpack_iq3_xxs)
+                        CASE(IQ3_S, unpack_iq3_s) CASE(IQ2_XXS, unpack_iq2_xxs) CASE(IQ2_XS, unpack_iq2_xs)
+                            CASE(IQ2_S, unpack_iq2_s) CASE(IQ1_S, unpack_iq1_s)
+                                CASE(IQ1_M, unpack_iq1_m) return scaled(uvec4(0), uvec4(0), 0);
 }
 
 vec2 decode_pair(int kind, uint word) {
@@ -92,7 +95,8 @@ Address slot_at(Address slab, int slot) { return slab + uint(slot) * SLOT_UNIT; 
 
 int dot_quads(uvec4 left, uvec4 right) {
     const ivec4 a = ivec4(left), b = ivec4(right);
-    return dotPacked4x8EXT(a.x, b.x) + dotPacked4x8EXT(a.y, b.y) + dotPacked4x8EXT(a.z, b.z) + dotPacked4x8EXT(a.w, b.w);
+    return dotPacked4x8EXT(a.x, b.x) + dotPacked4x8EXT(a.y, b.y) + dotPacked4x8EXT(a.z, b.z) +
+           dotPacked4x8EXT(a.w, b.w);
 }
 
 float group_product(Group group, Quantized x) {

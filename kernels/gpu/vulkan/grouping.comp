@@ -1,6 +1,7 @@
 #version 460
 #extension GL_GOOGLE_include_directive : require
-// What surrounds the tiled multiplication of experts: routing, grouping the choices, and adding up their outputs.
+// What surrounds the tiled multiplication of experts: routing, grouping the choices, and adding up their
+// outputs.
 #include "prologue.glsl"
 #include "route.glsl"
 
@@ -34,14 +35,17 @@ void group_choices() {
         }
         free_rows[expert] = row;
         for (int done = 0; done < counts[expert]; done += TILE_TOKENS) {
-            Tasks(grouping.tasks).at[task++] = Task(slots.at[expert], row + done, min(TILE_TOKENS, counts[expert] - done), expert);
+            Tasks(grouping.tasks).at[task++] =
+                Task(slots.at[expert], row + done, min(TILE_TOKENS, counts[expert] - done), expert);
         }
         if (expert == grouping.experts - 1) used_tasks = task;
     }
     barrier();
-    for (int i = used_tasks + THREAD; i < grouping.task_count; i += THREADS) Tasks(grouping.tasks).at[i] = Task(0, 0, 0, 0);
+    for (int i = used_tasks + THREAD; i < grouping.task_count; i += THREADS)
+        Tasks(grouping.tasks).at[i] = Task(0, 0, 0, 0);
     for (int i = THREAD; i < grouping.choice_count; i += THREADS) {
-        const int expert = choices.at[i].expert, row = slots.at[expert] != 0 ? atomicAdd(free_rows[expert], 1) : ELSEWHERE;
+        const int expert = choices.at[i].expert,
+                  row = slots.at[expert] != 0 ? atomicAdd(free_rows[expert], 1) : ELSEWHERE;
         Ints(grouping.choice_rows).at[i] = row;
         if (row != ELSEWHERE) Ints(grouping.row_tokens).at[row] = i / grouping.per_token;
     }
@@ -54,10 +58,13 @@ void activate_rows() {
     for (int group = THREAD; group * GROUP < width; group += THREADS) {
         vec4 values[8];
         [[unroll]] for (int part = 0; part < 8; part++) {
-            const vec4 gate = load_four(gates, group * GROUP + 4 * part, width), up = load_four(ups, group * GROUP + 4 * part, width);
-            [[unroll]] for (int i = 0; i < 4; i++) values[part][i] = activation_of(activating.activation, gate[i], up[i]);
+            const vec4 gate = load_four(gates, group * GROUP + 4 * part, width),
+                       up = load_four(ups, group * GROUP + 4 * part, width);
+            [[unroll]] for (int i = 0; i < 4; i++)
+                values[part][i] = activation_of(activating.activation, gate[i], up[i]);
         }
-        if (activating.groups != 0) Groups(activating.groups).at[row * (width / GROUP) + group] = quantize(values);
+        if (activating.groups != 0)
+            Groups(activating.groups).at[row * (width / GROUP) + group] = quantize(values);
         else store_group(gates, group * GROUP, width, values);
     }
 }
@@ -69,7 +76,9 @@ void combine() {
     if (combining.gates != 0) sum *= sigmoid(float_or(combining.gates, token, 0));
     for (int i = token * combining.per_token; i < (token + 1) * combining.per_token; i++) {
         const int row = Ints(combining.choice_rows).at[i];
-        if (row != ELSEWHERE) sum += Choices(combining.choices).at[i].weight * Floats(row_at(combining.rows, row, width)).at[column];
+        if (row != ELSEWHERE)
+            sum += Choices(combining.choices).at[i].weight *
+                   Floats(row_at(combining.rows, row, width)).at[column];
     }
     store_result(combining.output_, token * width + column, sum, combining.fused_add);
 }

@@ -2,10 +2,12 @@
 #include "common.glsl"
 
 Floats in_ring(History history, RunPlace run, int position) {
-    return Floats(row_at(history.rings, run.sequence * history.length_ + position % history.length_, history.width));
+    return Floats(
+        row_at(history.rings, run.sequence * history.length_ + position % history.length_, history.width));
 }
 
 Floats history_at(History history, RunPlace run, int position) {
     const int token = position - run.position;
-    return token < 0 ? in_ring(history, run, position) : Floats(row_at(history.rows, run.first_row + token, history.width));
+    return token < 0 ? in_ring(history, run, position)
+                     : Floats(row_at(history.rows, run.first_row + token, history.width));
 }

@@ -1,6 +1,7 @@
 #version 460
 #extension GL_GOOGLE_include_directive : require
-// What comes before sparse attention: pooling blocks of positions, and the indexer's top-k selection among them.
+// What comes before sparse attention: pooling blocks of positions, and the indexer's top-k selection among
+// them.
 #include "cache.glsl"
 #include "history.glsl"
 #include "rope.glsl"
@@ -17,7 +18,8 @@ float pool(RunPlace run, int first, int column) {
         const int own = column + (position < first ? 0 : second_half);
         float gate = 0;
         if (pooling.gates.rows != 0) {
-            gate = history_at(pooling.gates, run, position).at[own] + Floats(pooling.biases).at[position % size * pooling.values.width + own];
+            gate = history_at(pooling.gates, run, position).at[own] +
+                   Floats(pooling.biases).at[position % size * pooling.values.width + own];
         }
         const float next = max(largest, gate), rescale = exp(largest - next), weight = exp(gate - next);
         largest = next;
@@ -65,7 +67,8 @@ float score_block(int token, Address entry) {
             }
         }
         [[unroll]] for (int head = 0; head < HEAD_RUN; head++) {
-            if (first + head <= last && products[head] > 0) score += float_or(call.weights, first + head, 1) * products[head];
+            if (first + head <= last && products[head] > 0)
+                score += float_or(call.weights, first + head, 1) * products[head];
         }
     }
     return score;
@@ -75,11 +78,14 @@ void score_blocks() {
     const int token = BLOCK.y, blocks = blocks_of(token);
     const RunPlace run = run_of(call.batch, call.first_token + token);
     for (int block = BLOCK.x * THREADS + THREAD; block < blocks; block += grid.x * THREADS) {
-        Floats(row_at(call.scores, token, call.score_stride)).at[block] = score_block(token, entry_of(call.keys, run, block));
+        Floats(row_at(call.scores, token, call.score_stride)).at[block] =
+            score_block(token, entry_of(call.keys, run, block));
     }
 }
 
-uint rank_of(int block) { return uint(flip_negative(Ints(row_at(call.scores, BLOCK.x, call.score_stride)).at[block])) ^ 0x80000000u; }
+uint rank_of(int block) {
+    return uint(flip_negative(Ints(row_at(call.scores, BLOCK.x, call.score_stride)).at[block])) ^ 0x80000000u;
+}
 
 // For each thread's range of scores: how many are above the threshold, and how many equal it.
 shared ivec2 range_counts[THREADS];
@@ -92,7 +98,8 @@ void top_k_blocks() {
     for (int shift = 24; shift >= 0; shift -= 8) {
         clear_digit_counts();
         for (int block = THREAD; block < blocks; block += THREADS) {
-            if ((rank_of(block) ^ threshold) >> shift < 256) atomicAdd(digit_counts[rank_of(block) >> shift & 255u], 1);
+            if ((rank_of(block) ^ threshold) >> shift < 256)
+                atomicAdd(digit_counts[rank_of(block) >> shift & 255u], 1);
         }
         choose_digit(ties);
         ties -= keys_above;
@@ -101,7 +108,8 @@ void top_k_blocks() {
 
     const int range = divide_up(blocks, THREADS), first = THREAD * range, end = min(first + range, blocks);
     ivec2 counts = ivec2(0);
-    for (int block = first; block < end; block++) counts += ivec2(rank_of(block) > threshold, rank_of(block) == threshold);
+    for (int block = first; block < end; block++)
+        counts += ivec2(rank_of(block) > threshold, rank_of(block) == threshold);
     range_counts[THREAD] = counts;
     barrier();
     if (first >= end) return;
@@ -109,7 +117,8 @@ void top_k_blocks() {
     for (int other = 0; other < THREAD; other++) counts += range_counts[other];
     int next = BLOCK.x * call.pattern.top_k + counts.x + min(counts.y, ties);
     for (int block = first; block < end; block++) {
-        if (rank_of(block) > threshold || (rank_of(block) == threshold && counts.y++ < ties)) Ints(call.selected).at[next++] = block;
+        if (rank_of(block) > threshold || (rank_of(block) == threshold && counts.y++ < ties))
+            Ints(call.selected).at[next++] = block;
     }
 }
 

@@ -1,4 +1,5 @@
-// The types whose codes are evenly spaced: the legacy, K and ternary ones. Each function unpacks one group of a block.
+// The types whose codes are evenly spaced: the legacy, K and ternary ones. Each function unpacks one group of
+// a block.
 
 const uint ONES = 0x01010101u, NIBBLES = 15u * ONES, TOP_BITS = 128u * ONES;
 
@@ -18,11 +19,13 @@ uvec4 bytes_of(uint word) { return uvec4(word) >> uvec4(0, 8, 16, 24) & 255u; }
 
 // Some bits of each of 32 bytes.
 Group fields(Address bytes, int alignment, uint shift, uint mask) {
-    return scaled(load_quad(bytes, alignment) >> shift & mask * ONES, load_quad(bytes + 16, alignment) >> shift & mask * ONES, 0);
+    return scaled(load_quad(bytes, alignment) >> shift & mask * ONES,
+                  load_quad(bytes + 16, alignment) >> shift & mask * ONES, 0);
 }
 
 Group with_tops(Group group, Group tops, uint shift) {
-    return Group(group.low | tops.low << shift, group.high | tops.high << shift, group.scales, group.minimums);
+    return Group(group.low | tops.low << shift, group.high | tops.high << shift, group.scales,
+                 group.minimums);
 }
 
 Group unpack_q1_0(Address block, uint group) {
@@ -64,7 +67,9 @@ Group unpack_q8_0(Address block, uint group) {
 }
 
 // Of 256 codes in 64 bytes, each 32 bytes hold four groups.
-Group pairs_of(Address pairs, int alignment, uint group) { return fields(pairs + group / 4 * 32, alignment, group % 4 * 2, 3); }
+Group pairs_of(Address pairs, int alignment, uint group) {
+    return fields(pairs + group / 4 * 32, alignment, group % 4 * 2, 3);
+}
 
 Group unpack_q2_k(Address block, uint group) {
     Group result = pairs_of(block + 16, 4, group);
@@ -122,7 +127,8 @@ Group unpack_tq1_0(Address block, uint group) {
     const uint digit = is_wide ? group : 2 * (group - 5);
     const uvec4 low = ternary_digits(load_quad(block + (is_wide ? 0 : 32), 2), power_of_three(digit));
     const uvec4 high = group == 7 ? ternary_digits(uvec4(load_u32(block + 48)), uvec4(1, 3, 9, 27))
-                                  : ternary_digits(load_quad(block + (is_wide ? 16 : 32), 2), power_of_three(is_wide ? digit : digit + 1));
+                                  : ternary_digits(load_quad(block + (is_wide ? 16 : 32), 2),
+                                                   power_of_three(is_wide ? digit : digit + 1));
     return lowered(scaled(low, high, load_half(block + 52)), 1);
 }
 

@@ -1,7 +1,7 @@
 #version 460
 #extension GL_GOOGLE_include_directive : require
-// How a card exchanges activations through host memory. Vulkan promises nothing of what a running shader and the host
-// see of each other's writes, so there are no flags here, and the hand-off is by events.
+// How a card exchanges activations through host memory. Vulkan promises nothing of what a running shader and
+// the host see of each other's writes, so there are no flags here, and the hand-off is by events.
 #include "common.glsl"
 
 ARGUMENTS(InputsArguments, fetching);
@@ -38,7 +38,9 @@ void receive() {
         EACH_WORD(i, (part.words != 0 ? part.count : 0)) {
             const int word = Ints(receiving.contents).at[start + i];
             if (receiving.adds == 0) Ints(part.words).at[i] = word;
-            else store_result(part.words, i, Floats(part.words).at[i] + intBitsToFloat(word), receiving.fused_add);
+            else
+                store_result(part.words, i, Floats(part.words).at[i] + intBitsToFloat(word),
+                             receiving.fused_add);
         }
         start += part.count;
     }

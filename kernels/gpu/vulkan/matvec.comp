@@ -1,8 +1,8 @@
 #version 460
 #extension GL_GOOGLE_include_directive : require
 #extension GL_EXT_integer_dot_product : require
-// Matrices times up to eight tokens. A *team* of threads takes two rows at a time, and its threads take neighbouring
-// *units* of them: a group, or eight floats. The rows of all teams of a block are a *tile*.
+// Matrices times up to eight tokens. A *team* of threads takes two rows at a time, and its threads take
+// neighbouring *units* of them: a group, or eight floats. The rows of all teams of a block are a *tile*.
 #include "formats.glsl"
 #include "prologue.glsl"
 #include "route.glsl"
@@ -51,8 +51,10 @@ void add_unit(Matrix matrix, Address base, int first_row, int unit, Input source
         [[unroll]] for (int token = 0; token < TOKENS; token++) {
             const int row = input_rows[token];
             if (TOKENS > 1 && row < 0) continue;
-            const vec4 low = input_four(source, row, 8 * unit, width), high = input_four(source, row, 8 * unit + 4, width);
-            sums[token] += factors[token] * vec2(dot(weights[0], low) + dot(weights[1], high), dot(weights[2], low) + dot(weights[3], high));
+            const vec4 low = input_four(source, row, 8 * unit, width),
+                       high = input_four(source, row, 8 * unit + 4, width);
+            sums[token] += factors[token] * vec2(dot(weights[0], low) + dot(weights[1], high),
+                                                 dot(weights[2], low) + dot(weights[3], high));
         }
         return;
     }
@@ -65,7 +67,8 @@ void add_unit(Matrix matrix, Address base, int first_row, int unit, Input source
 }
 
 void clear_sums() {
-    [[unroll]] for (int token = 0; token < TOKENS; token++) sums[token] = vec2(0);
+    [[unroll]] for (int token = 0; token < TOKENS; token++)
+        sums[token] = vec2(0);
 }
 
 int tile_rows(int bits) { return 2 * (THREADS >> bits); }
@@ -142,10 +145,13 @@ void project() {
             }
             publish(bits, tokens);
             for (int i = THREAD; i < tile_rows(bits) * tokens; i += THREADS) {
-                const int own = i & (tile_rows(bits) - 1), token = i / tile_rows(bits), row = tile * tile_rows(bits) + own;
+                const int own = i & (tile_rows(bits) - 1), token = i / tile_rows(bits),
+                          row = tile * tile_rows(bits) + own;
                 if (row >= rows) continue;
-                const float value = total_of(bits, own, token) * product.scale + float_or(product.bias, row, 0);
-                store_result(product.output_, (token * grid.y + head) * product.stride + row, value, projection.fused_add);
+                const float value =
+                    total_of(bits, own, token) * product.scale + float_or(product.bias, row, 0);
+                store_result(product.output_, (token * grid.y + head) * product.stride + row, value,
+                             projection.fused_add);
             }
         }
         tile -= tiles;
@@ -170,7 +176,8 @@ void activate() {
 
     if (THREAD < TOKENS) {
         int row = is_dense && THREAD < call.tokens ? THREAD : -1;
-        for (int i = THREAD * call.per_token; !is_dense && i < min((THREAD + 1) * call.per_token, choices); i++) {
+        for (int i = THREAD * call.per_token; !is_dense && i < min((THREAD + 1) * call.per_token, choices);
+             i++) {
             if (TOKENS == 1 ? i == choice : Choices(call.choices).at[i].expert == expert) row = i;
         }
         hidden_rows[THREAD] = row;
@@ -196,7 +203,9 @@ void activate() {
         }
         publish(BITS, call.tokens);
         gate = up;
-        if (has_value) up = total_of(BITS, own, token) + float_or(is_dense ? 0ul : call.biases[part], expert * inner + row, 0);
+        if (has_value)
+            up = total_of(BITS, own, token) +
+                 float_or(is_dense ? 0ul : call.biases[part], expert * inner + row, 0);
     }
     if (has_value) {
         const float value = activation_of(call.networks[network].activation, gate, up);
@@ -207,7 +216,8 @@ void activate() {
     const Address groups = call.networks[network].hidden_groups;
     if (groups == 0 || THREAD >= TOKENS || hidden_rows[THREAD] < 0) return;
     vec4 values[8];
-    [[unroll]] for (int i = 0; i < GROUP; i++) values[i / 4][i % 4] = hidden_values[THREAD][i];
+    [[unroll]] for (int i = 0; i < GROUP; i++)
+        values[i / 4][i % 4] = hidden_values[THREAD][i];
     Groups(groups).at[hidden_rows[THREAD] * (inner / GROUP) + BLOCK.x] = quantize(values);
 }
 
@@ -251,18 +261,23 @@ void find_chosen() {
 // A team runs on from one expert's rows into the next one's, and last into the dense network's.
 void project_down() {
     find_chosen();
-    const int bits = call.team_bits, rows = max(call.networks[ROUTED].down.rows, call.networks[DENSE].down.rows);
+    const int bits = call.team_bits,
+              rows = max(call.networks[ROUTED].down.rows, call.networks[DENSE].down.rows);
     for (int tile = BLOCK.x; tile * tile_rows(bits) < rows; tile += grid.x) {
         clear_sums();
         [[dont_unroll]] for (int network = ROUTED; network <= DENSE; network++) {
             const Matrix matrix = call.networks[network].down;
-            const Input source = Input(call.networks[network].hidden, call.networks[network].hidden_groups, 0);
+            const Input source =
+                Input(call.networks[network].hidden, call.networks[network].hidden_groups, 0);
             const int units = units_of(matrix);
             [[unroll]] for (int token = 0; token < TOKENS; token++) {
                 input_rows[token] = token < call.tokens ? token : -1;
-                factors[token] = call.dense_gates != 0 ? sigmoid(float_or(call.dense_gates, min(token, call.tokens - 1), 0)) : 1.0;
+                factors[token] = call.dense_gates != 0
+                                     ? sigmoid(float_or(call.dense_gates, min(token, call.tokens - 1), 0))
+                                     : 1.0;
             }
-            for (int item = member_of(bits); item < (network == ROUTED ? listed * units : units); item += 1 << bits) {
+            for (int item = member_of(bits); item < (network == ROUTED ? listed * units : units);
+                 item += 1 << bits) {
                 int slot = 0;
                 if (network == ROUTED) {
                     const int first = firsts[item / units];
@@ -277,11 +292,14 @@ void project_down() {
         }
         publish(bits, call.tokens);
         for (int i = THREAD; i < tile_rows(bits) * call.tokens; i += THREADS) {
-            const int own = i & (tile_rows(bits) - 1), token = i / tile_rows(bits), row = tile * tile_rows(bits) + own;
+            const int own = i & (tile_rows(bits) - 1), token = i / tile_rows(bits),
+                      row = tile * tile_rows(bits) + own;
             if (row >= rows) continue;
             float total = total_of(bits, own, token);
-            for (int j = token * call.per_token; call.biases[2] != 0 && j < (token + 1) * call.per_token; j++) {
-                if (chosen_slots[j] != 0) total += chosen[j].weight * Floats(call.biases[2]).at[chosen[j].expert * rows + row];
+            for (int j = token * call.per_token; call.biases[2] != 0 && j < (token + 1) * call.per_token;
+                 j++) {
+                if (chosen_slots[j] != 0)
+                    total += chosen[j].weight * Floats(call.biases[2]).at[chosen[j].expert * rows + row];
             }
             if (call.accumulates != 0) total += Floats(call.output_).at[token * rows + row];
             store_result(call.output_, token * rows + row, total, call.fused_add);

@@ -23,14 +23,16 @@ void run_prologue(InputPrologue prologue, int row, float row_factor, int first, 
             const int start = i & -span;
             if (part == 0 || start == i) {
                 float sum = 0;
-                for (int j = start >> 2; j < (start + span) >> 2; j++) sum += dot(Float4s(source).at[j], Float4s(source).at[j]);
+                for (int j = start >> 2; j < (start + span) >> 2; j++)
+                    sum += dot(Float4s(source).at[j], Float4s(source).at[j]);
                 factor = inversesqrt(sum / span + prologue.norm.epsilon);
             }
             four = four * factor * Float4s(prologue.norm.weights).at[(i - start) >> 2];
         }
         if (prologue.gates != 0 && i < width) {
             const int head = row * (width / prologue.gate_width) + i / prologue.gate_width;
-            const vec4 gates = Float4s(row_at(prologue.gates, head, prologue.gate_stride)).at[i % prologue.gate_width >> 2];
+            const vec4 gates =
+                Float4s(row_at(prologue.gates, head, prologue.gate_stride)).at[i % prologue.gate_width >> 2];
             four /= 1.0 + exp(-gates);
             if (prologue.gate_is_silu != 0) four *= gates;
         }
@@ -39,5 +41,6 @@ void run_prologue(InputPrologue prologue, int row, float row_factor, int first, 
 }
 
 void store_group(Address row, int first, int width, vec4 values[8]) {
-    [[unroll]] for (int part = 0; part < 8; part++) store_four(row, first + 4 * part, width, values[part]);
+    [[unroll]] for (int part = 0; part < 8; part++)
+        store_four(row, first + 4 * part, width, values[part]);
 }

@@ -16,7 +16,8 @@ void rms_norm() {
     const Address row = row_at(norming.input_, BLOCK.x, width);
     const float factor = block_norm_factor(row, norming.norm);
     for (int i = THREAD; i < width; i += THREADS) {
-        Floats(row_at(norming.output_, BLOCK.x, width)).at[i] = Floats(row).at[i] * factor * Floats(norming.norm.weights).at[i];
+        Floats(row_at(norming.output_, BLOCK.x, width)).at[i] =
+            Floats(row).at[i] * factor * Floats(norming.norm.weights).at[i];
     }
 }
 
@@ -31,8 +32,10 @@ void prepare() {
         if (exists) run_prologue(prologue, row, factor, group * GROUP, values);
         // The result may replace values that another thread's norm has to read.
         memory_barrier();
-        if (exists && prologue.result != 0) store_group(row_at(prologue.result, row, width), group * GROUP, width, values);
-        if (exists && prologue.needs_groups != 0) Groups(preparing.groups).at[row * (width / GROUP) + group] = quantize(values);
+        if (exists && prologue.result != 0)
+            store_group(row_at(prologue.result, row, width), group * GROUP, width, values);
+        if (exists && prologue.needs_groups != 0)
+            Groups(preparing.groups).at[row * (width / GROUP) + group] = quantize(values);
     }
 }
 
@@ -54,24 +57,36 @@ void add() {
     const int i = BLOCK.x * THREADS + THREAD, count = int(adding.length_);
     if (i >= count) return;
     float sum = Floats(adding.sums).at[i];
-    for (int part = 0; part < adding.parts; part++) sum += Floats(row_at(adding.values, part, count)).at[i] * adding.scale;
+    for (int part = 0; part < adding.parts; part++)
+        sum += Floats(row_at(adding.values, part, count)).at[i] * adding.scale;
     store_result(adding.sums, i, sum, adding.fused_add);
 }
 
-const int COPY = 0, SIGMOID = 2, SILU = 3, SOFT_CAP = 4, OWN_SIGMOID = 5, OWN_SILU = 6, SOFTPLUS = 7, EXP = 8, SIGNED_ROOT = 9;
+const int COPY = 0, SIGMOID = 2, SILU = 3, SOFT_CAP = 4, OWN_SIGMOID = 5, OWN_SILU = 6, SOFTPLUS = 7, EXP = 8,
+          SIGNED_ROOT = 9;
 
 float apply(int function, float from, float to) {
     switch (function) {
-        case COPY: return from;
-        case SIGMOID: return to * sigmoid(from);
-        case SILU: return to * from * sigmoid(from);
-        case SOFT_CAP: return from * (2 * sigmoid(2 * to / from) - 1);
-        case OWN_SIGMOID: return from * sigmoid(to);
-        case OWN_SILU: return to * sigmoid(to);
-        case SOFTPLUS: return softplus(to);
-        case EXP: return exp(to);
-        case SIGNED_ROOT: return max(sqrt(abs(to)), from) * sign(to);
-        default: return to * from;
+    case COPY:
+        return from;
+    case SIGMOID:
+        return to * sigmoid(from);
+    case SILU:
+        return to * from * sigmoid(from);
+    case SOFT_CAP:
+        return from * (2 * sigmoid(2 * to / from) - 1);
+    case OWN_SIGMOID:
+        return from * sigmoid(to);
+    case OWN_SILU:
+        return to * sigmoid(to);
+    case SOFTPLUS:
+        return softplus(to);
+    case EXP:
+        return exp(to);
+    case SIGNED_ROOT:
+        return max(sqrt(abs(to)), from) * sign(to);
+    default:
+        return to * from;
     }
 }
 
@@ -91,7 +106,8 @@ void shift_or_append() {
     const int position = position_of(run, BLOCK.x);
     if (KERNEL == SHIFT) {
         const int earlier = position - ring.distance;
-        Floats(row_at(ring.output_, BLOCK.x, history.width)).at[column] = earlier < 0 ? 0.0 : history_at(history, run, earlier).at[column];
+        Floats(row_at(ring.output_, BLOCK.x, history.width)).at[column] =
+            earlier < 0 ? 0.0 : history_at(history, run, earlier).at[column];
     } else if (position + history.length_ >= run.position + run.tokens) {
         Floats kept = in_ring(history, run, position);
         kept.at[column] = history_at(history, run, position).at[column];

@@ -9,8 +9,8 @@ void clear_digit_counts() {
     barrier();
 }
 
-// Once the keys have been counted, finds the digit of the `wanted`-th best, and how many keys have a higher one. The
-// whole block calls it, with a thread for each digit.
+// Once the keys have been counted, finds the digit of the `wanted`-th best, and how many keys have a higher
+// one. The whole block calls it, with a thread for each digit.
 void choose_digit(int wanted) {
     barrier();
     int above = 0;

@@ -26,7 +26,8 @@ void sinkhorn() {
     float largest = LOWEST, total = 0;
     for (int i = 0; i < own; i++) largest = max(largest, square[first + i]);
     for (int i = 0; i < own; i++) total += exp(square[first + i] - largest);
-    for (int i = 0; i < own; i++) square[first + i] = exp(square[first + i] - largest) / total + mixing.epsilon;
+    for (int i = 0; i < own; i++)
+        square[first + i] = exp(square[first + i] - largest) / total + mixing.epsilon;
     for (int turn = 0; turn < 2 * mixing.iterations - 1; turn++) {
         const int start = turn % 2 == 1 ? first : THREAD, stride = turn % 2 == 1 ? 1 : count;
         float sum = mixing.epsilon;
@@ -46,13 +47,15 @@ void gather_or_scatter() {
     const int first_weight = token * call.weight_stride;
     if (KERNEL == GATHER_STREAMS) {
         float sum = 0;
-        for (int i = 0; i < count; i++) sum += float_or(call.weights, first_weight + i, 1.0 / count) * cells.at[i * width];
+        for (int i = 0; i < count; i++)
+            sum += float_or(call.weights, first_weight + i, 1.0 / count) * cells.at[i * width];
         single.at[column] = sum;
         return;
     }
     Floats weights = Floats(call.weights + 4 * first_weight);
     float before[MAX_STREAMS];
-    [[unroll]] for (int i = 0; i < MAX_STREAMS; i++) before[i] = i < count ? cells.at[i * width] : 0.0;
+    [[unroll]] for (int i = 0; i < MAX_STREAMS; i++)
+        before[i] = i < count ? cells.at[i * width] : 0.0;
     for (int to = 0; to < count; to++) {
         float sum = call.has_matrix != 0 ? 0.0 : cells.at[to * width];
         [[unroll]] for (int i = 0; i < MAX_STREAMS; i++) {

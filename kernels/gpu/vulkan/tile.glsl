@@ -1,11 +1,12 @@
-// What both forms of the tiled multiplication share. A block takes 128 rows and one task, which is up to 64 tokens of
-// one matrix. A thread has the sums of 4 rows, which are 32 apart, with 8 neighbouring tokens.
+// What both forms of the tiled multiplication share. A block takes 128 rows and one task, which is up to 64
+// tokens of one matrix. A thread has the sums of 4 rows, which are 32 apart, with 8 neighbouring tokens.
 #include "formats.glsl"
 
 ARGUMENTS(MultiplyArguments, call);
 
 const int TILE_ROWS = 128, TILE_TOKENS = 64;
-// A line has some columns of one row, and after the rows of one token. Its odd length spreads lines over the banks.
+// A line has some columns of one row, and after the rows of one token. Its odd length spreads lines over the
+// banks.
 const int LINE_QUADS = 7;
 shared uvec4 lines[(TILE_ROWS + TILE_TOKENS) * LINE_QUADS];
 
@@ -33,7 +34,8 @@ bool find_tile() {
     product = call.products[index];
     head = BLOCK.z / call.splits;
     split = BLOCK.z % call.splits;
-    [[unroll]] for (int token = 0; token < 8; token++) sums[token] = vec4(0);
+    [[unroll]] for (int token = 0; token < 8; token++)
+        sums[token] = vec4(0);
     return task.count > 0;
 }
 
@@ -41,7 +43,8 @@ bool find_tile() {
 ivec2 own_steps(int steps) { return steps * ivec2(split, split + 1) / call.splits; }
 
 Address weights_of(int row) {
-    const Address base = slot_at(call.slab, task.slot) + Address(head) * product.matrix.rows * product.matrix.row_bytes;
+    const Address base =
+        slot_at(call.slab, task.slot) + Address(head) * product.matrix.rows * product.matrix.row_bytes;
     return row_of(product.matrix, base, first_row + row);
 }
 
@@ -54,14 +57,17 @@ int input_row_of(int token) {
 // Eight floats of a line, from `column` on.
 void load_floats(int line, int column, out vec4 low, out vec4 high) {
     const int width = product.matrix.width;
-    const Address row = line < TILE_ROWS ? weights_of(line) : row_at(call.values, input_row_of(line - TILE_ROWS), width);
+    const Address row =
+        line < TILE_ROWS ? weights_of(line) : row_at(call.values, input_row_of(line - TILE_ROWS), width);
     load_eight(line < TILE_ROWS ? product.matrix.kind : TYPE_F32, row, column, width, low, high);
 }
 
-// One group of a line. A token's has its scale and the sums of its halves in the place of the first three factors.
+// One group of a line. A token's has its scale and the sums of its halves in the place of the first three
+// factors.
 Group load_group(int line, int group) {
     if (line < TILE_ROWS) return group_at(product.matrix.kind, weights_of(line), group);
-    const Quantized x = Groups(call.groups).at[input_row_of(line - TILE_ROWS) * (product.matrix.width / GROUP) + group];
+    const Quantized x =
+        Groups(call.groups).at[input_row_of(line - TILE_ROWS) * (product.matrix.width / GROUP) + group];
     return Group(x.low, x.high, x.factors.xy, x.factors.zw);
 }
 
@@ -78,9 +84,11 @@ void multiply_floats() {
         barrier();
         for (int quad = 0; quad < 6 && OWN_TOKEN < task.count; quad++) {
             mat4 rows;
-            [[unroll]] for (int i = 0; i < 4; i++) rows[i] = uintBitsToFloat(lines[(OWN_ROW + 32 * i) * LINE_QUADS + quad]);
+            [[unroll]] for (int i = 0; i < 4; i++)
+                rows[i] = uintBitsToFloat(lines[(OWN_ROW + 32 * i) * LINE_QUADS + quad]);
             [[unroll]] for (int token = 0; token < 8; token++) {
-                sums[token] += uintBitsToFloat(lines[(TILE_ROWS + OWN_TOKEN + token) * LINE_QUADS + quad]) * rows;
+                sums[token] +=
+                    uintBitsToFloat(lines[(TILE_ROWS + OWN_TOKEN + token) * LINE_QUADS + quad]) * rows;
             }
         }
         barrier();
@@ -98,7 +106,8 @@ bool join_splits() {
     }
     if (!is_last_block(call.counters + 4 * tile, call.splits)) return false;
     for (int other = 0; other < call.splits && has_cells; other++) {
-        [[unroll]] for (int cell = 0; cell < 32; cell++) sums[cell / 4][cell % 4] += partials.at[other * CELLS + cell * THREADS + THREAD];
+        [[unroll]] for (int cell = 0; cell < 32; cell++)
+            sums[cell / 4][cell % 4] += partials.at[other * CELLS + cell * THREADS + THREAD];
     }
     return true;
 }
@@ -109,12 +118,15 @@ void store_tile() {
     [[dont_unroll]] for (int token = OWN_TOKEN; token < min(OWN_TOKEN + 8, task.count); token++) {
         // The sums move down, since an index that is not a constant would take them out of their registers.
         const vec4 four = sums[0];
-        [[unroll]] for (int i = 0; i < 7; i++) sums[i] = sums[i + 1];
+        [[unroll]] for (int i = 0; i < 7; i++)
+            sums[i] = sums[i + 1];
         [[unroll]] for (int i = 0; i < 4; i++) {
             const int row = first_row + OWN_ROW + 32 * i;
             if (row >= rows) continue;
             const float value = four[i] * product.scale + float_or(product.bias, task.expert * rows + row, 0);
-            store_result(product.output_, ((task.first_row + token) * call.heads + head) * product.stride + row, value, call.fused_add);
+            store_result(product.output_,
+                         ((task.first_row + token) * call.heads + head) * product.stride + row, value,
+                         call.fused_add);
         }
     }
 }

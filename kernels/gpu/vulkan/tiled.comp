@@ -25,11 +25,13 @@ void multiply_groups() {
         barrier();
         for (int part = 0; part < count && OWN_TOKEN < task.count; part++) {
             Group rows[4];
-            [[unroll]] for (int i = 0; i < 4; i++) rows[i] = group_in(OWN_ROW + 32 * i, part);
+            [[unroll]] for (int i = 0; i < 4; i++)
+                rows[i] = group_in(OWN_ROW + 32 * i, part);
             [[unroll]] for (int token = 0; token < 8; token++) {
                 const Group line = group_in(TILE_ROWS + OWN_TOKEN + token, part);
                 const Quantized x = Quantized(line.low, line.high, vec4(line.scales, line.minimums));
-                [[unroll]] for (int i = 0; i < 4; i++) sums[token][i] += group_product(rows[i], x);
+                [[unroll]] for (int i = 0; i < 4; i++)
+                    sums[token][i] += group_product(rows[i], x);
             }
         }
         barrier();

@@ -4,8 +4,8 @@
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
-// Matrices times many tokens, with cooperative matrices. Both sides are rounded to halves, and the sums are floats.
-// It is a shader of its own, since a device that lacks the feature may not be given its code.
+// Matrices times many tokens, with cooperative matrices. Both sides are rounded to halves, and the sums are
+// floats. It is a shader of its own, since a device that lacks the feature may not be given its code.
 #include "tile.glsl"
 
 // The side of a square fragment, which is 8 or 16.
@@ -35,18 +35,21 @@ void fill_line(int line, int step) {
         return;
     }
     const Group group = load_group(line, step);
-    const vec2 scales = line < TILE_ROWS ? group.scales : group.scales.xx, minimums = line < TILE_ROWS ? group.minimums : vec2(0);
+    const vec2 scales = line < TILE_ROWS ? group.scales : group.scales.xx,
+               minimums = line < TILE_ROWS ? group.minimums : vec2(0);
     [[unroll]] for (int quad = 0; quad < 4; quad++) {
         const uvec4 codes = quad < 2 ? group.low : group.high;
         const float scale = scales[quad / 2], minimum = minimums[quad / 2];
         const uvec2 own = quad % 2 == 0 ? codes.xy : codes.zw;
-        lines[line * LINE_QUADS + quad] = as_halves(signed_bytes(own.x) * scale - minimum, signed_bytes(own.y) * scale - minimum);
+        lines[line * LINE_QUADS + quad] =
+            as_halves(signed_bytes(own.x) * scale - minimum, signed_bytes(own.y) * scale - minimum);
     }
 }
 
 void multiply_fragments() {
     Results results[FRAGMENTS];
-    [[unroll]] for (int index = 0; index < FRAGMENTS; index++) results[index] = Results(0);
+    [[unroll]] for (int index = 0; index < FRAGMENTS; index++)
+        results[index] = Results(0);
     const ivec2 steps = own_steps(divide_up(product.matrix.width, GROUP));
     for (int step = steps.x; step < steps.y; step++) {
         if (THREAD < TILE_ROWS + task.count) fill_line(THREAD, step);
@@ -56,9 +59,11 @@ void multiply_fragments() {
                 if (token_of_fragment(index) >= task.count) continue;
                 Weights weights;
                 Inputs inputs;
-                coopMatLoad(weights, lines, row_of_fragment(index) * LINE_QUADS + quad, LINE_QUADS, gl_CooperativeMatrixLayoutRowMajor);
+                coopMatLoad(weights, lines, row_of_fragment(index) * LINE_QUADS + quad, LINE_QUADS,
+                            gl_CooperativeMatrixLayoutRowMajor);
                 const int line = TILE_ROWS + token_of_fragment(index);
-                coopMatLoad(inputs, lines, line * LINE_QUADS + quad, LINE_QUADS, gl_CooperativeMatrixLayoutColumnMajor);
+                coopMatLoad(inputs, lines, line * LINE_QUADS + quad, LINE_QUADS,
+                            gl_CooperativeMatrixLayoutColumnMajor);
                 results[index] = coopMatMulAdd(weights, inputs, results[index]);
             }
         }
@@ -70,13 +75,15 @@ void multiply_fragments() {
         [[unroll]] for (int index = 0; index < FRAGMENTS; index++) {
             const int token = token_of_fragment(index) - first;
             if (token < 0 || token >= 16) continue;
-            coopMatStore(results[index], lines, row_of_fragment(index) * LINE_QUADS + token / 4, LINE_QUADS, gl_CooperativeMatrixLayoutRowMajor);
+            coopMatStore(results[index], lines, row_of_fragment(index) * LINE_QUADS + token / 4, LINE_QUADS,
+                         gl_CooperativeMatrixLayoutRowMajor);
         }
         barrier();
         if ((OWN_TOKEN & -16) == first) {
             [[unroll]] for (int cell = 0; cell < 32; cell++) {
                 const int row = OWN_ROW + cell % 4 * 32, token = cell / 4;
-                sums[token][cell % 4] = uintBitsToFloat(lines[row * LINE_QUADS + (OWN_TOKEN - first) / 4 + token / 4][token % 4]);
+                sums[token][cell % 4] =
+                    uintBitsToFloat(lines[row * LINE_QUADS + (OWN_TOKEN - first) / 4 + token / 4][token % 4]);
             }
         }
         barrier();

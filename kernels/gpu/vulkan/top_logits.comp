@@ -14,7 +14,8 @@ ivec2 candidate_at(int i) {
     return call.logits != 0 ? ivec2(Ints(call.logits).at[index], i) : Candidates(call.candidates).at[index];
 }
 
-// The better candidate has the larger key: it has the larger logit, or else the lower id. A NaN is the best of all.
+// The better candidate has the larger key: it has the larger logit, or else the lower id. A NaN is the best
+// of all.
 uint64_t key_of(ivec2 candidate) {
     const int magnitude = candidate.x & 0x7fffffff;
     const int rank = magnitude > 0x7f800000 ? 0x7fffffff : magnitude == 0 ? 0 : flip_negative(candidate.x);
@@ -40,6 +41,7 @@ void main() {
     for (int i = first + THREAD; i < end; i += THREADS) {
         const ivec2 candidate = candidate_at(i);
         if (key_of(candidate) < least) continue;
-        Candidates(call.output_).at[(BLOCK.y * grid.x + BLOCK.x) * call.keep + atomicAdd(written, 1)] = candidate;
+        Candidates(call.output_).at[(BLOCK.y * grid.x + BLOCK.x) * call.keep + atomicAdd(written, 1)] =
+            candidate;
     }
 }

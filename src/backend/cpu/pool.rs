@@ -17,7 +17,8 @@ use std::time::{Duration, Instant};
 use crossbeam_utils::CachePadded;
 
 use crate::error::{HostCause, Result};
-use crate::{os, timeline};
+use crate::os;
+use crate::timeline;
 
 /// A worker spins so long before it parks. That is longer than sampling takes between two tokens, and
 /// shorter than a read from disk.

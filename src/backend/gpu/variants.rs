@@ -56,15 +56,12 @@ impl KernelTypes {
         Self::of(TensorType::supported().map(|kind| (kind, u64::from(kind == TensorType::Q4_K))))
     }
 
-    /// Each module for all types at once, and each type's own variants.
+    /// Each type's own variants.
     #[cfg(test)]
-    pub(super) fn every_variant() -> Vec<Variant> {
-        let all = Self { main: Vec::new(), ..Self::supported() };
-        let own = TensorType::supported().filter(|&kind| kind != TensorType::F32).flat_map(|kind| {
-            let variants = Self::of([(kind, 1), (TensorType::Q8_0, 1)]).variants().into_iter();
-            variants.filter(|variant| variant.module.types == TypeUse::AllAndEachMain)
-        });
-        all.variants().into_iter().chain(own).collect()
+    pub(super) fn own_variants() -> Vec<Variant> {
+        let kinds = TensorType::supported().filter(|&kind| kind != TensorType::F32);
+        let variants = kinds.flat_map(|kind| Self::of([(kind, 1), (TensorType::Q8_0, 1)]).variants());
+        variants.filter(|variant| variant.module.types == TypeUse::AllAndEachMain).collect()
     }
 
     /// Module by module. A module's first variant takes all types that it can use.

@@ -434,9 +434,9 @@ fn decode_goes_on_between_the_layers_of_a_long_batch() {
     let mut harness = Harness::new(2, false, 0).with_long_batches(8 * PAGE);
     harness.submit(&text(1, 5), 100);
     harness.step();
-    harness.submit(&text(2, 900), 9);
+    harness.submit(&text(2, 600), 9);
     harness.drain();
-    assert_eq!(harness.model.batches[1..6], [&[1][..], &[1], &[1], &[900], &[1, 1]]);
+    assert_eq!(harness.model.batches[1..6], [&[1][..], &[1], &[1], &[600], &[1, 1]]);
 }
 
 #[test]

@@ -114,7 +114,7 @@ fn a_prompt_seeds_vram_before_the_first_decoded_token() {
 fn experts_borrow_the_kv_pool_and_give_it_back_as_the_context_fills() {
     let model =
         Shape { blocks: 2, heads: 2, kv_heads: 2, head_width: 64, experts: 40, ..Shape::SMALL }.model();
-    let sandbox = or_skip!(Sandbox::new(&model).with_fake_cards("64M"));
+    let sandbox = or_skip!(Sandbox::new(&model).with_fake_cards("64M")).without_tensor_cores();
     let plan = |flags: &str| sandbox.on_model(&format!("plan --json {flags}")).json()["gpus"][0].clone();
     let dense_bytes = number(&plan("-c 512 -ub 16 --long-batch 0 --cpu-moe")["total_bytes"]) as u64;
     let flags = format!("-c 512 -ub 16 --long-batch 0 --vram {}", dense_bytes + 12 * EXPERT_BYTES);

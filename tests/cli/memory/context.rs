@@ -82,7 +82,11 @@ fn on_gpus_it_grows_until_an_expert_or_a_layer_would_leave_them() {
         assert_eq!(placement(&chosen), (experts, 0), "{flags}");
         let longer =
             plan(&sandbox, &format!("{flags} -ub {} -c {}", chosen["batch"], context(&chosen) + STEP));
-        assert_ne!(placement(&longer), (experts, 0), "{flags}");
+        assert_ne!(
+            (placement(&longer), &longer["long_batch"]),
+            ((experts, 0), &chosen["long_batch"]),
+            "{flags}"
+        );
     }
     // This card is full of experts at any context.
     assert_eq!(context(&plan(&sandbox, &format!("-m {sparse} --ram 256G --vram 32G"))), 32_768);

@@ -122,7 +122,8 @@ fn on_the_cpu() {
 fn on_two_cards() {
     for reference in references() {
         let Some(sandbox) = reference.sandbox().with_fake_cards("64M,64M") else { return };
-        check(&reference, &sandbox, 2);
+        let has_ties = reference.model.expert_count() > 0;
+        check(&reference, &if has_ties { sandbox.without_tensor_cores() } else { sandbox }, 2);
     }
 }
 

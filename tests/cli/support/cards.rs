@@ -124,6 +124,15 @@ impl Sandbox {
         Some(self)
     }
 
+    /// Makes the fake cards old ones, whose attention keeps the precision of floats. On tensor cores it is rounded to
+    /// f16, which decides near-ties in routers and indexers differently from the CPU.
+    pub fn without_tensor_cores(mut self) -> Self {
+        if make() == Make::Nvidia {
+            self.variables.push(("FAKE_CUDA_CAPABILITY".into(), "61".into()));
+        }
+        self
+    }
+
     pub fn without_variable(mut self, name: &str) -> Self {
         self.variables.retain(|(known, _)| known != name);
         self

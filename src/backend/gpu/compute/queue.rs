@@ -87,16 +87,15 @@ impl Queue {
     ) {
         let function = self.card.function(kernel);
         let shape = LaunchShape { grid, threads: kernel.threads, shared_bytes };
-        let result = match self.mode {
-            // SAFETY: the kernel's type says what it takes.
-            Mode::Launching => {
-                self.stream().and_then(|stream| unsafe { stream.launch(function, shape, arguments) })
+        // SAFETY: the kernel's type says what it takes.
+        let result = unsafe {
+            match self.mode {
+                Mode::Launching => self.stream().and_then(|stream| stream.launch(function, shape, arguments)),
+                Mode::Recording(_) => {
+                    self.builder().and_then(|builder| builder.add(function, shape, arguments))
+                }
+                Mode::Replaying(_) => Ok(()),
             }
-            // SAFETY: the same.
-            Mode::Recording(_) => {
-                self.builder().and_then(|builder| unsafe { builder.add(function, shape, arguments) })
-            }
-            Mode::Replaying(_) => Ok(()),
         };
         self.note(result);
     }

@@ -114,6 +114,7 @@ mod tests {
 
     /// The newest major version of CUDA that the kernels are known to build with.
     const NEWEST_MAJOR: i32 = 13;
+    const CAPABILITIES: [u32; 5] = [61, 75, 86, 90, 120];
 
     /// The machine's NVRTC. If `PREHEAT_NVRTC` names one, it must load.
     fn real_compilers() -> Option<Compilers> {
@@ -134,7 +135,13 @@ mod tests {
     #[test]
     #[ignore = "it takes many minutes; scripts/check-kernels runs it"]
     fn the_real_compiler_builds_every_kernel_without_spills() {
-        assert_no_spills(&KernelTypes::every_variant(), &[61, 75, 86, 90, 120]);
+        assert_no_spills(&KernelTypes::supported().variants(), &CAPABILITIES);
+    }
+
+    #[test]
+    #[ignore = "it takes many minutes; scripts/check-kernels runs it"]
+    fn the_real_compiler_builds_every_types_own_kernels_without_spills() {
+        assert_no_spills(&KernelTypes::own_variants(), &CAPABILITIES);
     }
 
     fn assert_no_spills(variants: &[Variant], capabilities: &[u32]) {

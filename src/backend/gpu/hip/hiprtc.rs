@@ -44,6 +44,8 @@ mod tests {
     use crate::backend::gpu::variants::Variant;
     use crate::needs::Need;
 
+    const ARCHITECTURES: [&str; 5] = ["gfx906", "gfx90a", "gfx1030", "gfx1100", "gfx1201"];
+
     /// Each value of a key in a code object's metadata, which is MessagePack, and lists the kernels in order.
     fn values_of<'a>(image: &'a [u8], key: &'a str) -> impl Iterator<Item = &'a [u8]> {
         let starts = (1..image.len()).filter(move |&at| {
@@ -105,15 +107,18 @@ mod tests {
 
     #[test]
     fn amds_compiler_builds_the_usual_kernels_without_spills() {
-        assert_no_spills(&KernelTypes::of([(TensorType::Q4_K, 1)]).variants(), &["gfx906", "gfx1100"]);
+        assert_no_spills(&KernelTypes::of([(TensorType::Q4_K, 1)]).variants(), &["gfx1100"]);
     }
 
     #[test]
     #[ignore = "it takes many minutes; scripts/check-kernels runs it"]
     fn amds_compiler_builds_every_kernel_without_spills() {
-        assert_no_spills(
-            &KernelTypes::every_variant(),
-            &["gfx906", "gfx90a", "gfx1030", "gfx1100", "gfx1201"],
-        );
+        assert_no_spills(&KernelTypes::supported().variants(), &ARCHITECTURES);
+    }
+
+    #[test]
+    #[ignore = "it takes many minutes; scripts/check-kernels runs it"]
+    fn amds_compiler_builds_every_types_own_kernels_without_spills() {
+        assert_no_spills(&KernelTypes::own_variants(), &ARCHITECTURES);
     }
 }

@@ -185,7 +185,8 @@ mod tests {
     #[ignore = "it needs a driver; scripts/check-kernels runs it with RADV"]
     fn the_first_device_compiles_every_shader() {
         let device = Device::open(INSTANCE.as_ref().unwrap(), 0).unwrap();
-        let variants = KernelTypes::every_variant();
+        let mut variants = KernelTypes::supported().variants();
+        variants.extend(KernelTypes::own_variants());
         let pipelines = Pipelines::new(&device, &variants).unwrap();
         for (index, kernel) in pipelines.kernels.iter().enumerate() {
             let types = &variants[kernel.variant].types;
