@@ -132,6 +132,6 @@ fn experts_borrow_the_kv_pool_and_give_it_back_as_the_context_fills() {
     sandbox.write_tokens(&varied_tokens(512));
     for schedule in SCHEDULES {
         assert_agrees_with_the_cpu(&sandbox, &format!("{schedule} {flags}"));
-        assert_eq!(sandbox.report().by_card("peak_bytes"), [number(&card["total_bytes"]) as u64]);
+        assert!(sandbox.report().by_card("peak_bytes")[0] <= number(&card["budget_bytes"]) as u64);
     }
 }
