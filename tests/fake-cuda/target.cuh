@@ -59,11 +59,20 @@ FAKE_INLINE void pause_briefly(fake::Site site = fake::Site::here()) { fake::fai
 
 FAKE_INLINE void hold_loads_back() {}
 
+FAKE_INLINE int not_hoisted(int value) { return value; }
+
+template <class Value> FAKE_INLINE void load_unaligned(Value& value, const void* address) {
+    fake::machine->cost.loaded_bytes += sizeof value;
+    __builtin_memcpy(&value, address, sizeof value);
+}
+
 #ifdef FAKE_WAVE_LANES
+constexpr bool LOADS_ANY_ALIGNMENT = true;
 #include "amdgcn.h"
 #include "waves.cuh"
 #else
 #define NARROW_FRAGMENTS
+constexpr bool LOADS_ANY_ALIGNMENT = false;
 
 namespace fake {
 

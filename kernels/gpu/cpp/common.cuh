@@ -122,7 +122,9 @@ template <int COUNT> struct Words {
 // loads the aligned run around them and shifts, so it may read 16 bytes on; the slab has that much slack.
 template <int COUNT, int ALIGNMENT> INLINE Words<COUNT> load_words(const u8* address) {
     Words<COUNT> words;
-    if constexpr (COUNT % 4 == 0) {
+    if constexpr (LOADS_ANY_ALIGNMENT) {
+        load_unaligned(words, address);
+    } else if constexpr (COUNT % 4 == 0) {
         constexpr int LOADED = ALIGNMENT >= 16 ? COUNT : COUNT + 4;
         const u32 skip = ALIGNMENT >= 16 ? 0 : (u32)(u64)address % 16;
         u32 run[LOADED];

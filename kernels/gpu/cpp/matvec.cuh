@@ -69,7 +69,12 @@ template <int TOKENS> struct Team {
     INLINE int size() const { return 1 << bits; }
     INLINE int member() const { return threadIdx.x & (size() - 1); }
     INLINE int tile_rows() const { return 2 * (blockDim.x >> bits); }
-    INLINE int first_row(int tile) const { return tile * tile_rows() + 2 * (threadIdx.x >> bits); }
+
+    // With several tokens, registers are too few to keep the rows' addresses from one unit to the next.
+    INLINE int first_row(int tile) const {
+        const int thread = TOKENS == 1 ? threadIdx.x : not_hoisted(threadIdx.x);
+        return tile * tile_rows() + 2 * (thread >> bits);
+    }
 
     template <class Format, class UseOf>
     INLINE void add_unit(const Matrix& matrix, const u8* base, int tile, int unit, Input input,
@@ -107,7 +112,7 @@ template <int TOKENS> struct Team {
         with_format(matrix.kind, [&](auto format) {
             typedef decltype(format) Format;
 #pragma unroll(TOKENS == 1 ? 2 : 1)
-            for (int unit = member(); unit < units_of<Format>(matrix.width); unit += size()) {
+            for (int unit = not_hoisted(member()); unit < units_of<Format>(matrix.width); unit += size()) {
                 add_unit<Format>(matrix, base, tile, unit, input, use_of);
             }
         });

@@ -159,3 +159,14 @@ __device__ __forceinline__ void mma_tf32(float (&c)[4], const float (&a)[4], con
 // Loads from shared memory are not moved before this. It is for a compiler that would otherwise start so many
 // of an unrolled loop's at once that it spills.
 __device__ __forceinline__ void hold_loads_back() {}
+
+// The same value. Nothing that follows from it is computed before the enclosing loop, where a compiler might
+// do that for every tensor type at once.
+__device__ __forceinline__ int not_hoisted(int value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
+// Whether a wide load may have any address. Only then is `load_unaligned` called.
+constexpr bool LOADS_ANY_ALIGNMENT = false;
+template <class Value> __device__ void load_unaligned(Value& value, const void* address);

@@ -56,3 +56,16 @@ __device__ __forceinline__ void hold_loads_back() {
     asm volatile("" ::: "memory");
     __builtin_amdgcn_sched_barrier(0);
 }
+
+// The same value. Nothing that follows from it is computed before the enclosing loop.
+__device__ __forceinline__ int not_hoisted(int value) {
+    asm volatile("" : "+v"(value));
+    return value;
+}
+
+// A global load may have any address on these cards, so a block's words need no shifts.
+constexpr bool LOADS_ANY_ALIGNMENT = true;
+
+template <class Value> __device__ __forceinline__ void load_unaligned(Value& value, const void* address) {
+    __builtin_memcpy(&value, address, sizeof value);
+}
