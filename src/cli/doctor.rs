@@ -90,7 +90,7 @@ impl Doctor {
             Verdict::Failed => "FAILED",
         };
         if !self.json {
-            terminal::line(format_args!("{mark:<8}{name:<17}{finding}"))?;
+            terminal::line(format_args!("{mark:<8}{name:<16} {finding}"))?;
         }
         self.checks.push(Check { name: name.into(), verdict, finding });
         Ok(())
@@ -187,7 +187,7 @@ impl Doctor {
             Survey::listing(card)?;
         }
         let usable = Survey::default_cards().concat();
-        if usable.is_empty() {
+        if usable.is_empty() && named.is_empty() {
             let is_amiss = PLATFORMS.iter().any(|platform| platform.machine_has_a_card());
             let absence = Survey::absence();
             let verdict = if is_amiss || absence.is_surprising { Verdict::Warning } else { Verdict::Ok };

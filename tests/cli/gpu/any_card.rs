@@ -182,7 +182,9 @@ fn doctor_passes_each_card() {
     let link = format!("{} link", plan["gpus"][0]["device"].as_str().unwrap());
     assert_mentions(&output, &["CPU", "io_uring", "memory speed", "disk speed", "GPU driver", &link]);
     // A card that two platforms see is tested under both.
-    assert!(output.matches("self-test  passed").count() >= cards, "{output}");
+    let passed = output.lines().filter(|line| line.contains(" self-test ") && line.contains(" passed"));
+    assert!(passed.count() >= cards, "{output}");
+    assert!(!output.contains("CPU only"), "{output}");
 }
 
 #[test]
