@@ -203,6 +203,14 @@ fn lacking_feature(instance: &ash::Instance, handle: vk::PhysicalDevice) -> (Opt
 
 /// The device must have the extension.
 fn fragment_side(entry: &ash::Entry, instance: &ash::Instance, handle: vk::PhysicalDevice) -> Option<u32> {
+    // A device may list the extension and lack its feature.
+    let mut features = vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default();
+    let mut all = vk::PhysicalDeviceFeatures2::default().push_next(&mut features);
+    // SAFETY: the device has the extension.
+    unsafe { instance.get_physical_device_features2(handle, &mut all) };
+    if features.cooperative_matrix == vk::FALSE {
+        return None;
+    }
     let extension = khr::cooperative_matrix::Instance::new(entry, instance);
     // SAFETY: the device is one of the instance's, and has the extension.
     let forms = unsafe { extension.get_physical_device_cooperative_matrix_properties(handle) }.ok()?;
