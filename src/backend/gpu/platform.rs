@@ -8,6 +8,7 @@ use std::fmt::Debug;
 
 use super::variants::Variant;
 use crate::error::Result;
+use crate::os;
 
 /// An address in a card's memory. 0 is null.
 pub type Address = u64;
@@ -37,8 +38,10 @@ pub trait Platform: Sync {
     /// What compiles its kernels.
     fn compiler_name(&self) -> &'static str;
 
-    /// Whether such a card is on the PCI bus, with or without a driver.
-    fn machine_has_a_card(&self) -> bool;
+    /// Whether such a card is on the PCI bus, with or without a driver. A platform with no one maker must say itself.
+    fn machine_has_a_card(&self) -> bool {
+        self.vendor_id().is_some_and(|id| os::gpu_vendor_ids().contains(&id))
+    }
 
     /// Loads and starts the driver on the first call. It opens no card.
     fn driver(&self) -> Result<DriverFacts, Absence>;

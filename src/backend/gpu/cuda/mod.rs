@@ -13,7 +13,6 @@ use super::cpp::card::OpenCard;
 use super::platform::{Absence, CardDriver, DriverFacts, Platform, Runtime};
 use crate::backend::gpu::variants::Variant;
 use crate::error::{Error, Result, fail};
-use crate::os;
 use compilers::Compilers;
 use driver::Driver;
 
@@ -50,10 +49,6 @@ impl Platform for Cuda {
 
     fn compiler_name(&self) -> &'static str {
         "NVRTC"
-    }
-
-    fn machine_has_a_card(&self) -> bool {
-        os::gpu_vendor_ids().contains(&PCI_VENDOR_ID)
     }
 
     fn driver(&self) -> Result<DriverFacts, Absence> {

@@ -57,10 +57,6 @@ impl Platform for Hip {
         "hiprtc"
     }
 
-    fn machine_has_a_card(&self) -> bool {
-        os::gpu_vendor_ids().contains(&PCI_VENDOR_ID)
-    }
-
     fn driver(&self) -> Result<DriverFacts, Absence> {
         let Driver { version: (major, minor), cards, .. } = DRIVER.as_ref().map_err(Absence::clone)?;
         Ok(DriverFacts {
