@@ -4,17 +4,24 @@ mod bert;
 mod deepseek2;
 mod deepseek32;
 mod deepseek4;
+mod deepseek41;
 mod gemma4;
 mod glm4moe;
 mod glm5_next;
 mod gpt_oss;
+mod granite_hybrid;
 mod granitemoe;
 mod kimi_linear;
+mod lfm2;
 mod llama;
 mod minimax_m2;
+mod minimax_m3;
 mod mistral3;
+mod mistral_large4;
+mod nemotron_h;
 mod qwen35;
 mod qwen3moe;
+mod qwen3next;
 mod qwen4exp;
 
 use super::{Blueprint, Loader};
@@ -28,23 +35,30 @@ const ARCHITECTURES: &[(&str, Build)] = &[
     ("deepseek2", deepseek2::build),
     ("deepseek32", deepseek32::build),
     ("deepseek4", deepseek4::build),
+    ("deepseek41", deepseek41::build),
     ("gemma4", gemma4::build),
     ("glm-dsa", deepseek32::build_glm),
     ("glm4moe", glm4moe::build),
     ("glm5-next", glm5_next::build),
     ("gpt-oss", gpt_oss::build),
+    ("granitehybrid", granite_hybrid::build),
     ("granitemoe", granitemoe::build),
     ("kimi-linear", kimi_linear::build),
+    ("lfm2moe", lfm2::build),
     ("llama", llama::build),
     ("minimax-m2", minimax_m2::build),
+    ("minimax-m3", minimax_m3::build),
+    ("mistral-large4", mistral_large4::build),
     ("mistral3", mistral3::build),
     ("mistral4", deepseek2::build),
+    ("nemotron_h_moe", nemotron_h::build),
     ("nomic-bert", bert::build_nomic),
     ("nomic-bert-moe", bert::build_nomic),
     ("qwen3", qwen3moe::build),
     ("qwen35", qwen35::build),
     ("qwen35moe", qwen35::build),
     ("qwen3moe", qwen3moe::build),
+    ("qwen3next", qwen3next::build),
     ("qwen4exp", qwen4exp::build),
 ];
 
