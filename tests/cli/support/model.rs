@@ -31,9 +31,13 @@ pub fn recorded_folder() -> PathBuf {
 }
 
 /// The names of the models that `scripts/record_logits.py` has recorded, in alphabetical order.
+/// `PREHEAT_TEST_MODELS` may list the only ones that are wanted.
 pub fn recorded_names() -> Vec<String> {
     let entries = std::fs::read_dir(recorded_folder()).unwrap();
     let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+    if let Ok(wanted) = std::env::var("PREHEAT_TEST_MODELS") {
+        names.retain(|name| wanted.split(',').any(|wanted| wanted == name));
+    }
     assert!(!names.is_empty(), "there are no recorded models");
     names.sort();
     names
