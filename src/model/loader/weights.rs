@@ -47,7 +47,7 @@ impl Loader<'_> {
     }
 
     /// The outputs from `first` on of a linear layer that has `rows` in all.
-    fn part_of_projection(
+    pub fn part_of_projection(
         &mut self,
         name: &str,
         width: usize,
