@@ -21,7 +21,10 @@ const WITHOUT_EFFECT: &[&str] = &[
     "sbert_ce_default_activation_function",
     "sentence_transformers",
     "torch_dtype",
+    "transformers.js_config",
     "transformers_version",
+    "unsloth_fixed",
+    "unsloth_version",
     "use_cache",
 ];
 
@@ -80,27 +83,35 @@ impl Config {
         Ok(())
     }
 
-    /// Takes the base of a RoPE without scaling, if one is given.
+    /// Takes RoPE's base if one is given, and the parameters of its scaling if it is scaled.
     ///
     /// transformers 4 writes `rope_theta` and `rope_scaling`; version 5 puts both in `rope_parameters`.
-    pub fn rope_base(&mut self) -> Result<Option<f32>> {
-        // Gives `None` if the parameters ask for scaling, and otherwise the base if they have one.
-        let unscaled_base = |parameters: &Value| {
-            let mut base = None;
-            for (key, value) in parameters.as_object()? {
-                match key.as_str() {
-                    "rope_theta" => base = Some(as_positive_float(value)?),
-                    "rope_type" | "type" if value == "default" => {}
-                    _ => return None,
-                }
-            }
-            Some(base)
-        };
+    pub fn rope(&mut self) -> Result<(Option<f32>, Option<Self>)> {
         let mut base = self.positive_float("rope_theta")?;
+        let mut scaling = None;
         for key in ["rope_scaling", "rope_parameters"] {
-            if let Some(Some(nested_base)) = self.take(key, "RoPE without scaling", unscaled_base)? {
-                base = Some(nested_base);
+            let Some(keys) = self.take(key, "an object", |value| value.as_object().cloned())? else {
+                continue;
+            };
+            let mut parameters = Self::new(keys);
+            base = parameters.positive_float("rope_theta")?.or(base);
+            parameters.require_default("partial_rotary_factor", 1)?;
+            parameters
+                .0
+                .retain(|key, value| !(["rope_type", "type"].contains(&key.as_str()) && value == "default"));
+            if !parameters.0.is_empty() {
+                scaling = Some(parameters);
             }
+        }
+        Ok((base, scaling))
+    }
+
+    /// Takes the base of a RoPE without scaling, if one is given.
+    pub fn rope_base(&mut self) -> Result<Option<f32>> {
+        let (base, scaling) = self.rope()?;
+        if let Some(Self(keys)) = scaling {
+            let keys = Value::Object(keys);
+            fail!(Model, "config.json has the rope_scaling {keys}, and preheat needs RoPE without scaling");
         }
         Ok(base)
     }
@@ -115,10 +126,14 @@ impl Config {
         self.0.retain(|key, _| !keys.contains(&key.as_str()));
     }
 
+    pub fn unread_keys(&self) -> impl Iterator<Item = &String> {
+        self.0.keys()
+    }
+
     /// Warns of the keys that nothing read. Fine-tuning tools add their own, so these are not refused.
     pub fn finish(self) {
         if !self.0.is_empty() {
-            tracing::warn!("ignoring unknown keys in config.json: {:?}", Vec::from_iter(self.0.keys()));
+            tracing::warn!("ignoring unknown keys in config.json: {:?}", Vec::from_iter(self.unread_keys()));
         }
     }
 }

@@ -6,10 +6,10 @@ use std::io::BufWriter;
 use std::ops::Range;
 use std::path::Path;
 
-use half::f16;
+use half::{bf16, f16};
 use rayon::prelude::*;
 
-use super::checkpoint::{Checkpoint, SourceTensor};
+use super::checkpoint::Checkpoint;
 use crate::error::{IoContext, Result, fail};
 use crate::gguf::{Metadata, TensorSpec, Writer};
 use crate::hub::disk;
@@ -61,11 +61,18 @@ impl RowMap {
     }
 }
 
+/// Where a tensor's values come from.
+enum Source {
+    /// The checkpoint's tensor of this name, which must have this shape.
+    Checkpoint { name: String, shape: Vec<u64> },
+    /// A vector that follows from the settings.
+    Values(Vec<f32>),
+}
+
 /// One tensor of the output, and how it is made.
 pub struct Conversion {
     output: TensorSpec,
-    source: String,
-    source_shape: Vec<u64>,
+    source: Source,
     rows: RowMap,
     /// Whether it is left out if the checkpoint lacks its source.
     is_optional: bool,
@@ -80,13 +87,15 @@ impl Conversion {
         let matrix_kind = if has_whole_blocks { TensorType::Q8_0 } else { TensorType::F16 };
         let kind = if shape.len() == 1 { TensorType::F32 } else { matrix_kind };
         let output = TensorSpec { name: format!("{name}.weight"), kind, shape };
-        Self {
-            output,
-            source: source.into(),
-            source_shape: source_shape.into(),
-            rows: RowMap::Identity,
-            is_optional: false,
-        }
+        let source = Source::Checkpoint { name: source.into(), shape: source_shape.into() };
+        Self { output, source, rows: RowMap::Identity, is_optional: false }
+    }
+
+    /// Writes `values` as the vector `NAME.weight`.
+    pub fn of_values(name: &str, values: Vec<f32>) -> Self {
+        let shape = vec![values.len() as u64];
+        let output = TensorSpec { name: format!("{name}.weight"), kind: TensorType::F32, shape };
+        Self { output, source: Source::Values(values), rows: RowMap::Identity, is_optional: false }
     }
 
     /// Converts `SOURCE.weight` and `SOURCE.bias` to `NAME.weight` and `NAME.bias`.
@@ -102,7 +111,16 @@ impl Conversion {
 
     /// Whether it is written. Without a checkpoint, an optional one is taken to be absent.
     pub fn is_present(&self, checkpoint: Option<&Checkpoint>) -> bool {
-        !self.is_optional || checkpoint.is_some_and(|checkpoint| checkpoint.require(&self.source).is_ok())
+        let has_source =
+            |checkpoint: &Checkpoint| checkpoint.names().any(|name| Some(name) == self.source_name());
+        !self.is_optional || checkpoint.is_some_and(has_source)
+    }
+
+    fn source_name(&self) -> Option<&str> {
+        match &self.source {
+            Source::Checkpoint { name, .. } => Some(name),
+            Source::Values(_) => None,
+        }
     }
 
     /// Gives a matrix this type in place of Q8_0, unless it is stored as F32 anyway.
@@ -140,19 +158,33 @@ impl Conversion {
         (0..rows).step_by(step as usize).map(move |start| start..rows.min(start + step))
     }
 
-    fn encode(&self, source: &SourceTensor, rows: Range<u64>) -> Result<Vec<u8>> {
-        let values = source.read_rows(&Vec::from_iter(rows.map(|row| self.rows.source_row(row))))?;
+    /// The values of these rows of the output.
+    fn read(&self, checkpoint: &Checkpoint, rows: Range<u64>) -> Result<Vec<f32>> {
+        let name = match &self.source {
+            Source::Checkpoint { name, .. } => name,
+            Source::Values(values) => return Ok(values.clone()),
+        };
+        let source_rows = Vec::from_iter(rows.map(|row| self.rows.source_row(row)));
+        let values = checkpoint.require(name)?.read_rows(&source_rows)?;
         // A weight beyond F16's range, or a NaN, means a damaged file. It must be caught here, because quantizing
         // would turn a NaN into a plausible zero.
         let limit = f16::MAX.to_f32();
         if let Some(value) = values.iter().find(|value| !(-limit..=limit).contains(*value)) {
-            fail!(Model, "the tensor {} holds the impossible weight {value}", self.source);
+            fail!(Model, "the tensor {name} holds the impossible weight {value}");
         }
+        Ok(values)
+    }
+
+    fn encode(&self, checkpoint: &Checkpoint, rows: Range<u64>) -> Result<Vec<u8>> {
+        let values = self.read(checkpoint, rows)?;
         let mut bytes = Vec::with_capacity(self.output.kind.bytes_for(values.len()));
         match self.output.kind {
             TensorType::Q8_0 => quantize_q8_0(&values, &mut bytes),
             TensorType::F16 => {
                 bytes.extend(values.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes()))
+            }
+            TensorType::BF16 => {
+                bytes.extend(values.iter().flat_map(|&value| bf16::from_f32(value).to_le_bytes()))
             }
             _ => bytes.extend(values.iter().flat_map(|value| value.to_le_bytes())),
         }
@@ -177,15 +209,14 @@ pub fn write(
     path: &Path,
     report: &mut dyn FnMut(u64, u64),
 ) -> Result<()> {
-    let sources = find_sources(checkpoint, tensors)?;
+    check_sources(checkpoint, tensors)?;
     let action = || disk::writing(path);
     let specs: Vec<_> = tensors.iter().map(|tensor| tensor.output.clone()).collect();
     let mut writer = Writer::new(BufWriter::new(file), metadata, &specs).doing(action)?;
 
     let total_bytes = output_bytes(tensors);
     let mut done_bytes = 0;
-    let mut chunks = (tensors.iter().zip(sources))
-        .flat_map(|(tensor, source)| tensor.chunks().map(move |rows| (tensor, source, rows)));
+    let mut chunks = tensors.iter().flat_map(|tensor| tensor.chunks().map(move |rows| (tensor, rows)));
     loop {
         report(done_bytes, total_bytes);
         let batch: Vec<_> = chunks.by_ref().take(rayon::current_num_threads() * CHUNKS_PER_THREAD).collect();
@@ -193,7 +224,7 @@ pub fn write(
             writer.finish().doing(action)?;
             return Ok(());
         }
-        let encoded = batch.into_par_iter().map(|(tensor, source, rows)| tensor.encode(source, rows));
+        let encoded = batch.into_par_iter().map(|(tensor, rows)| tensor.encode(checkpoint, rows));
         for bytes in encoded.collect::<Result<Vec<_>>>()? {
             writer.write(&bytes).doing(action)?;
             done_bytes += bytes.len() as u64;
@@ -201,14 +232,14 @@ pub fn write(
     }
 }
 
-/// Each tensor's source. The checkpoint must hold exactly these, in the shapes that the settings imply.
-fn find_sources<'a>(checkpoint: &'a Checkpoint, tensors: &[Conversion]) -> Result<Vec<&'a SourceTensor>> {
-    let used: HashSet<_> = tensors.iter().map(|tensor| tensor.source.as_str()).collect();
+/// The checkpoint must hold exactly the sources of these tensors, in the shapes that the settings imply.
+fn check_sources(checkpoint: &Checkpoint, tensors: &[Conversion]) -> Result<()> {
+    let used: HashSet<_> = tensors.iter().filter_map(Conversion::source_name).collect();
     if let Some(name) = checkpoint.names().find(|name| !used.contains(name)) {
         fail!(Model, "the architecture has no place for the tensor {name:?}");
     }
-    let mut sources = Vec::new();
-    for Conversion { source: name, source_shape: expected, .. } in tensors {
+    for tensor in tensors {
+        let Source::Checkpoint { name, shape: expected } = &tensor.source else { continue };
         let source = checkpoint.require(name)?;
         if source.shape != *expected {
             fail!(
@@ -217,7 +248,6 @@ fn find_sources<'a>(checkpoint: &'a Checkpoint, tensors: &[Conversion]) -> Resul
                 source.shape
             );
         }
-        sources.push(source);
     }
-    Ok(sources)
+    Ok(())
 }

@@ -6,10 +6,13 @@ mod bert;
 mod checkpoint;
 mod config;
 mod convert;
+mod decoder;
 mod granite;
+mod llama;
 mod nomic;
 mod qwen3;
 mod recipe;
+mod rope;
 mod sentence_transformers;
 mod tokenizer_stages;
 mod vocabulary;
@@ -40,7 +43,8 @@ const VERSION_FOLDER: &str = "import-v1";
 /// The file that holds the [`fingerprint`] of the import of `main`.
 const CURRENT: &str = "current";
 /// The types that an import may give the matrices, each with its value of `general.file_type`.
-const QUANTS: [(TensorType, u32); 3] = [(TensorType::Q8_0, 7), (TensorType::F16, 1), (TensorType::F32, 0)];
+const QUANTS: [(TensorType, u32); 4] =
+    [(TensorType::Q8_0, 7), (TensorType::F16, 1), (TensorType::BF16, 32), (TensorType::F32, 0)];
 /// The version of ggml's block formats.
 const QUANTIZATION_VERSION: u32 = 2;
 

@@ -6,7 +6,7 @@ use super::config::Config;
 use super::convert::Conversion;
 use super::sentence_transformers::Modules;
 use super::vocabulary::Sources;
-use super::{bert, granite, nomic, qwen3};
+use super::{bert, granite, llama, nomic, qwen3};
 use crate::error::{Result, fail};
 use crate::gguf::Metadata;
 
@@ -19,8 +19,11 @@ pub const MAX_VOCABULARY: u32 = 1 << 22;
 type Read = fn(&Subject, &mut Config, &mut Metadata) -> Result<Recipe>;
 
 /// The classes of transformers that can be imported.
-const CLASSES: [(&str, Read); 11] = [
+const CLASSES: [(&str, Read); 14] = [
     ("GraniteMoeForCausalLM", granite::read),
+    ("LlamaForCausalLM", llama::read),
+    ("MistralForCausalLM", llama::read),
+    ("Qwen2ForCausalLM", llama::read_qwen2),
     ("Qwen3ForCausalLM", qwen3::read),
     ("Qwen3Model", qwen3::read),
     ("BertModel", bert::read),
@@ -59,7 +62,8 @@ impl Recipe {
     /// The types that the matrices may get, the default first. A model that embeds is small, and its vectors must match
     /// those that were stored by other programs, so it is not quantized unless that is asked for.
     pub fn quants(&self) -> &'static [TensorType] {
-        if self.embeds { &[TensorType::F16, TensorType::Q8_0, TensorType::F32] } else { &[TensorType::Q8_0] }
+        use TensorType::{BF16, F16, F32, Q8_0};
+        if self.embeds { &[F16, Q8_0, F32] } else { &[Q8_0, BF16, F16] }
     }
 
     /// The name by which the tensors' sources know one of the checkpoint's, or `None` if it is left out.

@@ -3,13 +3,27 @@
 use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::error::{Error, Result};
 use crate::gguf::Metadata;
 
-/// What the pre-tokenizer that a GGUF calls `qwen2` splits by.
 const QWEN_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const LLAMA3_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const TEKKEN_PATTERN: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|",
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|",
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+
+/// The pre-tokenizers that split by one pattern: the name in a GGUF, the pattern, and whether that name implies
+/// `ignore_merges`.
+const SPLITTERS: [(&str, &str, bool); 4] = [
+    ("qwen2", QWEN_PATTERN, false),
+    ("llama-bpe", LLAMA3_PATTERN, true),
+    ("smaug-bpe", LLAMA3_PATTERN, false),
+    ("tekken", TEKKEN_PATTERN, true),
+];
 
 #[derive(Deserialize)]
 pub struct Stages {
@@ -45,28 +59,35 @@ impl Stages {
     pub fn write_for_bpe<'a>(
         &self,
         mut tokens: impl Iterator<Item = &'a String>,
+        ignores_merges: bool,
         metadata: &mut Metadata,
     ) -> Result<()> {
         let is_byte_level = |step: &Value| step["type"] == "ByteLevel" && step["add_prefix_space"] == false;
         let is_gpt2 = |step: &Value| is_byte_level(step) && step["use_regex"] != false;
         let splits_digits = |step: &Value| step["type"] == "Digits" && step["individual_digits"] == true;
-        let is_qwen =
-            |step: &Value| step["pattern"]["Regex"] == QWEN_PATTERN && step["behavior"] == "Isolated";
+        let splitter_of = |step: &Value| {
+            let splits_by =
+                |pattern: &str| step["pattern"]["Regex"] == pattern && step["behavior"] == "Isolated";
+            SPLITTERS
+                .into_iter()
+                .find(|&(_, pattern, ignores)| splits_by(pattern) && ignores == ignores_merges)
+        };
         // If no token joins a digit to another character, splitting off each digit changes no result. llama.cpp's
         // converter, which recognizes a pre-tokenizer by its results, then writes `refact`, and so does this.
         let mut joins_digits =
             || tokens.any(|text| text.len() > 1 && text.contains(|c: char| c.is_ascii_digit()));
         let name = match steps(&self.pre_tokenizer, "pretokenizers") {
-            [first, second] if splits_digits(first) && is_gpt2(second) => "refact",
-            [first, second] if is_qwen(first) && is_byte_level(second) && !is_gpt2(second) => "qwen2",
-            [only] if is_gpt2(only) => {
-                if joins_digits() {
-                    "gpt-2"
-                } else {
-                    "refact"
-                }
+            [first, second] if is_byte_level(second) && !is_gpt2(second) => {
+                splitter_of(first).map(|(name, ..)| name)
             }
-            _ => return Err(unknown("pre_tokenizer", &self.pre_tokenizer)),
+            _ if ignores_merges => None,
+            [first, second] if splits_digits(first) && is_gpt2(second) => Some("refact"),
+            [only] if is_gpt2(only) => Some(if joins_digits() { "gpt-2" } else { "refact" }),
+            _ => None,
+        };
+        let Some(name) = name else {
+            let stage = format!("pre_tokenizer, with ignore_merges = {ignores_merges},");
+            return Err(unknown(&stage, &self.pre_tokenizer));
         };
         // The name `qwen2` implies NFC.
         if !(self.normalizer.is_null() || (name == "qwen2" && self.normalizer["type"] == "NFC")) {
@@ -75,6 +96,25 @@ impl Stages {
         metadata.set("tokenizer.ggml.model", "gpt2");
         metadata.set("tokenizer.ggml.pre", name);
         metadata.set("tokenizer.ggml.add_space_prefix", false);
+        Ok(())
+    }
+
+    /// For SentencePiece's BPE, which writes a space as `▁` and does not split a text into words. Older files say so in
+    /// the normalizer, and newer ones in the pre-tokenizer.
+    pub fn write_for_sentence_piece(&self, metadata: &mut Metadata) -> Result<()> {
+        let prepend = json!({ "type": "Prepend", "prepend": "▁" });
+        let replace = json!({ "type": "Replace", "pattern": { "String": " " }, "content": "▁" });
+        let normalizers = steps(&self.normalizer, "normalizers");
+        let adds_space = match (normalizers, steps(&self.pre_tokenizer, "pretokenizers")) {
+            ([first, second], []) if *first == prepend && *second == replace => true,
+            ([only], []) if *only == replace => false,
+            ([], [only]) if is_metaspace(only) && only["split"] == false => adds_space(only),
+            (_, []) => return Err(unknown("normalizer", &self.normalizer)),
+            _ => return Err(unknown("pre_tokenizer", &self.pre_tokenizer)),
+        };
+        metadata.set("tokenizer.ggml.model", "llama");
+        metadata.set("tokenizer.ggml.pre", "default");
+        metadata.set("tokenizer.ggml.add_space_prefix", adds_space);
         Ok(())
     }
 
@@ -112,7 +152,6 @@ impl Stages {
                 _ => return Err(unknown("normalizer", step)),
             }
         }
-        let is_metaspace = |step: &Value| step["type"] == "Metaspace" && step["replacement"] == "▁";
         let metaspace = match steps(&self.pre_tokenizer, "pretokenizers") {
             [only] if is_metaspace(only) => only,
             [first, second] if first["type"] == "WhitespaceSplit" && is_metaspace(second) => {
@@ -121,12 +160,20 @@ impl Stages {
             }
             _ => return Err(unknown("pre_tokenizer", &self.pre_tokenizer)),
         };
-        let adds_space = metaspace["add_prefix_space"] != false && metaspace["prepend_scheme"] != "never";
         metadata.set("tokenizer.ggml.model", "t5");
-        metadata.set("tokenizer.ggml.add_space_prefix", adds_space);
+        metadata.set("tokenizer.ggml.add_space_prefix", adds_space(metaspace));
         metadata.set("tokenizer.ggml.remove_extra_whitespaces", removes_whitespace);
         Ok(())
     }
+}
+
+fn is_metaspace(step: &Value) -> bool {
+    step["type"] == "Metaspace" && step["replacement"] == "▁"
+}
+
+/// Whether a `Metaspace` puts a space before the text.
+fn adds_space(metaspace: &Value) -> bool {
+    metaspace["add_prefix_space"] != false && metaspace["prepend_scheme"] != "never"
 }
 
 fn affixes_of(processor: &Value) -> Option<Affixes<'_>> {

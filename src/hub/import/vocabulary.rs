@@ -32,6 +32,7 @@ enum TokenType {
     Control = 3,
     UserDefined = 4,
     Unused = 5,
+    Byte = 6,
 }
 
 /// The files that describe a tokenizer.
@@ -81,6 +82,16 @@ enum Vocab {
 enum Merge {
     Joined(String),
     Pair(String, String),
+}
+
+impl Merge {
+    /// The two symbols, with a space between them.
+    fn text(&self) -> String {
+        match self {
+            Self::Joined(pair) => pair.clone(),
+            Self::Pair(left, right) => format!("{left} {right}"),
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -137,17 +148,21 @@ impl Sources {
         let affixes = stages.affixes()?;
         let mut tokens = self.tokens(size)?;
         self.write_special_ids(&tokens, affixes, config, metadata)?;
-        if let Some(feature) = self.unsupported_feature(recipe.embeds, affixes, lowercases) {
+        // A model that embeds gets its special tokens from the post-processor alone.
+        if !recipe.embeds {
+            self.write_switches(metadata)?;
+        }
+        if let Some(feature) = self.unsupported_feature(lowercases) {
             fail!(Model, "its tokenizer uses {feature}, which the import cannot carry over");
         }
         match (&model.vocab, &model.merges) {
+            (Vocab::Ids(ids), Some(merges)) if model.byte_fallback => {
+                metadata.set("tokenizer.ggml.scores", scores_of(merges, ids, tokens.len()).as_slice());
+                stages.write_for_sentence_piece(metadata)?;
+            }
             (Vocab::Ids(ids), Some(merges)) => {
-                let merges = merges.iter().map(|merge| match merge {
-                    Merge::Joined(pair) => pair.clone(),
-                    Merge::Pair(left, right) => format!("{left} {right}"),
-                });
-                metadata.set("tokenizer.ggml.merges", Strings::from_iter(merges));
-                stages.write_for_bpe(ids.keys(), metadata)?;
+                metadata.set("tokenizer.ggml.merges", Strings::from_iter(merges.iter().map(Merge::text)));
+                stages.write_for_bpe(ids.keys(), model.ignore_merges, metadata)?;
             }
             (Vocab::Ids(_), None) => {
                 for (text, _) in tokens.iter_mut().filter(|(_, kind)| *kind == TokenType::Normal) {
@@ -206,13 +221,28 @@ impl Sources {
                 "unk" => model.unk_id.map(|id| id as usize).or(model.unk_token.as_deref().and_then(id_of)),
                 _ => None,
             };
-            let read_id = |id: &Value| id.as_u64().map(|id| id as usize).filter(|&id| id < tokens.len());
-            let by_id = config.take(&format!("{source}_token_id"), "the id of one token", read_id)?;
+            let by_id = take_token_id(config, source, tokens.len())?;
             let entry = self.tokenizer_config.others.get(&format!("{source}_token"));
             let text = entry.and_then(|entry| entry.as_str().or(entry["content"].as_str()));
             if let Some(id) = in_use.or(text.and_then(id_of)).or(by_id) {
                 metadata.set(&format!("tokenizer.ggml.{key}_token_id"), id as u32);
             }
+        }
+        Ok(())
+    }
+
+    /// Whether BOS and EOS are added to a text, if `tokenizer_config.json` says so. As in llama.cpp's converter, that
+    /// wins over the post-processor.
+    fn write_switches(&self, metadata: &mut Metadata) -> Result<()> {
+        for role in ["bos", "eos"] {
+            let switch = format!("add_{role}_token");
+            let Some(adds) = self.tokenizer_config.others.get(&switch).and_then(Value::as_bool) else {
+                continue;
+            };
+            if adds && metadata.get::<u32>(&format!("tokenizer.ggml.{role}_token_id"))?.is_none() {
+                fail!(Model, "its tokenizer has {switch}, but no {role}_token");
+            }
+            metadata.set(&format!("tokenizer.ggml.{switch}"), adds);
         }
         Ok(())
     }
@@ -223,7 +253,7 @@ impl Sources {
     }
 
     /// The name of the first feature of the tokenizer that the GGUF's keys would lose, if it uses any.
-    fn unsupported_feature(&self, embeds: bool, affixes: Affixes, lowercases: bool) -> Option<&'static str> {
+    fn unsupported_feature(&self, lowercases: bool) -> Option<&'static str> {
         let model = &self.tokenizer.model;
         let is_bpe = model.merges.is_some();
         let is_word_piece = !is_bpe && matches!(model.vocab, Vocab::Ids(_));
@@ -232,10 +262,13 @@ impl Sources {
         // The other models drop the white space beside a special token anyway.
         let strips =
             |(_, token): (_, &AddedToken)| is_bpe && (token.lstrip || token.rstrip) || token.single_word;
+        let is_byte_level = is_bpe && !model.byte_fallback;
+        let adds_space =
+            self.tokenizer_config.others.get("add_prefix_space").is_some_and(|value| value == true);
         let features = [
-            ("a post_processor that adds tokens", !embeds && affixes.first.or(affixes.last).is_some()),
-            ("byte_fallback", model.byte_fallback),
-            ("ignore_merges", model.ignore_merges),
+            ("byte_fallback", model.byte_fallback && !is_bpe),
+            ("ignore_merges", model.ignore_merges && !is_byte_level),
+            ("add_prefix_space", adds_space && is_byte_level),
             (
                 "a word prefix or suffix",
                 has_suffix || prefix != if is_word_piece { CONTINUATION } else { "" },
@@ -243,11 +276,7 @@ impl Sources {
             ("lstrip, rstrip or single_word on a token", self.added_tokens().any(strips)),
             ("do_lower_case", lowercases && !is_word_piece),
         ];
-        // A model that embeds gets its special tokens from the post-processor.
-        let is_set = |key| self.tokenizer_config.others.get(key).is_some_and(|value| value == true);
-        let switches = [("add_bos_token", !embeds), ("add_eos_token", !embeds), ("add_prefix_space", is_bpe)];
-        let switches = switches.map(|(key, matters)| (key, matters && is_set(key)));
-        features.into_iter().chain(switches).find_map(|(name, is_used)| is_used.then_some(name))
+        features.into_iter().find_map(|(name, is_used)| is_used.then_some(name))
     }
 
     /// Every token, in the order of the ids. Rows of the embedding that have no token get placeholders.
@@ -257,7 +286,10 @@ impl Sources {
             Vocab::Ids(ids) => ids.iter().map(|(text, &id)| (id, text)).collect(),
             Vocab::Scores(pieces) => (0..).zip(pieces.iter().map(|(text, _)| text)).collect(),
         };
-        let learned = learned.into_iter().map(|(id, text)| (id, text, TokenType::Normal));
+        let learned = learned.into_iter().map(|(id, text)| {
+            let is_byte = model.byte_fallback && text.len() == "<0x0A>".len() && text.starts_with("<0x");
+            (id, text, if is_byte { TokenType::Byte } else { TokenType::Normal })
+        });
         let added = self.added_tokens().map(|(id, AddedToken { content, special, .. })| {
             // Publishers often forget to mark their role markers as special.
             let is_control = *special || (content.starts_with("<|") && content.ends_with("|>"));
@@ -268,7 +300,9 @@ impl Sources {
             let Some(token) = tokens.get_mut(id as usize) else {
                 fail!(Model, "the token {text:?} has the id {id}, but vocab_size is {size}");
             };
-            *token = (text.clone(), if model.unk_id == Some(id) { TokenType::Unknown } else { kind });
+            let is_unknown =
+                model.unk_id == Some(id) || (model.byte_fallback && model.unk_token.as_ref() == Some(text));
+            *token = (text.clone(), if is_unknown { TokenType::Unknown } else { kind });
         }
         Ok(tokens)
     }
@@ -295,4 +329,27 @@ impl Sources {
             (None, None) => tracing::warn!("found no chat template to import"),
         }
     }
+}
+
+/// Takes the id that `config.json` gives the token of this `role`, among `count` tokens. Of a list, it is the first.
+fn take_token_id(config: &mut Config, role: &str, count: usize) -> Result<Option<usize>> {
+    let read = |value: &Value| {
+        let id = value.get(0).unwrap_or(value).as_i64()?;
+        let known = usize::try_from(id).ok().filter(|&id| id < count);
+        // Fine-tuned models often pad with -1, or with a token that was never added.
+        (known.is_some() || role == "pad").then_some(known)
+    };
+    Ok(config.take(&format!("{role}_token_id"), "the id of a token", read)?.flatten())
+}
+
+/// The scores of `count` tokens, under which SentencePiece merges in the order of `merges`: the earlier a token is
+/// first made, the higher its score.
+fn scores_of(merges: &[Merge], ids: &HashMap<String, u32>, count: usize) -> Vec<f32> {
+    let mut scores = vec![-(merges.len() as f32); count];
+    for (rank, merge) in merges.iter().enumerate().rev() {
+        if let Some(&id) = ids.get(&merge.text().replacen(' ', "", 1)) {
+            scores[id as usize] = -(rank as f32);
+        }
+    }
+    scores
 }

@@ -215,7 +215,7 @@ fn redoes_a_killed_import_from_the_cache_alone() {
 #[test]
 fn refuses_what_it_would_drop_before_fetching_weights() {
     for (file, key, value, expected) in [
-        ("config", "architectures", json!(["LlamaForCausalLM"]), "imports only GraniteMoeForCausalLM"),
+        ("config", "architectures", json!(["GPT2LMHeadModel"]), "imports only GraniteMoeForCausalLM"),
         ("config", "rope_scaling", json!({ "rope_type": "yarn", "factor": 4 }), "rope_scaling"),
         ("config", "attention_bias", json!(true), "attention_bias"),
         ("config", "hidden_act", json!("gelu"), "hidden_act"),

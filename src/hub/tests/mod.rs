@@ -4,6 +4,7 @@ mod caches;
 mod download;
 mod headers;
 mod import;
+mod import_decoders;
 mod import_encoders;
 mod interrupted;
 mod mock;
