@@ -10,8 +10,18 @@ pub const MAX_WAVE: usize = 32;
 pub struct ExpertShape {
     pub matrices: Gated<MatrixShape>,
     pub activation: Activation,
-    /// The biases of all the experts, one after another, on the device that runs them.
+    /// Whether the router's weight multiplies an expert's input, as in Llama 4, and not its output. The output is
+    /// linear in the up projection, so that is the same as weighing both the gate projection and the output.
+    pub weighs_input: bool,
+    pub vectors: ExpertVectors,
+}
+
+/// What each expert has beside its matrices, on the device that runs them. The experts' parts follow each other.
+#[derive(Clone, Copy, Default)]
+pub struct ExpertVectors {
     pub biases: Option<Gated<Vector>>,
+    /// The two factors of the gate and up projections, which apply after the biases.
+    pub scales: Option<Vector>,
 }
 
 /// The CPU's part of one routed layer, for one batch.

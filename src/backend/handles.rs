@@ -170,6 +170,11 @@ pub struct Projection {
 }
 
 impl Projection {
+    /// The same projection with a further scale.
+    pub fn scaled(self, factor: f32) -> Self {
+        Self { scale: self.scale * factor, ..self }
+    }
+
     /// The same projection for a batch of `tokens`.
     pub fn take(self, tokens: usize) -> Self {
         Self { output: self.output.take(tokens), ..self }

@@ -26,11 +26,11 @@ use bytemuck::Pod;
 pub use batch::{Batch, Run};
 pub use cache::{AttentionShape, CacheUnit, DeltaShape, EntryShape, Exchange, PAGE, PagedCache, Paging};
 pub use devices::{BreakEven, Device, Devices};
-pub use experts::{ExpertBatch, ExpertShape, ExpertWork, MAX_WAVE, Stage};
+pub use experts::{ExpertBatch, ExpertShape, ExpertVectors, ExpertWork, MAX_WAVE, Stage};
 pub use handles::{Cache, Columns, Gated, Matrix, MatrixShape, Norm, Projection, Region, Rows, Vector};
 pub use logits::{Candidate, Detail, Logits, TOP_LOGITS, TopLogits};
-pub use ops::{Emit, FeedForward, MAX_STREAMS, Op, Rope, RopeHeads, Sinkhorn};
-pub use preheat_cpu::{Activation, Binary, RopePairing, Unary};
+pub use ops::{Emit, FeedForward, MAX_STREAMS, Op, Project, Rope, RopeHeads, Sinkhorn};
+pub use preheat_cpu::{Activation, ActivationKind, Binary, RopePairing, Unary, Window};
 pub use routing::{DeviceChoice, Routing, RoutingRule, Scoring, Site};
 pub use scratch::Buffer;
 pub use sequence::{

@@ -50,6 +50,14 @@ pub enum Op {
         parameters: Sinkhorn,
         rows: Rows,
     },
+    /// Attention over the first `count` residual streams: a softmax of the sums of their values after `norm`. The
+    /// `weights` of the other streams become 0.
+    WeighStreams {
+        streams: Rows,
+        count: usize,
+        norm: Norm,
+        weights: Rows,
+    },
     /// Adds up the residual streams, which lie side by side, each times its weight. Without weights, the result
     /// is their mean.
     GatherStreams {
@@ -76,9 +84,10 @@ impl Op {
             Self::Project(_) | Self::ProjectHeads { .. } => "projection",
             Self::FeedForward(_) => "feed-forward",
             Self::Rope(_) => "RoPE",
-            Self::Sinkhorn { .. } | Self::GatherStreams { .. } | Self::ScatterStreams { .. } => {
-                "hyper-connection"
-            }
+            Self::Sinkhorn { .. }
+            | Self::WeighStreams { .. }
+            | Self::GatherStreams { .. }
+            | Self::ScatterStreams { .. } => "hyper-connection",
             Self::Sequence(
                 SequenceOp::Attention(_)
                 | SequenceOp::ExpandedAttention(_)

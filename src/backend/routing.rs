@@ -312,6 +312,14 @@ impl Routing {
     }
 
     /// In the order of the experts.
+    /// The weight that a token gives to an expert, which is 0 unless it has chosen that one.
+    pub fn weight_of(&self, token: usize, expert: u32) -> f32 {
+        self.choices_of(token)
+            .iter()
+            .find(|choice| choice.expert == expert)
+            .map_or(0.0, |choice| choice.weight)
+    }
+
     pub fn groups(&self) -> &[Group] {
         &self.groups
     }

@@ -68,6 +68,9 @@ pub enum Buffer {
     /// The shared expert's output, and the sums of the experts that other devices ran.
     PartialSums,
     SharedExpertGate,
+    /// The input and the output of experts that work in a latent space.
+    LatentInput,
+    LatentOutput,
 
     /// What a long batch keeps for all its tokens: the residual streams, an indexer's selection, RoPE's angles, and
     /// one routed layer's input, choices and sum.
@@ -77,6 +80,10 @@ pub enum Buffer {
     LongInput,
     LongChoices,
     LongSums,
+
+    /// Gemma's per-layer inputs of all blocks, and the rows of the table that they are made from.
+    PerLayerInputs,
+    PerLayerRows,
 
     MtpInput,
     MtpResidual,

@@ -171,8 +171,7 @@ impl Blueprint {
         if loader.is_routed(block) {
             self.push(loader, block, norm_name, |loader, norm| RoutedFfn::load(loader, block, norm, config))
         } else {
-            let activation = config.dense_activation();
-            self.push(loader, block, norm_name, |loader, _| DenseFfn::load(loader, block, "", activation))
+            self.push(loader, block, norm_name, |loader, _| DenseFfn::load(loader, block, "", config))
         }
     }
 }

@@ -8,9 +8,6 @@ use crate::gguf::{Header, Metadata, Tensor};
 
 /// The architectures of files that only draft for another model, and the endings of more such names.
 const DRAFTERS: &[&str] = &["dflash", "dspark", "eagle3", "assistant", "mtp"];
-/// Gemma 4 E2B and E4B set these.
-const GEMMA_EDGE_KEYS: [&str; 2] =
-    ["gemma4.attention.shared_kv_layers", "gemma4.embedding_length_per_layer_input"];
 
 /// What a GGUF file is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,15 +73,6 @@ pub(super) fn check_metadata(metadata: &Metadata, role: Role) -> Result<()> {
             !is_causal
         );
     }
-    for key in GEMMA_EDGE_KEYS {
-        if let Some(value @ 1..) = metadata.get::<usize>(key)? {
-            fail!(
-                Model,
-                "the model sets {key} to {value}, as Gemma 4 E2B and E4B do, which preheat does not implement; use a \
-                 larger Gemma 4"
-            );
-        }
-    }
     Ok(())
 }
 
@@ -146,11 +134,8 @@ mod tests {
         assert!(refusal(&header(&[("architecture", "abacus")], &[])).contains("\"abacus\" is not supported"));
 
         let mut gemma = header(&[("architecture", "gemma4")], &["blk.0.ffn_up.weight"]);
-        gemma.metadata.set("gemma4.attention.shared_kv_layers", 0u32);
         check_header(&gemma).unwrap();
         gemma.tensors[0].kind = TensorType::I16;
         assert!(refusal(&gemma).contains("blk.0.ffn_up.weight has the type I16"));
-        gemma.metadata.set("gemma4.attention.shared_kv_layers", 18u32);
-        assert!(refusal(&gemma).contains("E4B"));
     }
 }

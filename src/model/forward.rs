@@ -199,13 +199,23 @@ impl Model {
         for index in layers.clone() {
             graph.move_to(self.stages[index].device, rows_before(index));
             graph.set_layer(index);
-            self.record_layer(graph, caches, index, rows_before(index), rows_before(index + 1).count);
+            let rows = rows_before(index);
+            let first_token = streams.count - rows.count;
+            self.record_layer(graph, caches, index, rows, first_token, rows_before(index + 1).count);
         }
         rows_before(layers.end)
     }
 
     /// Records one layer with its norms and its residual connection. Only the last `outputs` rows are updated.
-    fn record_layer(&self, graph: &mut Graph, caches: &Caches, index: usize, streams: Rows, outputs: usize) {
+    fn record_layer(
+        &self,
+        graph: &mut Graph,
+        caches: &Caches,
+        index: usize,
+        streams: Rows,
+        first_token: usize,
+        outputs: usize,
+    ) {
         let WiredLayer { residual: ref connection, ref layer, output_norm, stream_scale } =
             self.blueprint.layers[index];
         let is_post_norm = matches!(connection, Residual::PostNorm(_));
@@ -213,7 +223,7 @@ impl Model {
         let output = self.layer_output.take(outputs);
         let residual =
             connection.make_input(graph, streams, self.residual.take(streams.count), input).last(outputs);
-        layer.record(graph, Step { input, output, residual, caches });
+        layer.record(graph, Step { input, output, residual, first_token, caches });
         if let Some(norm) = output_norm {
             graph.rms_norm(output, norm, output);
         }

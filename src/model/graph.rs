@@ -132,6 +132,11 @@ impl Graph {
         self.shape.as_ref().is_some_and(|shape| shape.is_one_run)
     }
 
+    /// The device that the next operations go to.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
     /// Sends the next operations to `device`.
     pub fn set_device(&mut self, device: Device) {
         if let Some(size) = &mut self.measured {

@@ -123,10 +123,7 @@ impl Model {
             top_logits = head::reserve_top_logits(&mut loader, logits);
             // Without an output matrix of its own, a model uses its embedding.
             let name = if loader.has("output.weight") { "output" } else { "token_embd" };
-            head = Some(Projection {
-                scale: blueprint.logit_scale,
-                ..loader.projection_onto(name, width, logits)?
-            });
+            head = Some(loader.projection_onto(name, width, logits)?.scaled(blueprint.logit_scale));
             if let Some(mtp) = &mut mtp {
                 mtp.load_output(&mut loader, logits)?;
             }

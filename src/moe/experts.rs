@@ -2,11 +2,10 @@
 
 use crate::backend::gpu::{ExpertCall, FEW_TOKENS, SharedCall};
 use crate::backend::{
-    Activation, Backend, Binary, Buffer, Device, DeviceChoice, Devices, Emit, ExpertShape, Gated, Matrix,
-    MatrixShape, Need, Projection, Routing, Rows, Site, Vector,
+    Activation, Backend, Binary, Buffer, Device, DeviceChoice, Devices, Emit, ExpertShape, ExpertVectors,
+    Gated, Matrix, Need, Projection, Routing, Rows, Site,
 };
 use crate::error::Result;
-use crate::ledger::Ledger;
 use crate::residency::Grid;
 
 /// A dense network that every token goes through, beside its routed experts.
@@ -19,10 +18,10 @@ pub struct SharedExpert {
 
 pub struct Experts {
     pub(super) home: Device,
-    /// Its biases are the CPU's.
+    /// Its vectors are the CPU's.
     pub(super) shape: ExpertShape,
-    /// The cards that may run these experts. Biases count as dense weights, so each card has all of them.
-    cards: Vec<(usize, Option<Gated<Vector>>)>,
+    /// The cards that may run these experts. Biases and scales count as dense weights, so each card has all of them.
+    cards: Vec<(usize, ExpertVectors)>,
     /// The index of the layer's first expert among all of the model's.
     first_expert: usize,
     pub(super) shared: Option<SharedExpert>,
@@ -42,11 +41,12 @@ impl Experts {
         devices: &mut Devices,
         home: Device,
         (grid, layer): (Grid, usize),
-        (matrices, activation): (Gated<MatrixShape>, Activation),
+        shape: ExpertShape,
         shared: Option<SharedExpert>,
         tokens: usize,
     ) -> Self {
         let Grid { per_layer, top_k, .. } = grid;
+        let matrices = shape.matrices;
         let width = matrices.down.rows;
         devices.cpu.reserve(Need::FeedForward { matrices, tokens });
         let takes_part = |&card: &usize| home == Device::Gpu(card) || devices.gpus[card].takes_experts();
@@ -64,8 +64,8 @@ impl Experts {
         let users: Vec<_> = cards.iter().copied().map(Device::Gpu).chain([Device::Cpu]).collect();
         Self {
             home,
-            shape: ExpertShape { matrices, activation, biases: None },
-            cards: cards.into_iter().map(|card| (card, None)).collect(),
+            shape,
+            cards: cards.into_iter().map(|card| (card, ExpertVectors::default())).collect(),
             first_expert: layer * per_layer,
             shared,
             upload_card,
@@ -75,22 +75,16 @@ impl Experts {
         }
     }
 
-    /// Gives each device that may run these experts the biases of all `count` of them.
-    pub fn add_biases(
-        &mut self,
-        devices: &mut Devices,
-        ledger: &mut Ledger,
-        count: usize,
-        values: Gated<&[f32]>,
-    ) {
-        let parts = values.zip(self.shape.matrices);
-        let mut place_on = |device| {
-            let backend = devices.backend(device);
-            Some(parts.map(|(values, matrix)| backend.vector(ledger, matrix.rows * count, values.to_vec())))
-        };
-        self.shape.biases = place_on(Device::Cpu);
-        for (card, biases) in &mut self.cards {
-            *biases = place_on(Device::Gpu(*card));
+    /// The width of an expert's input and output.
+    pub fn width(&self) -> usize {
+        self.shape.matrices.down.rows
+    }
+
+    /// Has `place` put the biases and scales on each device that may run these experts.
+    pub fn place_vectors(&mut self, mut place: impl FnMut(Device) -> ExpertVectors) {
+        self.shape.vectors = place(Device::Cpu);
+        for (card, vectors) in &mut self.cards {
+            *vectors = place(Device::Gpu(*card));
         }
     }
 
@@ -99,10 +93,11 @@ impl Experts {
         ExpertCall { shape: self.shape, first_expert: self.first_expert, input, choices, output }
     }
 
-    /// The call with the biases of one card.
+    /// The call with the vectors of one card.
     pub(super) fn call_on(&self, card: usize, call: &ExpertCall) -> ExpertCall {
-        let biases = self.cards.iter().find(|(holder, _)| *holder == card).and_then(|&(_, biases)| biases);
-        ExpertCall { shape: ExpertShape { biases, ..self.shape }, ..*call }
+        let own = self.cards.iter().find(|(holder, _)| *holder == card);
+        let vectors = own.map(|&(_, vectors)| vectors).unwrap_or_default();
+        ExpertCall { shape: ExpertShape { vectors, ..self.shape }, ..*call }
     }
 
     /// The projection whose sigmoid weighs the shared expert, if there is one.

@@ -53,9 +53,12 @@ pub struct Runtime<'a> {
 pub struct MoeOp {
     /// The layer's index among the routed layers.
     pub layer: usize,
+    /// The experts' input and output. They are those of the layer, unless the experts work in a latent space.
     pub input: Rows,
     pub output: Rows,
-    /// The residual stream that `input` was made from. The next layer's router is applied to it as a prediction.
+    pub layer_input: Rows,
+    pub layer_output: Rows,
+    /// The residual stream that `layer_input` was made from. The next layer's router is applied to it as a prediction.
     pub residual: Rows,
 }
 

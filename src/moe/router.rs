@@ -7,7 +7,7 @@ use crate::error::Result;
 pub struct Router {
     /// The norm that makes its input from the residual stream.
     pub norm: Option<Norm>,
-    /// Whether that is the experts' norm too, so that it can use their input.
+    /// Whether that is the layer's norm too, so that it can use the layer's input.
     pub shares_input: bool,
     /// It gives a score for each expert.
     pub projection: Projection,
@@ -41,16 +41,16 @@ impl HashTable {
 }
 
 impl Router {
-    /// Scores the experts of the router's own layer, and multiplies the experts' input with `also`. It may overwrite
-    /// the operation's output.
+    /// Scores the experts of the router's own layer, and multiplies the layer's input with `also`. It may overwrite
+    /// the layer's output.
     pub(super) fn score(&self, backend: &mut dyn Backend, op: &MoeOp, also: Option<Projection>) -> Rows {
         let projection = self.projection.take(op.input.count);
         match (self.shares_input, also) {
-            (true, Some(also)) => backend.project(op.input, &[projection, also]),
-            (true, None) => backend.project(op.input, &[projection]),
+            (true, Some(also)) => backend.project(op.layer_input, &[projection, also]),
+            (true, None) => backend.project(op.layer_input, &[projection]),
             (false, also) => {
                 if let Some(also) = also {
-                    backend.project(op.input, &[also]);
+                    backend.project(op.layer_input, &[also]);
                 }
                 self.score_residual(backend, op);
             }
@@ -58,12 +58,12 @@ impl Router {
         projection.output
     }
 
-    /// Scores from the residual stream as it is in any layer, and overwrites the operation's output. Done one layer
+    /// Scores from the residual stream as it is in any layer, and overwrites the layer's output. Done one layer
     /// early, this finds most of the experts that the router will choose.
     pub(super) fn score_residual(&self, backend: &mut dyn Backend, op: &MoeOp) -> Rows {
         let Some(norm) = self.norm else { return self.project(backend, op.residual) };
-        backend.rms_norm(op.residual, norm, op.output);
-        self.project(backend, op.output)
+        backend.rms_norm(op.residual, norm, op.layer_output);
+        self.project(backend, op.layer_output)
     }
 
     fn project(&self, backend: &mut dyn Backend, input: Rows) -> Rows {

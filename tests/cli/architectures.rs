@@ -117,6 +117,56 @@ fn a_window_wraps_around_its_ring_alike_in_any_batch_and_on_a_card() {
 }
 
 #[test]
+fn a_token_sees_only_its_own_chunk() {
+    // RoPE is relative, but a few keys round to another f16 at other positions.
+    const TOLERANCE: f32 = 0.02;
+    const CHUNK: usize = 100;
+    let mut model = Model::recorded("llama4").with_all_experts_used();
+    // The fourth block is the one that sees the whole context.
+    model.tensors.retain(|(spec, _)| !spec.name.starts_with("blk.3."));
+    model.set("block_count", 3u32);
+    model.set("attention.chunk_size", CHUNK as u32);
+    let sandbox = Sandbox::new(&model);
+    let tokens = varied_tokens(420);
+    let mut expected = Vec::new();
+    for chunk in tokens.chunks(CHUNK) {
+        sandbox.write_tokens(chunk);
+        expected.extend(sandbox.logits(""));
+    }
+    let check = |sandbox: Sandbox, cases: &[&str]| {
+        sandbox.write_tokens(&tokens);
+        for flags in cases {
+            assert_close(&sandbox.logits(flags), &expected, TOLERANCE, flags);
+        }
+    };
+    check(sandbox, &["-ub 1", "-ub 139"]);
+    let cards = [Sandbox::new(&model).with_fake_cards("64M"), Sandbox::new(&model).with_lavapipe(1)];
+    for sandbox in cards.into_iter().flatten() {
+        check(sandbox, &["-ub 139"]);
+    }
+}
+
+#[test]
+fn blocks_that_share_a_cache_see_a_long_batch_and_its_last_token_alike() {
+    // A few keys and values round to another f16 when sums are added in another order.
+    const TOLERANCE: f32 = 0.02;
+    let sandbox = Sandbox::new(&Model::recorded("gemma4-edge"));
+    sandbox.write_tokens(&varied_tokens(420));
+    assert_close(&sandbox.logits("-ub 420"), &sandbox.logits("-ub 1"), TOLERANCE, "one batch");
+    // Of a prompt, only the last token goes through those blocks.
+    sandbox.write("prompt", "the quick brown fox jumps over the lazy dog. ".repeat(7));
+    let answer = |sandbox: &Sandbox, flags: &str| {
+        let run = format!("run --raw -f prompt -n 8 --temp 0 --ignore-eos --json {flags}");
+        sandbox.on_model(&run).json()["tokens"].clone()
+    };
+    let expected = answer(&sandbox, "-ub 1");
+    assert_eq!(expected.as_array().unwrap().len(), 8);
+    assert_eq!(answer(&sandbox, ""), expected);
+    let Some(sandbox) = sandbox.with_fake_cards("64M") else { return };
+    assert_eq!(answer(&sandbox, "-ngl 3"), expected);
+}
+
+#[test]
 fn a_chat_goes_on_from_a_checkpoint_as_from_the_start() {
     // The template leaves the answers out, so the second prompt differs from what was generated after the first.
     const TEMPLATE: &str = "{% for turn in messages if turn.role == 'user' %}{{ turn.content }}{% endfor %}>";
@@ -143,8 +193,7 @@ fn a_chat_goes_on_from_a_checkpoint_as_from_the_start() {
 #[test]
 fn what_is_not_implemented_is_refused_by_name() {
     for (name, key, value) in [
-        ("gemma4", "attention.shared_kv_layers", 2u32),
-        ("gemma4", "embedding_length_per_layer_input", 256),
+        ("gemma4", "attention.shared_kv_layers", 99u32),
         ("gemma4", "attn_logit_softcapping", 50),
         ("deepseek2", "attention.indexer.top_k", 2048),
         ("deepseek2", "expert_gating_func", 5),

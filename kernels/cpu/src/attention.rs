@@ -126,8 +126,8 @@ pub struct Attention<'a> {
     pub queries: &'a [f32],
     /// The causal mask: each query attends only to the positions below its end.
     pub ends: &'a [usize],
-    /// The sliding window: each query attends to at most this many positions before its end.
-    pub window: usize,
+    /// Which positions before its end each query attends to.
+    pub window: crate::Window,
 }
 
 pub(crate) fn attend<S: Simd>(simd: S, work: &Attention, outputs: &mut [f32], softmaxes: &mut [Softmax]) {
@@ -172,7 +172,7 @@ fn attend_blocks<S: Simd>(simd: S, work: &Attention, outputs: &mut [f32], softma
         }
         for (row, output) in outputs.chunks_exact_mut(value_width).enumerate().take(rows) {
             let mask_from = work.ends[row].saturating_sub(start).min(length);
-            let mask_until = work.ends[row].saturating_sub(work.window).saturating_sub(start).min(BLOCK);
+            let mask_until = work.window.start(work.ends[row]).saturating_sub(start).min(BLOCK);
             scores[row][mask_from..].fill(f32::NEG_INFINITY);
             scores[row][..mask_until].fill(f32::NEG_INFINITY);
             update_softmax(simd, &mut scores[row], &mut softmaxes[row], output);

@@ -3,7 +3,7 @@
 
 use super::{TILE_ROWS, Tile};
 use crate::simd::{MAX_LANES, Simd, compiled};
-use crate::{Activation, Binary, RopePairing, Unary};
+use crate::{Activation, ActivationKind, Binary, RopePairing, Unary};
 
 /// How many rows ahead [`store_tiles`] prefetches.
 const PREFETCHED_ROWS: usize = 8;
@@ -60,18 +60,42 @@ pub(crate) fn activate<S: Simd>(simd: S, how: Activation, gate: &mut [Tile], up:
     });
 }
 
+/// `cap * tanh(x / cap)`, which for an infinite cap is `x`.
 #[inline(always)]
-fn activate_tile<S: Simd>(simd: S, how: Activation, gate: &mut Tile, up: &Tile) {
-    for (gate, up) in gate.chunks_exact_mut(S::LANES).zip(up.chunks_exact(S::LANES)) {
-        // SAFETY: each chunk is one vector.
-        unsafe {
-            let x = simd.min(simd.splat(how.limit), simd.load(gate.as_ptr()));
-            let up =
-                simd.max(simd.splat(-how.limit), simd.min(simd.splat(how.limit), simd.load(up.as_ptr())));
-            let slope = simd.mul_add(simd.mul(x, simd.splat(how.cubic)), x, simd.splat(how.slope));
-            let product = simd.mul(x, simd.add(up, simd.splat(how.up_offset)));
-            simd.store(gate.as_mut_ptr(), times_sigmoid(simd, product, simd.mul(x, slope)));
+fn soft_cap<S: Simd>(simd: S, cap: f32, x: S::Floats) -> S::Floats {
+    if cap == f32::INFINITY {
+        return x;
+    }
+    let raised = times_sigmoid(simd, simd.splat(2.0 * cap), simd.mul(x, simd.splat(2.0 / cap)));
+    simd.sub(raised, simd.splat(cap))
+}
+
+#[inline(always)]
+fn sigmoid_argument<S: Simd>(simd: S, how: Activation, gate: S::Floats) -> S::Floats {
+    simd.mul(gate, simd.mul_add(simd.mul(gate, simd.splat(how.cubic)), gate, simd.splat(how.slope)))
+}
+
+#[inline(always)]
+fn activate_tile<S: Simd>(simd: S, how: Activation, gates: &mut Tile, ups: &Tile) {
+    let [gate_scale, up_scale, down_scale] = how.scales;
+    for (gates, ups) in gates.chunks_exact_mut(S::LANES).zip(ups.chunks_exact(S::LANES)) {
+        let mut gate = simd.mul(load_up_to(simd, gates), simd.splat(gate_scale));
+        let mut up = simd.mul(load_up_to(simd, ups), simd.splat(up_scale));
+        let factor;
+        if how.kind == ActivationKind::SoftCapped {
+            factor = soft_cap(simd, how.gate_limit, gate);
+            up = soft_cap(simd, how.up_limit, up);
+        } else {
+            gate = simd.min(simd.splat(how.gate_limit), gate);
+            factor = gate;
+            up = simd.max(simd.splat(-how.up_limit), simd.min(simd.splat(how.up_limit), up));
         }
+        let product = simd.mul(factor, simd.add(up, simd.splat(how.up_offset)));
+        let result = match how.kind {
+            ActivationKind::SquaredRelu => simd.mul(product, simd.max(simd.splat(0.0), gate)),
+            _ => times_sigmoid(simd, product, sigmoid_argument(simd, how, gate)),
+        };
+        store_up_to(simd, gates, simd.mul(result, simd.splat(down_scale)));
     }
 }
 
@@ -111,6 +135,11 @@ pub(crate) fn binary<S: Simd>(simd: S, how: Binary, from: &[f32], to: &mut [f32]
                 Binary::Multiply => simd.mul(load_up_to(simd, chunk), other),
                 Binary::Sigmoid => times_sigmoid(simd, load_up_to(simd, chunk), other),
                 Binary::Silu => times_sigmoid(simd, simd.mul(load_up_to(simd, chunk), other), other),
+                Binary::Gelu => {
+                    let product = simd.mul(load_up_to(simd, chunk), other);
+                    times_sigmoid(simd, product, sigmoid_argument(simd, Activation::GELU, other))
+                }
+                Binary::Add => simd.add(load_up_to(simd, chunk), other),
             };
             store_up_to(simd, chunk, values);
         }
@@ -130,11 +159,7 @@ pub(crate) fn unary<S: Simd>(simd: S, how: Unary, values: &mut [f32]) {
             let x = load_up_to(simd, chunk);
             let mapped = match how {
                 Unary::Scale(scale) => simd.mul(x, simd.splat(scale)),
-                Unary::SoftCap(cap) => {
-                    let raised =
-                        times_sigmoid(simd, simd.splat(2.0 * cap), simd.mul(x, simd.splat(2.0 / cap)));
-                    simd.sub(raised, simd.splat(cap))
-                }
+                Unary::SoftCap(cap) => soft_cap(simd, cap, x),
                 Unary::Sigmoid(factor) => times_sigmoid(simd, simd.splat(factor), x),
                 Unary::Silu => times_sigmoid(simd, x, x),
                 Unary::Softplus => softplus(simd, x),

@@ -34,7 +34,7 @@ use formats::{Format, with_format};
 use half::f16;
 use inputs::{GROUP, Inputs, Span};
 use latent::Expansion;
-pub use parameters::{Activation, Binary, RopePairing, Unary};
+pub use parameters::{Activation, ActivationKind, Binary, RopePairing, Unary, Window};
 pub use peaks::REGISTER_PRODUCTS;
 pub use prefetch::Ahead;
 use preheat_quant::TensorType;

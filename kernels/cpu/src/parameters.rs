@@ -1,24 +1,57 @@
 //! The parameters of the elementwise kernels, which every back end shares.
 
-/// The activation of a gated feed-forward network: `g * sigmoid(slope * g + cubic * g³) * (u + up_offset)`, where `g`
-/// is the gate projection and `u` the up projection.
+/// The activation of a gated feed-forward network, in terms of the gate projection `g` and the up projection `u`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Activation {
+    /// Which function it is.
+    pub kind: ActivationKind,
     /// The coefficient of the gate within the sigmoid.
     pub slope: f32,
     /// The coefficient of the gate's cube within the sigmoid.
     pub cubic: f32,
-    /// The gate is first clamped to at most this, and the up projection to within plus or minus this.
-    pub limit: f32,
-    /// What is added to the up projection after it is clamped.
+    /// The upper limit of the gate.
+    pub gate_limit: f32,
+    /// The limit of the up projection's magnitude.
+    pub up_limit: f32,
+    /// What is added to the up projection after it is limited.
     pub up_offset: f32,
+    /// The scales of the gate, up and down matrices. The first two multiply `g` and `u`, and the last the result.
+    pub scales: [f32; 3],
+}
+
+/// The functions that an [`Activation`] can be. Each is multiplied by `u + up_offset`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ActivationKind {
+    /// `g * sigmoid(slope * g + cubic * g³)`, once `g` and `u` are clamped to their limits.
+    Sigmoid,
+    /// Kimi's SiTU: the same with the limits as soft caps, which the argument of the sigmoid does not get.
+    SoftCapped,
+    /// `max(g, 0)²`.
+    SquaredRelu,
 }
 
 impl Activation {
     /// SwiGLU, without clamps.
-    pub const SILU: Self = Self { slope: 1.0, cubic: 0.0, limit: f32::INFINITY, up_offset: 0.0 };
+    pub const SILU: Self = Self {
+        kind: ActivationKind::Sigmoid,
+        slope: 1.0,
+        cubic: 0.0,
+        gate_limit: f32::INFINITY,
+        up_limit: f32::INFINITY,
+        up_offset: 0.0,
+        scales: [1.0; 3],
+    };
     /// GeGLU with the tanh approximation. `1 + tanh(x)` is `2 * sigmoid(2 * x)`, so the slope is `2 * sqrt(2 / π)`.
     pub const GELU: Self = Self { slope: 1.595_769, cubic: 1.595_769 * 0.044_715, ..Self::SILU };
+    /// The SwiGLU of gpt-oss.
+    pub const SWIGLU_OAI: Self = Self { slope: 1.702, up_offset: 1.0, ..Self::SILU }.clamped(7.0);
+    /// The square of the ReLU.
+    pub const SQUARED_RELU: Self = Self { kind: ActivationKind::SquaredRelu, ..Self::SILU };
+
+    /// The same function with one limit for the gate and the up projection.
+    pub const fn clamped(self, limit: f32) -> Self {
+        Self { gate_limit: limit, up_limit: limit, ..self }
+    }
 
     /// The same function for a network without a gate, whose one projection counts as the gate, with an up projection
     /// of 0.
@@ -38,6 +71,10 @@ pub enum Binary {
     Sigmoid,
     /// `to * silu(from)`.
     Silu,
+    /// `to * gelu(from)`, with the tanh approximation.
+    Gelu,
+    /// `to + from`.
+    Add,
 }
 
 /// An elementwise function of one value.
@@ -71,4 +108,29 @@ pub enum RopePairing {
     Adjacent,
     /// `i` and `i + n/2`, as in GPT-NeoX.
     Halves,
+}
+
+/// The positions that a token attends to, which end with its own.
+#[derive(Clone, Copy, Debug)]
+pub struct Window {
+    /// The most of them.
+    pub length: usize,
+    /// Whether the context is cut into chunks of that length, and a token sees only its own. Otherwise it slides.
+    pub is_chunked: bool,
+}
+
+impl Window {
+    /// The whole context.
+    pub const ALL: Self = Self::sliding(usize::MAX);
+
+    /// A sliding window.
+    pub const fn sliding(length: usize) -> Self {
+        Self { length, is_chunked: false }
+    }
+
+    /// The first position that the last token of a context of length `end` sees.
+    #[inline(always)]
+    pub fn start(self, end: usize) -> usize {
+        if self.is_chunked { (end - 1) / self.length * self.length } else { end.saturating_sub(self.length) }
+    }
 }

@@ -56,7 +56,7 @@ template <int ROWS> struct PlainAttention {
     // Turns a row's scores for `count` positions from `start` into weights.
     INLINE void softmax(int row, int start, int count) const {
         const int visible = row < tile.rows ? min(count, tile.end_of(row) - start) : 0;
-        const int passed = tile.end_of(row) - start - tile.window();
+        const int passed = tile.window_start(tile.end_of(row)) - start;
         const float before = shared.largest[row];
         float largest = before, sum = 0;
         for (int i = lane_index(); i < visible; i += WARP) {

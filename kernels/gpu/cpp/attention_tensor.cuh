@@ -88,7 +88,7 @@ template <int FRAGMENTS, int STRIPS> struct TensorAttention {
         const auto score_at = [&](int line, int i) { return scores[line / 2][i / 2][line % 2 * 2 + i % 2]; };
         const auto is_seen = [&](int line, int i) {
             const int position = first + own + i / 2 * 8 + i % 2;
-            return position < ends[line] && position >= ends[line] - tile.window();
+            return position < ends[line] && position >= tile.window_start(ends[line]);
         };
 #pragma unroll
         for (int line = 0; line < LINES; line++) {

@@ -22,7 +22,7 @@ struct AttendArguments {
     float* output;
     BatchView batch;
     // `blocks` is for sparse attention, as are `pattern` and `selected`, which has `pattern.top_k` for each
-    // query.
+    // token, or for each of its KV heads.
     PagedCache cache, blocks;
     Cache key_cache, value_cache;
     SparsePattern pattern;
@@ -38,6 +38,8 @@ struct AttendArguments {
     float scale;
     // Whether each token sees its whole run, in a cache that has the batch's tokens in the order of their rows.
     int is_bidirectional;
+    // Whether the window does not slide, but starts at a multiple of its length.
+    int is_chunked, unused;
 };
 
 struct AttentionTile {
@@ -53,7 +55,7 @@ struct AttentionTile {
         sharing = call.heads / call.kv_heads;
         // The last rows see the most positions, so they start first.
         if (!find_rows(tile_rows, gridDim.x - 1 - blockIdx.x)) return false;
-        const int first = call.is_sparse ? 0 : max(end_of(0) - window(), 0) / round * round;
+        const int first = call.is_sparse ? 0 : max(window_start(end_of(0)), 0) / round * round;
         const int last = end_of(rows - 1),
                   length = divide_up(divide_up(last - first, gridDim.z), round) * round;
         segments = divide_up(last - first, length);
@@ -92,8 +94,11 @@ struct AttentionTile {
         return call.is_sparse ? call.pattern.entries(length_of(0)) : length_of(row);
     }
 
-    // How many positions before its end a row sees.
-    INLINE int window() const { return call.is_bidirectional ? (int)run.tokens : call.window; }
+    // The first position that a row with this end sees. It may be negative.
+    INLINE int window_start(int end) const {
+        if (call.is_chunked) return (end - 1) / call.window * call.window;
+        return end - (call.is_bidirectional ? (int)run.tokens : call.window);
+    }
 
     // A row's index among the query heads of all tokens.
     INLINE u64 head_of(int row) const {
@@ -111,7 +116,8 @@ struct AttentionTile {
         const int length = length_of(0), entry = index - pattern.local_entries(length);
         if (entry < 0) return call.cache.of(run).at(length + entry);
         if (!pattern.needs_selection(length)) return call.blocks.of(run).at(entry);
-        const int block = call.selected[(u64)token_of(0) * pattern.top_k + entry / pattern.block_entries];
+        const int selection = pattern.by_kv_head ? token_of(0) * call.kv_heads + blockIdx.y : token_of(0);
+        const int block = call.selected[(u64)selection * pattern.top_k + entry / pattern.block_entries];
         return call.blocks.of(run).at(block * pattern.block_entries + entry % pattern.block_entries);
     }
 

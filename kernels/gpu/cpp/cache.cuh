@@ -48,13 +48,14 @@ struct PagedCache {
 
 // As in src/backend/sequence/sparse.rs. A window of 0 is none, and `end` is the length of a token's context.
 struct SparsePattern {
-    int window, block_size, top_k, block_entries;
+    int window, block_size, top_k, block_entries, min_local, by_kv_head;
 
-    INLINE int local_entries(int end) const { return window ? min(window, end) : end % block_size; }
-    INLINE int entries(int end) const {
-        return local_entries(end) + min(end / block_size, top_k) * block_entries;
+    INLINE int blocks(int end) const { return max(end - min_local, 0) / block_size; }
+    INLINE int local_entries(int end) const {
+        return window ? min(window, end) : end - blocks(end) * block_size;
     }
-    INLINE bool needs_selection(int end) const { return end / block_size > top_k; }
+    INLINE int entries(int end) const { return local_entries(end) + min(blocks(end), top_k) * block_entries; }
+    INLINE bool needs_selection(int end) const { return blocks(end) > top_k; }
 };
 
 // Where the keys, or the values, lie in a page. Its methods take positions within the page.

@@ -103,13 +103,41 @@ INLINE float softplus(float value) { return value > 20.0f ? value : log1pf(expf(
 // Maps floats to integers of the same order, and back.
 INLINE int flip_negative(int bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; }
 
+// An infinite cap changes nothing.
+INLINE float soft_cap(float cap, float value) {
+    return cap > 3e38f ? value : cap * (2 * sigmoid(2 * value / cap) - 1);
+}
+
 // As in kernels/cpu/src/parameters.rs. The comparisons let a NaN through.
 struct Activation {
-    float slope, cubic, limit, up_offset;
+    enum Kind { SIGMOID, SOFT_CAPPED, SQUARED_RELU };
+    int kind;
+    float slope, cubic, gate_limit, up_limit, up_offset, scales[3];
+    int unused;
 
     INLINE float operator()(float gate, float up) const {
-        gate = gate > limit ? limit : gate, up = up > limit ? limit : up < -limit ? -limit : up;
-        return gate * sigmoid(gate * (slope + cubic * gate * gate)) * (up + up_offset);
+        gate *= scales[0], up *= scales[1];
+        float factor;
+        if (kind == SOFT_CAPPED) {
+            factor = soft_cap(gate_limit, gate), up = soft_cap(up_limit, up);
+        } else {
+            factor = gate = gate > gate_limit ? gate_limit : gate;
+            up = up > up_limit ? up_limit : up < -up_limit ? -up_limit : up;
+        }
+        factor *= kind == SQUARED_RELU ? fmaxf(gate, 0.0f) : sigmoid(gate * (slope + cubic * gate * gate));
+        return factor * (up + up_offset) * scales[2];
+    }
+};
+
+// What multiplies an expert's gate and up projections before the activation, as in src/backend/experts.rs.
+struct ExpertScaling {
+    // Null, or two for each expert.
+    const float* scales;
+    int weighs_input, unused;
+
+    INLINE void apply(u32 expert, float weight, float& gate, float& up) const {
+        if (scales) gate *= scales[2 * expert], up *= scales[2 * expert + 1];
+        if (weighs_input) gate *= weight;
     }
 };
 

@@ -74,8 +74,10 @@ KERNEL(group_choices, GroupArguments, GROUPING_THREADS) {
 }
 
 struct ActivateRowsArguments {
-    // Null for a dense network, whose rows are its tokens.
+    // Both are null for a dense network, whose rows are its tokens.
     const u32* choice_rows;
+    const Choice* choices;
+    ExpertScaling scaling;
     // The gates are replaced by the hidden values.
     float* gates;
     // Null for an ungated network.
@@ -93,7 +95,12 @@ KERNEL(activate_rows, ActivateRowsArguments, ACTIVATE_ROW_THREADS) {
     if (row == ELSEWHERE) return;
     float* values = arguments.gates + row * width;
     for (int i = threadIdx.x; i < (int)width; i += ACTIVATE_ROW_THREADS) {
-        values[i] = arguments.activation(values[i], arguments.ups ? arguments.ups[row * width + i] : 0.0f);
+        float gate = values[i], up = arguments.ups ? arguments.ups[row * width + i] : 0.0f;
+        if (arguments.choices) {
+            const Choice choice = arguments.choices[blockIdx.x];
+            arguments.scaling.apply(choice.expert, choice.weight, gate, up);
+        }
+        values[i] = arguments.activation(gate, up);
     }
     if (!arguments.groups) return;
     __syncthreads();

@@ -222,7 +222,7 @@ struct Network {
 
 constexpr int ROUTED = 0, DENSE = 1;
 
-// Gated feed-forward networks: the chosen experts that a slot table lists, and a dense network or shared
+// Feed-forward networks: the chosen experts that a slot table lists, and a dense network or shared
 // expert.
 struct NetworkArguments {
     const u8* slab;
@@ -232,6 +232,7 @@ struct NetworkArguments {
     Network networks[2];
     // Null, or for gate, up and down: those of each expert in turn.
     const float* biases[3];
+    ExpertScaling scaling;
     const Choice* choices;
     const Slot* slots;
     // Null, or for each token the value whose sigmoid weighs the dense network.
@@ -280,8 +281,9 @@ template <int TOKENS> INLINE void activate(const NetworkArguments& call) {
         return Use{TOKENS == 1 || hidden_rows[token] >= 0 ? token : -1, 1.0f};
     };
     Team<TOKENS> team = {WARP_BITS, call.tokens, {}};
+    const bool is_gated = network.up.rows > 0;
 #pragma unroll 1
-    for (int part = 0; part < 2; part++) {
+    for (int part = 0; part < (is_gated ? 2 : 1); part++) {
         const u8* base = call.slab + (is_dense ? 0 : call.slots[expert].offsets[part]);
         team.add_matrix(part ? network.up : network.gate, base, blockIdx.x, input, use_of);
         team.publish(totals[part]);
@@ -296,8 +298,11 @@ template <int TOKENS> INLINE void activate(const NetworkArguments& call) {
     for (int i = 0; i < 4; i++) {
         const int own = first + i, row = blockIdx.x * GROUP + own;
         if (own >= GROUP || row >= inner) continue;
-        float gate = totals[0][own / 2][token][own % 2], up = totals[1][own / 2][token][own % 2];
-        if (!is_dense) gate += call.bias_at(0, expert, inner, row), up += call.bias_at(1, expert, inner, row);
+        float gate = totals[0][own / 2][token][own % 2], up = is_gated ? totals[1][own / 2][token][own % 2] : 0.0f;
+        if (!is_dense) {
+            gate += call.bias_at(0, expert, inner, row), up += call.bias_at(1, expert, inner, row);
+            call.scaling.apply(expert, call.choices[hidden_rows[token]].weight, gate, up);
+        }
         values[i] = network.hidden[hidden_rows[token] * inner + row] = network.activation(gate, up);
     }
     if (!network.hidden_groups) return;

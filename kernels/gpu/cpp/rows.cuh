@@ -74,7 +74,9 @@ KERNEL(add, AddArguments, ROW_THREADS) {
     store_result(arguments.sums, i, sum, arguments.fused_add);
 }
 
-enum Function { COPY, MULTIPLY, SIGMOID, SILU, SOFT_CAP, OWN_SIGMOID, OWN_SILU, SOFTPLUS, EXP, SIGNED_ROOT };
+enum Function {
+    COPY, MULTIPLY, SIGMOID, SILU, GELU, SUM, SOFT_CAP, OWN_SIGMOID, OWN_SILU, SOFTPLUS, EXP, SIGNED_ROOT
+};
 
 struct ElementwiseArguments {
     // It is null for a unary function, whose parameter is `constant`.
@@ -98,7 +100,9 @@ KERNEL(elementwise, ElementwiseArguments, ROW_THREADS) {
     if (call.function == COPY) to = from;
     else if (call.function == SIGMOID) to *= sigmoid(from);
     else if (call.function == SILU) to *= from * sigmoid(from);
-    else if (call.function == SOFT_CAP) to = from * (2 * sigmoid(2 * to / from) - 1);
+    else if (call.function == GELU) to *= from * sigmoid(1.595769f * from * (1 + 0.044715f * from * from));
+    else if (call.function == SUM) to += from;
+    else if (call.function == SOFT_CAP) to = soft_cap(from, to);
     else if (call.function == OWN_SIGMOID) to = from * sigmoid(to);
     else if (call.function == OWN_SILU) to *= sigmoid(to);
     else if (call.function == SOFTPLUS) to = softplus(to);

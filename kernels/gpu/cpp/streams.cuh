@@ -42,6 +42,37 @@ KERNEL(sinkhorn, SinkhornArguments, WARP) {
     for (int i = lane; i < count * count; i += WARP) row[2 * count + i] = square[i];
 }
 
+struct WeighArguments {
+    const float* streams;
+    float* weights;
+    Norm norm;
+    // There are no more streams than a block has threads.
+    int count, all_streams;
+};
+
+// A block takes one token. Each thread keeps a running softmax of all scores, and the score of one stream.
+KERNEL(weigh_streams, WeighArguments, STREAM_THREADS) {
+    const WeighArguments& call = arguments;
+    const int width = call.norm.length, own = threadIdx.x;
+    float own_score = 0, largest = -3e38f, total = 0;
+    for (int stream = 0; stream < call.count; stream++) {
+        const float* values = call.streams + ((u64)blockIdx.x * call.all_streams + stream) * width;
+        float sum = 0;
+        for (int i = own; i < width; i += STREAM_THREADS) sum += values[i] * call.norm.weights[i];
+        // Each sum over the block uses the same shared memory.
+        const float factor = block_norm_factor(values, call.norm);
+        __syncthreads();
+        const float score = block_sum(sum) * factor;
+        __syncthreads();
+        if (stream == own) own_score = score;
+        const float next = fmaxf(largest, score);
+        total = total * expf(largest - next) + expf(score - next);
+        largest = next;
+    }
+    if (own >= call.all_streams) return;
+    call.weights[(u64)blockIdx.x * call.all_streams + own] = own < call.count ? expf(own_score - largest) / total : 0.0f;
+}
+
 struct StreamArguments {
     // `single` is what is gathered, or what is scattered.
     float *streams, *single;

@@ -81,7 +81,7 @@ void score(Address memory) {
 void softmax(int start, int count, inout float largest, inout float sum) {
     const int row = THREAD / ROW_LANES, member = THREAD % ROW_LANES;
     const int visible = row < rows ? min(count, end_of(row) - start) : 0,
-              passed = end_of(row) - start - window_length();
+              passed = window_start(end_of(row)) - start;
     float best = largest, added = 0;
     for (int i = member; i < visible; i += ROW_LANES) best = i >= passed ? max(best, weights[row][i]) : best;
     best = team_max(best, ROW_LANES);

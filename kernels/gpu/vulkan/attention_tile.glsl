@@ -19,11 +19,14 @@ int end_of(int row) {
     if (call.is_sparse == 0) return length_of(row);
     const int end = length_of(0);
     return local_entries(call.pattern, end) +
-           min(end / call.pattern.block_size, call.pattern.top_k) * call.pattern.block_entries;
+           min(block_count(call.pattern, end), call.pattern.top_k) * call.pattern.block_entries;
 }
 
-// How many positions before its end a row sees.
-int window_length() { return call.is_bidirectional != 0 ? run.tokens : call.window; }
+// The first position that a row with this end sees. It may be negative.
+int window_start(int end) {
+    if (call.is_chunked != 0) return (end - 1) / call.window * call.window;
+    return end - (call.is_bidirectional != 0 ? run.tokens : call.window);
+}
 
 // A row's index among the query heads of all tokens.
 int head_of(int row) { return token_of(row) * call.heads + BLOCK.y * sharing + (first_row + row) % sharing; }
@@ -53,7 +56,7 @@ bool find_tile(int tile_rows) {
     sharing = call.heads / call.kv_heads;
     // The last rows see the most positions, so they start first.
     if (!find_rows(tile_rows, grid.x - 1 - BLOCK.x)) return false;
-    const int first = call.is_sparse != 0 ? 0 : max(end_of(0) - window_length(), 0) / PAGE * PAGE,
+    const int first = call.is_sparse != 0 ? 0 : max(window_start(end_of(0)), 0) / PAGE * PAGE,
               last = end_of(rows - 1);
     const int span = divide_up(divide_up(last - first, grid.z), PAGE) * PAGE;
     segments = divide_up(last - first, span);
@@ -69,7 +72,8 @@ Address memory_of(int index) {
     const int end = length_of(0), entry = index - local_entries(pattern, end);
     if (entry < 0) return entry_of(call.cache, run, end + entry);
     if (!needs_selection(pattern, end)) return entry_of(call.blocks, run, entry);
-    const int block = Ints(call.selected).at[token_of(0) * pattern.top_k + entry / pattern.block_entries];
+    const int selection = pattern.by_kv_head != 0 ? token_of(0) * call.kv_heads + BLOCK.y : token_of(0);
+    const int block = Ints(call.selected).at[selection * pattern.top_k + entry / pattern.block_entries];
     return entry_of(call.blocks, run, block * pattern.block_entries + entry % pattern.block_entries);
 }
 

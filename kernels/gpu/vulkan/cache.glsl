@@ -19,10 +19,13 @@ Address entry_of(PagedCache cache, RunPlace run, int entry) {
 }
 
 // `end` is the length of a token's context.
-int local_entries(SparsePattern pattern, int end) {
-    return pattern.window > 0 ? min(pattern.window, end) : end % pattern.block_size;
+int block_count(SparsePattern pattern, int end) {
+    return max(end - pattern.min_local, 0) / pattern.block_size;
 }
-bool needs_selection(SparsePattern pattern, int end) { return end / pattern.block_size > pattern.top_k; }
+int local_entries(SparsePattern pattern, int end) {
+    return pattern.window > 0 ? min(pattern.window, end) : end - block_count(pattern, end) * pattern.block_size;
+}
+bool needs_selection(SparsePattern pattern, int end) { return block_count(pattern, end) > pattern.top_k; }
 
 // The place of item `index` among the `count` of a *line*, which is `KV head * PAGE + position`.
 int place_in(Cache cache, int line, int index, int count) {

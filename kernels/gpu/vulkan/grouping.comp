@@ -58,11 +58,12 @@ void activate_rows() {
     // Without ups the gates are loaded in their place, so that no load has a null address.
     const Address gates = row_at(activating.gates, row, width),
                   ups = is_gated ? row_at(activating.ups, row, width) : gates;
+    const vec2 scales = expert_factors(activating.scaling, activating.choices, BLOCK.x);
     for (int group = THREAD; group * GROUP < width; group += THREADS) {
         vec4 values[8];
         [[unroll]] for (int part = 0; part < 8; part++) {
-            const vec4 gate = load_four(gates, group * GROUP + 4 * part, width),
-                       up = load_four(ups, group * GROUP + 4 * part, width);
+            const vec4 gate = scales.x * load_four(gates, group * GROUP + 4 * part, width),
+                       up = scales.y * load_four(ups, group * GROUP + 4 * part, width);
             [[unroll]] for (int i = 0; i < 4; i++)
                 values[part][i] = activation_of(activating.activation, gate[i], is_gated ? up[i] : 0.0);
         }

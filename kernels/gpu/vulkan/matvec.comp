@@ -195,7 +195,8 @@ void activate() {
     const int token = THREAD / GROUP, own = THREAD % GROUP, row = BLOCK.x * GROUP + own;
     const bool has_value = token < TOKENS && hidden_rows[min(token, TOKENS - 1)] >= 0 && row < inner;
     float gate = 0, up = 0;
-    [[dont_unroll]] for (int part = 0; part < 2; part++) {
+    const int parts = call.networks[network].up.rows > 0 ? 2 : 1;
+    [[dont_unroll]] for (int part = 0; part < parts; part++) {
         const Matrix matrix = part == 0 ? call.networks[network].gate : call.networks[network].up;
         const Address base = call.slab + offset_in_slot(slots, expert, part);
         clear_sums();
@@ -203,13 +204,16 @@ void activate() {
             add_unit(matrix, base, first_row_of(BLOCK.x, BITS), unit, source);
         }
         publish(BITS, call.tokens);
-        gate = up;
-        if (has_value)
-            up = total_of(BITS, own, token) +
-                 float_or(is_dense ? 0ul : call.biases[part], expert * inner + row, 0);
+        if (has_value) {
+            const float total = total_of(BITS, own, token) +
+                                float_or(is_dense ? 0ul : call.biases[part], expert * inner + row, 0);
+            if (part == 0) gate = total;
+            else up = total;
+        }
     }
     if (has_value) {
-        const float value = activation_of(call.networks[network].activation, gate, up);
+        const vec2 scales = is_dense ? vec2(1) : expert_factors(call.scaling, call.choices, hidden_rows[token]);
+        const float value = activation_of(call.networks[network].activation, gate * scales.x, up * scales.y);
         Floats(call.networks[network].hidden).at[hidden_rows[token] * inner + row] = value;
         hidden_values[token][own] = value;
     }

@@ -62,8 +62,8 @@ void add() {
     store_result(adding.sums, i, sum, adding.fused_add);
 }
 
-const int COPY = 0, SIGMOID = 2, SILU = 3, SOFT_CAP = 4, OWN_SIGMOID = 5, OWN_SILU = 6, SOFTPLUS = 7, EXP = 8,
-          SIGNED_ROOT = 9;
+const int COPY = 0, SIGMOID = 2, SILU = 3, GELU = 4, SUM = 5, SOFT_CAP = 6, OWN_SIGMOID = 7, OWN_SILU = 8,
+          SOFTPLUS = 9, EXP = 10, SIGNED_ROOT = 11;
 
 float apply(int function, float from, float to) {
     switch (function) {
@@ -73,8 +73,12 @@ float apply(int function, float from, float to) {
         return to * sigmoid(from);
     case SILU:
         return to * from * sigmoid(from);
+    case GELU:
+        return to * from * sigmoid(1.595769 * from * (1 + 0.044715 * from * from));
+    case SUM:
+        return to + from;
     case SOFT_CAP:
-        return from * (2 * sigmoid(2 * to / from) - 1);
+        return soft_cap(from, to);
     case OWN_SIGMOID:
         return from * sigmoid(to);
     case OWN_SILU:

@@ -4,6 +4,7 @@
 #include "common.glsl"
 
 ARGUMENTS(SinkhornArguments, mixing);
+ARGUMENTS(WeighArguments, weighing);
 ARGUMENTS(StreamArguments, call);
 
 const int MAX_STREAMS = 8;
@@ -39,6 +40,25 @@ void sinkhorn() {
     if (THREAD >= 2 * count && THREAD < mixing.width) row.at[THREAD] = square[THREAD - 2 * count];
 }
 
+// A block takes one token. Each thread keeps a running softmax of all scores, and the score of one stream.
+void weigh() {
+    const int width = weighing.norm.length_;
+    float own_score = 0, largest = LOWEST, total = 0;
+    for (int stream = 0; stream < weighing.count; stream++) {
+        const Address values = row_at(weighing.streams, BLOCK.x * weighing.all_streams + stream, width);
+        float sum = 0;
+        for (int i = THREAD; i < width; i += THREADS) sum += Floats(values).at[i] * Floats(weighing.norm.weights).at[i];
+        const float factor = block_norm_factor(values, weighing.norm), score = team_sum(sum, THREADS) * factor;
+        if (stream == THREAD) own_score = score;
+        const float next = max(largest, score);
+        total = (stream == 0 ? 0.0 : total * exp(largest - next)) + exp(score - next);
+        largest = next;
+    }
+    if (THREAD >= weighing.all_streams) return;
+    Floats(row_at(weighing.weights, BLOCK.x, weighing.all_streams)).at[THREAD] =
+        THREAD < weighing.count ? exp(own_score - largest) / total : 0.0;
+}
+
 void gather_or_scatter() {
     const int token = BLOCK.x, column = BLOCK.y * THREADS + THREAD, count = call.count, width = call.width;
     if (column >= width) return;
@@ -67,5 +87,6 @@ void gather_or_scatter() {
 
 void main() {
     if (KERNEL == SINKHORN) sinkhorn();
+    else if (KERNEL == WEIGH_STREAMS) weigh();
     else gather_or_scatter();
 }

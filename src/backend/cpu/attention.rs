@@ -10,7 +10,7 @@ use super::pool::{SharedSlice, nth};
 use super::workers::Workers;
 use crate::backend::cache::Pages;
 use crate::backend::sequence::MAX_ATTENDING;
-use crate::backend::{AttentionShape, PAGE};
+use crate::backend::{AttentionShape, PAGE, Window};
 use crate::settings::CacheTypes;
 use preheat_cpu::attention::{Attention, BLOCK, Head, MAX_QUERIES};
 
@@ -118,20 +118,20 @@ impl NewEntries<'_> {
 }
 
 impl TiledAttention {
-    /// Appends each sequence's entries to the cache, and attends. A sequence's queries are those of its last tokens, and
+    /// Attends, after storing each sequence's entries in the cache if it `appends`. A sequence's queries are those of its last tokens, and
     /// their outputs follow each other.
     pub fn attend(
         &mut self,
         workers: &mut Workers,
         layer: Layer,
-        (cache, window): (&mut [f16], usize),
+        (cache, window, appends): (&mut [f16], Window, bool),
         sequences: &[(NewEntries, &[f32])],
     ) {
         let kernels = workers.kernels;
         let shape = layer.shape;
         let cache = SharedSlice::new(cache);
         // For a token whose context ends at `end`, this is the start of the first block that its window reaches.
-        let first_seen = |end: usize| end.saturating_sub(window) / BLOCK * BLOCK;
+        let first_seen = |end: usize| window.start(end) / BLOCK * BLOCK;
         let mut jobs = [Job { tokens: 0, queries: &[], first_output: 0, split: Split::NONE }; MAX_ATTENDING];
         let jobs = &mut jobs[..sequences.len()];
         let mut first_output = 0;
@@ -143,7 +143,7 @@ impl TiledAttention {
                 *job = Job { tokens, queries, first_output, split };
             }
             first_output += tokens;
-            self.count_products(shape, (first_end..=entries.end()).map(|end| end.min(window)).sum());
+            self.count_products(shape, (first_end..=entries.end()).map(|end| end - window.start(end)).sum());
         }
         let jobs = &*jobs;
 
@@ -151,9 +151,9 @@ impl TiledAttention {
         let task_rows = task_rows(workers, shape, jobs);
         let stores_in_tasks = |job: usize| {
             let tokens = sequences[job].0.tokens;
-            jobs[job].tokens == tokens && tokens * (shape.heads / shape.kv_heads) <= task_rows
+            appends && jobs[job].tokens == tokens && tokens * (shape.heads / shape.kv_heads) <= task_rows
         };
-        for job in (0..jobs.len()).filter(|&job| !stores_in_tasks(job)) {
+        for job in (0..jobs.len()).filter(|&job| appends && !stores_in_tasks(job)) {
             sequences[job].0.append(workers, cache);
         }
         self.run(workers, layer, jobs, |task, outputs, softmaxes, _| {

@@ -165,7 +165,7 @@ impl Expander {
                 positions: segment.start..segment.end.min(last_end),
                 queries,
                 ends,
-                window: usize::MAX,
+                window: preheat_cpu::Window::ALL,
             };
             let mut softmaxes = [Softmax::EMPTY; MAX_QUERIES];
             kernels.attend(&attention, outputs, &mut softmaxes);

@@ -4,7 +4,9 @@ use super::Cpu;
 use super::matmul::NetworkJob;
 use super::ops::weights;
 use super::pool::nth;
-use crate::backend::{ExpertBatch, ExpertShape, ExpertWork, MatrixShape, Routing, RoutingRule, Rows, Vector};
+use crate::backend::{
+    ExpertBatch, ExpertShape, ExpertVectors, ExpertWork, MatrixShape, Routing, RoutingRule, Rows, Vector,
+};
 use crate::timeline::{self, Resource};
 
 /// The fewest columns of one token that a task adds up.
@@ -39,7 +41,8 @@ impl Cpu {
         let _wait = timeline::wait_for(Resource::Cpu);
         let _span = timeline::numbered("experts", wave.len());
         let Some(&ExpertWork { stage, .. }) = wave.first() else { return };
-        let ExpertShape { matrices, activation, biases } = shape;
+        let ExpertShape { matrices, activation, weighs_input, vectors } = shape;
+        let ExpertVectors { biases, scales } = vectors;
         let scratch = self.buffers.borrow();
         let input = scratch.read(input);
         let outputs = scratch.write(outputs);
@@ -48,10 +51,16 @@ impl Cpu {
             let own_part = |(bias, matrix): (Vector, MatrixShape)| {
                 &self.vectors[bias.id][nth(group.expert as usize, matrix.rows)]
             };
+            let mut activation = activation;
+            if let Some(scales) = scales {
+                activation.scales[..2]
+                    .copy_from_slice(&self.vectors[scales.id][nth(group.expert as usize, 2)]);
+            }
             NetworkJob {
                 weights: matrices.zip(wave[index].bytes).map(|(shape, bytes)| weights(shape, bytes)),
                 biases: biases.map(|biases| biases.zip(matrices).map(own_part).map(Some)).unwrap_or_default(),
                 activation,
+                gate_weights: weighs_input.then_some((routing, group.expert)),
                 tokens: Some(routing.tokens_of(group)),
                 first_output_row: group.rows.start,
             }

@@ -2,7 +2,7 @@
 
 use super::Cpu;
 use super::pool::nth;
-use crate::backend::{Columns, MAX_STREAMS, Rows, Sinkhorn};
+use crate::backend::{Columns, MAX_STREAMS, Norm, Rows, Sinkhorn};
 use preheat_cpu::elementwise::sigmoid;
 
 /// Columns of all streams that are mixed at once.
@@ -15,6 +15,25 @@ fn normalize(matrix: &mut [f32], count: usize, [within, between]: [usize; 2], ep
         let sum = matrix[start..].iter().step_by(within).take(count).sum::<f32>() + epsilon;
         matrix[start..].iter_mut().step_by(within).take(count).for_each(|cell| *cell /= sum);
     }
+}
+
+/// Replaces scores by their softmax plus `offset`.
+fn softmax(scores: &mut [f32], offset: f32) {
+    let largest = scores.iter().copied().fold(f32::MIN, f32::max);
+    let sum: f32 = scores.iter().map(|score| (score - largest).exp()).sum();
+    scores.iter_mut().for_each(|score| *score = (*score - largest).exp() / sum + offset);
+}
+
+/// It keeps several sums, so that the compiler can vectorize it.
+fn dot(left: &[f32], right: &[f32]) -> f32 {
+    const LANES: usize = 16;
+    let mut sums = [0.0; LANES];
+    for (left, right) in left.chunks(LANES).zip(right.chunks(LANES)) {
+        for ((sum, left), right) in sums.iter_mut().zip(left).zip(right) {
+            *sum += left * right;
+        }
+    }
+    sums.iter().sum()
 }
 
 /// Turns one token's projections into weights, as [`Sinkhorn`] describes.
@@ -30,9 +49,7 @@ fn sinkhorn(
     }
     let Some(matrix) = row.get_mut(2 * streams..) else { return };
     for line in matrix.chunks_mut(streams) {
-        let largest = line.iter().copied().fold(f32::MIN, f32::max);
-        let sum: f32 = line.iter().map(|cell| (cell - largest).exp()).sum();
-        line.iter_mut().for_each(|cell| *cell = (*cell - largest).exp() / sum + epsilon);
+        softmax(line, epsilon);
     }
     for round in 0..iterations {
         if round > 0 {
@@ -48,6 +65,23 @@ impl Cpu {
         let target = self.buffers.borrow().write(rows);
         let floats = 8 * call.iterations * rows.width;
         self.workers.each_row(target, rows.count, floats, |_, row| sinkhorn(call, biases, row));
+    }
+
+    pub(super) fn weigh_streams(&mut self, streams: Rows, count: usize, norm: Norm, weights: Rows) {
+        let query = &self.vectors[norm.weights.id];
+        let scratch = self.buffers.borrow();
+        let values = scratch.read(streams);
+        self.workers.each_row(scratch.write(weights), weights.count, streams.width, |token, row| {
+            let (scores, unused) = row.split_at_mut(count);
+            for (score, stream) in
+                scores.iter_mut().zip(values[nth(token, streams.width)].chunks(query.len()))
+            {
+                *score =
+                    dot(stream, query) / (dot(stream, stream) / query.len() as f32 + norm.epsilon).sqrt();
+            }
+            softmax(scores, 0.0);
+            unused.fill(0.0);
+        });
     }
 
     pub(super) fn gather_streams(&mut self, streams: Rows, weights: Option<Columns>, output: Rows) {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::buffers::Output;
 use super::pool::{SharedSlice, nth};
 use super::workers::{MAX_JOBS, TOKEN_BLOCK, Workers};
-use crate::backend::{Activation, Gated, MAX_WAVE, MatrixShape, Stage, Unary};
+use crate::backend::{Activation, Gated, MAX_WAVE, MatrixShape, Routing, Stage, Unary};
 use crate::error::Result;
 use crate::ledger::{Block, Item, Ledger};
 use preheat_cpu::inputs::{GROUP, Inputs, SPAN, SPAN_GROUPS, Span};
@@ -24,6 +24,8 @@ pub struct NetworkJob<'a> {
     pub weights: Gated<Weights<'a>>,
     pub biases: Gated<Option<&'a [f32]>>,
     pub activation: Activation,
+    /// If each token's weight for an expert multiplies its gate projection: the routing, and that expert.
+    pub gate_weights: Option<(&'a Routing, u32)>,
     /// Rows of the input, or `None` for all of them.
     pub tokens: Option<&'a [u32]>,
     pub first_output_row: usize,
@@ -250,7 +252,7 @@ impl Matmul {
         let tiling = if has_few_tiles { tiling } else { tiling.in_whole_tiles() };
         let size = |index| (down.width, round.hidden_rows(index).len());
         workers.each_tile(round.jobs, tiling, size, |run, [gates, ups]| {
-            let NetworkJob { weights, biases, activation, tokens, .. } = (round.job)(run.job);
+            let NetworkJob { weights, biases, activation, gate_weights, tokens, .. } = (round.job)(run.job);
             let row_indices = &tokens.unwrap_or(identity_rows)[run.tokens.clone()];
             let inputs = Inputs { floats: input, spans, width: gate.width, row_indices };
             let first_row = round.starts[run.job] + run.tokens.start;
@@ -263,6 +265,11 @@ impl Matmul {
                     add_bias(kernels, ups, biases.up, &rows);
                 }
                 add_bias(kernels, gates, biases.gate, &rows);
+                if let Some((routing, expert)) = gate_weights {
+                    for (tile, &token) in gates.iter_mut().zip(row_indices) {
+                        kernels.unary(Unary::Scale(routing.weight_of(token as usize, expert)), tile);
+                    }
+                }
                 kernels.activate(activation, gates, is_gated.then_some(ups));
                 if has_few_tiles || !down.kind.is_quantized() {
                     // SAFETY: this task alone has these columns of these rows.

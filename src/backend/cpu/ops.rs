@@ -40,6 +40,9 @@ impl Cpu {
             Op::FeedForward(ref op) => self.run_feed_forward(op),
             Op::Rope(ref op) => self.run_rope(op),
             Op::Sinkhorn { ref parameters, rows } => self.run_sinkhorn(parameters, rows),
+            Op::WeighStreams { streams, count, norm, weights } => {
+                self.weigh_streams(streams, count, norm, weights)
+            }
             Op::GatherStreams { streams, weights, output } => self.gather_streams(streams, weights, output),
             Op::ScatterStreams { update, weights, streams } => self.scatter_streams(update, weights, streams),
             Op::TopLogits(_) => unreachable!("the host samples from the CPU's logits in place"),
@@ -124,7 +127,8 @@ impl Cpu {
         let weights = matrices
             .map(|Matrix { id, shape }| weights(shape, &self.dense.bytes(id)[..shape.bytes() as usize]));
         let biases = biases.map(|bias| bias.map(|bias| &*self.vectors[bias.id]));
-        let job = NetworkJob { weights, biases, activation, tokens: None, first_output_row: 0 };
+        let job =
+            NetworkJob { weights, biases, activation, gate_weights: None, tokens: None, first_output_row: 0 };
         self.matmul.feed_forward(&mut self.workers, input, 1, |_| job, Stage::Whole, scratch.write(output));
     }
 

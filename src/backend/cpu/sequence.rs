@@ -48,7 +48,12 @@ impl SequenceKernels for Cpu {
             output: scratch.write(op.output.slice(outputs)),
         };
         let cache = bytemuck::cast_slice_mut(cache);
-        self.attention.attend(&mut self.workers, layer, (cache, op.window), &sequences[..pieces.len()]);
+        self.attention.attend(
+            &mut self.workers,
+            layer,
+            (cache, op.window, op.appends),
+            &sequences[..pieces.len()],
+        );
     }
 
     fn attend_expanded(&mut self, op: &ExpandedAttention, run: &Run) {

@@ -155,12 +155,14 @@ impl Cpu {
             let context = position + token + 1;
             let positions = pattern.local_positions(context);
             let has_selection = pattern.needs_selection(context);
+            let selections = pattern.selections(shape.kv_heads);
+            let selection = token * selections + task.kv_head % selections;
             // A token's entries are numbered with the local ones first, and then those of its blocks.
             let entry_at = &|index: usize| match index.checked_sub(positions.len()) {
                 None => &local_cache[local.range(positions.start + index, task.kv_head)],
                 Some(entry) if !has_selection => &block_cache[blocks.range(entry, task.kv_head)],
                 Some(entry) => {
-                    let block = selected[token * pattern.top_k + entry / pattern.block_entries] as usize;
+                    let block = selected[selection * pattern.top_k + entry / pattern.block_entries] as usize;
                     let entry = block * pattern.block_entries + entry % pattern.block_entries;
                     &block_cache[blocks.range(entry, task.kv_head)]
                 }

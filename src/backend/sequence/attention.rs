@@ -1,7 +1,7 @@
 //! Causal attention over a whole context or a sliding window, and bidirectional attention.
 
 use super::SequenceKernels;
-use crate::backend::{AttentionShape, Batch, Matrix, MatrixShape, PagedCache, Rows, Vector};
+use crate::backend::{AttentionShape, Batch, Matrix, MatrixShape, PagedCache, Rows, Vector, Window};
 
 /// Appends keys and values to the KV cache, and attends.
 #[derive(Clone, Copy, Debug)]
@@ -9,8 +9,9 @@ pub struct Attention {
     pub shape: AttentionShape,
     pub scale: f32,
     pub cache: PagedCache,
-    /// The number of positions that a token sees, with its own.
-    pub window: usize,
+    pub window: Window,
+    /// If not, an earlier layer has stored these tokens in the cache, and `keys` and `values` only count them.
+    pub appends: bool,
     /// For each head, the score of an attention sink, which takes its share of the softmax and has no value.
     pub sinks: Option<Vector>,
     /// The batch's token that the first row of `keys` belongs to.

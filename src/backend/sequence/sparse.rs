@@ -12,7 +12,7 @@ use crate::backend::{Batch, PagedCache, Rows, Vector};
 /// The methods take the length of the token's `context`, which is one more than its position.
 #[derive(Clone, Copy, Debug)]
 pub struct SparsePattern {
-    /// The number of local positions. Without a window, they are those after the last complete block.
+    /// The number of local positions. Without a window, they are those after the last block.
     pub window: Option<usize>,
     /// The positions in a block.
     pub block_size: usize,
@@ -20,17 +20,41 @@ pub struct SparsePattern {
     pub top_k: usize,
     /// The KV entries of a block: one if it is compressed, and otherwise one for each position.
     pub block_entries: usize,
+    /// The fewest local positions. A complete block that has any of them stays local.
+    pub min_local: usize,
+    /// Whether each KV head has a selection of its own. A token's row of selected blocks then has one after another.
+    pub by_kv_head: bool,
 }
 
 impl SparsePattern {
+    /// The `top_k` best of blocks that are not compressed, and the positions after the last complete one.
+    pub fn blocks_of(block_size: usize, top_k: usize) -> Self {
+        Self { window: None, block_size, top_k, block_entries: block_size, min_local: 0, by_kv_head: false }
+    }
+
+    /// A sliding window, and the `top_k` best of compressed blocks.
+    pub fn compressed(window: Option<usize>, block_size: usize, top_k: usize) -> Self {
+        Self { window, block_entries: 1, ..Self::blocks_of(block_size, top_k) }
+    }
+
+    /// The number of blocks that the token may select.
+    pub fn blocks(self, context: usize) -> usize {
+        context.saturating_sub(self.min_local) / self.block_size
+    }
+
+    /// The number of selections that a token has.
+    pub fn selections(self, kv_heads: usize) -> usize {
+        if self.by_kv_head { kv_heads } else { 1 }
+    }
+
     pub fn local_positions(self, context: usize) -> Range<usize> {
-        let count = self.window.unwrap_or(context % self.block_size);
+        let count = self.window.unwrap_or(context - self.blocks(context) * self.block_size);
         context.saturating_sub(count)..context
     }
 
-    /// The shortest context that has more than `top_k` complete blocks.
+    /// The shortest context that has more than `top_k` blocks.
     pub fn selection_threshold(self) -> usize {
-        self.top_k.saturating_add(1).saturating_mul(self.block_size)
+        self.top_k.saturating_add(1).saturating_mul(self.block_size).saturating_add(self.min_local)
     }
 
     pub fn needs_selection(self, context: usize) -> bool {
@@ -39,7 +63,7 @@ impl SparsePattern {
 
     /// The number of entries that the token attends to, local ones and those of blocks together.
     pub fn entries(self, context: usize) -> usize {
-        let blocks = (context / self.block_size).min(self.top_k);
+        let blocks = self.blocks(context).min(self.top_k);
         self.local_positions(context).len() + blocks * self.block_entries
     }
 }

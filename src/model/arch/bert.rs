@@ -21,8 +21,6 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
 pub fn build_nomic(loader: &mut Loader) -> Result<Blueprint> {
     let mut blueprint = Blueprint::new(loader)?;
     let rope = blueprint.add_rope(RopeTable::load(loader, RopeStyle::HALVES)?);
-    // The tensors say which blocks have experts.
-    loader.keys.optional::<usize>("moe_every_n_layers")?;
     build_with(loader, blueprint, rope)
 }
 
@@ -30,7 +28,7 @@ fn build_with(loader: &mut Loader, mut blueprint: Blueprint, rope: Rope) -> Resu
     blueprint.embedding.load_token_types(loader)?;
     blueprint.push_in_place(loader, 0, |loader| LayerNorm::load(loader, "token_embd_norm"))?;
     let attention = AttentionConfig { span: AttentionSpan::Bidirectional, ..AttentionConfig::new(rope) };
-    let experts = FfnConfig { activation: GELU, is_gated: false, normalize: false, ..FfnConfig::USUAL };
+    let ungated = FfnConfig { activation: GELU, is_gated: false, normalize: false, ..FfnConfig::USUAL };
     for block in loader.blocks()? {
         blueprint.push_post_norm(loader, block, "attn_output_norm", |loader| {
             Attention::load(loader, block, attention)
@@ -38,15 +36,13 @@ fn build_with(loader: &mut Loader, mut blueprint: Blueprint, rope: Rope) -> Resu
         let norm = "layer_output_norm";
         if loader.is_routed(block) {
             blueprint.push_post_norm(loader, block, norm, |loader| {
-                RoutedFfn::load(loader, block, None, experts)
-            })?;
-        } else if loader.has(&format!("blk.{block}.ffn_gate.weight")) {
-            blueprint.push_post_norm(loader, block, norm, |loader| {
-                DenseFfn::load(loader, block, "", Activation::SILU)
+                RoutedFfn::load(loader, block, None, ungated)
             })?;
         } else {
+            let is_gated = loader.has(&format!("blk.{block}.ffn_gate.weight"));
+            let config = if is_gated { FfnConfig::USUAL } else { ungated };
             blueprint
-                .push_post_norm(loader, block, norm, |loader| DenseFfn::load_ungated(loader, block, GELU))?;
+                .push_post_norm(loader, block, norm, |loader| DenseFfn::load(loader, block, "", config))?;
         }
     }
     Ok(blueprint)

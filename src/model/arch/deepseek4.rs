@@ -32,7 +32,7 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
     let rope = blueprint.add_rope(compressed);
 
     let window = Some(loader.keys.size("attention.sliding_window", None)?);
-    let pattern = |block_size, top_k| SparsePattern { window, block_size, top_k, block_entries: 1 };
+    let pattern = |block_size, top_k| SparsePattern::compressed(window, block_size, top_k);
     let compressor = |block_size, rope, [values, gates, norm]: [&'static str; 3]| CompressorConfig {
         gates: Some(gates),
         overlaps: block_size == SMALL_BLOCK,

@@ -5,9 +5,6 @@ use crate::error::Result;
 use crate::model::layers::{AttentionConfig, AttentionSpan, FfnConfig, RopeStyle, RopeTable};
 use crate::model::{Blueprint, Loader};
 
-/// From the published model. The metadata has none of it.
-const ACTIVATION: Activation = Activation { slope: 1.702, cubic: 0.0, limit: 7.0, up_offset: 1.0 };
-
 pub fn build(loader: &mut Loader) -> Result<Blueprint> {
     let mut blueprint = Blueprint::new(loader)?;
     let rope =
@@ -27,7 +24,7 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
             loader,
             block,
             "post_attention_norm",
-            FfnConfig { activation: ACTIVATION, ..FfnConfig::USUAL },
+            FfnConfig { activation: Activation::SWIGLU_OAI, ..FfnConfig::USUAL },
         )?;
     }
     Ok(blueprint)

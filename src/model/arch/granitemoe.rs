@@ -1,4 +1,4 @@
-//! IBM's Granite MoE: Mixtral's layers with scales from the metadata, and perhaps a shared expert.
+//! IBM's Granite, dense or routed: Llama's layers with scales from the metadata, and perhaps a shared expert.
 
 use crate::error::Result;
 use crate::model::{Blueprint, Loader};

@@ -1,4 +1,4 @@
-//! Llama and Mistral, and Mixtral, which has the same name and routed experts.
+//! Llama and Mistral, and Mixtral, which has the same name and routed experts. ERNIE 4.5 has these layers too.
 
 use crate::error::Result;
 use crate::model::layers::{AttentionConfig, FfnConfig, RopeStyle, RopeTable};

@@ -1,4 +1,5 @@
-//! Qwen3, dense or with experts: each head of Q and K is normalized before RoPE.
+//! Qwen3, dense or with experts: each head of Q and K is normalized before RoPE. The text of Qwen3-VL is the same,
+//! since it has one position in all sections of the multimodal RoPE.
 
 use crate::error::Result;
 use crate::model::layers::{AttentionConfig, FfnConfig, HeadNorms, RopeStyle, RopeTable};

@@ -4,7 +4,7 @@
 use super::{Graph, Indexer, IndexerConfig, Step};
 use crate::backend::{
     self, AttentionShape, BidirectionalAttention, Buffer, Device, Emit, Need, Op, Rows, SequenceOp,
-    SparseAttention, SparsePattern, Vector,
+    SparseAttention, SparsePattern, Vector, Window,
 };
 use crate::error::Result;
 use crate::model::caches::{CacheId, CacheKind};
@@ -18,6 +18,13 @@ pub enum AttentionSpan {
     Bidirectional,
     /// All earlier ones, or those of a sliding window, which counts the token's own.
     Dense { window: Option<usize> },
+    /// The earlier ones of its own chunk, where the context is cut into chunks of this length.
+    Chunked { length: usize },
+    /// As `Dense`, in a layer whose KV cache later ones share. That keeps the whole context, since a window's ring
+    /// would have lost a batch's first keys before those layers run.
+    KvSource { window: Option<usize> },
+    /// Those that such a layer attends to, in its cache.
+    SharedKv(SharedKv),
     /// The local positions of the pattern, and all its compressed blocks.
     AllBlocks(SparsePattern),
     /// The local positions, and the blocks that the layer's own indexer selects.
@@ -26,12 +33,32 @@ pub enum AttentionSpan {
     SharedIndex(SparsePattern),
 }
 
+/// A KV cache that later layers attend to, without adding to it.
+#[derive(Clone, Copy)]
+pub struct SharedKv {
+    cache: CacheId,
+    device: Device,
+    shape: AttentionShape,
+    window: Option<usize>,
+}
+
 impl AttentionSpan {
+    /// The window of attention that is not sparse.
+    fn window(self) -> Window {
+        match self {
+            Self::Dense { window } | Self::KvSource { window } | Self::SharedKv(SharedKv { window, .. }) => {
+                window.map_or(Window::ALL, Window::sliding)
+            }
+            Self::Chunked { length } => Window { length, is_chunked: true },
+            _ => Window::ALL,
+        }
+    }
+
     fn pattern(self) -> Option<SparsePattern> {
         match self {
-            Self::Bidirectional | Self::Dense { .. } => None,
             Self::AllBlocks(pattern) | Self::SharedIndex(pattern) => Some(pattern),
             Self::Indexed(config) => Some(config.pattern),
+            _ => None,
         }
     }
 }
@@ -49,7 +76,7 @@ pub struct AttentionCore {
     span: AttentionSpan,
     pub scale: f32,
     pub sinks: Option<Vector>,
-    /// It is `None` for bidirectional attention.
+    /// It is `None` for bidirectional attention, and where the layer shares another's.
     cache: Option<CacheId>,
     /// The cache of compressed blocks, if the layer has one.
     pub compressed: Option<CacheId>,
@@ -85,6 +112,17 @@ impl AttentionCore {
             AttentionSpan::Dense { window } => {
                 (Need::Attention { shape, tokens }, Some(CacheKind::Attention { shape, window }))
             }
+            AttentionSpan::Chunked { length } => (
+                Need::Attention { shape, tokens },
+                Some(CacheKind::Attention { shape, window: Some(length) }),
+            ),
+            AttentionSpan::KvSource { .. } => {
+                (Need::Attention { shape, tokens }, Some(CacheKind::Attention { shape, window: None }))
+            }
+            AttentionSpan::SharedKv(source) => {
+                source.reserve(loader, block, shape, tokens)?;
+                (Need::Attention { shape, tokens }, None)
+            }
             _ => {
                 let window = span.pattern().and_then(|pattern| pattern.window);
                 (
@@ -95,15 +133,13 @@ impl AttentionCore {
         };
         loader.backend().reserve(need);
         let (selection, top_k) = match span {
-            AttentionSpan::Bidirectional | AttentionSpan::Dense { .. } | AttentionSpan::AllBlocks(_) => {
-                (Selection::None, 0)
-            }
             AttentionSpan::Indexed(config) => {
                 loader.selection_device = Some(loader.device());
                 let indexer = Indexer::load(loader, block, config, query_rank)?;
                 (Selection::Own(Box::new(indexer)), config.pattern.top_k)
             }
             AttentionSpan::SharedIndex(pattern) => (share_selection(loader, block, pattern)?, pattern.top_k),
+            _ => (Selection::None, 0),
         };
         Ok(Self {
             shape,
@@ -139,9 +175,27 @@ impl AttentionCore {
         self.cache.filter(|_| matches!(self.span, AttentionSpan::Dense { window: None }))
     }
 
+    /// What later layers need to share its cache, if it is their source. It must be the layer that was loaded last.
+    pub fn shared_kv(&self, loader: &Loader) -> Option<SharedKv> {
+        let AttentionSpan::KvSource { window } = self.span else { return None };
+        Some(SharedKv { cache: self.cache?, device: loader.device(), shape: self.shape, window })
+    }
+
     pub fn attend(&self, graph: &mut Graph, caches: &Caches, rows: AttentionRows) {
+        let AttentionSpan::SharedKv(source) = self.span else {
+            return self.attend_in(graph, caches, self.cache, rows);
+        };
+        // The queries go to the device that has the cache, and the outputs come back.
+        let home = graph.device();
+        let output = rows.output;
+        graph.move_to(source.device, rows.queries);
+        self.attend_in(graph, caches, Some(source.cache), rows);
+        graph.move_to(home, output);
+    }
+
+    fn attend_in(&self, graph: &mut Graph, caches: &Caches, cache: Option<CacheId>, rows: AttentionRows) {
         let AttentionRows { first_token, keys, values, queries, selected, output } = rows;
-        let Some(cache) = self.cache.map(|cache| caches.paged(cache)) else {
+        let Some(cache) = cache.map(|cache| caches.paged(cache)) else {
             let op = BidirectionalAttention {
                 shape: self.shape,
                 scale: self.scale,
@@ -170,10 +224,8 @@ impl AttentionCore {
                 shape: self.shape,
                 scale: self.scale,
                 cache,
-                window: match self.span {
-                    AttentionSpan::Dense { window: Some(window) } => window,
-                    _ => usize::MAX,
-                },
+                window: self.span.window(),
+                appends: self.cache.is_some(),
                 sinks: self.sinks,
                 first_token,
                 keys,
@@ -183,6 +235,24 @@ impl AttentionCore {
             }),
         };
         graph.emit(Op::Sequence(op));
+    }
+}
+
+impl SharedKv {
+    /// Prepares the cache's device to attend for the present layer.
+    fn reserve(self, loader: &mut Loader, block: usize, shape: AttentionShape, tokens: usize) -> Result<()> {
+        let sizes = |shape: AttentionShape| [shape.heads, shape.kv_heads, shape.key_width, shape.value_width];
+        if sizes(shape) != sizes(self.shape) {
+            let why = format_args!("gives block {block} the keys of a block with other heads");
+            return loader.keys.refuse("attention.shared_kv_layers", why);
+        }
+        if self.device != loader.device() {
+            let words = tokens * shape.heads * shape.key_width.max(shape.value_width);
+            for device in [self.device, loader.device()] {
+                loader.devices.backend(device).reserve(Need::Transfer { words });
+            }
+        }
+        Ok(())
     }
 }
 

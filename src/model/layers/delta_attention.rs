@@ -8,10 +8,10 @@ use crate::model::{Caches, Loader};
 pub struct DeltaAttention {
     qkv: [Projection; 3],
     beta: Projection,
-    /// The decays and the output's gates each go through a low rank.
+    /// The decays go through a low rank, and so do the output's gates if there is a `gate_down`.
     decay_down: Projection,
     decay_up: Projection,
-    gate_down: Projection,
+    gate_down: Option<Projection>,
     gate_up: Projection,
     /// What each column is multiplied by on the way to its decay.
     decay_rates: Vector,
@@ -61,13 +61,19 @@ impl DeltaAttention {
         // These three are copied side by side at once, so they can borrow buffers that are written only later.
         let [query, key, value] =
             loader.qkv(block, [inner; 3], [Buffer::Gate, Buffer::Context, Buffer::Convolved]);
+        let (gate_down, gate_up) = if loader.has(&name("ssm_g.weight")) {
+            (None, loader.projection(&name("ssm_g"), width, inner, Buffer::Gate)?)
+        } else {
+            let down = loader.projection(&name("ssm_g_a"), width, head_width, Buffer::GateLowRank)?;
+            (Some(down), loader.projection(&name("ssm_g_b"), head_width, inner, Buffer::Gate)?)
+        };
         Ok(Self {
             qkv: [query?, key?, value?],
             beta: loader.projection_onto(&name("ssm_beta"), width, recurrence.betas)?,
             decay_down: loader.projection(&name("ssm_f_a"), width, head_width, Buffer::DecayLowRank)?,
             decay_up,
-            gate_down: loader.projection(&name("ssm_g_a"), width, head_width, Buffer::GateLowRank)?,
-            gate_up: loader.projection(&name("ssm_g_b"), head_width, inner, Buffer::Gate)?,
+            gate_down,
+            gate_up,
             decay_rates,
             log_decay_bound,
             recurrence,
@@ -104,12 +110,14 @@ impl Layer for DeltaAttention {
         }
 
         let decay_down = self.decay_down.take(tokens);
-        let gate_down = self.gate_down.take(tokens);
+        let gate_down = self.gate_down.map(|down| down.take(tokens));
         let decay_up = self.decay_up.take(tokens);
         let gate_up = self.gate_up.take(tokens);
-        graph.project(step.input, &[decay_down, gate_down]);
+        graph.project(step.input, &[decay_down, gate_down.unwrap_or(gate_up)]);
         graph.project(decay_down.output, &[decay_up]);
-        graph.project(gate_down.output, &[gate_up]);
+        if let Some(gate_down) = gate_down {
+            graph.project(gate_down.output, &[gate_up]);
+        }
         self.record_decays(graph, decay_up.output);
 
         let context = self.recurrence.record(graph, step.caches, tokens).last(outputs);

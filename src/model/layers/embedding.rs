@@ -27,7 +27,11 @@ pub struct Embedding {
 
 impl Embedding {
     pub fn load(loader: &mut Loader, name: &str) -> Result<Self> {
-        let width = loader.width;
+        Self::of_width(loader, name, loader.width)
+    }
+
+    /// A table whose rows are not as wide as the residual stream.
+    pub fn of_width(loader: &mut Loader, name: &str, width: usize) -> Result<Self> {
         let vocabulary = loader.rows_of(name, width)?;
         let Tensor { kind, extent, .. } = *loader.tensor(&format!("{name}.weight"), &[Some(width), None])?;
         Ok(Self {
@@ -56,23 +60,29 @@ impl Embedding {
 
     /// Fills `output` on the CPU with a row for each token. The tokens must be in the vocabulary.
     pub fn look_up(&self, cpu: &mut Cpu, files: &Files, tokens: &[u32], output: Rows) -> Result<()> {
+        let kernels = cpu.kernels();
+        cpu.write(output, |rows| {
+            self.read_rows(files, tokens, rows)?;
+            if self.scale != 1.0 {
+                kernels.unary(Unary::Scale(self.scale), rows);
+            }
+            Ok(())
+        })
+    }
+
+    /// Reads the tokens' rows, without the scale.
+    pub fn read_rows(&self, files: &Files, tokens: &[u32], rows: &mut [f32]) -> Result<()> {
         if tokens.len() > 1 {
             // Rows that are not cached then arrive together, and not one seek after another.
             for &token in tokens {
                 files.read_ahead(self.row_of(token));
             }
         }
-        let kernels = cpu.kernels();
         let mut buffer = [0; CHUNK * size_of::<f32>()];
-        cpu.write(output, |rows| {
-            for (&token, row) in tokens.iter().zip(rows.chunks_exact_mut(self.width)) {
-                self.read_row(files, token, row, &mut buffer)?;
-            }
-            if self.scale != 1.0 {
-                kernels.unary(Unary::Scale(self.scale), rows);
-            }
-            Ok(())
-        })
+        for (&token, row) in tokens.iter().zip(rows.chunks_exact_mut(self.width)) {
+            self.read_row(files, token, row, &mut buffer)?;
+        }
+        Ok(())
     }
 
     /// Adds the rows of each token's position and type to `output` on the CPU, if the model has such tables. The runs

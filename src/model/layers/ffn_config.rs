@@ -17,8 +17,10 @@ pub struct FfnConfig {
     pub router_norm: Option<Norm>,
     /// Whether a table gives each token its experts.
     pub is_hashed: bool,
-    /// The activation's limit in dense and shared networks, if it is not the experts'.
-    pub dense_limit: Option<f32>,
+    /// Whether the router's weights multiply the experts' inputs, and not their outputs.
+    pub weighs_input: bool,
+    /// The activation of dense and shared networks, if it is not the experts'.
+    pub dense_activation: Option<Activation>,
 }
 
 impl FfnConfig {
@@ -29,25 +31,40 @@ impl FfnConfig {
         normalize: true,
         router_norm: None,
         is_hashed: false,
-        dense_limit: None,
+        weighs_input: false,
+        dense_activation: None,
     };
+    /// The same with a sigmoid in the router.
+    pub const SIGMOID: Self = Self { scoring: Scoring::Sigmoid, ..Self::USUAL };
 
     /// The same settings with the limits at which the metadata clamps a block's activations.
     pub fn clamped(self, loader: &Loader, block: usize) -> Result<Self> {
-        let limit = |key: &str| -> Result<_> {
+        self.with_limits(loader, block, |limit| self.activation.clamped(limit))
+    }
+
+    /// The same, with the activation that `clamp` makes of each limit.
+    pub fn with_limits(
+        self,
+        loader: &Loader,
+        block: usize,
+        clamp: impl Fn(f32) -> Activation,
+    ) -> Result<Self> {
+        let activation = |key: &str| -> Result<_> {
             let stated = match loader.keys.entry(block, key)? {
                 Some(limit) => Some(limit),
                 None => loader.keys.optional(key)?,
             };
-            Ok(stated.map(|limit: f32| if limit > 0.0 { limit } else { f32::INFINITY }))
+            Ok(stated.map(|limit: f32| clamp(if limit > 0.0 { limit } else { f32::INFINITY })))
         };
-        let activation =
-            Activation { limit: limit("swiglu_clamp_exp")?.unwrap_or(f32::INFINITY), ..self.activation };
-        Ok(Self { activation, dense_limit: limit("swiglu_clamp_shexp")?, ..self })
+        Ok(Self {
+            activation: activation("swiglu_clamp_exp")?.unwrap_or(self.activation),
+            dense_activation: activation("swiglu_clamp_shexp")?,
+            ..self
+        })
     }
 
     pub fn dense_activation(self) -> Activation {
-        Activation { limit: self.dense_limit.unwrap_or(self.activation.limit), ..self.activation }
+        self.dense_activation.unwrap_or(self.activation)
     }
 
     /// The routing rule that the metadata gives, without any layer's own biases or factors.

@@ -1,7 +1,7 @@
 //! Hyper-connections. The model has several residual streams. Each layer computes, for each token, the weights
 //! with which it gathers its input from the streams and scatters its output to them.
 
-use super::Graph;
+use super::{AttentionResidual, Graph};
 use crate::backend::{
     Binary, Buffer, Emit, MAX_STREAMS, Norm, Op, Projection, Rows, Sinkhorn, Unary, Vector,
 };
@@ -19,6 +19,8 @@ pub enum Mixing {
     Sinkhorn { head_is_mean: bool },
     /// Each value of the normalized streams has a gate. That takes the place of the layer's norm.
     Gated,
+    /// Kimi's attention residuals, with so many blocks for each stream.
+    Attention { group_blocks: usize },
 }
 
 #[derive(Clone, Copy)]
@@ -48,6 +50,7 @@ impl StreamNorm {
 
 pub enum HyperConnection {
     Mean,
+    Attention(AttentionResidual),
     Sinkhorn {
         norm: Norm,
         normed: Rows,
@@ -76,6 +79,11 @@ impl Streams {
         Ok(Self { count, mixing })
     }
 
+    pub fn read_attention_residuals(loader: &Loader) -> Result<Self> {
+        let (group_blocks, count) = AttentionResidual::read_groups(loader)?;
+        Ok(Self { count, mixing: Mixing::Attention { group_blocks } })
+    }
+
     pub fn connect_head(self, loader: &mut Loader) -> Result<HyperConnection> {
         match self.mixing {
             Mixing::Sinkhorn { head_is_mean: true } => Ok(HyperConnection::Mean),
@@ -85,10 +93,13 @@ impl Streams {
 
     /// Loads the connection whose tensors' names start with `prefix`.
     pub fn connect(self, loader: &mut Loader, prefix: &str, scatters: bool) -> Result<HyperConnection> {
+        if let Mixing::Attention { group_blocks } = self.mixing {
+            return AttentionResidual::load(loader, group_blocks, self.count).map(HyperConnection::Attention);
+        }
         let normed = loader.scratch(Buffer::NormedStreams, self.count * loader.width);
         match self.mixing {
             Mixing::Gated => self.load_gated(loader, prefix, normed, scatters),
-            Mixing::Sinkhorn { .. } => self.load_sinkhorn(loader, prefix, normed, scatters),
+            _ => self.load_sinkhorn(loader, prefix, normed, scatters),
         }
     }
 
@@ -104,7 +115,7 @@ impl Streams {
         // A projection of all streams is divided by their number.
         let mut averaging = |part, rows, buffer| -> Result<_> {
             let projection = loader.projection(&name(part), normed.width, rows, buffer)?;
-            Ok(Projection { scale: (self.count as f32).recip(), ..projection })
+            Ok(projection.scaled((self.count as f32).recip()))
         };
         let scatter_weights =
             scatters.then(|| averaging("inject", self.count, Buffer::StreamWeights)).transpose()?;
@@ -150,6 +161,7 @@ impl HyperConnection {
         let tokens = streams.count;
         match *self {
             Self::Mean => graph.emit(Op::GatherStreams { streams, weights: None, output }),
+            Self::Attention(ref residual) => residual.gather(graph, streams, output),
             Self::Sinkhorn { norm, normed, weights, parameters } => {
                 let normed = normed.take(tokens);
                 let weights = weights.take(tokens);
@@ -182,6 +194,7 @@ impl HyperConnection {
     /// Adds `update` to the last rows of the `streams` that were gathered.
     pub fn scatter(&self, graph: &mut Graph, update: Rows, streams: Rows) {
         let (weights, first_column) = match *self {
+            Self::Attention(ref residual) => return residual.scatter(graph, update, streams),
             Self::Sinkhorn { weights, parameters, .. } => (weights.output, parameters.streams),
             Self::Gated { scatter_weights: Some(weights), .. } => (weights.output, 0),
             _ => unreachable!("the head scatters nothing"),

@@ -29,12 +29,7 @@ impl IndexerConfig {
             );
             return loader.keys.refuse("attention.indexer.top_k", why);
         }
-        Ok(SparsePattern {
-            window: None,
-            block_size,
-            top_k: positions / block_size,
-            block_entries: block_size,
-        })
+        Ok(SparsePattern::blocks_of(block_size, positions / block_size))
     }
 }
 

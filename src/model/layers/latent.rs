@@ -11,8 +11,8 @@ use preheat_quant::{TensorType, quantize_q8_0};
 
 use super::{AttentionCore, AttentionRows, AttentionSpan, Graph, Layer, Rope, Step};
 use crate::backend::{
-    AttentionShape, Buffer, Device, Emit, ExpandedAttention, Matrix, MatrixShape, Need, Norm, Op, Projection,
-    RopeHeads, Rows, SequenceOp,
+    AttentionShape, Binary, Buffer, Device, Emit, ExpandedAttention, Matrix, MatrixShape, Need, Norm, Op,
+    Projection, RopeHeads, Rows, SequenceOp,
 };
 use crate::error::Result;
 use crate::model::{Caches, Loader};
@@ -58,6 +58,8 @@ pub struct LatentAttention {
     absorbed_queries: Rows,
     latent_context: Rows,
     context: Rows,
+    /// The sigmoid of this multiplies the heads' outputs.
+    gate: Option<Projection>,
     output: Projection,
 }
 
@@ -123,7 +125,11 @@ impl LatentAttention {
             let need = Need::ExpandedAttention { shape, matrices, tokens: loader.batch };
             loader.backend().reserve(need);
         }
+        let has_gate = loader.has(&name("gate.weight"));
         Ok(Self {
+            gate: has_gate
+                .then(|| loader.projection(&name("gate"), width, heads * value_width, Buffer::Gate))
+                .transpose()?,
             expanding_tokens,
             rope: config.rope,
             shape,
@@ -219,6 +225,10 @@ impl Layer for LatentAttention {
             for start in (0..tokens).step_by(CHUNK_TOKENS) {
                 self.record_chunk(graph, step.caches, &all, start..tokens.min(start + CHUNK_TOKENS));
             }
+        }
+        if let Some(gate) = self.gate.map(|gate| gate.take(context.count)) {
+            graph.project(step.input.last(context.count), &[gate]);
+            graph.binary(Binary::Sigmoid, gate.output.whole(), context.whole());
         }
         graph.project(context, &[Projection { output: step.output, ..self.output }]);
     }

@@ -3,6 +3,7 @@
 
 mod attention;
 mod attention_core;
+mod attention_residual;
 mod branches;
 mod compressed;
 mod compressor;
@@ -14,15 +15,18 @@ mod ffn_config;
 mod hyper_connections;
 mod indexer;
 mod latent;
+mod latent_space;
 mod layer_norm;
 mod ngrams;
+mod per_layer_inputs;
 mod recurrence;
 mod rope;
 mod routed;
 
-pub use attention::{Attention, AttentionConfig, HeadNorms};
-pub use attention_core::AttentionSpan;
+pub use attention::{Attention, AttentionConfig, HeadNorms, OutputGate};
 use attention_core::{AttentionCore, AttentionRows};
+pub use attention_core::{AttentionSpan, SharedKv};
+use attention_residual::AttentionResidual;
 pub use branches::Branches;
 pub use compressed::{CompressedAttention, CompressedConfig};
 use compressor::Compressor;
@@ -36,10 +40,12 @@ pub use hyper_connections::{HyperConnection, Mixing, Streams};
 use indexer::Indexer;
 pub use indexer::IndexerConfig;
 pub use latent::{LatentAttention, LatentConfig};
+use latent_space::LatentSpace;
 pub use layer_norm::LayerNorm;
 pub use ngrams::Ngrams;
+pub use per_layer_inputs::PerLayerInputs;
 use recurrence::Recurrence;
-pub use rope::{Rope, RopeStyle, RopeTable};
+pub use rope::{Rope, RopeStyle, RopeTable, Temperature};
 pub use routed::RoutedFfn;
 
 use super::Caches;
@@ -58,6 +64,8 @@ pub struct Step<'a> {
     pub output: Rows,
     /// The residual stream of the tokens that have an output, before the norm.
     pub residual: Rows,
+    /// The batch's token that the first row of `input` belongs to. It is 0 up to the last layer with a cache.
+    pub first_token: usize,
     pub caches: &'a Caches,
 }
 

@@ -28,6 +28,8 @@ pub struct RopeStyle {
     pub buffer: Buffer,
     /// Whether the keys under `rope.scaling` apply.
     pub is_scaled: bool,
+    /// Whether only half as many values are rotated as the metadata says.
+    pub is_halved: bool,
     /// Whether the ends of YaRN's ramp are rounded outwards, to whole pairs.
     pub rounds_ramp: bool,
 }
@@ -41,6 +43,7 @@ impl RopeStyle {
         base_key: "rope.freq_base",
         buffer: Buffer::Angles,
         is_scaled: true,
+        is_halved: false,
         rounds_ramp: true,
     };
     /// llama.cpp calls this style normal.
@@ -75,6 +78,16 @@ impl Rope {
         Self { style, angles: loader.scratch_everywhere(style.buffer, 0), temperatures: None }
     }
 
+    /// The same rotation without any temperature.
+    pub fn without_temperature(self) -> Self {
+        Self { temperatures: None, ..self }
+    }
+
+    /// The same temperature without any rotation.
+    pub fn without_rotation(self) -> Self {
+        Self { angles: Rows::new(self.style.buffer, self.angles.count, 0), ..self }
+    }
+
     /// The first value that is rotated in a head of this width.
     pub fn offset(self, head_width: usize) -> usize {
         if self.style.rotates_end { head_width - self.angles.width } else { 0 }
@@ -83,7 +96,9 @@ impl Rope {
     /// Rotates the heads of the whole batch's queries and keys. `queries` has a row for each token.
     pub fn apply(self, graph: &mut Graph, heads: [RopeHeads; 2], queries: Rows) {
         let angles = self.angles.take(queries.count);
-        graph.emit(Op::Rope(backend::Rope { heads, angles, pairing: self.style.pairing }));
+        if angles.width > 0 || heads.iter().any(|heads| heads.norm.is_some()) {
+            graph.emit(Op::Rope(backend::Rope { heads, angles, pairing: self.style.pairing }));
+        }
         if let Some(temperatures) = self.temperatures {
             graph.binary(Binary::Multiply, temperatures.take(queries.count).whole(), queries.whole());
         }
@@ -95,11 +110,12 @@ impl Rope {
     }
 }
 
-/// How the attention temperature rises: it is `1 + scale * ln(1 + floor(position / length))`.
+/// How the attention temperature rises: it is `1 + scale * ln(1 + floor((position + offset) / length))`.
 #[derive(Clone, Copy)]
-struct Temperature {
-    scale: f64,
-    length: usize,
+pub struct Temperature {
+    pub scale: f64,
+    pub length: usize,
+    pub offset: usize,
 }
 
 /// The frequencies from which the host computes a batch's angles.
@@ -122,9 +138,18 @@ impl RopeTable {
     pub fn load(loader: &mut Loader, style: RopeStyle) -> Result<Self> {
         let suffix = style.suffix;
         let head_width = loader.head_width(&format!("key_length{suffix}"))?;
-        let width = loader.keys.size(&format!("rope.dimension_count{suffix}"), Some(head_width))?;
+        // Windowed heads of the usual width rotate as many values as the others, unless a key of their own says otherwise.
+        let has_own_width = !suffix.is_empty()
+            && loader.keys.optional::<usize>(&format!("attention.key_length{suffix}"))?.is_some();
+        let usual_width = if has_own_width {
+            head_width
+        } else {
+            loader.keys.size("rope.dimension_count", Some(head_width))?
+        };
+        let stated_width = loader.keys.size(&format!("rope.dimension_count{suffix}"), Some(usual_width))?;
+        let width = if style.is_halved { stated_width / 2 } else { stated_width };
         let base = f64::from(loader.keys.optional::<f32>(style.base_key)?.unwrap_or(10_000.0));
-        if width % 2 == 1 || width > head_width || base <= 1.0 {
+        if width == 0 || width % 2 == 1 || width > head_width || base <= 1.0 {
             fail!(
                 Model,
                 "the model's RoPE rotates {width} of {head_width} values from a base of {base}; convert it again"
@@ -191,7 +216,8 @@ impl RopeTable {
 
         // Llama 3 slows each pair by its own factor, and Gemma 4 uses huge factors to stop most of them.
         if loader.has("rope_freqs.weight") {
-            let factors = loader.floats("rope_freqs.weight", &[pairs])?;
+            let stored_pairs = if self.rope.style.is_halved { 2 * pairs } else { pairs };
+            let factors = loader.floats("rope_freqs.weight", &[stored_pairs])?;
             for (frequency, factor) in self.frequencies.iter_mut().zip(factors) {
                 *frequency /= f64::from(factor);
             }
@@ -223,10 +249,14 @@ impl RopeTable {
             loader.keys.optional::<usize>("attention.temperature_length")?.filter(|&length| length > 0);
         if let Some(scale) = loader.keys.factor("attention.temperature_scale")? {
             let length = length.unwrap_or(original_context(loader)?).max(1);
-            self.temperature = Some(Temperature { scale: scale.into(), length });
-            self.rope.temperatures = Some(loader.scratch_everywhere(Buffer::Temperatures, 1));
+            self.set_temperature(loader, Temperature { scale: scale.into(), length, offset: 0 });
         }
         Ok(())
+    }
+
+    pub fn set_temperature(&mut self, loader: &mut Loader, temperature: Temperature) {
+        self.temperature = Some(temperature);
+        self.rope.temperatures = Some(loader.scratch_everywhere(Buffer::Temperatures, 1));
     }
 
     /// All rows that [`write`](Self::write) may fill.
@@ -256,10 +286,10 @@ impl RopeTable {
         })?;
 
         let temperatures = self.rope.temperatures.map(|rows| rows.take(count));
-        if let (Some(rows), Some(Temperature { scale, length })) = (temperatures, self.temperature) {
+        if let (Some(rows), Some(Temperature { scale, length, offset })) = (temperatures, self.temperature) {
             cpu.write(rows, |cells| {
                 for (cell, position) in cells.iter_mut().zip(positions.clone()) {
-                    *cell = (1.0 + scale * ((position / length) as f64).ln_1p()) as f32;
+                    *cell = (1.0 + scale * (((position + offset) / length) as f64).ln_1p()) as f32;
                 }
                 Ok(())
             })?;

@@ -1,8 +1,11 @@
 //! The mixture-of-experts layer as an architecture sees it. It loads the router and any shared expert, and in a
 //! pass only says "apply these experts". The `moe` module runs them.
 
-use super::{DenseFfn, FfnConfig, Graph, Layer, Step};
-use crate::backend::{Buffer, Device, Gated, Need, Norm, RoutingRule};
+use super::dense::{matrix_names, unscaled};
+use super::{DenseFfn, FfnConfig, Graph, LatentSpace, Layer, Step};
+use crate::backend::{
+    Buffer, Device, ExpertShape, ExpertVectors, Gated, MatrixShape, Need, Norm, RoutingRule,
+};
 use crate::error::{Result, fail};
 use crate::ledger::Item;
 use crate::model::Loader;
@@ -12,6 +15,7 @@ use crate::residency::Grid;
 pub struct RoutedFfn {
     /// Its index among the routed layers.
     index: usize,
+    latent: Option<LatentSpace>,
 }
 
 impl RoutedFfn {
@@ -19,26 +23,51 @@ impl RoutedFfn {
     pub fn load(loader: &mut Loader, block: usize, norm: Option<Norm>, config: FfnConfig) -> Result<Self> {
         let grid = loader.table.grid;
         let index = loader.moe_layers.len();
-        let experts = load_experts(loader, block, config)?;
+        let latent = LatentSpace::load(loader, block, config)?;
+        let experts = load_experts(loader, block, config, latent.as_ref().map(LatentSpace::width))?;
+        if loader.moe_layers.first().is_some_and(|first| first.experts.width() != experts.width()) {
+            fail!(
+                Model,
+                "the experts of block {block} have another width than the first ones; convert it again"
+            );
+        }
         let router = load_router(loader, block, norm, config)?;
         // The CPU predicts straight into a routing, and needs no rows for it.
         let predicted_width = if loader.device() == Device::Cpu { 0 } else { grid.top_k };
         let predicted = loader.scratch(Buffer::PredictedChoices, predicted_width);
         let is_mtp = loader.stages.last().is_some_and(|stage| stage.is_draft);
         loader.moe_layers.push(MoeLayer { grid, index, is_mtp, router, experts, predicted });
-        Ok(Self { index })
+        Ok(Self { index, latent })
     }
 }
 
 impl Layer for RoutedFfn {
-    fn record(&self, graph: &mut Graph, Step { input, output, residual, .. }: Step) {
-        graph.apply_experts(MoeOp { layer: self.index, input, output, residual });
+    fn record(&self, graph: &mut Graph, step: Step) {
+        let apply_experts = |graph: &mut Graph, input, output| {
+            let Step { input: layer_input, output: layer_output, residual, .. } = step;
+            graph.apply_experts(MoeOp {
+                layer: self.index,
+                input,
+                output,
+                layer_input,
+                layer_output,
+                residual,
+            });
+        };
+        match &self.latent {
+            Some(latent) => latent.record(graph, step, apply_experts),
+            None => apply_experts(graph, step.input, step.output),
+        }
     }
 }
 
-fn load_experts(loader: &mut Loader, block: usize, config: FfnConfig) -> Result<Experts> {
-    let grid = loader.table.grid;
-    let matrices = loader.experts(block)?.matrices;
+fn load_experts(
+    loader: &mut Loader,
+    block: usize,
+    config: FfnConfig,
+    latent_width: Option<usize>,
+) -> Result<Experts> {
+    let matrices = loader.experts(block, latent_width.unwrap_or(loader.width))?.matrices;
     if matrices.is_ungated() == config.is_gated {
         let verb = if config.is_gated { "lacks" } else { "should not have" };
         fail!(
@@ -46,30 +75,63 @@ fn load_experts(loader: &mut Loader, block: usize, config: FfnConfig) -> Result<
             "the model {verb} the tensor blk.{block}.ffn_gate_exps.weight; download or convert it again"
         );
     }
-    let shared = load_shared_expert(loader, block, config)?;
+    let shared = if latent_width.is_none() { load_shared_expert(loader, block, config)? } else { None };
     let home = loader.device();
-    let layer = (grid, loader.moe_layers.len());
-    let mut experts =
-        Experts::reserve(loader.devices, home, layer, (matrices, config.activation), shared, loader.batch);
-    if loader.has(&format!("blk.{block}.ffn_down_exps.bias")) {
-        let mut read = |part: &str, rows: usize| {
-            loader.floats(&format!("blk.{block}.ffn_{part}_exps.bias"), &[rows, grid.per_layer])
-        };
-        let gate = read("gate", matrices.gate.rows)?;
-        let up = read("up", matrices.up.rows)?;
-        let down = read("down", matrices.down.rows)?;
-        let biases = Gated { gate: &*gate, up: &*up, down: &*down };
-        experts.add_biases(loader.devices, loader.ledger, grid.per_layer, biases);
-    }
+    let layer = (loader.table.grid, loader.moe_layers.len());
+    let FfnConfig { activation, weighs_input, .. } = config;
+    let shape = ExpertShape { matrices, activation, weighs_input, vectors: ExpertVectors::default() };
+    let mut experts = Experts::reserve(loader.devices, home, layer, shape, shared, loader.batch);
+    load_vectors(loader, block, matrices, &mut experts)?;
     Ok(experts)
 }
 
-fn load_shared_expert(loader: &mut Loader, block: usize, config: FfnConfig) -> Result<Option<SharedExpert>> {
-    if !loader.has(&format!("blk.{block}.ffn_down_shexp.weight")) {
-        return Ok(None);
+/// Loads the experts' biases, and the scales of their gate and up matrices. The router applies those of `down`.
+fn load_vectors(
+    loader: &mut Loader,
+    block: usize,
+    matrices: Gated<MatrixShape>,
+    experts: &mut Experts,
+) -> Result<()> {
+    let count = loader.table.grid.per_layer;
+    let name = |part: &str| format!("blk.{block}.ffn_{part}_exps");
+    let is_fused = loader.has(&format!("{}.weight", name("gate_up")));
+    let [gate, up, down] = matrix_names(!matrices.is_ungated(), is_fused)
+        .into_array()
+        .map(|part| loader.matrix_scales(&name(part), count));
+    let scales = Gated { gate: gate?, up: up?, down: down? };
+    let has_scales = scales.gate.is_some() || scales.up.is_some();
+    let scales = scales.map(Option::unwrap_or_default);
+
+    let mut biases = None;
+    if loader.has(&format!("{}.bias", name("down"))) {
+        let mut read = |part: &str, matrix: MatrixShape, scales: &[f32]| {
+            loader
+                .floats(&format!("{}.bias", name(part)), &[matrix.rows, count])
+                .map(|all| unscaled(all, scales))
+        };
+        biases = Some(Gated {
+            gate: read("gate", matrices.gate, &scales.gate)?,
+            up: read("up", matrices.up, &scales.up)?,
+            down: read("down", matrices.down, &scales.down)?,
+        });
     }
-    let DenseFfn { matrices, activation, .. } =
-        DenseFfn::load(loader, block, "_shexp", config.dense_activation())?;
+    let pair = |expert| [&scales.gate, &scales.up].map(|scales| scales.get(expert).copied().unwrap_or(1.0));
+    experts.place_vectors(|device| {
+        let mut place = |length, values| loader.devices.backend(device).vector(loader.ledger, length, values);
+        ExpertVectors {
+            biases: biases
+                .clone()
+                .map(|all| all.zip(matrices).map(|(own, matrix)| place(matrix.rows * count, own))),
+            scales: has_scales.then(|| place(2 * count, (0..count).flat_map(pair).collect())),
+        }
+    });
+    Ok(())
+}
+
+fn load_shared_expert(loader: &mut Loader, block: usize, config: FfnConfig) -> Result<Option<SharedExpert>> {
+    let Some(DenseFfn { matrices, activation, .. }) = DenseFfn::load_shared(loader, block, config)? else {
+        return Ok(None);
+    };
     let gate_name = format!("blk.{block}.ffn_gate_inp_shexp");
     let mut gate = None;
     if loader.has(&format!("{gate_name}.weight")) {
@@ -82,8 +144,11 @@ fn load_router(loader: &mut Loader, block: usize, norm: Option<Norm>, config: Ff
     let name = |part: &str| format!("blk.{block}.{part}");
     let experts = loader.table.grid.per_layer;
     let hash_table = config.is_hashed.then(|| load_hash_table(loader, block)).transpose()?;
+    // Hy3's files leave the suffix out.
+    let bias_name =
+        if loader.has(&name("exp_probs_b")) { name("exp_probs_b") } else { name("exp_probs_b.bias") };
     let rule = RoutingRule {
-        bias: loader.optional_vector(&name("exp_probs_b.bias"), &[experts])?,
+        bias: loader.optional_vector(&bias_name, &[experts])?,
         factors: loader.optional_vector(&name("ffn_down_exps.scale"), &[experts])?,
         ..config.rule(loader)?
     };

@@ -12,7 +12,7 @@ pub const MAX_SIZE: usize = 1 << 20;
 /// These say what the tensors say too, are read elsewhere, or have no effect on text.
 const HARMLESS: &str = "context_length vocab_size feed_forward_length expert_feed_forward_length \
     expert_shared_feed_forward_length expert_count expert_used_count expert_shared_count leading_dense_block_count \
-    nextn_predict_layers tensor_data_layout rope.scaling.finetuned rope.dimension_sections n_deepstack_layers \
+    interleave_moe_layer_step moe_every_n_layers nextn_predict_layers tensor_data_layout rope.scaling.finetuned rope.dimension_sections n_deepstack_layers \
     deepstack_mapping attention.layer_norm_epsilon attention.recurrent_layers full_attention_interval \
     embedding_length_out pooling_type classifier.output_labels attention.indexer.index_share_mtp";
 /// Keys that begin with one of these are about images or sound. Text has one position in all sections of M-RoPE.
@@ -84,6 +84,12 @@ impl<'a> Keys<'a> {
             }
             list => Ok(list.map(|list| list[block])),
         }
+    }
+
+    /// A block's entry, if the key is a list of flags. Some converters write those as numbers.
+    pub fn flag(&self, block: usize, name: &str) -> Result<Option<bool>> {
+        let number = self.entry::<usize>(block, name)?;
+        Ok(self.entry(block, name)?.or(number.map(|number| number != 0)))
     }
 
     fn checked(&self, name: &str, size: usize) -> Result<usize> {

@@ -139,10 +139,19 @@ impl<'a> Loader<'a> {
         Ok(0..end + usize::from(loads_mtp))
     }
 
-    /// `attention.NAME`, which by default is the model's width shared out among its heads.
+    /// `attention.NAME`, which by default is the model's width shared out among its heads. That of windowed heads is
+    /// by default that of the others.
     pub fn head_width(&self, name: &str) -> Result<usize> {
-        let heads = self.keys.size_in(0, "attention.head_count", None)?;
-        self.keys.size(&format!("attention.{name}"), Some(self.width / heads))
+        let default = match name.strip_suffix("_swa") {
+            Some(usual) => self.head_width(usual)?,
+            None => self.width / self.keys.size_in(0, "attention.head_count", None)?,
+        };
+        self.keys.size(&format!("attention.{name}"), Some(default))
+    }
+
+    /// Whether any block has a sliding window, in an architecture in which that is optional.
+    pub fn has_windows(&self) -> Result<bool> {
+        Ok(self.keys.optional::<usize>("attention.sliding_window")?.is_some_and(|window| window > 0))
     }
 
     /// A block's sliding window, if it has one. The pattern is a flag for each block, or a `period` whose last block
@@ -150,7 +159,7 @@ impl<'a> Loader<'a> {
     pub fn window(&self, block: usize, period: Option<usize>) -> Result<Option<usize>> {
         const PATTERN: &str = "attention.sliding_window_pattern";
         let window = self.keys.size("attention.sliding_window", None)?;
-        let slides = match self.keys.entry(block, PATTERN)? {
+        let slides = match self.keys.flag(block, PATTERN)? {
             Some(slides) => slides,
             None => !(block + 1).is_multiple_of(self.keys.size(PATTERN, period)?),
         };
@@ -247,9 +256,8 @@ impl<'a> Loader<'a> {
         self.devices.scratch(&users, buffer, self.batch, width)
     }
 
-    /// The experts of `block`, which must be the next routed layer.
-    pub fn experts(&mut self, block: usize) -> Result<&'a RoutedLayer> {
-        let width = self.width;
+    /// The experts of `block`, which must be the next routed layer. Their inputs and outputs have this `width`.
+    pub fn experts(&mut self, block: usize, width: usize) -> Result<&'a RoutedLayer> {
         let Some(layer) = self.table.layers.get(self.moe_layers.len()).filter(|layer| layer.block == block)
         else {
             fail!(

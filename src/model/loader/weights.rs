@@ -64,23 +64,48 @@ impl Loader<'_> {
             let all = self.floats(&bias_name, &[rows])?;
             bias = Some(self.vector_of(part.len(), all.get(part).unwrap_or_default().to_vec()));
         }
-        Ok(Projection { matrix, scale: 1.0, bias, output })
+        Ok(Projection { matrix, scale: self.matrix_scale(name)?, bias, output })
+    }
+
+    /// What all of the matrix `name.weight` is multiplied by. NVFP4 files have such a scale for each matrix.
+    pub fn matrix_scale(&mut self, name: &str) -> Result<f32> {
+        // A longer tensor of that name, as Gemma 4's router has, means something else.
+        let scale = self.files.gguf.tensor(&format!("{name}.scale"));
+        if scale.is_some_and(|scale| scale.shape.iter().any(|&size| size != 1)) {
+            return Ok(1.0);
+        }
+        Ok(self.matrix_scales(name, 1)?.and_then(|mut scales| scales.pop()).unwrap_or(1.0))
+    }
+
+    /// The scales of the `count` matrices in `name.weight`, if they have any.
+    pub fn matrix_scales(&mut self, name: &str, count: usize) -> Result<Option<Vec<f32>>> {
+        // This one is for rounding activations to 4 bits, and preheat rounds them to 8.
+        self.optional_floats(&format!("{name}.input_scale"), &[count])?;
+        self.optional_floats(&format!("{name}.scale"), &[count])
     }
 
     /// A block's projections of queries, keys and values, with so many rows each, from one fused matrix or from three.
     pub fn qkv(&mut self, block: usize, sizes: [usize; 3], buffers: [Buffer; 3]) -> [Result<Projection>; 3] {
+        [0, 1, 2].map(|index| self.part_of_qkv(block, sizes, index, buffers[index]))
+    }
+
+    /// One of those three projections.
+    pub fn part_of_qkv(
+        &mut self,
+        block: usize,
+        sizes: [usize; 3],
+        index: usize,
+        buffer: Buffer,
+    ) -> Result<Projection> {
         let fused = format!("blk.{block}.attn_qkv");
-        let is_fused = self.has(&format!("{fused}.weight"));
-        [0, 1, 2].map(|index| {
-            let output = self.scratch(buffers[index], sizes[index]);
-            if is_fused {
-                let first = sizes[..index].iter().sum();
-                self.part_of_projection(&fused, self.width, sizes.iter().sum(), first, output)
-            } else {
-                let name = format!("blk.{block}.attn_{}", ["q", "k", "v"][index]);
-                self.projection_onto(&name, self.width, output)
-            }
-        })
+        let output = self.scratch(buffer, sizes[index]);
+        if self.has(&format!("{fused}.weight")) {
+            let first = sizes[..index].iter().sum();
+            self.part_of_projection(&fused, self.width, sizes.iter().sum(), first, output)
+        } else {
+            let name = format!("blk.{block}.attn_{}", ["q", "k", "v"][index]);
+            self.projection_onto(&name, self.width, output)
+        }
     }
 
     /// `name.weight`, which has a matrix for each head, as one matrix.
@@ -144,6 +169,10 @@ impl Loader<'_> {
         } else {
             self.files.read_floats(kind, shape.iter().product(), extent)
         }
+    }
+
+    pub fn optional_floats(&mut self, name: &str, shape: &[usize]) -> Result<Option<Vec<f32>>> {
+        self.has(name).then(|| self.floats(name, shape)).transpose()
     }
 
     pub fn vector(&mut self, name: &str, shape: &[usize]) -> Result<Vector> {

@@ -247,6 +247,10 @@ impl Model {
 
     /// A copy with `ffn_gate_up_exps` wherever gate and up have one type. `None` if that is nowhere.
     pub fn fused(&self) -> Option<Self> {
+        // One matrix cannot have two scales.
+        if !self.names_ending_in("gate_exps.scale").is_empty() {
+            return None;
+        }
         let mut model = self.clone();
         for (gate, gate_bytes) in self.expert_tensors().filter(|(spec, _)| spec.name.contains("gate_exps")) {
             let (up, up_bytes) = model.tensor(&gate.name.replace("gate_exps", "up_exps"));

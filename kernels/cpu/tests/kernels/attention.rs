@@ -106,7 +106,7 @@ impl Case {
             positions: positions.clone(),
             queries,
             ends,
-            window,
+            window: preheat_cpu::Window::sliding(window),
         };
         check(format_args!("{head:?}, {} rows, {positions:?}", ends.len()), &self.expected(), |set| {
             let mut outputs = vec![UNWRITTEN; ends.len() * head.padded_value_width()];

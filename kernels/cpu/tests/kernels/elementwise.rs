@@ -1,6 +1,6 @@
 //! The kernels that pass over a row once.
 
-use preheat_cpu::{Activation, Binary, RopePairing, TILE_ROWS, Unary};
+use preheat_cpu::{Activation, ActivationKind, Binary, RopePairing, TILE_ROWS, Unary};
 use preheat_quant::samples::floats;
 
 use crate::{Expected, UNWRITTEN, check, norm, random};
@@ -31,7 +31,7 @@ fn silu_is_right_over_the_whole_range() {
 }
 
 #[test]
-fn gelu_and_clamps_are_right() {
+fn each_activation_is_right() {
     let gates: Vec<_> = (-160..160).map(|step| step as f32 * 0.07).collect();
     let ups: Vec<_> = (-160..160).map(|step| (step as f32).sin() * 9.0).collect();
     type Formula = fn(f64, f64) -> f64;
@@ -40,9 +40,14 @@ fn gelu_and_clamps_are_right() {
     };
     let clamped: Formula =
         |x, up| x.min(7.0) / (1.0 + (-1.702 * x.min(7.0)).exp()) * (up.clamp(-7.0, 7.0) + 1.0);
+    let situ: Formula = |x, up| 4.0 * (x / 4.0).tanh() / (1.0 + (-x).exp()) * 6.0 * (up / 6.0).tanh();
+    let scaled_squared_relu: Formula = |x, up| (0.25 * x).max(0.0).powi(2) * (0.5 * up) * 0.125;
+    let kind = ActivationKind::SoftCapped;
     for (how, formula) in [
         (Activation::GELU, gelu),
-        (Activation { slope: 1.702, cubic: 0.0, limit: 7.0, up_offset: 1.0 }, clamped),
+        (Activation::SWIGLU_OAI, clamped),
+        (Activation { kind, gate_limit: 4.0, up_limit: 6.0, ..Activation::SILU }, situ),
+        (Activation { scales: [0.25, 0.5, 0.125], ..Activation::SQUARED_RELU }, scaled_squared_relu),
     ] {
         let expect = |(&gate, &up): (&f32, &f32)| Expected {
             value: formula(gate.into(), up.into()),

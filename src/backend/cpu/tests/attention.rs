@@ -5,7 +5,7 @@ use preheat_quant::{CacheType, CacheTypes, TensorType};
 use super::{Bench, assert_close, assert_identical, make_file};
 use crate::backend::{
     Attention, AttentionShape, Backend, Batch, Buffer, CacheUnit, Emit, ExpandedAttention, MatrixShape, Need,
-    Op, PAGE, PagedCache, Paging, Run, SequenceOp,
+    Op, PAGE, PagedCache, Paging, Run, SequenceOp, Window,
 };
 
 /// Attends over the same 600 tokens in batches of these sizes. The last small ones are cut into segments.
@@ -39,7 +39,8 @@ fn attend_in(bench: &mut Bench, batches: &[usize], window: usize, count: usize) 
             shape,
             scale: 0.7,
             cache,
-            window,
+            window: Window::sliding(window),
+            appends: true,
             sinks,
             first_token: 0,
             keys,
@@ -104,7 +105,8 @@ fn attend_for_sequences(bench: &mut Bench, at_once: usize) -> Vec<f32> {
             shape,
             scale: 0.7,
             cache,
-            window: 850,
+            window: Window::sliding(850),
+            appends: true,
             sinks: None,
             first_token: 0,
             keys,
@@ -197,7 +199,8 @@ fn attend_to_latents(bench: &mut Bench, cache_type: CacheType, expands: bool) ->
                 shape,
                 scale,
                 cache,
-                window: usize::MAX,
+                window: Window::ALL,
+                appends: true,
                 sinks: None,
                 first_token: 0,
                 keys,
@@ -257,7 +260,8 @@ fn one_token_of_deepseek_v3_has_work_for_128_threads_at_any_length() {
             shape,
             scale: 0.1,
             cache,
-            window: usize::MAX,
+            window: Window::ALL,
+            appends: true,
             sinks: None,
             first_token: 0,
             keys,

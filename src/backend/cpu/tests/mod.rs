@@ -10,8 +10,8 @@ use rand_chacha::ChaCha8Rng;
 use super::{Cpu, Threads};
 use crate::backend::{
     Activation, Backend, Batch, Buffer, CacheUnit, DeltaNet, DeltaShape, Emit, ExpertBatch, ExpertShape,
-    ExpertWork, Gated, HostAccess, MAX_WAVE, MatrixShape, Need, Norm, Op, Projection, Rope, RopeHeads,
-    RopePairing, Routing, RoutingRule, Rows, Run, SequenceOp, Stage, Unary, Vector,
+    ExpertVectors, ExpertWork, Gated, HostAccess, MAX_WAVE, MatrixShape, Need, Norm, Op, Projection, Rope,
+    RopeHeads, RopePairing, Routing, RoutingRule, Rows, Run, SequenceOp, Stage, Unary, Vector,
 };
 use crate::gguf::{Extent, Metadata, TensorSpec};
 use crate::ledger::Ledger;
@@ -179,7 +179,12 @@ fn experts_depend_neither_on_the_threads_nor_on_their_order_waves_and_stages() {
             let outputs = bench.scratch(Buffer::ExpertOutputs, tokens * RULE.top_k, WIDTH);
             bench.cpu.reserve(Need::FeedForward { matrices, tokens });
             let biases = Some(matrices.map(|matrix| bench.vector(EXPERTS * matrix.rows)));
-            let shape = ExpertShape { matrices, activation: Activation::SILU, biases };
+            let shape = ExpertShape {
+                matrices,
+                activation: Activation::SILU,
+                weighs_input: false,
+                vectors: ExpertVectors { biases, scales: None },
+            };
             bench.commit(&[input, scores]);
             let mut routing = Routing::default();
             routing.choose(&bench.read(scores), EXPERTS, RULE, None);

@@ -46,6 +46,7 @@ pub struct RoutedCall {
     pub weights: Weights,
     /// Each is 0 if there are none, and otherwise has those of all experts, one after another.
     pub biases: Gated<Address>,
+    pub scaling: ExpertScaling,
     pub choices: Address,
     pub per_token: usize,
     pub slots: Address,
@@ -126,7 +127,7 @@ impl Matmul {
         experts: usize,
         top_k: usize,
     ) -> Option<String> {
-        if tokens > FEW_TOKENS || matrices.is_ungated() {
+        if tokens > FEW_TOKENS {
             let choices = tokens * top_k;
             grow(&mut self.ups, choices * matrices.down.width * size_of::<f32>());
             grow(&mut self.tasks, task_count(choices, experts) * size_of::<Task>());
@@ -216,9 +217,8 @@ impl Matmul {
 
     pub fn network(&self, queue: &mut Queue, call: &NetworkCall) {
         let networks = [call.routed.map(|routed| routed.weights), call.dense].into_iter().flatten();
-        // Only models that embed have ungated networks, and they do not decode. So only the tiled kernels run those.
-        let is_tiled =
-            call.tokens > FEW_TOKENS || networks.clone().any(|weights| weights.shapes.is_ungated());
+        // Only models that embed have biases in dense networks, and they do not decode. So only the tiled kernels add those.
+        let is_tiled = call.tokens > FEW_TOKENS || call.dense_biases != Gated::default();
         let prologue = InputPrologue::new(
             call.input,
             networks.flat_map(|weights| [weights.shapes.gate, weights.shapes.up]),
@@ -232,8 +232,8 @@ impl Matmul {
         let input = self.of_input(queue, &prologue, call.tokens);
         if let Some(weights) = call.dense {
             let fused_add = if call.routed.is_some() { FusedAdd::default() } else { call.fused_add };
-            let rows =
-                TiledRows { tasks: call.tokens.div_ceil(TILE_TOKENS), count: call.tokens, choice_rows: 0 };
+            let tasks = call.tokens.div_ceil(TILE_TOKENS);
+            let rows = TiledRows { tasks, count: call.tokens, ..TiledRows::default() };
             self.run_tiled(
                 queue,
                 MultiplyArguments { fused_add, ..input },
@@ -275,6 +275,7 @@ impl Matmul {
         if let Some(routed) = call.routed {
             arguments.networks[0] = network(routed.weights, self.gates, self.hidden_groups);
             arguments.biases = routed.biases.into_array();
+            arguments.scaling = routed.scaling;
             arguments.choices = routed.choices;
             arguments.slots = routed.slots;
             arguments.per_token = routed.per_token as u32;
@@ -301,6 +302,8 @@ impl Matmul {
             tasks: task_count(choices, routed.listed).min(most_tasks),
             count: choices,
             choice_rows,
+            choices: routed.choices,
+            scaling: routed.scaling,
         };
         let grouping = GroupArguments {
             choices: routed.choices,
@@ -357,6 +360,8 @@ impl Matmul {
         let groups = if down.kind.is_quantized() { queue.address(self.hidden_groups) } else { 0 };
         let activation = ActivateRowsArguments {
             choice_rows: rows.choice_rows,
+            choices: rows.choices,
+            scaling: rows.scaling,
             gates,
             ups: if is_gated { ups } else { 0 },
             activation: weights.activation.into(),
@@ -371,9 +376,11 @@ impl Matmul {
 }
 
 /// The rows that go through a tiled network: tokens, or with `choice_rows`, choices.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct TiledRows {
     tasks: usize,
     count: usize,
     choice_rows: Address,
+    choices: Address,
+    scaling: ExpertScaling,
 }

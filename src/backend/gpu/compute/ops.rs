@@ -120,6 +120,7 @@ impl Gpu {
             | Op::TopLogits(_)
             | Op::Sequence(_)
             | Op::Sinkhorn { .. }
+            | Op::WeighStreams { .. }
             | Op::GatherStreams { .. }
             | Op::ScatterStreams { .. } => unreachable!("it is launched elsewhere"),
         }

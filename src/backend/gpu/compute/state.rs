@@ -30,6 +30,16 @@ impl Gpu {
                 self.append_history(rows, history, batch)
             }
             Op::Sinkhorn { parameters, rows } => self.launch_sinkhorn(&parameters, rows),
+            Op::WeighStreams { streams, count, norm, weights } => {
+                let arguments = WeighArguments {
+                    streams: self.rows(streams),
+                    weights: self.rows(weights),
+                    norm: self.norm(norm),
+                    count: count as u32,
+                    all_streams: weights.width as u32,
+                };
+                self.queue().launch(WEIGH_STREAMS, [streams.count, 1, 1], 0, &arguments);
+            }
             Op::GatherStreams { streams, weights, output } => {
                 self.launch_on_streams(GATHER_STREAMS, streams, weights, output);
             }

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use super::attention::{AttentionPlan, PageLayout};
 use super::experts::slot_layout;
 use super::kernels::{
-    ALIGNMENT, AttendArguments, BatchView, Choice, InputPrologue, Matrix, NO_WINDOW, Product, RunPlace, Slot,
+    ALIGNMENT, AttendArguments, BatchView, Choice, ExpertScaling, InputPrologue, Matrix, NO_WINDOW, Product,
+    RunPlace, Slot,
 };
 use super::matmul::{Matmul, NetworkCall, ProjectCall, RoutedCall, Weights};
 use super::queue::Queue;
@@ -195,6 +196,7 @@ impl Trial {
         let seconds = self.time(|queue, call| {
             let slots = table + call % copies * (TOP_K * size_of::<Slot>()) as u64;
             let routed = RoutedCall {
+                scaling: ExpertScaling::default(),
                 weights,
                 biases: Gated::default(),
                 choices,

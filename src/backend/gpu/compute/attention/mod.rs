@@ -117,6 +117,7 @@ impl AttentionPlan {
         let query_floats = u64::from(call.heads * call.key_cache.width);
         let output_floats = u64::from(call.heads * call.value_cache.width);
         let token_work = (query_floats + output_floats) * positions as u64;
+        let selections = if call.pattern.by_kv_head == 0 { 1 } else { call.kv_heads };
         // Decode is recorded, so its launches may not depend on the position.
         let most_tokens = queue.most_per_launch(token_work).max(FEW_TOKENS);
         for first in (0..tokens).step_by(most_tokens) {
@@ -128,7 +129,7 @@ impl AttentionPlan {
             let part = AttendArguments {
                 queries: skip(call.queries, query_floats),
                 output: skip(call.output, output_floats),
-                selected: skip(call.selected, call.pattern.top_k.into()),
+                selected: skip(call.selected, u64::from(call.pattern.top_k) * u64::from(selections)),
                 first_token: call.first_token + first as u32,
                 tokens: count as u32,
                 ..call

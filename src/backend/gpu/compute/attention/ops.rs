@@ -8,14 +8,15 @@ use crate::backend::gpu::compute::kernels::{
 use crate::backend::gpu::compute::watchdog::depth_of;
 use crate::backend::{
     Batch, Binary, Columns, Op, PagedCache, Paging, Rope, RopeHeads, RopePairing, Rows, SequenceOp,
-    SparsePattern, Vector,
+    SparsePattern, Vector, Window,
 };
 
 /// Dense or sparse attention. [`crate::backend::SparseAttention`] describes the fields.
 #[derive(Clone, Copy)]
 struct Attention {
     scale: f32,
-    window: usize,
+    window: Window,
+    appends: bool,
     cache: PagedCache,
     sparse: Option<(SparsePattern, PagedCache)>,
     selected: Option<Rows<u32>>,
@@ -33,6 +34,7 @@ impl Attention {
             Op::Sequence(SequenceOp::Attention(op)) => Some(Self {
                 scale: op.scale,
                 window: op.window,
+                appends: op.appends,
                 cache: op.cache,
                 sparse: None,
                 selected: None,
@@ -45,7 +47,8 @@ impl Attention {
             }),
             Op::Sequence(SequenceOp::SparseAttention(op)) => Some(Self {
                 scale: op.scale,
-                window: usize::MAX,
+                window: Window::ALL,
+                appends: true,
                 cache: op.local,
                 sparse: Some((op.pattern, op.blocks)),
                 selected: op.selected,
@@ -112,8 +115,10 @@ impl Gpu {
                 let most_tokens = op.cache.max_tokens();
                 for start in (0..op.keys.count).step_by(most_tokens) {
                     let piece = op.piece(start, most_tokens);
-                    let arguments = self.append_arguments(&piece, batch);
-                    self.queue().append(&arguments, piece.keys.count);
+                    if op.appends {
+                        let arguments = self.append_arguments(&piece, batch);
+                        self.queue().append(&arguments, piece.keys.count);
+                    }
                     self.attend(&piece, batch);
                 }
                 Some(1)
@@ -133,7 +138,8 @@ impl Gpu {
         let tokens = rope.angles.count;
         let attention = next.and_then(Attention::of).filter(|op| {
             let head_width = self.paged_cache(op.cache).0.shape.key_width;
-            op.keys.split(head_width) == rope.heads[1].rows
+            op.appends
+                && op.keys.split(head_width) == rope.heads[1].rows
                 && op.keys.count == tokens
                 && tokens <= op.cache.max_tokens()
         });
@@ -220,13 +226,14 @@ impl Gpu {
             batch: self.batch_view(batch),
             cache,
             selected: op.selected.map_or(0, |selected| self.rows(selected)),
-            window: op.window.min(NO_WINDOW as usize) as u32,
+            window: op.window.length.min(NO_WINDOW as usize) as u32,
+            is_chunked: op.window.is_chunked.into(),
             first_token: (op.first_token + op.keys.count - op.queries.count) as u32,
             tokens: op.queries.count as u32,
             scale: op.scale,
             ..Default::default()
         });
-        let mut positions = depth_of(batch).min(op.window);
+        let mut positions = depth_of(batch).min(op.window.length);
         if let Some((pattern, blocks)) = op.sparse {
             positions = positions.min(pattern.entries(positions));
             arguments.is_sparse = 1;

@@ -14,14 +14,16 @@ use slots::SlotTable;
 use streaming::StreamBuffers;
 
 use super::fusion::{Fused, Work};
-use super::kernels::{ALIGNMENT, Slot};
+use super::kernels::{ALIGNMENT, ExpertScaling, Slot};
 use super::matmul::{NetworkCall, RoutedCall, Weights};
 use super::queue::Queue;
 use super::{Gpu, SlabLayout};
 use crate::backend::gpu::driver::{Address, Event};
 use crate::backend::gpu::upload_worker::UploadWorker;
 use crate::backend::gpu::uploader::Uploader;
-use crate::backend::{Activation, DeviceChoice, ExpertShape, Gated, Matrix, MatrixShape, Rows};
+use crate::backend::{
+    Activation, DeviceChoice, ExpertShape, ExpertVectors, Gated, Matrix, MatrixShape, Rows,
+};
 use crate::error::Result;
 use crate::ledger::{Block, Item};
 use crate::size::MIB;
@@ -229,10 +231,17 @@ impl Gpu {
 
     /// The call with the slot table at `slots`, which lists at most so many experts.
     fn network_call(&self, call: &ExpertCall, slots: Address, listed: usize) -> NetworkCall {
-        let ExpertShape { matrices, activation, biases } = call.shape;
+        let ExpertShape { matrices, activation, weighs_input, vectors } = call.shape;
+        let ExpertVectors { biases, scales } = vectors;
+        let scaling = ExpertScaling {
+            scales: scales.map_or(0, |scales| self.vector_address(scales)),
+            weighs_input: weighs_input.into(),
+            unused: 0,
+        };
         let routed = RoutedCall {
             weights: Weights { shapes: matrices, offsets: Gated::default(), activation },
             biases: biases.map(|biases| biases.map(|bias| self.vector_address(bias))).unwrap_or_default(),
+            scaling,
             choices: self.rows(call.choices),
             per_token: call.choices.width,
             slots,

@@ -19,7 +19,7 @@ structs! {
         queries: Address, sinks: Address, output: Address, batch: BatchView, cache: PagedCache, blocks: PagedCache,
         key_cache: Cache, value_cache: Cache, pattern: SparsePattern, selected: Address, partials: Address,
         counters: Address, heads: u32, kv_heads: u32, window: u32, is_sparse: u32, first_token: u32, tokens: u32,
-        scale: f32, is_bidirectional: u32
+        scale: f32, is_bidirectional: u32, is_chunked: u32, unused: u32
     }
 }
 

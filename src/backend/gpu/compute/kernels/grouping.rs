@@ -1,6 +1,6 @@
 //! The twin of `grouping.cuh`: what surrounds the tiled multiplication of experts.
 
-use super::{Activation, Address, FusedAdd, Module, RouteArguments, TypeUse};
+use super::{Activation, Address, ExpertScaling, FusedAdd, Module, RouteArguments, TypeUse};
 
 pub(super) const MODULE: Module = Module {
     name: "grouping",
@@ -15,8 +15,8 @@ structs! {
         choice_count: u32, per_token: u32, experts: u32, task_count: u32
     }
     ActivateRowsArguments {
-        choice_rows: Address, gates: Address, ups: Address, activation: Activation, groups: Address, width: u32,
-        unused: u32
+        choice_rows: Address, choices: Address, scaling: ExpertScaling, gates: Address, ups: Address,
+        activation: Activation, groups: Address, width: u32, unused: u32
     }
     CombineArguments {
         choices: Address, choice_rows: Address, rows: Address, gates: Address, output: Address, fused_add: FusedAdd,

@@ -1,8 +1,8 @@
 //! The twin of `matvec.cuh`: matrices times a few tokens.
 
 use super::{
-    Activation, Address, FusedAdd, InputPrologue, MAX_PRODUCTS, Matrix, Module, Product, RouteArguments,
-    TypeUse,
+    Activation, Address, ExpertScaling, FusedAdd, InputPrologue, MAX_PRODUCTS, Matrix, Module, Product,
+    RouteArguments, TypeUse,
 };
 
 pub(super) const MODULE: Module = Module {
@@ -27,7 +27,7 @@ structs! {
     Network { gate: Matrix, up: Matrix, down: Matrix, activation: Activation, hidden: Address, hidden_groups: Address }
     NetworkArguments {
         slab: Address, prologue: InputPrologue, groups: Address, networks: [Network; 2], biases: [Address; 3],
-        choices: Address, slots: Address, dense_gates: Address, output: Address, fused_add: FusedAdd, tokens: u32,
+        scaling: ExpertScaling, choices: Address, slots: Address, dense_gates: Address, output: Address, fused_add: FusedAdd, tokens: u32,
         per_token: u32, team_bits: u32, accumulates: u32
     }
 }

@@ -160,14 +160,18 @@ modules! {
 structs! {
     Norm { weights: Address, epsilon: f32, length: u32 }
     FusedAdd { sums: Address, scale: f32, unused: u32 }
-    Activation { slope: f32, cubic: f32, limit: f32, up_offset: f32 }
+    Activation {
+        kind: u32, slope: f32, cubic: f32, gate_limit: f32, up_limit: f32, up_offset: f32, scales: [f32; 3], unused: u32
+    }
+    ExpertScaling { scales: Address, weighs_input: u32, unused: u32 }
     Choice { expert: u32, weight: f32 }
     RunPlace { sequence: u32, position: u32, first_row: u32, tokens: u32, may_roll_back: u32, lists_pages: u32 }
     BatchView { runs: Address, count: u32, unused: u32 }
 }
 
 impl From<backend::Activation> for Activation {
-    fn from(backend::Activation { slope, cubic, limit, up_offset }: backend::Activation) -> Self {
-        Self { slope, cubic, limit, up_offset }
+    fn from(activation: backend::Activation) -> Self {
+        let backend::Activation { kind, slope, cubic, gate_limit, up_limit, up_offset, scales } = activation;
+        Self { kind: kind as u32, slope, cubic, gate_limit, up_limit, up_offset, scales, unused: 0 }
     }
 }

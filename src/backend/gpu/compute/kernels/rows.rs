@@ -38,11 +38,11 @@ pub fn elementwise_function(unary: backend::Unary) -> (u32, f32) {
     use backend::Unary;
     match unary {
         Unary::Scale(scale) => (backend::Binary::Multiply as u32, scale),
-        Unary::SoftCap(cap) => (4, cap),
-        Unary::Sigmoid(factor) => (5, factor),
-        Unary::Silu => (6, 0.0),
-        Unary::Softplus => (7, 0.0),
-        Unary::Exp => (8, 0.0),
-        Unary::SignedRoot => (9, Unary::MIN_ROOT),
+        Unary::SoftCap(cap) => (6, cap),
+        Unary::Sigmoid(factor) => (7, factor),
+        Unary::Silu => (8, 0.0),
+        Unary::Softplus => (9, 0.0),
+        Unary::Exp => (10, 0.0),
+        Unary::SignedRoot => (11, Unary::MIN_ROOT),
     }
 }

@@ -154,7 +154,7 @@ fn test_sparse(rig: &mut Rig, plan: &AttentionPlan) -> Result<()> {
         batch,
         cache,
         blocks: cache,
-        pattern: backend::SparsePattern { window: None, block_size: 1, top_k: 2, block_entries: 1 }.into(),
+        pattern: backend::SparsePattern::blocks_of(1, 2).into(),
         selected: rig.upload(&[0u32, 1])?,
         window: NO_WINDOW,
         is_sparse: 1,

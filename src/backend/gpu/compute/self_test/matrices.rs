@@ -77,6 +77,7 @@ pub fn test_experts(rig: &mut Rig) -> Result<()> {
     let offset = ones - rig.queue.slab;
     let weights = Weights { shapes, offsets: Gated::default(), activation: backend::Activation::SILU };
     let routed = RoutedCall {
+        scaling: ExpertScaling::default(),
         weights,
         biases: Gated::default(),
         choices,

@@ -59,5 +59,9 @@ pub fn test(rig: &mut Rig) -> Result<()> {
         0,
         &StreamArguments { streams: output, weights, has_matrix: 1, ..streams },
     );
-    rig.expect("hyper-connections", &[sigmoid + 4.0 * sigmoid * sigmoid; 2])
+    rig.expect("hyper-connections", &[sigmoid + 4.0 * sigmoid * sigmoid; 2])?;
+
+    let weighing = WeighArguments { streams: ones, weights: output, norm, count: 2, all_streams: 3 };
+    rig.queue.launch(WEIGH_STREAMS, [1; 3], 0, &weighing);
+    rig.expect("attention residuals", &[0.5, 0.5, 0.0])
 }

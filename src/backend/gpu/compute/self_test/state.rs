@@ -77,7 +77,7 @@ fn test_indexer(rig: &mut Rig) -> Result<()> {
         batch: compress.batch,
         keys: cache,
         key_cache: layout.keys,
-        pattern: backend::SparsePattern { window: None, block_size: 1, top_k: 2, block_entries: 1 }.into(),
+        pattern: backend::SparsePattern::blocks_of(1, 2).into(),
         queries: ones,
         scores: output,
         selected,
