@@ -7,7 +7,7 @@ use crate::settings::{CacheType, CacheTypes};
 
 /// In every layout, so many columns from a multiple of it are evenly spaced.
 const SPACED_COLUMNS: usize = 8;
-/// So many columns of q8_0 share a scale, which is an f16.
+/// So many columns of a quantized type share a scale, which is an f16.
 pub(super) const SCALED_COLUMNS: usize = 32;
 pub(super) const SCALE_BYTES: usize = 2;
 const FLOAT_BYTES: usize = size_of::<f32>();
@@ -23,17 +23,18 @@ pub(super) struct KvRow {
 }
 
 impl KvRow {
-    /// The size of one value, without any scale.
-    pub fn code_bytes(self) -> usize {
-        if self.kind == CacheType::F16 { 2 } else { 1 }
+    /// The number of its codes that fit in so many bytes.
+    pub fn codes_in(self, bytes: usize) -> usize {
+        bytes * 8 / self.kind.code_bits()
     }
 }
 
-/// Where some evenly spaced columns of a row lie, in bytes.
+/// Where some evenly spaced columns of a row lie.
 pub(super) struct KvPlace {
+    /// This and the step count codes of the row's type, as if the page had no others.
     pub first: usize,
     pub step: usize,
-    /// Where their scale is. It has no meaning for f16.
+    /// The byte at which their scale is, if the type is quantized.
     pub scale: usize,
 }
 
@@ -67,10 +68,9 @@ impl UnitFormat {
         for row in page.rows(page.filled_by(tokens)..page.positions) {
             for column in (0..row.width).step_by(SPACED_COLUMNS) {
                 let place = places.place(row, column);
-                for index in 0..SPACED_COLUMNS.min(row.width - column) {
-                    bytes[place.first + index * place.step..][..row.code_bytes()].fill(0);
-                }
-                if row.kind == CacheType::Q8_0 {
+                let zeros = &[0; SPACED_COLUMNS][..SPACED_COLUMNS.min(row.width - column)];
+                row.kind.write_codes(bytes, place.first, place.step, zeros);
+                if row.kind.is_quantized() {
                     bytes[place.scale..][..SCALE_BYTES].fill(0);
                 }
             }
@@ -98,11 +98,10 @@ impl UnitFormat {
             for column in (0..row.width).step_by(SPACED_COLUMNS) {
                 let from = other_places.place(row, column);
                 let to = own_places.place(row, column);
-                let count = SPACED_COLUMNS.min(row.width - column);
-                if row.kind == CacheType::F16 {
-                    copy_columns::<2>(other, &from, own, &to, count);
-                } else {
-                    copy_columns::<1>(other, &from, own, &to, count);
+                let codes = &mut [0; SPACED_COLUMNS][..SPACED_COLUMNS.min(row.width - column)];
+                row.kind.read_codes(other, from.first, from.step, codes);
+                row.kind.write_codes(own, to.first, to.step, codes);
+                if row.kind.is_quantized() {
                     own[to.scale..][..SCALE_BYTES].copy_from_slice(&other[from.scale..][..SCALE_BYTES]);
                 }
             }
@@ -128,19 +127,6 @@ impl UnitFormat {
                 }
             }
         }
-    }
-}
-
-fn copy_columns<const BYTES: usize>(
-    source: &[u8],
-    from: &KvPlace,
-    target: &mut [u8],
-    to: &KvPlace,
-    count: usize,
-) {
-    for index in 0..count {
-        let code = &source[from.first + index * from.step..][..BYTES];
-        target[to.first + index * to.step..][..BYTES].copy_from_slice(code);
     }
 }
 

@@ -1,16 +1,19 @@
 //! The flags that several subcommands share, and their meaning as [`Settings`].
 
+mod cache_type;
+
 use std::path::PathBuf;
 
-use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
+use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum};
 
 use super::embedding_flags::EmbeddingFlags;
 use super::gpu_flags::GpuFlags;
 use super::model_flags::{MetadataOverrides, ModelFlags, metadata_overrides};
 use super::values::on_or_off;
-use crate::settings::{CacheType, CacheTypes, Io, MAX_THREADS, Numa, ProfilePath, Settings, Tier};
+use crate::settings::{CacheTypes, Io, MAX_THREADS, Numa, ProfilePath, Settings, Tier};
 use crate::size::{MIB, Size};
+pub use cache_type::NamedCacheType;
 
 const MAX_BATCH: u64 = 1 << 20;
 
@@ -26,11 +29,6 @@ fn ram(text: &str) -> Result<Size, String> {
         }
         _ => text.parse(),
     }
-}
-
-fn cache_type() -> impl TypedValueParser<Value = CacheType> {
-    PossibleValuesParser::new(CacheType::ALL.map(CacheType::name))
-        .map(|name| CacheType::from_name(&name).expect("it is one of the possible values"))
 }
 
 #[derive(Args)]
@@ -95,12 +93,12 @@ pub struct EngineFlags {
     /// Tokens of context; 0 is the trained length [default: as much of that as there is room for]
     #[arg(short, long, value_name = "N", help_heading = "Memory")]
     ctx_size: Option<usize>,
-    /// How the KV cache stores keys (also -ctk)
-    #[arg(long, value_name = "TYPE", default_value = "f16", value_parser = cache_type(), help_heading = "Memory")]
-    cache_type_k: CacheType,
+    /// How the KV cache stores keys: f16, bf16, q8_0 or q4_0 (also -ctk)
+    #[arg(long, value_name = "TYPE", default_value = "f16", value_parser = NamedCacheType::parse, help_heading = "Memory")]
+    cache_type_k: NamedCacheType,
     /// And values (also -ctv)
-    #[arg(long, value_name = "TYPE", default_value = "f16", value_parser = cache_type(), help_heading = "Memory")]
-    cache_type_v: CacheType,
+    #[arg(long, value_name = "TYPE", default_value = "f16", value_parser = NamedCacheType::parse, help_heading = "Memory")]
+    cache_type_v: NamedCacheType,
     /// Whether the plan may shrink a context that -c does not give
     #[arg(long, value_name = "on|off", num_args = 0..=1, default_missing_value = "on", help_heading = "Memory")]
     #[arg(value_parser = on_or_off)]
@@ -170,7 +168,10 @@ impl EngineFlags {
             gpus: self.gpus.settings(),
             embedding: self.embedding.settings(),
             context: self.ctx_size,
-            cache_types: CacheTypes { keys: self.cache_type_k, values: self.cache_type_v },
+            cache_types: CacheTypes {
+                keys: self.cache_type_k.resolve("-ctk"),
+                values: self.cache_type_v.resolve("-ctv"),
+            },
             smallest_context: if self.fit == Some(false) { Some(usize::MAX) } else { self.fit_ctx },
             batch: self.ubatch_size,
             largest_batch: self.batch_size,

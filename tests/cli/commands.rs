@@ -276,7 +276,7 @@ fn tokenize_needs_only_a_vocabulary_and_adds_no_bos() {
 #[test]
 fn a_wrong_flag_exits_with_2_and_is_named() {
     let sandbox = Sandbox::new(&Model::small());
-    for flags in ["--no-such-flag", "--ram lots", "--io magic", "-ctk q4_0", "--lora adapter.gguf"] {
+    for flags in ["--no-such-flag", "--ram lots", "--io magic", "-ctk q3_0", "--lora adapter.gguf"] {
         let output = sandbox.generate(flags).exits_with(2);
         assert_mentions(&output.stderr, &[flags.split(' ').next().unwrap()]);
         assert_eq!(output.stdout, "");

@@ -7,13 +7,14 @@
 //! In latent attention (MLA), the values are the start of the keys. A block then has only the keys, and they are
 //! transposed back into values as they are read.
 
+mod hadamard;
+
 use half::f16;
-use half::slice::HalfFloatSliceExt;
-use preheat_quant::{CacheType, CacheTypes, q8_0_block};
+use preheat_quant::{CacheType, CacheTypes};
 
 use crate::elementwise::exp;
 use crate::simd::{MAX_LANES, Simd, compiled, eight_times};
-use crate::strips::{F16, Product, Q8_0_KEYS, Q8_0_VALUES, STRIP};
+use crate::strips::{Product, STRIP, load_keys, with_constant};
 
 /// The number of positions in a block.
 pub const BLOCK: usize = 64;
@@ -40,11 +41,9 @@ impl Head {
     }
 
     /// The size of a strip of keys, in f16 units.
-    pub(crate) fn key_strip_length(self) -> usize {
-        match self.types.keys {
-            CacheType::F16 => STRIP * self.key_width,
-            CacheType::Q8_0 => STRIP / 2 * self.key_width + self.key_width.next_multiple_of(STRIP),
-        }
+    pub fn key_strip_length(self) -> usize {
+        let scales = if self.types.keys.is_quantized() { self.key_width.next_multiple_of(STRIP) } else { 0 };
+        self.types.keys.code_bytes(STRIP * self.key_width) / size_of::<f16>() + scales
     }
 
     /// The size of a strip of values, in f16 units.
@@ -62,40 +61,36 @@ impl Head {
     pub fn store(self, block: &mut [f16], position: usize, key: &[f32], value: &[f32]) {
         let (keys, values) = block.split_at_mut(BLOCK / STRIP * self.key_strip_length());
         let at = position % BLOCK;
-        let column = position % STRIP;
         let keys = &mut keys[at / STRIP * self.key_strip_length()..][..self.key_strip_length()];
-        for (first, floats) in (0..).step_by(STRIP).zip(key.chunks(STRIP)) {
-            if self.types.keys == CacheType::F16 {
-                let halves = &mut [f16::ZERO; STRIP][..floats.len()];
-                halves.convert_from_f32_slice(floats);
-                write_column(&mut keys[first * STRIP + column..], halves);
-            } else {
-                let (quants, scales) = keys.split_at_mut(STRIP / 2 * self.key_width);
-                let (scale, bytes) = q8_0_block(floats);
-                scales[first + column] = scale;
-                write_column(
-                    &mut bytemuck::cast_slice_mut(quants)[first * STRIP + column..],
-                    &bytes[..floats.len()],
-                );
+        let column = position % STRIP;
+        self.transform_entry(key, value, |key, value| {
+            for (first, floats) in (0..).step_by(STRIP).zip(key.chunks(STRIP)) {
+                let place = [first * STRIP + column, STRIP, first + column];
+                store_group(self.types.keys, keys, self.key_width, place, floats);
             }
-        }
-        for (strip, floats) in values.chunks_exact_mut(self.value_strip_length()).zip(value.chunks(STRIP)) {
-            if self.types.values == CacheType::F16 {
-                strip[at * STRIP..][..floats.len()].convert_from_f32_slice(floats);
-            } else {
-                let (quants, scales) = strip.split_at_mut(STRIP / 2 * BLOCK);
-                let (scale, bytes) = q8_0_block(floats);
-                scales[at] = scale;
-                bytemuck::cast_slice_mut::<_, [i8; STRIP]>(quants)[at] = bytes;
+            for (strip, floats) in values.chunks_exact_mut(self.value_strip_length()).zip(value.chunks(STRIP))
+            {
+                store_group(self.types.values, strip, BLOCK, [at * STRIP, 1, at], floats);
             }
-        }
+        });
     }
 }
 
-/// Writes `values` down the column of a strip that starts with `strip[0]`.
-fn write_column<T: Copy>(strip: &mut [T], values: &[T]) {
-    for (&value, element) in values.iter().zip(strip.iter_mut().step_by(STRIP)) {
-        *element = value;
+/// Writes up to 32 values into a strip of so many rows. Their place is the index of the first code, the step to the
+/// next, and the index of their scale.
+#[inline(always)]
+fn store_group(
+    kind: CacheType,
+    strip: &mut [f16],
+    rows: usize,
+    [first, step, scale_at]: [usize; 3],
+    floats: &[f32],
+) {
+    let (all_codes, scales) = strip.split_at_mut(kind.code_bytes(rows * STRIP) / size_of::<f16>());
+    let (scale, codes) = kind.encode(floats);
+    kind.write_codes(bytemuck::cast_slice_mut(all_codes), first, step, &codes[..floats.len()]);
+    if kind.is_quantized() {
+        scales[scale_at] = scale;
     }
 }
 
@@ -131,11 +126,20 @@ pub struct Attention<'a> {
 }
 
 pub(crate) fn attend<S: Simd>(simd: S, work: &Attention, outputs: &mut [f32], softmaxes: &mut [Softmax]) {
-    compiled!(simd, attend_blocks(simd, work, outputs, softmaxes));
+    work.head.transform_attention(work.queries, outputs, &mut |queries, outputs| {
+        let softmaxes = &mut *softmaxes;
+        compiled!(simd, attend_blocks(simd, work, queries, outputs, softmaxes));
+    });
 }
 
 #[inline(always)]
-fn attend_blocks<S: Simd>(simd: S, work: &Attention, outputs: &mut [f32], softmaxes: &mut [Softmax]) {
+fn attend_blocks<S: Simd>(
+    simd: S,
+    work: &Attention,
+    queries: &[f32],
+    outputs: &mut [f32],
+    softmaxes: &mut [Softmax],
+) {
     let head = work.head;
     let rows = work.ends.len();
     let value_width = head.padded_value_width();
@@ -161,14 +165,11 @@ fn attend_blocks<S: Simd>(simd: S, work: &Attention, outputs: &mut [f32], softma
             keys.chunks_exact(head.key_strip_length()).enumerate().take(length.div_ceil(STRIP))
         {
             let sums = &mut scores.as_flattened_mut()[index * STRIP..];
-            let left = work.queries;
+            let left = queries;
             let depth = head.key_width;
             let product =
                 Product { rows, left, left_width: depth, strip, depth, prefetch_offset, beta: None };
-            match head.types.keys {
-                CacheType::F16 => product.add_to::<S, F16>(simd, sums, BLOCK),
-                CacheType::Q8_0 => product.add_to::<S, Q8_0_KEYS>(simd, sums, BLOCK),
-            }
+            product.add_stored_to::<S, true>(simd, head.types.keys, sums, BLOCK);
         }
         for (row, output) in outputs.chunks_exact_mut(value_width).enumerate().take(rows) {
             let mask_from = work.ends[row].saturating_sub(start).min(length);
@@ -181,7 +182,8 @@ fn attend_blocks<S: Simd>(simd: S, work: &Attention, outputs: &mut [f32], softma
         if head.values_in_keys {
             for first in (0..head.value_width).step_by(STRIP) {
                 let strip = transposed.get_or_insert([[0.0; STRIP]; BLOCK]);
-                values_from_keys(simd, head, keys, first, strip);
+                let kind = head.types.keys;
+                with_constant!(kind, values_from_keys(simd, head, kind, keys, first, strip));
                 let strip = bytemuck::cast_slice(strip);
                 let product = Product {
                     rows,
@@ -206,10 +208,7 @@ fn attend_blocks<S: Simd>(simd: S, work: &Attention, outputs: &mut [f32], softma
                 prefetch_offset,
                 beta: Some(1.0),
             };
-            match head.types.values {
-                CacheType::F16 => product.add_to::<S, F16>(simd, sums, value_width),
-                CacheType::Q8_0 => product.add_to::<S, Q8_0_VALUES>(simd, sums, value_width),
-            }
+            product.add_stored_to::<S, false>(simd, head.types.values, sums, value_width);
         }
     }
 }
@@ -253,12 +252,12 @@ pub(crate) fn update_softmax<S: Simd>(
 fn values_from_keys<S: Simd>(
     simd: S,
     head: Head,
+    kind: CacheType,
     keys: &[f16],
     first: usize,
     out: &mut [[f32; STRIP]; BLOCK],
 ) {
     let narrow = simd.narrow();
-    let is_q8 = head.types.keys == CacheType::Q8_0;
     for (strip, out) in keys.chunks_exact(head.key_strip_length()).zip(out.chunks_exact_mut(STRIP)) {
         // The strip is transposed in sixteen squares of 8 x 8.
         for square_index in 0..16 {
@@ -268,16 +267,9 @@ fn values_from_keys<S: Simd>(
             // SAFETY: a strip has `key_width` rows and then their scales, and `out` has 32 rows.
             unsafe {
                 eight_times!(|index| {
-                    let at = (first + column + index).min(head.key_width - 1) * STRIP + position;
-                    square[index] = narrow.to_bits(match is_q8 {
-                        false => narrow.load_f16(strip.as_ptr().add(at).cast()),
-                        true => narrow.mul(
-                            narrow.load_signed_bytes(strip.as_ptr().cast::<i8>().add(at)),
-                            narrow.load_f16(
-                                strip.as_ptr().add(STRIP / 2 * head.key_width + first + position).cast(),
-                            ),
-                        ),
-                    });
+                    let row = (first + column + index).min(head.key_width - 1);
+                    square[index] =
+                        narrow.to_bits(load_keys(narrow, kind, (strip, head.key_width), row, position));
                 });
                 narrow.transpose(&mut square);
                 eight_times!(|index| {

@@ -9,7 +9,7 @@ use preheat_quant::{CacheType, CacheTypes};
 
 use crate::attention::{BLOCK, Head};
 use crate::simd::{Simd, compiled};
-use crate::strips::{F16, Product, Q8_0_KEYS, STRIP};
+use crate::strips::{Product, STRIP};
 
 /// How one head's keys and values follow from the cache, whose keys are a latent and then a key for RoPE.
 #[derive(Clone, Copy)]
@@ -65,13 +65,7 @@ pub(crate) fn expand<S: Simd>(
             beta: None,
         };
         let sums = &mut *workspace;
-        compiled!(
-            simd,
-            match cache.types.keys {
-                CacheType::F16 => product.add_to::<S, F16>(simd, sums, STRIP),
-                CacheType::Q8_0 => product.add_to::<S, Q8_0_KEYS>(simd, sums, STRIP),
-            }
-        );
+        compiled!(simd, product.add_stored_to::<S, true>(simd, cache.types.keys, sums, STRIP));
         let (nope_rows, value_rows) = workspace[..expansion.workspace_floats()].split_at(nope_width * STRIP);
         let (nope_keys, rope_keys) = keys.split_at_mut(nope_width * STRIP);
         nope_keys.convert_from_f32_slice(nope_rows);
@@ -94,14 +88,18 @@ pub(crate) fn expand<S: Simd>(
 /// Copies the rows that follow the latent in a strip of the cache's keys.
 fn copy_rope_keys(cache: Head, strip: &[f16], out: &mut [f16]) {
     let first = cache.value_width * STRIP;
-    if cache.types.keys == CacheType::F16 {
+    let kind = cache.types.keys;
+    if kind == CacheType::F16 {
         return out.copy_from_slice(&strip[first..]);
     }
-    let (quants, scales) = strip.split_at(STRIP / 2 * cache.key_width);
-    let quants: &[i8] = bytemuck::cast_slice(quants);
-    for (at, key) in (first..).zip(out) {
-        let dimension = at / STRIP;
-        let scale = scales[dimension / STRIP * STRIP + at % STRIP];
-        *key = f16::from_f32(f32::from(quants[at]) * scale.to_f32());
+    let (all_codes, scales) = strip.split_at(kind.code_bytes(STRIP * cache.key_width) / size_of::<f16>());
+    for (row, out) in (cache.value_width..).zip(out.chunks_exact_mut(STRIP)) {
+        let mut codes = [0; STRIP];
+        kind.read_codes(bytemuck::cast_slice(all_codes), row * STRIP, 1, &mut codes);
+        let scale =
+            |column| if kind.is_quantized() { scales[row / STRIP * STRIP + column] } else { f16::ONE };
+        let floats: [f32; STRIP] =
+            std::array::from_fn(|column| kind.decode(codes[column]) * scale(column).to_f32());
+        out.convert_from_f32_slice(&floats);
     }
 }

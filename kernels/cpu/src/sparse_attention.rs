@@ -1,16 +1,15 @@
 //! Sparse attention, and the indexer's scores that select its positions.
 //!
 //! The cache keeps each position's key and value together as one *entry*, so that any set of positions can be read. Both
-//! are padded to a multiple of 32 values, and stored as f16 values or Q8_0 blocks. Each kernel first gathers its entries
+//! are padded to a multiple of 32 values, and any scale precedes its 32 codes. Each kernel first gathers its entries
 //! into [strips](crate::strips) of floats, and then multiplies as dense attention does.
 
 use half::f16;
-use half::slice::HalfFloatSliceExt;
-use preheat_quant::{CacheType, q8_0_block};
+use preheat_quant::CacheType;
 
 use crate::attention::{BLOCK, Head, MAX_QUERIES, Softmax, update_softmax};
-use crate::simd::{MAX_LANES, NarrowFloats, Simd, compiled, eight_times};
-use crate::strips::{Product, STRIP};
+use crate::simd::{MAX_LANES, NarrowFloats, NarrowSimd, Simd, compiled, eight_times};
+use crate::strips::{Product, STRIP, load_codes, with_constant};
 
 /// The size of a stored key or value of this width, in f16 units.
 fn stored_length(width: usize, kind: CacheType) -> usize {
@@ -32,17 +31,18 @@ impl Head {
     /// Writes one position's key and value into its entry of a sparse cache.
     pub fn store_entry(self, entry: &mut [f16], key: &[f32], value: &[f32]) {
         let (keys, values) = entry.split_at_mut(stored_length(self.key_width, self.types.keys));
-        for (out, floats, kind) in [(keys, key, self.types.keys), (values, value, self.types.values)] {
-            for (out, floats) in out.chunks_exact_mut(stored_length(STRIP, kind)).zip(floats.chunks(STRIP)) {
-                if kind == CacheType::F16 {
-                    out[..floats.len()].convert_from_f32_slice(floats);
-                } else {
-                    let (scale, quants) = q8_0_block(floats);
-                    out[0] = scale;
-                    bytemuck::cast_slice_mut(&mut out[1..]).copy_from_slice(&quants);
+        self.transform_entry(key, value, |key, value| {
+            for (out, floats, kind) in [(keys, key, self.types.keys), (values, value, self.types.values)] {
+                for (group, floats) in
+                    out.chunks_exact_mut(stored_length(STRIP, kind)).zip(floats.chunks(STRIP))
+                {
+                    let (scale, codes) = kind.encode(floats);
+                    let (scales, all_codes) = group.split_at_mut(kind.is_quantized().into());
+                    scales.fill(scale);
+                    kind.write_codes(bytemuck::cast_slice_mut(all_codes), 0, 1, &codes[..floats.len()]);
                 }
             }
-        }
+        });
     }
 }
 
@@ -60,18 +60,29 @@ unsafe fn load_eight<S: Simd>(simd: S, stored: &[f16], kind: CacheType, column: 
     let narrow = simd.narrow();
     // SAFETY: keys and values are padded to a multiple of 32, so all eight are there, as is their scale.
     unsafe {
-        if kind == CacheType::F16 {
-            return narrow.load_f16(stored.as_ptr().add(column).cast());
+        if !kind.is_quantized() {
+            return load_codes(narrow, kind, stored.as_ptr(), column);
         }
-        let block = stored.as_ptr().add(column / STRIP * (1 + STRIP / 2));
-        let quants = narrow.load_signed_bytes(block.add(1).cast::<i8>().add(column % STRIP));
-        narrow.mul(quants, narrow.splat((*block).to_f32()))
+        let group = stored.as_ptr().add(column / STRIP * stored_length(STRIP, kind));
+        narrow
+            .mul(load_codes(narrow, kind, group.add(1), column % STRIP), narrow.splat_f16((*group).to_bits()))
     }
 }
 
 /// Makes a strip whose columns are the keys of 32 entries, and returns it.
-#[inline(always)]
 fn gather_keys<'a, S: Simd>(simd: S, head: Head, entries: &[&[f16]], strip: &'a mut [f32]) -> &'a [f16] {
+    let kind = head.types.keys;
+    compiled!(simd, with_constant!(kind, transpose_keys(simd, head, kind, entries, strip)))
+}
+
+#[inline(always)]
+fn transpose_keys<'a, S: Simd>(
+    simd: S,
+    head: Head,
+    kind: CacheType,
+    entries: &[&[f16]],
+    strip: &'a mut [f32],
+) -> &'a [f16] {
     let narrow = simd.narrow();
     let width = head.key_width;
     assert!(entries.len() == STRIP && strip.len() >= width.next_multiple_of(8) * STRIP);
@@ -82,7 +93,7 @@ fn gather_keys<'a, S: Simd>(simd: S, head: Head, entries: &[&[f16]], strip: &'a 
             // SAFETY: the lengths were just checked.
             unsafe {
                 eight_times!(|index| {
-                    square[index] = narrow.to_bits(load_eight(simd, entries[index], head.types.keys, column));
+                    square[index] = narrow.to_bits(load_eight(simd, entries[index], kind, column));
                 });
                 narrow.transpose(&mut square);
                 eight_times!(|index| {
@@ -123,13 +134,17 @@ pub(crate) fn attend<S: Simd>(
     softmaxes: &mut [Softmax],
     workspace: &mut [f32],
 ) {
-    compiled!(simd, attend_lines(simd, work, outputs, softmaxes, workspace));
+    work.head.transform_attention(work.queries, outputs, &mut |queries, outputs| {
+        let (softmaxes, workspace) = (&mut *softmaxes, &mut *workspace);
+        compiled!(simd, attend_lines(simd, work, queries, outputs, softmaxes, workspace));
+    });
 }
 
 #[inline(always)]
 fn attend_lines<S: Simd>(
     simd: S,
     work: &SparseAttention,
+    queries: &[f32],
     outputs: &mut [f32],
     softmaxes: &mut [Softmax],
     workspace: &mut [f32],
@@ -137,10 +152,11 @@ fn attend_lines<S: Simd>(
     let narrow = simd.narrow();
     let head = work.head;
     let depth = head.key_width;
-    let rows = work.queries.len() / depth;
+    let rows = queries.len() / depth;
     let value_width = head.padded_value_width();
     let (scores, rest) = workspace.split_at_mut(MAX_QUERIES * BLOCK);
     let (values, keys) = rest.split_at_mut(BLOCK * STRIP);
+    let value_start = head.value_start();
     let value_kind = if head.values_in_keys { head.types.keys } else { head.types.values };
     outputs[..rows * value_width].fill(0.0);
     softmaxes[..rows].fill(Softmax::EMPTY);
@@ -152,7 +168,7 @@ fn attend_lines<S: Simd>(
             let strip = gather_keys(simd, head, &entries[first..][..STRIP], keys);
             let product = Product {
                 rows,
-                left: work.queries,
+                left: queries,
                 left_width: depth,
                 strip,
                 depth,
@@ -167,13 +183,18 @@ fn attend_lines<S: Simd>(
             update_softmax(simd, scores, &mut softmaxes[row], output);
         }
         for first in (0..value_width).step_by(STRIP) {
-            for (out, entry) in values.chunks_exact_mut(STRIP).zip(&entries[..length]) {
-                let stored = &entry[head.value_start()..];
-                for (column, out) in (first..).step_by(8).zip(out.chunks_exact_mut(8)) {
-                    // SAFETY: `gather_keys` has checked the entry's length, and the chunk is one vector.
-                    unsafe { narrow.store(out.as_mut_ptr(), load_eight(simd, stored, value_kind, column)) };
+            with_constant!(
+                value_kind,
+                for (out, entry) in values.chunks_exact_mut(STRIP).zip(&entries[..length]) {
+                    let stored = &entry[value_start..];
+                    for (column, out) in (first..).step_by(8).zip(out.chunks_exact_mut(8)) {
+                        // SAFETY: `gather_keys` has checked the entry's length, and the chunk is one vector.
+                        unsafe {
+                            narrow.store(out.as_mut_ptr(), load_eight(simd, stored, value_kind, column))
+                        };
+                    }
                 }
-            }
+            );
             let left = &*scores;
             let strip = bytemuck::cast_slice(values);
             let product = Product {

@@ -55,6 +55,42 @@ KERNEL(rope, RopeArguments, HEAD_THREADS) {
     if (is_key && arguments.append.keys) arguments.append.store(blockIdx.x, index);
 }
 
+// A block takes so many floats, which is a multiple of every order.
+constexpr int HADAMARD_FLOATS = 512, HADAMARD_THREADS = 128;
+
+// Each run of `order` floats is transformed in place. That is a power of two, and 0 or 1 for none.
+struct HadamardRows {
+    float* values;
+    int floats, order;
+};
+
+struct HadamardArguments {
+    HadamardRows rows[3];
+};
+
+// The grid is runs of floats by `rows`.
+KERNEL(hadamard, HadamardArguments, HADAMARD_THREADS) {
+    __shared__ float run[HADAMARD_FLOATS];
+    // An index that is not a constant would make old cards copy the arguments to local memory.
+    HadamardRows rows = arguments.rows[0];
+    if (blockIdx.y == 1) rows = arguments.rows[1];
+    if (blockIdx.y == 2) rows = arguments.rows[2];
+    const int first = blockIdx.x * HADAMARD_FLOATS, count = min(HADAMARD_FLOATS, rows.floats - first);
+    if (rows.order <= 1 || count <= 0) return;
+    const float scale = rsqrtf((float)rows.order);
+    for (int i = threadIdx.x; i < count; i += HADAMARD_THREADS) run[i] = rows.values[first + i] * scale;
+    __syncthreads();
+    for (int distance = 1; distance < rows.order; distance *= 2) {
+        for (int pair = threadIdx.x; pair < count / 2; pair += HADAMARD_THREADS) {
+            const int i = pair + (pair & -distance);
+            const float a = run[i], b = run[i + distance];
+            run[i] = a + b, run[i + distance] = a - b;
+        }
+        __syncthreads();
+    }
+    for (int i = threadIdx.x; i < count; i += HADAMARD_THREADS) rows.values[first + i] = run[i];
+}
+
 #ifdef NARROW_FRAGMENTS
 // Each is named after the rows of its tiles. The one with 64 takes keys of up to 256 and values of up to 128.
 KERNEL(attend_tensor_16, AttendArguments, ATTEND_THREADS) { attend_on_tensor_cores<1, 4>(arguments); }

@@ -34,14 +34,14 @@ template <int ROWS> struct PlainAttention {
         }
     }
 
-    template <bool Q8> INLINE void score(const Round& round) const {
+    template <bool CONVERTS> INLINE void score(const Round& round) const {
         const int width = call.key_cache.padded_width;
         float scores[ROWS] = {};
 #pragma unroll(KEY_LOADS)
         for (int i = 0; i < width / 8; i++) {
             float k[8];
-            call.key_cache.load<Q8>(k, round.memory(threadIdx.x), round.kv_head(),
-                                    round.position(threadIdx.x), 8 * i);
+            call.key_cache.load<CONVERTS>(k, round.memory(threadIdx.x), round.kv_head(),
+                                          round.position(threadIdx.x), 8 * i);
 #pragma unroll
             for (int row = 0; row < ROWS; row++) {
                 const float4* query = (const float4*)(shared_rows + row * width) + 2 * i;
@@ -74,10 +74,10 @@ template <int ROWS> struct PlainAttention {
         shared.largest[row] = largest;
     }
 
-    template <bool Q8>
+    template <bool CONVERTS>
     INLINE void add_value(float (&outputs)[ROWS][4], const Round& round, int i, int column) const {
         float value[4];
-        call.value_cache.load<Q8>(value, round.memory(i), round.kv_head(), round.position(i), column);
+        call.value_cache.load<CONVERTS>(value, round.memory(i), round.kv_head(), round.position(i), column);
 #pragma unroll
         for (int row = 0; row < ROWS; row += 4) {
             const float4 four = *(const float4*)&shared.weights[i][row];
@@ -109,13 +109,14 @@ template <int ROWS> struct PlainAttention {
         for (int start = tile.start; start < tile.end; start += ATTEND_THREADS) {
             const int count = min(ATTEND_THREADS, tile.end - start);
             const Round round = tile.round_from(start, count, shared.entries);
-            if ((int)threadIdx.x < count) call.key_cache.scales ? score<true>(round) : score<false>(round);
+            if ((int)threadIdx.x < count)
+                call.key_cache.is_f16() ? score<false>(round) : score<true>(round);
             __syncthreads();
             for (int row = warp_index(); row < ROWS; row += ATTEND_WARPS) softmax(row, start, count);
             __syncthreads();
 #pragma unroll
             for (int j = 0; j < ROWS * 4; j++) outputs[j / 4][j % 4] *= shared.rescales[j / 4];
-            if (slice < slices && call.value_cache.scales) {
+            if (slice < slices && !call.value_cache.is_f16()) {
 #pragma unroll 2
                 for (int i = slice; i < count; i += slices) add_value<true>(outputs, round, i, column);
             } else if (slice < slices) {

@@ -1,5 +1,5 @@
-// Flash attention on tensor cores, for an f16 or a q8_0 cache. Queries and weights are rounded to halves, and
-// all sums are floats.
+// Flash attention on tensor cores, for a cache of any type. All operands are rounded to halves, and all
+// sums are floats.
 //
 // A round is 64 positions. Each warp scores 16 of them for all rows, and then adds up its own columns of the
 // values over all 64. Keys and values go from the cache straight into fragments. The order of a product's
@@ -55,7 +55,7 @@ template <int FRAGMENTS, int STRIPS> struct TensorAttention {
         __syncthreads();
     }
 
-    template <bool Q8> INLINE void score(Scores& scores, const Round& round, int count) const {
+    template <bool CONVERTS> INLINE void score(Scores& scores, const Round& round, int count) const {
         const Cache& cache = call.key_cache;
 #pragma unroll(FRAGMENTS == 1 ? 4 : 1)
         for (int depth = 0; depth < cache.padded_width; depth += 32) {
@@ -65,8 +65,8 @@ template <int FRAGMENTS, int STRIPS> struct TensorAttention {
             for (int n = 0; n < 2; n++) {
                 const int index = 16 * warp_index() + 8 * n + lane_index() / 4;
                 if (index >= count || column >= cache.padded_width) continue;
-                keys[n] = cache.load_halves<Q8, 8>(round.memory(index), round.kv_head(),
-                                                   round.position(index), column);
+                keys[n] = cache.load_halves<CONVERTS, 8>(round.memory(index), round.kv_head(),
+                                                         round.position(index), column);
             }
 #pragma unroll
             for (int m = 0; m < FRAGMENTS; m++) {
@@ -121,7 +121,7 @@ template <int FRAGMENTS, int STRIPS> struct TensorAttention {
     }
 
     // A lane loads four columns of four positions. Fragment `n` of a strip then has the columns 4g + n.
-    template <bool Q8> INLINE void add_values(const Round& round, int count) {
+    template <bool CONVERTS> INLINE void add_values(const Round& round, int count) {
         const Cache& cache = call.value_cache;
 #pragma unroll(FRAGMENTS == 1 ? 2 : 1)
         for (int first = 0; first < count; first += 16) {
@@ -134,8 +134,8 @@ template <int FRAGMENTS, int STRIPS> struct TensorAttention {
 #pragma unroll
                 for (int i = 0; i < 4; i++) {
                     if (own + i >= count || column >= cache.padded_width) continue;
-                    values[i] = cache.load_halves<Q8, 4>(round.memory(own + i), round.kv_head(),
-                                                         round.position(own + i), column);
+                    values[i] = cache.load_halves<CONVERTS, 4>(round.memory(own + i), round.kv_head(),
+                                                               round.position(own + i), column);
                 }
 #pragma unroll
                 for (int m = 0; m < FRAGMENTS; m++) {
@@ -185,11 +185,11 @@ template <int FRAGMENTS, int STRIPS> struct TensorAttention {
             const Round round = tile.round_from(first, count, shared.entries);
             Scores scores = {};
             if (16 * warp_index() < count) {
-                call.key_cache.scales ? score<true>(scores, round, count)
-                                      : score<false>(scores, round, count);
+                call.key_cache.is_f16() ? score<false>(scores, round, count)
+                                        : score<true>(scores, round, count);
             }
             softmax(scores, first);
-            call.value_cache.scales ? add_values<true>(round, count) : add_values<false>(round, count);
+            call.value_cache.is_f16() ? add_values<false>(round, count) : add_values<true>(round, count);
         }
         store_outputs();
     }

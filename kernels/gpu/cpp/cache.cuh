@@ -1,13 +1,16 @@
-// The keys or the values of a layer, as f16 or as q8_0, in pages of 128 positions.
+// The keys or the values of a layer, in pages of 128 positions.
 //
-// Widths are padded with zeros: to a multiple of 8 for f16, and for q8_0 of 32, which share an f16 scale. In
-// a page, a head's values are [position][width]. Its keys are [position / 32][width / 8][position % 32][8],
-// so that threads with neighbouring positions load neighbouring bytes. Scales are laid out alike, with one in
-// the place of eight.
+// Widths are padded with zeros: to a multiple of 8 for floats, and for a quantized type of 32, which share an
+// f16 scale. In a page, a head's values are [position][width]. Its keys are
+// [position / 32][width / 8][position % 32][8], so that threads with neighbouring positions load neighbouring
+// bytes. Scales are laid out alike, with one in the place of eight.
 #pragma once
 #include "common.cuh"
 
 constexpr int PAGE = 128;
+
+// As in kernels/quant/src/cache.rs.
+constexpr int CACHE_F16 = 0, CACHE_Q8_0 = 1, CACHE_BF16 = 2, CACHE_Q4_0 = 3;
 
 // A sequence's pages: those in `list`, or if that is null, the first `count` in turn.
 struct Pages {
@@ -58,15 +61,25 @@ struct SparsePattern {
     INLINE bool needs_selection(int end) const { return blocks(end) > top_k; }
 };
 
+// Rounds to the nearest, and ties to even. A NaN stays one.
+INLINE u32 float_to_bf16(float value) {
+    const u32 bits = __float_as_uint(value);
+    return magnitude_bits(value) > 0x7f800000 ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
 // Where the keys, or the values, lie in a page. Its methods take positions within the page.
 struct Cache {
-    // Offsets in a page. That of the scales is 0 for f16.
-    u64 codes, scales;
-    int width, padded_width;
+    // Offsets in a page.
+    u32 codes, scales;
+    int kind, width, padded_width;
     // It is more than `padded_width` where the values are read from the start of the keys.
     int stored_width;
     // Whether it is laid out for keys.
     int interleaved;
+    // The host has `hadamard` mix so many columns before they are stored.
+    int hadamard_order;
+
+    INLINE bool is_f16() const { return kind == CACHE_F16; }
 
     // The place of item `index` among the `count` that a position has.
     INLINE u32 place(int kv_head, int position, int index, int count) const {
@@ -87,39 +100,72 @@ struct Cache {
         for (int column = lane_index(); column < padded_width; column += WARP) {
             const float value = column < width ? values[column] : 0.0f;
             const u32 at = code_at(kv_head, position, column);
-            if (!scales) {
-                ((u16*)(page + codes))[at] = float_to_half(value);
+            if (kind == CACHE_F16 || kind == CACHE_BF16) {
+                ((u16*)(page + codes))[at] = is_f16() ? float_to_half(value) : float_to_bf16(value);
                 continue;
             }
-            const float scale = largest_magnitude<WARP>(value) / 127;
-            page[codes + at] = __float2int_rn(scale > 0 ? value / scale : 0.0f);
+            const float largest = largest_magnitude<WARP>(value);
+            float scale = largest / 127;
+            if (kind == CACHE_Q8_0) {
+                page[codes + at] = __float2int_rn(scale > 0 ? value / scale : 0.0f);
+            } else {
+                // The value of the largest magnitude gets the code 0.
+                scale = largest / (warp_sum(value == largest ? 1.0f : 0.0f) > 0 ? -8 : 8);
+                const int code = min((int)((largest > 0 ? value / scale : 0.0f) + 8.5f), 15);
+                const int next = __shfl_xor_sync(ALL_LANES, code, 1);
+                if (lane_index() % 2 == 0) page[codes + at / 2] = code | next << 4;
+            }
             if (lane_index() == 0) scale_at(page, kv_head, position, column) = float_to_half(scale);
         }
     }
 
-    // COUNT values, which is 4 or 8, from a column that is a multiple of it.
-    template <bool Q8, int COUNT>
-    INLINE void load(float (&values)[COUNT], u8* page, int kv_head, int position, int column) const {
-        constexpr int BYTES = Q8 ? 1 : 2;
-        struct __align__(COUNT * BYTES) Run {
-            u32 words[COUNT * BYTES / 4];
+    // COUNT codes of so many BITS from the index `at` on, each in the low bits of a word.
+    template <int BITS, int COUNT> INLINE Words<COUNT> load_codes(u8* page, u32 at) const {
+        constexpr int BYTES = COUNT * BITS / 8;
+        struct __align__(BYTES < 4 ? 4 : BYTES) Run {
+            u32 words[(BYTES + 3) / 4];
         };
-        const Run run = *(const Run*)(page + codes + code_at(kv_head, position, column) * BYTES);
-        const float scale = Q8 ? half_to_float(scale_at(page, kv_head, position, column)) : 1.0f;
+        const u8* from = page + codes + at / COUNT * BYTES;
+        Run run;
+        if constexpr (BYTES < 4) run.words[0] = *(const u16*)from;
+        else run = *(const Run*)from;
+        Words<COUNT> words;
 #pragma unroll
-        for (int i = 0; i < COUNT; i++) {
-            const u32 bits = run.words[i * BYTES / 4] >> i * BYTES % 4 * 8;
-            values[i] = Q8 ? scale * (signed char)bits : half_to_float(bits);
+        for (int i = 0; i < COUNT; i++) words.at[i] = run.words[i * BITS / 32] >> i * BITS % 32;
+        return words;
+    }
+
+    // COUNT values, which is 4 or 8, from a column that is a multiple of it. CONVERTS is whether the type is
+    // not f16. Those types share one copy of their callers, which keeps the compiler's time short.
+    template <bool CONVERTS, int COUNT>
+    INLINE void load(float (&values)[COUNT], u8* page, int kv_head, int position, int column) const {
+        const u32 at = code_at(kv_head, position, column);
+        if (!CONVERTS || kind == CACHE_BF16) {
+            const Words<COUNT> bits = load_codes<16, COUNT>(page, at);
+#pragma unroll
+            for (int i = 0; i < COUNT; i++)
+                values[i] = CONVERTS ? __uint_as_float(bits[i] << 16) : half_to_float(bits[i]);
+            return;
+        }
+        const float scale = half_to_float(scale_at(page, kv_head, position, column));
+        if (kind == CACHE_Q8_0) {
+            const Words<COUNT> bits = load_codes<8, COUNT>(page, at);
+#pragma unroll
+            for (int i = 0; i < COUNT; i++) values[i] = scale * (signed char)bits[i];
+        } else {
+            const Words<COUNT> bits = load_codes<4, COUNT>(page, at);
+#pragma unroll
+            for (int i = 0; i < COUNT; i++) values[i] = scale * ((int)(bits[i] & 15) - 8);
         }
     }
 
     // The same as pairs of halves.
-    template <bool Q8, int COUNT>
+    template <bool CONVERTS, int COUNT>
     INLINE Words<COUNT / 2> load_halves(u8* page, int kv_head, int position, int column) const {
         struct __align__(COUNT * 2) Run {
             Words<COUNT / 2> words;
         };
-        if constexpr (!Q8)
+        if constexpr (!CONVERTS)
             return Run(*(const Run*)(page + codes + code_at(kv_head, position, column) * 2)).words;
         float values[COUNT];
         load<true>(values, page, kv_head, position, column);

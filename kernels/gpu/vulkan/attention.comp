@@ -9,6 +9,7 @@
 
 ARGUMENTS(AppendArguments, appending);
 ARGUMENTS(RopeArguments, rotating);
+ARGUMENTS(HadamardArguments, mixing);
 
 // In `rope` and `append`, a block takes eight heads.
 const int HEAD_LANES = THREADS / 8;
@@ -37,6 +38,28 @@ void rope() {
     rotate_head(rotating.rotation, heads, has_head, BLOCK.x * heads.count + index, BLOCK.x, HEAD_LANES);
     if (has_head && is_key && rotating.append.keys != 0)
         store_keys_and_values(rotating.append, BLOCK.x, index);
+}
+
+const int HADAMARD_FLOATS = 512;
+shared float mixed[KERNEL == HADAMARD ? HADAMARD_FLOATS : 1];
+
+void hadamard() {
+    const HadamardRows own = BLOCK.y == 0 ? mixing.rows[0] : BLOCK.y == 1 ? mixing.rows[1] : mixing.rows[2];
+    const int first = BLOCK.x * HADAMARD_FLOATS;
+    const int count = own.order > 1 ? min(HADAMARD_FLOATS, own.floats - first) : 0;
+    for (int i = THREAD; i < count; i += THREADS)
+        mixed[i] = Floats(own.values).at[first + i] * inversesqrt(float(own.order));
+    barrier();
+    for (int step = 1; step < own.order; step *= 2) {
+        for (int pair = THREAD; pair < count / 2; pair += THREADS) {
+            const int i = pair + (pair & -step);
+            const float a = mixed[i], b = mixed[i + step];
+            mixed[i] = a + b;
+            mixed[i + step] = a - b;
+        }
+        barrier();
+    }
+    for (int i = THREAD; i < count; i += THREADS) Floats(own.values).at[first + i] = mixed[i];
 }
 
 const int ROWS = KERNEL == ATTEND_PLAIN_16 ? 16 : 8, OWN_ROWS = ROWS / 2, ROW_LANES = THREADS / ROWS;
@@ -168,6 +191,8 @@ void main() {
     } else if (KERNEL == APPEND) {
         const int kv_head = BLOCK.y * 8 + THREAD / HEAD_LANES;
         if (kv_head < appending.kv_heads) store_keys_and_values(appending, BLOCK.x, kv_head);
+    } else if (KERNEL == HADAMARD) {
+        hadamard();
     } else {
         attend();
     }

@@ -6,7 +6,6 @@ use preheat_cpu::strips::STRIP;
 use super::{attention, delta_net, sparse};
 use crate::backend::unit_format::{KvPlace, KvPlaces, KvRow, SCALE_BYTES};
 use crate::backend::{CacheUnit, DeltaShape};
-use crate::settings::CacheType;
 
 pub fn unit_bytes(unit: CacheUnit) -> usize {
     match unit {
@@ -47,28 +46,26 @@ struct Blocks {
 impl KvPlaces for Blocks {
     fn place(&self, row: KvRow, column: usize) -> KvPlace {
         let key_width = self.head.key_width;
-        let key_strip_bytes = match self.head.types.keys {
-            CacheType::F16 => CacheType::F16.bytes_for(STRIP * key_width),
-            CacheType::Q8_0 => STRIP * key_width + SCALE_BYTES * key_width.next_multiple_of(STRIP),
-        };
+        let key_strip_bytes = 2 * self.head.key_strip_length();
         let block = (row.position / BLOCK * self.kv_heads + row.head) * self.block_bytes;
         let in_block = row.position % BLOCK;
-        let code_bytes = row.code_bytes();
         if row.is_key {
             let strip = block + in_block / STRIP * key_strip_bytes;
             let in_strip = in_block % STRIP;
             KvPlace {
-                first: strip + (column * STRIP + in_strip) * code_bytes,
-                step: STRIP * code_bytes,
-                scale: strip + STRIP * key_width + (column / STRIP * STRIP + in_strip) * SCALE_BYTES,
+                first: row.codes_in(strip) + column * STRIP + in_strip,
+                step: STRIP,
+                scale: strip
+                    + row.kind.code_bytes(STRIP * key_width)
+                    + (column / STRIP * STRIP + in_strip) * SCALE_BYTES,
             }
         } else {
             let values = block + BLOCK / STRIP * key_strip_bytes;
             let strip = values + column / STRIP * BLOCK * row.kind.bytes_for(STRIP);
             KvPlace {
-                first: strip + (in_block * STRIP + column % STRIP) * code_bytes,
-                step: code_bytes,
-                scale: strip + BLOCK * STRIP + in_block * SCALE_BYTES,
+                first: row.codes_in(strip) + in_block * STRIP + column % STRIP,
+                step: 1,
+                scale: strip + row.kind.code_bytes(BLOCK * STRIP) + in_block * SCALE_BYTES,
             }
         }
     }
@@ -86,19 +83,18 @@ impl KvPlaces for Entries {
         let entry = (row.position * self.kv_heads + row.head) * 2 * self.head.entry_length();
         let half = if row.is_key { 0 } else { types.keys.bytes_for(key_width.next_multiple_of(STRIP)) };
         let group = entry + half + column / STRIP * row.kind.bytes_for(STRIP);
-        let codes = if row.kind == CacheType::F16 { group } else { group + SCALE_BYTES };
-        KvPlace { first: codes + column % STRIP * row.code_bytes(), step: row.code_bytes(), scale: group }
+        let codes = if row.kind.is_quantized() { group + SCALE_BYTES } else { group };
+        KvPlace { first: row.codes_in(codes) + column % STRIP, step: 1, scale: group }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use half::f16;
-    use preheat_quant::q8_0_block;
 
     use super::*;
     use crate::backend::{AttentionShape, EntryShape, PAGE};
-    use crate::settings::CacheTypes;
+    use crate::settings::{CacheType, CacheTypes};
 
     const SHAPE: AttentionShape =
         AttentionShape { heads: 3, kv_heads: 3, key_width: 76, value_width: 44, values_in_keys: false };
@@ -109,16 +105,16 @@ mod tests {
     }
 
     fn assert_is_at_its_places(row: KvRow, places: &dyn KvPlaces, bytes: &[u8]) {
-        let floats = floats(row);
-        for (column, &float) in floats.iter().enumerate() {
-            let place = places.place(row, column / 8 * 8);
-            let code = &bytes[place.first + column % 8 * place.step..][..row.code_bytes()];
-            if row.kind == CacheType::F16 {
-                assert_eq!(code, f16::from_f32(float).to_le_bytes());
-            } else {
-                let (scale, codes) = q8_0_block(floats.chunks(STRIP).nth(column / STRIP).unwrap());
-                assert_eq!(code, codes[column % STRIP].to_le_bytes());
-                assert_eq!(bytes[place.scale..][..SCALE_BYTES], scale.to_le_bytes());
+        for (first, group) in (0..).step_by(STRIP).zip(floats(row).chunks(STRIP)) {
+            let (scale, codes) = row.kind.encode(group);
+            for (column, expected) in (first..).step_by(8).zip(codes[..group.len()].chunks(8)) {
+                let place = places.place(row, column);
+                let found = &mut [0; 8][..expected.len()];
+                row.kind.read_codes(bytes, place.first, place.step, found);
+                assert_eq!(found, expected);
+                assert!(
+                    !row.kind.is_quantized() || bytes[place.scale..][..SCALE_BYTES] == scale.to_le_bytes()
+                );
             }
         }
     }

@@ -156,14 +156,14 @@ fn a_neutral_value_is_harmless() {
 
 #[test]
 fn refused_unknown_and_wrong_flags_come_together() {
-    let line = "serve -ctk q4_0 --apikey secret --device metal0 -top --dry-multiplier 0.8 --port many \
+    let line = "serve -ctk q3_0 --apikey secret --device metal0 -top --dry-multiplier 0.8 --port many \
                 --api-key --no-ui -sys Hush --samplers temperature;min_p --top-k all LLAMA_ARG_MMPROJ=eyes.gguf";
     let expected = [
         "--apikey",
         "-top",
         "--api-key",
         "LLAMA_ARG_MMPROJ=eyes.gguf",
-        "-ctk q4_0",
+        "-ctk q3_0",
         "--device metal0",
         "--dry-multiplier 0.8",
         "--port many",
@@ -228,9 +228,9 @@ fn the_servers_variables_leave_the_other_commands_alone() {
         assert_eq!((&*accepted(&line), &*notices(&line)), ("--model=x", ""));
     }
     assert_eq!(accepted("warmup -m x LLAMA_ARG_N_PREDICT=-1 LLAMA_ARG_LOG_FILE=log"), "--model=x");
-    let line = "plan -m x LLAMA_ARG_N_PARALLEL=2 LLAMA_ARG_CACHE_TYPE_K=q4_0";
+    let line = "plan -m x LLAMA_ARG_N_PARALLEL=2 LLAMA_ARG_CACHE_TYPE_K=q3_0";
     assert_eq!(accepted(line), "--parallel=2 --model=x");
-    assert!(notices(line).contains("LLAMA_ARG_CACHE_TYPE_K=q4_0"));
+    assert!(notices(line).contains("LLAMA_ARG_CACHE_TYPE_K=q3_0"));
     assert_eq!(refused("run LLAMA_ARG_ROPE_SCALE=4"), ["LLAMA_ARG_ROPE_SCALE=4"]);
 }
 

@@ -193,6 +193,25 @@ fn doctor_passes_each_card() {
 }
 
 #[test]
+fn a_q4_0_or_bf16_cache_agrees_with_the_cpus() {
+    // Heads of 128 get Hadamard transforms, and heads of 72 are padded.
+    for (head_width, flags) in
+        [(128, "-ctk q4_0 -ctv q4_0"), (72, "-ctk q4_0 -ctv bf16"), (64, "-ctk bf16 -ctv q4_0")]
+    {
+        // With one block, both devices round nearly the same keys and values.
+        let shape = Shape { blocks: 1, head_width, experts: 2, top_k: 2, ..Shape::SMALL };
+        let sandbox = or_skip!(Sandbox::new(&shape.model()).with_any_cards("64M"));
+        sandbox.write_tokens(&varied_tokens(41));
+        let flags = format!("-ub 40 {flags}");
+        let found = sandbox.logits(&flags);
+        let [error, rounding] = [format!("-dev none {flags}"), "-dev none".into()]
+            .map(|flags| differences(&found, &sandbox.logits(&flags)).iter().sum::<f32>());
+        assert!(error < rounding / 10.0, "{flags}: {error} and {rounding}");
+        assert_the_cards_worked(&sandbox, &flags);
+    }
+}
+
+#[test]
 fn a_q8_0_cache_agrees_with_the_cpus() {
     let shape = Shape { blocks: 2, head_width: 72, experts: 2, top_k: 2, ..Shape::SMALL };
     let sandbox = or_skip!(Sandbox::new(&shape.model()).with_any_cards("64M"));

@@ -184,10 +184,10 @@ fn what_is_not_supported_comes_in_one_message_and_what_is_harmless_in_a_notice()
     assert_eq!(message.lines().count(), 1);
     assert_mentions(&message, &["--lora a.gguf (", "--device metal0 (", "--mmproj b.gguf (", "none ("]);
 
-    let line =
-        "plan --json -np 2 --cache-ram 6 --spec-type draft-mtp -ctkd q4_0 --ctx-checkpoints 9 --metrics";
+    let line = "plan --json -np 2 --cache-ram 6 --spec-type draft-mtp -ctkd q4_1 -ctv q5_1 --ctx-checkpoints 9 --metrics";
     let output = Sandbox::new(&Model::recorded("qwen35moe")).on_model(line).succeeds();
-    assert_mentions(output.warning("-ctkd q4_0"), &["q8_0"]);
+    assert_mentions(output.warning("-ctkd q4_1"), &["q8_0"]);
+    assert_mentions(output.warning("-ctv q5_1"), &["q8_0"]);
     assert_mentions(output.warning("--ctx-checkpoints"), &["--cache-ram"]);
     let plan = output.json();
     let cache = plan["host"]["items"].as_array().unwrap().iter().find(|item| item["name"] == "prompt cache");

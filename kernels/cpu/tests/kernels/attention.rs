@@ -5,7 +5,7 @@ use std::ops::Range;
 use half::f16;
 use preheat_cpu::attention::{Attention, BLOCK, Head, MAX_QUERIES, Softmax};
 use preheat_quant::samples::floats;
-use preheat_quant::{CacheType, CacheTypes, q8_0_block};
+use preheat_quant::{CacheType, CacheTypes};
 
 use crate::{Expected, UNWRITTEN, check, dot, norm, random};
 
@@ -53,15 +53,19 @@ impl Case {
         &values[..self.head.value_width]
     }
 
-    /// Sets the cache's types. Keys and values that go into Q8_0 are rounded to it first. Rounding them again changes
-    /// nothing, so the reference sees what the cache holds.
+    /// Sets the cache's types, and rounds the keys and values to them. Rounding them again changes nothing, so the
+    /// reference sees what the cache holds. `values_in_keys` must have been set.
     pub fn set_types(&mut self, types: CacheTypes) {
         self.head.types = types;
-        if types.keys == CacheType::Q8_0 {
-            round_to_q8_0(&mut self.keys, self.head.key_width);
-        }
-        if types.values == CacheType::Q8_0 {
-            round_to_q8_0(&mut self.values, self.head.value_width);
+        let Head { key_width, value_width, values_in_keys, .. } = self.head;
+        let [key_order, value_order] = types.hadamard_orders(key_width, value_width, values_in_keys);
+        for (floats, width, kind, order) in [
+            (&mut self.keys, key_width, types.keys, key_order),
+            (&mut self.values, value_width, types.values, value_order),
+        ] {
+            // Random values are as good as their transforms, so they are rounded first and then transformed back.
+            round_to(kind, floats, width);
+            multiply_by_hadamard(floats, order);
         }
     }
 
@@ -127,11 +131,23 @@ pub fn normalized(head: Head, outputs: &[f32], softmaxes: &[Softmax]) -> Vec<f32
     results
 }
 
-pub fn round_to_q8_0(values: &mut [f32], width: usize) {
-    for block in values.chunks_mut(width).flat_map(|row| row.chunks_mut(32)) {
-        let (scale, quants) = q8_0_block(block);
-        for (value, quant) in block.iter_mut().zip(quants) {
-            *value = scale.to_f32() * f32::from(quant);
+pub fn round_to(kind: CacheType, values: &mut [f32], width: usize) {
+    for group in values.chunks_mut(width).flat_map(|row| row.chunks_mut(32)) {
+        let (scale, codes) = kind.encode(group);
+        for (value, code) in group.iter_mut().zip(codes) {
+            *value = scale.to_f32() * kind.decode(code);
+        }
+    }
+}
+
+/// Multiplies each run of `order` values by Sylvester's matrix, scaled to be orthogonal.
+fn multiply_by_hadamard(values: &mut [f32], order: usize) {
+    for run in values.chunks_mut(order) {
+        let before = run.to_vec();
+        for (row, value) in run.iter_mut().enumerate() {
+            let sign = |column: usize| if (row & column).count_ones().is_multiple_of(2) { 1.0 } else { -1.0 };
+            let signs: Vec<f32> = (0..order).map(sign).collect();
+            *value = (dot(&signs, &before) / (order as f64).sqrt()) as f32;
         }
     }
 }
@@ -205,18 +221,20 @@ fn a_nan_reaches_the_rows_that_attend_to_it() {
 }
 
 #[test]
-fn a_q8_0_cache_attends_to_the_values_that_it_can_hold() {
-    use CacheType::{F16, Q8_0};
-    for (widths, rows, keys, values) in [
-        ((64, 64), 2, Q8_0, Q8_0),
-        ((72, 40), 7, Q8_0, F16),
-        ((9, 72), 5, F16, Q8_0),
-        ((33, 8), 1, Q8_0, Q8_0),
-    ] {
-        let mut case = Case::new(widths, rows, 0..BLOCK + 37);
-        case.set_types(CacheTypes { keys, values });
-        case.check();
-        case.head.values_in_keys = widths.1 <= widths.0;
-        case.check();
+fn a_cache_of_any_types_attends_to_the_values_that_it_can_hold() {
+    for (keys, values) in
+        CacheType::ALL.into_iter().flat_map(|keys| CacheType::ALL.map(|values| (keys, values)))
+    {
+        for (widths, rows) in
+            [((64, 64), 2), ((72, 40), 7), ((9, 72), 5), ((33, 8), 1), ((192, 128), 3), ((128, 32), 2)]
+        {
+            for values_in_keys in [false, true].into_iter().filter(|&shares| !shares || widths.1 <= widths.0)
+            {
+                let mut case = Case::new(widths, rows, 0..BLOCK + 37);
+                case.head.values_in_keys = values_in_keys;
+                case.set_types(CacheTypes { keys, values });
+                case.check();
+            }
+        }
     }
 }

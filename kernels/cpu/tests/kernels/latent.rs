@@ -5,7 +5,7 @@ use preheat_cpu::attention::{BLOCK, Head};
 use preheat_cpu::latent::Expansion;
 use preheat_quant::{CacheType, CacheTypes, samples};
 
-use crate::attention::round_to_q8_0;
+use crate::attention::round_to;
 use crate::{Expected, UNWRITTEN, check, dot, random};
 
 #[test]
@@ -14,7 +14,7 @@ fn a_block_is_that_of_the_expanded_keys_and_values() {
     for (latent_width, rope_width, nope_width, value_width) in
         [(64, 32, 32, 64), (40, 6, 13, 37), (512, 64, 128, 128)]
     {
-        for kind in [CacheType::F16, CacheType::Q8_0] {
+        for kind in CacheType::ALL {
             let key_width = latent_width + rope_width;
             let types = CacheTypes { keys: kind, values: kind };
             let latents = Head { key_width, value_width: latent_width, values_in_keys: true, types };
@@ -27,12 +27,7 @@ fn a_block_is_that_of_the_expanded_keys_and_values() {
             for position in 0..BLOCK {
                 let mut key = samples::floats(key_width, random);
                 latents.store(&mut cache, position, &key, &[]);
-                match kind {
-                    CacheType::F16 => {
-                        key.iter_mut().for_each(|value| *value = f16::from_f32(*value).to_f32())
-                    }
-                    CacheType::Q8_0 => round_to_q8_0(&mut key, key_width),
-                }
+                round_to(kind, &mut key, key_width);
                 let (latent, rope) = key.split_at(latent_width);
                 let rows: Vec<_> =
                     weights.chunks(key_width).map(|row| dot(&row[..latent_width], latent) as f32).collect();

@@ -25,12 +25,13 @@ fn sparse_attention_agrees_with_a_softmax_over_the_same_positions() {
         for (widths, rows, positions, values_in_keys) in [
             ((32, 32), 1, 0..1, false),
             ((40, 24), 7, 3..BLOCK + 9, false),
+            ((128, 64), 3, 0..BLOCK + 1, false),
             ((72, 64), 13, 0..2 * BLOCK + STRIP + 1, true),
         ] {
             let mut case = Case::new(widths, rows, positions.clone());
             case.ends.fill(positions.end);
-            case.set_types(CacheTypes { keys: kind, values: kind });
             case.head.values_in_keys = values_in_keys;
+            case.set_types(CacheTypes { keys: kind, values: kind });
             let head = case.head;
             let entries = entries_of(&case);
             let entry_at = &|position: usize| &entries[position][..];

@@ -221,7 +221,7 @@ fn attend_to_latents(bench: &mut Bench, cache_type: CacheType, expands: bool) ->
 fn expanded_latents_give_what_absorbed_matrices_do() {
     let file = &make_file();
     assert_identical(file, "expanded attention", |bench| attend_to_latents(bench, CacheType::F16, true));
-    for cache_type in [CacheType::F16, CacheType::Q8_0] {
+    for cache_type in CacheType::ALL {
         let [expanded, absorbed] =
             [true, false].map(|expands| attend_to_latents(&mut Bench::new(file, 2, 0), cache_type, expands));
         // The expanded keys and values are rounded to f16.

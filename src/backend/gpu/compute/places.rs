@@ -61,8 +61,8 @@ impl KvPlaces for Page {
             (row_index / group * per_row + column / columns) * group + row_index % group
         };
         KvPlace {
-            first: start + half.codes as usize + item(RUN_CODES) * RUN_CODES * row.code_bytes(),
-            step: row.code_bytes(),
+            first: row.codes_in(start + half.codes as usize) + item(RUN_CODES) * RUN_CODES,
+            step: 1,
             scale: start + half.scales as usize + item(SCALED_COLUMNS) * SCALE_BYTES,
         }
     }

@@ -31,6 +31,7 @@ fn each_setting_that_changes_the_values_has_entries_of_its_own() {
     for flags in [
         "-ctk q8_0",
         "-ctv q8_0",
+        "-ctk bf16 -ctv q4_0",
         "--override-kv glm4moe.rope.freq_base=float:5000",
         "--override-kv glm4moe.rope.freq_base=float:5001",
         "--override-kv glm4moe.rope.scaling.factor=float:2",

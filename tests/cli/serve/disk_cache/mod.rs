@@ -124,12 +124,17 @@ fn the_vulkan_kernels_have_the_same_layouts() {
 #[test]
 fn a_quantized_cache_moves_between_the_cpu_and_a_card() {
     let prompt = tokens(0, PROMPT_TOKENS);
-    for name in ["gemma4", "deepseek2", "deepseek4", "qwen4exp"] {
+    for (name, types) in [
+        ("gemma4", "-ctk q4_0 -ctv q8_0"),
+        ("deepseek2", "-ctk q8_0 -ctv q8_0"),
+        ("deepseek4", "-ctk q8_0 -ctv q8_0"),
+        ("qwen4exp", "-ctk bf16 -ctv q4_0"),
+    ] {
         let model = Model::recorded(name).with_all_experts_used();
         let Some(sandbox) = Sandbox::new(&model).with_fake_cards("64M") else { return };
-        let computed = ask_new_server(&sandbox, "-ctk q8_0 -ctv q8_0 -dev none", &prompt);
+        let computed = ask_new_server(&sandbox, &format!("{types} -dev none"), &prompt);
         let sandbox = sandbox.without_tensor_cores();
-        let restored = ask(&start_on_cards(&sandbox, "-ctk q8_0 -ctv q8_0 -ngl 99"), &prompt);
+        let restored = ask(&start_on_cards(&sandbox, &format!("{types} -ngl 99")), &prompt);
         assert_eq!(restored.cached, RESTORED_TOKENS);
         // Only the last eight tokens are rounded differently.
         let best = |answer: &Answer| answer.logprobs[0]["top_logprobs"].as_array().unwrap().clone();

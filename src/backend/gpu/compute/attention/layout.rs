@@ -29,30 +29,39 @@ impl PageLayout {
 
     fn of_positions(shape: AttentionShape, types: CacheTypes, positions: usize) -> Self {
         let mut bytes = 0;
-        let mut place = |width: usize, kind: CacheType, interleaved: bool| {
-            let padded_width = width.next_multiple_of(if kind == CacheType::F16 { 8 } else { GROUP });
+        let mut place = |width: usize, kind: CacheType, interleaved: bool, hadamard_order: usize| {
+            let padded_width = width.next_multiple_of(if kind.is_quantized() { GROUP } else { 8 });
             let codes = bytes;
             let count = positions * shape.kv_heads * padded_width;
             bytes += kind.bytes_for(count).next_multiple_of(WIDEST_LOAD_BYTES);
             Cache {
-                codes: codes as u64,
-                scales: if kind == CacheType::F16 { 0 } else { (codes + count) as u64 },
+                codes: codes as u32,
+                scales: (codes + kind.code_bytes(count)) as u32,
+                kind: kind as u32,
                 width: width as u32,
                 padded_width: padded_width as u32,
                 stored_width: padded_width as u32,
                 interleaved: interleaved.into(),
+                hadamard_order: hadamard_order as u32,
             }
         };
-        let keys = place(shape.key_width, types.keys, positions > 1);
+        let [key_order, value_order] =
+            types.hadamard_orders(shape.key_width, shape.value_width, shape.values_in_keys);
+        let keys = place(shape.key_width, types.keys, positions > 1, key_order);
         let values = match shape.values_in_keys {
             true => Cache {
                 width: shape.value_width as u32,
                 padded_width: shape.value_width.next_multiple_of(8) as u32,
                 ..keys
             },
-            false => place(shape.value_width, types.values, false),
+            false => place(shape.value_width, types.values, false, value_order),
         };
         Self { shape, keys, values, per_page: 1, bytes }
+    }
+
+    /// Whether the keys or the values get a Hadamard transform before they are stored.
+    pub fn is_transformed(&self) -> bool {
+        self.keys.hadamard_order > 1 || self.values.hadamard_order > 1
     }
 
     /// Fills in the arguments that follow from the layout.

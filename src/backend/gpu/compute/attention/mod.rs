@@ -193,6 +193,15 @@ impl Queue {
         self.launch(APPEND, [tokens, blocks, 1], 0, arguments);
     }
 
+    /// Gives each of `rows` its Hadamard transform, in place.
+    pub fn hadamard(&mut self, rows: [HadamardRows; 3]) {
+        let floats = rows.iter().filter(|rows| rows.order > 1).map(|rows| rows.floats as usize).max();
+        if let Some(floats @ 1..) = floats {
+            let blocks = floats.div_ceil(CacheTypes::MAX_HADAMARD_WIDTH);
+            self.launch(HADAMARD, [blocks, rows.len(), 1], 0, &HadamardArguments { rows });
+        }
+    }
+
     pub fn rope(&mut self, arguments: &RopeArguments, tokens: usize) {
         let heads = (arguments.heads[0].count + arguments.heads[1].count) as usize;
         self.launch(ROPE, [tokens, heads.div_ceil(ROPE.threads / WARP), 1], 0, arguments);

@@ -3,7 +3,7 @@
 use super::PageLayout;
 use crate::backend::gpu::compute::Gpu;
 use crate::backend::gpu::compute::kernels::{
-    self, AppendArguments, AttendArguments, NO_WINDOW, RopeArguments, Rotation,
+    self, AppendArguments, AttendArguments, HadamardRows, NO_WINDOW, RopeArguments, Rotation,
 };
 use crate::backend::gpu::compute::watchdog::depth_of;
 use crate::backend::{
@@ -114,12 +114,7 @@ impl Gpu {
                 let op = Attention::of(&ops[0])?;
                 let most_tokens = op.cache.max_tokens();
                 for start in (0..op.keys.count).step_by(most_tokens) {
-                    let piece = op.piece(start, most_tokens);
-                    if op.appends {
-                        let arguments = self.append_arguments(&piece, batch);
-                        self.queue().append(&arguments, piece.keys.count);
-                    }
-                    self.attend(&piece, batch);
+                    self.store_and_attend(&op.piece(start, most_tokens), batch);
                 }
                 Some(1)
             }
@@ -137,9 +132,10 @@ impl Gpu {
     ) -> usize {
         let tokens = rope.angles.count;
         let attention = next.and_then(Attention::of).filter(|op| {
-            let head_width = self.paged_cache(op.cache).0.shape.key_width;
+            let layout = self.paged_cache(op.cache).0;
             op.appends
-                && op.keys.split(head_width) == rope.heads[1].rows
+                && op.keys.split(layout.shape.key_width) == rope.heads[1].rows
+                && !layout.is_transformed()
                 && op.keys.count == tokens
                 && tokens <= op.cache.max_tokens()
         });
@@ -211,6 +207,31 @@ impl Gpu {
             is_sparse: op.sparse.is_some().into(),
             ..Default::default()
         })
+    }
+
+    /// A Hadamard transform is made in place. It is its own inverse, so the launch that brings the outputs back also
+    /// restores the keys and the values. The queries are not restored.
+    fn store_and_attend(&mut self, op: &Attention, batch: &Batch) {
+        let layout = self.paged_cache(op.cache).0;
+        let [keys, values, queries, output] = [
+            (op.keys, layout.keys),
+            (op.values, layout.values),
+            (op.queries, layout.keys),
+            (op.output, layout.values),
+        ]
+        .map(|(rows, cache)| HadamardRows {
+            values: self.rows(rows),
+            floats: (rows.count * rows.width) as u32,
+            order: cache.hadamard_order,
+        });
+        let [keys, values] = if op.appends { [keys, values] } else { Default::default() };
+        self.queue().hadamard([keys, values, queries]);
+        if op.appends {
+            let arguments = self.append_arguments(op, batch);
+            self.queue().append(&arguments, op.keys.count);
+        }
+        self.attend(op, batch);
+        self.queue().hadamard([keys, values, output]);
     }
 
     /// The keys and values must have been stored.

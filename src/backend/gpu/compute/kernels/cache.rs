@@ -7,7 +7,10 @@ use crate::backend;
 pub const NO_WINDOW: u32 = 1 << 30;
 
 structs! {
-    Cache { codes: u64, scales: u64, width: u32, padded_width: u32, stored_width: u32, interleaved: u32 }
+    Cache {
+        codes: u32, scales: u32, kind: u32, width: u32, padded_width: u32, stored_width: u32, interleaved: u32,
+        hadamard_order: u32
+    }
     PagedCache {
         start: Address, tables: Address, page_bytes: u32, pages: u32, table_length: u32, has_rings: u32,
         per_page: u32, entry_bytes: u32

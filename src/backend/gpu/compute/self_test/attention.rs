@@ -43,7 +43,11 @@ pub fn test(rig: &mut Rig) -> Result<()> {
     plan.add_cache(2);
     plan.reserve(HEAD, QUERIES[2]);
     plan.commit(&mut rig.space);
-    test_dense(rig, &plan)?;
+    let free_space = rig.space.end;
+    test_dense(rig, &plan, CacheTypes { keys: CacheType::F16, values: CacheType::Q8_0 }, &QUERIES)?;
+    rig.space.end = free_space;
+    test_dense(rig, &plan, CacheTypes { keys: CacheType::Q4_0, values: CacheType::BF16 }, &QUERIES[..1])?;
+    test_hadamard(rig)?;
     test_sparse(rig, &plan)
 }
 
@@ -102,18 +106,34 @@ pub fn test_bidirectional(rig: &mut Rig) -> Result<()> {
     })
 }
 
-fn test_dense(rig: &mut Rig, plan: &AttentionPlan) -> Result<()> {
-    let rows = random_rows(DEPTH);
+/// The transform of a constant is all in the first column.
+fn test_hadamard(rig: &mut Rig) -> Result<()> {
+    const ORDER: usize = 64;
+    rig.fill(rig.output, 0.5, 2 * ORDER)?;
+    let rows = HadamardRows { values: rig.output, floats: 2 * ORDER as u32, order: ORDER as u32 };
+    rig.queue.hadamard([HadamardRows::default(), rows, HadamardRows::default()]);
+    let expected: [f32; 2 * ORDER] =
+        std::array::from_fn(|column| if column % ORDER == 0 { 4.0 } else { 0.0 });
+    rig.expect("the Hadamard transform", &expected)
+}
+
+fn test_dense(rig: &mut Rig, plan: &AttentionPlan, types: CacheTypes, query_counts: &[usize]) -> Result<()> {
+    // The rows are rounded as keys, since the tolerance does not cover four bits.
+    let mut rows = random_rows(DEPTH);
+    for row in rows.chunks_mut(WIDTH) {
+        let (scale, codes) = types.keys.encode(row);
+        row.iter_mut().zip(codes).for_each(|(value, code)| *value = scale.to_f32() * types.keys.decode(code));
+    }
     let start = rig.upload(&rows)?;
     let row = |index: usize| start + (index * WIDTH * size_of::<f32>()) as u64;
-    let layout = PageLayout::new(HEAD, CacheTypes { keys: CacheType::F16, values: CacheType::Q8_0 });
+    let layout = PageLayout::new(HEAD, types);
     let cache = layout.pool(rig.queue.slab + rig.space.take(Item::KvCache, 2 * layout.bytes as u64), 2);
     let batch = rig.batch(0, DEPTH as u32)?;
     let append = AppendArguments { keys: row(0), values: row(1), batch, cache, ..Default::default() };
     rig.queue.append(&layout.for_append(append), DEPTH);
 
     test_both_paths(rig.queue, "attention", |queue| {
-        for tokens in QUERIES {
+        for &tokens in query_counts {
             let first = DEPTH - tokens;
             let call = AttendArguments {
                 queries: row(first + 2),
