@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
-"""Time decode with and without n-gram speculation, in RAM and with half of the experts.
+"""Time decode with and without speculation, in RAM and with half of the experts.
 
-One task copies a program with a small change. The others are ordinary prompts, on which drafts seldom pay.
-The two kinds of run take turns, and decoding is greedy.
+Drafts come from the n-gram lookup, or with --draft from a draft model. One task copies a program with a small
+change. The others are ordinary prompts. The kinds of run take turns, and decoding is greedy. The time that a
+draft model takes to catch up on the prompt is a part of decode.
 """
 
 import argparse
@@ -53,7 +54,10 @@ PROMPTS = [
     "Write a story about a night train that stops in a field.",
     "Describe three tables for a shop in SQL, with some rows as JSON.",
 ]
-SPECULATION = ["--spec-type", "ngram-mod"]
+LOOKUP = ["--spec-type", "ngram-mod"]
+COPIED_TOKENS = 400
+# With a draft model there are three kinds of run of a slower model, so there are fewer and shorter answers.
+DRAFT_MODEL_TOKENS = 96
 
 
 @dataclass
@@ -83,43 +87,62 @@ def call(command: list[str]) -> Any:
     return json.loads(result.stdout)
 
 
-def compare(command: list[str], prompts: list[str]) -> str:
-    plain = Totals()
-    drafting = Totals()
-    for index, prompt in enumerate(prompts):
-        turns = [(plain, []), (drafting, SPECULATION)]
-        for totals, flags in reversed(turns) if index % 2 else turns:
-            totals.add(call([*command, "-p", prompt, *flags]))
+def describe(plain: Totals, drafting: Totals) -> str:
     pairs = [pair for pair in zip(plain.texts, drafting.texts, strict=True) if pair[0] != pair[1]]
     divergences = [str(len(os.path.commonprefix(pair))) for pair in pairs]
-    equal = f"{len(prompts) - len(pairs)} of {len(prompts)}"
+    equal = f"{len(plain.texts) - len(pairs)} of {len(plain.texts)}"
     if divergences:
         equal += f" (the others up to token {', '.join(divergences)})"
     speeds = f"{plain.speed:.1f} | {drafting.speed:.1f} | {drafting.speed / plain.speed:.3f}"
     return f"{speeds} | {drafting.accepted} of {drafting.drafted}, in {drafting.tokens} | {equal}"
 
 
+def compare(command: list[str], prompts: list[str], drafts: dict[str, list[str]]) -> dict[str, str]:
+    """Describes each kind of draft against no draft."""
+    plain = Totals()
+    drafting = {name: Totals() for name in drafts}
+    turns = [(plain, []), *((drafting[name], flags) for name, flags in drafts.items())]
+    for index, prompt in enumerate(prompts):
+        for totals, flags in reversed(turns) if index % 2 else turns:
+            totals.add(call([*command, "-p", prompt, *flags]))
+    return {name: describe(plain, totals) for name, totals in drafting.items()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("preheat", help="the program")
-    parser.add_argument("model", help="Granite 3.1 1B-A400M Instruct as Q4_K_M")
+    parser.add_argument("model", help="Granite 3.1 1B-A400M Instruct, as Q4_K_M or with --draft as BF16")
+    parser.add_argument("--draft", help="a draft model, such as the Q4_K_M")
     parser.add_argument("--prompts", type=Path, help="ordinary prompts, one a line, in place of the script's")
-    parser.add_argument("-n", type=int, default=160, help="the most tokens in an answer to one of them")
-    parser.add_argument("--rounds", type=int, default=2, help="of the task that copies")
+    parser.add_argument("-n", type=int, help="the most tokens in an answer to one of them")
+    parser.add_argument("--rounds", type=int, help="of the task that copies")
     arguments = parser.parse_args()
 
-    prompts = arguments.prompts.read_text().splitlines() if arguments.prompts else PROMPTS
+    prompts = arguments.prompts.read_text().splitlines() if arguments.prompts else None
+    if arguments.draft:
+        drafts = {
+            "Adaptive": ["-md", arguments.draft],
+            "Always 3": ["-md", arguments.draft, "--spec-adapt", "off"],
+        }
+        tasks = [
+            ("Copy and edit", [EDIT] * (arguments.rounds or 1), DRAFT_MODEL_TOKENS // 2),
+            ("Ordinary prompts", prompts or PROMPTS[:2], arguments.n or DRAFT_MODEL_TOKENS),
+        ]
+    else:
+        drafts = {"Lookup": LOOKUP}
+        tasks = [
+            ("Copy and edit", [EDIT] * (arguments.rounds or 2), COPIED_TOKENS),
+            ("Ordinary prompts", prompts or PROMPTS, arguments.n or 160),
+        ]
     model = ["-m", arguments.model, "--json"]
     half = call([arguments.preheat, "inspect", *model])["expert_bytes"] // 2
     run = [arguments.preheat, "run", *model, "--temp", "0", "-c", "2048", "--no-profile"]
-    print("| Experts | Task | Tokens/s | With drafts | Ratio | Accepted | Equal texts |")
-    print("|---|---|--:|--:|--:|---|---|")
+    print("| Experts | Task | Drafts | Tokens/s | With drafts | Ratio | Accepted | Equal texts |")
+    print("|---|---|---|--:|--:|--:|---|---|")
     for place, flags in [("All in RAM", []), ("Half in RAM", ["--expert-ram", str(half)])]:
-        for task, texts, tokens in [
-            ("Copy and edit", [EDIT] * arguments.rounds, 400),
-            ("Ordinary prompts", prompts, arguments.n),
-        ]:
-            print(f"| {place} | {task} | {compare([*run, *flags, '-n', str(tokens)], texts)} |", flush=True)
+        for task, texts, tokens in tasks:
+            for name, row in compare([*run, *flags, "-n", str(tokens)], texts, drafts).items():
+                print(f"| {place} | {task} | {name} | {row} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -32,7 +32,11 @@ static std::vector<float> feed(llama_context *context, llama_token token, llama_
     llama_batch_ext_add_token(batch, 0, token);
     llama_batch_ext_set_pos(batch, 0, positions);
     llama_batch_ext_set_output_logits(batch, 0, true);
-    if (before && !llama_batch_ext_set_embd_token(batch, 0, {before, 1, width})) exit(1);
+    // Older versions refuse a state, and take it as the token's embedding.
+    const llama_embd state = {before, 1, width};
+    if (before && !llama_batch_ext_set_embd_state(batch, 0, state) && !llama_batch_ext_set_embd_token(batch, 0, state)) {
+        exit(1);
+    }
     if (llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch) != 0) exit(1);
     llama_batch_ext_free(batch);
     const float *after = llama_get_embeddings_nextn_ith(context, 0);

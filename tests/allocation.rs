@@ -131,12 +131,13 @@ fn check_threads_and_paging() {
     }
 }
 
-/// The scheduler's steps, with drafts from the MTP head and from n-grams. They stay within the context's first page,
+/// The scheduler's steps, with drafts from a network and from n-grams. They stay within the context's first page,
 /// since the prompt cache allocates a node for each further one.
-fn check_speculation() {
-    const FLAGS: &str = "-t 2 --spec-type draft-mtp,ngram-mod --spec-adapt off --spec-ngram-mod-n-max 3";
+fn check_speculation(network: &str) {
+    let flags = format!("-t 2 --spec-type {network},ngram-mod --spec-adapt off --spec-ngram-mod-n-max 3");
     let file = write(&Model::recorded("qwen35moe"));
-    let mut step = decoder(command_line(&file, FLAGS)).unwrap();
+    let draft = ["--spec-draft-model", file.path().to_str().unwrap()];
+    let mut step = decoder(command_line(&file, &flags).chain(draft)).unwrap();
     let mut rounds = Vec::with_capacity(MAX_ROUNDS);
     let mut drafted_tokens = 0;
     while rounds.last() != Some(&0) || drafted_tokens < 10 {
@@ -155,5 +156,6 @@ fn decode_and_prefill_allocate_nothing() {
     assert!(allocations_in(allocate) > 0 && own_allocations_in(allocate) == 1, "nothing is being counted");
     check_every_architecture();
     check_threads_and_paging();
-    check_speculation();
+    check_speculation("draft-mtp");
+    check_speculation("draft-simple");
 }

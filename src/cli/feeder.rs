@@ -6,11 +6,10 @@ use super::flags::LoadFlags;
 use super::load;
 use super::speculation_flags::SpeculationFlags;
 use crate::backend::Logits;
+use crate::engine::Engine;
 use crate::engine::batching::{Client, Ending, Request, Runner, Scheduler};
 use crate::engine::speculation::DraftStats;
-use crate::engine::{Engine, Source};
 use crate::error::{Error, Result};
-use crate::settings::Settings;
 
 #[derive(Parser)]
 #[command(no_binary_name = true)]
@@ -25,8 +24,9 @@ struct Arguments {
 fn engine<'a>(flags: impl Iterator<Item = &'a str>) -> Result<Engine> {
     let Arguments { load: flags, speculation } =
         Arguments::try_parse_from(flags).map_err(|error| Error::Input(error.to_string()))?;
-    let settings = Settings { speculation: speculation.settings()?, ..flags.settings() };
-    load::engine(Source::open_for(&flags.engine.model.path()?, &settings)?, &settings, flags.engine.no_warmup)
+    let mut settings = flags.settings();
+    let source = speculation.open(&flags.engine.model, &mut settings)?;
+    load::engine(source, &settings, flags.engine.no_warmup)
 }
 
 /// Returns a function that appends tokens to the model's sequence.

@@ -81,7 +81,7 @@ fn check(source: &Source, settings: &Settings, plan: &Plan) -> Result<()> {
 }
 
 fn summary(engine: &Engine) -> String {
-    let Plan { layout, resources, price } = engine.plan();
+    let Plan { layout, resources, price, .. } = engine.plan();
     let gpu = |card: usize| {
         let name = resources.cards.budgets[card].device_name();
         let bytes = Size(price.gpus[card].total_bytes());
@@ -136,7 +136,7 @@ pub fn with_progress<T>(meter: &Meter, work: impl FnOnce() -> Result<T>) -> Resu
 
 /// Refuses an output that would replace the model.
 pub fn check_output(path: &Path, source: &Source) -> Result<()> {
-    if source.files.includes(path) {
+    if source.all_files().any(|files| files.includes(path)) {
         fail!(Input, "{} is the model itself; choose another file to write", path.display());
     }
     Ok(())

@@ -6,7 +6,7 @@ use super::flags::LoadFlags;
 use super::{input, load, npy};
 use crate::engine::Source;
 use crate::error::{IoContext, Result, fail};
-use crate::settings::{MAX_DRAFT, MtpSettings};
+use crate::settings::{DraftSettings, MAX_DRAFT};
 use crate::storage::write_atomically;
 
 #[derive(clap::Args)]
@@ -20,6 +20,9 @@ pub struct Arguments {
     /// Write the MTP head's logits. It takes -ub tokens (1 unless given) as a draft before the model computes them
     #[arg(long)]
     mtp: bool,
+    /// The file that has the MTP head, if the model's does not (also -md)
+    #[arg(long, value_name = "PATH", requires = "mtp")]
+    spec_draft_model: Option<PathBuf>,
     #[command(flatten)]
     load: LoadFlags,
 }
@@ -38,9 +41,10 @@ pub fn main(arguments: Arguments) -> Result<()> {
             fail!(Input, "-ub is {batch}, and with --mtp it is a draft's length; use at most {MAX_DRAFT}");
         }
         settings.batch = Some(batch);
-        settings.speculation.head = Some(MtpSettings::of_length(batch));
+        settings.speculation.head = Some(DraftSettings::of_length(batch));
     }
-    let source = Source::open_for(&arguments.load.engine.model.path()?, &settings)?;
+    let head = arguments.spec_draft_model.as_deref();
+    let source = Source::open_with_draft(&arguments.load.engine.model.path()?, head, &settings)?;
     load::check_output(&arguments.out, &source)?;
 
     write_atomically(&arguments.out, |out| {

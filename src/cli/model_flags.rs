@@ -11,6 +11,7 @@ use super::values::csv;
 use crate::engine::Source;
 use crate::engine::sampling::ModelSampling;
 use crate::error::{Result, fail};
+use crate::gguf::Gguf;
 use crate::hub::{self, Freshness, Hub, Reference};
 use crate::session::RequestOptions;
 use crate::settings::MetadataValue;
@@ -49,6 +50,18 @@ impl ModelFlags {
             Some(reference) => self.hub.download(reference, Freshness::Cached),
             None => local_path(&self.model.clone().unwrap_or_default()),
         }
+    }
+
+    /// The MTP head in the model's repository, downloading it first if need be. It is `None` if the model is not from
+    /// a repository, or has an MTP block of its own.
+    pub fn head_path(&self) -> Result<Option<PathBuf>> {
+        let Some(reference) = &self.hf_repo else { return Ok(None) };
+        let path = self.path()?;
+        if Gguf::open(&path)?.has_mtp_block()? {
+            return Ok(None);
+        }
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        Hub::new(self.hub_settings()?)?.obtain_head(reference, Some(&name), &mut show_progress())
     }
 
     pub fn hub_settings(&self) -> Result<hub::Settings> {
@@ -108,12 +121,7 @@ impl HubFlags {
 
     pub fn download(&self, reference: &Reference, freshness: Freshness) -> Result<PathBuf> {
         let (hub, reference) = self.open(reference)?;
-        let mut current: Option<Progress> = None;
-        hub.obtain(&reference, freshness, &mut |step| {
-            current.take_if(|progress| progress.activity() != step.activity);
-            let progress = current.get_or_insert_with(|| Progress::new(step.activity, step.done_bytes));
-            progress.show(step.done_bytes, step.total_bytes, "");
-        })
+        hub.obtain(&reference, freshness, &mut show_progress())
     }
 
     /// The path of a model that has been downloaded.
@@ -128,6 +136,16 @@ impl HubFlags {
     }
 }
 
+/// Shows each step of a download on the terminal.
+pub fn show_progress() -> impl FnMut(hub::Progress) {
+    let mut current: Option<Progress> = None;
+    move |step| {
+        current.take_if(|progress| progress.activity() != step.activity);
+        let progress = current.get_or_insert_with(|| Progress::new(step.activity, step.done_bytes));
+        progress.show(step.done_bytes, step.total_bytes, "");
+    }
+}
+
 /// The path of a model that is optional, and is never downloaded.
 pub fn optional_path(model: Option<&Path>, repository: Option<&Reference>) -> Result<Option<PathBuf>> {
     let cached = repository.map(|reference| HubFlags::default().cached(reference)).transpose()?;
@@ -135,7 +153,7 @@ pub fn optional_path(model: Option<&Path>, repository: Option<&Reference>) -> Re
 }
 
 /// The file that `-m` names, by its path or by its name in Ollama.
-fn local_path(model: &Path) -> Result<PathBuf> {
+pub fn local_path(model: &Path) -> Result<PathBuf> {
     Ok(ollama_model::find(model)?.map_or_else(|| model.into(), |model| model.path))
 }
 

@@ -31,9 +31,8 @@ pub struct Arguments {
 
 pub fn main(arguments: Arguments) -> Result<()> {
     let serving = arguments.capacity.are_given().then(|| arguments.capacity.capacity().serving());
-    let settings =
-        Settings { serving, speculation: arguments.speculation.settings()?, ..arguments.load.settings() };
-    let source = Source::open_for(&arguments.load.engine.model.path()?, &settings)?;
+    let mut settings = Settings { serving, ..arguments.load.settings() };
+    let source = arguments.speculation.open(&arguments.load.engine.model, &mut settings)?;
     let plan = source.plan(&settings, true)?;
     let report = Report { plan: &plan, settings: &settings };
     if arguments.json { terminal::line(report.json()) } else { report.print(&source) }
@@ -310,12 +309,17 @@ impl Report<'_> {
                 let origin = origin(settings.context.is_some(), "-c");
                 format!("{}, for a context of {context} ({origin})", describe_cache(settings.cache_types))
             }
+            (Item::DraftWeights, _) if settings.speculation.model.is_some() => {
+                "the draft model, with its experts".into()
+            }
             (Item::DraftWeights, _) => "the MTP block, without any routed experts".into(),
-            (Item::DraftCache, _) => match settings.speculation.head {
-                Some(head) => {
+            (Item::DraftCache, _) => match settings.speculation.network() {
+                Some(network) => {
+                    let owner =
+                        if settings.speculation.model.is_some() { "draft model" } else { "MTP block" };
                     format!(
-                        "the MTP block's, {}, for a context of {context}",
-                        describe_cache(head.cache_types)
+                        "the {owner}'s, {}, for a context of {context}",
+                        describe_cache(network.cache_types)
                     )
                 }
                 None => "for taking back a wrong draft".into(),

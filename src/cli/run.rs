@@ -14,7 +14,7 @@ use super::template_flags::TemplateFlags;
 use super::values::unescape;
 use super::{input, load, remedy, replay, terminal};
 use crate::engine::batching::Runner;
-use crate::engine::{Engine, Reach, Source};
+use crate::engine::{Engine, Reach};
 use crate::error::{Error, IoContext, Kind, Result, fail};
 use crate::os;
 use crate::session::{
@@ -94,15 +94,10 @@ pub fn main(arguments: Arguments) -> Result<()> {
     let mut settings = arguments.load.settings();
     settings.trace = arguments.trace.is_some();
     settings.reuses_prompts = is_interactive;
-    settings.speculation = arguments.speculation.settings()?;
-    if settings.trace && settings.speculation.head.is_some() {
-        tracing::warn!("ignoring draft-mtp: a trace has the routing of the model's own layers only");
-        settings.speculation.head = None;
-    }
     if options.needs_grammar() {
         settings.grammar_bytes_per_token = GRAMMAR_BYTES_PER_TOKEN;
     }
-    let source = Source::open_for(&arguments.load.engine.model.path()?, &settings)?;
+    let source = arguments.speculation.open(&arguments.load.engine.model, &mut settings)?;
     if let Some(path) = &arguments.trace {
         replay::check_trace_path(path, &source)?;
     }

@@ -145,7 +145,7 @@ impl Arguments {
     /// Finds what is wrong with the flags before a model is downloaded for them.
     pub fn check(&self) -> Result<()> {
         self.answers.options(&self.sampling, self.predict)?;
-        self.speculation.settings()?;
+        self.speculation.check()?;
         self.template.choice().map(drop)
     }
 
@@ -183,9 +183,13 @@ impl Recipe for Arguments {
         self.load.engine.model.path()
     }
 
-    fn settings(&self) -> Result<Settings> {
+    fn draft_path(&self) -> Result<Option<PathBuf>> {
+        self.speculation.draft_path(&self.load.engine.model)
+    }
+
+    fn settings(&self, draft: Option<&Path>) -> Result<Settings> {
         let serving = Some(self.capacity.capacity().serving());
-        Ok(Settings { serving, speculation: self.speculation.settings()?, ..self.load.settings() })
+        Ok(Settings { serving, speculation: self.speculation.settings(draft)?, ..self.load.settings() })
     }
 
     fn prepare(&self, path: &Path, source: &Source) -> Result<(ModelConfig, Preprocessor)> {

@@ -46,8 +46,8 @@ pub struct Arguments {
 
 pub fn main(arguments: Arguments) -> Result<()> {
     let start = Instant::now();
-    let settings = Settings { speculation: arguments.speculation.settings()?, ..arguments.load.settings() };
-    let source = Source::open_for(&arguments.load.engine.model.path()?, &settings)?;
+    let mut settings = arguments.load.settings();
+    let source = arguments.speculation.open(&arguments.load.engine.model, &mut settings)?;
     let samples = arguments.file.as_deref().map(|path| read_samples(path, &source)).transpose()?;
     let prompts = arguments.prompts.prepare(&arguments.load.engine.model, &source, &settings)?;
     if settings.tier == Some(Tier::Pinned) {

@@ -12,6 +12,8 @@ use crate::settings::Settings;
 /// cautious guess.
 const CPU_TOKEN_SHARE: f64 = 0.3;
 const GPU_TOKEN_SHARE: f64 = 0.1;
+/// What a token of a draft model's prompt is taken to cost, as a share of one that it drafts.
+const PREFILL_SHARE: f64 = 0.2;
 
 #[derive(Clone, Copy, Debug)]
 pub struct TokenCosts {
@@ -58,12 +60,18 @@ impl Source {
         let output = gguf.tensor("output.weight").or(gguf.tensor("token_embd.weight"));
         let output = output.map_or(0.0, |tensor| tensor.extent.bytes as f64 / costs.bytes);
         let blocks = gguf.tensors().iter().filter_map(Tensor::block).max().unwrap_or(0).max(1);
+        let drafting = match &self.draft_model {
+            Some(draft) => draft.token_costs().bytes / costs.bytes,
+            // An MTP head is one block, and the model's own output matrix.
+            None => output + (1.0 - output) / blocks as f64,
+        };
         Estimate {
             experts: costs.expert_bytes / costs.bytes,
             active: grid.top_k as f64 / grid.per_layer.max(1) as f64,
             token: if is_on_gpus { GPU_TOKEN_SHARE } else { CPU_TOKEN_SHARE },
-            // It is one block, and the model's own output matrix.
-            head: output + (1.0 - output) / blocks as f64,
+            drafting,
+            catching_up: PREFILL_SHARE * drafting,
+            draft_seconds: None,
         }
     }
 }

@@ -29,12 +29,13 @@ impl Engine {
     pub fn resume(
         source: Source,
         settings: &Settings,
-        plan: Plan,
+        mut plan: Plan,
         kept: Option<KeptExperts>,
         meter: &Meter,
     ) -> Result<Self> {
         // The account comes first, so that a load that fails frees its memory before it gives the bytes back.
         let account = plan.open_account()?;
+        let draft_plan = plan.draft_model.take();
         let settings = &source.effective_settings(settings);
         let Source { files, table, .. } = &source;
         let Plan { layout, resources, .. } = &plan;
@@ -46,6 +47,9 @@ impl Engine {
         let mut ledger = Ledger::real(!is_split_over_nodes);
         let setup::Parts { mut devices, model, caches, routings, arena } =
             source.set_up(settings, resources, layout, mapping.clone(), &mut ledger)?;
+        if let Some(draft) = &draft_plan {
+            ledger.count_draft_model(&draft.price.host);
+        }
         debug_assert!(ledger.lines().eq(plan.price.host.lines()));
         if !model.unknown_keys.is_empty() {
             tracing::warn!(
@@ -103,7 +107,7 @@ impl Engine {
             gpu.load(is_pinned, &meter.bytes)?;
         }
         pager.check()?;
-        if let Some(shortage) = plan.shortage(settings) {
+        if let Some(shortage) = plan.shortage(settings).filter(|_| !source.is_draft_model) {
             notice(shortage);
         }
 
@@ -123,9 +127,11 @@ impl Engine {
             vocabulary: model.vocabulary(),
             logit_rows: model.logit_rows(),
             speculation: settings.speculation,
+            draft_model: None,
             estimate: source.estimate(model.stages.iter().all(|stage| stage.device != Device::Cpu)),
         };
-        Ok(Self {
+        let draft_source = source.draft_model.as_deref().cloned();
+        let mut engine = Self {
             disk_setup: DiskSetup::new(&source, settings, &caches),
             source,
             plan,
@@ -138,8 +144,13 @@ impl Engine {
             limits,
             last_position: 0,
             trace,
+            draft_model: None,
             _account: account,
-        })
+        };
+        if let Some((source, plan)) = draft_source.zip(draft_plan) {
+            engine.load_draft_model(source, settings, *plan)?;
+        }
+        Ok(engine)
     }
 
     /// Frees all of the model but the hottest experts that fit in RAM. The ledger no longer counts those.

@@ -4,6 +4,7 @@ pub mod batching;
 mod break_even;
 mod costs;
 mod disk_cache;
+mod draft_model;
 mod embedding;
 mod embedding_mode;
 mod load;
@@ -67,6 +68,7 @@ pub struct Engine {
     last_position: usize,
     /// The routing of the only sequence, if it is being recorded. The shape is `[tokens, routed layers, top_k]`.
     trace: Option<Vec<u16>>,
+    draft_model: Option<Box<Engine>>,
     /// Declared last, so that the ledger gets the bytes back only after the memory has been freed.
     _account: Account,
 }

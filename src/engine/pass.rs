@@ -189,6 +189,14 @@ impl Runner for Engine {
         self.pager.finish_draft(tokens.len()).and(result)
     }
 
+    fn draft_model(&mut self) -> &mut Self {
+        self.draft_model.as_mut().expect("the limits have a draft model")
+    }
+
+    fn rewind(&mut self, kept: Run) -> Result<()> {
+        self.model.rewind(&mut self.devices, &self.caches, kept)
+    }
+
     fn hold(&mut self, sequence: usize) {
         self.caches.allow_roll_back(sequence);
     }

@@ -1,9 +1,10 @@
 //! The set-up: the one piece of code that asks the ledger for memory, for a plan and for a real load alike.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use super::EmbeddingMode;
-use super::batching::saving_cost;
+use super::batching::{DraftModel, saving_cost};
 use super::disk_cache::{DiskSetup, MIN_CHECKPOINTS};
 use super::speculation::Lookup;
 use crate::backend::cpu::{Cpu, Threads};
@@ -25,7 +26,7 @@ use crate::text;
 const LOGIT_ROWS: usize = 64;
 /// The executable, its libraries, the heap's slack and the reading threads: measured, with room to spare.
 /// Code that is not optimized is larger.
-const PROGRAM_BYTES: u64 = if cfg!(debug_assertions) { 25 * MIB } else { 22 * MIB };
+const PROGRAM_BYTES: u64 = if cfg!(debug_assertions) { 27 * MIB } else { 22 * MIB };
 /// For each tensor: its entry in the header, the model's handle to it, and its read request.
 const BYTES_PER_TENSOR: u64 = 512;
 /// For each token of the vocabulary: the sampler's tables.
@@ -75,6 +76,9 @@ pub struct Source {
     pub table: Arc<ExpertTable>,
     /// It is `None` if the model generates.
     pub embedding: Option<EmbeddingMode>,
+    pub(super) draft_model: Option<Arc<Source>>,
+    /// Whether it is the draft model of another.
+    pub(super) is_draft_model: bool,
 }
 
 /// What the set-up builds. Its weights have not been read yet.
@@ -87,14 +91,19 @@ pub(super) struct Parts {
 }
 
 impl Source {
-    pub fn open(path: &std::path::Path) -> Result<Self> {
+    pub fn open(path: &Path) -> Result<Self> {
         Self::open_for(path, &Settings::default())
     }
 
     /// Opens a model with the settings' overrides of its metadata. It lists the experts of the MTP block too, if the
     /// settings draft with that block.
-    pub fn open_for(path: &std::path::Path, settings: &Settings) -> Result<Self> {
-        let mut files = Files::open(path)?;
+    pub fn open_for(path: &Path, settings: &Settings) -> Result<Self> {
+        Self::open_with_draft(path, None, settings)
+    }
+
+    /// The same with a second file, which holds the draft model or the MTP block that the settings draft with.
+    pub fn open_with_draft(path: &Path, draft: Option<&Path>, settings: &Settings) -> Result<Self> {
+        let mut files = Files::open_with_head(path, draft.filter(|_| settings.speculation.head.is_some()))?;
         for (key, value) in &settings.metadata_overrides {
             if files.gguf.metadata.set(key, gguf_value(value)).is_none() {
                 tracing::warn!("the model has no key {key}, so the override adds it");
@@ -106,7 +115,18 @@ impl Source {
         } else {
             ExpertTable::read
         };
-        Ok(Self { table: Arc::new(read(&files.gguf)?), files: Arc::new(files), embedding })
+        let table = Arc::new(read(&files.gguf)?);
+        let mut source =
+            Self { table, files: Arc::new(files), embedding, draft_model: None, is_draft_model: false };
+        if let Some(path) = draft.filter(|_| settings.speculation.model.is_some() && embedding.is_none()) {
+            source.draft_model = Some(Arc::new(source.open_draft_model(path)?));
+        }
+        Ok(source)
+    }
+
+    /// The model's files, and those of any draft model.
+    pub fn all_files(&self) -> impl Iterator<Item = &Files> {
+        std::iter::once(self).chain(self.draft_model.as_deref()).map(|source| &*source.files)
     }
 
     /// The context that the model was trained for.
@@ -135,27 +155,47 @@ impl Source {
         what_if: bool,
     ) -> Result<Resources> {
         let gguf = &self.files.gguf;
-        let types = KernelTypes::of(gguf.tensors().iter().map(|tensor| (tensor.kind, tensor.extent.bytes)));
+        let tensors = self.all_files().flat_map(|files| files.gguf.tensors());
+        let types = KernelTypes::of(tensors.map(|tensor| (tensor.kind, tensor.extent.bytes)));
         let cards = Cards::open(&settings.gpus, &types, what_if)?;
         Ok(Resources::new(machine, gguf, cards, ledger, settings, what_if))
     }
 
     pub fn plan_for(&self, settings: &Settings, resources: &Resources) -> Result<Plan> {
-        plan_sharing_memory(
+        match &self.draft_model {
+            Some(draft) => self.plan_with_draft_model(draft, settings, resources),
+            None => self.plan_beside(None, settings, resources),
+        }
+    }
+
+    /// Plans the model beside a draft model that has been planned already.
+    pub(super) fn plan_beside(
+        &self,
+        draft: Option<Plan>,
+        settings: &Settings,
+        resources: &Resources,
+    ) -> Result<Plan> {
+        let draft_price = draft.as_ref().map(|draft| &draft.price);
+        let plan = plan_sharing_memory(
             &self.effective_settings(settings),
             resources,
             (&self.files.gguf, &self.table),
-            |settings, resources| self.plan_within(settings, resources),
-        )
+            |settings, resources| self.plan_within(settings, resources, draft_price),
+        )?;
+        Ok(Plan { draft_model: draft.map(Box::new), ..plan })
     }
 
-    fn plan_within(&self, settings: &Settings, resources: &Resources) -> Result<Plan> {
+    fn plan_within(&self, settings: &Settings, resources: &Resources, draft: Option<&Price>) -> Result<Plan> {
         let gguf = &self.files.gguf;
         let price = |layout: &Layout| {
             let mut host = Ledger::dry();
             let Parts { devices, model, .. } = self.set_up(settings, resources, layout, None, &mut host)?;
             let gpus = devices.gpus.iter().map(|gpu| gpu.ledger().clone()).collect();
-            Ok(Price { host, gpus, stages: model.stages })
+            let mut price = Price { host, gpus, stages: model.stages };
+            if let Some(draft) = draft {
+                price.count_draft_model(draft);
+            }
+            Ok(price)
         };
         let planner = Planner {
             gguf,
@@ -186,7 +226,8 @@ impl Source {
         let head = settings.speculation.head;
         let draft_tokens = settings.speculation.most_tokens();
         // Decode needs a row of logits for each sequence, and the drafts of all sequences share `MAX_DRAFT` more.
-        let decode_rows = sequences + MAX_DRAFT.min(sequences * draft_tokens);
+        let verified_tokens = if self.is_draft_model { 0 } else { MAX_DRAFT.min(sequences * draft_tokens) };
+        let decode_rows = sequences + verified_tokens;
         let logit_rows = if settings.all_logits { LOGIT_ROWS } else { decode_rows }.min(layout.batch);
         let mut loader =
             Loader::new(&self.files, &self.table, &mut devices, &layout.gpus.stages, ledger, layout.batch)?;
@@ -217,6 +258,12 @@ impl Source {
         }
         if settings.speculation.lookup.is_some() {
             ledger.count(Item::DraftScratch, sequences as u64 * Lookup::bytes(layout.context));
+        }
+        if self.is_draft_model {
+            ledger.count(
+                Item::Bookkeeping,
+                (sequences * layout.context) as u64 * DraftModel::BYTES_PER_POSITION,
+            );
         }
         ledger.reserve_experts(Slots::smallest_budget(&self.table));
         let mut arena = None;
@@ -307,7 +354,11 @@ impl Source {
 
     /// What the process takes around the model: its code, the tokenizer, the sampler and the GPU driver.
     fn program_bytes(&self, settings: &Settings, resources: &Resources, vocabulary: u64) -> u64 {
-        let mut bytes = PROGRAM_BYTES + text::memory_bytes(&self.files.gguf.metadata);
+        let mut bytes = text::memory_bytes(&self.files.gguf.metadata);
+        if self.is_draft_model {
+            return bytes;
+        }
+        bytes += PROGRAM_BYTES;
         bytes += vocabulary * (BYTES_PER_VOCABULARY_TOKEN + settings.grammar_bytes_per_token);
         if !resources.cards.budgets.is_empty() {
             bytes += resources.cards.driver_bytes;

@@ -77,6 +77,7 @@ impl Engine {
         self.run_each(&staying, &kept, meter, &mut faults)?;
         self.pager.wait_for_reads()?;
         self.report_faults(&mut faults)?;
+        self.warm_draft_model()?;
 
         let resident = || {
             grid.ids()
@@ -166,6 +167,9 @@ impl Engine {
     /// reads back all that are gone. Returns how many that were.
     pub fn keep_warm(&mut self, round: usize) -> Result<usize> {
         self.pager.check()?;
+        if let Some(draft) = &mut self.draft_model {
+            draft.keep_warm(round)?;
+        }
         let grid = self.source.table.grid;
         let stride = grid.count().div_ceil(SAMPLE_EXPERTS).max(1);
         if round.is_multiple_of(stride) && self.devices.cpu.dense().is_partly_evicted() {

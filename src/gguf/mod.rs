@@ -10,6 +10,7 @@ mod identify;
 mod metadata;
 mod nextn;
 mod shards;
+mod sidecar;
 #[cfg(test)]
 mod tests;
 mod writer;

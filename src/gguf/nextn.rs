@@ -16,6 +16,11 @@ impl Gguf {
         self.tensors.iter().filter(|tensor| tensor.is_nextn()).filter_map(Tensor::block).collect()
     }
 
+    /// Whether its first MTP block is in its files, and not only counted.
+    pub(crate) fn has_mtp_block(&self) -> Result<bool> {
+        Ok(self.first_draft_block()?.is_some_and(|block| self.nextn_blocks().contains(&block)))
+    }
+
     /// The index of the first MTP block, if the model has or counts any. Those blocks come last, and only speculative
     /// decoding runs them.
     pub(crate) fn first_draft_block(&self) -> Result<Option<usize>> {

@@ -200,7 +200,7 @@ fn starts_with_word(text: &str, word: &str) -> bool {
     words(text).next().is_some_and(|first| first.eq_ignore_ascii_case(word))
 }
 
-fn file_name(path: &str) -> &str {
+pub fn file_name(path: &str) -> &str {
     path.rsplit_once('/').map_or(path, |(_, name)| name)
 }
 
@@ -240,7 +240,7 @@ pub fn candidates<'a>(paths: impl Iterator<Item = &'a str>, reference: &Referenc
 /// The quant that a path names. If it names several, the last one counts, so that the file's name wins over its
 /// folder's and over the model's own name. A float type counts only if there is no other: in `Q8_0-f16` it is the
 /// type of the embedding alone.
-fn quant_in(stem: &str) -> Option<String> {
+pub fn quant_in(stem: &str) -> Option<String> {
     let upper = stem.to_ascii_uppercase();
     let mut groups = QUANT.create_captures();
     let mut last_float = None;

@@ -11,6 +11,7 @@ mod flat_cache;
 mod header;
 mod import;
 mod listing;
+mod mtp_head;
 pub mod ollama;
 mod partial;
 mod reference;

@@ -105,6 +105,19 @@ impl Ledger {
         self.card_bytes += card.total_bytes();
     }
 
+    /// Records all that a draft model takes on the same device, on the draft's three lines.
+    pub fn count_draft_model(&mut self, draft: &Self) {
+        for (&item, &bytes) in &draft.bytes {
+            let line = match item {
+                Item::DenseWeights | Item::Experts | Item::LookupTables | Item::Padding => Item::DraftWeights,
+                Item::KvCache | Item::RecurrentState => Item::DraftCache,
+                _ => Item::DraftScratch,
+            };
+            self.count(line, bytes);
+        }
+        self.sparse_bytes += draft.sparse_bytes;
+    }
+
     /// Records resident pages of the mapped files.
     pub fn count_mapped(&mut self, item: Item, bytes: u64) {
         self.count(item, bytes);

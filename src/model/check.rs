@@ -4,7 +4,7 @@ use preheat_quant::TensorType;
 
 use super::arch;
 use crate::error::{Result, fail};
-use crate::gguf::{Header, Metadata, Tensor};
+use crate::gguf::{Gguf, Header, Metadata, Tensor};
 
 /// The architectures of files that only draft for another model, and the endings of more such names.
 const DRAFTERS: &[&str] = &["dflash", "dspark", "eagle3", "assistant", "mtp"];
@@ -30,6 +30,11 @@ impl Role {
         let is_split = matches!(header.metadata.get::<u32>("split.count"), Ok(Some(2..)));
         // One shard's tensors do not show what the model lacks.
         Self::of_model(&header.metadata, if is_split { &[] } else { &header.tensors })
+    }
+
+    /// The role of a file that has been opened with all of its shards.
+    pub(crate) fn of_files(gguf: &Gguf) -> Self {
+        Self::of_model(&gguf.metadata, gguf.tensors())
     }
 
     pub(super) fn of_model(metadata: &Metadata, tensors: &[Tensor]) -> Self {

@@ -7,6 +7,7 @@ mod arch;
 mod blueprint;
 mod caches;
 mod check;
+mod drafting;
 mod embeddings;
 mod forward;
 mod graph;
@@ -23,6 +24,7 @@ use blueprint::Blueprint;
 use caches::CacheRequest;
 pub use caches::{Caches, Capacity, Part};
 pub use check::{Role, check_header};
+pub use drafting::Drafting;
 use embeddings::Classifier;
 pub use forward::Pass;
 use graph::Graph;
@@ -31,7 +33,6 @@ use layers::{Embedding, FfnConfig, HyperConnection};
 pub use loader::Loader;
 pub use long_batch::LongBatch;
 use long_batch::LongScratch;
-pub use mtp::Drafting;
 use mtp::MtpHead;
 pub use saved::{LAYOUT_VERSION, SavedLayout};
 
@@ -109,7 +110,7 @@ impl Model {
         let blueprint = build(&mut loader)?;
         let Embedding { width, vocabulary, .. } = blueprint.embedding;
         let main_layers = loader.stages.iter().take_while(|stage| !stage.is_draft).count();
-        let mut mtp = loader.drafting.head.then(|| MtpHead::load(&mut loader)).transpose()?;
+        let mut mtp = loader.drafting.head.then(|| MtpHead::load(&mut loader, &blueprint)).transpose()?;
 
         loader.begin_stage(None);
         let mut head = None;

@@ -268,7 +268,8 @@ impl<'a> GpuPlanner<'a> {
     fn report_what_stays_on_the_host(&self, layout: &Layout, price: &Price) {
         let gpus = &layout.gpus;
         for (index, card) in self.cards.iter().enumerate() {
-            if !gpus.has_work(index) && (card.card.is_some() || card.budget_bytes > 0) {
+            let has_draft = price.gpus[index].bytes(Item::DraftWeights) > 0;
+            if !gpus.has_work(index) && !has_draft && (card.card.is_some() || card.budget_bytes > 0) {
                 tracing::warn!(
                     "leaving {} out: nothing is placed in its {} ({})",
                     card.device_name(),

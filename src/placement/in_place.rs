@@ -83,12 +83,13 @@ impl Planner<'_> {
             let price = (self.price)(layout)?;
             Ok(Price { host: price.with_cards(cards, |card| card.reads_in_place), ..price })
         };
-        let Plan { layout, mut resources, price: joint } = Planner { price: &joint_price, ..*self }.plan()?;
+        let Plan { layout, mut resources, price: joint, .. } =
+            Planner { price: &joint_price, ..*self }.plan()?;
         let price = (self.price)(&layout)?;
         // The budget itself stays, since the sizes of a server's pools have followed from it.
         let slabs = Size(joint.host.total_bytes() - price.host.total_bytes());
         let origin = format!("{}, of which {slabs} is for a GPU that shares it", resources.budget_origin);
         resources.budget_origin = BudgetOrigin::Available(origin);
-        Ok(Plan { layout, resources, price })
+        Ok(Plan { layout, resources, price, draft_model: None })
     }
 }

@@ -16,9 +16,9 @@ mod shortage;
 use cards::CardBudget;
 pub use cards::Cards;
 use gpus::GpuLayout;
-pub use planner::{DEFAULT_SMALLEST_CONTEXT, Planner, USUAL_CONTEXT};
+pub use planner::{CONTEXT_STEP, DEFAULT_SMALLEST_CONTEXT, Planner, USUAL_CONTEXT};
 pub use resources::{BudgetOrigin, Resources, host_budget_bytes};
-pub use shared_memory::plan_sharing_memory;
+pub use shared_memory::{plan_sharing_memory, quietly};
 
 use crate::error::Result;
 use crate::ledger::{Account, Entry, Ledger, Pool};
@@ -56,6 +56,14 @@ pub struct Price {
 }
 
 impl Price {
+    /// Adds all that a draft model takes, on the draft's lines. It has the same cards, or none.
+    pub fn count_draft_model(&mut self, draft: &Self) {
+        self.host.count_draft_model(&draft.host);
+        for (card, draft) in self.gpus.iter_mut().zip(&draft.gpus) {
+            card.count_draft_model(draft);
+        }
+    }
+
     /// The host's ledger, together with those of the cards that pass `test`.
     fn with_cards(&self, cards: &Cards, test: impl Fn(&CardBudget) -> bool) -> Ledger {
         let mut ledger = self.host.clone();
@@ -71,6 +79,8 @@ pub struct Plan {
     pub layout: Layout,
     pub resources: Resources,
     pub price: Price,
+    /// The plan of the draft model, until that is loaded. Its price is a part of this one's.
+    pub draft_model: Option<Box<Plan>>,
 }
 
 impl Plan {

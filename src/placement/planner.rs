@@ -14,7 +14,7 @@ pub const USUAL_CONTEXT: usize = 32_768;
 pub const DEFAULT_SMALLEST_CONTEXT: usize = 4096;
 const MAX_CONTEXT: usize = 1 << 24;
 /// A context that the plan chooses is a multiple of this.
-const CONTEXT_STEP: usize = 256;
+pub const CONTEXT_STEP: usize = 256;
 /// The batch size to aim for when experts are paged. Each batch reads the missing experts again, and at this size
 /// computing the batch takes longer than that.
 pub(super) const PAGING_BATCH: usize = 4096;
@@ -108,7 +108,12 @@ impl Planner<'_> {
         if let Some(gpu_planner) = &gpu_planner {
             gpu_planner.add_slots(&mut layout)?;
         }
-        Ok(Plan { price: (self.price)(&layout)?, layout, resources: self.resources.clone() })
+        Ok(Plan {
+            price: (self.price)(&layout)?,
+            layout,
+            resources: self.resources.clone(),
+            draft_model: None,
+        })
     }
 
     /// The context to start from. One that the user did not choose may then shrink, or grow into spare memory.

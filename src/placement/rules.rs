@@ -61,7 +61,8 @@ impl Rules {
             .map_or(0, |last| last + 1);
         let first_on_gpu = (blocks + 1).saturating_sub(settings.layers.unwrap_or(usize::MAX));
         let stage_rule = |stage: &Stage| {
-            let asked = speculation.head.filter(|_| stage.is_draft).and_then(|head| head.may_use_gpu);
+            let layers = speculation.head.filter(|_| stage.is_draft).and_then(|head| head.gpu_layers);
+            let asked = layers.map(|layers| layers > 0);
             // The MTP block is numbered after the last block, so by default it goes where the head goes.
             let may_use_gpu = asked.unwrap_or(stage.block.unwrap_or(blocks) >= first_on_gpu);
             target_of(&stage.matrices).or((!may_use_gpu).then_some(Device::Cpu))

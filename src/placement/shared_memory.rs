@@ -31,7 +31,7 @@ pub fn plan_sharing_memory(
 }
 
 /// Runs a draft of a plan, whose notices are not given.
-pub(super) fn quietly<T>(work: impl FnOnce() -> T) -> T {
+pub fn quietly<T>(work: impl FnOnce() -> T) -> T {
     with_default(NoSubscriber::default(), work)
 }
 

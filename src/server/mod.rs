@@ -59,8 +59,9 @@ struct Server {
 /// Serves one model until a signal comes, or the model fails.
 pub fn serve_one(listener: TcpListener, config: Config, recipe: Box<dyn Recipe>) -> Result<()> {
     let path = recipe.path()?;
-    let settings = recipe.settings()?;
-    let source = Source::open_for(&path, &settings)?;
+    let draft = recipe.draft_path()?;
+    let settings = recipe.settings(draft.as_deref())?;
+    let source = Source::open_with_draft(&path, draft.as_deref(), &settings)?;
     let (model_config, preprocessor) = recipe.prepare(&path, &source)?;
     let pools = Arc::new(Pools::new(&config));
     let metrics = Arc::new(Metrics::new(None));

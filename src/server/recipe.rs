@@ -17,7 +17,9 @@ use crate::settings::Settings;
 pub trait Recipe: Send + Sync {
     /// The model's file, which is downloaded first if need be.
     fn path(&self) -> Result<PathBuf>;
-    fn settings(&self) -> Result<Settings>;
+    /// The same for the file of its draft model or its MTP head, if it has one.
+    fn draft_path(&self) -> Result<Option<PathBuf>>;
+    fn settings(&self, draft: Option<&Path>) -> Result<Settings>;
     fn prepare(&self, path: &Path, source: &Source) -> Result<(ModelConfig, Preprocessor)>;
     /// Loads and warms the model, and returns it with its plan as JSON.
     fn load(

@@ -19,27 +19,27 @@ pub struct LookupSettings {
     pub min_hits: usize,
 }
 
-/// Drafts from the model's MTP block.
+/// Drafts from a network: the model's MTP block, or a draft model.
 #[derive(Clone, Copy, Debug)]
-pub struct MtpSettings {
+pub struct DraftSettings {
     pub lengths: DraftLengths,
-    /// A draft ends where the MTP block is less sure of its token than this.
+    /// A draft ends where the network is less sure of its token than this.
     pub min_probability: f32,
     pub cache_types: CacheTypes,
-    /// Whether the MTP block may run on a GPU. `None` leaves that to [`GpuSettings::layers`].
-    pub may_use_gpu: Option<bool>,
-    /// Whether the MTP block's experts stay on the host.
+    /// The most of its layers that go on GPUs. Without a limit, an MTP block goes where the model's head may.
+    pub gpu_layers: Option<usize>,
+    /// Whether its experts stay on the host.
     pub has_cpu_experts: bool,
 }
 
-impl MtpSettings {
+impl DraftSettings {
     /// Settings that always draft `most` tokens, for recording the MTP block's logits.
     pub fn of_length(most: usize) -> Self {
         Self {
             lengths: DraftLengths { least: 0, most },
             min_probability: 0.0,
             cache_types: CacheTypes::default(),
-            may_use_gpu: None,
+            gpu_layers: None,
             has_cpu_experts: false,
         }
     }
@@ -49,14 +49,22 @@ impl MtpSettings {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Speculation {
     pub lookup: Option<LookupSettings>,
-    pub head: Option<MtpSettings>,
+    /// At most one of these two is set.
+    pub head: Option<DraftSettings>,
+    pub model: Option<DraftSettings>,
     /// Whether each draft is as long as it may be, whatever that costs.
     pub is_fixed: bool,
 }
 
 impl Speculation {
+    /// The settings of the MTP head or of the draft model.
+    pub fn network(&self) -> Option<DraftSettings> {
+        self.head.or(self.model)
+    }
+
     /// The most tokens that any drafter puts in one draft.
     pub fn most_tokens(&self) -> usize {
-        self.lookup.map_or(0, |lookup| lookup.lengths.most).max(self.head.map_or(0, |head| head.lengths.most))
+        let from_lookup = self.lookup.map_or(0, |lookup| lookup.lengths.most);
+        from_lookup.max(self.network().map_or(0, |network| network.lengths.most))
     }
 }

@@ -26,8 +26,17 @@ pub struct Files {
 
 impl Files {
     pub fn open(path: &Path) -> Result<Self> {
+        Self::open_with_head(path, None)
+    }
+
+    /// Opens a model, with the MTP block of the file `head` in place of any of its own.
+    pub fn open_with_head(path: &Path, head: Option<&Path>) -> Result<Self> {
         // Every read is of exactly what is needed, so read-ahead would only fill the page cache.
-        let gguf = Gguf::open_with(path, os::disable_read_ahead)?;
+        let open = |path| Gguf::open_with(path, os::disable_read_ahead);
+        let mut gguf = open(path)?;
+        if let Some(head) = head {
+            gguf.take_mtp_block(open(head)?)?;
+        }
         let changes = ChangeDetector::new(gguf.shards())?;
         let shards = gguf.shards().iter();
         let can_see_cache =

@@ -1,15 +1,15 @@
-//! Speculation in `run` and `plan`, and the MTP head's logits. `serve::speculation` has every architecture.
+//! Speculation in `run` and `plan`. `serve::speculation` has every architecture.
 
-use std::fs;
-use std::path::PathBuf;
+mod draft_model;
+pub mod heads;
 
 use serde_json::Value;
 
 use crate::support::hollow::write_hollow;
-use crate::support::model::{Model, recorded_folder};
-use crate::support::sandbox::{Sandbox, VOCABULARY, differences, npy_parts, words};
+use crate::support::model::Model;
+use crate::support::sandbox::{Sandbox, VOCABULARY, npy_parts};
 use crate::support::system::Memory;
-use crate::support::{assert_mentions, needs, number, project_path};
+use crate::support::{assert_mentions, number};
 
 /// Flags with which every possible draft is made, whatever it costs.
 pub const EAGER: &str = "--spec-adapt off --spec-ngram-mod-n-match 2 --spec-ngram-mod-n-max 6";
@@ -32,42 +32,6 @@ pub fn with_few_words(mut model: Model) -> Model {
 fn assert_some_drafts_were_wrong(answer: &Value) {
     let [drafted, accepted] = ["drafted_tokens", "accepted_tokens"].map(|key| number(&answer[key]));
     assert!(0.0 < accepted && accepted < drafted, "{answer}");
-}
-
-#[test]
-fn the_heads_logits_are_those_of_llama_cpp() {
-    let read = |path: PathBuf| fs::read(path).unwrap();
-    let read_json = |path: PathBuf| serde_json::from_slice::<Value>(&read(path)).unwrap();
-    let files: Vec<_> = fs::read_dir(project_path("tests/data/heads")).unwrap().collect();
-    assert_eq!(files.len(), 4);
-    for entry in files {
-        let path = entry.unwrap().path();
-        let name = path.file_stem().unwrap().to_str().unwrap();
-        let model;
-        let tokens;
-        if let Some(fixture) = name.strip_prefix("fixture-") {
-            let Some(root) = needs::fixtures_folder() else { continue };
-            model = Model::read(&root.join(fixture).join("model.gguf"));
-            tokens = read_json(root.join(fixture).join("tokens.json"));
-        } else {
-            model = Model::recorded(name);
-            tokens = read_json(recorded_folder().join(name).join("reference.json"))["tokens"].take();
-        }
-        let expected = words(&read(path.clone()));
-        let sandbox = Sandbox::new(&model);
-        sandbox.write_tokens(
-            &serde_json::from_value::<Vec<u32>>(tokens).unwrap()[..expected.len() / VOCABULARY],
-        );
-        let check = |sandbox: &Sandbox, flags: &str| {
-            let errors = differences(&sandbox.logits(&format!("--mtp -ub 3 {flags}")), &expected);
-            assert!(errors.iter().all(|&error| error < 0.02), "{name} {flags}: {errors:?}");
-        };
-        check(&sandbox, "");
-        check(&sandbox, &format!("--expert-ram {}", model.expert_bytes() / 4));
-        if let Some(sandbox) = sandbox.with_fake_cards("64M,32M") {
-            check(&sandbox, "-ts 1,1");
-        }
-    }
 }
 
 #[test]
@@ -202,9 +166,6 @@ fn what_cannot_be_drafted_is_named() {
     ] {
         assert_mentions(&sandbox.generate(flags).exits_with(2).stderr, &[flags.split(' ').next().unwrap()]);
     }
-    let output = sandbox.generate("--spec-type draft-simple -md small.gguf").succeeds();
-    assert_mentions(output.warning("second model"), &["draft-mtp"]);
-    output.warning("ignoring -md");
     assert_eq!(sandbox.generate("--spec-type draft-mtp,none").json()["drafted_tokens"], 0);
 }
 

@@ -112,6 +112,11 @@ impl Cpu {
         self.workers.pool.clone()
     }
 
+    /// Ends its own compute threads, and uses as many of another model's in their place.
+    pub fn share_threads(&mut self, pool: ThreadPool) {
+        self.workers.pool = pool;
+    }
+
     pub fn totals(&self) -> CpuTotals {
         CpuTotals { pool: self.workers.pool.totals(), attention_products: self.attention.products }
     }

@@ -5,7 +5,7 @@ use crate::error::ModelCause;
 pub fn remedy(cause: &ModelCause) -> String {
     match cause {
         ModelCause::NoMtpHead => {
-            "use a qwen35, qwen35moe or glm4moe file with its nextn block, or --spec-type ngram-mod".into()
+            "give the model's mtp-*.gguf with -md or -hfd if it has one, or use --spec-type ngram-mod".into()
         }
         ModelCause::OnlyEmbeds { is_by_design: true } => {
             "use a chat model, or serve this one and ask /v1/embeddings or /v1/rerank".into()

@@ -7,6 +7,7 @@
 
 mod disk;
 mod disk_steps;
+mod draft_model;
 mod long_batch;
 mod pass;
 mod prompt_cache;
@@ -19,6 +20,7 @@ use std::time::{Duration, Instant};
 
 pub use disk::{DiskCache, DiskPlan, DiskStats};
 use disk::{DiskMatch, DiskProgress};
+pub use draft_model::{DraftLimits, DraftModel};
 use long_batch::LongBatch;
 pub use prompt_cache::saving_cost;
 use prompt_cache::{CachedSequence, PromptCache};
@@ -64,10 +66,16 @@ pub struct Limits {
     /// The most rows of logits that can be had at once.
     pub logit_rows: usize,
     pub speculation: Speculation,
+    pub draft_model: Option<DraftLimits>,
     pub estimate: Estimate,
 }
 
 impl Limits {
+    fn new_draft_model(&self) -> Option<DraftModel> {
+        let (limits, settings) = self.draft_model.zip(self.speculation.model)?;
+        Some(DraftModel::new(limits, self.sequences, settings.lengths.most))
+    }
+
     /// How many of the next `tokens` of a prompt make a long batch, if any do.
     pub fn long_batch_of(&self, tokens: usize) -> Option<usize> {
         Some(tokens.min(self.long_batch))
@@ -108,6 +116,10 @@ pub trait Runner {
     fn hold(&mut self, sequence: usize);
     /// After that batch, keeps the first `tokens` of the sequence's run and rolls back the rest.
     fn keep(&mut self, sequence: usize, tokens: usize) -> Result<()>;
+    /// The draft model, which is asked for only if the limits have one.
+    fn draft_model(&mut self) -> &mut Self;
+    /// Takes a sequence's recurrent state back to the end of `kept`, which is the start of its last run that was held.
+    fn rewind(&mut self, kept: Run) -> Result<()>;
 }
 
 /// Why the scheduler has let go of a request.
@@ -204,8 +216,8 @@ struct Slot {
     /// How many of its tokens are in the present batch. Drafted tokens count once they are accepted.
     batch_tokens: usize,
     drafter: Option<Drafter>,
-    /// How many tokens the MTP head has yet to draft for the present batch.
-    head_tokens_left: usize,
+    /// How many tokens the MTP head or the draft model has yet to draft for the present batch.
+    tokens_to_draft: usize,
     ending: Option<Ending<'static>>,
 }
 
@@ -243,6 +255,7 @@ pub struct Scheduler {
     has_prefilled: bool,
     last_batch_time: Duration,
     controller: Controller,
+    draft_model: Option<DraftModel>,
     /// The tokens of the present batch. This and `wanted` are kept so that a batch allocates nothing.
     tokens: Vec<u32>,
     /// The indices into `tokens` whose logits are wanted.
@@ -263,6 +276,7 @@ impl Scheduler {
             has_prefilled: false,
             last_batch_time: Duration::ZERO,
             controller: Controller::new(limits.speculation, limits.estimate),
+            draft_model: limits.new_draft_model(),
             tokens: Vec::with_capacity(limits.batch.max(limits.long_batch)),
             wanted: Vec::with_capacity(limits.logit_rows),
             totals: SchedulerStats::default(),
@@ -325,6 +339,7 @@ impl Scheduler {
                 disk.forget_memory();
             }
             self.cache = PromptCache::new(self.limits);
+            self.draft_model = self.limits.new_draft_model();
             self.abandon_long_batch(runner);
         }
         result
@@ -485,6 +500,9 @@ impl Scheduler {
         let Limits { context, speculation, .. } = &self.limits;
         let max_length = request.tokens.len().saturating_add(request.client.tokens_left()).min(*context);
         request.tokens.reserve_exact(max_length - request.tokens.len());
+        if let Some(draft_model) = &mut self.draft_model {
+            draft_model.begin(sequence.id, max_length);
+        }
         let is_drafting = speculation.most_tokens() > 0;
         self.slots.push(Slot {
             drafter: is_drafting.then(|| Drafter::new(speculation, &request.tokens, max_length)),
@@ -492,7 +510,7 @@ impl Scheduler {
             request,
             sequence,
             batch_tokens: 0,
-            head_tokens_left: 0,
+            tokens_to_draft: 0,
             ending: None,
         });
     }

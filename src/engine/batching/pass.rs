@@ -10,11 +10,11 @@ use crate::backend::{Detail, Logits, PAGE};
 use crate::engine::speculation::{DraftSource, DraftStats, PlannedPass, confident_token};
 use crate::error::Result;
 use crate::model::{Head, Run};
-use crate::settings::{MAX_SEQUENCES, MtpSettings};
+use crate::settings::{DraftSettings, MAX_SEQUENCES};
 use crate::timeline;
 
 /// Calls `work` with the runs as a slice, without allocating.
-fn with_runs<'a, T>(runs: impl Iterator<Item = Run<'a>>, work: impl FnOnce(&[Run<'a>]) -> T) -> T {
+pub(super) fn with_runs<'a, T>(runs: impl Iterator<Item = Run<'a>>, work: impl FnOnce(&[Run<'a>]) -> T) -> T {
     let mut all = [Run { sequence: 0, position: 0, tokens: 0, pages: &[] }; MAX_SEQUENCES];
     let mut count = 0;
     for run in runs {
@@ -25,7 +25,7 @@ fn with_runs<'a, T>(runs: impl Iterator<Item = Run<'a>>, work: impl FnOnce(&[Run
 }
 
 impl Slot {
-    fn draft(&self) -> &[u32] {
+    pub(super) fn draft(&self) -> &[u32] {
         self.drafter.as_ref().map_or(&[], |drafter| &drafter.draft)
     }
 
@@ -79,11 +79,14 @@ impl Scheduler {
     /// Gives each slot its draft. It is only called for a batch in which every slot decodes.
     fn draft(&mut self, runner: &mut impl Runner) -> Result<()> {
         let mut pass = PlannedPass::new(self.slots.len(), self.limits.logit_rows);
-        for Slot { request, sequence, drafter, head_tokens_left, .. } in &mut self.slots {
+        for Slot { request, sequence, drafter, tokens_to_draft, .. } in &mut self.slots {
             let Some(drafter) = drafter else { continue };
             let length = request.tokens.len();
             let max_tokens =
                 (self.limits.context - length).min(request.client.tokens_left().saturating_sub(1));
+            if let Some(draft_model) = &mut self.draft_model {
+                drafter.backlog = draft_model.backlog(sequence.id, &request.tokens);
+            }
             let (source, wanted) = self.controller.choose(drafter, request.is_seeded, max_tokens, &mut pass);
             // If the pool has no page for the whole draft, the draft is shortened. No request is preempted for it.
             self.cache.extend(runner, sequence, length + wanted)?;
@@ -91,50 +94,63 @@ impl Scheduler {
             drafter.source = source;
             match source {
                 DraftSource::Lookup => drafter.draft_from_lookup(&request.tokens, count),
-                DraftSource::Head => *head_tokens_left = count,
+                DraftSource::Head | DraftSource::Model => *tokens_to_draft = count,
             }
         }
-        if let Some(head) = self.limits.speculation.head {
-            while self.slots.iter().any(|slot| slot.head_tokens_left > 0) {
-                self.draft_with_head(runner, head)?;
+        if let Some(draft_model) = &mut self.draft_model {
+            draft_model.catch_up(runner.draft_model(), &mut self.slots)?;
+        }
+        if let Some(settings) = self.limits.speculation.network() {
+            while self.slots.iter().any(|slot| slot.tokens_to_draft > 0) {
+                self.extend_drafts(runner, settings)?;
             }
         }
         Ok(())
     }
 
-    /// Runs the MTP head once, which adds a token to each draft that it still has to extend.
-    fn draft_with_head(&mut self, runner: &mut impl Runner, head: MtpSettings) -> Result<()> {
+    /// Runs the MTP head or the draft model once, which adds a token to each draft that it still has to extend.
+    fn extend_drafts(&mut self, runner: &mut impl Runner, settings: DraftSettings) -> Result<()> {
         let start = Instant::now();
-        let drafting = self.slots.iter().filter(|slot| slot.head_tokens_left > 0);
-        self.tokens.clear();
-        for slot in drafting.clone() {
-            self.tokens.extend(slot.draft().last().or(slot.request.tokens.last()));
-        }
+        let vocabulary = self.limits.vocabulary;
+        let drafting = self.slots.iter().filter(|slot| slot.tokens_to_draft > 0);
         let mut drafted = [None; MAX_SEQUENCES];
-        let choose = |logits: Logits| {
-            for (token, row) in drafted.iter_mut().zip(logits.rows(self.limits.vocabulary)) {
-                *token = confident_token(row, head.min_probability);
-            }
-            Ok(())
+        let mut count = 0;
+        let choose = |row: Logits| {
+            // A draft model's vocabulary may be a little longer than the model's.
+            let token = confident_token(row, settings.min_probability);
+            drafted[count] = token.filter(|&token| (token as usize) < vocabulary);
+            count += 1;
         };
-        let runs = drafting.map(|slot| slot.run(slot.draft().len(), 1));
-        with_runs(runs, |runs| runner.draft(runs, &self.tokens, Detail::Top, choose))?;
+        if let Some(draft_model) = &mut self.draft_model {
+            draft_model.step(runner.draft_model(), drafting, choose)?;
+        } else {
+            self.tokens.clear();
+            for slot in drafting.clone() {
+                self.tokens.extend(slot.draft().last().or(slot.request.tokens.last()));
+            }
+            let visit = |logits: Logits| {
+                logits.rows(vocabulary).for_each(choose);
+                Ok(())
+            };
+            let runs = drafting.map(|slot| slot.run(slot.draft().len(), 1));
+            with_runs(runs, |runs| runner.draft(runs, &self.tokens, Detail::Top, visit))?;
+        }
 
-        let drafting = self.slots.iter_mut().filter(|slot| slot.head_tokens_left > 0);
+        let drafting = self.slots.iter_mut().filter(|slot| slot.tokens_to_draft > 0);
         for (slot, token) in drafting.zip(drafted) {
-            let drafter = slot.drafter.as_mut().expect("only a slot with a drafter asks for the head");
+            let drafter = slot.drafter.as_mut().expect("only a slot with a drafter asks for drafts");
             match token {
                 Some(token) => {
                     drafter.draft.push(token);
-                    slot.head_tokens_left -= 1;
+                    slot.tokens_to_draft -= 1;
                 }
-                None => slot.head_tokens_left = 0,
+                None => slot.tokens_to_draft = 0,
             }
-            if slot.head_tokens_left == 0 && drafter.draft.len() < head.lengths.least {
+            if slot.tokens_to_draft == 0 && drafter.draft.len() < settings.lengths.least {
                 drafter.draft.clear();
             }
         }
-        self.controller.measured.record_head(start.elapsed().as_secs_f64());
+        self.controller.measured.record_drafting(start.elapsed().as_secs_f64());
         Ok(())
     }
 

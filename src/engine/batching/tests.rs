@@ -1,6 +1,7 @@
 //! The scheduler over a model whose one logit is a hash of all that it can see, so that any wrong page or state shows.
 
 mod on_disk;
+mod with_draft_model;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -10,7 +11,7 @@ use rand_chacha::ChaCha8Rng;
 
 use super::*;
 use crate::backend::{Candidate, TOP_LOGITS};
-use crate::settings::{DraftLengths, LookupSettings, MtpSettings};
+use crate::settings::{DraftLengths, DraftSettings, LookupSettings};
 
 /// The vocabulary is tiny, so that answers repeat themselves.
 const VOCABULARY: u32 = 3;
@@ -27,12 +28,21 @@ fn answer(seen: u32) -> u32 {
     seen / 7 % VOCABULARY
 }
 
+/// What a drafter predicts. It is wrong about once in 11 times.
+fn drafted_token(seen: u32) -> u32 {
+    (answer(seen) + u32::from(seen.is_multiple_of(11))) % VOCABULARY
+}
+
 struct HashModel {
     limits: Limits,
     pool: Vec<[u32; PAGE]>,
     states: Vec<u32>,
     /// For each sequence that may be rolled back, its state after each token of its run.
     held: Vec<Option<Vec<u32>>>,
+    /// The same for its last such run.
+    checkpoints: Vec<Vec<u32>>,
+    draft_model: Option<Box<HashModel>>,
+    is_draft_model: bool,
     /// The logit after each token of the last batch, if it is among the outputs.
     outputs: Vec<Option<u32>>,
     logits: Vec<f32>,
@@ -111,6 +121,15 @@ impl Runner for HashModel {
 
     fn logits_at(&mut self, indices: &[usize], detail: Detail) -> Result<Logits<'_>> {
         assert!((1..=self.limits.logit_rows).contains(&indices.len()));
+        if self.is_draft_model {
+            let best = |&index: &usize| {
+                let mut row = [Candidate { logit: f32::NEG_INFINITY, token: 0 }; TOP_LOGITS];
+                row[0] = Candidate { logit: 1.0, token: drafted_token(self.outputs[index].unwrap()) };
+                row
+            };
+            self.best = indices.iter().flat_map(best).collect();
+            return Ok(Logits::Top(&self.best));
+        }
         let row = |&index: &usize| [self.outputs[index].unwrap() as f32; VOCABULARY as usize];
         self.logits = indices.iter().flat_map(row).collect();
         let best = |row: &[f32]| [Candidate { logit: row[0], token: 0 }; TOP_LOGITS];
@@ -130,7 +149,7 @@ impl Runner for HashModel {
         Ok(())
     }
 
-    /// The head sees the tokens that it has drafted, and is wrong about once in 11 times.
+    /// The head sees the tokens that it has drafted.
     fn draft(
         &mut self,
         runs: &[Run],
@@ -143,7 +162,7 @@ impl Runner for HashModel {
             self.pool[pages[position / PAGE] as usize][position % PAGE] = token;
             let seen =
                 pages.iter().flat_map(|&page| self.pool[page as usize]).take(position + 1).fold(0, hash);
-            let drafted = (answer(seen) + u32::from(seen % 11 == 0)) % VOCABULARY;
+            let drafted = drafted_token(seen);
             self.logits
                 .extend((0..VOCABULARY).map(|token| f32::from(token == drafted) * (1 + seen % 5) as f32));
         }
@@ -158,6 +177,18 @@ impl Runner for HashModel {
         let states = self.held[sequence].take().unwrap();
         assert!(states.len() <= self.limits.speculation.most_tokens() + 1);
         self.states[sequence] = states[tokens - 1];
+        self.checkpoints[sequence] = states;
+        Ok(())
+    }
+
+    fn draft_model(&mut self) -> &mut Self {
+        self.draft_model.as_mut().unwrap()
+    }
+
+    fn rewind(&mut self, kept: Run) -> Result<()> {
+        let states = &self.checkpoints[kept.sequence];
+        assert!(states.len() > 1);
+        self.states[kept.sequence] = states[kept.tokens - 1];
         Ok(())
     }
 }
@@ -266,13 +297,17 @@ impl Harness {
             vocabulary: VOCABULARY as usize,
             logit_rows: sequences + speculation.most_tokens(),
             speculation,
-            estimate: Estimate { token: 0.1, head: 0.1, ..Estimate::default() },
+            draft_model: None,
+            estimate: Estimate { token: 0.1, drafting: 0.1, catching_up: 0.02, ..Estimate::default() },
         };
         let model = HashModel {
             limits,
             pool: vec![[u32::MAX; PAGE]; limits.pages],
             states: vec![1; sequences],
             held: vec![None; sequences],
+            checkpoints: vec![Vec::new(); sequences],
+            draft_model: None,
+            is_draft_model: false,
             outputs: Vec::new(),
             logits: Vec::new(),
             best: Vec::new(),
@@ -355,7 +390,8 @@ fn speculation(has_lookup: bool, has_head: bool, is_fixed: bool) -> Speculation 
     let lookup = LookupSettings { lengths: DraftLengths { least: 0, most: 7 }, match_tokens: 3, min_hits: 1 };
     Speculation {
         lookup: has_lookup.then_some(lookup),
-        head: has_head.then_some(MtpSettings::of_length(4)),
+        head: has_head.then_some(DraftSettings::of_length(4)),
+        model: None,
         is_fixed,
     }
 }
@@ -491,9 +527,13 @@ fn work_stops_at_once_when_a_client_leaves_or_the_model_fails() {
 #[test]
 fn a_draft_keeps_within_its_lengths_and_the_answer() {
     let lengths = DraftLengths { least: 2, most: 4 };
-    let head = MtpSettings { lengths, min_probability: 0.7, ..MtpSettings::of_length(4) };
-    let mut harness =
-        Harness::speculating(1, true, 0, Speculation { head: Some(head), lookup: None, is_fixed: true });
+    let head = DraftSettings { lengths, min_probability: 0.7, ..DraftSettings::of_length(4) };
+    let mut harness = Harness::speculating(
+        1,
+        true,
+        0,
+        Speculation { head: Some(head), is_fixed: true, ..Speculation::default() },
+    );
     let checker = harness.submit(&text(1, 20), 900);
     harness.drain();
     let mut sizes = harness.model.batches[1..].concat();

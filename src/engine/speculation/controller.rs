@@ -11,6 +11,9 @@ const COST_MARGIN: f64 = 1.1;
 /// learn whether its cost has changed.
 const EXPLORATION_RATE: f64 = 1.0 / 128.0;
 const INITIAL_EXPLORATION_BUDGET: f64 = 1.0;
+/// Catching up is paid for at once, and must earn that back before the answer ends. An answer is taken to go on for
+/// half of its length so far, and for at least this many tokens.
+const MIN_TOKENS_TO_COME: usize = 16;
 
 /// The next forward pass, with the drafts that have been chosen for it so far.
 #[derive(Clone, Copy, Debug)]
@@ -38,6 +41,8 @@ struct Candidate {
     length: usize,
     expected_tokens: f64,
     cost: f64,
+    /// What the draft model's catching up would take. `cost` has only this pass's share of it.
+    catch_up_cost: f64,
 }
 
 impl Candidate {
@@ -58,6 +63,8 @@ struct Choice<'a> {
     costs: &'a CostModel,
     pass: PlannedPass,
     max_length: usize,
+    /// The tokens of the answer over which the cost of catching up is spread.
+    tokens_to_come: usize,
 }
 
 impl Choice<'_> {
@@ -67,6 +74,7 @@ impl Choice<'_> {
             length: 0,
             expected_tokens: self.pass.expected_tokens,
             cost: self.costs.pass_cost(self.pass.tokens),
+            catch_up_cost: 0.0,
         }
     }
 
@@ -75,7 +83,8 @@ impl Choice<'_> {
         let lookup = self.settings.lookup.filter(|_| self.drafter.has_match());
         let lookup = lookup.map(|lookup| (DraftSource::Lookup, lookup.lengths));
         let head = self.settings.head.map(|head| (DraftSource::Head, head.lengths));
-        lookup.into_iter().chain(head)
+        let model = self.settings.model.map(|model| (DraftSource::Model, model.lengths));
+        lookup.into_iter().chain(head).chain(model)
     }
 
     /// A candidate for each length that the source may draft, from the shortest to the longest.
@@ -83,17 +92,27 @@ impl Choice<'_> {
         let base_cost = self.costs.pass_cost(self.pass.tokens);
         let cost_per_token = match source {
             DraftSource::Lookup => 0.0,
-            // The sequences share each pass of the head.
-            DraftSource::Head => self.costs.head_cost() / self.pass.sequences as f64,
+            // The sequences share each pass of the network.
+            _ => self.costs.drafting_cost() / self.pass.sequences as f64,
         };
+        let backlog = if source == DraftSource::Model { self.drafter.backlog } else { 0 };
+        let catch_up_cost = self.costs.catch_up_cost(backlog);
         let mut all_accepted = 1.0;
         let mut expected_tokens = self.pass.expected_tokens;
         (1..=lengths.most.min(self.max_length)).filter_map(move |length| {
             all_accepted *= self.drafter.acceptance(source, length - 1);
             expected_tokens += all_accepted;
             let verifying = (self.costs.pass_cost(self.pass.tokens + length) - base_cost).max(0.0);
-            let cost = base_cost + COST_MARGIN * (verifying + cost_per_token * length as f64);
-            (length >= lengths.least).then_some(Candidate { source, length, expected_tokens, cost })
+            let own_tokens = 1.0 + expected_tokens - self.pass.expected_tokens;
+            let catching_up = catch_up_cost * (own_tokens / self.tokens_to_come as f64).min(1.0);
+            let cost = base_cost + COST_MARGIN * (verifying + cost_per_token * length as f64 + catching_up);
+            (length >= lengths.least).then_some(Candidate {
+                source,
+                length,
+                expected_tokens,
+                cost,
+                catch_up_cost,
+            })
         })
     }
 
@@ -131,7 +150,8 @@ impl Exploration {
         };
         self.budget += EXPLORATION_RATE;
         let Some(trial) = trial else { return best };
-        let lost_tokens = (best.throughput() * trial.cost - trial.expected_tokens).max(1.0);
+        let trial_cost = trial.cost + (trial.catch_up_cost - best.catch_up_cost).max(0.0);
+        let lost_tokens = (best.throughput() * trial_cost - trial.expected_tokens).max(1.0);
         if lost_tokens > self.budget {
             return best;
         }
@@ -174,6 +194,7 @@ impl Controller {
             costs: if is_seeded { &self.estimated } else { &self.measured },
             pass: *pass,
             max_length: max_length.min(pass.room),
+            tokens_to_come: (drafter.answer_tokens / 2).max(MIN_TOKENS_TO_COME).min(max_length + 1),
         };
         let chosen = if self.settings.is_fixed {
             choice.longest()

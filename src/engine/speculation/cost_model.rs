@@ -18,8 +18,19 @@ pub struct Estimate {
     pub active: f64,
     /// The cost of multiplying with one more token.
     pub token: f64,
-    /// The cost of drafting one token with the MTP head.
-    pub head: f64,
+    /// The cost of drafting one token with the MTP head or the draft model.
+    pub drafting: f64,
+    /// The cost of each token that a draft model has to catch up on.
+    pub catching_up: f64,
+    /// Where warmup has timed the draft model, this replaces those two once the model has been timed as well.
+    pub draft_seconds: Option<DraftSeconds>,
+}
+
+/// How long a draft model takes for a pass of one token, and for each token of a batch.
+#[derive(Clone, Copy, Debug)]
+pub struct DraftSeconds {
+    pub pass: f64,
+    pub token: f64,
 }
 
 impl Estimate {
@@ -60,7 +71,7 @@ pub struct CostModel {
     /// length of the context.
     unit_seconds: MovingAverage,
     corrections: [MovingAverage; SIZE_BUCKETS],
-    head_correction: MovingAverage,
+    drafting_correction: MovingAverage,
     passes: u64,
 }
 
@@ -74,7 +85,7 @@ impl CostModel {
             estimate,
             unit_seconds: MovingAverage::default(),
             corrections: Default::default(),
-            head_correction: MovingAverage::default(),
+            drafting_correction: MovingAverage::default(),
             passes: 0,
         }
     }
@@ -92,9 +103,24 @@ impl CostModel {
         self.estimate.pass_cost(tokens) * self.correction(tokens)
     }
 
-    /// The cost of one pass of the MTP head.
-    pub fn head_cost(&self) -> f64 {
-        self.estimate.head * self.head_correction.value.unwrap_or(1.0)
+    /// The costs of drafting a token and of catching up on one, before any correction.
+    fn expected_draft_costs(&self) -> [f64; 2] {
+        match self.estimate.draft_seconds.zip(self.unit_seconds.value) {
+            Some((seconds, unit)) => [seconds.pass, seconds.token].map(|each| each.max(f64::EPSILON) / unit),
+            None => [self.estimate.drafting, self.estimate.catching_up],
+        }
+    }
+
+    /// The cost of one pass of the MTP head or the draft model.
+    pub fn drafting_cost(&self) -> f64 {
+        let [drafting, _] = self.expected_draft_costs();
+        drafting * self.drafting_correction.value.unwrap_or(1.0)
+    }
+
+    /// The cost of having the draft model compute so many tokens before it drafts.
+    pub fn catch_up_cost(&self, tokens: usize) -> f64 {
+        let [_, catching_up] = self.expected_draft_costs();
+        if tokens == 0 { 0.0 } else { self.drafting_cost() + catching_up * tokens as f64 }
     }
 
     /// Records how long a decode pass of `tokens` took.
@@ -112,11 +138,12 @@ impl CostModel {
         }
     }
 
-    /// Records how long one pass of the MTP head took.
-    pub fn record_head(&mut self, seconds: f64) {
+    /// Records how long one pass of the MTP head or the draft model took.
+    pub fn record_drafting(&mut self, seconds: f64) {
         if let Some(unit_seconds) = self.unit_seconds.value {
-            let correction = seconds.max(f64::EPSILON) / unit_seconds / self.estimate.head;
-            self.head_correction.add(correction, 1.0, self.passes);
+            let [expected, _] = self.expected_draft_costs();
+            let correction = seconds.max(f64::EPSILON) / unit_seconds / expected;
+            self.drafting_correction.add(correction, 1.0, self.passes);
         }
     }
 }

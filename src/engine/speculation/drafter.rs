@@ -5,14 +5,15 @@ use crate::backend::{Candidate, Logits};
 use crate::settings::Speculation;
 
 /// Acceptance is tracked in buckets: for the lookup by the length of its match (1, 2, 4, … 64 tokens), and for the MTP
-/// head by the token's index in the draft.
+/// head by the token's index in the draft. A draft model predicts as well at any index, so it has one bucket.
 const BUCKETS: usize = 7;
 /// The acceptance rates that are assumed before any has been observed.
 const LOOKUP_PRIORS: [f64; BUCKETS] = [0.2, 0.35, 0.6, 0.8, 0.9, 0.95, 0.97];
 const HEAD_PRIORS: [f64; BUCKETS] = [0.75, 0.7, 0.65, 0.6, 0.6, 0.6, 0.6];
+const MODEL_PRIORS: [f64; BUCKETS] = [0.85; BUCKETS];
 /// The counts are multiplied by this after each token, so that a head that was given up is tried again in time.
 const DECAY: f64 = 1.0 - 1.0 / 256.0;
-/// The head's confidence is its token's share of the probability of this many likeliest tokens, as in llama.cpp.
+/// A network's confidence is its token's share of the probability of this many likeliest tokens, as in llama.cpp.
 const CONFIDENCE_TOP_K: usize = 10;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -22,6 +23,8 @@ pub enum DraftSource {
     Lookup,
     /// The model's MTP head.
     Head,
+    /// A draft model.
+    Model,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -59,7 +62,12 @@ impl Acceptance {
 pub struct Drafter {
     lookup: Option<Lookup>,
     lookup_acceptance: Acceptance,
-    head_acceptance: Acceptance,
+    /// That of the MTP head or the draft model.
+    network_acceptance: Acceptance,
+    /// How many tokens have been chosen since it was made.
+    pub answer_tokens: usize,
+    /// How many tokens the draft model would first have to catch up on.
+    pub backlog: usize,
     /// The tokens that the next pass verifies.
     pub draft: Vec<u32>,
     pub source: DraftSource,
@@ -75,7 +83,9 @@ impl Drafter {
         Self {
             lookup,
             lookup_acceptance: Acceptance::default(),
-            head_acceptance: Acceptance::default(),
+            network_acceptance: Acceptance::default(),
+            answer_tokens: 0,
+            backlog: 0,
             draft: Vec::with_capacity(settings.most_tokens()),
             source: DraftSource::default(),
         }
@@ -87,14 +97,13 @@ impl Drafter {
 
     /// The probability that a draft's token at `index` is accepted, if those before it are.
     pub fn acceptance(&self, source: DraftSource, index: usize) -> f64 {
-        if source == DraftSource::Head {
-            return self.head_acceptance.rate(index, &HEAD_PRIORS);
-        }
-        match self.lookup.as_ref().and_then(Lookup::found) {
-            Some(found) => {
+        match (source, self.lookup.as_ref().and_then(Lookup::found)) {
+            (DraftSource::Head, _) => self.network_acceptance.rate(index, &HEAD_PRIORS),
+            (DraftSource::Model, _) => self.network_acceptance.rate(0, &MODEL_PRIORS),
+            (DraftSource::Lookup, Some(found)) => {
                 self.lookup_acceptance.rate((found.length + index).ilog2() as usize, &LOOKUP_PRIORS)
             }
-            None => 0.0,
+            (DraftSource::Lookup, None) => 0.0,
         }
     }
 
@@ -112,7 +121,8 @@ impl Drafter {
     pub fn observe(&mut self, tokens: &[u32], index: usize) -> bool {
         let token = tokens[tokens.len() - 1];
         self.lookup_acceptance.decay();
-        self.head_acceptance.decay();
+        self.network_acceptance.decay();
+        self.answer_tokens += 1;
         if let Some(lookup) = &mut self.lookup {
             if let Some(found) = lookup.found() {
                 self.lookup_acceptance.record(found.length.ilog2() as usize, tokens[found.next] == token);
@@ -120,14 +130,16 @@ impl Drafter {
             lookup.advance(tokens);
         }
         let Some(&drafted) = self.draft.get(index) else { return false };
-        if self.source == DraftSource::Head {
-            self.head_acceptance.record(index, drafted == token);
+        match self.source {
+            DraftSource::Lookup => {}
+            DraftSource::Head => self.network_acceptance.record(index, drafted == token),
+            DraftSource::Model => self.network_acceptance.record(0, drafted == token),
         }
         drafted == token
     }
 }
 
-/// The likeliest token of the head's logits, unless the head's confidence in it is below `min_probability`.
+/// The likeliest token of a network's logits, unless its confidence in it is below `min_probability`.
 pub fn confident_token(logits: Logits, min_probability: f32) -> Option<u32> {
     let mut top_logits = [f32::NEG_INFINITY; CONFIDENCE_TOP_K];
     let mut best_token = 0;

@@ -12,7 +12,7 @@ mod lookup;
 mod tests;
 
 pub use controller::{Controller, PlannedPass};
-pub use cost_model::Estimate;
+pub use cost_model::{DraftSeconds, Estimate};
 pub use drafter::{DraftSource, Drafter, confident_token};
 pub use lookup::Lookup;
 

@@ -5,12 +5,19 @@ use rand_chacha::ChaCha8Rng;
 
 use super::*;
 use crate::backend::Logits;
-use crate::settings::{DraftLengths, LookupSettings, MAX_DRAFT, MtpSettings, Speculation};
+use crate::settings::{DraftLengths, DraftSettings, LookupSettings, MAX_DRAFT, Speculation};
 
 const LOOKUP: LookupSettings =
     LookupSettings { lengths: DraftLengths { least: 0, most: MAX_DRAFT }, match_tokens: 4, min_hits: 1 };
 /// Granite's shape.
-const ESTIMATE: Estimate = Estimate { experts: 0.67, active: 0.25, token: 0.3, head: 0.15 };
+const ESTIMATE: Estimate = Estimate {
+    experts: 0.67,
+    active: 0.25,
+    token: 0.3,
+    drafting: 0.15,
+    catching_up: 0.03,
+    draft_seconds: None,
+};
 
 fn noise(seed: u64, length: usize) -> Vec<u32> {
     let mut random = ChaCha8Rng::seed_from_u64(seed);
@@ -58,16 +65,32 @@ struct Simulation {
     is_seeded: bool,
     /// The length of the draft in each pass.
     lengths: Vec<usize>,
+    /// The time of drafting a token and of catching up on one, as shares of a pass of one token.
+    draft_shares: [f64; 2],
 }
 
 impl Simulation {
-    fn new(lookup: Option<LookupSettings>, head: Option<MtpSettings>) -> Self {
-        let settings = Speculation { lookup, head, is_fixed: false };
+    fn new(lookup: Option<LookupSettings>, head: Option<DraftSettings>) -> Self {
+        let settings = Speculation { lookup, head, ..Speculation::default() };
         Self {
             settings,
             controller: Controller::new(settings, ESTIMATE),
             is_seeded: false,
             lengths: Vec::new(),
+            draft_shares: [0.05, 0.0],
+        }
+    }
+
+    /// With a draft model that warmup has timed, on a machine whose passes of one token take `seconds`.
+    fn with_draft_model(draft_shares: [f64; 2], shape: Estimate, seconds: f64) -> Self {
+        let settings = Speculation { model: Some(DraftSettings::of_length(3)), ..Speculation::default() };
+        let [pass, token] = draft_shares.map(|share| share * seconds);
+        let estimate = Estimate { draft_seconds: Some(DraftSeconds { pass, token }), ..shape };
+        Self {
+            settings,
+            controller: Controller::new(settings, estimate),
+            draft_shares,
+            ..Self::new(None, None)
         }
     }
 
@@ -84,7 +107,10 @@ impl Simulation {
         let mut total = 0.0;
         let mut drafter = Drafter::new(&self.settings, prompt, text.len());
         let random = &mut ChaCha8Rng::seed_from_u64(0);
+        let [drafting, catching_up] = self.draft_shares.map(|share| share * seconds(1));
+        let mut caught_up = 0;
         while length < text.len() {
+            drafter.backlog = Some(length - caught_up).filter(|&tokens| tokens > 4).unwrap_or(0);
             let pass = &mut PlannedPass::new(1, MAX_DRAFT + 1);
             let (source, count) =
                 self.controller.choose(&drafter, self.is_seeded, text.len() - length - 1, pass);
@@ -92,11 +118,14 @@ impl Simulation {
             drafter.draft.clear();
             if source == DraftSource::Lookup {
                 drafter.draft_from_lookup(&text[..length], count);
+            } else if source == DraftSource::Model {
+                total += drafter.backlog as f64 * catching_up;
+                caught_up = length;
             }
             for (at, token) in (length..).zip(&text[length..length + count]).skip(drafter.draft.len()) {
                 drafter.draft.push(token + u32::from(!is_right(at)));
-                total += 0.05 * seconds(1);
-                self.controller.measured.record_head(0.05 * seconds(1));
+                total += drafting;
+                self.controller.measured.record_drafting(drafting);
             }
             let timed = seconds(1 + count) * random.random_range(0.8..1.2);
             self.controller.measured.record_pass(1 + count, count > 0, timed);
@@ -135,7 +164,7 @@ fn a_copy_is_drafted_and_short_echoes_are_not() {
 #[test]
 fn the_measured_cost_overrules_the_estimate_both_ways() {
     let text = noise(1, 6000);
-    let mut simulation = Simulation::new(None, Some(MtpSettings::of_length(3)));
+    let mut simulation = Simulation::new(None, Some(DraftSettings::of_length(3)));
     let often = |at: usize| text[at] % 10 < 7;
     let cheap = |tokens| 1.0 + 0.05 * tokens as f64;
     let speedups = [
@@ -149,11 +178,34 @@ fn the_measured_cost_overrules_the_estimate_both_ways() {
 #[test]
 fn a_head_that_is_wrong_is_given_up_and_tried_again() {
     let text = noise(1, 4000);
-    let mut simulation = Simulation::new(None, Some(MtpSettings::of_length(3)));
+    let mut simulation = Simulation::new(None, Some(DraftSettings::of_length(3)));
     let seconds = |tokens| 0.7 + 0.3 * tokens as f64;
     let never = simulation.speedup(&[0], &text, seconds, |_| false);
     let later = simulation.speedup(&[0], &text, seconds, |at| at > 2000);
     assert!((0.97..1.0).contains(&never) && later > 1.2, "{never}, {later}");
+}
+
+#[test]
+fn a_draft_model_is_used_where_it_pays_for_its_catching_up_too() {
+    let speedup = |mut simulation: Simulation,
+                   seconds: fn(usize) -> f64,
+                   [prompt, answer, percent_right]: [usize; 3]| {
+        let text = noise(1, prompt + answer);
+        simulation
+            .speedup(&text[..prompt], &text[prompt..], seconds, |at| text[at] as usize % 100 < percent_right)
+    };
+    let small = [0.05, 0.01];
+    let dense = Simulation::with_draft_model(small, Estimate { experts: 0.0, ..ESTIMATE }, 1.0);
+    let gain = speedup(dense, |tokens| 0.9 + 0.1 * tokens as f64, [500, 300, 80]);
+    assert!(gain > 1.6, "{gain}");
+    // A quant of the model itself takes a third of the model's time, or a tenth if the model is paged.
+    for shares in [small, [0.33, 0.06], [0.1, 0.02]] {
+        for case in [[30, 100, 90], [30, 200, 60], [400, 50, 90], [4000, 30, 90], [4000, 1000, 60]] {
+            let ratio =
+                speedup(Simulation::with_draft_model(shares, ESTIMATE, like_granite(1)), like_granite, case);
+            assert!(ratio > 0.97, "{shares:?} {case:?}: {ratio}");
+        }
+    }
 }
 
 #[test]

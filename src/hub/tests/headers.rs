@@ -63,6 +63,21 @@ fn the_header_tells_a_model_with_an_mtp_head_from_a_head_alone() {
 }
 
 #[test]
+fn an_mtp_head_is_downloaded_once_and_alone() {
+    let mock = Mock::new([(NAME, content(0))]);
+    let reference = "user/model".parse().unwrap();
+    let obtain = || mock.hub().obtain_head(&reference, Some(NAME), &mut |_| {}).unwrap();
+    assert_eq!(obtain(), None);
+    for name in ["mtp-model-BF16.gguf", "MTP/mtp-model-Q8_0.gguf"] {
+        mock.state().files.insert(name.into(), drafter());
+    }
+    let path = obtain().unwrap();
+    assert!(path.ends_with("MTP/mtp-model-Q8_0.gguf") && fs::read(&path).unwrap() == drafter());
+    mock.state().files.clear();
+    assert_eq!((obtain(), offsets(&mock).len()), (Some(path), 1));
+}
+
+#[test]
 fn a_drafter_is_passed_over_whatever_its_name() {
     let files = [("dspark-model-Q4_K_M.gguf", drafter()), ("helper-Q4_0.gguf", drafter())];
     let mock = Mock::new(files);

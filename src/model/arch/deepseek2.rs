@@ -22,7 +22,7 @@ pub(super) fn add_rope(blueprint: &mut Blueprint, loader: &mut Loader) -> Result
 pub fn build(loader: &mut Loader) -> Result<Blueprint> {
     let mut blueprint = Blueprint::new(loader)?;
     let latent = add_rope(&mut blueprint, loader)?;
-    for block in loader.blocks()? {
+    for block in loader.blocks_with_draft()? {
         // Early files of GLM-4.7-Flash do not name their sigmoid, but only such routers have this bias.
         let is_biased = loader.has(&format!("blk.{block}.exp_probs_b.bias"));
         let scoring = if is_biased { Scoring::Sigmoid } else { Scoring::Softmax };

@@ -30,9 +30,15 @@ fn build_with(loader: &mut Loader, pairing: RopePairing, shares: bool) -> Result
         layer_norm: Some("indexer.k_norm"),
         ..CompressorConfig::new(1, "indexer.attn_k", rope)
     };
-    for block in loader.blocks()? {
+    let mtp_block = loader.blocks()?.end;
+    for block in loader.blocks_with_draft()? {
         let has_indexer = loader.keys.entry(block, "attention.indexer.types")?;
         let span = match has_indexer.unwrap_or(!shares || block < 2 || block % 4 == 2) {
+            // As in llama.cpp, the MTP block attends to all positions. That changes only which tokens are drafted.
+            _ if block == mtp_block => {
+                loader.ignore(&format!("blk.{block}.indexer."));
+                AttentionSpan::Dense { window: None }
+            }
             true => AttentionSpan::Indexed(IndexerConfig { pattern, keys, rope }),
             false => AttentionSpan::SharedIndex(pattern),
         };

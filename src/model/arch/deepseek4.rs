@@ -66,8 +66,10 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
     };
 
     let hashed_blocks: usize = loader.keys.required("hash_layer_count")?;
-    for block in loader.blocks()? {
+    let mtp_block = loader.blocks()?.end;
+    for block in loader.blocks_with_draft()? {
         let config = match loader.keys.entry(block, "attention.compress_ratios")? {
+            _ if block == mtp_block => window_only,
             Some(0) => window_only,
             Some(SMALL_BLOCK) => small_blocks,
             Some(LARGE_BLOCK) => large_blocks,
@@ -79,7 +81,7 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
         loader.ignore(&format!("blk.{block}.exp_probs_b_vl."));
         let ffn = FfnConfig {
             scoring: Scoring::RootSoftplus,
-            is_hashed: block < hashed_blocks,
+            is_hashed: block < hashed_blocks.min(mtp_block),
             ..FfnConfig::USUAL
         };
         blueprint.push_ffn(loader, block, "ffn_norm", ffn.clamped(loader, block)?)?;

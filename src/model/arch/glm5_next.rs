@@ -13,7 +13,7 @@ const KEY_EPSILON: f32 = 1e-6;
 
 pub fn build(loader: &mut Loader) -> Result<Blueprint> {
     let mut blueprint = Blueprint::new(loader)?;
-    blueprint.streams = Some(Streams::read(loader, Mixing::Sinkhorn { head_is_mean: true })?);
+    let streams = Streams::read(loader, Mixing::Sinkhorn { head_is_mean: true })?;
     let latent = LatentConfig::without_rope(loader)?;
     let ratio = loader.keys.size("attention.indexer.kpool", None)?;
     if ratio == 1 || loader.keys.optional("attention.indexer.kpool_select_tail")? == Some(false) {
@@ -26,13 +26,17 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
         gates: Some("indexer_compressor"),
         ..CompressorConfig::new(ratio, "indexer.attn_k", rope)
     };
-    for block in loader.blocks()? {
+    let own_blocks = loader.blocks()?;
+    for block in loader.blocks_with_draft()? {
+        // The MTP block has one residual stream, and latent attention with an indexer of its own.
+        let is_own = own_blocks.contains(&block);
+        blueprint.streams = is_own.then_some(streams);
         let span = match loader.keys.entry(block, "attention.indexer.types")? {
-            Some(false) => AttentionSpan::SharedIndex(pattern),
+            Some(false) if is_own => AttentionSpan::SharedIndex(pattern),
             _ => AttentionSpan::Indexed(IndexerConfig { pattern, keys, rope }),
         };
         match loader.keys.entry(block, "attention.head_count_kv")? {
-            Some(0usize) => blueprint.push(loader, block, "attn_norm", |loader, _| {
+            Some(0usize) if is_own => blueprint.push(loader, block, "attn_norm", |loader, _| {
                 DeltaAttention::load(loader, block, Some(KEY_EPSILON))
             })?,
             _ => blueprint.push(loader, block, "attn_norm", |loader, _| {
@@ -42,5 +46,5 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
         let ffn = FfnConfig { scoring: Scoring::Sigmoid, normalize: false, ..FfnConfig::USUAL };
         blueprint.push_ffn(loader, block, "ffn_norm", ffn.clamped(loader, block)?)?;
     }
-    Ok(blueprint)
+    Ok(Blueprint { streams: Some(streams), ..blueprint })
 }

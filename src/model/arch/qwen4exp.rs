@@ -29,7 +29,7 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
     let shape = GatedDeltaNet::read_shape(loader)?;
     let ngram_blocks: Vec<usize> = loader.keys.optional("ple.layers")?.unwrap_or_default();
 
-    for block in loader.blocks()? {
+    for block in loader.blocks_with_draft()? {
         if ngram_blocks.contains(&block) {
             blueprint.push_in_place(loader, block, |loader| Ngrams::load(loader, block, streams.count))?;
         }

@@ -119,14 +119,15 @@ impl Router {
         let offer = self.state().entry(name).offer.clone();
         let recipe = (offer.recipe)()?;
         let path = recipe.path()?;
+        let draft = recipe.draft_path()?;
         let turn = self.take_turn(name);
         if !self.state().entry(name).waiters.iter().any(Waiter::is_waiting) {
             return Ok(None);
         }
 
         tracing::info!("loading {name}");
-        let mut settings = recipe.settings()?;
-        let source = Source::open_for(&path, &settings)?;
+        let mut settings = recipe.settings(draft.as_deref())?;
+        let source = Source::open_with_draft(&path, draft.as_deref(), &settings)?;
         let (plan, kept) = self.make_room(name, &source, &mut settings)?;
         let held = Holdings::of(&plan);
         let (config, preprocessor) = recipe.prepare(&path, &source)?;

@@ -3,22 +3,28 @@
 use serde_json::{Value, json};
 
 use super::{CHAT, COMPLETIONS, Server, chat, completion, with};
+use crate::speculation::heads::{has_head, sidecar};
 use crate::speculation::{EAGER, FEW_WORDS, with_few_words};
 use crate::support::model::Model;
 use crate::support::number;
 use crate::support::reference::Reference;
 use crate::support::sandbox::{Sandbox, VOCABULARY};
 
-fn has_head(name: &str) -> bool {
-    ["qwen35moe", "glm4moe"].contains(&name)
+/// The flags with which the model's own drafters draft.
+fn own_drafts(reference: &Reference) -> String {
+    let head = "--spec-type draft-mtp,ngram-mod --spec-ngram-mod-n-match 4";
+    match sidecar(&reference.name) {
+        Some(_) => format!("{head} -md mtp.gguf"),
+        None if has_head(&reference.name) => head.into(),
+        None => "--spec-type ngram-mod".into(),
+    }
 }
 
 /// Answers a greedy and a sampled request together, and checks each token against the logits of a plain pass.
-fn check(reference: &Reference, sandbox: &Sandbox, prompt_tokens: usize, answer_tokens: i64) {
+fn check(reference: &Reference, sandbox: &Sandbox, drafts: &str, prompt_tokens: usize, answer_tokens: i64) {
     let name = &reference.name;
     let tolerance = f64::from(reference.tolerance());
-    let kinds = if has_head(name) { "draft-mtp,ngram-mod --spec-ngram-mod-n-match 4" } else { "ngram-mod" };
-    let server = Server::start(sandbox, &format!("-np 2 -c 1024 {EAGER} --spec-type {kinds}"));
+    let server = Server::start(sandbox, &format!("-np 2 -c 1024 {EAGER} {drafts}"));
     let answers = std::thread::scope(|scope| {
         let ask = |temperature: usize| {
             let word = |at: usize| FEW_WORDS[(at * at / 7 + at / 5 + temperature) % FEW_WORDS.len()];
@@ -64,13 +70,19 @@ fn check(reference: &Reference, sandbox: &Sandbox, prompt_tokens: usize, answer_
 fn sandbox_of(reference: &Reference) -> Sandbox {
     // These tokens could meet a near-tie in a router, which passes of different sizes would decide differently.
     let model = reference.model.clone().with_all_experts_used();
-    Sandbox::new(&if has_head(&reference.name) { with_few_words(model) } else { model })
+    let sandbox = Sandbox::new(&if has_head(&reference.name) { with_few_words(model) } else { model });
+    if let Some(sidecar) = sidecar(&reference.name) {
+        sidecar.write(&sandbox.path("mtp.gguf"));
+    }
+    sandbox
 }
 
 #[test]
 fn every_architecture_takes_a_wrong_draft_back() {
     // The answer crosses into a third page, where a window's ring wraps around.
-    Reference::recorded().iter().for_each(|reference| check(reference, &sandbox_of(reference), 230, 64));
+    for reference in &Reference::recorded() {
+        check(reference, &sandbox_of(reference), &own_drafts(reference), 230, 64);
+    }
 }
 
 #[test]
@@ -78,8 +90,20 @@ fn so_do_recurrent_and_windowed_ones_on_two_cards() {
     let names = ["qwen35moe", "gemma4", "kimi-linear", "deepseek4", "qwen4exp"];
     for reference in Reference::recorded().iter().filter(|each| names.contains(&&*each.name)) {
         let Some(sandbox) = sandbox_of(reference).with_fake_cards("64M,32M") else { return };
-        check(reference, &sandbox, 30, 24);
+        check(reference, &sandbox, &own_drafts(reference), 30, 24);
     }
+}
+
+#[test]
+fn a_draft_model_drafts_for_several_requests_at_once() {
+    let reference = Reference::named("glm4moe");
+    let sandbox = sandbox_of(&reference);
+    for name in ["llama", "qwen35moe"] {
+        with_few_words(Model::recorded(name)).write(&sandbox.path("draft.gguf"));
+        check(&reference, &sandbox, "-md draft.gguf", 300, 48);
+    }
+    let Some(sandbox) = sandbox.with_fake_cards("64M") else { return };
+    check(&reference, &sandbox, "-md draft.gguf", 30, 24);
 }
 
 #[test]

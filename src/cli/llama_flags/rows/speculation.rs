@@ -4,7 +4,7 @@ use super::{AFFINITY, PRIORITY};
 use crate::cli::llama_flags::table::Handling::{self, As, Ignore, Own, Usual};
 use crate::cli::llama_flags::table::{Flag, flag};
 
-const NO_DRAFT_MODEL: Handling = Ignore("drafts come from the model's MTP head or the context");
+const NO_CACHE_FILE: Handling = Ignore("the lookup reads only the request's own tokens");
 const NO_TUNING: Handling = Ignore("preheat's speculation has no such setting");
 const RENAMED: Handling = Ignore("use --spec-draft-n-max and --spec-draft-n-min");
 const MATCH: Handling = As("--spec-ngram-mod-n-match");
@@ -40,12 +40,12 @@ pub const SPECULATION: &[Flag] = &[
     flag("--spec-draft-adaptive", "", As("--spec-adapt=on")),
     flag("--draft --draft-n --draft-max N", "LLAMA_ARG_DRAFT_MAX", RENAMED),
     flag("--draft-min --draft-n-min N", "LLAMA_ARG_DRAFT_MIN", RENAMED),
-    flag("-md --spec-draft-model --model-draft PATH", "LLAMA_ARG_SPEC_DRAFT_MODEL", NO_DRAFT_MODEL),
-    flag("-hfd -hfrd --spec-draft-hf --hf-repo-draft REPO", "LLAMA_ARG_SPEC_DRAFT_HF_REPO", NO_DRAFT_MODEL),
-    flag("-cd --ctx-size-draft N", "", NO_DRAFT_MODEL),
-    flag("--spec-replace TARGET DRAFT", "", NO_DRAFT_MODEL),
-    flag("-lcs --lookup-cache-static PATH", "", NO_DRAFT_MODEL),
-    flag("-lcd --lookup-cache-dynamic PATH", "", NO_DRAFT_MODEL),
+    flag("-md --spec-draft-model --model-draft PATH", "LLAMA_ARG_SPEC_DRAFT_MODEL", Own),
+    flag("-hfd -hfrd --spec-draft-hf --hf-repo-draft REPO", "LLAMA_ARG_SPEC_DRAFT_HF_REPO", Own),
+    flag("-cd --ctx-size-draft N", "", Ignore("a draft model has the model's context")),
+    flag("--spec-replace TARGET DRAFT", "", Ignore("a draft model must have the model's vocabulary")),
+    flag("-lcs --lookup-cache-static PATH", "", NO_CACHE_FILE),
+    flag("-lcd --lookup-cache-dynamic PATH", "", NO_CACHE_FILE),
     flag("-devd --spec-draft-device --device-draft LIST", "", NO_TUNING),
     flag("-otd --spec-draft-override-tensor --override-tensor-draft LIST", "", NO_TUNING),
     flag("-ncmoed --spec-draft-n-cpu-moe --spec-draft-ncmoe --n-cpu-moe-draft N", "LLAMA_ARG_SPEC_DRAFT_N_CPU_MOE", NO_TUNING),
