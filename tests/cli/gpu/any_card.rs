@@ -85,6 +85,22 @@ macro_rules! on_cards {
 on_cards!(one_card: "64M", two_unequal_cards: "64M,32M", four_cards: "32M,32M,64M,64M");
 
 #[test]
+#[ignore = "it takes many minutes; scripts/check-back-ends runs it"]
+fn every_reference_matches_at_each_batch_size_all_in_vram_and_paged() {
+    for reference in Reference::recorded().into_iter().chain(Reference::fixtures()) {
+        let sandbox = or_skip!(reference.sandbox().with_any_cards("64M"));
+        let quarter = reference.model.expert_bytes() / 4;
+        let paged = format!("--expert-vram {quarter} --expert-ram {} --upload-tokens 5", 2 * quarter);
+        for placement in ["", &paged].into_iter().take(if quarter > 0 { 2 } else { 1 }) {
+            for batch in [1, 7, 96] {
+                reference.check(&sandbox, &format!("-ub {batch} {placement}"));
+            }
+        }
+        println!("{} matches", reference.name);
+    }
+}
+
+#[test]
 fn ragged_shapes_wide_heads_and_long_contexts_agree_with_the_cpu() {
     let small = Shape { blocks: 2, extras: true, ..Shape::SMALL };
     for (shape, tokens) in [

@@ -21,23 +21,6 @@ fn a_reference_matches_all_in_vram_and_with_a_quarter_on_two_devices() {
 }
 
 #[test]
-#[ignore = "it takes many minutes; scripts/check-back-ends runs it"]
-fn every_fixture_matches_at_each_batch_size_all_in_vram_and_with_a_quarter() {
-    for reference in Reference::fixtures() {
-        let sandbox = or_skip!(reference.sandbox().with_lavapipe(1));
-        let quarter = format!("--expert-vram {} --upload-tokens 5", reference.model.expert_bytes() / 4);
-        for placement in
-            ["", &quarter].into_iter().take(if reference.model.expert_bytes() > 0 { 2 } else { 1 })
-        {
-            for batch in [1, 7, 96] {
-                reference.check(&sandbox, &format!("-ub {batch} {placement}"));
-            }
-        }
-        println!("{} matches", reference.name);
-    }
-}
-
-#[test]
 fn a_token_is_one_submission_and_one_wait_and_a_lost_device_is_a_message() {
     const TOKENS: u64 = 40;
     let sandbox = or_skip!(Reference::named("qwen3moe-mixed").sandbox().with_watched_lavapipe());
