@@ -7,7 +7,7 @@ use crate::model::layers::{
 };
 use crate::model::{Blueprint, Loader};
 
-/// These are from the published models. llama.cpp's converter writes none of them.
+/// These are from the published models. Most files state none of them.
 const CHUNK_TOKENS: usize = 8192;
 const TEMPERATURE: Temperature = Temperature { scale: 0.1, length: 8192, offset: 1 };
 const GLOBAL_PERIOD: usize = 4;
@@ -34,7 +34,8 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
     let local = AttentionConfig { norms, span, ..AttentionConfig::new(rope.without_temperature()) };
     let ffn = FfnConfig { normalize: false, weighs_input: true, ..FfnConfig::SIGMOID };
     for block in loader.blocks()? {
-        let is_global = has_chunks && (block + 1).is_multiple_of(GLOBAL_PERIOD);
+        let has_rope = loader.keys.flag(block, "attention.rope_pattern")?;
+        let is_global = !has_rope.unwrap_or(!has_chunks || !(block + 1).is_multiple_of(GLOBAL_PERIOD));
         blueprint.push_attention(loader, block, if is_global { global } else { local })?;
         blueprint.push_ffn(loader, block, "ffn_norm", ffn)?;
     }

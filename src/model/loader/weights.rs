@@ -79,8 +79,10 @@ impl Loader<'_> {
 
     /// The scales of the `count` matrices in `name.weight`, if they have any.
     pub fn matrix_scales(&mut self, name: &str, count: usize) -> Result<Option<Vec<f32>>> {
-        // This one is for rounding activations to 4 bits, and preheat rounds them to 8.
-        self.optional_floats(&format!("{name}.input_scale"), &[count])?;
+        // These are for rounding activations to FP4 and the KV cache to FP8, and preheat does neither.
+        for unused in ["input_scale", "k_scale", "v_scale"] {
+            self.optional_floats(&format!("{name}.{unused}"), &[count])?;
+        }
         self.optional_floats(&format!("{name}.scale"), &[count])
     }
 
