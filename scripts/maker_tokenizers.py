@@ -1,7 +1,8 @@
 """The normalizers and patterns of the models' makers, run by Hugging Face's tokenizers or by tiktoken.
 
 Each is written as in the maker's tokenizer.json or tiktoken set-up, and not as preheat writes it.
-Those of deepseek-llm, deepseek-coder, minicpm5 and youtu are as llama.cpp's source gives them.
+Those of deepseek-llm, deepseek-coder, lfm2, minicpm5, tekken-num3 and youtu are as llama.cpp's source
+gives them.
 """
 
 import unicodedata
@@ -26,6 +27,7 @@ LLAMA3 = CONTRACTION + "|" + PREFIX + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\
 QWEN2 = CONTRACTION + "|" + PREFIX + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + SPACES
 QWEN35 = CONTRACTION + "|" + PREFIX + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + SPACES
 TEKKEN = cased("") + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + SPACES
+TEKKEN_NUM3 = TEKKEN.replace(r"|\p{N}|", r"|\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}|")
 O200K = cased(CONTRACTION + "?") + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + SPACES
 KIMI = (
     r"[\p{Han}]+|"
@@ -70,17 +72,21 @@ class Pipeline(NamedTuple):
     patterns: list[str]
     nfc: bool = False
     ignore_merges: bool = False
+    # A pattern that splits first, and whose matches are merged with the text after them.
+    starts: str = ""
 
 
 # By the names that tokenizer.ggml.pre gives them.
 PIPELINES = {
     name: pipeline
     for names, pipeline in {
-        "llama-bpe llama3 llama-v3 glm4 glm5 chatglm-bpe": Pipeline([LLAMA3], ignore_merges=True),
+        "llama-bpe llama3 llama-v3 glm4 glm5 chatglm-bpe lfm2": Pipeline([LLAMA3], ignore_merges=True),
         "minicpm5": Pipeline([r"\p{N}{1,3}", LLAMA3.replace("{1,3}", "+")], ignore_merges=True),
         "qwen2 deepseek-r1-qwen": Pipeline([QWEN2], nfc=True),
         "qwen35": Pipeline([QWEN35], nfc=True),
         "tekken pixtral": Pipeline([TEKKEN], ignore_merges=True),
+        "tekken-num3": Pipeline([TEKKEN_NUM3], ignore_merges=True),
+        "laguna": Pipeline([QWEN2], starts=r"(?:\r?\n)+(?!\r?\n)"),
         "gpt-4o llama4": Pipeline([O200K], ignore_merges=True),
         "minimax-m2": Pipeline([O200K], nfc=True),
         "kanana2": Pipeline([O200K]),
@@ -113,6 +119,8 @@ def build(pipeline: Pipeline, vocabulary: Path) -> Any:
     if pipeline.nfc:
         tokenizer.normalizer = library.normalizers.NFC()
     splits = [steps.Split(library.Regex(pattern), "isolated") for pattern in pipeline.patterns]
+    if pipeline.starts:
+        splits.insert(0, steps.Split(library.Regex(pipeline.starts), "merged_with_next"))
     tokenizer.pre_tokenizer = steps.Sequence(
         [*splits, steps.ByteLevel(add_prefix_space=False, use_regex=False)]
     )

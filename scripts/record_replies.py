@@ -3,6 +3,7 @@
 
     scripts/record_replies.py path/to/llama.cpp/models/templates
 
+docs/templates.md says where to find the templates that llama.cpp's folder lacks.
 It needs `jinja2`, and writes tests/data/replies.json, from which the parsers must get the messages back.
 """
 
@@ -46,10 +47,26 @@ FORMATS = {
     "fireworks-ai-llama-3-firefunction-v2": "FireFunction",
     "meetkai-functionary-medium-v3.1": "Functionary 3.1",
     "openbmb-MiniCPM5-1B": "MiniCPM5",
+    "Kimi-K3": "Kimi K3",
+    "MiniMax-M3": "MiniMax-M3",
+    "tencent-Hy3": "Hy3",
+    "poolside-Laguna-XS.2": "Laguna XS.2",
+    "poolside-Laguna-S-2.1": "GLM 4.7",
+    "StepFun3.5-Flash": "Qwen XML",
+    "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "Qwen XML",
+    "deepseekv4_1_flash_1017": "DeepSeek V4.1",
+    "gemma4_v5": "Gemma 4",
+    "lfm2_2_5_v5": "LFM2",
+    "mistral_large_4_v2": "Mistral",
+    "qwen3_vl": "Hermes",
+    "llama4": "Llama 4",
+    "MiMo-V2.5": "MiMo V2",
+    "ERNIE-4.5-21B-A3B-Thinking": "ERNIE 4.5",
 }
 END_TOKENS = [
     *("</s>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<｜end▁of▁sentence｜>", "[e~["),
-    *("<|call|>", "<|return|>", "<turn|>", "<|tool_response>", "<|eom_id|>"),
+    *("<|call|>", "<|return|>", "<turn|>", "<|tool_response>", "<|eom_id|>", "<|eot|>"),
+    *("<|end_of_msg|>", "<｜hy_eos:opensource｜>", "</assistant>"),
 ]
 QUESTION = "Save it."
 REASONING = "Is 1 < 2?\n\nYes: 🦀."
@@ -88,7 +105,7 @@ def refuse(message: str) -> None:
 def turn(name: str, arguments: list[Any]) -> dict[str, Any]:
     """An assistant's message, in the shape that this template wants."""
     message: dict[str, Any] = {"role": "assistant", "content": CONTENT}
-    message |= {"reasoning_content": REASONING, "thinking": REASONING}
+    message |= {"reasoning_content": REASONING, "thinking": REASONING, "thoughts": REASONING}
     if "Ministral" in name:
         message["content"] = [{"type": "thinking", "thinking": REASONING}, {"type": "text", "text": CONTENT}]
     if arguments:
@@ -103,7 +120,9 @@ def record(folder: Path, name: str, count: int) -> dict[str, Any]:
     environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True)
     environment.add_extension("jinja2.ext.loopcontrols")
     environment.filters["tojson"] = lambda value, **more: json.dumps(value, **{"ensure_ascii": False, **more})
-    template = environment.from_string((folder / f"{name}.jinja").read_text())
+    # A `generation` block of transformers is only a scope.
+    source = re.sub(r"(\{%-? (?:end)?)generation\b", r"\1with", (folder / f"{name}.jinja").read_text())
+    template = environment.from_string(source)
 
     def render(turns: list[dict[str, Any]]) -> str:
         text = template.render(
@@ -113,6 +132,7 @@ def record(folder: Path, name: str, count: int) -> dict[str, Any]:
             datetime="2025-01-01",
             add_generation_prompt=not turns,
             enable_thinking=True,
+            **({"reasoning_effort": "high"} if "Hy3" in name else {}),
             bos_token="<s>",
             eos_token="</s>",
             raise_exception=refuse,

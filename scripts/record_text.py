@@ -29,13 +29,14 @@ SAMPLE = (
     "🦀🦀 👩\u200d🚀 a\u00a0\u00a0b\u3000\u3000c “d” ~+^`|x \x01\x7f aaaaaaaaa =======\n\n\n"
     "<s>one</s> two<|im_end|>\n<think>three<<think>> <ab<abcdef> 12  3   "
 )
-# Marks, letter case beyond ASCII, rare Han, wide spaces, and text that NFC changes.
+# Marks, letter case beyond ASCII, rare Han, wide spaces, text that NFC changes, numbers and line breaks.
 MAKERS_SAMPLE = (
     "Hello, they'LL pay 1234567 for it'\u017f I'M o'clock parseHTTPRequest a/b;//\n/ x  \n\n  y\n"
     "नमस्ते दुनिया \u0958लम สวัสดีครับ مَرْحَبًا שָׁלוֹם தமிழ் Tiếng Vie\u0323\u0302t cafe\u0301's \u0301a\n"
     "ÉcoleÉté приветМИРмир ΑθήναΩ \u01c5ab a\u02b0B \u212b\u2126 \u1112\u1161\u11ab 한국어 \uf900 ½²٣٤٥٦\n"
     "中文abc漢字，人々〇\U00030000a\u2e80かなカナ。ㄅㄆ\u3000\u3000c!\u3000!\u2003\u2003中 "
     "“d”… 👩\u200d🚀 ❤\ufe0f 1\ufe0f\u20e3  "
+    "12345 123456:\r\n\r\n \n\tz;\r\r\n \rw "
 )
 TEKKEN_TEXTS = [
     "नमस्ते, आप कैसे हैं? आज मौसम बहुत अच्छा है।",
@@ -46,7 +47,7 @@ TEKKEN_TEXTS = [
 PRE_TOKENIZERS = (
     "default gpt-2 granite-docling refact starcoder smollm llama-bpe llama3 llama-v3 dbrx smaug-bpe "
     "deepseek-v3 joyai-llm phi-2 gigachat stablelm2 hunyuan solar-open grok-2 megrez "
-    "hunyuan-dense falcon3 midm-2.0 minerva-7b trillion mellum kormo seed-coder viking"
+    "hunyuan-dense falcon3 midm-2.0 minerva-7b trillion mellum kormo seed-coder viking lfm2"
 )
 NORMAL = 1
 UNKNOWN = 2

@@ -19,9 +19,10 @@ from typing import Any
 
 Json = dict[str, Any]
 
-# The templates to render: llama.cpp's for the supported families, and those in tests/data.
+# The templates to render: those of the supported families, and those in tests/data.
 WANTED = (
-    "(?i)deepseek|kimi-k2|mistral|qwen|gpt-oss|glm|minimax-m2|gemma-4|granite|meta-llama"
+    "(?i)deepseek|kimi-k2|mistral|qwen|gpt-oss|glm|minimax-m2|google-gemma-4|granite|meta-llama"
+    "|kimi-k3|minimax-m3|hy3|laguna|lfm2|stepfun|nemotron.3|llama4|mimo-v2|ernie|^gemma[34]|smollm2"
     "|^(objects|text-arguments|thinking-field|thinking-part|queue)$"
 )
 # Each template capability, and a pattern for the names of the templates that have it.
@@ -31,9 +32,11 @@ CAPABILITIES = {
     "short ids": "Mistral-Small|Nemo|^thinking-part",
     "tool defaults": "gpt-oss|^thinking-field",
     "typed content": "GLM|Kimi|MiniMax|Mistral-Small|Ministral|Devstral|Qwen3.[5-9]|gemma-4|granite-4"
-    "|^objects|^thinking-part",
-    "developer role": "gpt-oss|gemma-4|DeepSeek-V4|^objects",
-    "thinking field": "gpt-oss|^thinking-field",
+    "|Hy3|StepFun|MiMo|llama4|gemma[34]|deepseekv4_1|mistral_large|qwen3_vl|Qwen3-VL"
+    "|lfm2_(2_5|v3)|LFM2.5-(8B|VL)|^objects|^thinking-part",
+    "developer role": "gpt-oss|gemma-?4|DeepSeek-V4|MiniMax-M3|mistral_large_4_v2|^objects",
+    "thinking field": "gpt-oss|LFM2.5-8B|^lfm2_2_5$|^thinking-field",
+    "thoughts field": "ERNIE",
     "thinking part": "Ministral|^thinking-part",
 }
 
@@ -106,6 +109,7 @@ CHATS = [
     chat([SYSTEM, QUESTION, *ROUND], (WEATHER,), enable_thinking=True),
     chat([QUESTION, *ROUND, *ROUND, ANSWER, QUESTION], (WEATHER,)),
     chat([SYSTEM, QUESTION, *BOTH], (WEATHER, CLOCK)),
+    chat([SYSTEM, QUESTION, *ROUND, ANSWER, QUESTION], (WEATHER,)),
 ]
 # Words that only one part of a chat has: the system message, each tool, the arguments, a result, a preamble.
 PIECES = ["Be brief", "Rain & sun", "clock", "-0.5", "mm", "Wait."]
@@ -138,9 +142,9 @@ def adapt(given: Json, capabilities: set[str]) -> Json:
         if "short ids" in capabilities and key in holder:
             holder[key] = short(holder[key])
     if reasoning := message.get("reasoning_content"):
-        if "thinking field" in capabilities:
-            del message["reasoning_content"]
-            message["thinking"] = reasoning
+        for field in ("thinking", "thoughts"):
+            if f"{field} field" in capabilities:
+                message[field] = message.pop("reasoning_content")
         if "thinking part" in capabilities:
             content = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": content}]
     message["content"] = None if "null content" in capabilities and calls and not content else content
@@ -154,11 +158,23 @@ def left_out(text: str, given: Json) -> list[str]:
     return missing + ["Wait."] * (text.find("Wait.") > text.find("-0.5"))
 
 
+def own_names(name: str, variables: Json) -> Json:
+    """Return a chat's settings for reasoning, under the names that this family's template has for them."""
+    thinks = variables.get("enable_thinking")
+    effort = variables.get("reasoning_effort")
+    if name == "Kimi-K3":
+        return {"thinking": thinks is not False} | ({"thinking_effort": effort} if effort else {})
+    if "Hy3" in name and thinks is not None:
+        return {"reasoning_effort": effort or ("high" if thinks else "no_think")}
+    return {"thinking_mode": "disabled"} if name == "MiniMax-M3" and thinks is False else {}
+
+
 def render(path: Path, given: Json) -> Json:
     """Return the rendered text, or the reason why there is none that has the whole chat."""
     source = path.read_text()
     can_reason = re.search(r"</think>|<channel\|>", source)
     variables = PRESERVE | ({"enable_thinking": True} if can_reason else {}) | given["variables"]
+    variables |= own_names(path.stem, given["variables"])
     capabilities = {capability for capability, names in CAPABILITIES.items() if re.search(names, path.stem)}
     tools = deepcopy(given["tools"])
     for tool in tools if "tool defaults" in capabilities else []:

@@ -41,12 +41,9 @@ impl ReplyFactory {
         let format = Format::detect(template_source);
         tracing::debug!("replies are read in the format of {}", format.name);
         let is_marker = |&token: &u32| {
-            // GigaChat has control tokens that end with newlines.
-            let text = tokenizer.piece_with_special(token).trim_ascii_end();
-            // DeepSeek has a control token that is only the middle of a tag.
-            let is_tag =
-                matches!(text, [b'<', _, .., b'>'] | [b'[', _, .., b']']) || text == "｜DSML｜".as_bytes();
-            is_tag && (token as usize) < vocabulary && !tokenizer.end_tokens().contains(&token)
+            Format::is_tag(tokenizer.piece_with_special(token))
+                && (token as usize) < vocabulary
+                && !tokenizer.end_tokens().contains(&token)
         };
         let markers_in = |texts: &[&str]| -> Result<Arc<[u32]>> {
             Ok(tokenizer.encode(&texts.join(" "), Special::Parse)?.into_iter().filter(is_marker).collect())

@@ -41,7 +41,10 @@ fn factory(format: &str, has_tags: bool) -> ReplyFactory {
         // The tokenizer recognizes gpt-oss's vocabulary by the last two, and then `<|end|>` ends no reply.
         let markers = [format.prose_markers(), format.call_markers(), vec!["<|call|><|return|>"]];
         let markers = markers.concat().join(" ");
-        for tag in regex_automata::meta::Regex::new(r"<[^<> ]+>|\[[A-Z_/]+\]").unwrap().find_iter(&markers) {
+        for tag in regex_automata::meta::Regex::new(r"\]<\]minimax\[>\[|<[^<> ]+>|\[[A-Z_/]+\]")
+            .unwrap()
+            .find_iter(&markers)
+        {
             let tag = markers[tag.range()].as_bytes();
             if tokens.iter().all(|token| token != tag) {
                 tokens.push(tag);

@@ -16,9 +16,10 @@ mod tests;
 mod tools;
 
 pub use calls::Ending;
-pub use formats::{Element, Format, GEMMA_QUOTE, channel};
+pub use formats::{Element, Format, GEMMA_QUOTE, channel, nested};
 pub use grammar::{Gbnf, Grammar, GrammarSpec};
 pub use parser::{Parser, Part};
+pub use schema::Types;
 pub use start::Thinking;
 pub use stops::Stops;
 pub use tools::Tool;

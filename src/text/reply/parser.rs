@@ -38,8 +38,8 @@ enum Marker {
     Dropped,
     ChannelHeader,
     CallOpener,
-    /// The first characters of what may be a call without an opener.
-    UnmarkedCall,
+    /// The first characters of what may be a call of this format without an opener.
+    UnmarkedCall(&'static Format),
 }
 
 /// The parser for one reply.
@@ -176,7 +176,7 @@ impl Parser {
             parts.push(Part::Call(call));
         }
         let ends_in_content = !self.is_reasoning && !self.is_after_marker && !self.has_calls;
-        if ends_in_content && !self.held_whitespace.is_empty() {
+        if ends_in_content && !self.format.pads_content && !self.held_whitespace.is_empty() {
             parts.push(Part::Content(std::mem::take(&mut self.held_whitespace)));
         }
     }
@@ -212,6 +212,10 @@ impl Parser {
         if is_at_start || format.has_reserved_markers || self.is_reasoning {
             add(&[close], Marker::CloseThinking);
         }
+        if self.is_reasoning {
+            // The model may go on to its answer without closing the reasoning.
+            add(format.after_reasoning.as_slice(), Marker::CloseThinking);
+        }
         if format.has_reserved_markers {
             // The opening marker is a tag and a word, and the model may write the tag alone.
             add(&[open.trim_end_matches(char::is_alphabetic)], Marker::Dropped);
@@ -226,7 +230,10 @@ impl Parser {
         if !self.tools.is_empty() {
             add(format.openers, Marker::CallOpener);
             if !self.is_reasoning || !format.openers.is_empty() {
-                add(format.unmarked_starts, Marker::UnmarkedCall);
+                let others = if self.is_constrained { &[] } else { format.other_calls };
+                for format in others.iter().chain([format]) {
+                    add(format.unmarked_starts, Marker::UnmarkedCall(format));
+                }
             }
         }
         markers
@@ -266,12 +273,15 @@ impl Parser {
                 let (length, message) = read_header(text, ending, &self.tools)?;
                 self.switch_channel(matches!(message, Message::Reasoning), parts);
                 let Message::Call(name) = message else { return Some(length) };
-                self.reader = Some(CallReader::after_header(name, length));
+                self.reader = Some(CallReader::after_header(self.format, name, length));
                 return Some(0);
             }
-            Marker::CallOpener | Marker::UnmarkedCall => {
-                let opener_bytes = if matches!(meaning, Marker::CallOpener) { marker.len() } else { 0 };
-                self.reader = Some(CallReader::first(self.format, opener_bytes));
+            Marker::CallOpener => {
+                self.reader = Some(CallReader::first(self.format, marker.len()));
+                return Some(0);
+            }
+            Marker::UnmarkedCall(format) => {
+                self.reader = Some(CallReader::first(format, 0));
                 return Some(0);
             }
         }
@@ -289,7 +299,7 @@ impl Parser {
     fn read_call(&mut self, mut text: &str, mut ending: Ending, parts: &mut Vec<Part>) -> Option<usize> {
         let reader = self.reader.as_mut()?;
         let context = Context {
-            format: self.format,
+            format: reader.format,
             tools: &self.tools,
             is_constrained: self.is_constrained,
             has_opener: reader.has_opener,
@@ -311,7 +321,7 @@ impl Parser {
         match outcome {
             Outcome::Waiting => None,
             Outcome::Complete { call, end, is_in_list } => {
-                self.reader = is_in_list.then(|| CallReader::next(self.format));
+                self.reader = is_in_list.then(|| CallReader::next(context.format));
                 self.is_after_call = true;
                 if self.is_reasoning {
                     self.listed_bytes +=

@@ -20,7 +20,7 @@ pub enum Thinking {
 impl Format {
     /// Whether a chat template has this format's markers for reasoning.
     pub fn is_reasoning_in(&self, template_source: &str) -> bool {
-        self.thinking.iter().any(|marker| template_source.contains(marker))
+        self.always_has_reasoning || self.thinking.iter().any(|marker| template_source.contains(marker))
     }
 
     /// The state in which a prompt without a prefill leaves the turn.
@@ -29,7 +29,7 @@ impl Format {
         let prompt = prompt.trim_end();
         if prompt.ends_with(open) {
             Thinking::Open
-        } else if prompt.ends_with(close) {
+        } else if prompt.ends_with(self.after_reasoning.unwrap_or(close)) {
             Thinking::Over
         } else if self.has_channels && prompt.ends_with(channel::FINAL) {
             Thinking::Answering
@@ -65,7 +65,7 @@ impl Format {
     /// The text that ends the reasoning, to be forced on a model that has used up its reasoning budget.
     pub fn end_of_thinking(&self, may_call: bool) -> String {
         let [_, close] = self.thinking;
-        let mut text = close.to_owned();
+        let mut text = [close, self.after_reasoning.unwrap_or_default()].concat();
         if self.has_channels {
             text += channel::START;
             // If there are tools, the model must be free to choose the channel of its next message.

@@ -145,6 +145,13 @@ pub const FAMILIES: [(&str, &str, &str); 3] = [
     ("mistral3", "[SYSTEM_PROMPT]", include_str!("families/mistral3.jinja")),
 ];
 
+/// The same for the families that a named template suits.
+pub const NAMED_FAMILIES: [(&str, &str, &str); 3] = [
+    ("gemma3", "<start_of_turn>", "gemma"),
+    ("granite", "<|start_of_role|>", "granite"),
+    ("granitehybrid", "<|start_of_role|>", "granite-4.0"),
+];
+
 pub fn names() -> impl Iterator<Item = &'static str> {
     BUILTINS.iter().flat_map(|builtin| builtin.names).copied()
 }

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::json::to_text;
 use super::message::{arguments_as_object, function_name};
-use crate::text::reply::{Element, Format, GEMMA_QUOTE, channel};
+use crate::text::reply::{Element, Format, GEMMA_QUOTE, Types, channel, nested};
 
 /// The text of one turn's calls, which are in OpenAI's format.
 pub fn write(calls: &[Value], format: &Format) -> String {
@@ -33,16 +33,47 @@ fn write_call(call: &Value, format: &Format) -> String {
                 for (key, value) in arguments.as_object().into_iter().flatten() {
                     let (before, value) = match value {
                         Value::String(string) => (tags.before_value, string.clone()),
-                        _ => (tags.before_json.unwrap_or(tags.before_value), to_text(value)),
+                        _ => {
+                            let typed =
+                                tags.before_json.iter().find(|(_, types)| types.overlaps(Types::of(value)));
+                            (typed.map_or(tags.before_value, |(tag, _)| tag), to_text(value))
+                        }
                     };
                     text.extend([tags.before_key, key.as_str(), before, value.as_str(), tags.after_value]);
                 }
                 text += tags.end;
             }
             Element::GemmaArguments => text += &gemma_value(&arguments),
+            Element::PythonArguments => {
+                let pairs = arguments.as_object().into_iter().flatten();
+                let pairs =
+                    Vec::from_iter(pairs.map(|(key, value)| format!("{key}={}", python_value(value))));
+                text += &format!("({})", pairs.join(", "));
+            }
+            Element::NestedArguments => text.extend([&nested_value(&arguments), nested::END]),
         }
     }
     text
+}
+
+fn python_value(value: &Value) -> String {
+    match value {
+        Value::Null => "None".into(),
+        Value::Bool(true) => "True".into(),
+        Value::Bool(false) => "False".into(),
+        _ => to_text(value),
+    }
+}
+
+fn nested_value(value: &Value) -> String {
+    let element =
+        |name: &str, value| format!("{0}<{name}>{1}{0}</{name}>", nested::PREFIX, nested_value(value));
+    match value {
+        Value::String(text) => text.clone(),
+        Value::Array(items) => items.iter().map(|item| element(nested::ITEM, item)).collect(),
+        Value::Object(members) => members.iter().map(|(key, value)| element(key, value)).collect(),
+        _ => to_text(value),
+    }
 }
 
 fn gemma_value(value: &Value) -> String {

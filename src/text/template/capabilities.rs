@@ -21,6 +21,8 @@ pub enum ReasoningField {
     Thinking,
     /// In a content part of the type `thinking`, as Mistral's templates do.
     ContentPart,
+    /// In `thoughts`, as ERNIE's template does.
+    Thoughts,
 }
 
 /// A change to a chat, which a template needs if it would otherwise refuse the chat or leave out a part of it.
@@ -136,6 +138,9 @@ impl Capabilities {
                 }
                 ReasoningField::Thinking => {
                     fields.insert("thinking".into(), reasoning.into());
+                }
+                ReasoningField::Thoughts => {
+                    fields.insert("thoughts".into(), reasoning.into());
                 }
                 ReasoningField::ContentPart => {
                     let thinking = json!({"type": "thinking", "thinking": reasoning});

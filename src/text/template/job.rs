@@ -120,7 +120,7 @@ impl Job<'_> {
             template: &template,
             capabilities,
             tools: &input.tools,
-            variables: &variables::with_defaults(&input.variables, template.can_reason),
+            variables: &variables::with_defaults(&input.variables, &template),
             add_generation_prompt: input.ending == Ending::GenerationPrompt,
         };
         let (mut text, prefill) = match input.ending {
@@ -154,7 +154,7 @@ impl Compiled {
         environment.add_global("eos_token", template.eos_token.clone());
         environment.add_template_owned(NAME, dialect::translate(&template.source))?;
         let format = Format::detect(&template.source);
-        let can_reason = template.source.contains(format.thinking[1]);
+        let can_reason = format.always_has_reasoning || template.source.contains(format.thinking[1]);
         let chat_bytes = serde_json::to_vec(chat).map_or(0, |json| json.len() as u64);
         let max_output_bytes = MAX_OUTPUT_BYTES + OUTPUT_PER_CHAT_BYTE * chat_bytes;
         let is_firefunction = template.source.contains("functools[");

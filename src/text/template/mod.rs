@@ -161,7 +161,7 @@ fn model_template<'a>(metadata: &'a Metadata, tokenizer: &Tokenizer) -> Result<&
         return Ok(source);
     }
     let architecture = metadata.get::<&str>("general.architecture")?;
-    for (family, marker, source) in builtin::FAMILIES {
+    for (family, marker, source) in builtin::FAMILIES.into_iter().chain(builtin::NAMED_FAMILIES) {
         if architecture == Some(family) && tokenizer.encode(marker, Special::Parse)?.len() == 1 {
             tracing::warn!("the model has no chat template, so the built-in one for {family} is used");
             return Ok(source);

@@ -7,7 +7,7 @@ use super::job::Failure;
 use super::message::Message;
 use super::preamble::placeholder;
 use super::render::Renderer;
-use crate::text::reply::channel;
+use crate::text::reply::{Format, channel};
 
 /// Returns the prompt in two parts: the text up to the last message, and that message with its markers.
 pub fn render(renderer: Renderer, messages: &[Message]) -> Result<(String, String), Failure> {
@@ -35,7 +35,7 @@ pub fn render(renderer: Renderer, messages: &[Message]) -> Result<(String, Strin
     if is_plain {
         return Ok((prompt, String::new()));
     }
-    let before_block = without_reasoning_block(&prompt, format.thinking).len();
+    let before_block = without_reasoning_block(&prompt, format).len();
     if has_opener && reasoning.is_empty() {
         prompt.truncate(before_block);
         return Ok((prompt, start.into()));
@@ -88,7 +88,9 @@ fn continue_content(
 }
 
 /// A prompt without the reasoning block that its generation prompt has opened, or has written empty.
-fn without_reasoning_block<'a>(prompt: &'a str, [open, close]: [&str; 2]) -> &'a str {
+fn without_reasoning_block<'a>(prompt: &'a str, format: &Format) -> &'a str {
+    let [open, close] = format.thinking;
+    let prompt = prompt.strip_suffix(format.after_reasoning.unwrap_or_default()).unwrap_or(prompt);
     let before_close = prompt.trim_end().strip_suffix(close).unwrap_or(prompt);
     before_close.trim_end().strip_suffix(open).unwrap_or(before_close)
 }

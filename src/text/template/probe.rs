@@ -82,7 +82,7 @@ fn tool_with_parameter(name: &str, schema: Value) -> [Value; 1] {
 }
 
 pub fn detect_capabilities(template: &Compiled, source: &str) -> Capabilities {
-    let variables = variables::with_defaults(&Map::new(), template.can_reason);
+    let variables = variables::with_defaults(&Map::new(), template);
     let capabilities = Capabilities::default();
     let without_tools =
         Renderer { template, capabilities, tools: &[], variables: &variables, add_generation_prompt: true };
@@ -112,6 +112,9 @@ pub fn detect_capabilities(template: &Compiled, source: &str) -> Capabilities {
         for (workaround, chats) in CASES {
             prober.add_if(workaround, !chats.iter().all(|letters| prober.takes(letters)));
         }
+        // Mistral's newer templates take a chat without a user's message, but write the tools only before one.
+        let loses_tools = prober.text(&chat("SCR")).is_some_and(|text| !text.contains(TOOL_NAME));
+        prober.add_if(UserBeforeFirstCalls, loses_tools);
         prober.add_if(LaterSystemInResult, !prober.keeps_prefix_before_user());
         if prober.shows_parameter("key", described()) {
             prober.add_if(DescribeKeywordParameters, !prober.shows_parameter("description", described()));
@@ -225,8 +228,12 @@ impl Prober<'_> {
         let shows = |&reasoning_field: &ReasoningField| {
             self.with(Capabilities { reasoning_field, ..self.0.capabilities }).mentions("UCR", REASONING)
         };
-        let fields =
-            [ReasoningField::ReasoningContent, ReasoningField::Thinking, ReasoningField::ContentPart];
+        let fields = [
+            ReasoningField::ReasoningContent,
+            ReasoningField::Thinking,
+            ReasoningField::ContentPart,
+            ReasoningField::Thoughts,
+        ];
         fields.into_iter().find(shows).unwrap_or_default()
     }
 

@@ -86,7 +86,7 @@ fn compare(folder: &Path, (chats, files): Rendered) -> usize {
 
 #[test]
 fn each_template_gets_messages_in_the_form_that_it_expects() {
-    assert_eq!(compare(&recorded::path("templates"), recorded::json("chats.json")), 47);
+    assert_eq!(compare(&recorded::path("templates"), recorded::json("chats.json")), 52);
 }
 
 fn real_templates() -> PathBuf {
@@ -140,6 +140,41 @@ fn variables_do_not_replace_the_chat() {
     let variables = json!({"messages": 1, "tools": 2, "documents": 3});
     let chat = Chat { messages: &[], tools: &[], variables: variables.as_object().unwrap() };
     assert_eq!(template.render_chat(&chat, true).unwrap(), "[] None 3");
+}
+
+#[test]
+fn the_switch_for_reasoning_reaches_the_families_that_have_their_own() {
+    let hy3 = "{# <tool_sep :opensource #}{{ reasoning_effort }}";
+    let minimax = "{# ]<]minimax[>[ #}{{ thinking_mode }}";
+    for (source, variables, expected) in [
+        (hy3, json!({}), ""),
+        (hy3, json!({"enable_thinking": true}), "high"),
+        (hy3, json!({"enable_thinking": true, "reasoning_effort": "low"}), "low"),
+        (hy3, json!({"enable_thinking": false, "reasoning_effort": "low"}), "no_think"),
+        (minimax, json!({}), ""),
+        (minimax, json!({"enable_thinking": false}), "disabled"),
+        ("{{ thinking_mode }}", json!({"enable_thinking": false}), ""),
+        ("{{ thinking_effort }}", json!({"reasoning_effort": "low"}), "low"),
+    ] {
+        let template = ChatTemplate::from_source(source, &tokenizer()).unwrap();
+        let chat = Chat { messages: &[], tools: &[], variables: variables.as_object().unwrap() };
+        assert_eq!(template.render_chat(&chat, true).unwrap(), expected, "{source} with {variables}");
+    }
+}
+
+#[test]
+fn calls_that_are_written_for_a_template_are_read_back_in_every_format() {
+    use crate::text::reply::{Format, Parser, Part, Thinking, Tool, samples};
+    let recorded = samples::recorded();
+    let arguments = &recorded.samples.iter().find(|sample| sample.arguments.len() == 2).unwrap().arguments[0];
+    let call = json!({"function": {"name": "write", "arguments": arguments}});
+    for format in Format::all() {
+        let mut parser = Parser::new(format, Thinking::Over, vec![Tool::new(&recorded.tool).unwrap()], false);
+        let mut parts = Vec::new();
+        parser.push(&calls::write(std::slice::from_ref(&call), format), true, &mut parts);
+        let Some(Part::Call(found)) = parts.last() else { panic!("{}: {parts:?}", format.name) };
+        assert_eq!(serde_json::from_str::<Json>(&found.arguments).unwrap(), *arguments, "{}", format.name);
+    }
 }
 
 #[test]

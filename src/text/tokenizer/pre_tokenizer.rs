@@ -12,7 +12,7 @@ use regex_automata::{Anchored, Input};
 use crate::error::{Error, Result, fail};
 
 /// Stands for the usual `\s+(?!\S)|\s+`, which matches a run of whitespace but leaves its last character to a word
-/// that follows. [`Splitter::next_match`] does that look-ahead by hand.
+/// that follows. [`next_match`] does that look-ahead by hand.
 const WHITESPACE: &str = r"\s+";
 
 /// The makers write this with `(?i)`, under which the long s, U+017F, is an `s` too.
@@ -58,10 +58,15 @@ enum Pass {
     Pattern(String),
     /// Matches a pattern, or else [`WHITESPACE`].
     PatternOrWhitespace(String),
+    /// Only cuts before each match of a pattern.
+    CutBefore(&'static str),
+    /// Cuts the words of the pass before it that are numbers into groups of three digits, counted from their ends.
+    Thousands,
 }
 
 /// The pre-tokenizers whose prompts start with BOS, if the file has no `add_bos_token`.
-const ADDS_BOS: &[&str] = &["llama-bpe", "llama3", "llama-v3", "falcon3", "midm-2.0", "tekken", "pixtral"];
+const ADDS_BOS: &[&str] =
+    &["llama-bpe", "llama3", "llama-v3", "falcon3", "midm-2.0", "lfm2", "tekken", "tekken-num3", "pixtral"];
 
 /// The others, besides [`ADDS_BOS`], that look a whole word up first. Every tokenizer that runs on `tiktoken` does.
 const IGNORES_MERGES: &[&str] =
@@ -96,8 +101,12 @@ fn cased_words(excluded: &str, has_contraction: bool) -> String {
 /// Most later tokenizers use a variant of GPT-4's pattern. They differ in what a word is, in how many digits stay
 /// together, and in which characters besides newlines stay attached after punctuation.
 fn gpt4(words: &str, digits: u8, trailing: &str) -> Pass {
+    gpt4_with_numbers(words, &format!(r"\pN{{1,{digits}}}"), trailing)
+}
+
+fn gpt4_with_numbers(words: &str, numbers: &str, trailing: &str) -> Pass {
     let punctuation = format!(r" ?[^\s\pL\pN]+[\r\n{trailing}]*");
-    Pass::PatternOrWhitespace(format!(r"{words}|\pN{{1,{digits}}}|{punctuation}|{NEWLINES}"))
+    Pass::PatternOrWhitespace(format!(r"{words}|{numbers}|{punctuation}|{NEWLINES}"))
 }
 
 /// The passes of the pre-tokenizer with this name, if it is known.
@@ -112,7 +121,7 @@ fn passes(name: &str) -> Option<Vec<Pass>> {
             vec![gpt2()]
         }
         "refact" | "starcoder" | "smollm" | "command-r" | "minerva-7b" => vec![pattern(r"\pN"), gpt2()],
-        "llama-bpe" | "llama3" | "llama-v3" | "falcon3" | "midm-2.0" | "dbrx" | "smaug-bpe"
+        "llama-bpe" | "llama3" | "llama-v3" | "falcon3" | "midm-2.0" | "lfm2" | "dbrx" | "smaug-bpe"
         | "chatglm-bpe" | "glm4" | "glm5" => vec![gpt4(&words, 3, "")],
         "minicpm5" => vec![pattern(r"\pN{1,3}"), gpt4(&words, 3, "")],
         "qwen2" | "deepseek-r1-qwen" | "stablelm2" | "hunyuan" | "solar-open" | "grok-2" | "megrez"
@@ -123,6 +132,9 @@ fn passes(name: &str) -> Option<Vec<Pass>> {
         "seed-coder" => vec![Pass::PatternOrWhitespace(format!(r"{words}|\pN| ?[^\s\pL\pN]+|{NEWLINES}"))],
         // llama.cpp's converter calls Tekken `pixtral` if its `tokenizer.json` adds no BOS.
         "tekken" | "pixtral" => vec![gpt4(&cased_words("", false), 1, "/")],
+        "tekken-num3" => vec![gpt4_with_numbers(&cased_words("", false), r"\pN+", "/"), Pass::Thousands],
+        // A run of line breaks goes with the line after it.
+        "laguna" => vec![Pass::CutBefore(r"(?:\r?\n)+"), gpt4(&words, 1, "")],
         "gpt-4o" | "llama4" | "minimax-m2" | "kanana2" => vec![gpt4(&cased_words("", true), 3, "/")],
         "kimi-k2" => vec![gpt4(&format!(r"\p{{Han}}+|{}", cased_words(r"--\p{Han}", true)), 3, "")],
         "youtu" => vec![pattern(YOUTU_CJK), gpt4(&cased_words("", true), 1, "/")],
@@ -167,49 +179,71 @@ impl PreTokenizer {
 
     pub fn compile(&self) -> Result<Vec<Splitter>> {
         let compile = |pass: &Pass| {
-            let regex = match pass {
-                Pass::Pattern(pattern) => Regex::new(pattern),
-                Pass::PatternOrWhitespace(pattern) => Regex::new_many(&[pattern.as_str(), WHITESPACE]),
+            let splitter = match pass {
+                Pass::Pattern(pattern) => Regex::new(pattern).map(Splitter::Matches),
+                Pass::PatternOrWhitespace(pattern) => {
+                    Regex::new_many(&[pattern.as_str(), WHITESPACE]).map(Splitter::Matches)
+                }
+                Pass::CutBefore(pattern) => Regex::new(pattern).map(Splitter::Starts),
+                Pass::Thousands => Ok(Splitter::Thousands),
             };
-            regex
-                .map(Splitter)
-                .map_err(|error| Error::Model(format!("cannot build the pre-tokenizer: {error}")))
+            splitter.map_err(|error| Error::Model(format!("cannot build the pre-tokenizer: {error}")))
         };
         self.passes.iter().map(compile).collect()
     }
 }
 
 /// A compiled [`Pass`]. No pattern matches empty text.
-pub struct Splitter(Regex);
+pub enum Splitter {
+    Matches(Regex),
+    Starts(Regex),
+    Thousands,
+}
 
-impl Splitter {
-    /// The byte range of the first match in `text`.
-    fn next_match(&self, text: &str) -> Option<Range<usize>> {
-        // Most words begin where the last one ended. An anchored search finds those faster, because it need not scan
-        // backwards for the start of the match.
-        let input = Input::new(text);
-        let found =
-            self.0.search(&input.clone().anchored(Anchored::Yes)).or_else(|| self.0.search(&input))?;
-        let mut range = found.range();
-        // In a `PatternOrWhitespace`, the second pattern is `WHITESPACE`.
-        let is_whitespace = found.pattern().as_usize() == 1;
-        let last_character = text.floor_char_boundary(range.end - 1);
-        if is_whitespace && range.end < text.len() && last_character > range.start {
-            range.end = last_character;
-        }
-        Some(range)
+/// The byte range of the first match in `text`.
+fn next_match(regex: &Regex, text: &str) -> Option<Range<usize>> {
+    // Most words begin where the last one ended. An anchored search finds those faster, because it need not scan
+    // backwards for the start of the match.
+    let input = Input::new(text);
+    let found = regex.search(&input.clone().anchored(Anchored::Yes)).or_else(|| regex.search(&input))?;
+    let mut range = found.range();
+    // In a `PatternOrWhitespace`, the second pattern is `WHITESPACE`.
+    let is_whitespace = found.pattern().as_usize() == 1;
+    let last_character = text.floor_char_boundary(range.end - 1);
+    if is_whitespace && range.end < text.len() && last_character > range.start {
+        range.end = last_character;
     }
+    Some(range)
 }
 
 /// Calls `visit` with each word of `text`, in order. Each splitter further splits the words of the one before it.
-pub fn split(splitters: &[Splitter], mut text: &str, visit: &mut impl FnMut(&str)) {
+pub fn split(splitters: &[Splitter], text: &str, visit: &mut impl FnMut(&str)) {
     let Some((splitter, later)) = splitters.split_first() else { return visit(text) };
-    while !text.is_empty() {
-        let Range { start, end } = splitter.next_match(text).unwrap_or(0..text.len());
-        if start > 0 {
-            split(later, &text[..start], visit);
+    let mut start = 0;
+    // Passes on the text up to `end`, and returns the offset of the rest.
+    let mut cut = |end: usize| {
+        if end > start {
+            split(later, &text[start..end], visit);
         }
-        split(later, &text[start..end], visit);
-        text = &text[end..];
+        start = end;
+        end
+    };
+    match splitter {
+        Splitter::Matches(regex) => {
+            let mut at = 0;
+            while at < text.len()
+                && let Some(range) = next_match(regex, &text[at..])
+            {
+                cut(at + range.start);
+                at = cut(at + range.end);
+            }
+        }
+        Splitter::Starts(regex) => regex.find_iter(text).for_each(|found| _ = cut(found.start())),
+        Splitter::Thousands if text.starts_with(char::is_numeric) => {
+            let groups = text.char_indices().skip(text.chars().count() % 3).step_by(3);
+            groups.for_each(|(at, _)| _ = cut(at));
+        }
+        Splitter::Thousands => {}
     }
+    cut(text.len());
 }

@@ -266,6 +266,10 @@ fn each_family_ends_at_its_own_tokens() {
         ("<｜end▁of▁sentence｜>", "<｜User｜> <｜tool▁calls▁end｜>"),
         ("[e~[", "]~b] ]~!b["),
         ("</s>", "[INST] [TOOL_CALLS]"),
+        ("<|eom|> <|eot|> <|end_of_text|>", "<|header_start|> <|python_end|>"),
+        ("<|end_of_msg|> [EOS]", "<|open|> <|close|> <|sep|>"),
+        ("</s> <|end_of_sentence|>", "<|begin_of_sentence|>"),
+        ("</assistant>", "〈|EOS|〉 <assistant> </think>"),
     ];
     for (ends, others) in families {
         let tokens: Vec<&str> = ends.split(' ').chain(others.split(' ')).collect();
@@ -279,6 +283,19 @@ fn each_family_ends_at_its_own_tokens() {
             ends
         );
     }
+}
+
+#[test]
+fn the_html_tag_that_looks_like_eos_is_text_unless_the_file_names_it() {
+    let mut metadata = metadata("gpt2", "qwen2");
+    metadata.set(TOKENS_KEY, Strings::from_iter(["<", "/", "<|im_end|>", "</s>", "s", ">"]));
+    metadata.set("tokenizer.ggml.token_type", &[1i32; 6][..]);
+    metadata.set(MERGES_KEY, Strings::from_iter(["s s"]));
+    let tokenizer = Tokenizer::from_metadata(&metadata).unwrap();
+    assert_eq!(tokenizer.end_tokens(), [2]);
+    assert_eq!(tokenizer.encode("</s>", Special::Parse).unwrap(), [0, 1, 4, 5]);
+    metadata.set("tokenizer.ggml.eos_token_id", 3u32);
+    assert_eq!(Tokenizer::from_metadata(&metadata).unwrap().encode("</s>", Special::Parse).unwrap(), [3]);
 }
 
 #[test]

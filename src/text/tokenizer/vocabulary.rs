@@ -11,13 +11,24 @@ pub const TOKENS_KEY: &str = "tokenizer.ggml.tokens";
 /// The most tokens or merges that a file may have. The largest vocabularies have about 260,000 tokens.
 const MAX_ENTRIES: usize = 1 << 24;
 
-/// A file names only one or two EOG tokens, but models use more. These are the ones that llama.cpp recognizes by text.
+/// A file names only one or two EOG tokens, but models use more. These are recognized by text, most as in llama.cpp.
 #[rustfmt::skip]
 const EOG_TEXTS: &[&str] = &[
-    "</s>", "<eos>", "[EOS]", "<EOT>", "_<EOT>", "[EOT]", "[e~[", "<turn|>", "<end_of_turn>",
+    "<eos>", "[EOS]", "<EOT>", "_<EOT>", "[EOT]", "[e~[", "<turn|>", "<end_of_turn>",
     "<end_of_utterance>", "<|end|>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>",
     "<|eom_id|>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>",
-    "<｜end▁of▁sentence｜>",
+    "<｜end▁of▁sentence｜>", "<|eot|>", "<|end_of_msg|>",
+];
+
+/// The tokens that end generation only in some families. Each family is known by a token that only it has.
+const FAMILY_EOG_TEXTS: &[(&str, &[&str])] = &[
+    // GLM ends its turn by opening the next one, and older files name only one of the two tokens that do so.
+    ("[gMASK]", &["<|user|>", "<|observation|>"]),
+    // Llama 4 ends a message with this if it awaits a tool's result.
+    ("<|header_start|>", &["<|eom|>"]),
+    // These close a past turn in the templates of ERNIE 4.5 and of Laguna.
+    ("<|begin_of_sentence|>", &["<|end_of_sentence|>"]),
+    ("〈|EOS|〉", &["</assistant>"]),
 ];
 
 /// The fill-in-the-middle (FIM) tokens. Each has its role as in `tokenizer.ggml.ROLE_token_id`, whether it ends
@@ -154,11 +165,15 @@ impl Vocabulary {
         eog.extend(self.eos);
         eog.extend(self.id_from_key(metadata, "eot")?);
         eog.extend(self.id_from_key(metadata, "eom")?);
-        // GLM, known by its `[gMASK]`, ends its turn by opening the next one, and older files name only one of the
-        // two tokens that do so. In other families `<|user|>` does not end generation.
-        if self.id("[gMASK]").is_some() {
-            eog.extend(self.mark_as_control(&["<|user|>"]));
-            eog.extend(self.mark_as_control(&["<|observation|>"]));
+        // To Qwen and Gemma, `</s>` is an HTML tag.
+        let is_special = |&id: &u32| self.types[id as usize] == TokenType::Control || self.eos == Some(id);
+        if self.id("</s>").filter(is_special).is_some() {
+            eog.extend(self.mark_as_control(&["</s>"]));
+        }
+        for (family, texts) in FAMILY_EOG_TEXTS {
+            if self.id(family).is_some() {
+                eog.extend(texts.iter().filter_map(|text| self.mark_as_control(&[text])));
+            }
         }
         for &(role, is_eog, texts) in FIM_TOKENS {
             let id = self.id_from_key(metadata, role)?.or_else(|| self.mark_as_control(texts));

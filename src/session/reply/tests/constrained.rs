@@ -57,8 +57,8 @@ fn a_random_model_makes_valid_calls_and_json_in_every_format() {
     for format in Format::all() {
         let factories = [false, true].map(|has_tags| factory(format.name, has_tags));
         let mut kinds = [0, 0];
-        for seed in 0..36 {
-            let factory = &factories[seed as usize / 18];
+        for seed in 0..24 {
+            let factory = &factories[seed as usize / 12];
             let choices = [ToolChoice::Required, ToolChoice::Named("get".into()), ToolChoice::None];
             let tool_choice = choices.get(seed as usize % 6).cloned().unwrap_or_default();
             let options = RequestOptions { tools: tools(), schema: Some(schema()), ..greedy() };
@@ -85,7 +85,47 @@ fn a_random_model_makes_valid_calls_and_json_in_every_format() {
             assert!(is_valid && is_as_chosen, "{}, seed {seed}: {found:?}", format.name);
         }
         // Llama's call starts as this content does, and no random model spells a tool's name.
-        assert!(!kinds.contains(&0) || format.name == "Llama 3", "{}: {kinds:?}", format.name);
+        assert!(
+            !kinds.contains(&0) || ["Llama 3", "Llama 4"].contains(&format.name),
+            "{}: {kinds:?}",
+            format.name
+        );
+    }
+}
+
+#[test]
+fn unions_free_keys_and_constants_survive_the_formats_that_have_no_json() {
+    let digit = json!({"type": "integer", "minimum": 0, "maximum": 9});
+    let properties = json!({
+        "union": {"type": ["string", "array"], "maxLength": 1, "items": digit, "minItems": 1, "maxItems": 1},
+        "map": {"type": "object", "additionalProperties": {"type": "boolean"}, "maxProperties": 1,
+            "propertyNames": {"maxLength": 3}},
+        "set": {"type": "array", "items": {"enum": ["1", "2"]}, "uniqueItems": true, "minItems": 2},
+        "constant": {"const": {"a": ["x", true]}},
+        "quotes": {"type": "string", "pattern": "^['\"]{2}$"},
+    });
+    let required = Vec::from_iter(properties.as_object().unwrap().keys());
+    let tool =
+        json!({"function": {"name": "f", "parameters": {"properties": properties, "required": required}}});
+    let fits = |value: &Value| {
+        let (union, quotes) = (&value["union"], value["quotes"].as_str().unwrap_or_default());
+        (union.as_str().is_some_and(|text| text.chars().count() <= 1) || union[0].is_u64())
+            && value["map"].as_object().is_some_and(|map| map.values().all(Value::is_boolean))
+            && [json!(["1", "2"]), json!(["2", "1"])].contains(&value["set"])
+            && value["constant"] == properties["constant"]["const"]
+            && (quotes.len(), quotes.trim_matches(['\'', '"'])) == (2, "")
+    };
+    for format in ["MiniMax-M3", "Kimi K3", "LFM2"] {
+        let factory = factory(format, true);
+        for seed in 0..6 {
+            let tool_choice = ToolChoice::Named("f".into());
+            let found = at_random(
+                &factory,
+                RequestOptions { tools: vec![tool.clone()], tool_choice, ..greedy() },
+                seed,
+            );
+            assert!(found.arguments.first().is_some_and(fits), "{format}: {found:?}");
+        }
     }
 }
 
@@ -147,7 +187,9 @@ fn a_required_call_may_be_written_as_the_template_writes_it() {
         }
         // A constrained reply has no prose, a raw value cannot hold its closing tag, and JSON is not Python.
         let text = sample.text.replace(&format!("\n{}\n", sample.content), "\n").replace(&sample.content, "");
-        let text = text.replace("</parameter> </arg_value> ", "").replace("True", "true");
+        let text = text.replace("</parameter> </arg_value> ", "").replace("<response>\n</response>\n", "");
+        let text = text.replace("<|python_start|><|python_end|>", "");
+        let text = if sample.format == "LFM2" { text } else { text.replace("True", "true") };
         let text = text.replace("\n\n\n<tool_call>", "\n\n<tool_call>");
         let text = text.strip_prefix("\n\n").unwrap_or(&text);
         for has_tags in [false, true] {

@@ -3,9 +3,12 @@
 //! Invariant: what has been passed on of the arguments is a proper prefix of the complete call's, and is not valid
 //! JSON. A slip of the model is mended only where its meaning is plain. Any other makes the call ordinary text.
 
+mod bare;
 mod cursor;
 mod gemma;
 mod json;
+mod nested;
+mod python;
 mod tagged;
 mod value;
 
@@ -16,6 +19,8 @@ pub use cursor::{Cursor, Ending, MAX_WORD_BYTES, ParseError, Parsed, before_part
 use gemma::GemmaReader;
 use json::{JsonCallReader, JsonScanner, is_object};
 pub use json::{push_escaped, quoted};
+use nested::NestedReader;
+use python::PythonReader;
 use tagged::TaggedReader;
 
 use super::Part;
@@ -87,11 +92,15 @@ enum State {
     JsonCall(JsonCallReader),
     Tagged(TaggedReader),
     Gemma(GemmaReader),
+    Python(PythonReader),
+    Nested(NestedReader),
     /// After arguments that end with a brace.
     AfterBrace,
+    AfterParenthesis,
 }
 
 pub struct CallReader {
+    pub format: &'static Format,
     pub has_opener: bool,
     /// The offset of the next byte to read.
     pub at: usize,
@@ -105,23 +114,23 @@ pub struct CallReader {
 
 impl CallReader {
     /// A reader for the call that follows an opener of this length, which is 0 if the call has none.
-    pub fn first(format: &Format, opener_bytes: usize) -> Self {
+    pub fn first(format: &'static Format, opener_bytes: usize) -> Self {
         let [open, _] = format.list_brackets.unwrap_or_default();
         let (at, elements, call) = (opener_bytes, format.call, Call::default());
-        Self { has_opener: at > 0, at, elements, state: State::Before(open), call, sent: None }
+        Self { format, has_opener: at > 0, at, elements, state: State::Before(open), call, sent: None }
     }
 
     /// A reader for a later call of a list.
-    pub fn next(format: &Format) -> Self {
+    pub fn next(format: &'static Format) -> Self {
         let state = State::Before(format.separator.unwrap_or_default());
         Self { has_opener: true, state, ..Self::first(format, 0) }
     }
 
     /// A reader for the JSON arguments that follow a header of this length, which has named the tool.
-    pub fn after_header(name: &str, header_bytes: usize) -> Self {
+    pub fn after_header(format: &'static Format, name: &str, header_bytes: usize) -> Self {
         let call = Call { name: name.into(), arguments: String::new() };
         let elements = &[Element::JsonArguments];
-        Self { has_opener: true, at: header_bytes, elements, state: State::Element, call, sent: None }
+        Self { format, has_opener: true, at: header_bytes, elements, state: State::Element, call, sent: None }
     }
 
     /// An upper estimate of its memory. A key or a string that it keeps is shorter than the text that it has read.
@@ -193,6 +202,24 @@ impl CallReader {
                 .step(cursor, context, context.tool(&self.call.name), arguments)?
                 .then_some(State::Element),
             State::Gemma(reader) => reader.step(cursor, arguments)?.then_some(State::AfterBrace),
+            State::Python(reader) => reader
+                .step(cursor, context.tools, context.tool(&self.call.name), arguments)?
+                .then_some(State::AfterParenthesis),
+            State::Nested(reader) => reader
+                .step(cursor, context, context.tool(&self.call.name), arguments)?
+                .then_some(State::Element),
+            State::AfterParenthesis => {
+                // If anything but the next call or the list's end follows, that parenthesis came too early.
+                let mut ahead = *cursor;
+                if ahead.eat(",")? && !ahead.sees("]")? {
+                    ahead.word(|next| "(=,".contains(next))?;
+                    ahead.expect("(")?;
+                } else {
+                    require(matches!(ahead.next_char()?, None | Some(']' | '<')))?;
+                    *cursor = ahead;
+                }
+                Some(State::Element)
+            }
             State::AfterBrace => {
                 // If more arguments follow, that brace came too early.
                 require(!matches!(cursor.next_char()?, Some(',' | '"')))?;
@@ -218,7 +245,10 @@ impl CallReader {
                 cursor.eat_closing(text)?;
             }
             Element::Name(end) => {
-                self.call.name = context.tool_name(cursor.word(|next| ends_name(next, *end))?)?
+                // What is not a name may be the start of a call, so the cursor stays before it.
+                let mut after = *cursor;
+                self.call.name = context.tool_name(after.word(|next| ends_name(next, *end))?)?;
+                *cursor = after;
             }
             Element::Id(marker, _) => {
                 if cursor.eat(marker)? {
@@ -244,6 +274,15 @@ impl CallReader {
                 cursor.expect("{")?;
                 self.call.arguments.push('{');
                 return Ok(State::Gemma(GemmaReader::new()));
+            }
+            Element::PythonArguments => {
+                cursor.expect("(")?;
+                self.call.arguments.push('{');
+                return Ok(State::Python(PythonReader::new()));
+            }
+            Element::NestedArguments => {
+                self.call.arguments.push('{');
+                return Ok(State::Nested(NestedReader::new()));
             }
         }
         Ok(State::Element)

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::Context;
-use super::cursor::{Cursor, Parsed, require};
+use super::cursor::{Cursor, ParseError, Parsed, require};
 use super::json::{JsonScanner, push_escaped, quoted};
 use super::value::{Boundary, Surroundings, ValueReader};
 use crate::text::reply::formats::ArgumentTags;
@@ -95,15 +95,10 @@ impl TaggedReader {
         let key = tags.key(cursor)?;
         // Whether `12` is a number or a string is up to the tag, if the format has one for that. Otherwise it is up
         // to the tool's schema.
-        let types = if cursor.eat_any(tags.before_json)? {
-            Types::ALL.without(Types::STRING)
-        } else {
-            cursor.expect(tags.before_value)?;
-            match tags.before_json {
-                Some(_) => Types::STRING,
-                None => tool.and_then(|tool| tool.types(key)).unwrap_or(Types::ALL),
-            }
-        };
+        let mut types = tags.start_value(cursor)?.ok_or(ParseError::Mismatch)?;
+        if tags.before_json.is_empty() {
+            types = tool.and_then(|tool| tool.types(key)).unwrap_or(Types::ALL);
+        }
         let mut verbatim_end = None;
         if !context.is_constrained {
             require(!self.keys.contains(key))?;
@@ -139,6 +134,16 @@ impl TaggedReader {
 }
 
 impl ArgumentTags {
+    /// Takes the text between a key and its value, if that comes next. Returns the types that it stands for.
+    pub(super) fn start_value(&self, cursor: &mut Cursor) -> Parsed<Option<Types>> {
+        for &(tag, types) in self.before_json.iter().chain([&(self.before_value, Types::STRING)]) {
+            if cursor.eat(tag)? {
+                return Ok(Some(types));
+            }
+        }
+        Ok(None)
+    }
+
     /// Takes an argument's key.
     pub(super) fn key<'a>(&self, cursor: &mut Cursor<'a>) -> Parsed<&'a str> {
         Ok(cursor.word(|next| next == '\n' || next == '<' || self.before_value.starts_with(next))?.trim_end())

@@ -7,14 +7,12 @@
 use std::collections::HashSet;
 
 use super::Context;
+use super::bare::BareValue;
 use super::cursor::{Cursor, Ending, MAX_WORD_BYTES, ParseError, Parsed, require};
-use super::json::{parse_json, push_escaped};
 use crate::text::reply::formats::ArgumentTags;
 use crate::text::reply::schema::Types;
 use crate::text::reply::tools::Tool;
 
-/// No `true`, `false` or `null` is longer than this, with the whitespace around it left out.
-const MAX_KEYWORD_BYTES: usize = 5;
 /// A shorter piece of a closing tag, such as the `</p>` of HTML, is not taken for a misspelling of it.
 const MIN_FRAGMENT_BYTES: usize = 6;
 
@@ -91,6 +89,17 @@ fn up_to<'a>(cursor: Cursor<'a>, is_last: impl Fn(char) -> bool) -> Parsed<&'a s
     }
 }
 
+/// The tag at the cursor, or what there is of it, with the `<` of any next one.
+fn tag_at<'a>(cursor: Cursor<'a>, tags: &ArgumentTags) -> Parsed<&'a str> {
+    let is_last = |next: char| next == '>' || next == '<' || next.is_whitespace();
+    // A closing tag may itself have a space or a bracket before its name.
+    let closing = tags.after_value.trim_start();
+    let inner_end = closing.find([' ', '>']).filter(|&at| at + 1 < closing.len());
+    let skipped = inner_end.filter(|&at| cursor.rest().starts_with(&closing[..=at])).unwrap_or(0);
+    let rest = up_to(Cursor { at: cursor.at + skipped, ..cursor }, is_last)?;
+    Ok(&cursor.rest()[..skipped + rest.len()])
+}
+
 /// What a `<` in a value begins.
 enum Tag {
     Text,
@@ -108,11 +117,9 @@ enum Tag {
 
 pub struct ValueReader {
     key: String,
-    types: Types,
+    bare: BareValue,
     /// The offset at which the value starts.
     start: usize,
-    /// How many bytes of the value have been passed on, once it is known to be a string.
-    written: Option<usize>,
     /// The offset of the first doubtful tag.
     doubt: Option<usize>,
     /// How many doubtful opening tags have not been closed.
@@ -123,7 +130,14 @@ pub struct ValueReader {
 
 impl ValueReader {
     pub fn new(key: &str, types: Types, start: usize) -> Self {
-        Self { key: key.into(), types, start, written: None, doubt: None, nesting: 0, has_closing_tag: false }
+        Self {
+            key: key.into(),
+            bare: BareValue::new(types),
+            start,
+            doubt: None,
+            nesting: 0,
+            has_closing_tag: false,
+        }
     }
 
     /// Reads a little more, and says whether the value is complete.
@@ -145,7 +159,13 @@ impl ValueReader {
             return Ok(false);
         }
         let before = &cursor.text[..cursor.at];
-        match self.classify(*cursor, around)? {
+        let tag = self.classify(*cursor, around)?;
+        if matches!(tag, Tag::Text | Tag::InnerClosing) && !around.context.is_constrained {
+            let mut ahead = *cursor;
+            require(!ahead.eat_any(around.tags.reserved.iter().copied())?)?;
+        }
+        let may_hold_tags = around.tags.reserved.is_empty();
+        match tag {
             Tag::Text => {}
             Tag::Closing(after) => {
                 self.finish(before, around.tags.after_value, around.tags, json);
@@ -156,7 +176,7 @@ impl ValueReader {
                 self.nesting = self.nesting.saturating_sub(1);
                 self.has_closing_tag |= self.doubt.is_none();
             }
-            Tag::Doubtful { is_opening } if !around.context.has_backtracked.get() => {
+            Tag::Doubtful { is_opening } if may_hold_tags && !around.context.has_backtracked.get() => {
                 self.doubt.get_or_insert(cursor.at);
                 self.nesting += usize::from(is_opening);
             }
@@ -203,7 +223,7 @@ impl ValueReader {
             Boundary::None if !context.starts_call(cursor)? => {}
             _ => return Ok(Tag::Doubtful { is_opening: false }),
         }
-        let tag = up_to(cursor, |next| next == '>' || next == '<' || next.is_whitespace())?;
+        let tag = tag_at(cursor, tags)?;
         let tag = tag.strip_suffix('<').filter(|tag| !tag.is_empty()).unwrap_or(tag).trim_end();
         after.at += tag.len();
         let is_misspelled = is_clear
@@ -224,7 +244,7 @@ impl ValueReader {
             Err(ParseError::Mismatch) => return Ok(Tag::Text),
             key => key?,
         };
-        if !cursor.eat_any(tags.before_json.into_iter().chain([tags.before_value]))? {
+        if tags.start_value(&mut cursor)?.is_none() {
             return Ok(Tag::Text);
         }
         let is_in_place = value.ends_with('\n') || !tags.before_key.starts_with('\n');
@@ -256,26 +276,7 @@ impl ValueReader {
     fn write_certain(&mut self, text: &str, tags: &ArgumentTags, json: &mut String) {
         let value = self.value(text, tags);
         // The last newline may belong to the next tag.
-        let certain = value.strip_suffix('\n').unwrap_or(value);
-        if self.written.is_none() {
-            let head = certain[..certain.floor_char_boundary(MAX_WORD_BYTES)].trim_ascii();
-            let may_be_json = match head.chars().next() {
-                _ if self.types == Types::STRING => head.is_empty(),
-                Some('{') => self.types.overlaps(Types::OBJECT),
-                Some('[') => self.types.overlaps(Types::ARRAY),
-                Some('"') => !self.types.overlaps(Types::STRING),
-                _ => {
-                    head.len() <= MAX_KEYWORD_BYTES
-                        || head.chars().all(|next| next.is_ascii_digit() || "+-.eE".contains(next))
-                }
-            };
-            if may_be_json {
-                return;
-            }
-            json.push('"');
-        }
-        push_escaped(json, &certain[self.written.unwrap_or(0)..]);
-        self.written = Some(certain.len());
+        self.bare.write_certain(value.strip_suffix('\n').unwrap_or(value), json);
     }
 
     /// Ends the value at the end of `text`, although no closing tag is there.
@@ -295,18 +296,6 @@ impl ValueReader {
     fn finish(&mut self, text: &str, next: &str, tags: &ArgumentTags, json: &mut String) {
         let value = self.value(text, tags);
         let value = value.strip_suffix('\n').filter(|_| next.starts_with('\n')).unwrap_or(value);
-        if self.written.is_none() {
-            let is_allowed = |parsed: &serde_json::Value| match parsed.is_string() {
-                true => tags.before_json.is_some() && !self.types.overlaps(Types::STRING),
-                false if parsed.is_number() => self.types.overlaps(Types::NUMBER),
-                false => self.types.overlaps(Types::of(parsed)),
-            };
-            match parse_json(value) {
-                Some((text, parsed)) if is_allowed(&parsed) => return json.push_str(text),
-                _ => json.push('"'),
-            }
-        }
-        push_escaped(json, &value[self.written.unwrap_or(0)..]);
-        json.push('"');
+        self.bare.finish(value, !tags.before_json.is_empty(), json);
     }
 }

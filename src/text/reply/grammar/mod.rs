@@ -21,7 +21,7 @@ use rules::{Rule, Rules};
 use values::{Syntax, Values};
 
 use super::calls::{MAX_WORD_BYTES, ends_name, quoted};
-use super::formats::{Element, Format, channel};
+use super::formats::{Element, Format, channel, nested};
 use super::schema::{Counts, Document, FUEL, Mode};
 use super::start::Thinking;
 use super::tools::Tool;
@@ -94,6 +94,8 @@ fn reasoning(rules: &mut Rules, format: &Format, thinking: Thinking) -> Rule {
     let [open, close] = format.thinking;
     let gap = if format.has_channels {
         rules.literal(channel::START)
+    } else if let Some(marker) = format.after_reasoning {
+        rules.literal(marker)
     } else {
         let whitespace = rules.regex(r"[ \n]{1,2}");
         rules.optional(&[whitespace])
@@ -107,7 +109,9 @@ fn reasoning(rules: &mut Rules, format: &Format, thinking: Thinking) -> Rule {
             // GLM 4.5 starts its turn with a newline.
             let newline = rules.literal(if format.has_channels { "" } else { "\n" });
             let open = rules.literal(open);
-            let parts = [rules.optional(&[newline]), rules.optional(&[open, text, gap])];
+            let mut blocks = vec![vec![open, text, gap], Vec::new()];
+            blocks.extend(format.closes_absent_reasoning.then(|| vec![rules.literal(close), gap]));
+            let parts = [rules.optional(&[newline]), rules.choice(blocks)];
             rules.sequence(&parts)
         }
     }
@@ -148,8 +152,16 @@ impl<'a> Builder<'a> {
         if let Some(separator) = format.separator.filter(|_| spec.parallel_calls) {
             // Outside a list, each call has an opener of its own.
             let repeated_opener = if format.list_brackets.is_some() { rules.sequence(&[]) } else { opener };
-            let separator = rules.literal(separator);
-            sequence.push(rules.repeat(&[separator, repeated_opener, call], Counts::ANY));
+            if separator == "\n" && format.list_brackets.is_none() {
+                // Some of these families write no newline between calls, some several, and some one after each call.
+                // If a newline could only lead to another call, the last would have to invent one.
+                let newlines = rules.regex(r"\n{1,3}");
+                let gap = rules.optional(&[newlines]);
+                sequence.extend([rules.repeat(&[gap, opener, call], Counts::ANY), gap]);
+            } else {
+                let separator = rules.literal(separator);
+                sequence.push(rules.repeat(&[separator, repeated_opener, call], Counts::ANY));
+            }
         }
         sequence.push(close);
         Ok(sequence)
@@ -186,9 +198,14 @@ impl<'a> Builder<'a> {
                     sequence.push(self.arguments(function, element)?);
                     self.rules.literal("}")
                 }
-                Element::JsonArguments | Element::TaggedArguments(_) | Element::GemmaArguments => {
-                    self.arguments(function, element)?
+                Element::NestedArguments => {
+                    sequence.push(self.arguments(function, element)?);
+                    self.rules.literal(&nested::END[nested::PREFIX.len()..])
                 }
+                Element::JsonArguments
+                | Element::TaggedArguments(_)
+                | Element::GemmaArguments
+                | Element::PythonArguments => self.arguments(function, element)?,
             };
             sequence.push(rule);
         }
@@ -205,6 +222,8 @@ impl<'a> Builder<'a> {
         match element {
             Element::TaggedArguments(tags) => values.arguments(Syntax::Json, Some(tags)),
             Element::GemmaArguments => values.arguments(Syntax::Gemma, None),
+            Element::PythonArguments => values.arguments(Syntax::Python, None),
+            Element::NestedArguments => values.arguments(Syntax::Nested, None),
             _ => values.arguments(Syntax::Json, None),
         }
     }

@@ -13,7 +13,7 @@ use super::regexes::{MAX_INTERSECTED, Spelling, all_of, any_of, one_of};
 use super::rules::Rule;
 use super::values::{Syntax, Values};
 use crate::error::{Result, fail};
-use crate::text::reply::formats::ArgumentTags;
+use crate::text::reply::formats::{ArgumentTags, nested};
 use crate::text::reply::schema::{Counts, Shape, Term, Types};
 
 /// The limit on the optional properties of one object. The parser considers all that are left at each key.
@@ -100,12 +100,20 @@ impl<'a> Values<'a, '_> {
         };
         let is_closed = (is_arguments || !is_json) && has("properties") && !has("additionalProperties");
         keys.extend(shape.members.iter().map(|&(key, _)| key).filter(|&key| taken.insert(key)));
+        if syntax == Syntax::Nested && !is_arguments && shape.types.overlaps(Types::ARRAY) {
+            // The parser would take an object with this key for an array.
+            keys.extend(taken.insert(nested::ITEM).then_some(nested::ITEM));
+        }
         let other = self.other_member(&object, &keys, is_closed)?;
 
-        let comma = if tags.is_some() { self.rules.sequence(&[]) } else { self.rules.regex(syntax.comma()) };
+        let comma = if tags.is_some() { self.rules.sequence(&[]) } else { self.comma(syntax) };
         let (members, may_be_empty) = self.member_list(shape, members, other, comma)?;
-        let [open, close] =
-            tags.map_or(["{", "}"], |tags| ["", tags.end]).map(|text| self.rules.literal(text));
+        let brackets = match tags {
+            Some(tags) => ["", tags.end],
+            None if syntax == Syntax::Python => ["(", ")"],
+            None => ["{", "}"],
+        };
+        let [open, close] = self.brackets(brackets, syntax);
         let empty = may_be_empty.then(|| vec![open, close]);
         Ok(self.rules.choice([vec![open, members, close]].into_iter().chain(empty).collect()))
     }
@@ -214,21 +222,30 @@ impl<'a> Values<'a, '_> {
             _ => Concat(vec![Literal(before.into()), key.clone(), Literal(after.into())]),
         };
         let Some(tags) = object.tags else {
-            let mut sequence = match object.syntax {
-                Syntax::Json => {
-                    vec![self.rules.terminal(&between("\"", "\""), false), self.rules.regex(": ?")]
+            let mut terminal = |before, after| self.rules.terminal(&between(before, after), false);
+            let (mut sequence, end) = match object.syntax {
+                Syntax::Json => (vec![terminal("\"", "\""), self.rules.regex(": ?")], None),
+                Syntax::Python => (vec![terminal("", "=")], None),
+                // No grammar can make a closing tag repeat a key that is not listed, so the parser takes any.
+                Syntax::Nested => {
+                    (vec![terminal("<", ">")], Some(terminal("</", &format!(">{}", nested::PREFIX))))
                 }
-                _ => vec![self.rules.terminal(&between("", ":"), false)],
+                Syntax::Gemma | Syntax::Raw(_) => (vec![terminal("", ":")], None),
             };
             sequence.push(self.value(terms, Types::ALL, object.syntax)?);
+            sequence.extend(end);
             return Ok(self.rules.sequence(&sequence));
         };
-        let [before_string, before_json] = [tags.before_value, tags.before_json.unwrap_or(tags.before_value)]
-            .map(|tag| self.rules.terminal(&between(tags.before_key, tag), false));
+        let before_string = self.rules.terminal(&between(tags.before_key, tags.before_value), false);
         let string = self.value(terms, Types::STRING, Syntax::Raw(tags.after_value))?;
-        let json = self.value(terms, Types::ALL.without(Types::STRING), object.syntax)?;
-        let end = self.rules.literal(tags.after_value);
-        Ok(self.rules.choice(vec![vec![before_string, string], vec![before_json, json, end]]))
+        let mut alternatives = vec![vec![before_string, string]];
+        let untyped = [(tags.before_value, Types::ALL.without(Types::STRING))];
+        for &(tag, types) in if tags.before_json.is_empty() { &untyped } else { tags.before_json } {
+            let before = self.rules.terminal(&between(tags.before_key, tag), false);
+            let json = self.value(terms, types, object.syntax)?;
+            alternatives.push(vec![before, json, self.rules.literal(tags.after_value)]);
+        }
+        Ok(self.rules.choice(alternatives))
     }
 
     /// The rule for one or more members, and whether there may be none instead. Each listed member comes with whether

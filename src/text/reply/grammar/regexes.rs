@@ -24,6 +24,8 @@ pub enum Spelling {
     Plain,
     /// With JSON's escapes. Each character has one spelling, so that the complement of a regex is right too.
     Json,
+    /// The same between Python's single quotes, where `'` is escaped instead of `"`.
+    SingleQuoted,
 }
 
 impl Spelling {
@@ -32,6 +34,7 @@ impl Spelling {
         match self {
             Self::Plain => "(?s:.)",
             Self::Json => r#"(?:[^"\\\x00-\x1F]|\\(?:["\\bfnrt]|u00(?:0[0-7bef]|1[0-9a-f])))"#,
+            Self::SingleQuoted => r"(?:[^'\\\x00-\x1F]|\\(?:['\\bfnrt]|u00(?:0[0-7bef]|1[0-9a-f])))",
         }
     }
 
@@ -40,8 +43,21 @@ impl Spelling {
         match self {
             Self::Plain => spelled.push_str(text),
             Self::Json => push_escaped(&mut spelled, text),
+            Self::SingleQuoted => {
+                let parts = text.split('"').map(|part| Self::Json.spell(part).replace('\'', r"\'"));
+                spelled = Vec::from_iter(parts).join("\"");
+            }
         }
         spelled
+    }
+
+    /// The character around a string that is spelled so, if there is one.
+    pub fn quote(self) -> Option<char> {
+        match self {
+            Self::Plain => None,
+            Self::Json => Some('"'),
+            Self::SingleQuoted => Some('\''),
+        }
     }
 
     /// Any text of such a length.
@@ -123,8 +139,8 @@ impl Spelling {
 
     fn class(self, mut class: ClassUnicode) -> String {
         let mut alternatives = Vec::new();
-        if self == Self::Json {
-            let ranges = [('\0', '\x1F'), ('"', '"'), ('\\', '\\')];
+        if let Some(quote) = self.quote() {
+            let ranges = [('\0', '\x1F'), (quote, quote), ('\\', '\\')];
             let mut special =
                 ClassUnicode::new(ranges.map(|(first, last)| ClassUnicodeRange::new(first, last)));
             special.intersect(&class);

@@ -10,7 +10,7 @@ use super::regexes::{MAX_INTERSECTED, Spelling, all_of, format_pattern, one_of};
 use super::rules::Rule;
 use super::values::{Syntax, Values};
 use crate::error::Result;
-use crate::text::reply::formats::GEMMA_QUOTE;
+use crate::text::reply::formats::{GEMMA_QUOTE, nested};
 use crate::text::reply::schema::{Counts, Mode, Shape, Types, identity};
 
 static KEYWORDS: [Value; 3] = [Value::Null, Value::Bool(true), Value::Bool(false)];
@@ -63,7 +63,7 @@ impl<'a> Values<'a, '_> {
     /// The rule for one of these values.
     pub(super) fn listed(&mut self, constants: &[&'a Value], syntax: Syntax) -> Result<Rule> {
         self.document.spend_on_values(constants.iter().copied())?;
-        let regex = one_of(constants.iter().map(|value| syntax.text_of(value)));
+        let regex = one_of(constants.iter().flat_map(|value| syntax.texts_of(value)));
         let regex =
             if let Syntax::Raw(end) = syntax { Concat(vec![regex, Literal(end.into())]) } else { regex };
         Ok(self.rules.terminal(&regex, false))
@@ -184,17 +184,20 @@ impl<'a> Values<'a, '_> {
         {
             return Ok(self.string_of_blocks(shape.length));
         }
-        let characters =
-            self.characters(shape, if syntax == Syntax::Json { Spelling::Json } else { Spelling::Plain })?;
         let end = match syntax {
-            _ if matches!(characters, RegexAst::NoMatch) => return Ok(self.rules.any_of(&[])),
-            Syntax::Json => {
-                return Ok(self.rules.terminal(&Concat(vec![quote(), characters, quote()]), false));
+            Syntax::Json => return self.quoted(shape, Spelling::Json),
+            Syntax::Python => {
+                let either = [self.string(shape, Syntax::Json)?, self.quoted(shape, Spelling::SingleQuoted)?];
+                return Ok(self.rules.any_of(&either));
             }
             Syntax::Gemma => GEMMA_QUOTE,
+            Syntax::Nested => nested::PREFIX,
             Syntax::Raw(end) => end,
         };
-        let mut text = characters;
+        let mut text = self.characters(shape, Spelling::Plain)?;
+        if matches!(text, RegexAst::NoMatch) {
+            return Ok(self.rules.any_of(&[]));
+        }
         if min > 0 || !is_plain {
             // The parser ends the string at the first marker, so the grammar must not pass over one.
             let any = || Spelling::Plain.text(Counts::ANY);
@@ -210,6 +213,15 @@ impl<'a> Values<'a, '_> {
         }
         let start = self.rules.literal(GEMMA_QUOTE);
         Ok(self.rules.sequence(&[start, rest]))
+    }
+
+    /// The rule for a string between the quotes of this spelling.
+    fn quoted(&mut self, shape: &Shape<'a>, spelling: Spelling) -> Result<Rule> {
+        let quote = || Literal(String::from_iter(spelling.quote()));
+        Ok(match self.characters(shape, spelling)? {
+            RegexAst::NoMatch => self.rules.any_of(&[]),
+            characters => self.rules.terminal(&Concat(vec![quote(), characters, quote()]), false),
+        })
     }
 
     fn string_of_blocks(&mut self, Counts { min, max }: Counts) -> Rule {

@@ -3,12 +3,14 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
+use llguidance::derivre::RegexAst::Literal;
 use serde_json::Value;
 
 use super::automata::Automata;
+use super::regexes::Spelling;
 use super::rules::{Rule, Rules};
 use crate::error::Result;
-use crate::text::reply::formats::{ArgumentTags, GEMMA_QUOTE};
+use crate::text::reply::formats::{ArgumentTags, GEMMA_QUOTE, nested};
 use crate::text::reply::schema::{Counts, Document, Shape, Term, Types};
 
 /// `uniqueItems` is enforced for items that are one of at most this many constants. It takes a rule for each subset.
@@ -20,18 +22,40 @@ pub enum Syntax {
     /// On one line, with at most one space after `,` and `:`. If whitespace were free, a model might write nothing else.
     Json,
     Gemma,
+    /// A keyword argument of Python. It is JSON, or else a string in single quotes or one of Python's constants.
+    Python,
+    /// MiniMax-M3's elements. Here each [`nested::PREFIX`] counts as the end of what comes before it, so that a value
+    /// ends with the prefix of its closing tag.
+    Nested,
     /// A string without quotes or escapes, followed by this marker.
     Raw(&'static str),
 }
 
 impl Syntax {
-    /// The regex for what stands between items or members.
-    pub fn comma(self) -> &'static str {
-        if self == Self::Json { ", ?" } else { "," }
+    /// The ways in which a constant may be written.
+    pub fn texts_of(self, value: &Value) -> impl Iterator<Item = String> {
+        let python = (self == Self::Python).then(|| match value {
+            Value::Null => "None".into(),
+            Value::Bool(true) => "True".into(),
+            Value::Bool(false) => "False".into(),
+            Value::String(text) => format!("'{}'", Spelling::SingleQuoted.spell(text)),
+            _ => value.to_string(),
+        });
+        python.into_iter().chain([self.text_of(value)])
     }
 
-    pub fn text_of(self, value: &Value) -> String {
+    fn text_of(self, value: &Value) -> String {
+        let element =
+            |name: &str, value| format!("<{name}>{}</{name}>{}", self.text_of(value), nested::PREFIX);
         match (self, value) {
+            (Self::Nested, Value::Array(items)) => items
+                .iter()
+                .fold(nested::PREFIX.into(), |text: String, item| text + &element(nested::ITEM, item)),
+            (Self::Nested, Value::Object(members)) => members
+                .iter()
+                .fold(nested::PREFIX.into(), |text: String, (key, value)| text + &element(key, value)),
+            (Self::Nested, Value::String(text)) => [text, nested::PREFIX].concat(),
+            (Self::Nested, _) => format!("{value}{}", nested::PREFIX),
             (Self::Raw(_), Value::String(text)) => text.clone(),
             (Self::Gemma, Value::String(text)) => [GEMMA_QUOTE, text, GEMMA_QUOTE].concat(),
             (Self::Gemma, Value::Array(items)) => {
@@ -125,11 +149,14 @@ impl<'a, 'r> Values<'a, 'r> {
     fn open_values(&mut self, shape: &Shape<'a>, syntax: Syntax) -> Result<Vec<Rule>> {
         let mut rules = Vec::new();
         if shape.types.overlaps(Types::NUMBER) {
-            rules.push(self.number(shape)?);
+            let end = self.rules.literal(if syntax == Syntax::Nested { nested::PREFIX } else { "" });
+            let number = self.number(shape)?;
+            rules.push(self.rules.sequence(&[number, end]));
         }
         if shape.types.overlaps(Types::STRING) {
             rules.push(self.string(shape, syntax)?);
         }
+        let syntax = if syntax == Syntax::Python { Syntax::Json } else { syntax };
         if shape.types.overlaps(Types::ARRAY) {
             rules.push(self.array(shape, syntax)?);
         }
@@ -144,33 +171,46 @@ impl<'a, 'r> Values<'a, 'r> {
         shape.with(keyword).try_for_each(|term| self.document.skip(keyword, term.schema))
     }
 
+    /// The rules for what opens and closes an array or an object, which has these brackets in JSON.
+    pub(super) fn brackets(&mut self, json: [&str; 2], syntax: Syntax) -> [Rule; 2] {
+        if syntax != Syntax::Nested {
+            return json.map(|bracket| self.rules.literal(bracket));
+        }
+        // An empty string is the same text. That lexeme is lazy, and would win over one that is not.
+        [self.rules.terminal(&Literal(nested::PREFIX.into()), true), self.rules.sequence(&[])]
+    }
+
+    /// The rule for what stands between items or members.
+    pub(super) fn comma(&mut self, syntax: Syntax) -> Rule {
+        match syntax {
+            Syntax::Json | Syntax::Python => self.rules.regex(", ?"),
+            Syntax::Nested => self.rules.sequence(&[]),
+            Syntax::Gemma | Syntax::Raw(_) => self.rules.regex(","),
+        }
+    }
+
+    /// The rule for an array's item that has this value.
+    fn item(&mut self, value: Rule, syntax: Syntax) -> Rule {
+        if syntax != Syntax::Nested {
+            return value;
+        }
+        let open = self.rules.literal(&format!("<{}>", nested::ITEM));
+        let close = self.rules.literal(&format!("</{}>{}", nested::ITEM, nested::PREFIX));
+        self.rules.sequence(&[open, value, close])
+    }
+
     fn array(&mut self, shape: &Shape<'a>, syntax: Syntax) -> Result<Rule> {
         self.skip_all(shape, "contains")?;
         self.document.check_scope(shape, "unevaluatedItems", &shape.arrays)?;
         let counts = shape.item_count;
-        let places = shape.arrays.iter().map(|schema| tuple_and_rest(schema).0.len()).max().unwrap_or(0);
-        let places = places.min(counts.max);
-        let terms_at = |place: usize| {
-            let term = |schema| {
-                let (tuple, rest) = tuple_and_rest(schema);
-                let item = tuple.get(place).unwrap_or(rest);
-                (!item.is_null()).then_some(Term::new(item))
-            };
-            let mut terms = Vec::from_iter(shape.arrays.iter().copied().filter_map(term));
-            if terms.is_empty() {
-                terms.extend(
-                    shape.with("unevaluatedItems").map(|term| Term::new(&term.schema["unevaluatedItems"])),
-                );
-            }
-            terms
-        };
-        let [open, close] = ["[", "]"].map(|bracket| self.rules.literal(bracket));
-        let comma = self.rules.regex(syntax.comma());
+        let places = shape.tuple_length().min(counts.max);
+        let [open, close] = self.brackets(["[", "]"], syntax);
+        let comma = self.comma(syntax);
 
         let unique =
             shape.with("uniqueItems").find(|term| term.schema["uniqueItems"] == true && counts.max > 1);
         if let Some(unique) = unique {
-            match self.few_constants(&terms_at(0))? {
+            match self.few_constants(&shape.item_terms(0))? {
                 Some(constants) if places == 0 => {
                     let items = self.distinct_items(&constants, counts, comma, syntax)?;
                     return Ok(self.rules.sequence(&[open, items, close]));
@@ -180,10 +220,12 @@ impl<'a, 'r> Values<'a, 'r> {
         }
 
         // The rule is built from the last place backwards, and each step gives the items from there on.
-        let item = self.value(&terms_at(places), Types::ALL, syntax)?;
+        let value = self.value(&shape.item_terms(places), Types::ALL, syntax)?;
+        let item = self.item(value, syntax);
         let mut items = self.rules.list(item, comma, counts.after(places));
         for place in (0..places).rev() {
-            let item = self.value(&terms_at(place), Types::ALL, syntax)?;
+            let value = self.value(&shape.item_terms(place), Types::ALL, syntax)?;
+            let item = self.item(value, syntax);
             let may_end = (place + 1 >= counts.min).then(|| vec![item]);
             items = self.rules.choice([vec![item, comma, items]].into_iter().chain(may_end).collect());
             self.rules.check_size()?;
@@ -220,8 +262,8 @@ impl<'a, 'r> Values<'a, 'r> {
         comma: Rule,
         syntax: Syntax,
     ) -> Result<Rule> {
-        let items =
-            constants.iter().map(|&constant| self.listed(&[constant], syntax)).collect::<Result<Vec<_>>>()?;
+        let item = |&constant| self.listed(&[constant], syntax).map(|value| self.item(value, syntax));
+        let items = constants.iter().map(item).collect::<Result<Vec<_>>>()?;
         // For each set of constants that have been written, the rule for the rest.
         let mut rests = vec![self.rules.sequence(&[]); 1 << items.len()];
         for written in (0..rests.len()).rev() {
@@ -234,14 +276,5 @@ impl<'a, 'r> Values<'a, 'r> {
             rests[written] = self.rules.choice(alternatives);
         }
         Ok(rests[0])
-    }
-}
-
-/// The schemas of an array's first items, and that of the others. Older drafts have other keywords for them.
-fn tuple_and_rest(schema: &Value) -> (&[Value], &Value) {
-    match (&schema["prefixItems"], &schema["items"]) {
-        (_, Value::Array(tuple)) => (tuple, &schema["additionalItems"]),
-        (Value::Array(tuple), rest) => (tuple, rest),
-        (_, rest) => (&[], rest),
     }
 }

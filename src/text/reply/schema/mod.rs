@@ -5,6 +5,7 @@
 //! values that fit the schemas may fit no shape. All work is paid from a store of fuel, which bounds time and memory.
 
 mod keywords;
+mod outline;
 mod references;
 mod shape;
 
@@ -14,6 +15,7 @@ use std::hash::{Hash, Hasher};
 use serde_json::Value;
 
 pub use keywords::identity;
+pub use outline::{Outline, Place};
 pub use shape::{Counts, Shape, Types};
 
 use crate::error::{RequestCause, Result, fail};

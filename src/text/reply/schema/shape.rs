@@ -63,7 +63,7 @@ impl Types {
         Self(self.0 & other.0)
     }
 
-    pub fn without(self, other: Self) -> Self {
+    pub const fn without(self, other: Self) -> Self {
         Self(self.0 & !other.0)
     }
 
@@ -174,6 +174,27 @@ impl<'a> Shape<'a> {
             .chain(self.required.iter().copied())
     }
 
+    /// How many of an array's first items have schemas of their own.
+    pub fn tuple_length(&self) -> usize {
+        self.arrays.iter().map(|schema| tuple_and_rest(schema).0.len()).max().unwrap_or(0)
+    }
+
+    /// The terms for an array's item at this index.
+    pub fn item_terms(&self, index: usize) -> Vec<Term<'a>> {
+        let term = |schema| {
+            let (tuple, rest) = tuple_and_rest(schema);
+            let item = tuple.get(index).unwrap_or(rest);
+            (!item.is_null()).then_some(Term::new(item))
+        };
+        let mut terms = Vec::from_iter(self.arrays.iter().copied().filter_map(term));
+        if terms.is_empty() {
+            terms.extend(
+                self.with("unevaluatedItems").map(|term| Term::new(&term.schema["unevaluatedItems"])),
+            );
+        }
+        terms
+    }
+
     /// The terms for the member with this key, but for those that depend on a pattern.
     pub fn own_terms(&self, key: &str) -> Vec<Term<'a>> {
         let listed = self.objects.iter().filter_map(|schema| {
@@ -182,5 +203,14 @@ impl<'a> Shape<'a> {
             schema["properties"].get(key).or(other).map(Term::new)
         });
         listed.chain(self.members.iter().filter(|(name, _)| *name == key).map(|&(_, term)| term)).collect()
+    }
+}
+
+/// The schemas of an array's first items, and that of the others. Older drafts have other keywords for them.
+fn tuple_and_rest(schema: &Value) -> (&[Value], &Value) {
+    match (&schema["prefixItems"], &schema["items"]) {
+        (_, Value::Array(tuple)) => (tuple, &schema["additionalItems"]),
+        (Value::Array(tuple), rest) => (tuple, rest),
+        (_, rest) => (&[], rest),
     }
 }

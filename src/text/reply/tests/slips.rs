@@ -89,7 +89,7 @@ fn a_missing_closing_tag_gives_the_meant_calls_in_every_format_with_tags() {
             {
                 let text = [&sample.text[..at], &sample.text[at + marker.len()..]].concat();
                 // A reply that ends without its last tag may have been meant to go on.
-                if at + marker.len() < sample.text.len() {
+                if at + marker.len() < sample.text.trim_end().len() {
                     let found = parse_with(&sample.format, &sample.prompt, &tool, &text);
                     assert_eq!(
                         (found.arguments(), &found.content),

@@ -250,7 +250,12 @@ fn built_in_templates_lose_no_text() {
 #[test]
 #[ignore = "needs LLAMA_CPP_MODELS, the models folder of llama.cpp's source"]
 fn real_templates_lose_no_text() {
-    assert_no_faults(files_in(&real_templates()));
+    // Those for speech and for translation take no chats, and K2 Horizon's needs reasoning in every past reply.
+    let is_for_chats =
+        |name: &str| !["-tts", "translategemma", "K2-Horizon"].iter().any(|part| name.contains(part));
+    assert_no_faults(
+        files_in(&real_templates()).into_iter().filter(|(name, _)| is_for_chats(name)).collect(),
+    );
 }
 
 #[test]
