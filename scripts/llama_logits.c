@@ -22,7 +22,12 @@ int main(int argc, char **argv) {
 
     llama_backend_init();
     struct llama_model *model = llama_model_load_from_file(argv[1], loading);
-    struct llama_context *context = model ? llama_init_from_model(model, running) : NULL;
+    if (!model) return 1;
+    // Without flash attention, llama.cpp leaves out MiniMax-M3's indexer and attends to every position.
+    char architecture[64] = "";
+    llama_model_meta_val_str(model, "general.architecture", architecture, sizeof architecture);
+    if (strcmp(architecture, "minimax-m3") == 0) running.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
+    struct llama_context *context = llama_init_from_model(model, running);
     if (!context) return 1;
     int8_t wanted[MAX_TOKENS];
     memset(wanted, 1, sizeof wanted);

@@ -19,6 +19,8 @@ pub enum Buffer {
     NormedStreams,
     /// The weights with which a layer gathers from the streams and scatters to them.
     StreamWeights,
+    /// The weights for gathering that one layer leaves for the next.
+    LaggedWeights,
     LayerInput,
     LayerOutput,
     Logits,
@@ -34,6 +36,11 @@ pub enum Buffer {
     /// The heads' outputs. Once the output projection has read them, they are undefined.
     Context,
     PageTables,
+    /// What a block leaves for later blocks that share its KV cache.
+    SharedKeys,
+    /// For scalable softmax: the logarithm of each token's position, and the factor of each head's queries.
+    LogPositions,
+    HeadFactors,
 
     /// In latent attention: the part of the queries that RoPE leaves alone.
     QueryNope,
@@ -44,6 +51,8 @@ pub enum Buffer {
     IndexerWeights,
     /// The blocks that the indexer selected for each token.
     TopK,
+    /// The groups of blocks that later indexers select among.
+    Candidates,
     CompressorValues,
     CompressorGates,
     /// The compressor's values and gates, after those of earlier positions in the same block.
@@ -72,10 +81,10 @@ pub enum Buffer {
     LatentInput,
     LatentOutput,
 
-    /// What a long batch keeps for all its tokens: the residual streams, an indexer's selection, RoPE's angles, and
-    /// one routed layer's input, choices and sum.
+    /// What a long batch keeps for all its tokens: the residual streams, the rows that stages carry to later ones,
+    /// RoPE's angles, and one routed layer's input, choices and sum.
     LongStreams,
-    LongSelection,
+    LongCarried,
     LongAngles,
     LongInput,
     LongChoices,

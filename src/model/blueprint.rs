@@ -1,12 +1,12 @@
 //! What an architecture's file builds: the list of its layers, and how each is connected to the residual stream.
 
-use super::Loader;
 use super::graph::Graph;
 use super::layers::{
     Attention, AttentionConfig, DenseFfn, Embedding, FfnConfig, HyperConnection, Layer, LayerNorm, Mixing,
     Rope, RopeTable, RoutedFfn, Streams,
 };
-use crate::backend::{Emit, Norm, Rows};
+use super::loader::{Carried, Loader};
+use crate::backend::{Buffer, Emit, Norm, Rows};
 use crate::error::Result;
 
 /// How a layer gets its input from the residual streams, and gives its output back.
@@ -54,6 +54,8 @@ pub struct WiredLayer {
     pub output_norm: Option<Norm>,
     /// What the whole stream is multiplied by afterwards.
     pub stream_scale: Option<f32>,
+    /// What it reads from earlier layers beside the streams.
+    pub carried: Vec<Carried>,
 }
 
 pub struct Blueprint {
@@ -61,6 +63,8 @@ pub struct Blueprint {
     /// The residual streams, if there is more than one.
     pub streams: Option<Streams>,
     pub rope_tables: Vec<RopeTable>,
+    /// For each token: the logarithm of the length of its context, and a 1.
+    pub log_positions: Option<Rows>,
     pub layers: Vec<WiredLayer>,
     /// What each layer's output is multiplied by before it is added.
     pub residual_scale: f32,
@@ -76,6 +80,7 @@ impl Blueprint {
             embedding: Embedding::load(loader, "token_embd")?,
             streams: None,
             rope_tables: Vec::new(),
+            log_positions: None,
             layers: Vec::new(),
             residual_scale: 1.0,
             logit_scale: 1.0,
@@ -88,6 +93,12 @@ impl Blueprint {
         let rope = table.rope;
         self.rope_tables.push(table);
         rope
+    }
+
+    /// Gives the latent attention layers and their indexers a scalable softmax (SSMax).
+    pub fn use_scalable_softmax(&mut self, loader: &mut Loader) {
+        self.log_positions = Some(loader.scratch_everywhere(Buffer::LogPositions, 2));
+        loader.log_positions = self.log_positions;
     }
 
     /// Whether the layers and the head have norms before them.
@@ -108,12 +119,12 @@ impl Blueprint {
         loader.begin_stage(Some(block));
         let Some(streams) = self.streams else {
             let norm = loader.block_norm(block, norm_name)?;
-            return Ok(self.add(Residual::Add(norm), load(loader, Some(norm))?));
+            return Ok(self.add(Residual::Add(norm), load(loader, Some(norm))?, loader));
         };
         let norm = self.has_norms().then(|| loader.block_norm(block, norm_name)).transpose()?;
         let prefix = format!("blk.{block}.hc_{}", norm_name.trim_end_matches("_norm"));
         let connection = Box::new(streams.connect(loader, &prefix, true)?);
-        Ok(self.add(Residual::Hyper(connection, norm), load(loader, norm)?))
+        Ok(self.add(Residual::Hyper(connection, norm), load(loader, norm)?, loader))
     }
 
     /// Adds the layer that `load` makes, and after it the layer norm `blk.BLOCK.NORM`.
@@ -126,7 +137,7 @@ impl Blueprint {
     ) -> Result<&mut WiredLayer> {
         loader.begin_stage(Some(block));
         let norm = LayerNorm::load(loader, &format!("blk.{block}.{norm_name}"))?;
-        Ok(self.add(Residual::PostNorm(norm), load(loader)?))
+        Ok(self.add(Residual::PostNorm(norm), load(loader)?, loader))
     }
 
     /// Adds a layer that changes the streams itself.
@@ -137,16 +148,22 @@ impl Blueprint {
         load: impl FnOnce(&mut Loader) -> Result<L>,
     ) -> Result<&mut WiredLayer> {
         loader.begin_stage(Some(block));
-        Ok(self.add(Residual::InPlace, load(loader)?))
+        Ok(self.add(Residual::InPlace, load(loader)?, loader))
     }
 
-    fn add(&mut self, residual: Residual, layer: impl Layer + 'static) -> &mut WiredLayer {
+    fn add(
+        &mut self,
+        residual: Residual,
+        layer: impl Layer + 'static,
+        loader: &mut Loader,
+    ) -> &mut WiredLayer {
         let index = self.layers.len();
         self.layers.push(WiredLayer {
             residual,
             layer: Box::new(layer),
             output_norm: None,
             stream_scale: None,
+            carried: std::mem::take(&mut loader.picked_up),
         });
         &mut self.layers[index]
     }

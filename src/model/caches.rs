@@ -62,7 +62,17 @@ pub struct CacheId(pub(super) usize);
 pub struct CacheRequest {
     pub kind: CacheKind,
     pub stage: usize,
+    /// The last stage that reads it.
+    pub last_reader: usize,
     pub device: Device,
+    pub shared: Option<SharedCache>,
+}
+
+/// Names one of the caches that a block shares with later blocks. Its mirrors on other devices have the same name.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct SharedCache {
+    pub source: usize,
+    pub index: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -151,9 +161,14 @@ struct LayerCache {
     units_per_sequence: Option<usize>,
     /// For an indexer's keys: room for the scores of all blocks.
     scores: Option<Rows>,
+    shared: Option<SharedCache>,
 }
 
 impl LayerCache {
+    fn format(self) -> UnitFormat {
+        UnitFormat { unit: self.unit, is_on_card: self.device != Device::Cpu }
+    }
+
     /// The first unit that it has in `part`, and its bytes there.
     fn share_of(self, part: Part) -> Option<(usize, usize)> {
         match (self.units_per_sequence, part) {
@@ -203,7 +218,7 @@ impl Caches {
         });
 
         let mut layers = Vec::new();
-        for &CacheRequest { kind, stage, device } in requests {
+        for &CacheRequest { kind, stage, device, shared, .. } in requests {
             let stage = &mut stages[stage];
             let types = if stage.is_draft { drafting.types } else { capacity.types };
             let unit = kind.unit(types, &layers);
@@ -226,9 +241,10 @@ impl Caches {
             let mut scores = None;
             if let CacheKind::IndexerKeys { block_size, .. } = kind {
                 let blocks = capacity.context / block_size;
-                scores = Some(devices.scratch(&[device], Buffer::Scores, IndexerTopK::MAX_TOKENS, blocks));
+                scores =
+                    Some(devices.scratch(&[device], Buffer::Scores, IndexerTopK::MAX_SELECTIONS, blocks));
             }
-            layers.push(LayerCache { kind, unit, cache, device, units_per_sequence, scores });
+            layers.push(LayerCache { kind, unit, cache, device, units_per_sequence, scores, shared });
         }
         Ok(Self {
             capacity,
@@ -318,20 +334,23 @@ impl Caches {
 
     /// What the host's bytes of such a part hold.
     pub fn saved_layout(&self, part: Part) -> SavedLayout {
-        let share = |layer: &LayerCache| match layer.kind {
-            CacheKind::History { width, length } => Share::History {
-                row_bytes: width * size_of::<u32>(),
-                length,
-                needed: length - self.spare_history_rows,
-            },
-            _ => Share::Units {
-                format: UnitFormat { unit: layer.unit, is_on_card: layer.device != Device::Cpu },
-                count: layer.units_per_sequence.unwrap_or(1),
-            },
+        let layers: Vec<_> = self.layers.iter().filter(|layer| layer.share_of(part).is_some()).collect();
+        let share = |(index, layer): (usize, &&LayerCache)| {
+            let is_original =
+                |earlier: &&LayerCache| layer.shared.is_some() && earlier.shared == layer.shared;
+            if let Some(original) = layers[..index].iter().position(is_original) {
+                return Share::Mirror { format: layer.format(), original };
+            }
+            match layer.kind {
+                CacheKind::History { width, length } => Share::History {
+                    row_bytes: width * size_of::<u32>(),
+                    length,
+                    needed: length - self.spare_history_rows,
+                },
+                _ => Share::Units { format: layer.format(), count: layer.units_per_sequence.unwrap_or(1) },
+            }
         };
-        SavedLayout {
-            shares: self.layers.iter().filter(|layer| layer.share_of(part).is_some()).map(share).collect(),
-        }
+        SavedLayout { shares: layers.iter().enumerate().map(share).collect() }
     }
 
     /// Saves or restores a part. Each layer's share of the host's bytes follows that of the layer before.

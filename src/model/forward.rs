@@ -109,14 +109,28 @@ impl Model {
         caches.write_page_tables(devices, runs)?;
         for table in &self.blueprint.rope_tables {
             for rows in table.write(&mut devices.cpu, runs)?.into_iter().flatten() {
-                for device in devices.all() {
-                    if self.stages.iter().any(|stage| stage.device == device) {
-                        devices.copy(rows.region(), Device::Cpu, device)?;
-                    }
-                }
+                self.send_to_stages(devices, rows)?;
             }
         }
-        Ok(())
+        let Some(rows) = self.blueprint.log_positions else { return Ok(()) };
+        let rows = rows.take(runs.iter().map(|run| run.tokens).sum());
+        devices.cpu.write(rows, |cells| {
+            let positions = runs.iter().flat_map(|run| run.position..run.end());
+            for (row, position) in cells.as_chunks_mut().0.iter_mut().zip(positions) {
+                *row = [(position as f64).ln_1p() as f32, 1.0];
+            }
+            Ok(())
+        })?;
+        self.send_to_stages(devices, rows)
+    }
+
+    /// Copies rows from the CPU to each device that has a stage.
+    fn send_to_stages(&self, devices: &mut Devices, rows: Rows) -> Result<()> {
+        let has_stage = |device: &Device| self.stages.iter().any(|stage| stage.device == *device);
+        devices
+            .all()
+            .filter(has_stage)
+            .try_for_each(|device| devices.copy(rows.region(), Device::Cpu, device))
     }
 
     /// Runs some of a graph's nodes, with each launch and copy as a call to the driver.
@@ -133,6 +147,8 @@ impl Model {
                 Node::Ops { device, ref ops } => {
                     runtime.devices.backend(device).run(&graph.ops()[ops.clone()], batch)
                 }
+                // An empty one only orders the messages of a short pass.
+                Node::Transfer { region, .. } if region.words() == 0 => {}
                 Node::Transfer { region, from, to } => runtime.devices.copy(region, from, to)?,
                 Node::Moe(ref op) => {
                     let _span = timeline::numbered("routed layer", op.layer);
@@ -180,7 +196,11 @@ impl Model {
     }
 
     pub(super) fn last_layer_with_cache(&self, layers: Range<usize>) -> Option<usize> {
-        self.cache_requests.iter().map(|request| request.stage).rfind(|layer| layers.contains(layer))
+        self.cache_requests
+            .iter()
+            .map(|request| request.last_reader)
+            .filter(|layer| layers.contains(layer))
+            .max()
     }
 
     /// Takes `streams` from the graph's present device through `layers`. Returns the rows that are left of them.
@@ -216,7 +236,7 @@ impl Model {
         first_token: usize,
         outputs: usize,
     ) {
-        let WiredLayer { residual: ref connection, ref layer, output_norm, stream_scale } =
+        let WiredLayer { residual: ref connection, ref layer, output_norm, stream_scale, .. } =
             self.blueprint.layers[index];
         let is_post_norm = matches!(connection, Residual::PostNorm(_));
         let input = if is_post_norm { streams } else { self.layer_input.take(streams.count) };

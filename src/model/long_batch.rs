@@ -1,12 +1,14 @@
 //! Prefill layer by layer. `moe/long_batch.rs` explains long batches and their chunks.
 //!
 //! Each *step* takes all chunks from one routed layer to the next, and runs that one's experts. Between two steps, a
-//! chunk is only its residual streams from before that layer. The few operations that lead up to the experts are
-//! therefore run twice, and need keep nothing. After the last step, each chunk goes through the rest by itself.
+//! chunk is only its residual streams from before that layer, and any rows that stages carry past it. The few
+//! operations that lead up to the experts are therefore run twice, and need keep nothing. After the last step, each
+//! chunk goes through the rest by itself.
 
 use std::ops::Range;
 
 use super::graph::{Graph, Node};
+use super::loader::Carried;
 use super::{Caches, Model, Pass};
 use crate::backend::{Batch, Buffer, Device, Devices, Need, Rows, Run};
 use crate::error::Result;
@@ -16,7 +18,8 @@ use crate::storage::Files;
 /// What is kept for each token of a long batch.
 pub struct LongScratch {
     streams: Rows,
-    selection: Option<Rows<u32>>,
+    /// The rows that are carried from one step to the next, each with the room for all tokens.
+    carried: Vec<(Carried, Rows)>,
     /// On the CPU: each RoPE table's rows for a chunk, and for all tokens. Computing them takes too long to repeat.
     angles: Vec<(Rows, Rows)>,
     experts: LongRows,
@@ -34,6 +37,23 @@ pub struct LongBatch<'a> {
 impl<'a> LongBatch<'a> {
     pub fn run_of(&self, chunk: &Range<usize>) -> Run<'a> {
         Run { position: self.run.position + chunk.start, tokens: chunk.len(), ..self.run }
+    }
+}
+
+/// A buffer that is shared out among rows of different widths.
+struct Room {
+    buffer: Buffer,
+    tokens: usize,
+    /// How much of it has been taken.
+    words: usize,
+}
+
+impl Room {
+    /// Declares a row of this width for each token, after all that has been taken.
+    fn take(&mut self, devices: &mut Devices, device: Device, width: usize) -> Rows {
+        let count = self.words.div_ceil(width) + self.tokens;
+        self.words = count * width;
+        devices.scratch(&[device], self.buffer, count, width).last(self.tokens)
     }
 }
 
@@ -58,7 +78,6 @@ impl Model {
         }
         let stages: Vec<_> = self.long_stages(true).map(|stage| &self.stages[stage]).collect();
         let homes: Vec<_> = stages.iter().map(|stage| stage.device).collect();
-        let holders: Vec<_> = stages.iter().filter_map(|stage| stage.selection_device).collect();
         let width = self.moe_layers[0].experts.width();
         let experts = LongRows {
             input: devices.scratch(&workers, Buffer::LongInput, tokens, width),
@@ -70,22 +89,36 @@ impl Model {
             devices.backend(worker).reserve(Need::Transfer { words: experts.choices.region().words() });
         }
 
-        let mut words = 0usize;
+        let mut room = Room { buffer: Buffer::LongAngles, tokens, words: 0 };
         let tables = self.blueprint.rope_tables.iter().flat_map(|table| table.rows());
-        let angles = tables.map(|rows| {
-            let count = words.div_ceil(rows.width) + tokens;
-            words = count * rows.width;
-            (rows, devices.scratch(&[Device::Cpu], Buffer::LongAngles, count, rows.width).last(tokens))
-        });
-        let angles = angles.collect();
+        let inputs = tables.chain(self.blueprint.log_positions);
+        let angles = inputs.map(|rows| (rows, room.take(devices, Device::Cpu, rows.width))).collect();
         self.long_scratch = Some(LongScratch {
             streams: devices.scratch(&homes, Buffer::LongStreams, tokens, self.streams.width),
-            selection: self
-                .shared_selection
-                .map(|rows| devices.scratch(&holders, Buffer::LongSelection, tokens, rows.width)),
+            carried: self.reserve_carried(devices, tokens),
             angles,
             experts,
         });
+    }
+
+    /// Makes room for the rows that are carried past the end of a step, on the device that has them then.
+    fn reserve_carried(&self, devices: &mut Devices, tokens: usize) -> Vec<(Carried, Rows)> {
+        let mut kept: Vec<(Carried, Rows)> = Vec::new();
+        for device in devices.all() {
+            let mut room = Room { buffer: Buffer::LongCarried, tokens, words: 0 };
+            let first = kept.len();
+            for carried in self.blueprint.layers.iter().flat_map(|layer| &layer.carried) {
+                if carried.holder == device
+                    && self.long_stages(true).any(|stage| carried.stages.contains(&stage))
+                {
+                    let earlier = kept[first..].iter().find(|(other, _)| other.rows == carried.rows);
+                    let rows = earlier
+                        .map_or_else(|| room.take(devices, device, carried.rows.width), |found| found.1);
+                    kept.push((carried.clone(), rows));
+                }
+            }
+        }
+        kept
     }
 
     /// The sizes for which a long batch is possible, and spares experts a journey.
@@ -264,12 +297,11 @@ impl Model {
         chunk: &Range<usize>,
         saves: bool,
     ) -> Result<()> {
-        let stage = &self.stages[stage];
         let scratch = self.scratch();
-        let streams = (stage.device, self.streams, scratch.streams);
-        let selection = stage.selection_device.zip(self.shared_selection.zip(scratch.selection));
-        let selection = selection.map(|(device, (rows, kept))| (device, rows.as_floats(), kept.as_floats()));
-        for (device, rows, kept) in [streams].into_iter().chain(selection) {
+        let streams = (self.stages[stage].device, self.streams, scratch.streams);
+        let carried = scratch.carried.iter().filter(|(carried, _)| carried.stages.contains(&stage));
+        let carried = carried.map(|(carried, kept)| (carried.holder, carried.rows, *kept));
+        for (device, rows, kept) in [streams].into_iter().chain(carried) {
             let own = (device, rows.take(chunk.len()));
             let kept = (device, kept.slice(chunk.clone()));
             if saves { devices.copy_rows(own, kept) } else { devices.copy_rows(kept, own) }?;

@@ -18,6 +18,19 @@ pub(super) enum Share {
     Units { format: UnitFormat, count: usize },
     /// A ring of `length` rows. Only the last `needed` are read again; the others are room for drafts.
     History { row_bytes: usize, length: usize, needed: usize },
+    /// One unit that mirrors the share with the index `original` on another device. Only some plans have it, so it is
+    /// not written, and is made from that share when the file is read.
+    Mirror { format: UnitFormat, original: usize },
+}
+
+impl Share {
+    fn bytes(&self) -> usize {
+        match *self {
+            Self::Units { format, count } => count * format.bytes(),
+            Self::History { row_bytes, length, .. } => length * row_bytes,
+            Self::Mirror { format, .. } => format.bytes(),
+        }
+    }
 }
 
 /// A part of a saved page or state that is written as a whole.
@@ -59,16 +72,16 @@ impl SavedLayout {
                         let section = Section::Unit { format, tokens: tokens - index * PAGE };
                         sections.push((start + index * format.bytes(), section));
                     }
-                    start += count * format.bytes();
                 }
                 Share::History { row_bytes, length, needed } => {
                     for position in tokens.saturating_sub(needed)..tokens {
                         sections
                             .push((start + position % length * row_bytes, Section::Row { bytes: row_bytes }));
                     }
-                    start += length * row_bytes;
                 }
+                Share::Mirror { .. } => {}
             }
+            start += share.bytes();
         }
         sections
     }
@@ -84,7 +97,7 @@ impl SavedLayout {
     pub fn scratch_bytes(&self) -> usize {
         let bytes = |share: &Share| match share {
             Share::Units { format, .. } => format.other().bytes(),
-            Share::History { .. } => 0,
+            Share::History { .. } | Share::Mirror { .. } => 0,
         };
         self.shares.iter().map(bytes).max().unwrap_or(0)
     }
@@ -121,7 +134,24 @@ impl SavedLayout {
             }
             input.read_exact(bytes)?;
         }
+        self.fill_mirrors(bytes);
         Ok(())
+    }
+
+    fn fill_mirrors(&self, bytes: &mut [u8]) {
+        let start_of = |index: usize| self.shares[..index].iter().map(Share::bytes).sum();
+        for (index, &share) in self.shares.iter().enumerate() {
+            let Share::Mirror { format, original } = share else { continue };
+            let (earlier, rest) = bytes.split_at_mut(start_of(index));
+            let mirror = &mut rest[..share.bytes()];
+            let source = &earlier[start_of(original)..start_of(original + 1)];
+            match self.shares[original] {
+                Share::Units { format: other, .. } if other.is_on_card != format.is_on_card => {
+                    format.convert(source, mirror);
+                }
+                _ => mirror.copy_from_slice(source),
+            }
+        }
     }
 
     /// A layout of so many 32-bit values that are written as they are.

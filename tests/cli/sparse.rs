@@ -31,7 +31,21 @@ struct Case {
 const LATENT_QUERIES: &str = "indexer.attn_q_b.weight";
 
 /// The tolerances differ because attention adds more to the logits of some models than of others.
-const CASES: [Case; 4] = [
+const CASES: [Case; 6] = [
+    Case {
+        name: "deepseek41",
+        top_k: 136,
+        indexer_queries: LATENT_QUERIES,
+        tolerance: 0.003,
+        q8_0_tolerance: 0.2,
+    },
+    Case {
+        name: "minimax-m3",
+        top_k: 34,
+        indexer_queries: "indexer.q_proj.weight",
+        tolerance: 0.003,
+        q8_0_tolerance: 0.2,
+    },
     Case {
         name: "deepseek4",
         top_k: 40,
@@ -72,6 +86,10 @@ impl Case {
     fn with_fixed_selection(&self) -> Model {
         let mut model = Model::recorded(self.name).with_all_experts_used();
         model.metadata.set(&format!("{}.attention.indexer.top_k", self.name), self.top_k);
+        if self.name == "deepseek41" {
+            // The later tokens then have only a part of their blocks as candidates, and more than one round of them.
+            model.set("attention.indexer.candidate_top_k_blocks", 70u32);
+        }
         let queries = model.names_ending_in(self.indexer_queries);
         assert!(!queries.is_empty(), "{} has no indexer", self.name);
         for name in queries {
@@ -194,6 +212,27 @@ fn a_block_on_another_device_shares_the_selection() {
 }
 
 #[test]
+fn a_block_on_another_device_mirrors_a_shared_cache() {
+    // Each placement parts a block from the one whose KV cache, selection or candidates it uses.
+    const APART: &str = "-ot blk.[0-1].attn=CUDA0,blk.2.attn=CUDA1,blk.3.attn=CPU,blk.4.attn=CUDA0";
+    for reference in ["mistral-large4", "deepseek41"].map(Reference::named) {
+        let Some(sandbox) = reference.sandbox().with_fake_cards("64M,64M") else { return };
+        let sandbox = sandbox.without_tensor_cores();
+        let cache_bytes = |flags: &str| {
+            let plan = sandbox.on_model(&format!("plan --json {flags}")).json();
+            let devices = plan["gpus"].as_array().unwrap().iter().chain([&plan["host"]]);
+            let items = devices.flat_map(|device| device["items"].as_array().unwrap());
+            items.filter(|item| item["name"] == "KV cache").map(|item| number(&item["bytes"])).sum::<f64>()
+        };
+        assert!(cache_bytes(APART) > 1.2 * cache_bytes("-dev none"), "{}", reference.name);
+        let paged = format!("-ub 7 --no-mmap --expert-ram {}", reference.model.expert_bytes() / 3);
+        for flags in [format!("{APART} -ub 3"), format!("{APART} -cmoe {paged} --long-batch 42")] {
+            reference.check(&sandbox, &flags);
+        }
+    }
+}
+
+#[test]
 fn what_cannot_be_right_is_refused_by_name() {
     let list = |values: &[u32]| Value::from(values);
     for (name, key, value) in [
@@ -202,6 +241,16 @@ fn what_cannot_be_right_is_refused_by_name() {
         ("deepseek4", "attention.output_group_count", 3u32.into()),
         ("deepseek4", "hyper_connection.sinkhorn_iterations", 257u32.into()),
         ("deepseek32", "attention.indexer.key_length", 8u32.into()),
+        ("deepseek41", "attention.compress_ratios", list(&[0, 2, 1, 1, 1])),
+        ("deepseek41", "attention.indexer.candidate_source_layer", 1u32.into()),
+        ("deepseek41", "attention.indexer.candidate_block_size", 512u32.into()),
+        ("deepseek41", "engram.token_map", list(&[0, 1, 2])),
+        ("deepseek41", "ple.layer_multipliers", list(&[3, 5, 7])),
+        ("minimax-m3", "attention.indexer.block_size", 512u32.into()),
+        ("minimax-m3", "attention.indexer.head_count", 4u32.into()),
+        ("minimax-m3", "attention.indexer.top_k", 1u32.into()),
+        ("mistral-large4", "attention.kv_source_map", list(&[0, 1, 1, 3])),
+        ("mistral-large4", "attention.kv_source_map", list(&[0, 3, 2, 3])),
         ("glm5-next", "attention.indexer.kpool", 1u32.into()),
         ("qwen4exp", "attention.indexer.top_k", 3u32.into()),
         ("qwen4exp", "ple.head_vocab_sizes", list(&[61, 67, 71, 186])),

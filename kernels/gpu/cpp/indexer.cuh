@@ -12,12 +12,13 @@ constexpr int HEAD_RUN = 8;
 
 struct CompressArguments {
     BatchView batch;
-    // Without rings, a block is one position and the keys are there already. Without gates, a key is a mean.
+    // Without rings, the keys are there already. Without gates, a key is a mean.
     History values, gates;
     const float* biases;
     // It has a row for each token. The angles have one for each block that the batch completes.
     RopeHeads keys;
     Rotation rotation;
+    // If it starts at null, the keys are not stored.
     PagedCache cache;
     Cache key_cache;
     int block_size, unused;
@@ -59,14 +60,30 @@ KERNEL(compress, CompressArguments, TOP_K_THREADS) {
         earlier_blocks += (other->position + other->tokens) / size - other->position / size;
     }
     call.rotation.apply(call.keys, blockIdx.x, earlier_blocks);
-    call.key_cache.store(call.cache.of(run).at(block), 0, 0, key);
+    if (call.cache.start) call.key_cache.store(call.cache.of(run).at(block), 0, 0, key);
 }
+
+// The blocks that one token selects among, numbered in the order of their positions: those in the groups that
+// an earlier selection has kept, and then those after all groups.
+struct Candidates {
+    int count;
+    const u32* groups;
+    // The blocks in a group, in all the kept groups, and in all the others.
+    int group_blocks, kept, skipped;
+
+    INLINE int block(int index) const {
+        return index < kept ? groups[index / group_blocks] * group_blocks + index % group_blocks
+                            : index + skipped;
+    }
+};
 
 struct TopKArguments {
     BatchView batch;
     PagedCache keys;
     Cache key_cache;
-    SparsePattern pattern;
+    // If `groups` is not null, it is an earlier selection with the pattern `coarse`.
+    SparsePattern pattern, coarse;
+    const u32* groups;
     // `weights` may be null.
     const float *queries, *weights;
     float* scores;
@@ -74,13 +91,35 @@ struct TopKArguments {
     // `first_token` is the batch's token that has the first queries.
     int heads, first_token, score_stride, unused;
 
-    // The length of a token's context.
-    INLINE int end_of(int token) const {
-        return batch.run_of(first_token + token).position_of(first_token + token) + 1;
+    // A token has one selection, or one for each head.
+    INLINE int token_of(int selection) const { return pattern.by_kv_head ? selection / heads : selection; }
+
+    // There are none if the token attends to all blocks.
+    INLINE Candidates candidates_of(int token) const {
+        const int end = batch.run_of(first_token + token).position_of(first_token + token) + 1;
+        const int blocks = pattern.needs_selection(end) ? pattern.blocks(end) : 0;
+        if (!groups || !coarse.needs_selection(end)) return {blocks, nullptr, 1, 0, 0};
+        const int size = coarse.block_size / pattern.block_size;
+        const int skipped = (coarse.blocks(end) - coarse.top_k) * size;
+        return {blocks - skipped, groups + (u64)token * coarse.top_k, size, coarse.top_k * size, skipped};
     }
 };
 
-INLINE float score_block(const TopKArguments& call, int token, u8* entry) {
+// The product of one head's query with a key.
+INLINE float multiply_key(const TopKArguments& call, int head, u8* entry) {
+    const float4* query = (const float4*)(call.queries + (u64)head * call.key_cache.width);
+    float product = 0;
+    for (int column = 0; column < call.key_cache.width; column += 8) {
+        float key[8];
+        call.key_cache.load<false>(key, entry, 0, 0, column);
+        const float4 a = __ldg(query + column / 4), b = __ldg(query + column / 4 + 1);
+        product += a.x * key[0] + a.y * key[1] + a.z * key[2] + a.w * key[3] + b.x * key[4] + b.y * key[5] +
+                   b.z * key[6] + b.w * key[7];
+    }
+    return product;
+}
+
+INLINE float score_key(const TopKArguments& call, int token, u8* entry) {
     const int width = call.key_cache.width;
     float score = 0;
     for (int first = token * call.heads, last = first + call.heads - 1; first <= last; first += HEAD_RUN) {
@@ -106,25 +145,43 @@ INLINE float score_block(const TopKArguments& call, int token, u8* entry) {
     return score;
 }
 
-// The grid's y is tokens. Along its x, the threads stride over the blocks of positions.
+// The grid's y is selections. Along its x, the thread blocks stride over the candidates, and a thread takes one
+// key.
 KERNEL(score_blocks, TopKArguments, TOP_K_THREADS) {
+    __shared__ float key_scores[TOP_K_THREADS];
     const TopKArguments& call = arguments;
-    const int token = blockIdx.y, end = call.end_of(token), blocks = end / call.pattern.block_size;
-    if (!call.pattern.needs_selection(end)) return;
+    const int selection = blockIdx.y, token = call.token_of(selection);
+    const Candidates candidates = call.candidates_of(token);
     const Entries keys = call.keys.of(call.batch.run_of(call.first_token + token));
-    for (int block = blockIdx.x * TOP_K_THREADS + threadIdx.x; block < blocks;
-         block += gridDim.x * TOP_K_THREADS) {
-        call.scores[(u64)token * call.score_stride + block] = score_block(call, token, keys.at(block));
+    const int block_keys = call.pattern.block_size * call.keys.per_page / PAGE;
+    const int round = TOP_K_THREADS / block_keys, own = threadIdx.x / block_keys, key = threadIdx.x % block_keys;
+    for (int first = blockIdx.x * round; first < candidates.count; first += gridDim.x * round) {
+        const bool has_key = own < round && first + own < candidates.count;
+        float score = 0;
+        if (has_key) {
+            u8* entry = keys.at(candidates.block(first + own) * block_keys + key);
+            score = call.pattern.by_kv_head ? multiply_key(call, selection, entry) : score_key(call, token, entry);
+        }
+        if (block_keys > 1) {
+            __syncthreads();
+            key_scores[threadIdx.x] = score;
+            __syncthreads();
+        }
+        if (has_key && key == 0) {
+            for (int i = 1; i < block_keys; i++) score = fmaxf(score, key_scores[threadIdx.x + i]);
+            call.scores[(u64)selection * call.score_stride + first + own] = score;
+        }
     }
 }
 
-// A thread block takes one token. A radix select finds the k-th best score a byte at a time, and then each
-// thread writes the selected indices of its own range of scores.
+// A thread block takes one selection. A radix select finds the k-th best score a byte at a time, and then each
+// thread writes the selected blocks of its own range of scores.
 KERNEL(top_k_blocks, TopKArguments, TOP_K_THREADS) {
     __shared__ int counts[TOP_K_THREADS], tie_counts[TOP_K_THREADS];
     const TopKArguments& call = arguments;
-    const int end = call.end_of(blockIdx.x), blocks = end / call.pattern.block_size;
-    if (!call.pattern.needs_selection(end)) return;
+    const Candidates candidates = call.candidates_of(call.token_of(blockIdx.x));
+    const int blocks = candidates.count;
+    if (blocks == 0) return;
     const float* scores = call.scores + (u64)blockIdx.x * call.score_stride;
     const auto rank_of = [&](int block) {
         return (u32)flip_negative(__float_as_int(scores[block])) ^ 1u << 31;
@@ -158,6 +215,7 @@ KERNEL(top_k_blocks, TopKArguments, TOP_K_THREADS) {
         above += counts[thread], tied += tie_counts[thread];
     u32* selected = call.selected + (u64)blockIdx.x * call.pattern.top_k + above + min(tied, ties);
     for (int block = first; block < last; block++) {
-        if (rank_of(block) > threshold || (rank_of(block) == threshold && tied++ < ties)) *selected++ = block;
+        if (rank_of(block) > threshold || (rank_of(block) == threshold && tied++ < ties))
+            *selected++ = candidates.block(block);
     }
 }

@@ -44,16 +44,51 @@ void compress() {
         earlier_blocks += (other.position + other.tokens) / size - other.position / size;
     }
     rotate_head(pooling.rotation, pooling.keys, true, BLOCK.x, earlier_blocks, THREADS);
+    if (pooling.cache.start == 0) return;
     store_head(pooling.key_cache, entry_of(pooling.cache, run, block), 0, key, THREADS);
 }
 
-// The blocks that a token chooses among, or 0 if it takes them all.
-int blocks_of(int token) {
+// A token has one selection, or one for each head.
+int token_of(int selection) { return call.pattern.by_kv_head != 0 ? selection / call.heads : selection; }
+
+// The blocks that one token selects among, numbered in the order of their positions: those in the groups that
+// an earlier selection has kept, and then those after all groups.
+struct Candidates {
+    int count;
+    Address groups;
+    // The blocks in a group, in all the kept groups, and in all the others.
+    int group_blocks, kept, skipped;
+};
+
+// There are none if the token attends to all blocks.
+Candidates candidates_of(int token) {
     const int end = position_of(run_of(call.batch, call.first_token + token), call.first_token + token) + 1;
-    return needs_selection(call.pattern, end) ? end / call.pattern.block_size : 0;
+    const int blocks = needs_selection(call.pattern, end) ? block_count(call.pattern, end) : 0;
+    if (call.groups == 0 || !needs_selection(call.coarse, end)) return Candidates(blocks, 0ul, 1, 0, 0);
+    const int size = call.coarse.block_size / call.pattern.block_size, groups = call.coarse.top_k;
+    const int skipped = (block_count(call.coarse, end) - groups) * size;
+    return Candidates(blocks - skipped, row_at(call.groups, token, groups), size, groups * size, skipped);
 }
 
-float score_block(int token, Address entry) {
+int block_of(Candidates candidates, int index) {
+    const int size = candidates.group_blocks;
+    const int group = int_or(index < candidates.kept ? candidates.groups : 0ul, index / size, 0);
+    return index < candidates.kept ? group * size + index % size : index + candidates.skipped;
+}
+
+// The product of one head's query with a key.
+float multiply_key(int head, Address entry) {
+    Float4s query = Float4s(row_at(call.queries, head, call.key_cache.width));
+    float product = 0;
+    for (int eighth = 0; 8 * eighth < call.key_cache.width; eighth++) {
+        vec4 low, high;
+        load_eighth(call.key_cache, entry, 0, eighth, low, high);
+        product += dot(query.at[2 * eighth], low) + dot(query.at[2 * eighth + 1], high);
+    }
+    return product;
+}
+
+float score_key(int token, Address entry) {
     const int HEAD_RUN = 8, width = call.key_cache.width, last = (token + 1) * call.heads - 1;
     float score = 0;
     for (int first = token * call.heads; first <= last; first += HEAD_RUN) {
@@ -74,12 +109,30 @@ float score_block(int token, Address entry) {
     return score;
 }
 
+shared float key_scores[THREADS];
+
 void score_blocks() {
-    const int token = BLOCK.y, blocks = blocks_of(token);
+    const int selection = BLOCK.y, token = token_of(selection);
+    const Candidates candidates = candidates_of(token);
     const RunPlace run = run_of(call.batch, call.first_token + token);
-    for (int block = BLOCK.x * THREADS + THREAD; block < blocks; block += grid.x * THREADS) {
-        Floats(row_at(call.scores, token, call.score_stride)).at[block] =
-            score_block(token, entry_of(call.keys, run, block));
+    const int block_keys = call.pattern.block_size * call.keys.per_page / PAGE;
+    const int span = THREADS / block_keys, own = THREAD / block_keys, key = THREAD % block_keys;
+    for (int first = BLOCK.x * span; first < candidates.count; first += grid.x * span) {
+        const bool has_key = own < span && first + own < candidates.count;
+        float score = 0;
+        if (has_key) {
+            const Address entry = entry_of(call.keys, run, block_of(candidates, first + own) * block_keys + key);
+            score = call.pattern.by_kv_head != 0 ? multiply_key(selection, entry) : score_key(token, entry);
+        }
+        if (block_keys > 1) {
+            barrier();
+            key_scores[THREAD] = score;
+            barrier();
+        }
+        if (has_key && key == 0) {
+            for (int i = 1; i < block_keys; i++) score = max(score, key_scores[THREAD + i]);
+            Floats(row_at(call.scores, selection, call.score_stride)).at[first + own] = score;
+        }
     }
 }
 
@@ -91,7 +144,8 @@ uint rank_of(int block) {
 shared ivec2 range_counts[THREADS];
 
 void top_k_blocks() {
-    const int blocks = blocks_of(BLOCK.x);
+    const Candidates candidates = candidates_of(token_of(BLOCK.x));
+    const int blocks = candidates.count;
     if (blocks == 0) return;
     uint threshold = 0;
     int ties = call.pattern.top_k;
@@ -118,7 +172,7 @@ void top_k_blocks() {
     int next = BLOCK.x * call.pattern.top_k + counts.x + min(counts.y, ties);
     for (int block = first; block < end; block++) {
         if (rank_of(block) > threshold || (rank_of(block) == threshold && counts.y++ < ties))
-            Ints(call.selected).at[next++] = block;
+            Ints(call.selected).at[next++] = block_of(candidates, block);
     }
 }
 

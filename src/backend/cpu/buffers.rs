@@ -45,11 +45,11 @@ pub struct Borrowed<'a> {
     scratch: &'a Scratch,
     words: SharedSlice<'a, u32>,
     /// These have a bit for each buffer.
-    used: Cell<u64>,
-    written: Cell<u64>,
+    used: Cell<u128>,
+    written: Cell<u128>,
 }
 
-const _: () = assert!(Buffer::COUNT <= u64::BITS as usize);
+const _: () = assert!(Buffer::COUNT <= u128::BITS as usize);
 
 impl<'a> Borrowed<'a> {
     pub fn read<T: Pod>(&self, rows: Rows<T>) -> &'a [T] {

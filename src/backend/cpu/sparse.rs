@@ -1,9 +1,10 @@
-//! Sparse attention over all threads: storing KV entries, selecting the top-k blocks, and attending to them.
+//! Sparse attention over all threads: storing KV entries, pooling blocks, and attending to the selected ones.
+
+mod indexer;
 
 use half::f16;
 use preheat_cpu::attention::{BLOCK, Head};
 use preheat_cpu::sparse_attention::SparseAttention;
-use preheat_cpu::strips::STRIP;
 
 use super::Cpu;
 use super::attention::{PageTable, head_of};
@@ -11,8 +12,8 @@ use super::attention_tasks::{Job, Layer, Split};
 use super::buffers::Borrowed;
 use super::pool::nth;
 use crate::backend::cache::SequenceCache;
-use crate::backend::sequence::{PoolCall, SparseAttentionCall, TopKCall};
-use crate::backend::{CacheUnit, EntryShape, IndexerTopK, Rows};
+use crate::backend::sequence::{PoolCall, SparseAttentionCall};
+use crate::backend::{CacheUnit, EntryShape, Rows};
 use crate::ledger::Block;
 
 pub fn page_bytes(EntryShape { shape, types, per_page }: EntryShape) -> usize {
@@ -50,34 +51,6 @@ impl<'a> Layout<'a> {
     }
 }
 
-/// Fills `selected` with the indices of the best scores, in rising order. Of equal scores, the earlier wins.
-fn top_k(scores: &[f32], selected: &mut [u32]) {
-    // Maps a float to an integer key of the same order.
-    let key = |score: &f32| score.to_bits() ^ ((score.to_bits() as i32 >> 31) as u32 | 1 << 31);
-    // A radix select finds the k-th best key, a byte at a time. `ties` scores with just that key are selected.
-    let mut threshold = 0;
-    let mut ties = selected.len();
-    for shift in [24, 16, 8, 0] {
-        let mut counts = [0; 256];
-        for key in scores.iter().map(key).filter(|key| (key ^ threshold) >> shift < 256) {
-            counts[(key >> shift & 255) as usize] += 1;
-        }
-        let mut digit = 255;
-        while counts[digit] < ties {
-            ties -= counts[digit];
-            digit -= 1;
-        }
-        threshold |= (digit as u32) << shift;
-    }
-    let mut cells = selected.iter_mut();
-    for (index, key) in (0..).zip(scores.iter().map(key)) {
-        if key > threshold || key == threshold && ties > 0 {
-            ties -= usize::from(key == threshold);
-            *cells.next().expect("the threshold lets just enough through") = index;
-        }
-    }
-}
-
 impl Cpu {
     pub(super) fn run_store_entries(&mut self, cache: SequenceCache, first: usize, keys: Rows, values: Rows) {
         let scratch = self.buffers.borrow();
@@ -91,45 +64,6 @@ impl Cpu {
             let entry = &mut cache[layout.range(first + row / kv_heads, row % kv_heads)];
             head.store_entry(entry, key, &values[nth(row, head.value_width)]);
         }
-    }
-
-    /// Fills the call's scores, for every block that is complete at its last token.
-    pub(super) fn score_blocks(&mut self, call: &TopKCall) {
-        let kernels = self.workers.kernels;
-        let tokens = call.queries.count;
-        let blocks = (call.position + tokens) / call.pattern.block_size;
-        let scratch = self.buffers.borrow();
-        let queries = scratch.read(call.queries);
-        let weights = call.weights.map(|weights| scratch.read(weights));
-        let scores = scratch.write(call.scores);
-        let (layout, cache) = Layout::of(&self.caches, call.keys, &scratch);
-        self.workers.each_task(blocks.div_ceil(STRIP), |strip, workspace| {
-            let entries = strip * STRIP..blocks.min((strip + 1) * STRIP);
-            let found = &mut [[0.0; STRIP]; IndexerTopK::MAX_TOKENS][..tokens];
-            let entry_at = &|block| &cache[layout.range(block, 0)];
-            let work = SparseAttention { head: layout.head, entry_at, entries: entries.clone(), queries };
-            kernels.indexer_scores(&work, weights, found, workspace);
-            for (token, found) in found.iter().enumerate() {
-                // SAFETY: each strip of columns goes to one task.
-                unsafe { scores.cells(token, entries.clone()) }.copy_from_slice(&found[..entries.len()]);
-            }
-        });
-    }
-
-    /// Selects by those scores, for each token that has more blocks than it attends to.
-    pub(super) fn select_blocks(&mut self, call: &TopKCall) {
-        let &TopKCall { pattern, position, .. } = call;
-        let tokens = call.queries.count;
-        let scratch = self.buffers.borrow();
-        let scores = scratch.read(call.scores);
-        // The selection passes over a token's scores five times.
-        let cost = 5 * ((position + tokens) / pattern.block_size);
-        self.workers.each_row(scratch.write(call.selected), tokens, cost, |token, selected| {
-            let context = position + token + 1;
-            if pattern.needs_selection(context) {
-                top_k(&scores[token * call.scores.width..][..context / pattern.block_size], selected);
-            }
-        });
     }
 
     pub(super) fn run_sparse_attention(&mut self, call: &SparseAttentionCall) {
@@ -198,26 +132,5 @@ impl Cpu {
             }
             kernels.pool(row, &sources[..call.sources(block).count()]);
         });
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    proptest! {
-        #[test]
-        fn the_best_are_those_of_a_stable_sort(
-            scores in prop::collection::vec(prop_oneof![-1e6f32..1e6, (-3i8..3).prop_map(f32::from)], 1..300),
-            share in 0.0..1.0f64,
-        ) {
-            let mut selected = vec![u32::MAX; 1 + (share * scores.len() as f64) as usize];
-            super::top_k(&scores, &mut selected);
-            let mut expected: Vec<_> = (0..scores.len() as u32).collect();
-            expected.sort_by(|&a, &b| scores[b as usize].total_cmp(&scores[a as usize]));
-            expected.truncate(selected.len());
-            expected.sort();
-            prop_assert_eq!(selected, expected);
-        }
     }
 }

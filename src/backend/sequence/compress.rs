@@ -10,14 +10,15 @@ use crate::backend::{Batch, PAGE, PagedCache, RopeHeads, RopePairing, Rows, Run,
 pub struct Compress {
     /// The positions in a block.
     pub block_size: usize,
-    /// It is `None` if a block is one position. `keys` then already holds the keys.
+    /// Without it, `keys` already holds the keys: a block is one position, or an earlier operation has pooled them.
     pub pooling: Option<Pooling>,
-    /// Room for the keys of all completed blocks, with how they are rotated.
+    /// A row for each token, with how keys are rotated. Which rows have the completed blocks is up to the device.
     pub keys: RopeHeads,
     /// RoPE's angles, with a row for each completed block.
     pub angles: Rows,
     pub pairing: RopePairing,
-    pub cache: PagedCache,
+    /// Without it, the keys are only left in their rows.
+    pub cache: Option<PagedCache>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -100,12 +101,13 @@ impl Compress {
             self.pairing,
         );
 
+        let Some(cache) = self.cache else { return };
         let mut stored = 0;
         for run in batch.runs {
             let blocks = run.completed_blocks(self.block_size);
             if !blocks.is_empty() {
                 let own = keys.slice(stored..stored + blocks.len());
-                device.store_entries(self.cache.of(run), blocks.start, own, own);
+                device.store_entries(cache.of(run), blocks.start, own, own);
                 stored += blocks.len();
             }
         }

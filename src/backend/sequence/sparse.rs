@@ -70,19 +70,24 @@ impl SparsePattern {
 
 /// The indexer's selection: for each token that needs one, its `top_k` best blocks in the order of their positions.
 ///
-/// A block's score is the weighted sum, over the indexer's heads, of the ReLU of the query times the block's key.
-/// Of two equal scores, the earlier block wins.
+/// A key's score is the weighted sum, over the indexer's heads, of the ReLU of the query times the key. If each KV head
+/// has its own selection, it has one of the indexer's heads, and the score is that head's plain product. A block has
+/// the score of its best key. Of two equal scores, the earlier block wins.
 #[derive(Clone, Copy, Debug)]
 pub struct IndexerTopK {
-    /// It has one entry for each block.
     pub keys: PagedCache,
+    /// The keys of each block, up to [`Self::MAX_BLOCK_KEYS`].
+    pub block_keys: usize,
     pub pattern: SparsePattern,
+    /// An earlier selection among larger blocks, with its pattern. Only the blocks within those, and the local ones of
+    /// that pattern, are then *candidates* for this selection. They must be at least `top_k`.
+    pub candidates: Option<(SparsePattern, Rows<u32>)>,
     /// The number of tokens in the batch. The other rows are for the last of them.
     pub tokens: usize,
     pub queries: Rows,
     /// A weight for each head. Without them, all are 1.
     pub weights: Option<Rows>,
-    /// Room for the scores of [`Self::MAX_TOKENS`] tokens.
+    /// Room for the scores of [`Self::MAX_SELECTIONS`] selections.
     pub scores: Rows,
     pub selected: Rows<u32>,
 }
@@ -91,7 +96,9 @@ pub struct IndexerTopK {
 #[derive(Clone, Copy, Debug)]
 pub struct TopKCall {
     pub keys: SequenceCache,
+    pub block_keys: usize,
     pub pattern: SparsePattern,
+    pub candidates: Option<(SparsePattern, Rows<u32>)>,
     /// The position of the first query.
     pub position: usize,
     pub queries: Rows,
@@ -101,22 +108,36 @@ pub struct TopKCall {
 }
 
 impl IndexerTopK {
-    /// The most tokens whose scores are held at once.
-    pub const MAX_TOKENS: usize = 32;
+    /// The most selections whose scores are held at once.
+    pub const MAX_SELECTIONS: usize = 32;
+    /// One thread block of a card scores all keys of a block.
+    pub const MAX_BLOCK_KEYS: usize = 256;
+
+    /// The number of selections that each token has.
+    pub fn selections(&self) -> usize {
+        self.selected.width / self.pattern.top_k
+    }
 
     pub(super) fn run(&self, batch: &Batch, device: &mut impl SequenceKernels) {
-        for piece in batch.pieces(0..self.tokens, self.queries.count, Self::MAX_TOKENS) {
+        for piece in
+            batch.pieces(0..self.tokens, self.queries.count, Self::MAX_SELECTIONS / self.selections())
+        {
             let rows = piece.outputs.clone();
             if rows.is_empty() || !self.pattern.needs_selection(piece.end()) {
                 continue;
             }
             device.select_top_k(&TopKCall {
                 keys: self.keys.of(piece.run),
+                block_keys: self.block_keys,
                 pattern: self.pattern,
+                candidates: self
+                    .candidates
+                    .filter(|(pattern, _)| pattern.needs_selection(piece.end()))
+                    .map(|(pattern, selected)| (pattern, selected.slice(rows.clone()))),
                 position: piece.end() - rows.len(),
                 queries: self.queries.slice(rows.clone()),
                 weights: self.weights.map(|weights| weights.slice(rows.clone())),
-                scores: self.scores.take(rows.len()),
+                scores: self.scores.take(rows.len() * self.selections()),
                 selected: self.selected.slice(rows),
             });
         }

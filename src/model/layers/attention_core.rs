@@ -1,6 +1,10 @@
 //! What every kind of attention ends in: append the keys and values to the KV cache, and attend to all of it or to
 //! the blocks that an indexer selected.
 
+mod scalable_softmax;
+
+pub(super) use scalable_softmax::ScalableSoftmax;
+
 use super::{Graph, Indexer, IndexerConfig, Step};
 use crate::backend::{
     self, AttentionShape, BidirectionalAttention, Buffer, Device, Emit, Need, Op, Rows, SequenceOp,
@@ -8,6 +12,7 @@ use crate::backend::{
 };
 use crate::error::Result;
 use crate::model::caches::{CacheId, CacheKind};
+use crate::model::loader::Carried;
 use crate::model::{Caches, Loader};
 
 /// Which positions a token attends to.
@@ -67,8 +72,8 @@ impl AttentionSpan {
 enum Selection {
     None,
     Own(Box<Indexer>),
-    /// An earlier layer has left it on this device.
-    Shared(Device),
+    /// An earlier layer has left it.
+    Shared(Carried),
 }
 
 pub struct AttentionCore {
@@ -107,6 +112,20 @@ impl AttentionCore {
         span: AttentionSpan,
         query_rank: Option<usize>,
     ) -> Result<Self> {
+        Self::load_sharing(loader, block, shape, tokens, span, query_rank, None)
+    }
+
+    /// The same for a layer that may share one KV cache with others, which all give it the keys and values of the
+    /// block `source`. That cache cannot be a sliding window's, whose ring would have moved on for the later layers.
+    pub fn load_sharing(
+        loader: &mut Loader,
+        block: usize,
+        shape: AttentionShape,
+        tokens: usize,
+        span: AttentionSpan,
+        query_rank: Option<usize>,
+        source: Option<usize>,
+    ) -> Result<Self> {
         let (need, kind) = match span {
             AttentionSpan::Bidirectional => (Need::BidirectionalAttention { shape, tokens }, None),
             AttentionSpan::Dense { window } => {
@@ -132,24 +151,30 @@ impl AttentionCore {
             }
         };
         loader.backend().reserve(need);
-        let (selection, top_k) = match span {
-            AttentionSpan::Indexed(config) => {
-                loader.selection_device = Some(loader.device());
-                let indexer = Indexer::load(loader, block, config, query_rank)?;
-                (Selection::Own(Box::new(indexer)), config.pattern.top_k)
+        let top_k = match span {
+            AttentionSpan::Indexed(IndexerConfig { pattern, .. }) | AttentionSpan::SharedIndex(pattern) => {
+                pattern.top_k * pattern.selections(shape.kv_heads)
             }
-            AttentionSpan::SharedIndex(pattern) => (share_selection(loader, block, pattern)?, pattern.top_k),
-            _ => (Selection::None, 0),
+            _ => 0,
+        };
+        let selected = loader.scratch(Buffer::TopK, top_k);
+        let selection = match span {
+            AttentionSpan::Indexed(config) => {
+                loader.leave(selected);
+                Selection::Own(Box::new(Indexer::load(loader, block, config, query_rank)?))
+            }
+            AttentionSpan::SharedIndex(_) => share_selection(loader, block, selected)?,
+            _ => Selection::None,
         };
         Ok(Self {
             shape,
             span,
             scale: (shape.key_width as f32).sqrt().recip(),
             sinks: None,
-            cache: kind.map(|kind| loader.request_cache(kind)),
+            cache: kind.map(|kind| find_cache(loader, kind, source)).transpose()?,
             compressed: None,
             selection,
-            selected: loader.scratch(Buffer::TopK, top_k),
+            selected,
         })
     }
 
@@ -164,7 +189,7 @@ impl AttentionCore {
         match self.selection {
             Selection::None => return None,
             Selection::Own(ref indexer) => indexer.record(graph, step, query_source, selected),
-            Selection::Shared(holder) if is_needed => graph.fetch(all_tokens, holder),
+            Selection::Shared(ref carried) if is_needed => _ = carried.fetch(graph, all_tokens.count),
             Selection::Shared(_) => {}
         }
         selected
@@ -256,20 +281,22 @@ impl SharedKv {
     }
 }
 
+/// Asks for a KV cache, unless it is that of the block `source` and the present device has it already.
+fn find_cache(loader: &mut Loader, kind: CacheKind, source: Option<usize>) -> Result<CacheId> {
+    let Some(source) = source else { return Ok(loader.request_cache(kind)) };
+    match loader.shared_caches(source).pop() {
+        Some(cache) => Ok(cache),
+        None => loader.load_shared(source, |loader| Ok(loader.request_cache(kind))),
+    }
+}
+
 /// Arranges for a layer to use the last indexer's selection, which may have to come from another device.
-fn share_selection(loader: &mut Loader, block: usize, pattern: SparsePattern) -> Result<Selection> {
-    let device = loader.device();
-    let Some(holder) = loader.selection_device.replace(device) else {
+fn share_selection(loader: &mut Loader, block: usize, selected: Rows<u32>) -> Result<Selection> {
+    let Some(carried) = loader.pick_up(selected) else {
         let why = "has no indexer before the first block that shares one";
         return loader.keys.refuse("attention.indexer.types", why);
     };
     // Some files have a copy of an indexer in every block, for loaders that demand one.
     loader.ignore(&format!("blk.{block}.indexer"));
-    loader.shared_selection = Some(Rows::new(Buffer::TopK, loader.batch, pattern.top_k));
-    if holder != device {
-        let need = Need::Transfer { words: loader.batch * pattern.top_k };
-        loader.devices.backend(holder).reserve(need);
-        loader.devices.backend(device).reserve(need);
-    }
-    Ok(Selection::Shared(holder))
+    Ok(Selection::Shared(carried))
 }

@@ -1,13 +1,17 @@
 //! DeepSeek-V4's compressed attention. All heads share one key, which is also the value. A token attends to a
 //! sliding window of positions, and beyond that only to one compressed key for each complete block.
 
+use super::compressor::SharedCompressor;
 use super::{
-    AttentionCore, AttentionRows, AttentionSpan, Compressor, CompressorConfig, Graph, Layer, Rope, Step,
+    AttentionCore, AttentionRows, AttentionSpan, Compressor, CompressorConfig, Graph, Layer, Rope, RopeStyle,
+    RopeTable, Step,
 };
-use crate::backend::{AttentionShape, Buffer, Emit, Matrix, Need, Norm, Projection, RopeHeads, Rows};
+use crate::backend::{
+    AttentionShape, Buffer, Emit, Matrix, Need, Norm, Projection, RopeHeads, Rows, SparsePattern,
+};
 use crate::error::Result;
-use crate::model::Loader;
 use crate::model::caches::CacheKind;
+use crate::model::{Blueprint, Loader};
 
 #[derive(Clone, Copy)]
 pub struct CompressedConfig {
@@ -18,6 +22,43 @@ pub struct CompressedConfig {
     pub inverse_rope: Rope,
 }
 
+impl CompressedConfig {
+    /// Layers with only a window have one RoPE, and layers with compressed blocks another. This adds both, and returns
+    /// settings with each that attend only to the window. It also returns the RoPE of the keys of blocks of two sizes.
+    pub fn add_ropes(
+        blueprint: &mut Blueprint,
+        loader: &mut Loader,
+        [small, large]: [usize; 2],
+    ) -> Result<([Self; 2], [Rope; 2])> {
+        let style = RopeStyle { rotates_end: true, ..RopeStyle::ADJACENT };
+        let plain = RopeTable::load(loader, RopeStyle { is_scaled: false, ..style })?;
+        let base_key = "attention.compress_rope_freq_base";
+        let mut compressed =
+            RopeTable::load(loader, RopeStyle { base_key, buffer: Buffer::CompressedAngles, ..style })?;
+        compressed.magnitude = 1.0;
+        let block_ropes = [(Buffer::SmallBlockAngles, small), (Buffer::LargeBlockAngles, large)].map(
+            |(buffer, block_size)| blueprint.add_rope(compressed.for_blocks(loader, buffer, block_size)),
+        );
+
+        let window = Some(loader.keys.size("attention.sliding_window", None)?);
+        // No block of this size is ever complete.
+        let span = AttentionSpan::AllBlocks(SparsePattern::compressed(window, usize::MAX, 0));
+        let tables = [(plain, Buffer::InverseAngles), (compressed, Buffer::InverseCompressedAngles)];
+        let configs = tables.map(|(table, inverse_buffer)| {
+            let inverse_rope = blueprint.add_rope(table.inverse(loader, inverse_buffer));
+            Self { span, compressor: None, rope: blueprint.add_rope(table), inverse_rope }
+        });
+        Ok((configs, block_ropes))
+    }
+}
+
+/// What makes the keys of a layer's blocks.
+enum Blocks {
+    None,
+    Own(Box<Compressor>),
+    Shared(Box<SharedCompressor>),
+}
+
 pub struct CompressedAttention {
     rope: Rope,
     inverse_rope: Rope,
@@ -25,10 +66,10 @@ pub struct CompressedAttention {
     query_down: Projection,
     query_rank_norm: Norm,
     query_up: Projection,
-    query_norm: Norm,
+    query_norm: Option<Norm>,
     key: Projection,
     key_norm: Norm,
-    compressor: Option<Compressor>,
+    blocks: Blocks,
     core: AttentionCore,
     context: Rows,
     /// The output goes through a low rank too, with a matrix for each group of heads.
@@ -39,6 +80,12 @@ pub struct CompressedAttention {
 
 impl CompressedAttention {
     pub fn load(loader: &mut Loader, block: usize, config: CompressedConfig) -> Result<Self> {
+        let layer = Self::without_query_norm(loader, block, config)?;
+        Ok(Self { query_norm: Some(loader.plain_norm(layer.key.output.width)?), ..layer })
+    }
+
+    /// The same without a norm of each head's queries.
+    pub fn without_query_norm(loader: &mut Loader, block: usize, config: CompressedConfig) -> Result<Self> {
         let name = |part: &str| format!("blk.{block}.attn_{part}");
         let size = |key: &str| loader.keys.size(&format!("attention.{key}"), None);
         let heads = size("head_count")?;
@@ -56,13 +103,21 @@ impl CompressedAttention {
         let width = loader.width;
         let tokens = loader.batch;
         let shape = AttentionShape::multi_query(heads, head_width, head_width);
-        let load_compressor = |config: CompressorConfig| {
-            let kind = CacheKind::Entries { shape, window: None, block_size: config.block_size };
-            Compressor::load(loader, block, config, head_width, kind)
+        let kind = |block_size| CacheKind::Entries { shape, window: None, block_size };
+        let (cache, blocks) = match config.compressor {
+            None => (None, Blocks::None),
+            Some(config @ CompressorConfig { source: None, block_size, .. }) => {
+                let compressor = Compressor::load(loader, block, config, head_width, kind(block_size))?;
+                (Some(compressor.cache), Blocks::Own(Box::new(compressor)))
+            }
+            Some(config @ CompressorConfig { source: Some(source), block_size, .. }) => {
+                let (compressor, cache) =
+                    SharedCompressor::load(loader, [block, source], config, head_width, kind(block_size))?;
+                (Some(cache), Blocks::Shared(Box::new(compressor)))
+            }
         };
-        let compressor = config.compressor.map(load_compressor).transpose()?;
         let mut core = AttentionCore::load(loader, block, shape, tokens, config.span, Some(query_rank))?;
-        core.compressed = compressor.as_ref().map(|compressor| compressor.cache);
+        core.compressed = cache;
         core.sinks = Some(loader.vector(&name("sinks.weight"), &[heads])?);
 
         let group_width = heads / groups * head_width;
@@ -75,9 +130,9 @@ impl CompressedAttention {
             key: loader.projection(&name("kv"), width, head_width, Buffer::Key)?,
             query_up: loader.projection(&name("q_b"), query_rank, heads * head_width, Buffer::Query)?,
             query_rank_norm: loader.norm(&name("q_a_norm"), query_rank)?,
-            query_norm: loader.plain_norm(head_width)?,
+            query_norm: None,
             key_norm: loader.norm(&name("kv_a_norm"), head_width)?,
-            compressor,
+            blocks,
             core,
             context: loader.scratch(Buffer::Context, heads * head_width),
             output_down,
@@ -103,11 +158,13 @@ impl Layer for CompressedAttention {
         let keys = key.output;
         let head_width = keys.width;
         let offset = self.rope.offset(head_width);
-        let query_heads = RopeHeads { rows: queries.split(head_width), norm: Some(self.query_norm), offset };
+        let query_heads = RopeHeads { rows: queries.split(head_width), norm: self.query_norm, offset };
         let key_heads = RopeHeads { rows: keys, norm: Some(self.key_norm), offset };
         self.rope.apply(graph, [query_heads, key_heads], queries);
-        if let Some(compressor) = &self.compressor {
-            compressor.record(graph, step);
+        match &self.blocks {
+            Blocks::None => {}
+            Blocks::Own(compressor) => compressor.record(graph, step),
+            Blocks::Shared(compressor) => compressor.record(graph, step),
         }
         let selected = self.core.select(graph, step, low_rank_queries);
 

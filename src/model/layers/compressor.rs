@@ -1,5 +1,9 @@
 //! The compressor of sparse attention: it makes one key for each block of positions.
 
+mod shared;
+
+pub(super) use shared::SharedCompressor;
+
 use super::{Graph, Rope, Step};
 use crate::backend::{
     Buffer, Compress, Emit, Norm, Op, PoolInput, Pooling, Projection, RopeHeads, Rows, SequenceOp, Vector,
@@ -25,12 +29,24 @@ pub struct CompressorConfig {
     pub norm: Option<&'static str>,
     /// Its angles have a row for each block.
     pub rope: Rope,
+    /// If several blocks share the compressor, this is the one that has its tensors. Such a compressor also makes the
+    /// keys of their indexers, and its gates have no biases.
+    pub source: Option<usize>,
 }
 
 impl CompressorConfig {
     /// The plain mean of each block.
     pub fn new(block_size: usize, values: &'static str, rope: Rope) -> Self {
-        Self { block_size, values, layer_norm: None, gates: None, overlaps: false, norm: None, rope }
+        Self {
+            block_size,
+            values,
+            layer_norm: None,
+            gates: None,
+            overlaps: false,
+            norm: None,
+            rope,
+            source: None,
+        }
     }
 }
 
@@ -95,7 +111,10 @@ impl Compressor {
         if let Some(prefix) = config.gates.map(name) {
             let projection =
                 loader.projection(&format!("{prefix}_gate"), loader.width, width, Buffer::CompressorGates)?;
-            let biases = loader.vector(&format!("{prefix}_ape.weight"), &[width, block_size])?;
+            let biases = match config.source {
+                None => loader.vector(&format!("{prefix}_ape.weight"), &[width, block_size])?,
+                Some(_) => loader.vector_of(width * block_size, vec![0.0; width * block_size]),
+            };
             gates = pools.then(|| (Pooled::new(loader, projection, Buffer::JoinedGates, span), biases));
         }
         Ok(Self {
@@ -112,6 +131,12 @@ impl Compressor {
 
     /// Stores the key of each block that the step completes.
     pub fn record(&self, graph: &mut Graph, step: Step) {
+        let op = self.prepare(graph, step);
+        graph.emit(Op::Sequence(SequenceOp::Compress(op)));
+    }
+
+    /// Records the projections of the step's input, and returns the operation that does the rest.
+    fn prepare(&self, graph: &mut Graph, step: Step) -> Compress {
         let CompressorConfig { block_size, overlaps, rope, .. } = self.config;
         let tokens = step.input.count;
         let values = self.values.take(tokens);
@@ -127,13 +152,13 @@ impl Compressor {
             gates: self.gates.map(|(gates, biases)| (gates.input(step.caches, tokens), biases)),
             overlaps,
         });
-        graph.emit(Op::Sequence(SequenceOp::Compress(Compress {
+        Compress {
             block_size,
             pooling,
             keys: RopeHeads { rows: self.keys, norm: self.norm, offset: rope.offset(self.keys.width) },
             angles: rope.angles,
             pairing: rope.style.pairing,
-            cache: step.caches.paged(self.cache),
-        })));
+            cache: Some(step.caches.paged(self.cache)),
+        }
     }
 }

@@ -7,6 +7,7 @@ use crate::backend::{
 };
 use crate::error::Result;
 use crate::model::Loader;
+use crate::model::loader::Carried;
 
 const ITERATIONS_KEY: &str = "hyper_connection.sinkhorn_iterations";
 /// Published models take 20.
@@ -17,6 +18,9 @@ pub enum Mixing {
     /// DeepSeek's mHC: each stream has one weight, and a matrix from Sinkhorn's iterations mixes the streams with
     /// each other. The head may take their plain mean.
     Sinkhorn { head_is_mean: bool },
+    /// The same, but a layer or the head gathers with the weights that the layer before it has made. The first layer
+    /// takes the first stream.
+    Lagged,
     /// Each value of the normalized streams has a gate. That takes the place of the layer's norm.
     Gated,
     /// Kimi's attention residuals, with so many blocks for each stream.
@@ -33,29 +37,62 @@ pub struct Streams {
 #[derive(Clone, Copy)]
 pub struct StreamNorm {
     plain: Norm,
-    weights: Vector,
+    weights: Option<Vector>,
 }
 
 impl StreamNorm {
     pub fn load(loader: &mut Loader, name: &str, streams: usize) -> Result<Self> {
         let weights = loader.vector(&format!("{name}.weight"), &[streams * loader.width])?;
+        Self::new(loader, Some(weights))
+    }
+
+    pub fn new(loader: &mut Loader, weights: Option<Vector>) -> Result<Self> {
         Ok(Self { plain: loader.plain_norm(loader.width)?, weights })
     }
 
     pub fn apply(self, graph: &mut Graph, input: Rows, output: Rows) {
         graph.rms_norm(input, self.plain, output);
-        graph.multiply_by_vector(output, self.weights);
+        if let Some(weights) = self.weights {
+            graph.multiply_by_vector(output, weights);
+        }
+    }
+}
+
+/// How a connection takes part in [`Mixing::Lagged`].
+pub struct Lag {
+    /// Where each layer leaves its weights for gathering.
+    rows: Rows,
+    /// It is `None` in the first layer.
+    earlier: Option<Carried>,
+}
+
+impl Lag {
+    fn new(loader: &mut Loader, streams: usize) -> Self {
+        let rows = loader.scratch(Buffer::LaggedWeights, streams);
+        let earlier = loader.pick_up(rows);
+        loader.leave(rows);
+        Self { rows, earlier }
+    }
+
+    fn gather(&self, graph: &mut Graph, streams: Rows, output: Rows) {
+        let Some(earlier) = &self.earlier else {
+            return graph.copy(streams.columns(0..output.width), output.whole());
+        };
+        let weights = Some(earlier.fetch(graph, streams.count).whole());
+        graph.emit(Op::GatherStreams { streams, weights, output });
     }
 }
 
 pub enum HyperConnection {
     Mean,
     Attention(AttentionResidual),
+    LaggedHead(Lag),
     Sinkhorn {
         norm: Norm,
         normed: Rows,
         weights: Projection,
         parameters: Sinkhorn,
+        lag: Option<Lag>,
     },
     Gated {
         norm: StreamNorm,
@@ -87,6 +124,7 @@ impl Streams {
     pub fn connect_head(self, loader: &mut Loader) -> Result<HyperConnection> {
         match self.mixing {
             Mixing::Sinkhorn { head_is_mean: true } => Ok(HyperConnection::Mean),
+            Mixing::Lagged => Ok(HyperConnection::LaggedHead(Lag::new(loader, self.count))),
             _ => self.connect(loader, "output_hc", false),
         }
     }
@@ -151,7 +189,14 @@ impl Streams {
             epsilon: loader.keys.required("hyper_connection.epsilon")?,
         };
         let weights = loader.projection(&name("fn"), normed.width, weight_count, Buffer::StreamWeights)?;
-        Ok(HyperConnection::Sinkhorn { norm: loader.plain_norm(normed.width)?, normed, weights, parameters })
+        let lag = (self.mixing == Mixing::Lagged).then(|| Lag::new(loader, self.count));
+        Ok(HyperConnection::Sinkhorn {
+            norm: loader.plain_norm(normed.width)?,
+            normed,
+            weights,
+            parameters,
+            lag,
+        })
     }
 }
 
@@ -162,12 +207,16 @@ impl HyperConnection {
         match *self {
             Self::Mean => graph.emit(Op::GatherStreams { streams, weights: None, output }),
             Self::Attention(ref residual) => residual.gather(graph, streams, output),
-            Self::Sinkhorn { norm, normed, weights, parameters } => {
+            Self::LaggedHead(ref lag) => lag.gather(graph, streams, output),
+            Self::Sinkhorn { norm, normed, weights, parameters, ref lag } => {
                 let normed = normed.take(tokens);
                 let weights = weights.take(tokens);
                 graph.rms_norm(streams, norm, normed);
                 graph.project(normed, &[weights]);
                 graph.emit(Op::Sinkhorn { parameters, rows: weights.output });
+                if let Some(lag) = lag {
+                    return lag.gather(graph, streams, output);
+                }
                 let weights = Some(weights.output.columns(0..parameters.streams));
                 graph.emit(Op::GatherStreams { streams, weights, output });
             }
@@ -199,7 +248,12 @@ impl HyperConnection {
             Self::Gated { scatter_weights: Some(weights), .. } => (weights.output, 0),
             _ => unreachable!("the head scatters nothing"),
         };
-        let weights = weights.take(streams.count).last(update.count).columns(first_column..weights.width);
+        let weights = weights.take(streams.count).last(update.count);
+        // A long batch gathers twice for a routed layer, so the earlier weights must last until now.
+        if let Self::Sinkhorn { lag: Some(lag), .. } = self {
+            graph.copy(weights.columns(0..first_column), lag.rows.take(update.count).whole());
+        }
+        let weights = weights.columns(first_column..weights.width);
         graph.emit(Op::ScatterStreams { update, weights, streams: streams.last(update.count) });
     }
 }

@@ -5,10 +5,14 @@
 //! the CPU has so many tokens of one sequence that expanding takes fewer products. As in DeepSeek's code, the part of a
 //! query or key that RoPE leaves alone is called *nope*.
 
+mod keys;
+
 use std::ops::Range;
 
 use preheat_quant::{TensorType, quantize_q8_0};
 
+use self::keys::LatentKeys;
+use super::attention_core::ScalableSoftmax;
 use super::{AttentionCore, AttentionRows, AttentionSpan, Graph, Layer, Rope, Step};
 use crate::backend::{
     AttentionShape, Binary, Buffer, Device, Emit, ExpandedAttention, Matrix, MatrixShape, Need, Norm, Op,
@@ -45,9 +49,8 @@ pub struct LatentAttention {
     /// It makes the queries, or their low-rank form if there is a `query_up`.
     query: Projection,
     query_up: Option<(Norm, Projection)>,
-    /// It makes the latent and the shared key.
-    key: Projection,
-    latent_norm: Norm,
+    keys: LatentKeys,
+    scalable_softmax: Option<ScalableSoftmax>,
     /// For each head: from the nope part of a query to a latent, and from a latent to a value.
     into_latent: Matrix,
     from_latent: Matrix,
@@ -69,6 +72,18 @@ impl LatentAttention {
         block: usize,
         config: LatentConfig,
         span: AttentionSpan,
+    ) -> Result<Self> {
+        Self::load_sharing(loader, block, config, span, None)
+    }
+
+    /// The same for a block that may have one KV cache together with others. `source` is the first of them, which
+    /// makes the keys. All must have the same `config`.
+    pub fn load_sharing(
+        loader: &mut Loader,
+        block: usize,
+        config: LatentConfig,
+        span: AttentionSpan,
+        source: Option<usize>,
     ) -> Result<Self> {
         let name = |part: &str| format!("blk.{block}.attn_{part}");
         let keys = &loader.keys;
@@ -112,7 +127,7 @@ impl LatentAttention {
 
         let shape = AttentionShape::multi_query(heads, latent_width + config.rope_width, latent_width);
         let chunk = CHUNK_TOKENS.min(loader.batch);
-        let mut core = AttentionCore::load(loader, block, shape, chunk, span, query_rank)?;
+        let mut core = AttentionCore::load_sharing(loader, block, shape, chunk, span, query_rank, source)?;
         core.scale = config.score_factor / (key_width as f32).sqrt();
         for matrix in [into_latent, from_latent] {
             loader.backend().reserve(Need::Projection { matrix: matrix.shape, tokens: chunk * heads });
@@ -136,8 +151,8 @@ impl LatentAttention {
             core,
             query,
             query_up,
-            key: loader.projection(&name("kv_a_mqa"), width, shape.key_width, Buffer::Key)?,
-            latent_norm: loader.norm(&name("kv_a_norm"), latent_width)?,
+            keys: LatentKeys::load(loader, block, shape, source)?,
+            scalable_softmax: ScalableSoftmax::load(loader, &name("ssmax"), heads)?,
             into_latent,
             from_latent,
             nope_queries: loader.scratch_rows(Buffer::QueryNope, chunk, heads * nope_width),
@@ -185,9 +200,7 @@ impl Layer for LatentAttention {
     fn record(&self, graph: &mut Graph, step: Step) {
         let tokens = step.input.count;
         let query = self.query.take(tokens);
-        let key = self.key.take(tokens);
-        graph.project(step.input, &[query, key]);
-        let keys = key.output;
+        let (keys, key_heads) = self.keys.record(graph, step.input, query);
         let mut queries = query.output;
         let mut indexer_source = step.input;
         if let Some((norm, up)) = self.query_up {
@@ -200,9 +213,13 @@ impl Layer for LatentAttention {
 
         let rows = queries.split(queries.width / self.shape.heads);
         let query_heads = RopeHeads { rows, norm: None, offset: self.into_latent.shape.width };
-        let key_heads =
-            RopeHeads { rows: keys, norm: Some(self.latent_norm), offset: self.shape.value_width };
-        self.rope.apply(graph, [query_heads, key_heads], queries);
+        match key_heads {
+            Some(key_heads) => self.rope.apply(graph, [query_heads, key_heads], queries),
+            None => self.rope.apply_to_tokens(graph, query_heads, 0..tokens),
+        }
+        if let Some(softmax) = &self.scalable_softmax {
+            softmax.apply(graph, queries, tokens);
+        }
         let selected = self.core.select(graph, step, indexer_source);
 
         let context = self.context.take(step.output.count);

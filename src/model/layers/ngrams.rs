@@ -1,11 +1,14 @@
-//! The n-gram embedding layer, which GGUF calls `ple`.
+//! The n-gram embedding layer, which GGUF calls `ple`, and DeepSeek calls Engram.
 //!
 //! Hashes of the last few tokens name rows of a huge table. The rows give a key for each residual stream, and one
-//! value. The value is added to each stream, gated by how well that stream matches its key, and is added again after
-//! a short causal convolution.
+//! value. The value is added to each stream, gated by how well that stream matches its key, and may be added again
+//! after a short causal convolution.
+
+mod hashes;
 
 use preheat_quant::TensorType;
 
+use self::hashes::Hashes;
 use super::hyper_connections::StreamNorm;
 use super::{Graph, Layer, Step};
 use crate::backend::cpu::Cpu;
@@ -20,60 +23,6 @@ use crate::model::{Caches, Loader};
 use crate::storage::{Files, RowReader};
 
 const TABLE: &str = "per_layer_token_embd.weight";
-const MAX_NGRAM_SIZE: usize = 16;
-
-struct Hashes {
-    /// One for the token itself, and one for each token before it in the longest n-gram.
-    multipliers: Vec<u64>,
-    /// Each head's first row in the table, and its number of rows. The heads of bigrams come first, then those of
-    /// trigrams.
-    heads: Vec<(u64, u64)>,
-    /// An n-gram does not reach past this token, which also pads one that is cut short.
-    end_token: u32,
-}
-
-impl Hashes {
-    fn read(loader: &Loader, table_rows: u64) -> Result<Self> {
-        let keys = &loader.keys;
-        let ngram_size = keys.size("ple.ngram_size", None)?;
-        let heads_per_ngram = keys.size("ple.heads_per_ngram", None)?;
-        if !(2..=MAX_NGRAM_SIZE).contains(&ngram_size) {
-            return keys.refuse("ple.ngram_size", format_args!("must be from 2 to {MAX_NGRAM_SIZE}"));
-        }
-        let list = |key: &str, count: usize| match keys.required::<Vec<usize>>(key)? {
-            list if list.len() < count => keys.refuse(key, format_args!("has fewer than {count} entries")),
-            list => Ok(list[..count].iter().map(|&entry| entry as u64).collect::<Vec<_>>()),
-        };
-        let head_count = (ngram_size - 1) * heads_per_ngram;
-        let offsets = list("ple.head_offsets", head_count)?;
-        let sizes = list("ple.head_vocab_sizes", head_count)?;
-        let heads: Vec<_> = offsets.into_iter().zip(sizes).collect();
-        if heads.iter().any(|&(first, rows)| rows == 0 || first.saturating_add(rows) > table_rows) {
-            let why = format_args!("must lie within the {table_rows} rows of {TABLE}");
-            return keys.refuse("ple.head_vocab_sizes", why);
-        }
-        let multipliers = list("ple.layer_multipliers", ngram_size)?;
-        Ok(Self { multipliers, heads, end_token: keys.required("ple.eos_token_id")? })
-    }
-
-    fn ngram_size(&self) -> usize {
-        self.multipliers.len()
-    }
-
-    /// The table's row for each head. `earlier` gives the tokens before `token`, the nearest first.
-    fn rows(&self, token: u32, earlier: impl Iterator<Item = u32>) -> impl Iterator<Item = u64> {
-        let earlier = earlier.take_while(|&token| token != self.end_token);
-        let ngram = [token].into_iter().chain(earlier).chain(std::iter::repeat(self.end_token));
-        let hashes = ngram.zip(&self.multipliers).scan(0, |hash, (token, multiplier)| {
-            *hash ^= multiplier.wrapping_mul(token.into());
-            Some(*hash)
-        });
-        // The first hash is that of the token alone, which has no heads.
-        let heads_by_size = self.heads.chunks(self.heads.len() / (self.ngram_size() - 1));
-        let hashes = hashes.skip(1).zip(heads_by_size);
-        hashes.flat_map(|(hash, heads)| heads.iter().map(move |(first, rows)| first + hash % rows))
-    }
-}
 
 pub struct Ngrams {
     hashes: Hashes,
@@ -85,38 +34,71 @@ pub struct Ngrams {
     value: Projection,
     key_norm: StreamNorm,
     query_norm: StreamNorm,
-    conv_norm: StreamNorm,
     /// A row of ones, which adds up the products of a stream with its key.
     dot_product: Projection,
     normed: Rows,
-    /// The convolution's weights for each tap, the oldest first, and its inputs from earlier batches.
-    conv_weights: Vec<Vector>,
-    conv_history: CacheId,
-    conv_term: Rows,
-    convolved: Rows,
+    convolution: Option<Convolution>,
+}
+
+/// The table's tensor, and its numbers of rows and of values in a row.
+fn find_table<'a>(loader: &mut Loader<'a>) -> Result<(&'a Tensor, u64, usize)> {
+    let row_width = loader.keys.size("embedding_length_per_layer_input", None)?;
+    let rows = loader.files.gguf.tensor(TABLE).and_then(|table| table.shape.get(1).copied()).unwrap_or(1);
+    Ok((loader.tensor(TABLE, &[Some(row_width), Some(rows as usize)])?, rows, row_width))
 }
 
 impl Ngrams {
     pub fn load(loader: &mut Loader, block: usize, streams: usize) -> Result<Self> {
         let name = |part: &str| format!("blk.{block}.ple_{part}");
         let width = loader.width;
-        let tokens = loader.batch;
-        let streams_width = streams * width;
-        let row_width = loader.keys.size("embedding_length_per_layer_input", None)?;
-        let rows = loader.files.gguf.tensor(TABLE).and_then(|table| table.shape.get(1).copied()).unwrap_or(1);
-        let Tensor { kind, extent, .. } = *loader.tensor(TABLE, &[Some(row_width), Some(rows as usize)])?;
-        let hashes = Hashes::read(loader, rows)?;
-        let embedded_width = hashes.heads.len() * row_width;
-        loader.backend().reserve(Need::Transfer { words: tokens * embedded_width });
+        let (_, rows, row_width) = find_table(loader)?;
+        let hashes = Hashes::within_texts(loader, rows)?;
+        let embedded_width = hashes.head_count() * row_width;
+        let key = loader.projection(&name("key"), embedded_width, streams * width, Buffer::Query)?;
+        let value = loader.projection(&name("value"), embedded_width, width, Buffer::Value)?;
+        let key_norm = StreamNorm::load(loader, &name("norm_key"), streams)?;
+        let query_norm = StreamNorm::load(loader, &name("norm_query"), streams)?;
+        let dilation = hashes.ngram_size();
+        let layer = Self::new(loader, hashes, &name("key.weight"), [key, value], [key_norm, query_norm])?;
+        Ok(Self { convolution: Some(Convolution::load(loader, block, streams, dilation)?), ..layer })
+    }
 
-        let taps = loader.keys.size("ple.conv_kernel", None)?;
-        let by_channel = loader.floats(&name("conv1d.weight"), &[taps, streams_width])?;
-        let tap_weights = |tap| by_channel.iter().skip(tap).step_by(taps).copied().collect();
-        let conv_weights = (0..taps).map(|tap| loader.vector_of(streams_width, tap_weights(tap))).collect();
+    /// The Engram layer with this index among a model's. One matrix makes its keys and its value, the weights of both
+    /// its norms are multiplied together, and it has no convolution.
+    pub fn load_engram(loader: &mut Loader, block: usize, streams: usize, index: usize) -> Result<Self> {
+        let name = format!("blk.{block}.engram_kv");
+        let width = loader.width;
+        let (_, rows, row_width) = find_table(loader)?;
+        let hashes = Hashes::of_engram(loader, rows, index)?;
+        let embedded_width = hashes.head_count() * row_width;
+        let mut projection = |first: usize, rows: usize, buffer| {
+            let output = loader.scratch(buffer, rows);
+            loader.part_of_projection(&name, embedded_width, (streams + 1) * width, first, output)
+        };
+        let key = projection(0, streams * width, Buffer::Query)?;
+        let value = projection(streams * width, width, Buffer::Value)?;
+        let weights = loader.vector(&format!("blk.{block}.engram_gate.weight"), &[width, streams])?;
+        let norms = [StreamNorm::new(loader, None)?, StreamNorm::new(loader, Some(weights))?];
+        Self::new(loader, hashes, &format!("{name}.weight"), [key, value], norms)
+    }
+
+    fn new(
+        loader: &mut Loader,
+        hashes: Hashes,
+        key_name: &str,
+        [key, value]: [Projection; 2],
+        [key_norm, query_norm]: [StreamNorm; 2],
+    ) -> Result<Self> {
+        let width = loader.width;
+        let tokens = loader.batch;
+        let streams = key.output.width / width;
+        let (&Tensor { kind, extent, .. }, _, row_width) = find_table(loader)?;
+        let embedded = loader.scratch(Buffer::Gate, key.matrix.shape.width);
+        loader.backend().reserve(Need::Transfer { words: embedded.length() });
 
         let shape = MatrixShape { kind: TensorType::F32, width, rows: 1 };
         let dot_product = Projection {
-            matrix: loader.derived_matrix(&name("key.weight"), shape, 1f32.to_le_bytes().repeat(width)),
+            matrix: loader.derived_matrix(key_name, shape, 1f32.to_le_bytes().repeat(width)),
             scale: (width as f32).sqrt().recip(),
             bias: None,
             output: loader.scratch(Buffer::Key, streams).split(1),
@@ -125,38 +107,63 @@ impl Ngrams {
 
         let token_ring =
             CacheKind::History { width: 1, length: loader.history_length(hashes.ngram_size() - 1) };
-        let conv_span = (taps - 1) * hashes.ngram_size();
-        let conv_ring = CacheKind::History { width: streams_width, length: loader.history_length(conv_span) };
         Ok(Self {
-            key_norm: StreamNorm::load(loader, &name("norm_key"), streams)?,
-            query_norm: StreamNorm::load(loader, &name("norm_query"), streams)?,
-            conv_norm: StreamNorm::load(loader, &name("norm_conv"), streams)?,
-            table: RowReader::new(kind, row_width, extent, tokens * hashes.heads.len(), loader.ledger)?,
+            table: RowReader::new(kind, row_width, extent, tokens * hashes.head_count(), loader.ledger)?,
             token_history: loader.request_cache_on(Device::Cpu, token_ring),
-            embedded: loader.scratch(Buffer::Gate, embedded_width),
-            key: loader.projection(&name("key"), embedded_width, streams_width, Buffer::Query)?,
-            value: loader.projection(&name("value"), embedded_width, width, Buffer::Value)?,
-            dot_product,
-            normed: loader.scratch(Buffer::NormedStreams, streams_width),
-            conv_weights,
-            conv_history: loader.request_cache(conv_ring),
-            conv_term: loader.scratch(Buffer::JoinedValues, streams_width),
-            convolved: loader.scratch(Buffer::Convolved, streams_width),
+            normed: loader.scratch(Buffer::NormedStreams, key.output.width),
+            convolution: None,
             hashes,
+            embedded,
+            key,
+            value,
+            key_norm,
+            query_norm,
+            dot_product,
+        })
+    }
+}
+
+/// A causal convolution of each value of the normalized streams.
+struct Convolution {
+    norm: StreamNorm,
+    /// The weights for each tap, the oldest first.
+    weights: Vec<Vector>,
+    /// The positions from one tap to the next.
+    dilation: usize,
+    /// Its inputs from earlier batches.
+    history: CacheId,
+    term: Rows,
+    sums: Rows,
+}
+
+impl Convolution {
+    fn load(loader: &mut Loader, block: usize, streams: usize, dilation: usize) -> Result<Self> {
+        let width = streams * loader.width;
+        let taps = loader.keys.size("ple.conv_kernel", None)?;
+        let by_channel = loader.floats(&format!("blk.{block}.ple_conv1d.weight"), &[taps, width])?;
+        let tap_weights = |tap| by_channel.iter().skip(tap).step_by(taps).copied().collect();
+        let ring = CacheKind::History { width, length: loader.history_length((taps - 1) * dilation) };
+        Ok(Self {
+            norm: StreamNorm::load(loader, &format!("blk.{block}.ple_norm_conv"), streams)?,
+            weights: (0..taps).map(|tap| loader.vector_of(width, tap_weights(tap))).collect(),
+            dilation,
+            history: loader.request_cache(ring),
+            term: loader.scratch(Buffer::JoinedValues, width),
+            sums: loader.scratch(Buffer::Convolved, width),
         })
     }
 
-    /// Records the causal convolution of `input`, and returns its output. It is dilated by the size of an n-gram.
-    fn convolve(&self, graph: &mut Graph, caches: &Caches, input: Rows) -> Rows {
-        let history = caches.history(self.conv_history);
-        let sums = self.convolved.take(input.count);
-        let term = self.conv_term.take(input.count);
-        for (age, &weights) in self.conv_weights.iter().rev().enumerate() {
+    /// Records the convolution of `input`, and returns its output.
+    fn record(&self, graph: &mut Graph, caches: &Caches, input: Rows) -> Rows {
+        let history = caches.history(self.history);
+        let sums = self.sums.take(input.count);
+        let term = self.term.take(input.count);
+        for (age, &weights) in self.weights.iter().rev().enumerate() {
             if age == 0 {
                 graph.copy(input.whole(), sums.whole());
                 graph.multiply_by_vector(sums, weights);
             } else {
-                let distance = age * self.hashes.ngram_size();
+                let distance = age * self.dilation;
                 graph.emit(Op::Sequence(SequenceOp::Shift(Shift { input, history, distance, output: term })));
                 graph.multiply_by_vector(term, weights);
                 graph.add_scaled(sums, term, 1.0);
@@ -215,8 +222,9 @@ impl Layer for Ngrams {
         graph.binary(Binary::Sigmoid, gates.output.whole(), gated.split(width).whole());
         graph.add_scaled(streams, gated, 1.0);
 
-        self.conv_norm.apply(graph, gated, normed);
-        let convolved = self.convolve(graph, step.caches, normed);
+        let Some(convolution) = &self.convolution else { return };
+        convolution.norm.apply(graph, gated, normed);
+        let convolved = convolution.record(graph, step.caches, normed);
         graph.unary(Unary::Silu, convolved);
         graph.add_scaled(streams, convolved, 1.0);
     }

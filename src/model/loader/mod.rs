@@ -1,12 +1,14 @@
 //! Hands an architecture its metadata and its tensors, checked, and keeps account of the stages.
 
 mod keys;
+mod sharing;
 mod weights;
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
 use keys::{Keys, MAX_SIZE};
+pub use sharing::Carried;
 
 use super::caches::{CacheId, CacheKind, CacheRequest};
 use super::check::{Role, check_metadata, check_type};
@@ -36,9 +38,13 @@ pub struct Loader<'a> {
     pub(super) moe_layers: Vec<MoeLayer>,
     /// The caches that the layers so far have asked for.
     pub(super) cache_requests: Vec<CacheRequest>,
-    /// The device on which the last indexer's top-k selection is.
-    pub(super) selection_device: Option<Device>,
-    /// That selection, if a later layer shares it.
+    /// The rows that the stages so far have left for later ones, and those that the present stage has picked up.
+    left: Vec<Carried>,
+    pub(super) picked_up: Vec<Carried>,
+    /// By block: where it leaves rows for the blocks that share its KV cache.
+    source_rows: BTreeMap<usize, Rows>,
+    /// The logarithms of the tokens' positions, if the architecture has asked for them.
+    pub(super) log_positions: Option<Rows>,
     pub(super) shared_selection: Option<Rows<u32>>,
     pub drafting: Drafting,
     /// How the tokens' outputs are pooled, if the model is to embed and not to generate.
@@ -74,7 +80,10 @@ impl<'a> Loader<'a> {
             batch,
             moe_layers: Vec::new(),
             cache_requests: Vec::new(),
-            selection_device: None,
+            left: Vec::new(),
+            picked_up: Vec::new(),
+            source_rows: BTreeMap::new(),
+            log_positions: None,
             shared_selection: None,
             drafting: Drafting::default(),
             pooling: None,
@@ -89,13 +98,7 @@ impl<'a> Loader<'a> {
     pub fn begin_stage(&mut self, block: Option<usize>) {
         let device = self.placement.get(self.stages.len()).copied().unwrap_or_default();
         let is_draft = block.is_some() && block == self.first_draft_block;
-        self.stages.push(Stage {
-            device,
-            block,
-            is_draft,
-            selection_device: self.selection_device,
-            ..Stage::default()
-        });
+        self.stages.push(Stage { device, block, is_draft, ..Stage::default() });
     }
 
     /// Asks for a cache on the present stage's device.
@@ -104,7 +107,8 @@ impl<'a> Loader<'a> {
     }
 
     pub(super) fn request_cache_on(&mut self, device: Device, kind: CacheKind) -> CacheId {
-        self.cache_requests.push(CacheRequest { kind, stage: self.stages.len() - 1, device });
+        let stage = self.stages.len() - 1;
+        self.cache_requests.push(CacheRequest { kind, stage, last_reader: stage, device, shared: None });
         CacheId(self.cache_requests.len() - 1)
     }
 

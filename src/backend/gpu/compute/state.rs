@@ -83,7 +83,8 @@ impl Gpu {
         let tokens = batch.runs.iter().map(|run| run.tokens).sum();
         let values = op.pooling.map(|pooling| pooling.values);
         let gates = op.pooling.and_then(|pooling| pooling.gates);
-        let (layout, cache) = self.paged_cache(op.cache);
+        let stored = op.cache.map(|cache| self.paged_cache(cache));
+        let (key_cache, cache) = stored.map(|(layout, cache)| (layout.keys, cache)).unwrap_or_default();
         let batch_view = self.batch_view(batch);
         let history = |input: PoolInput| self.history(input.rows, input.history);
         let arguments = CompressArguments {
@@ -94,7 +95,7 @@ impl Gpu {
             keys: self.rope_heads(RopeHeads { rows: op.keys.rows.take(tokens), ..op.keys }, tokens),
             rotation: self.rotation(op.angles, op.pairing),
             cache,
-            key_cache: layout.keys,
+            key_cache,
             block_size: op.block_size as u32,
             unused: 0,
         };
@@ -109,7 +110,8 @@ impl Gpu {
         let queries = op.queries.count;
         // A short pass is recorded, so this counts the blocks of a full context and not those of the batch.
         let token_work = op.queries.width as u64 * op.scores.width as u64;
-        let most_tokens = self.queue().most_per_launch(token_work).clamp(FEW_TOKENS, IndexerTopK::MAX_TOKENS);
+        let room = IndexerTopK::MAX_SELECTIONS / op.selections();
+        let most_tokens = self.queue().most_per_launch(token_work).max(FEW_TOKENS).min(room);
         for start in (0..queries).step_by(most_tokens) {
             let rows = start..queries.min(start + most_tokens);
             let arguments = TopKArguments {
@@ -117,6 +119,8 @@ impl Gpu {
                 keys,
                 key_cache: layout.keys,
                 pattern: op.pattern.into(),
+                coarse: op.candidates.map(|(pattern, _)| pattern.into()).unwrap_or_default(),
+                groups: op.candidates.map_or(0, |(_, groups)| self.rows(groups.slice(rows.clone()))),
                 queries: self.rows(op.queries.slice(rows.clone())),
                 weights: op.weights.map_or(0, |weights| self.rows(weights.slice(rows.clone()))),
                 scores: self.rows(op.scores),
@@ -127,11 +131,12 @@ impl Gpu {
                 unused: 0,
             };
             let queue = self.queue();
-            let wanted = (SCORING_BLOCKS * queue.multiprocessors()).div_ceil(rows.len());
+            let selections = rows.len() * op.selections();
+            let wanted = (SCORING_BLOCKS * queue.multiprocessors()).div_ceil(selections);
             let blocks = op.scores.width.div_ceil(SCORE_BLOCKS.threads).clamp(1, wanted);
             queue.make_room_for(rows.len() as u64 * token_work);
-            queue.launch(SCORE_BLOCKS, [blocks, rows.len(), 1], 0, &arguments);
-            queue.launch(TOP_K_BLOCKS, [rows.len(), 1, 1], 0, &arguments);
+            queue.launch(SCORE_BLOCKS, [blocks, selections, 1], 0, &arguments);
+            queue.launch(TOP_K_BLOCKS, [selections, 1, 1], 0, &arguments);
         }
     }
 

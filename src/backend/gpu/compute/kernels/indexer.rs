@@ -17,9 +17,9 @@ structs! {
         cache: PagedCache, key_cache: Cache, block_size: u32, unused: u32
     }
     TopKArguments {
-        batch: BatchView, keys: PagedCache, key_cache: Cache, pattern: SparsePattern, queries: Address,
-        weights: Address, scores: Address, selected: Address, heads: u32, first_token: u32, score_stride: u32,
-        unused: u32
+        batch: BatchView, keys: PagedCache, key_cache: Cache, pattern: SparsePattern, coarse: SparsePattern,
+        groups: Address, queries: Address, weights: Address, scores: Address, selected: Address, heads: u32,
+        first_token: u32, score_stride: u32, unused: u32
     }
 }
 
