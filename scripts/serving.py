@@ -20,15 +20,17 @@ TIMEOUT_SECONDS = 3600
 class Server:
     port: int
     pid: int
+    prefix: str = ""
 
     @property
     def url(self) -> str:
-        return f"http://127.0.0.1:{self.port}"
+        return f"http://127.0.0.1:{self.port}{self.prefix}"
 
     def call(self, path: str, body: dict[str, Any] | None = None) -> HTTPResponse:
         connection = HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT_SECONDS)
         headers = {"content-type": "application/json", "connection": "close"}
-        connection.request("POST" if body else "GET", path, json.dumps(body) if body else None, headers)
+        method = "POST" if body else "GET"
+        connection.request(method, self.prefix + path, json.dumps(body) if body else None, headers)
         return connection.getresponse()
 
     def is_ready(self) -> bool:
@@ -40,14 +42,18 @@ class Server:
 
 
 @contextmanager
-def started(*command: object) -> Iterator[Server]:
-    """Start `preheat serve ...` or `llama-server ...`, yield once /health gives 200, and then stop it."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
+def started(*command: object, port: int = 0) -> Iterator[Server]:
+    """Start `preheat serve ...` or `llama-server ...`, yield once /health gives 200, and then stop it.
+
+    It listens on `port`, or else on a free one.
+    """
+    with socket.create_server(("127.0.0.1", port)) as probe:
         port = probe.getsockname()[1]
     words = [str(word) for word in (*command, "--host", "127.0.0.1", "--port", port)]
     with tempfile.TemporaryFile() as log, subprocess.Popen(words, stdout=log, stderr=log) as process:
         try:
-            server = Server(port, process.pid)
+            prefix = words[words.index("--api-prefix") + 1] if "--api-prefix" in words else ""
+            server = Server(port, process.pid, prefix)
             deadline = time.monotonic() + TIMEOUT_SECONDS
             while not server.is_ready():
                 if process.poll() is not None or time.monotonic() > deadline:

@@ -15,10 +15,11 @@ use subtle::{Choice, ConstantTimeEq};
 use super::api::ollama;
 use super::config::Access;
 use super::failure::{Failure, Outcome, json_text};
+use super::routes::page;
 use super::{Server, limits};
 
-/// These need no key. The dashboard's page holds no data, and a health probe cannot send a key.
-const OPEN_PATHS: [&str; 3] = ["/", "/health", "/v1/health"];
+/// These need no key, because a health probe cannot send one.
+const OPEN_PATHS: [&str; 2] = ["/health", "/v1/health"];
 
 pub struct Guard {
     pub server: Arc<Server>,
@@ -150,9 +151,12 @@ impl Guard {
         let missing = |message: &str| Err(Failure::new(StatusCode::NOT_FOUND, message));
         match path {
             None => missing(&format!("there is no such route; all lie under {prefix}/")),
-            Some("/") if !has_page && !ollama::is_heartbeat(request.method(), request.headers()) => {
-                missing("this server has no page; chats go to /v1/chat/completions")
-            }
+            Some("/") if ollama::is_heartbeat(request.method(), request.headers()) => Ok(()),
+            // The page holds no data, so it needs no key either.
+            Some(path) if page::has_path(path) => match has_page {
+                true => Ok(()),
+                false => missing("this server has no page; chats go to /v1/chat/completions"),
+            },
             Some(path) if request.method() == Method::OPTIONS || OPEN_PATHS.contains(&path) => Ok(()),
             Some(_) => self.check_key(request.headers()),
         }

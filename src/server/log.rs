@@ -12,6 +12,7 @@ use axum::middleware::Next;
 use axum::response::Response;
 
 use super::failure::Failure;
+use super::routes::page;
 use crate::session::{FinishReason, Progress, Usage};
 
 /// A prefill reports its progress after this many tokens or this much time, whichever comes first.
@@ -126,9 +127,10 @@ impl Drop for RequestLog {
         for note in &state.notes {
             _ = write!(line, "; {note}");
         }
-        let is_polled =
-            POLLED_PATHS.iter().any(|path| self.path.ends_with(path)) || self.method == Method::OPTIONS;
-        if is_polled && !state.status.is_some_and(|status| status.is_client_error()) {
+        let is_routine = POLLED_PATHS.iter().any(|path| self.path.ends_with(path))
+            || self.path.contains(page::FOLDER)
+            || self.method == Method::OPTIONS;
+        if is_routine && !state.status.is_some_and(|status| status.is_client_error()) {
             tracing::debug!("{line}");
         } else {
             tracing::info!("{line}");

@@ -19,6 +19,7 @@ use crate::engine::{ExpertMap, Meter};
 use crate::residency::PagerStats;
 use crate::session::{Preprocessor, Usage};
 use crate::storage::Files;
+use crate::timeline::TimeSplit;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -37,12 +38,16 @@ pub struct Status {
     pub phase: Phase,
     /// The progress of the latest load.
     pub meter: Arc<Meter>,
+    /// It differs for each load, in any process, so that a client knows when to ask for the plan again.
+    pub load_id: Option<Arc<str>>,
     pub context: usize,
     pub plan: Arc<Value>,
     pub experts: Arc<ExpertMap>,
     pub scheduler: SchedulerStats,
     pub pager: PagerStats,
     pub last_usage: Option<Usage>,
+    /// The time of the batches that run now, or else of the last ones, since the model was idle before them.
+    pub last_work: Option<TimeSplit>,
 }
 
 /// When a model goes to sleep.

@@ -1,15 +1,17 @@
 //! The table of routes, and preheat's own ones, which show how the server is doing.
 
+pub mod page;
+
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use axum::Router;
 use axum::body::Body;
 use axum::extract::{Query, State};
-use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
+use axum::http::{StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::answer::answer;
@@ -23,7 +25,8 @@ use super::failure::{Failure, Outcome, json_response};
 use super::model::{Phase, Status};
 use super::models::{Models, Wanted};
 use super::{Model, Server};
-use crate::session::random_id;
+use crate::os;
+use crate::timeline::{Resource, TimeSplit};
 
 type Shared = State<Arc<Server>>;
 
@@ -57,8 +60,7 @@ const LACKING: &[(&[&str], &str)] = &[
 pub fn router(server: &Arc<Server>) -> Router {
     let wrong_method =
         || async { Failure::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method") };
-    Router::new()
-        .route("/", get(page))
+    page::routes()
         .route("/health", get(health))
         .route("/v1/health", get(health))
         .route("/props", get(llama_server::props))
@@ -128,23 +130,6 @@ fn text_route(work: fn(&Arc<Model>, Fields) -> Outcome) -> MethodRouter<Arc<Serv
     })
 }
 
-/// The dashboard. Its content security policy allows only its own script and style, which a nonce identifies.
-async fn page(method: Method, headers: HeaderMap) -> Response {
-    if ollama::is_heartbeat(&method, &headers) {
-        // Clients compare these words.
-        return "Ollama is running".into_response();
-    }
-    let nonce = [random_id(), random_id(), random_id()].concat();
-    let policy = format!(
-        "default-src 'none'; script-src 'nonce-{nonce}'; style-src 'nonce-{nonce}'; connect-src 'self'; \
-         img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
-         require-trusted-types-for 'script'"
-    );
-    let headers =
-        [(header::CONTENT_TYPE, "text/html; charset=utf-8"), (header::CONTENT_SECURITY_POLICY, &policy)];
-    (headers, include_str!("page.html").replace("NONCE", &nonce)).into_response()
-}
-
 fn progress(Status { meter, .. }: &Status) -> Value {
     let total_bytes = meter.total_bytes.load(Relaxed);
     json!({
@@ -182,12 +167,34 @@ async fn metrics(State(server): Shared, Query(wanted): Query<Wanted>) -> Outcome
     Ok(([(header::CONTENT_TYPE, kind)], text).into_response())
 }
 
-async fn residency(State(server): Shared, Query(wanted): Query<Wanted>) -> Outcome {
+fn seconds(TimeSplit { elapsed, waits }: TimeSplit) -> Value {
+    let on = |resource| waits.of(resource).as_secs_f64();
+    json!({
+        "total": elapsed.as_secs_f64(),
+        "cpu": on(Resource::Cpu),
+        "gpu": on(Resource::Card),
+        "link": on(Resource::Link),
+        "disk": on(Resource::Disk),
+    })
+}
+
+#[derive(Deserialize)]
+struct Detail {
+    /// With `false`, the layers are left out. They take some 7 bytes for each expert.
+    layers: Option<bool>,
+}
+
+async fn residency(
+    State(server): Shared,
+    Query(wanted): Query<Wanted>,
+    Query(detail): Query<Detail>,
+) -> Outcome {
     #[derive(Serialize)]
     struct WithLayers<T> {
         #[serde(flatten)]
         rest: Value,
-        layers: T,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        layers: Option<T>,
     }
     let status = &server.models.find(&wanted).await?.status();
     let Status { experts, scheduler, pager, .. } = status;
@@ -196,6 +203,7 @@ async fn residency(State(server): Shared, Query(wanted): Query<Wanted>) -> Outco
         .map(|(name, count, bytes)| json!({ "name": name, "experts": count, "bytes": bytes }));
     let rest = json!({
         "state": status.phase,
+        "load_id": status.load_id.as_deref(),
         "progress": progress(status),
         "tiers": tiers.collect::<Vec<_>>(),
         "uses": pager.uses,
@@ -204,6 +212,8 @@ async fn residency(State(server): Shared, Query(wanted): Query<Wanted>) -> Outco
         "running": scheduler.running,
         "waiting": scheduler.waiting,
         "timings": status.last_usage.as_ref().map(llama_server::timings),
+        "seconds": status.last_work.map(seconds),
+        "resident_bytes": os::resident_bytes(),
     });
-    Ok(json_response(WithLayers { rest, layers: &experts.layers }))
+    Ok(json_response(WithLayers { rest, layers: detail.layers.unwrap_or(true).then_some(&experts.layers) }))
 }

@@ -16,7 +16,8 @@ use crate::engine::batching::SchedulerStats;
 use crate::engine::{EmbeddingInput, Engine};
 use crate::error::Result;
 use crate::residency::PagerStats;
-use crate::session::{PreparedRequest, Session};
+use crate::session::{PreparedRequest, Session, random_id};
+use crate::timeline::Stopwatch;
 
 /// How often an idle server checks for experts that the kernel has evicted.
 pub const IDLE_INTERVAL: Duration = Duration::from_secs(1);
@@ -69,6 +70,7 @@ impl<'a> Worker<'a> {
         model.idle_timer().last_used = Instant::now();
         let mut status = model.status();
         status.phase = Phase::Ready;
+        status.load_id = Some(random_id().into());
         status.context = worker.session.context();
         status.plan = plan.into();
         worker
@@ -82,6 +84,7 @@ impl<'a> Worker<'a> {
         let mut last_save = Instant::now();
         let mut has_unsaved_heat = false;
         let mut idle_round = 0;
+        let mut busy_time = None;
         loop {
             for command in next_command.take().into_iter().chain(self.inbox.try_iter()) {
                 match command {
@@ -94,7 +97,9 @@ impl<'a> Worker<'a> {
             }
             if !self.session.is_idle() {
                 self.publish(false);
+                let stopwatch = busy_time.get_or_insert_with(Stopwatch::start);
                 let stepped = self.session.step();
+                model.status().last_work = Some(stopwatch.read());
                 self.publish(false);
                 model.send_finished_answers();
                 stepped?;
@@ -106,6 +111,7 @@ impl<'a> Worker<'a> {
                 continue;
             }
 
+            busy_time = None;
             let time_left = || if model.is_leased() { Duration::MAX } else { model.idle_timer().time_left() };
             next_command = self.inbox.recv_timeout(IDLE_INTERVAL.min(time_left())).ok();
             if next_command.is_some() {

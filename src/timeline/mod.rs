@@ -75,6 +75,32 @@ impl Sub for Waits {
     }
 }
 
+/// A stretch of one thread's time, and the parts of it that the thread spent on each [`Resource`].
+#[derive(Clone, Copy)]
+#[cfg(feature = "server")]
+pub struct TimeSplit {
+    pub elapsed: Duration,
+    pub waits: Waits,
+}
+
+/// It must be read on the thread that started it.
+#[cfg(feature = "server")]
+pub struct Stopwatch {
+    start: Instant,
+    waits: Waits,
+}
+
+#[cfg(feature = "server")]
+impl Stopwatch {
+    pub fn start() -> Self {
+        Self { start: Instant::now(), waits: Waits::so_far() }
+    }
+
+    pub fn read(&self) -> TimeSplit {
+        TimeSplit { elapsed: self.start.elapsed(), waits: Waits::so_far() - self.waits }
+    }
+}
+
 /// A span that counts towards the thread's [`Waits`].
 #[must_use = "a wait ends when it is dropped"]
 pub struct Wait {

@@ -4,8 +4,9 @@ use serde_json::json;
 
 use super::{CHAT, MESSAGES, Server, chat};
 use crate::support::model::Model;
+use crate::support::needs::Need;
 use crate::support::sandbox::Sandbox;
-use crate::support::{assert_mentions, between};
+use crate::support::{assert_mentions, between, bundle, project_path};
 
 #[test]
 fn a_key_guards_all_but_the_page_and_the_probe() {
@@ -16,7 +17,8 @@ fn a_key_guards_all_but_the_page_and_the_probe() {
     for path in ["/props", "/metrics", "/residency", "/v1/models"] {
         server.get(path).refusal(401, &["API key"]);
     }
-    assert_eq!([server.get("/").status, server.get("/health").status], [200; 2]);
+    assert_eq!(["/", "/page/main.js", "/health"].map(|path| server.get(path).status), [200; 3]);
+    server.get("/page/other.js").refusal(401, &["API key"]);
     let body = chat(json!({ "max_tokens": 1 })).to_string();
     for (header, status) in [
         (("authorization", "Bearer second"), 200),
@@ -64,8 +66,25 @@ fn other_sites_are_kept_out_unless_they_are_invited() {
     assert_mentions(policy, &["default-src 'none'", "frame-ancestors 'none'"]);
     let nonce = between(policy, "script-src 'nonce-", "'");
     assert!(
-        page.text.contains(&format!("<script nonce=\"{nonce}\">")) && !server.get("/").text.contains(nonce)
+        page.text.contains(&format!("<script nonce=\"{nonce}\"")) && !server.get("/").text.contains(nonce)
     );
+}
+
+#[test]
+fn each_file_of_the_page_is_served_with_its_type() {
+    if bundle().is_some() {
+        return Need::Checkout.skip();
+    }
+    let sandbox = Sandbox::new(&Model::small());
+    let server = Server::start(&sandbox, "");
+    let folder = std::fs::read_dir(project_path("src/server/page")).unwrap();
+    let names = folder.map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    for name in names.filter(|name| name != "index.html") {
+        let file = server.get(&format!("/page/{name}"));
+        let kind = if name.ends_with(".css") { "text/css" } else { "text/javascript" };
+        assert_eq!(file.status, 200, "{name}");
+        assert_mentions(file.header("content-type").unwrap(), &[kind]);
+    }
 }
 
 fn status_with_key(server: &Server, key: &str) -> u16 {
@@ -167,7 +186,7 @@ fn a_prefix_moves_every_route_and_the_key_still_guards_them() {
     assert_eq!(server.post("/llm/v1/messages", &json!({})).refusal(401, &[])["type"], "error");
 
     let server = Server::start(&sandbox, "--no-webui");
-    assert_eq!([server.get("/").status, server.get("/health").status], [404, 200]);
+    assert_eq!(["/", "/page/main.js", "/health"].map(|path| server.get(path).status), [404, 404, 200]);
 }
 
 #[test]

@@ -51,6 +51,12 @@ fn it_is_ready_only_when_warm_and_warms_again_what_is_evicted() {
     let residency = server.get("/residency").json();
     assert_eq!(column(&residency["tiers"], "bytes"), [0, model.expert_bytes()]);
     assert!(residency["layers"][2]["heat"].as_array().unwrap().iter().any(|heat| number(heat) > 1.0));
+    let [total, cpu, gpu, link] =
+        ["total", "cpu", "gpu", "link"].map(|part| number(&residency["seconds"][part]));
+    assert!(0.0 < cpu && cpu < total && gpu + link == 0.0, "{}", residency["seconds"]);
+    assert!(number(&residency["resident_bytes"]) > model.expert_bytes() as f64);
+    let brief = server.get("/residency?layers=false").json();
+    assert!(brief.get("layers").is_none() && brief["load_id"].is_string(), "{brief}");
 
     server.process.pause();
     assert!(cache.evict() < count);
