@@ -433,7 +433,7 @@ def check_keyboard(rig: Rig) -> None:
         page.keyboard.press("Shift+Enter")
         page.keyboard.type("Two")
         page.keyboard.press("Enter")
-        expect(page.locator("#announcement")).to_contain_text("A tour")
+        expect(page.locator("#announcement")).to_contain_text("A tour Some strong and nested")
         assert tab.sent("user") == ["One\nTwo"]
         expect(page.locator("#plan-fold")).to_be_visible()
         controls = page.locator(":is(a, button, select, summary, textarea, [tabindex]):visible")

@@ -6,7 +6,7 @@
 
 import { button, byId, element, percent, setText } from "./dom.js";
 import { blankChat, forgetChat, readChats, storeChat, tabStore, watchOtherTabs } from "./history.js";
-import { ENDINGS, follow, showMessages } from "./messages.js";
+import { follow, showMessages, spokenText } from "./messages.js";
 import { complete, explain } from "./server.js";
 
 const OPEN_ITEM = "preheat.open";
@@ -167,7 +167,7 @@ async function ask(chat, messages, typed) {
   unsaved.add(chat);
   save();
   draw();
-  if (chat === current) setText(byId("announcement"), joined(answer.content, ENDINGS[answer.ending]));
+  if (chat === current) setText(byId("announcement"), spokenText(answer));
 }
 
 function send() {

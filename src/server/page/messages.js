@@ -4,7 +4,7 @@ import { button, byId, copyButton, count, element, setText } from "./dom.js";
 import { MarkdownView } from "./markdown.js";
 
 /** What is said under an answer that did not end by itself. */
-export const ENDINGS = {
+const ENDINGS = {
   length: "Cut off: the answer reached the limit of tokens or of the context.",
   stopped: "Stopped before the end.",
   interrupted: "Interrupted before the end.",
@@ -86,6 +86,12 @@ export function showMessages(messages, activity, actions) {
     if (list.children[index] !== view.node) list.insertBefore(view.node, list.children[index] ?? null);
   });
   while (list.children.length > messages.length) list.lastChild.remove();
+}
+
+/** An answer as it is shown, without Markdown's marks, for a screen reader. */
+export function spokenText(answer) {
+  const parts = views.get(answer)?.node.querySelectorAll(".text, .ending") ?? [];
+  return [...parts].map(({ innerText }) => innerText).join("\n");
 }
 
 export function follow() {
