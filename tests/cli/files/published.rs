@@ -1,6 +1,6 @@
 //! Published models, whose headers were rebuilt from public load logs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::support::hollow::{Hollow, hollow_names};
 use crate::support::model::Model;
@@ -42,9 +42,13 @@ fn each_published_model_is_planned_with_all_of_its_blocks() {
         assert!(!output.stderr.contains("does not know"), "{name}: {}", output.stderr);
 
         let names = || hollow.tensors.iter().map(|tensor| &tensor.name);
-        let count =
-            |part: &str| names().filter(|name| name.starts_with("blk.") && name.contains(part)).count();
-        let routed_blocks = count(".ffn_gate_inp.weight").saturating_sub(count(".nextn.eh_proj."));
+        let blocks_with = |part: &str| {
+            BTreeSet::from_iter(
+                names().filter_map(|name| Some(name.strip_prefix("blk.")?.split_once(part)?.0)),
+            )
+        };
+        let routed_blocks =
+            blocks_with(".ffn_gate_inp.weight").difference(&blocks_with(".nextn.eh_proj.")).count();
         let report = sandbox.preheat(&format!("inspect -m {file}")).succeeds().stdout;
         assert!(
             routed_blocks == 0 || report.contains(&format!(": {routed_blocks} routed layers")),

@@ -113,6 +113,7 @@ fn value(kind: &str, text: &str) -> Value {
         ("arr[bool", length) => list::<bool>(text, length)[..].into(),
         ("arr[u32", length) => list::<u32>(text, length)[..].into(),
         ("arr[i32", length) => list::<i32>(text, length)[..].into(),
+        ("arr[u64", length) => list::<u64>(text, length)[..].into(),
         ("arr[f32", length) => list::<f32>(text, length)[..].into(),
         _ => panic!("{kind} is not a type"),
     }
