@@ -1,10 +1,12 @@
 //! What the user asked for, as a front end resolved it. `None` leaves the choice to the plan.
 
+mod rope;
 mod speculation;
 
 use std::path::PathBuf;
 
 pub use preheat_quant::{CacheType, CacheTypes};
+pub use rope::{RopeScaling, RopeSettings};
 pub use speculation::*;
 
 #[cfg(feature = "cli")]
@@ -247,6 +249,7 @@ pub enum MetadataValue {
 pub struct Settings {
     /// Keys of the model's metadata, each with the value that it is to have. The file is not changed.
     pub metadata_overrides: Vec<(String, MetadataValue)>,
+    pub rope: RopeSettings,
 
     /// A cap on the process's resident memory.
     pub ram_bytes: Option<u64>,

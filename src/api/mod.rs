@@ -14,7 +14,7 @@ pub use memory::{DevicePlan, LayerResidency, Plan, Residency, TierResidency};
 pub use options::Options;
 pub use request::{CancelToken, ChatMessage, Message, Request, Tool};
 
-use crate::engine::sampling::{ModelSampling, Sampling};
+use crate::engine::sampling::{Chain, ModelSampling, Sampling};
 use crate::engine::{Engine, Meter, Reach, Source, WarmupReport};
 use crate::session::{Preprocessor, Session};
 
@@ -48,6 +48,7 @@ pub struct Model {
     has_grammar_memory: bool,
     /// What a request without a sampling of its own gets.
     sampling: Sampling,
+    chain: Chain,
 }
 
 impl Model {
@@ -61,9 +62,16 @@ impl Model {
         let source = Source::open(path.as_ref())?;
         let plan = source.plan(&settings, false)?;
         let preprocessor = Preprocessor::new(&source, options.chat_template.as_deref())?;
-        let sampling = ModelSampling::read(&source.files.gguf.metadata).resolve(None, |defaults| defaults);
+        let ModelSampling { sampling, chain } = ModelSampling::read(&source.files.gguf.metadata);
+        let sampling = chain.order.restrict(sampling);
         let session = Session::new(Engine::load(source, &settings, plan, &Meter::default())?);
-        Ok(Self { preprocessor, session, has_grammar_memory: settings.grammar_bytes_per_token > 0, sampling })
+        Ok(Self {
+            preprocessor,
+            session,
+            has_grammar_memory: settings.grammar_bytes_per_token > 0,
+            sampling,
+            chain,
+        })
     }
 
     /// Reads and runs every expert, or the hottest that fit. Without this, each is read when it is first used.
@@ -96,7 +104,10 @@ impl Model {
     /// [`Error::Input`] if the prompt does not fit the context, if the chat template refuses the messages, or if an
     /// option is invalid. The model stays usable.
     pub fn stream(&mut self, request: &Request) -> Result<Stream<'_>> {
-        let session_request = request.to_session(self.sampling);
+        let mut session_request = request.to_session(self.sampling);
+        if request.sampling.is_none() {
+            session_request.options.chain = self.chain.clone();
+        }
         if session_request.options.needs_grammar() && !self.has_grammar_memory {
             return Err(Error::Input(
                 "the memory plan has no room for enforcing a schema or a tool call; \

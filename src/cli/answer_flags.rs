@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 use super::input;
 use super::sampling_flags::SamplingFlags;
 use super::values::{Tristate, tristate, unescape};
-use crate::engine::sampling::Sampling;
+use crate::engine::sampling::{Chain, Sampling};
 use crate::error::{Cause, Error, RequestCause, Result, fail};
 use crate::session::RequestOptions;
 use crate::text::reply::{Gbnf, GrammarSpec, Thinking};
@@ -79,6 +79,7 @@ impl AnswerFlags {
         let stops = self.reverse_prompt.iter().filter(|stop| !stop.is_empty());
         let mut options = RequestOptions {
             sampling: sampling.over(Sampling::default()),
+            chain: sampling.chain_over(Chain::default()),
             logit_bias: sampling.logit_bias.clone(),
             stops: stops.map(|stop| if self.no_escape { stop.clone() } else { unescape(stop) }).collect(),
             max_tokens: max_tokens.try_into().unwrap_or(usize::MAX),
@@ -90,6 +91,7 @@ impl AnswerFlags {
             ..RequestOptions::default()
         };
         options.sampling.check()?;
+        options.chain.check()?;
         if let Some(schema) = &options.schema {
             warn_of_ignored_keyword(schema);
         }

@@ -1,6 +1,7 @@
 //! The flags that several subcommands share, and their meaning as [`Settings`].
 
 mod cache_type;
+mod rope;
 
 use std::path::PathBuf;
 
@@ -14,6 +15,7 @@ use super::values::on_or_off;
 use crate::settings::{CacheTypes, Io, MAX_THREADS, Numa, ProfilePath, Settings, Tier};
 use crate::size::{MIB, Size};
 pub use cache_type::NamedCacheType;
+use rope::RopeFlags;
 
 const MAX_BATCH: u64 = 1 << 20;
 
@@ -139,6 +141,8 @@ pub struct EngineFlags {
     numa: Option<Numa>,
 
     #[command(flatten)]
+    rope: RopeFlags,
+    #[command(flatten)]
     gpus: GpuFlags,
     #[command(flatten)]
     embedding: EmbeddingFlags,
@@ -157,6 +161,7 @@ impl EngineFlags {
         };
         Settings {
             metadata_overrides: self.override_kv.iter().flat_map(|list| list.0.clone()).collect(),
+            rope: self.rope.settings(),
             ram_bytes: self.ram.map(|size| size.0),
             expert_ram_bytes: self.expert_ram.map(|size| size.0),
             tier: if self.no_mmap { Some(Tier::Pinned) } else { tier },

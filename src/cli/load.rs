@@ -71,7 +71,7 @@ fn check(source: &Source, settings: &Settings, plan: &Plan) -> Result<()> {
         check_output(path, source)?;
     }
     let context = plan.layout.context;
-    let trained = source.trained_context()?;
+    let trained = settings.rope.stretched_context(source.trained_context()?);
     if context > trained {
         tracing::warn!(
             "the context of {context} is longer than the {trained} tokens that the model was trained for"

@@ -82,7 +82,8 @@ impl ModelFlags {
     ) -> Result<()> {
         let parameters = self.apply_modelfile(options)?;
         let of_file = ModelSampling::read(&source.files.gguf.metadata);
-        options.sampling = of_file.resolve(flags.order(), |defaults| flags.over(parameters.over(defaults)));
+        options.sampling = flags.over(parameters.over(of_file.sampling));
+        options.chain = flags.chain_over(parameters.chain_over(of_file.chain));
         options.sampling.check()
     }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::engine::sampling::Sampling;
+use crate::engine::sampling::{Chain, Sampling};
 use crate::error::{Result, fail};
 use crate::hub::ollama::{self, Model, Name};
 use crate::session::RequestOptions;
@@ -17,6 +17,7 @@ pub struct Parameters {
     top_k: Option<i32>,
     top_p: Option<f32>,
     min_p: Option<f32>,
+    typical_p: Option<f32>,
     repeat_penalty: Option<f32>,
     repeat_last_n: Option<i32>,
     presence_penalty: Option<f32>,
@@ -27,6 +28,10 @@ pub struct Parameters {
 }
 
 impl Parameters {
+    pub fn chain_over(&self, defaults: Chain) -> Chain {
+        Chain { typical_p: self.typical_p.unwrap_or(defaults.typical_p), ..defaults }
+    }
+
     pub fn over(&self, defaults: Sampling) -> Sampling {
         Sampling {
             temperature: self.temperature.unwrap_or(defaults.temperature),

@@ -1,16 +1,15 @@
 //! The flags for sampling. They stand above the model's own defaults, and those above llama.cpp's.
 
-use std::ffi::OsString;
+use clap::Args;
 
-use clap::{Args, Command, FromArgMatches};
-
-use crate::engine::sampling::{SamplerOrder, Sampling};
+use super::values::unescape;
+use crate::engine::sampling::{Chain, DrySettings, SamplerOrder, Sampling};
 
 /// llama.cpp keeps its seed in 32 bits, so it also takes this for -1.
 const RANDOM_SEED: u64 = u32::MAX as u64;
 
 #[derive(Args)]
-#[command(next_help_heading = SamplingFlags::HEADING, allow_negative_numbers = true)]
+#[command(next_help_heading = "Sampling", allow_negative_numbers = true)]
 pub struct SamplingFlags {
     /// 0 always takes the likeliest token [default: the model's, or 0.8]
     #[arg(long, value_name = "T")]
@@ -36,7 +35,34 @@ pub struct SamplingFlags {
     /// Subtract this for each time that it occurred [default: the model's, or 0]
     #[arg(long, value_name = "X")]
     frequency_penalty: Option<f32>,
-    /// The samplers to use, as in 'top_k;min_p;temperature'; the others are off
+    /// Keep the tokens within so many standard deviations of the best logit; 0 or less keeps all [default: -1]
+    #[arg(long, value_name = "X")]
+    top_n_sigma: Option<f32>,
+    /// Keep the most typical tokens up to this total probability [default: 1]
+    #[arg(long, value_name = "P")]
+    typical_p: Option<f32>,
+    /// How often XTC drops the likeliest tokens [default: the model's, or 0]
+    #[arg(long, value_name = "P")]
+    xtc_probability: Option<f32>,
+    /// It keeps the least likely of the tokens with this probability or more [default: the model's, or 0.1]
+    #[arg(long, value_name = "P")]
+    xtc_threshold: Option<f32>,
+    /// DRY's penalty for continuing a repetition; 0 turns it off [default: 0]
+    #[arg(long, value_name = "X")]
+    dry_multiplier: Option<f32>,
+    /// Each further token of the repetition multiplies it by this [default: 1.75]
+    #[arg(long, value_name = "X")]
+    dry_base: Option<f32>,
+    /// Tokens that may repeat without it [default: 2]
+    #[arg(long, value_name = "N")]
+    dry_allowed_length: Option<i32>,
+    /// Tokens that DRY looks back on; -1 is all [default: 64]
+    #[arg(long, value_name = "N")]
+    dry_penalty_last_n: Option<i32>,
+    /// A text that ends a repetition, or none; it may be given again [default: a newline, a colon, " and *]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    dry_sequence_breaker: Vec<String>,
+    /// The samplers to use, in order, as in 'top_k;min_p;temperature'; the others are off
     #[arg(long, value_name = "LIST", value_parser = SamplerOrder::from_list, overrides_with = "sampler_seq")]
     samplers: Option<SamplerOrder>,
     /// The same with a letter for each, as in kmt
@@ -62,16 +88,9 @@ fn logit_bias(text: &str) -> Result<(u32, f32), &'static str> {
 }
 
 impl SamplingFlags {
-    pub const HEADING: &str = "Sampling";
-
-    /// The samplers that were named, if any were.
-    pub(super) fn order(&self) -> Option<&SamplerOrder> {
-        self.samplers.as_ref().or(self.sampler_seq.as_ref())
-    }
-
     /// `defaults`, changed by the flags that were given.
     pub fn over(&self, defaults: Sampling) -> Sampling {
-        let sampling = Sampling {
+        Sampling {
             temperature: self.temp.unwrap_or(defaults.temperature),
             top_k: self.top_k.unwrap_or(defaults.top_k),
             top_p: self.top_p.unwrap_or(defaults.top_p),
@@ -83,15 +102,32 @@ impl SamplingFlags {
             seed: self
                 .seed
                 .map_or(defaults.seed, |seed| seed.try_into().ok().filter(|&seed| seed != RANDOM_SEED)),
-        };
-        self.order().map_or(sampling, |order| order.restrict(sampling))
+        }
     }
 
-    /// The remedy, if these sampling flags ask for an order of samplers that would give other tokens than preheat's.
-    pub(super) fn order_fault(arguments: impl Iterator<Item = OsString>) -> Option<String> {
-        let command = Self::augment_args(Command::new("").no_binary_name(true).args_override_self(true));
-        let flags = Self::from_arg_matches(&command.try_get_matches_from(arguments).ok()?).ok()?;
-        let differs = !flags.order()?.is_usual_for(&flags.over(Sampling::default()));
-        differs.then(|| format!("keep to the order {}", SamplerOrder::usual_list()))
+    /// The same for the order, and for the other samplers.
+    pub fn chain_over(&self, defaults: Chain) -> Chain {
+        let dry = defaults.dry;
+        Chain {
+            order: self.samplers.clone().or(self.sampler_seq.clone()).unwrap_or(defaults.order),
+            dry: DrySettings {
+                multiplier: self.dry_multiplier.unwrap_or(dry.multiplier),
+                base: dry.base_or(self.dry_base),
+                allowed_length: self.dry_allowed_length.unwrap_or(dry.allowed_length),
+                penalty_last_n: self.dry_penalty_last_n.unwrap_or(dry.penalty_last_n),
+                breakers: self.breakers().map_or(dry.breakers, Into::into),
+            },
+            top_n_sigma: self.top_n_sigma.unwrap_or(defaults.top_n_sigma),
+            typical_p: self.typical_p.unwrap_or(defaults.typical_p),
+            xtc_probability: self.xtc_probability.unwrap_or(defaults.xtc_probability),
+            xtc_threshold: self.xtc_threshold.unwrap_or(defaults.xtc_threshold),
+        }
+    }
+
+    /// As in llama.cpp, `none` clears the breakers before it.
+    fn breakers(&self) -> Option<Vec<String>> {
+        let given = Some(&self.dry_sequence_breaker).filter(|given| !given.is_empty())?;
+        let last_ones = given.rsplit(|breaker| breaker == "none").next()?;
+        Some(last_ones.iter().map(|breaker| unescape(breaker)).collect())
     }
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum};
 
-use super::flags::from_one_to;
+use super::flags::{NamedCacheType, from_one_to};
 use super::gpu_flags::layers;
 use super::model_flags::{ModelFlags, local_path, show_progress};
 use super::values::on_or_off;
@@ -16,13 +16,11 @@ use crate::hub::{Freshness, Hub, Reference};
 use crate::model::Role;
 use crate::placement::quietly;
 use crate::settings::{
-    CacheType, CacheTypes, DraftLengths, DraftSettings, LookupSettings, MAX_DRAFT, Settings, Speculation,
+    CacheTypes, DraftLengths, DraftSettings, LookupSettings, MAX_DRAFT, Settings, Speculation,
 };
 
 /// The longest n-gram that llama.cpp accepts.
 const MAX_NGRAM: u64 = 1024;
-/// llama.cpp's quantized cache types that preheat lacks. A draft cache takes q8_0 in their place.
-const NARROW_TYPES: [&str; 5] = ["q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"];
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Kind {
@@ -36,35 +34,6 @@ enum Kind {
     NgramMod,
     #[value(hide = true, aliases = ["draft-dflash", "draft-dflash2", "draft-dspark", "draft-lilicorr"])]
     DraftEagle3,
-}
-
-#[derive(Clone, Copy)]
-struct DraftCacheType {
-    used: CacheType,
-    /// The type that was asked for, if preheat lacks it.
-    replaced: Option<&'static str>,
-}
-
-fn draft_type(text: &str) -> Result<DraftCacheType, String> {
-    if let Some(used) = CacheType::from_name(text) {
-        return Ok(DraftCacheType { used, replaced: None });
-    }
-    for (names, used) in [(&NARROW_TYPES[..], CacheType::Q8_0), (&["f32", "bf16"], CacheType::F16)] {
-        if let Some(&name) = names.iter().find(|&&name| name == text) {
-            return Ok(DraftCacheType { used, replaced: Some(name) });
-        }
-    }
-    Err("use f16 or q8_0".into())
-}
-
-impl DraftCacheType {
-    /// Returns the type to use, with a notice if it is not the one that `flag` asked for.
-    fn resolve(self, flag: &str) -> CacheType {
-        if let Some(replaced) = self.replaced {
-            tracing::warn!("{flag} {replaced} is taken as {}", self.used.name());
-        }
-        self.used
-    }
 }
 
 fn probability(text: &str) -> Result<f32, String> {
@@ -108,12 +77,12 @@ pub struct SpeculationFlags {
     spec_draft_p_min: f32,
     /// How its KV cache stores keys (also -ctkd)
     #[arg(long, value_name = "TYPE", default_value = "f16")]
-    #[arg(value_parser = draft_type)]
-    spec_draft_type_k: DraftCacheType,
+    #[arg(value_parser = NamedCacheType::parse)]
+    spec_draft_type_k: NamedCacheType,
     /// And values (also -ctvd)
     #[arg(long, value_name = "TYPE", default_value = "f16")]
-    #[arg(value_parser = draft_type)]
-    spec_draft_type_v: DraftCacheType,
+    #[arg(value_parser = NamedCacheType::parse)]
+    spec_draft_type_v: NamedCacheType,
     /// The most of its layers on GPUs (also -ngld) [default: a head goes with the model's own, and a draft model
     /// takes up to half of each GPU]
     #[arg(long, value_name = "N")]

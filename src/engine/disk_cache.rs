@@ -40,15 +40,17 @@ impl DiskSetup {
     }
 }
 
-/// RoPE's settings are all in the metadata, and none depends on the size of the context, so the weights' fingerprint
-/// and the overrides cover them. A release may correct what a model computes, so its number counts too.
+/// RoPE does not depend on the size of the context. A release may correct what a model computes, so its number counts.
 fn describe(settings: &Settings) -> String {
     let names = |types: CacheTypes| [types.keys.name(), types.values.name()];
     // Of two overrides of one key, the later holds. The tokenizer's keys only change which tokens a text has.
     let overrides = settings.metadata_overrides.iter().filter(|(key, _)| !key.starts_with("tokenizer."));
     let overrides: BTreeMap<_, _> = overrides.map(|(key, value)| (key, value)).collect();
+    // Entries that were stored before RoPE had settings keep their keys.
+    let rope =
+        if settings.rope == Default::default() { String::new() } else { format!(", {:?}", settings.rope) };
     format!(
-        "preheat {}, layout {LAYOUT_VERSION}, cache {:?}, MTP cache {:?}, overrides {overrides:?}",
+        "preheat {}, layout {LAYOUT_VERSION}, cache {:?}, MTP cache {:?}, overrides {overrides:?}{rope}",
         env!("CARGO_PKG_VERSION"),
         names(settings.cache_types),
         settings.speculation.head.map(|head| names(head.cache_types)),

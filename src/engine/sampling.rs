@@ -1,14 +1,15 @@
 //! Chooses the next token from the logits.
 //!
-//! The stages are llama.cpp's, in its order: penalties, top-k, top-p, min-p, temperature, a random draw.
+//! The stages are llama.cpp's, and a random draw follows them.
 //! What a seed gives is part of the interface. So ties go to the lower id, no result depends on how the
 //! standard library selects or sorts, and a draw takes one 64-bit word from ChaCha8.
 
+mod chain;
+mod dry;
+mod filters;
 mod model_defaults;
 mod order;
-
-use std::cmp::Ordering;
-use std::collections::VecDeque;
+mod penalties;
 
 use rand::rngs::OsRng;
 use rand::{RngCore, SeedableRng, TryRngCore};
@@ -16,8 +17,13 @@ use rand_chacha::ChaCha8Rng;
 
 use crate::backend::{Candidate, Detail, Logits, TOP_LOGITS};
 use crate::error::{IoContext, RequestCause, Result, fail};
+pub use chain::{Chain, Steps};
+pub use dry::DrySettings;
+use filters::{best_of, total_weight};
 pub use model_defaults::ModelSampling;
 pub use order::SamplerOrder;
+use order::Stage;
+use penalties::Penalties;
 
 /// The longest window for the penalties, since it is allocated at the start.
 const MAX_WINDOW_TOKENS: i32 = 1 << 22;
@@ -61,31 +67,36 @@ impl Default for Sampling {
     }
 }
 
+/// A test of a number, and what the number must be to pass it.
+type Rule = (fn(f32) -> bool, &'static str);
+const FINITE: Rule = (f32::is_finite, "a finite number");
+
+fn invalid(parameter: &'static str, value: impl ToString, expected: impl Into<String>) -> Result<()> {
+    Err(RequestCause::InvalidSampling { parameter, value: value.to_string(), expected: expected.into() }
+        .into())
+}
+
+fn check_numbers(numbers: &[(&'static str, f32, Rule)]) -> Result<()> {
+    let wrong = numbers.iter().find(|(_, value, (is_valid, _))| !is_valid(*value));
+    wrong.map_or(Ok(()), |&(parameter, value, (_, expected))| invalid(parameter, value, expected))
+}
+
 impl Sampling {
     /// Refuses the first parameter whose value has no meaning.
     pub(crate) fn check(&self) -> Result<()> {
-        type Rule = (fn(f32) -> bool, &'static str);
-        let finite: Rule = (f32::is_finite, "a finite number");
         let probability: Rule = (|value| (0.0..=1.0).contains(&value), "from 0 to 1");
         let factor: Rule = (|value| value.is_normal() && value > 0.0, "a finite number above 0");
-        let refuse = |parameter, value, expected| {
-            Err(RequestCause::InvalidSampling { parameter, value, expected }.into())
-        };
-        for (parameter, value, (is_valid, expected)) in [
-            ("temperature", self.temperature, finite),
+        check_numbers(&[
+            ("temperature", self.temperature, FINITE),
             ("top_p", self.top_p, probability),
             ("min_p", self.min_p, probability),
             ("repeat_penalty", self.repeat_penalty, factor),
-            ("presence_penalty", self.presence_penalty, finite),
-            ("frequency_penalty", self.frequency_penalty, finite),
-        ] {
-            if !is_valid(value) {
-                return refuse(parameter, value.to_string(), expected.into());
-            }
-        }
+            ("presence_penalty", self.presence_penalty, FINITE),
+            ("frequency_penalty", self.frequency_penalty, FINITE),
+        ])?;
         if !(-1..=MAX_WINDOW_TOKENS).contains(&self.repeat_last_n) {
             let expected = format!("from 0 to {MAX_WINDOW_TOKENS}, or -1 for all");
-            return refuse("repeat_last_n", self.repeat_last_n.to_string(), expected);
+            return invalid("repeat_last_n", self.repeat_last_n, expected);
         }
         Ok(())
     }
@@ -95,49 +106,19 @@ impl Sampling {
             self.repeat_penalty != 1.0 || self.presence_penalty != 0.0 || self.frequency_penalty != 0.0;
         has_penalty && self.repeat_last_n != 0
     }
-
-    /// Whether a card's best logits are sure to hold all that pass top-k, with so many tokens banned and so many recent.
-    /// That needs penalties which raise no logit, since one that rose might come from anywhere.
-    pub(crate) fn detail(&self, banned: usize, recent: usize) -> Detail {
-        let penalized = if self.penalizes() { recent } else { 0 };
-        let only_lowers =
-            self.repeat_penalty >= 1.0 && self.presence_penalty >= 0.0 && self.frequency_penalty >= 0.0;
-        let is_covered = self.keep(usize::MAX) <= TOP_LOGITS.saturating_sub(banned + penalized);
-        if is_covered && (penalized == 0 || only_lowers) { Detail::Top } else { Detail::All }
-    }
-
-    /// How many tokens pass top-k.
-    fn keep(&self, vocabulary: usize) -> usize {
-        match self.top_k {
-            _ if self.temperature <= 0.0 => 1,
-            ..=0 => vocabulary,
-            top_k => vocabulary.min(top_k as usize),
-        }
-    }
-
-    fn penalize(&self, logit: f32, count: u32) -> f32 {
-        if !logit.is_finite() {
-            return logit;
-        }
-        let scaled = if logit > 0.0 { logit / self.repeat_penalty } else { logit * self.repeat_penalty };
-        let limit = |value: f32| value.clamp(f32::MIN, f32::MAX);
-        // A huge penalty must not overflow, because an infinite logit is reported as a damaged model.
-        limit(limit(scaled) - (count as f32 * self.frequency_penalty + self.presence_penalty))
-    }
 }
 
-/// The sampling state of one sequence. It allocates only in [`Sampler::new`]: up to 20 bytes for each token of
-/// the vocabulary, and 4 for each of the window.
+/// The sampling state of one sequence. It takes up to 24 bytes for each token of the vocabulary, and 4 for each of the
+/// penalties' window. Only DRY allocates later, as its window fills.
 #[derive(Debug)]
 pub struct Sampler {
-    settings: Sampling,
+    steps: Steps,
     vocabulary: usize,
     banned: Vec<u32>,
-    /// `None` if there are no penalties.
-    recent: Option<PenaltyWindow>,
+    penalties: Penalties,
     /// The logits after bans and penalties.
     adjusted: Vec<f32>,
-    /// How many tokens pass top-k.
+    /// How many tokens become candidates.
     keep: usize,
     candidates: Vec<Candidate>,
     random: ChaCha8Rng,
@@ -146,8 +127,12 @@ pub struct Sampler {
 impl Sampler {
     /// A sampler for rows of `vocabulary` logits that never chooses a `banned` token.
     pub fn new(settings: Sampling, vocabulary: usize, banned: &[u32]) -> Result<Self> {
-        settings.check()?;
-        let seed = match settings.seed {
+        Self::with_steps(Steps::new(settings, &Chain::default(), None)?, vocabulary, banned)
+    }
+
+    /// The same for any chain of samplers.
+    pub fn with_steps(steps: Steps, vocabulary: usize, banned: &[u32]) -> Result<Self> {
+        let seed = match steps.sampling.seed {
             Some(seed) => seed,
             None => {
                 OsRng.try_next_u64().map_err(std::io::Error::other).doing(|| "get a random seed".into())?
@@ -155,15 +140,13 @@ impl Sampler {
         };
         let mut key = [0; 32];
         key[..8].copy_from_slice(&seed.to_le_bytes());
-        let keep = settings.keep(vocabulary);
-        let adjusts = settings.penalizes() || !banned.is_empty();
+        let keep = steps.keep.min(vocabulary);
+        let adjusts = !steps.leading.is_empty() || !banned.is_empty();
         Ok(Self {
-            settings,
+            penalties: Penalties::new(&steps, vocabulary),
+            steps,
             vocabulary,
             banned: banned.iter().copied().filter(|&token| (token as usize) < vocabulary).collect(),
-            recent: settings
-                .penalizes()
-                .then(|| PenaltyWindow::new(settings.repeat_last_n.try_into().ok(), vocabulary)),
             adjusted: Vec::with_capacity(if adjusts { vocabulary } else { 0 }),
             keep,
             candidates: Vec::with_capacity(vocabulary.min(TOP_LOGITS.max(2 * keep + BLOCK))),
@@ -171,13 +154,19 @@ impl Sampler {
         })
     }
 
-    /// Counts a token of the prompt or of the reply for the penalties. [`Self::sample`] does not count its own.
+    /// Counts a token of the reply for the penalties. [`Self::sample`] does not count its own.
     pub fn accept(&mut self, token: u32) {
-        if let Some(recent) = &mut self.recent
-            && (token as usize) < self.vocabulary
-        {
-            recent.push(token);
-        }
+        self.accept_all(&[token]);
+    }
+
+    /// The same for many tokens, such as a prompt's.
+    pub fn accept_all(&mut self, tokens: &[u32]) {
+        self.penalties.accept(tokens, self.vocabulary);
+    }
+
+    /// The memory that grows as tokens are accepted.
+    pub fn growing_bytes(&self) -> usize {
+        self.penalties.growing_bytes()
     }
 
     pub fn check_length(&self, logits: &[f32]) -> Result<()> {
@@ -189,7 +178,7 @@ impl Sampler {
 
     /// How much of the logits the next token needs.
     pub fn detail(&self) -> Detail {
-        self.settings.detail(self.banned.len(), self.recent.as_ref().map_or(0, |recent| recent.counts.len()))
+        self.steps.detail(self.banned.len(), self.penalties.changed_tokens())
     }
 
     /// Chooses a token from as much of a row as [`Self::detail`] asked for. It is the one that the whole row would give.
@@ -201,27 +190,24 @@ impl Sampler {
         self.candidates.clear();
         for &Candidate { mut logit, token } in top {
             check_finite(logit, token)?;
-            if let Some(recent) = &self.recent
-                && let Ok(position) = recent.position(token)
-            {
-                logit = self.settings.penalize(logit, recent.counts[position].1);
+            for &stage in &self.steps.leading {
+                logit = self.penalties.apply(stage, token, logit);
             }
             if logit > f32::NEG_INFINITY && !self.banned.contains(&token) {
                 self.candidates.push(Candidate { logit: logit + 0.0, token });
             }
         }
-        sort_best(&mut self.candidates, self.keep);
-        self.candidates.truncate(self.keep);
+        filters::top_k(&mut self.candidates, self.keep);
         self.choose_among_candidates()
     }
 
     /// Chooses a token. A logit of minus infinity rules its token out; NaN or plus infinity is an error.
     pub fn sample(&mut self, logits: &[f32]) -> Result<u32> {
         self.check_length(logits)?;
-        let logits = if self.recent.is_some() || !self.banned.is_empty() {
+        let logits = if !self.steps.leading.is_empty() || !self.banned.is_empty() {
             logits.clone_into(&mut self.adjusted);
-            for &(token, count) in self.recent.iter().flat_map(|recent| &recent.counts) {
-                self.adjusted[token as usize] = self.settings.penalize(logits[token as usize], count);
+            for &stage in &self.steps.leading {
+                self.penalties.apply_to_all(stage, &mut self.adjusted);
             }
             // Unlike assigning, subtracting keeps a NaN, so that it is still reported.
             for &token in &self.banned {
@@ -236,49 +222,59 @@ impl Sampler {
     }
 
     fn choose_among_candidates(&mut self) -> Result<u32> {
-        let Some(best) = self.candidates.iter().copied().min_by(Candidate::order) else {
+        if self.candidates.is_empty() {
             fail!(Input, "no token can be chosen: every one is banned or impossible");
-        };
-        if self.keep == 1 {
-            return Ok(best.token);
         }
-        self.filter(best);
-        Ok(self.draw(best))
+        self.apply_later_stages();
+        Ok(self.draw())
     }
 
-    /// Applies top-p and min-p. Each keeps a prefix of the ranking, so min-p can go first and spare top-p
-    /// most of its sorting, as long as top-p's total is taken before.
-    fn filter(&mut self, best: Candidate) {
-        let Sampling { top_p, min_p, .. } = self.settings;
-        let wanted = (top_p < 1.0).then(|| f64::from(top_p) * total_weight(&self.candidates, best, 1.0));
-        let floor = best.logit + min_p.ln();
-        self.candidates.retain(|candidate| candidate.logit >= floor);
-        let Some(mut wanted) = wanted else { return };
-
-        let mut sorted = 0;
-        for position in 0..self.candidates.len() {
-            if position == sorted {
-                let more = (4 * sorted).max(BLOCK);
-                sort_best(&mut self.candidates[sorted..], more);
-                sorted += more;
-            }
-            wanted -= self.candidates[position].weight(best, 1.0);
-            if wanted <= 0.0 {
-                return self.candidates.truncate(position + 1);
+    fn apply_later_stages(&mut self) {
+        let Steps { sampling, chain, later, .. } = &self.steps;
+        let candidates = &mut self.candidates;
+        let mut stages = later.iter().copied().peekable();
+        while let Some(stage) = stages.next() {
+            match stage {
+                Stage::Penalties | Stage::Dry => {
+                    for Candidate { logit, token } in candidates.iter_mut() {
+                        *logit = self.penalties.apply(stage, *token, *logit) + 0.0;
+                    }
+                }
+                Stage::TopNSigma => filters::top_n_sigma(candidates, chain.top_n_sigma),
+                Stage::TopK => filters::top_k(candidates, sampling.top_k as usize),
+                Stage::Typical => filters::typical(candidates, chain.typical_p),
+                Stage::TopP => {
+                    let min_p = stages.next_if_eq(&Stage::MinP).map_or(0.0, |_| sampling.min_p);
+                    filters::top_p(candidates, sampling.top_p, min_p);
+                }
+                Stage::MinP => filters::min_p(candidates, sampling.min_p),
+                Stage::Xtc if uniform(&mut self.random) >= chain.xtc_probability.into() => {}
+                Stage::Xtc => filters::exclude_top_choices(candidates, chain.xtc_threshold),
+                Stage::Temperature if sampling.temperature <= 0.0 => filters::top_k(candidates, 1),
+                Stage::Temperature => {
+                    for Candidate { logit, .. } in candidates.iter_mut() {
+                        *logit = (*logit / sampling.temperature).clamp(f32::MIN, f32::MAX);
+                    }
+                }
             }
         }
     }
 
-    fn draw(&mut self, best: Candidate) -> u32 {
-        let temperature = self.settings.temperature;
-        let uniform = (self.random.next_u64() >> 11) as f64 / (1u64 << 53) as f64;
-        let mut remaining = uniform * total_weight(&self.candidates, best, temperature);
+    fn draw(&mut self) -> u32 {
+        let best = best_of(&self.candidates);
+        let temperature = self.steps.temperature;
+        let mut remaining = uniform(&mut self.random) * total_weight(&self.candidates, best, temperature);
         let drawn = self.candidates.iter().find(|candidate| {
             remaining -= candidate.weight(best, temperature);
             remaining < 0.0
         });
         drawn.unwrap_or(&best).token
     }
+}
+
+/// A number from 0 up to 1.
+fn uniform(random: &mut ChaCha8Rng) -> f64 {
+    (random.next_u64() >> 11) as f64 / (1u64 << 53) as f64
 }
 
 /// The logarithms of the probabilities that the model itself gives, before any setting changes them.
@@ -310,65 +306,6 @@ impl<'a> Logprobs<'a> {
     }
 }
 
-/// How often each token occurs in the window of the penalties.
-#[derive(Debug)]
-struct PenaltyWindow {
-    /// `None` if no token is ever forgotten.
-    window: Option<usize>,
-    tokens: VecDeque<u32>,
-    /// Tokens in ascending order, each with a count above zero.
-    counts: Vec<(u32, u32)>,
-}
-
-impl PenaltyWindow {
-    fn new(window: Option<usize>, vocabulary: usize) -> Self {
-        let distinct = window.map_or(vocabulary, |window| window.min(vocabulary));
-        Self {
-            window,
-            tokens: VecDeque::with_capacity(window.unwrap_or(0)),
-            counts: Vec::with_capacity(distinct),
-        }
-    }
-
-    fn push(&mut self, token: u32) {
-        if let Some(window) = self.window {
-            if self.tokens.len() == window
-                && let Some(Ok(position)) = self.tokens.pop_front().map(|oldest| self.position(oldest))
-            {
-                self.counts[position].1 -= 1;
-                if self.counts[position].1 == 0 {
-                    self.counts.remove(position);
-                }
-            }
-            self.tokens.push_back(token);
-        }
-        match self.position(token) {
-            Ok(position) => self.counts[position].1 += 1,
-            Err(position) => self.counts.insert(position, (token, 1)),
-        }
-    }
-
-    fn position(&self, token: u32) -> Result<usize, usize> {
-        self.counts.binary_search_by_key(&token, |&(token, _)| token)
-    }
-}
-
-impl Candidate {
-    /// Orders the likelier token first, and among equals the one with the lower id.
-    fn order(&self, other: &Self) -> Ordering {
-        other.logit.total_cmp(&self.logit).then(self.token.cmp(&other.token))
-    }
-
-    /// The ratio of this token's probability to that of `best`, at this temperature.
-    fn weight(self, best: Self, temperature: f32) -> f64 {
-        ((self.logit - best.logit) / temperature).exp().into()
-    }
-}
-
-fn total_weight(candidates: &[Candidate], best: Candidate, temperature: f32) -> f64 {
-    candidates.iter().map(|candidate| candidate.weight(best, temperature)).sum()
-}
-
 /// The search for the best tokens tests this many logits at once, and skips them if none is good enough.
 const BLOCK: usize = 64;
 
@@ -395,8 +332,7 @@ fn gather_best(logits: &[f32], keep: usize, candidates: &mut Vec<Candidate>) -> 
         }
     }
     if keep < logits.len() {
-        sort_best(candidates, keep);
-        candidates.truncate(keep);
+        filters::top_k(candidates, keep);
     }
     Ok(())
 }
@@ -412,15 +348,7 @@ fn check_finite(logit: f32, token: u32) -> Result<()> {
     Ok(())
 }
 
-/// Moves the `count` best to the front, ranked, and leaves the rest in any order.
-fn sort_best(candidates: &mut [Candidate], count: usize) {
-    let best = if count < candidates.len() {
-        candidates.select_nth_unstable_by(count, Candidate::order).0
-    } else {
-        candidates
-    };
-    best.sort_unstable_by(Candidate::order);
-}
-
+#[cfg(test)]
+mod chain_tests;
 #[cfg(test)]
 mod tests;

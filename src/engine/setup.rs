@@ -234,6 +234,7 @@ impl Source {
         let types = head.map(|head| head.cache_types).unwrap_or_default();
         loader.drafting = Drafting { tokens: draft_tokens, head: head.is_some(), types };
         loader.pooling = self.embedding.map(|mode| mode.pooling);
+        loader.rope = settings.rope;
         let mut model = Model::load(loader, logit_rows)?;
         let has_disk_cache = settings.disk_cache_bytes.is_some();
         let lists_pages = settings.serving.is_some() || settings.reuses_prompts || has_disk_cache;

@@ -4,7 +4,7 @@ use serde_json::{Map, Value};
 
 use super::LiveUsage;
 use super::reply::Reply;
-use crate::engine::sampling::Sampling;
+use crate::engine::sampling::{Chain, Sampling};
 
 pub struct Request {
     pub prompt: Prompt,
@@ -51,6 +51,7 @@ pub enum ToolChoice {
 #[derive(Clone, Debug)]
 pub struct RequestOptions {
     pub sampling: Sampling,
+    pub chain: Chain,
     pub max_tokens: usize,
     /// Bans the end tokens, unless there is a schema, a grammar or a tool call to enforce.
     pub ignore_eos: bool,
@@ -89,6 +90,7 @@ impl Default for RequestOptions {
     fn default() -> Self {
         Self {
             sampling: Sampling::default(),
+            chain: Chain::default(),
             max_tokens: usize::MAX,
             ignore_eos: false,
             logit_bias: Vec::new(),

@@ -1,5 +1,7 @@
 //! Logits agree with llama.cpp's, and neither a file's layout nor the placement of its weights changes a bit.
 
+mod options;
+
 use crate::support::generated::Shape;
 use crate::support::machine::{MADE_UP, Machine};
 use crate::support::model::Model;

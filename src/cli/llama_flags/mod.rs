@@ -18,7 +18,6 @@ use std::ffi::OsString;
 
 use clap::Command;
 
-use super::sampling_flags::SamplingFlags;
 use meaning::{Action, Setting, Subcommand};
 pub use preset::{SHARED_SECTION, Section, sections};
 
@@ -98,7 +97,6 @@ pub fn translate(
         }
     }
     preset.iter().chain(&line.settings).for_each(|setting| out.accept(setting));
-    check_sampler_order(environment.iter().chain(&preset).chain(&line.settings).collect(), &mut out);
     if !line.positionals.is_empty() {
         out.arguments.push("--".into());
         out.arguments.extend(line.positionals);
@@ -115,23 +113,4 @@ fn find_subcommand<'a>(root: &'a Command, words: &[OsString]) -> Option<(usize, 
 
 fn drop_displaced(subcommand: Subcommand, settings: &mut Vec<Setting>, winners: &[Setting]) {
     settings.retain(|setting| !winners.iter().any(|winner| subcommand.displaces(winner, setting)));
-}
-
-/// Whether an order of samplers matters depends on the other sampling flags, so no parser of one value can tell.
-fn check_sampler_order(settings: Vec<&Setting>, out: &mut Translated) {
-    let Some(order) = settings.iter().rfind(|setting| setting.is("samplers") || setting.is("sampler-seq"))
-    else {
-        return;
-    };
-    let is_sampling = |setting: &&&Setting| {
-        setting.meaning.flag().is_some_and(|flag| flag.get_help_heading() == Some(SamplingFlags::HEADING))
-    };
-    let arguments = settings
-        .iter()
-        .filter(is_sampling)
-        .filter(|setting| setting.fault().is_none())
-        .filter_map(|setting| setting.argument());
-    if let Some(remedy) = SamplingFlags::order_fault(arguments) {
-        out.refuse(&order.describe(), &remedy);
-    }
 }

@@ -8,7 +8,7 @@ mod speculation;
 use speculation::SPECULATION;
 
 use super::table::Handling::{self, As, Ignore, Own, Refuse, Usual};
-use super::table::Neutral::{AtLeast, AtMost, Below, Equal, Never, Words};
+use super::table::Neutral::{AtMost, Below, Equal, Never, Words};
 use super::table::{Flag, Query, Scope, Section, flag};
 
 #[rustfmt::skip]
@@ -35,7 +35,6 @@ const fn refuse(remedy: &'static str) -> Handling {
 const NO_EFFECT: Handling = Ignore("no effect in preheat");
 const ALWAYS_ON: Handling = Ignore("preheat always does that");
 
-const ROPE: &str = "set the model's rope keys with --override-kv";
 const MERGE: Handling = refuse("merge it into the model first");
 const BUILT_IN: Handling = refuse("name the model with -hf");
 
@@ -50,16 +49,15 @@ const MODEL: &[Flag] = &[
     flag("--offline", "LLAMA_ARG_OFFLINE LLAMA_OFFLINE", Own),
     flag("--override-kv LIST", "", Own),
     flag("--check-tensors", "", Ignore("`preheat warmup --verify` checks every expert")),
-    flag("--rope-scaling TYPE", "LLAMA_ARG_ROPE_SCALING_TYPE", refuse("use --override-kv ARCH.rope.scaling.type=str:TYPE")),
-    flag("--rope-scale X", "LLAMA_ARG_ROPE_SCALE", refuse("use --override-kv ARCH.rope.scaling.factor=float:X")),
-    flag("--rope-freq-base X", "LLAMA_ARG_ROPE_FREQ_BASE", Refuse("use --override-kv ARCH.rope.freq_base=float:X", Equal(0.0))),
-    flag("--rope-freq-scale X", "LLAMA_ARG_ROPE_FREQ_SCALE", Refuse(ROPE, Equal(0.0))),
-    flag("--yarn-orig-ctx N", "LLAMA_ARG_YARN_ORIG_CTX",
-        Refuse("use --override-kv ARCH.rope.scaling.original_context_length=int:N", Equal(0.0))),
-    flag("--yarn-ext-factor X", "LLAMA_ARG_YARN_EXT_FACTOR", Refuse(ROPE, Below(0.0))),
-    flag("--yarn-attn-factor X", "LLAMA_ARG_YARN_ATTN_FACTOR", Refuse(ROPE, Below(0.0))),
-    flag("--yarn-beta-slow X", "LLAMA_ARG_YARN_BETA_SLOW", Refuse(ROPE, Below(0.0))),
-    flag("--yarn-beta-fast X", "LLAMA_ARG_YARN_BETA_FAST", Refuse(ROPE, Below(0.0))),
+    flag("--rope-scaling TYPE", "LLAMA_ARG_ROPE_SCALING_TYPE", Own),
+    flag("--rope-scale X", "LLAMA_ARG_ROPE_SCALE", Own),
+    flag("--rope-freq-base X", "LLAMA_ARG_ROPE_FREQ_BASE", Own),
+    flag("--rope-freq-scale X", "LLAMA_ARG_ROPE_FREQ_SCALE", Own),
+    flag("--yarn-orig-ctx N", "LLAMA_ARG_YARN_ORIG_CTX", Own),
+    flag("--yarn-ext-factor X", "LLAMA_ARG_YARN_EXT_FACTOR", Own),
+    flag("--yarn-attn-factor X", "LLAMA_ARG_YARN_ATTN_FACTOR", Own),
+    flag("--yarn-beta-slow X", "LLAMA_ARG_YARN_BETA_SLOW", Own),
+    flag("--yarn-beta-fast X", "LLAMA_ARG_YARN_BETA_FAST", Own),
     flag("--lora PATH", "", MERGE),
     flag("--lora-scaled LIST", "", MERGE),
     flag("--lora-init-without-apply", "", NO_EFFECT),
@@ -144,7 +142,7 @@ const GPUS: &[Flag] = &[
     flag("--rpc LIST", "LLAMA_ARG_RPC", refuse("preheat runs on one machine, and reads what does not fit from disk")),
 ];
 
-const OTHER_SAMPLER: &str = "use --temp, --top-k, --top-p, --min-p and the penalties";
+const OTHER_SAMPLER: &str = "use --temp, --min-p, --top-n-sigma, XTC or DRY";
 const SAMPLER_IS_OFF: Handling = Ignore("that sampler is off");
 
 #[rustfmt::skip]
@@ -162,15 +160,15 @@ const SAMPLING: &[Flag] = &[
     flag("-l --logit-bias BIAS", "", Own),
     flag("--samplers LIST", "", Own),
     flag("--sampler-seq --sampling-seq LETTERS", "", Own),
-    flag("--top-nsigma --top-n-sigma X", "", Refuse(OTHER_SAMPLER, AtMost(0.0))),
-    flag("--typical --typical-p X", "", Refuse(OTHER_SAMPLER, AtLeast(1.0))),
-    flag("--xtc-probability X", "", Refuse(OTHER_SAMPLER, AtMost(0.0))),
-    flag("--xtc-threshold X", "", SAMPLER_IS_OFF),
-    flag("--dry-multiplier X", "", Refuse("use --repeat-penalty or --presence-penalty", Equal(0.0))),
-    flag("--dry-base X", "", SAMPLER_IS_OFF),
-    flag("--dry-allowed-length N", "", SAMPLER_IS_OFF),
-    flag("--dry-penalty-last-n N", "", SAMPLER_IS_OFF),
-    flag("--dry-sequence-breaker TEXT", "", SAMPLER_IS_OFF),
+    flag("--top-nsigma --top-n-sigma X", "", Own),
+    flag("--typical --typical-p X", "", Own),
+    flag("--xtc-probability X", "", Own),
+    flag("--xtc-threshold X", "", Own),
+    flag("--dry-multiplier X", "", Own),
+    flag("--dry-base X", "", Own),
+    flag("--dry-allowed-length N", "", Own),
+    flag("--dry-penalty-last-n N", "", Own),
+    flag("--dry-sequence-breaker TEXT", "", Own),
     flag("--adaptive-target X", "", Refuse(OTHER_SAMPLER, Below(0.0))),
     flag("--adaptive-decay X", "", SAMPLER_IS_OFF),
     flag("--dynatemp-range X", "", Refuse(OTHER_SAMPLER, AtMost(0.0))),

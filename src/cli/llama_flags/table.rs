@@ -66,7 +66,6 @@ pub enum Neutral {
     Never,
     Equal(f64),
     AtMost(f64),
-    AtLeast(f64),
     Below(f64),
     Words(&'static [&'static str]),
 }
@@ -79,7 +78,6 @@ impl Neutral {
                 Self::Never => false,
                 Self::Equal(bound) => number == bound,
                 Self::AtMost(bound) => number <= bound,
-                Self::AtLeast(bound) => number >= bound,
                 Self::Below(bound) => number < bound,
                 Self::Words(words) => words.contains(&value),
             }

@@ -145,19 +145,15 @@ fn an_attached_path_need_not_be_unicode() {
 
 #[test]
 fn a_neutral_value_is_harmless() {
-    let line = "run -m x --dry-multiplier 0.00 --mirostat 0 --typical 1.0 --top-nsigma -1 --xtc-probability 0 \
-                --dynatemp-range 0 --adaptive-target -1 --rope-freq-base 0 --yarn-ext-factor -1 --lora= \
+    let line = "run -m x --mirostat 0 --dynatemp-range 0.00 --adaptive-target -1 --lora= \
                 --reasoning-format deepseek --no-context-shift";
     assert_eq!((&*accepted(line), &*notices(line)), ("--model=x", ""));
-    for flags in ["--samplers top_k;top_p;min_p;temperature;dry;typ_p;xtc", "--sampling-seq tm --temp 1"] {
-        accepted(&format!("run -m x {flags}"));
-    }
 }
 
 #[test]
 fn refused_unknown_and_wrong_flags_come_together() {
-    let line = "serve -ctk q3_0 --apikey secret --device metal0 -top --dry-multiplier 0.8 --port many \
-                --api-key --no-ui -sys Hush --samplers temperature;min_p --top-k all LLAMA_ARG_MMPROJ=eyes.gguf";
+    let line = "serve -ctk q3_0 --apikey secret --device metal0 -top --dynatemp-range 0.8 --port many \
+                --api-key --no-ui -sys Hush --samplers temperature;infill --top-k all LLAMA_ARG_MMPROJ=eyes.gguf";
     let expected = [
         "--apikey",
         "-top",
@@ -165,11 +161,11 @@ fn refused_unknown_and_wrong_flags_come_together() {
         "LLAMA_ARG_MMPROJ=eyes.gguf",
         "-ctk q3_0",
         "--device metal0",
-        "--dry-multiplier 0.8",
+        "--dynatemp-range 0.8",
         "--port many",
         "-sys Hush",
+        "--samplers temperature;infill",
         "--top-k all",
-        "--samplers temperature;min_p",
     ];
     assert_eq!(refused(line), expected);
     let message = translated(line).refusal().unwrap();
@@ -231,7 +227,7 @@ fn the_servers_variables_leave_the_other_commands_alone() {
     let line = "plan -m x LLAMA_ARG_N_PARALLEL=2 LLAMA_ARG_CACHE_TYPE_K=q3_0";
     assert_eq!(accepted(line), "--parallel=2 --model=x");
     assert!(notices(line).contains("LLAMA_ARG_CACHE_TYPE_K=q3_0"));
-    assert_eq!(refused("run LLAMA_ARG_ROPE_SCALE=4"), ["LLAMA_ARG_ROPE_SCALE=4"]);
+    assert_eq!(refused("run LLAMA_ARG_ROPE_SCALE=-4"), ["LLAMA_ARG_ROPE_SCALE=-4"]);
 }
 
 #[test]
@@ -255,7 +251,6 @@ fn describe(entry: Entry) -> String {
         Neutral::Never => String::new(),
         Neutral::Equal(number) => format!(" unless {number}"),
         Neutral::AtMost(number) => format!(" unless {number} or less"),
-        Neutral::AtLeast(number) => format!(" unless {number} or more"),
         Neutral::Below(number) => format!(" unless below {number}"),
         Neutral::Words(words) => format!(" unless {}", words.join(" or ")),
     };

@@ -7,6 +7,9 @@ pub fn remedy(cause: &RequestCause) -> String {
         RequestCause::PromptTooLong { .. } => "shorten it, or raise -c".into(),
         RequestCause::UnenforceableKeyword { .. } => "remove that, or drop `strict`".into(),
         RequestCause::InvalidSampling { parameter: "temperature", .. } => "change --temp".into(),
+        RequestCause::InvalidSampling { parameter: "dry_sequence_breakers", .. } => {
+            "give --dry-sequence-breaker less often".into()
+        }
         RequestCause::InvalidSampling { parameter, .. } => {
             format!("change --{}", parameter.replace('_', "-"))
         }

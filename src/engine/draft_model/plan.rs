@@ -29,6 +29,7 @@ pub fn draft_settings(settings: &Settings, context: usize) -> Settings {
         own_bytes_per_vocabulary_token: 0,
     };
     Settings {
+        rope: settings.rope,
         tier: settings.tier,
         lock: settings.lock,
         io: settings.io,

@@ -1,40 +1,50 @@
-//! llama.cpp's lists of samplers, and whether one gives the same tokens as the one order that preheat has.
+//! llama.cpp's lists of samplers, which say which stages run and in what order.
 
 use super::Sampling;
 
-/// The stages, in the order in which preheat applies them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Stage {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stage {
     Penalties,
+    Dry,
+    TopNSigma,
     TopK,
+    Typical,
     TopP,
     MinP,
+    Xtc,
     Temperature,
 }
 
-/// llama.cpp's letter and names for each sampler. Those without a stage do nothing at their default settings.
+/// llama.cpp's letter and names for each sampler, in its usual order. One without a stage does nothing at its default
+/// settings.
 const SAMPLERS: [(char, &[&str], Option<Stage>); 10] = [
     ('e', &["penalties"], Some(Stage::Penalties)),
+    ('d', &["dry"], Some(Stage::Dry)),
+    ('s', &["top_n_sigma"], Some(Stage::TopNSigma)),
     ('k', &["top_k"], Some(Stage::TopK)),
+    ('y', &["typ_p", "typ", "typical_p", "typical"], Some(Stage::Typical)),
     ('p', &["top_p", "nucleus"], Some(Stage::TopP)),
     ('m', &["min_p"], Some(Stage::MinP)),
+    ('x', &["xtc"], Some(Stage::Xtc)),
     ('t', &["temperature", "temp"], Some(Stage::Temperature)),
-    ('d', &["dry"], None),
-    ('s', &["top_n_sigma"], None),
-    ('y', &["typ_p", "typ", "typical_p"], None),
-    ('x', &["xtc"], None),
     ('a', &["adaptive_p"], None),
 ];
 
 /// The samplers that are to run, in order.
 #[derive(Clone, Debug, PartialEq)]
-pub struct SamplerOrder(Vec<Stage>);
+pub struct SamplerOrder(pub(super) Vec<Stage>);
+
+impl Default for SamplerOrder {
+    fn default() -> Self {
+        Self(SAMPLERS.iter().filter_map(|sampler| sampler.2).collect())
+    }
+}
 
 impl SamplerOrder {
-    /// preheat's order, as llama.cpp writes it.
-    pub fn usual_list() -> String {
-        let stages = SAMPLERS.iter().filter(|(.., stage)| stage.is_some());
-        stages.map(|(_, names, _)| names[0]).collect::<Vec<_>>().join(";")
+    /// The samplers as llama.cpp names them.
+    pub fn names(&self) -> Vec<&'static str> {
+        let find = |&stage: &Stage| SAMPLERS.iter().find(|sampler| sampler.2 == Some(stage));
+        self.0.iter().filter_map(find).map(|(_, names, _)| names[0]).collect()
     }
 
     /// Letter case, hyphens and underscores do not matter in a name.
@@ -62,7 +72,7 @@ impl SamplerOrder {
 
     fn unknown(name: &str) -> String {
         let name: String = name.chars().take(32).collect();
-        format!("preheat has no sampler {name:?}; it has {}", Self::usual_list())
+        format!("preheat has no sampler {name:?}; it has {}", Self::default().names().join(";"))
     }
 
     fn new(samplers: impl Iterator<Item = Result<Option<Stage>, String>>) -> Result<Self, String> {
@@ -89,28 +99,6 @@ impl SamplerOrder {
             ..sampling
         }
     }
-
-    /// Whether this order leaves the same probabilities as preheat's does, at these settings.
-    pub fn is_usual_for(&self, sampling: &Sampling) -> bool {
-        let is_on = |stage: &Stage| match stage {
-            Stage::Penalties => sampling.penalizes(),
-            Stage::TopK => sampling.top_k > 0,
-            Stage::TopP => sampling.top_p < 1.0,
-            Stage::MinP => sampling.min_p > 0.0,
-            Stage::Temperature => sampling.temperature != 1.0,
-        };
-        // Only the penalties change which token is the best. Top-k needs only the ranks, and min-p only the best.
-        let is_greedy = self.0.contains(&Stage::Temperature) && sampling.temperature <= 0.0;
-        let may_swap = |first: Stage, second: Stage| match (first, second) {
-            (Stage::Penalties, _) => false,
-            (Stage::TopK, Stage::MinP | Stage::Temperature) => true,
-            _ => is_greedy,
-        };
-        let stages: Vec<_> = self.0.iter().copied().filter(is_on).collect();
-        (0..stages.len()).all(|index| {
-            stages[..index].iter().all(|&earlier| earlier < stages[index] || may_swap(stages[index], earlier))
-        })
-    }
 }
 
 #[cfg(test)]
@@ -118,31 +106,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_order_is_usual_unless_it_swaps_stages_that_affect_each_other() {
-        let usual = Sampling::default();
-        let penalized = Sampling { repeat_penalty: 1.1, ..usual };
-        for (letters, sampling, expected) in [
-            ("edskypmxt", penalized, true),
-            ("kpmtdyx", penalized, true),
-            ("kpmte", usual, true),
-            ("kpmte", penalized, false),
-            ("mk", usual, true),
-            ("tk", usual, true),
-            ("pk", usual, false),
-            ("mp", usual, false),
-            ("tm", usual, false),
-            ("tm", Sampling { temperature: 1.0, ..usual }, true),
-            ("tmpk", Sampling { temperature: 0.0, ..usual }, true),
-            ("te", Sampling { temperature: 0.0, ..penalized }, false),
-        ] {
-            let order = SamplerOrder::from_letters(letters).unwrap();
-            assert_eq!(order.is_usual_for(&sampling), expected, "{letters}");
-        }
-    }
-
-    #[test]
     fn a_list_turns_off_what_it_leaves_out() {
         let order = SamplerOrder::from_list("Min-P; dry;temp").unwrap();
+        assert_eq!(order.names(), ["min_p", "dry", "temperature"]);
         let expected = Sampling { top_k: 0, top_p: 1.0, repeat_last_n: 0, ..Sampling::default() };
         assert_eq!(order.restrict(Sampling::default()), expected);
         assert!(SamplerOrder::from_list("top_k;infill").unwrap_err().contains("\"infill\""));

@@ -8,13 +8,8 @@ use crate::model::{Blueprint, Loader};
 pub(super) fn add_rope(blueprint: &mut Blueprint, loader: &mut Loader) -> Result<LatentConfig> {
     let mut table = RopeTable::load(loader, RopeStyle::ADJACENT)?;
     table.add_temperature(loader)?;
-    // With this key, which is a tenth of its strength, YaRN's correction goes to all of a score, and not only to
-    // the part that RoPE rotates.
-    let mut score_factor = 1.0;
-    if let Some(tenth) = loader.keys.factor("rope.scaling.yarn_log_multiplier")? {
-        table.magnitude /= table.yarn_scale(1.0);
-        score_factor = table.yarn_scale(10.0 * tenth).powi(2) as f32;
-    }
+    let strength = loader.keys.factor("rope.scaling.yarn_log_multiplier")?.map(|tenth| 10.0 * tenth);
+    let score_factor = table.move_correction_to_scores(loader, strength);
     let rope = blueprint.add_rope(table);
     Ok(LatentConfig { rope, rope_width: rope.angles.width, score_factor })
 }

@@ -7,8 +7,10 @@ use crate::model::{Blueprint, Loader};
 
 pub fn build(loader: &mut Loader) -> Result<Blueprint> {
     let mut blueprint = Blueprint::new(loader)?;
-    let rope =
-        blueprint.add_rope(RopeTable::load(loader, RopeStyle { rounds_ramp: false, ..RopeStyle::HALVES })?);
+    let style = RopeStyle { rounds_ramp: false, ..RopeStyle::HALVES };
+    let rope = blueprint.add_rope(RopeTable::load(loader, style)?);
+    let local = RopeTable::load_for_windows_if_changed(loader, style)?
+        .map_or(rope, |table| blueprint.add_rope(table));
     for block in loader.blocks()? {
         let window = loader.window(block, Some(2))?;
         blueprint.push_attention(
@@ -17,7 +19,7 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
             AttentionConfig {
                 sinks: true,
                 span: AttentionSpan::Dense { window },
-                ..AttentionConfig::new(rope)
+                ..AttentionConfig::new(if window.is_some() { local } else { rope })
             },
         )?;
         blueprint.push_ffn(

@@ -8,6 +8,7 @@ use crate::backend::cpu::Cpu;
 use crate::backend::{self, Binary, Buffer, Emit, HostAccess, Op, RopeHeads, RopePairing, Rows, Run};
 use crate::error::{Result, fail};
 use crate::model::Loader;
+use crate::settings::{RopeScaling, RopeSettings};
 
 /// YaRN leaves a pair of values as it is if it makes more than so many rotations over the original context.
 const DEFAULT_BETA_FAST: f32 = 32.0;
@@ -128,14 +129,31 @@ pub struct RopeTable {
     frequencies: Vec<f64>,
     /// What rotated values are multiplied by. llama.cpp calls it `mscale`.
     pub magnitude: f64,
-    /// How far YaRN stretches the context, or 1.
-    yarn_factor: f64,
+    /// How far the context is stretched, or 1.
+    factor: f64,
+    is_yarn: bool,
     temperature: Option<Temperature>,
     pub rope: Rope,
 }
 
 impl RopeTable {
     pub fn load(loader: &mut Loader, style: RopeStyle) -> Result<Self> {
+        Self::load_with(loader, style, loader.rope)
+    }
+
+    /// For the sliding-window layers of a model that has one RoPE for all layers. As in llama.cpp, they keep the
+    /// model's own base and factor, and so need a table of their own if the user changes those.
+    pub fn load_for_windows_if_changed(loader: &mut Loader, style: RopeStyle) -> Result<Option<Self>> {
+        let changes = loader.rope;
+        // Without scaling, they lose only YaRN's ramp.
+        let scaling =
+            changes.scaling.map(|kind| if kind == RopeScaling::None { RopeScaling::Linear } else { kind });
+        let kept = RopeSettings { scaling, factor: None, base: None, ..changes };
+        let style = RopeStyle { buffer: Buffer::WindowAngles, ..style };
+        (kept != changes).then(|| Self::load_with(loader, style, kept)).transpose()
+    }
+
+    fn load_with(loader: &mut Loader, style: RopeStyle, changes: RopeSettings) -> Result<Self> {
         let suffix = style.suffix;
         let head_width = loader.head_width(&format!("key_length{suffix}"))?;
         // Windowed heads of the usual width rotate as many values as the others, unless a key of their own says otherwise.
@@ -148,7 +166,9 @@ impl RopeTable {
         };
         let stated_width = loader.keys.size(&format!("rope.dimension_count{suffix}"), Some(usual_width))?;
         let width = if style.is_halved { stated_width / 2 } else { stated_width };
-        let base = f64::from(loader.keys.optional::<f32>(style.base_key)?.unwrap_or(10_000.0));
+        let changed_base =
+            changes.base.filter(|_| suffix.is_empty() && style.base_key == RopeStyle::HALVES.base_key);
+        let base = f64::from(changed_base.or(loader.keys.optional(style.base_key)?).unwrap_or(10_000.0));
         if width == 0 || width % 2 == 1 || width > head_width || base <= 1.0 {
             fail!(
                 Model,
@@ -159,12 +179,13 @@ impl RopeTable {
             block_size: 1,
             frequencies: (0..width / 2).map(|pair| base.powf(-2.0 * pair as f64 / width as f64)).collect(),
             magnitude: 1.0,
-            yarn_factor: 1.0,
+            factor: 1.0,
+            is_yarn: false,
             temperature: None,
             rope: Rope { style, angles: loader.scratch_everywhere(style.buffer, width), temperatures: None },
         };
         if style.is_scaled {
-            table.scale(loader, base)?;
+            table.scale(loader, base, changes)?;
         }
         Ok(table)
     }
@@ -181,36 +202,43 @@ impl RopeTable {
         Self { frequencies, ..self.for_blocks(loader, buffer, 1) }
     }
 
-    /// Applies the metadata's linear or YaRN scaling, and the file's factors for each frequency.
-    fn scale(&mut self, loader: &mut Loader, base: f64) -> Result<()> {
+    /// Applies linear or YaRN scaling, and the file's factors for each frequency. `changes` win over the metadata.
+    fn scale(&mut self, loader: &mut Loader, base: f64, changes: RopeSettings) -> Result<()> {
         let keys = &loader.keys;
         let pairs = self.frequencies.len();
-        let factor = keys.factor("rope.scaling.factor")?.or(keys.factor("rope.scale_linear")?);
-        let factor = f64::from(factor.unwrap_or(1.0));
-        let context = original_context(loader)? as f64;
-        // The pair, as a fraction, that makes so many rotations over the original context.
-        let pair_with = |rotations: f32| (context / (f64::from(rotations) * TAU)).log(base) * pairs as f64;
-        let fast = pair_with(keys.factor("rope.scaling.yarn_beta_fast")?.unwrap_or(DEFAULT_BETA_FAST));
-        let slow = pair_with(keys.factor("rope.scaling.yarn_beta_slow")?.unwrap_or(DEFAULT_BETA_SLOW));
-        let stated_magnitude = keys.factor("rope.scaling.yarn_attn_factor")?;
-        let ext_factor = keys.optional::<f32>("rope.scaling.yarn_ext_factor")?;
-        if let Some(ext_factor) = ext_factor.filter(|&value| value >= 0.0 && value != 1.0) {
-            fail!(
-                Model,
-                "the model's rope.scaling.yarn_ext_factor is {ext_factor}; preheat implements only 1"
-            );
-        }
-        match keys.optional("rope.scaling.type")?.unwrap_or("linear") {
-            "none" => {}
-            "linear" => self.frequencies.iter_mut().for_each(|frequency| *frequency /= factor),
-            "yarn" => {
-                self.apply_yarn_ramp(fast..slow, factor);
-                self.yarn_factor = factor.max(1.0);
-                self.magnitude = stated_magnitude.map_or(self.yarn_scale(1.0), f64::from);
-            }
+        let own_scaling = match keys.optional("rope.scaling.type")?.unwrap_or("linear") {
+            "none" => RopeScaling::None,
+            "linear" => RopeScaling::Linear,
+            "yarn" => RopeScaling::Yarn,
             other => {
                 fail!(Model, "the model's rope.scaling.type is {other:?}; preheat implements linear and yarn")
             }
+        };
+        let scaling = changes.scaling.unwrap_or(own_scaling);
+        let own_factor = keys.factor("rope.scaling.factor")?.or(keys.factor("rope.scale_linear")?);
+        let factor = changes.factor.or(own_factor).filter(|_| scaling != RopeScaling::None);
+        self.factor = factor.map_or(1.0, f64::from);
+        let own_ext_factor =
+            keys.optional::<f32>("rope.scaling.yarn_ext_factor")?.filter(|&value| value >= 0.0);
+        let usual_ext_factor = if scaling == RopeScaling::Yarn { own_ext_factor.unwrap_or(1.0) } else { 0.0 };
+        let ext_factor = changes.ext_factor.unwrap_or(usual_ext_factor);
+        self.is_yarn = ext_factor != 0.0;
+
+        let context = changes.original_context.unwrap_or(original_context(loader)?) as f64;
+        // The pair, as a fraction, that makes so many rotations over the original context.
+        let pair_with = |rotations: f32| (context / (f64::from(rotations) * TAU)).log(base) * pairs as f64;
+        let fast =
+            changes.beta_fast.or(keys.factor("rope.scaling.yarn_beta_fast")?).unwrap_or(DEFAULT_BETA_FAST);
+        let slow =
+            changes.beta_slow.or(keys.factor("rope.scaling.yarn_beta_slow")?).unwrap_or(DEFAULT_BETA_SLOW);
+        // A magnitude that the file states is that for its own factor.
+        let stated_magnitude = keys.factor("rope.scaling.yarn_attn_factor")?.filter(|_| factor == own_factor);
+        if self.is_yarn {
+            self.apply_yarn_ramp(pair_with(fast)..pair_with(slow), ext_factor.into());
+            self.magnitude = stated_magnitude.map_or(self.yarn_scale(1.0), f64::from);
+        } else {
+            self.frequencies.iter_mut().for_each(|frequency| *frequency /= self.factor);
+            self.magnitude = changes.attn_factor.map_or(1.0, f64::from);
         }
         self.magnitude *= f64::from(keys.factor("rope.scaling.attn_factor")?.unwrap_or(1.0));
 
@@ -225,22 +253,45 @@ impl RopeTable {
         Ok(())
     }
 
-    /// Leaves the pairs before `ramp` as they are, slows those after it by `factor`, and blends those within it.
-    fn apply_yarn_ramp(&mut self, mut ramp: Range<f64>, factor: f64) {
+    /// Leaves the pairs before `ramp` as they are, slows those after it by the factor, and blends those within it. With an
+    /// `ext_factor` below 1, the former are slowed in part.
+    fn apply_yarn_ramp(&mut self, mut ramp: Range<f64>, ext_factor: f64) {
         if self.rope.style.rounds_ramp {
             ramp = ramp.start.floor()..ramp.end.ceil();
         }
         let start = ramp.start.max(0.0);
         let end = ramp.end.min(2.0 * self.frequencies.len() as f64 - 1.0);
         for (pair, frequency) in self.frequencies.iter_mut().enumerate() {
-            let slowed = ((pair as f64 - start) / (end - start).max(0.001)).clamp(0.0, 1.0);
-            *frequency *= 1.0 - slowed + slowed / factor;
+            let kept =
+                ext_factor * (1.0 - ((pair as f64 - start) / (end - start).max(0.001)).clamp(0.0, 1.0));
+            *frequency *= kept + (1.0 - kept) / self.factor;
         }
     }
 
     /// YaRN's correction of the magnitude, at some multiple of its usual strength.
     pub fn yarn_scale(&self, strength: f32) -> f64 {
-        1.0 + 0.1 * f64::from(strength) * self.yarn_factor.ln()
+        if self.is_yarn { self.correction(strength) } else { 1.0 }
+    }
+
+    fn correction(&self, strength: f32) -> f64 {
+        1.0 + 0.1 * f64::from(strength) * self.factor.max(1.0).ln()
+    }
+
+    /// Returns what latent attention multiplies its scores by. With a `strength`, YaRN's correction goes to all of a
+    /// score, and not only to the part that RoPE rotates.
+    pub fn move_correction_to_scores(&mut self, loader: &Loader, strength: Option<f32>) -> f32 {
+        if strength.is_some() {
+            self.magnitude /= self.yarn_scale(1.0);
+        }
+        let strength = strength.unwrap_or(0.0);
+        let RopeSettings { scaling, factor, ext_factor, attn_factor, .. } = loader.rope;
+        let scale = if scaling.is_none() && factor.or(ext_factor).or(attn_factor).is_none() {
+            self.yarn_scale(strength)
+        } else {
+            // The user's settings mean what they do in llama.cpp, which corrects the scores for any kind of scaling.
+            self.magnitude * self.correction(strength) * self.correction(1.0) / self.yarn_scale(1.0)
+        };
+        scale.powi(2) as f32
     }
 
     /// Adds an attention temperature that rises with the position, if the metadata asks for one.

@@ -19,7 +19,7 @@ use crate::gguf::Tensor;
 use crate::ledger::Ledger;
 use crate::moe::MoeLayer;
 use crate::residency::{ExpertTable, RoutedLayer};
-use crate::settings::Pooling;
+use crate::settings::{Pooling, RopeSettings};
 use crate::storage::Files;
 use preheat_quant::TensorType;
 
@@ -49,6 +49,7 @@ pub struct Loader<'a> {
     pub drafting: Drafting,
     /// How the tokens' outputs are pooled, if the model is to embed and not to generate.
     pub pooling: Option<Pooling>,
+    pub rope: RopeSettings,
     first_draft_block: Option<usize>,
     pub keys: Keys<'a>,
     /// The width of the residual stream.
@@ -87,6 +88,7 @@ impl<'a> Loader<'a> {
             shared_selection: None,
             drafting: Drafting::default(),
             pooling: None,
+            rope: RopeSettings::default(),
             first_draft_block,
             width: keys.size("embedding_length", None)?,
             keys,

@@ -53,7 +53,7 @@ pub fn prompt_progress(progress: Progress) -> Value {
 }
 
 fn generation_settings(options: &RequestOptions) -> Value {
-    let sampling = options.sampling;
+    let RequestOptions { sampling, chain, .. } = options;
     json!({
         "n_predict": i64::try_from(options.max_tokens).unwrap_or(-1),
         "temperature": sampling.temperature,
@@ -64,6 +64,16 @@ fn generation_settings(options: &RequestOptions) -> Value {
         "repeat_last_n": sampling.repeat_last_n,
         "presence_penalty": sampling.presence_penalty,
         "frequency_penalty": sampling.frequency_penalty,
+        "top_n_sigma": chain.top_n_sigma,
+        "typical_p": chain.typical_p,
+        "xtc_probability": chain.xtc_probability,
+        "xtc_threshold": chain.xtc_threshold,
+        "dry_multiplier": chain.dry.multiplier,
+        "dry_base": chain.dry.base,
+        "dry_allowed_length": chain.dry.allowed_length,
+        "dry_penalty_last_n": chain.dry.penalty_last_n,
+        "dry_sequence_breakers": *chain.dry.breakers,
+        "samplers": chain.order.names(),
         "seed": sampling.seed.unwrap_or(u32::MAX.into()),
         "ignore_eos": options.ignore_eos,
         "n_probs": options.logprobs.unwrap_or(0),

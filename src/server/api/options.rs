@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::{Fields, check_text_size, reasoning};
-use crate::engine::sampling::{SamplerOrder, Sampling};
+use crate::engine::sampling::{Chain, DrySettings, SamplerOrder, Sampling};
 use crate::server::Model;
 use crate::server::failure::{Outcome, refuse};
 use crate::session::RequestOptions;
@@ -17,7 +17,8 @@ const RANDOM_SEED: i128 = u32::MAX as i128;
 pub fn read(model: &Model, fields: &mut Fields) -> Outcome<RequestOptions> {
     let mut options = model.config.defaults.clone();
     options.sampling = sampling(fields, options.sampling)?;
-    options.sampling.check().map_err(|error| model.refusal(error))?;
+    options.chain = chain(fields, options.chain)?;
+    options.sampling.check().and_then(|()| options.chain.check()).map_err(|error| model.refusal(error))?;
     // A negative number means that there is no limit.
     if let Some(tokens) = fields.take_any::<i64>(&["max_completion_tokens", "max_tokens", "n_predict"])? {
         options.max_tokens = tokens.try_into().unwrap_or(usize::MAX);
@@ -41,7 +42,7 @@ fn sampling(fields: &mut Fields, defaults: Sampling) -> Outcome<Sampling> {
         Some(-1 | RANDOM_SEED) => None,
         Some(seed) => Some(seed as u64),
     };
-    let sampling = Sampling {
+    Ok(Sampling {
         temperature: fields.take("temperature")?.unwrap_or(defaults.temperature),
         top_k: fields.take("top_k")?.unwrap_or(defaults.top_k),
         top_p: fields.take("top_p")?.unwrap_or(defaults.top_p),
@@ -51,14 +52,40 @@ fn sampling(fields: &mut Fields, defaults: Sampling) -> Outcome<Sampling> {
         presence_penalty: fields.take("presence_penalty")?.unwrap_or(defaults.presence_penalty),
         frequency_penalty: fields.take("frequency_penalty")?.unwrap_or(defaults.frequency_penalty),
         seed,
-    };
-    keep_listed_samplers(fields, sampling)
+    })
+}
+
+fn chain(fields: &mut Fields, defaults: Chain) -> Outcome<Chain> {
+    Ok(Chain {
+        order: sampler_order(fields)?.unwrap_or(defaults.order),
+        dry: dry(fields, defaults.dry)?,
+        top_n_sigma: fields.take("top_n_sigma")?.unwrap_or(defaults.top_n_sigma),
+        typical_p: fields.take_any(&["typical_p", "typ_p"])?.unwrap_or(defaults.typical_p),
+        xtc_probability: fields.take("xtc_probability")?.unwrap_or(defaults.xtc_probability),
+        xtc_threshold: fields.take("xtc_threshold")?.unwrap_or(defaults.xtc_threshold),
+    })
+}
+
+fn dry(fields: &mut Fields, defaults: DrySettings) -> Outcome<DrySettings> {
+    const BREAKERS: &str = "dry_sequence_breakers";
+    // Some clients write the list as a text of JSON. Any other text is one breaker.
+    if let Some(text) = fields.peek(BREAKERS).and_then(Value::as_str) {
+        let list: Vec<String> = serde_json::from_str(text).unwrap_or_else(|_| vec![text.into()]);
+        fields.set(BREAKERS, list);
+    }
+    Ok(DrySettings {
+        multiplier: fields.take("dry_multiplier")?.unwrap_or(defaults.multiplier),
+        base: defaults.base_or(fields.take("dry_base")?),
+        allowed_length: fields.take("dry_allowed_length")?.unwrap_or(defaults.allowed_length),
+        penalty_last_n: fields.take("dry_penalty_last_n")?.unwrap_or(defaults.penalty_last_n),
+        breakers: fields.take::<Vec<String>>(BREAKERS)?.map_or(defaults.breakers, Into::into),
+    })
 }
 
 /// Reads llama-server's `samplers`, which is a list of names or a string of letters.
-fn keep_listed_samplers(fields: &mut Fields, sampling: Sampling) -> Outcome<Sampling> {
+fn sampler_order(fields: &mut Fields) -> Outcome<Option<SamplerOrder>> {
     let order = match fields.peek("samplers") {
-        None => return Ok(sampling),
+        None => return Ok(None),
         Some(Value::String(letters)) => SamplerOrder::from_letters(letters),
         Some(_) => {
             let names: Vec<String> = fields.require("samplers")?;
@@ -67,8 +94,7 @@ fn keep_listed_samplers(fields: &mut Fields, sampling: Sampling) -> Outcome<Samp
         }
     };
     match order {
-        Ok(order) if order.is_usual_for(&sampling) => Ok(order.restrict(sampling)),
-        Ok(_) => refuse!("the order of `samplers` is not supported; use {}", SamplerOrder::usual_list()),
+        Ok(order) => Ok(Some(order)),
         Err(cause) => refuse!("`samplers` is wrong: {cause}"),
     }
 }

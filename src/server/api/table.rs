@@ -30,14 +30,10 @@ const ONE: Neutral = OneOf(&["1"]);
 /// Each row has a remedy, and the fields that it is for.
 const REFUSED: &[(&str, &[(&str, Neutral)])] = &[
     (
-        "use temperature, top_k, top_p, min_p and the penalties",
+        "use temperature, min_p, top_n_sigma, XTC or DRY",
         &[
-            (
-                "mirostat mirostat_mode dry_multiplier xtc_probability dynatemp_range top_a smoothing_factor",
-                ZERO,
-            ),
-            ("typical_p typ_p tfs_z tfs", AtLeast(1.0)),
-            ("top_n_sigma", AtMost(0.0)),
+            ("mirostat mirostat_mode dynatemp_range top_a smoothing_factor", ZERO),
+            ("tfs_z tfs", AtLeast(1.0)),
             ("adaptive_target", Negative),
             ("min_keep", AtMost(1.0)),
             ("guidance_scale", ONE),

@@ -123,7 +123,7 @@ impl ReplyFactory {
         if options.ignore_eos && constraint.is_none() && lazy_constraint.is_none() {
             banned.extend(self.tokenizer.end_tokens());
         }
-        let sampler = LazySampler::new(options.sampling, self.vocabulary, banned, prompt)?;
+        let sampler = LazySampler::new(&options, &self.tokenizer, self.vocabulary, banned, prompt)?;
 
         let markers = if constraint.is_some() || !tools.is_empty() {
             Arc::clone(&self.all_markers)

@@ -13,11 +13,12 @@ use crate::server::limits::work_bytes;
 use crate::text::Special;
 
 /// The `options` that have the same name and meaning in llama-server.
-const SHARED_OPTIONS: [&str; 10] = [
+const SHARED_OPTIONS: [&str; 11] = [
     "temperature",
     "top_k",
     "top_p",
     "min_p",
+    "typical_p",
     "repeat_penalty",
     "repeat_last_n",
     "presence_penalty",

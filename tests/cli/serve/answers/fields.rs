@@ -138,6 +138,51 @@ fn numbers_samplers_and_biases_are_read_as_llama_server_reads_them() {
 }
 
 #[test]
+fn the_further_samplers_are_set_alike_by_flags_fields_and_the_file() {
+    let sampled = |sandbox: &Sandbox, flags: &str| {
+        sandbox.on_model(&format!("run --raw -p hello -n 24 -s 1 --ignore-eos --json {flags}")).json()["tokens"].take()
+    };
+    let mut model = Model::small();
+    let sandbox = Sandbox::new(&model);
+    let usual = sampled(&sandbox, "");
+    let server = Server::start(&sandbox, "-c 256");
+    let dry = "--dry-multiplier 9 --dry-base 2 --dry-allowed-length 0 --dry-penalty-last-n -1";
+    let dry_fields =
+        json!({ "dry_multiplier": 9, "dry_base": 2, "dry_allowed_length": 0, "dry_penalty_last_n": -1 });
+    let xtc = "--xtc-probability 0.5 --xtc-threshold 0.03 --temp 3 --sampler-seq tkxp";
+    let xtc_fields =
+        json!({ "xtc_probability": 0.5, "xtc_threshold": 0.03, "temperature": 3, "samplers": "tkxp" });
+    for (flags, fields) in [
+        ("--typical 0.2", json!({ "typical_p": 0.2 })),
+        ("--top-nsigma 0.5", json!({ "top_n_sigma": 0.5 })),
+        (xtc, xtc_fields),
+        (dry, dry_fields),
+    ] {
+        let expected = sampled(&sandbox, flags);
+        assert_ne!(expected, usual, "{flags}");
+        assert_eq!(
+            sampled(&sandbox, &format!("{flags} --spec-type ngram-mod --spec-ngram-mod-n-match 1")),
+            expected
+        );
+        let body = json!({ "prompt": "hello", "n_predict": 24, "seed": 1, "ignore_eos": true, "return_tokens": true });
+        assert_eq!(server.post("/completion", &with(body, fields)).json()["tokens"], expected, "{flags}");
+    }
+    model.metadata.set("general.sampling.xtc_probability", 0.5f32);
+    model.metadata.set("general.sampling.xtc_threshold", 0.03f32);
+    model.metadata.set("general.sampling.sequence", "temperature;top_k;xtc;top_p");
+    let tuned = Sandbox::new(&model);
+    assert_eq!(sampled(&tuned, "--temp 3"), sampled(&sandbox, xtc));
+
+    let breakers =
+        ["a", "none", r"\n", "-"].map(|breaker| format!("--dry-sequence-breaker {breaker}")).join(" ");
+    let props = Server::start(&tuned, &format!("-c 256 {breakers}")).get("/props").json();
+    let params = &props["default_generation_settings"]["params"];
+    assert_eq!(params["dry_sequence_breakers"], json!(["\n", "-"]));
+    assert_eq!(params["samplers"], json!(["temperature", "top_k", "xtc", "top_p"]));
+    assert_eq!(params["xtc_probability"], 0.5);
+}
+
+#[test]
 fn a_prompt_that_is_too_long_is_told_so_in_the_words_that_agents_look_for() {
     let (server, _sandbox) = reciting(&[b"a", b"b", b"c", b"d"], "-c 256");
     let error = server
@@ -176,7 +221,12 @@ fn a_bad_request_is_told_what_is_wrong() {
     for (more, parts) in [
         (json!({ "top_p": 2 }), &["`top_p` is 2"][..]),
         (json!({ "temperature": "hot" }), &["`temperature`", "hot"]),
-        (json!({ "samplers": "tp", "temperature": 2 }), &["order of `samplers`"]),
+        (json!({ "samplers": "tpt" }), &["`samplers`", "twice"]),
+        (json!({ "dry_multiplier": 1, "dry_allowed_length": -1 }), &["`dry_allowed_length` is -1"]),
+        (
+            json!({ "dry_multiplier": 1, "dry_sequence_breakers": vec!["a"; 129] }),
+            &["`dry_sequence_breakers`", "128"],
+        ),
         (json!({ "n": 0 }), &["`n` is 0"]),
         (json!({ "n": 4 }), &["4 answers", "3 can", "--queue"]),
         (json!({ "messages": [] }), &["`messages`"]),

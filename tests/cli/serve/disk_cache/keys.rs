@@ -35,6 +35,8 @@ fn each_setting_that_changes_the_values_has_entries_of_its_own() {
         "--override-kv glm4moe.rope.freq_base=float:5000",
         "--override-kv glm4moe.rope.freq_base=float:5001",
         "--override-kv glm4moe.rope.scaling.factor=float:2",
+        "--rope-scale 2",
+        "--rope-scale 2 --rope-scaling yarn",
         "--override-kv glm4moe.expert_used_count=int:1",
         "--spec-type draft-mtp",
         "--spec-type draft-mtp -ctkd q8_0",
