@@ -22,6 +22,8 @@ use crate::storage::{self, Files};
 /// Speeds in bytes a second. Below these, something is probably amiss.
 const SLOW_DISK: u64 = 500 * MIB;
 const SLOW_LINK: u64 = 5 * GIB;
+/// The size of the file that measures a disk without a model.
+const SAMPLE_BYTES: u64 = 256 * MIB;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -159,7 +161,7 @@ impl Doctor {
         }
         let files = match (model, &folder) {
             (Some(files), _) => Ok(files),
-            (None, Some(folder)) => storage::sample_file(folder),
+            (None, Some(folder)) => storage::sample_file(folder, SAMPLE_BYTES),
             (None, None) => {
                 return self.say(
                     Verdict::Warning,

@@ -21,6 +21,7 @@ const EXAMPLES: &[&str] = &[
     "warmup -m model.gguf",
     "warmup -m model.gguf -f prompts.txt --ram 32G --hold",
     "status -m model.gguf",
+    "plan -hf unsloth/Qwen3-30B-A3B-GGUF",
     "plan -m model.gguf",
     "plan -m model.gguf --ram 64G --vram 24G -np 4 --spec-type draft-mtp",
     "pull ibm-granite/granite-3.1-1b-a400m-instruct",

@@ -64,6 +64,12 @@ impl ModelFlags {
         Hub::new(self.hub_settings()?)?.obtain_head(reference, Some(&name), &mut show_progress())
     }
 
+    /// The repository, if the flags name one and no quant or file of it.
+    pub fn whole_repository(&self) -> Option<&Reference> {
+        let names_a_file = self.hub.hf_file.as_ref().is_some_and(|file| !file.is_empty());
+        self.hf_repo.as_ref().filter(|reference| !reference.has_quant() && !names_a_file)
+    }
+
     pub fn hub_settings(&self) -> Result<hub::Settings> {
         self.hub.settings()
     }

@@ -1,6 +1,10 @@
 //! `preheat plan`: what would go where, and why.
 
+mod quants;
+mod speed;
+
 use serde_json::{Value, json};
+use speed::{EstimateFlags, SpeedReport, Subject};
 
 use super::flags::LoadFlags;
 use super::serve::CapacityFlags;
@@ -8,9 +12,10 @@ use super::speculation_flags::SpeculationFlags;
 use super::{remedy, terminal};
 use crate::backend::Device;
 use crate::engine::Source;
+use crate::engine::estimate::Disk;
 use crate::error::Result;
 use crate::ledger::{Item, Ledger, PAGE_TABLE_ENTRY_BYTES};
-use crate::os;
+use crate::os::{self, Machine};
 use crate::placement::{BudgetOrigin, Layout, Plan, Resources};
 use crate::settings::{CacheType, CacheTypes, Settings, Tier};
 use crate::size::{KIB, Size};
@@ -20,6 +25,8 @@ pub struct Arguments {
     /// Print the plan as JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    estimate: EstimateFlags,
     #[command(flatten)]
     load: LoadFlags,
     // With any of these, the plan is that of `serve`.
@@ -32,10 +39,21 @@ pub struct Arguments {
 pub fn main(arguments: Arguments) -> Result<()> {
     let serving = arguments.capacity.are_given().then(|| arguments.capacity.capacity().serving());
     let mut settings = Settings { serving, ..arguments.load.settings() };
+    let machine = Machine::detect();
+    let mut gauge = arguments.estimate.gauge(&machine, &settings);
+    if quants::show(&arguments, &machine, &settings, &mut gauge)? {
+        return Ok(());
+    }
     let source = arguments.speculation.open(&arguments.load.engine.model, &mut settings)?;
     let plan = source.plan(&settings, true)?;
     let report = Report { plan: &plan, settings: &settings };
-    if arguments.json { terminal::line(report.json()) } else { report.print(&source) }
+    let subject = Subject { source: &source, settings: &settings, plan: &plan, disk: Disk::OfModel };
+    let speed = SpeedReport::new(&mut gauge, subject, true);
+    if arguments.json {
+        terminal::line(speed::with_estimate(report.json(), speed.as_ref()))
+    } else {
+        report.print(&source, speed.as_ref())
+    }
 }
 
 pub fn json(plan: &Plan, settings: &Settings) -> Value {
@@ -174,7 +192,7 @@ impl Report<'_> {
         row("reserved", balance.reserved_bytes(), &why)
     }
 
-    fn print(&self, source: &Source) -> Result<()> {
+    fn print(&self, source: &Source, speed: Option<&SpeedReport>) -> Result<()> {
         let resources = &self.plan.resources;
         for (index, card) in resources.cards.budgets.iter().enumerate() {
             terminal::line(format_args!("{} ({})", card.device_name(), card.name()))?;
@@ -187,6 +205,7 @@ impl Report<'_> {
             row(&format!("NUMA node {}", node.id), self.node_bytes(), &why)?;
         }
         self.print_disk(source)?;
+        speed.map_or(Ok(()), SpeedReport::print)?;
         self.advice().map_or(Ok(()), terminal::line)
     }
 

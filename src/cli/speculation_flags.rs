@@ -125,7 +125,7 @@ impl SpeculationFlags {
     }
 
     /// Whether the flags name a file to draft with, and a kind of draft for which preheat can use one.
-    fn uses_a_file(&self) -> bool {
+    pub fn uses_a_file(&self) -> bool {
         let is_for_another_kind =
             self.wants(Kind::DraftEagle3) && !self.wants(Kind::DraftSimple) && !self.wants(Kind::DraftMtp);
         let is_off = self.spec_type.contains(&Kind::None) || self.spec_draft_n_max == 0;

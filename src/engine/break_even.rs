@@ -1,39 +1,9 @@
 //! Measures the CPU and each card's link, from which prefill decides what to upload, and caches the figures.
 
-use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
-
 use crate::backend::{BreakEven, Devices};
 use crate::error::Result;
 use crate::settings::Settings;
-use crate::storage;
-
-const FORMAT: &str = "preheat-speed";
-const VERSION: u32 = 1;
-
-#[derive(Serialize, Deserialize)]
-struct Stored {
-    format: String,
-    version: u32,
-    subject: String,
-    per_second: f64,
-}
-
-/// A figure that cannot be read or saved is only measured again.
-fn cached(subject: String, measure: impl FnOnce() -> Result<f64>) -> Result<f64> {
-    let path = storage::cache_folder()
-        .map(|folder| folder.join(format!("speeds/{:.16x}.json", Sha256::digest(&subject))));
-    let stored =
-        path.as_ref().and_then(|path| serde_json::from_slice::<Stored>(&std::fs::read(path).ok()?).ok());
-    if let Some(stored) = stored
-        .filter(|stored| stored.version == VERSION && stored.subject == subject && stored.per_second > 0.0)
-    {
-        return Ok(stored.per_second);
-    }
-    let stored = Stored { format: FORMAT.into(), version: VERSION, subject, per_second: measure()? };
-    _ = path.map(|path| storage::save(&path, |out| Ok(serde_json::to_writer(out, &stored)?)));
-    Ok(stored.per_second)
-}
+use crate::storage::cached_speed;
 
 pub fn find(
     devices: &mut Devices,
@@ -59,11 +29,11 @@ pub fn find(
             facts.listing.pci_address.map_or(0, |[_, bus, _]| bus),
             gpu.stream_bytes()
         );
-        *speed = cached(subject, || gpu.measure_link(page_locked))?;
+        *speed = cached_speed(subject, || gpu.measure_link(page_locked))?;
     }
     let subject = format!("products on {threads} threads with {}", cpu.instruction_set());
     Ok(BreakEven::Speeds {
         link_bytes_per_second,
-        cpu_products_per_second: cached(subject, || Ok(cpu.measure_speed()))?,
+        cpu_products_per_second: cached_speed(subject, || Ok(cpu.measure_speed()))?,
     })
 }

@@ -7,6 +7,7 @@ mod disk_cache;
 mod draft_model;
 mod embedding;
 mod embedding_mode;
+pub mod estimate;
 mod load;
 mod long_batch;
 mod pass;

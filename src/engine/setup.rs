@@ -103,7 +103,18 @@ impl Source {
 
     /// The same with a second file, which holds the draft model or the MTP block that the settings draft with.
     pub fn open_with_draft(path: &Path, draft: Option<&Path>, settings: &Settings) -> Result<Self> {
-        let mut files = Files::open_with_head(path, draft.filter(|_| settings.speculation.head.is_some()))?;
+        let files = Files::open_with_head(path, draft.filter(|_| settings.speculation.head.is_some()))?;
+        let mut source = Self::of_files(files, settings)?;
+        if let Some(path) =
+            draft.filter(|_| settings.speculation.model.is_some() && source.embedding.is_none())
+        {
+            source.draft_model = Some(Arc::new(source.open_draft_model(path)?));
+        }
+        Ok(source)
+    }
+
+    /// As [`open_for`](Self::open_for), with files that are open.
+    pub fn of_files(mut files: Files, settings: &Settings) -> Result<Self> {
         for (key, value) in &settings.metadata_overrides {
             if files.gguf.metadata.set(key, gguf_value(value)).is_none() {
                 tracing::warn!("the model has no key {key}, so the override adds it");
@@ -116,12 +127,7 @@ impl Source {
             ExpertTable::read
         };
         let table = Arc::new(read(&files.gguf)?);
-        let mut source =
-            Self { table, files: Arc::new(files), embedding, draft_model: None, is_draft_model: false };
-        if let Some(path) = draft.filter(|_| settings.speculation.model.is_some() && embedding.is_none()) {
-            source.draft_model = Some(Arc::new(source.open_draft_model(path)?));
-        }
-        Ok(source)
+        Ok(Self { table, files: Arc::new(files), embedding, draft_model: None, is_draft_model: false })
     }
 
     /// The model's files, and those of any draft model.

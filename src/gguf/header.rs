@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 use std::io::{BufRead, BufReader, Read};
+use std::ops::Range;
 use std::path::Path;
 
 use super::metadata::{ARRAY_ID, STRING_ID};
@@ -24,7 +25,7 @@ const MAX_NESTING: usize = 8;
 const MAX_NESTED_ARRAYS: u64 = 1 << 20;
 
 /// What a file says before its tensors' data.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Header {
     /// The format version.
     pub version: u32,
@@ -36,17 +37,23 @@ pub struct Header {
 
 impl Header {
     /// Parses the first bytes of a file, such as one that is yet to be downloaded, which messages call `name`.
-    /// Returns `None` if the header goes on beyond them. Keys and tensors are named as when a file is opened.
-    pub fn from_prefix(name: &str, prefix: &[u8]) -> Result<Option<Self>> {
+    /// Returns `None` if the header goes on beyond them. Keys and tensors are named as they are written. With the header
+    /// come the bytes of `prefix` that are the tokenizer's lists.
+    pub(crate) fn from_prefix(name: &str, prefix: &[u8]) -> Result<Option<(Self, Range<usize>)>> {
         let mut parser = Parser::new(Path::new(name), prefix, prefix.len() as u64);
         match parser.header() {
-            Ok(mut header) => {
-                dialects::translate(&mut header.metadata, &mut header.tensors)?;
-                Ok(Some(header))
+            Ok(header) => {
+                Ok(Some((header, parser.vocabulary.start as usize..parser.vocabulary.end as usize)))
             }
             Err(_) if prefix.is_empty() || parser.is_cut_short.get() => Ok(None),
             Err(error) => Err(error),
         }
+    }
+
+    /// Names its keys and tensors as when a file is opened.
+    pub(crate) fn translated(mut self) -> Result<Self> {
+        dialects::translate(&mut self.metadata, &mut self.tensors)?;
+        Ok(self)
     }
 }
 
@@ -88,11 +95,21 @@ struct Parser<'a, R> {
     nested_arrays: u64,
     /// Whether parsing failed only because the input ended.
     is_cut_short: Cell<bool>,
+    /// The bytes from the tokenizer's first list to the last one that follows with none but its own keys between.
+    vocabulary: Range<u64>,
 }
 
 impl<'a, R: BufRead> Parser<'a, R> {
     fn new(path: &'a Path, input: R, input_bytes: u64) -> Self {
-        Self { path, input, input_bytes, position: 0, nested_arrays: 0, is_cut_short: Cell::new(false) }
+        Self {
+            path,
+            input,
+            input_bytes,
+            position: 0,
+            nested_arrays: 0,
+            is_cut_short: Cell::new(false),
+            vocabulary: 0..0,
+        }
     }
 
     fn header(&mut self) -> Result<Header> {
@@ -103,9 +120,18 @@ impl<'a, R: BufRead> Parser<'a, R> {
         self.check_limit(key_count, MAX_KEYS, "keys")?;
 
         let mut metadata = Metadata::default();
+        let mut is_past_vocabulary = false;
         for _ in 0..key_count {
+            let start = self.position;
             let key = self.name()?;
-            if metadata.set(&key, self.value()?).is_some() {
+            let value = self.value()?;
+            if !key.starts_with("tokenizer.ggml.") {
+                is_past_vocabulary = !self.vocabulary.is_empty();
+            } else if !is_past_vocabulary && matches!(value, Value::Array(_)) {
+                let start = if self.vocabulary.is_empty() { start } else { self.vocabulary.start };
+                self.vocabulary = start..self.position;
+            }
+            if metadata.set(&key, value).is_some() {
                 return Err(self.damaged(format!("it repeats the key {key:?}")));
             }
         }

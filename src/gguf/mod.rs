@@ -112,10 +112,15 @@ impl Gguf {
 
     /// Like [`open`](Self::open), but calls `prepare` on each file before anything is read from it.
     pub fn open_with(path: &Path, prepare: fn(&File)) -> Result<Self> {
+        Self::from_shards(shards::open_all(path, prepare)?)
+    }
+
+    /// Joins the headers of a model's files, which are in order, and have their keys and tensors as written.
+    pub(crate) fn from_shards(files: Vec<(Shard, Header)>) -> Result<Self> {
         let mut first = None;
         let mut shards = Vec::new();
         let mut tensors = Vec::new();
-        for (shard, header) in shards::open_all(path, prepare)? {
+        for (shard, header) in files {
             for mut tensor in header.tensors {
                 tensor.extent.shard = shards.len();
                 tensors.push(tensor);
@@ -137,7 +142,7 @@ impl Gguf {
         if let Some(expected) = metadata.get::<usize>("split.tensors.count")?
             && expected != found
         {
-            let name = path.display();
+            let name = shards[0].path.display();
             fail!(
                 Model,
                 "the shards of {name} hold {found} tensors, not {expected}; download all of them again"

@@ -196,7 +196,7 @@ fn a_prefix_needs_more_bytes_until_it_holds_the_whole_header() {
     let needed = (0..bytes.len()).find(|&length| parse(length).is_some()).unwrap();
     // Only the padding lies between the header and the first tensor.
     assert_eq!(needed.next_multiple_of(32) as u64, whole.tensors()[0].extent.offset);
-    let header = parse(needed).unwrap();
+    let (header, _) = parse(needed).unwrap();
     assert_eq!((&header.metadata, &header.tensors[..]), (&whole.metadata, whole.tensors()));
 
     let refusal = |bytes: &[u8]| Header::from_prefix("remote.gguf", bytes).unwrap_err().to_string();
@@ -225,7 +225,8 @@ fn a_vocabulary_that_ollama_labels_loosely_gets_llama_cpps_labels() {
         metadata.set(&key("tokens"), tokens.clone());
         metadata.set(&key("eos_token_id"), 7u32);
         metadata.set(&key("eos_token_ids"), &[5i32, 7, 9][..]);
-        let found = Header::from_prefix("blob", &encode(&metadata, &[])).unwrap().unwrap().metadata;
+        let (header, _) = Header::from_prefix("blob", &encode(&metadata, &[])).unwrap().unwrap();
+        let found = header.translated().unwrap().metadata;
         assert_eq!(["model", "pre"].map(|name| found.require::<&str>(&key(name)).unwrap()), expected);
         let ends = ["eos", "eot", "eom"].map(|name| found.require::<u32>(&key(&format!("{name}_token_id"))));
         assert_eq!(ends.map(Result::unwrap), [7, 5, 9]);

@@ -57,9 +57,19 @@ impl<'a> Downloader<'a> {
         if let Some(path) = self.local_copy(file) {
             return header::read_local(&path);
         }
+        header::read(&self.subject(file), file.bytes, self.start_of(file)?)
+    }
+
+    /// Requests the start of a file, as far as it is asked to.
+    pub fn start_of(&self, file: &Entry) -> Result<impl header::Extend + use<'a>> {
         self.checksum(file)?;
         let mut remote = self.remote(file)?;
-        header::read(&self.subject(file), file.bytes, |prefix, bytes| remote.extend(prefix, bytes))
+        Ok(move |prefix: &mut Vec<u8>, bytes| remote.extend(prefix, bytes))
+    }
+
+    /// The path of this file in the snapshot, if it is there.
+    pub fn downloaded(&self, file: &Entry) -> Option<PathBuf> {
+        Some(self.path(file)).filter(|path| disk::file_bytes(path) == Some(file.bytes))
     }
 
     /// The paths of these files in the snapshot, downloading those that are not there.

@@ -14,6 +14,7 @@ mod listing;
 mod mtp_head;
 pub mod ollama;
 mod partial;
+mod quants;
 mod reference;
 mod remote;
 mod settings;
@@ -24,6 +25,7 @@ mod transfer;
 use std::cmp::Reverse;
 use std::path::PathBuf;
 
+pub use quants::Quant;
 pub use reference::Reference;
 pub use settings::Settings;
 

@@ -30,6 +30,11 @@ impl Reference {
         Self { quant: Some(path.into()), ..self }
     }
 
+    /// Whether it names a quant, a file or a folder, and not only a repository.
+    pub(crate) fn has_quant(&self) -> bool {
+        self.quant.is_some()
+    }
+
     /// `USER/REPO`.
     pub(super) fn repository(&self) -> String {
         format!("{}/{}", self.user, self.name)

@@ -37,6 +37,10 @@ impl Files {
         if let Some(head) = head {
             gguf.take_mtp_block(open(head)?)?;
         }
+        Self::new(gguf)
+    }
+
+    pub(crate) fn new(gguf: Gguf) -> Result<Self> {
         let changes = ChangeDetector::new(gguf.shards())?;
         let shards = gguf.shards().iter();
         let can_see_cache =

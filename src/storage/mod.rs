@@ -34,5 +34,5 @@ pub use queue::open_queue;
 pub use reader::Reader;
 pub use request::{Completion, Destination, Outcome, Priority, ReadRequest};
 pub use rows::RowReader;
-pub use speed::{measure_disk_speed, sample_file};
+pub use speed::{cached_speed, fresh_speed, measure_burst_speed, measure_disk_speed, sample_file};
 pub use window::{DIRECT_READ_ALIGNMENT, window_capacity, window_of};

@@ -1,10 +1,13 @@
 //! Files that are not what they should be end in a message that says what they are. The submodules have the files
 //! that people really download.
 
+mod estimates;
 mod mixtral;
+mod mock_hub;
 mod nextn;
 mod ollama;
 mod published;
+mod quants;
 
 use std::fs;
 

@@ -29,7 +29,7 @@ use matmul::Matmul;
 use pool::nth;
 pub use pool::{PoolTotals, ThreadPool};
 use preheat_cpu::Kernels;
-pub use speed::{Peaks, kernel_speed};
+pub use speed::{Peaks, Probe, kernel_speed};
 use workers::{TILE_WORKSPACE, Workers};
 
 use super::{Backend, Batch, Cache, CacheUnit, Exchange, Matrix, MatrixShape, Need, Op, Region, Vector};

@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 use rand::SeedableRng;
 
 use super::pool::{SharedSlice, ThreadPool, nth};
+use super::workers::TOKEN_BLOCK;
 use super::{Cpu, Threads};
 use crate::error::Result;
-use crate::ledger::{Item, Ledger};
+use crate::ledger::{Block, Item, Ledger};
 use crate::size::MIB;
 use preheat_cpu::inputs::{Inputs, SPAN, Span};
 use preheat_cpu::{Ahead, Kernels, TILE_ROWS, Weights};
@@ -104,13 +105,118 @@ impl Sample {
 
     /// Multiplies a tile, and returns the products.
     fn multiply(&self, kernels: &dyn Kernels, tile: usize, out: &mut [f32]) -> usize {
-        let weights = Weights { kind: self.kind, width: WIDTH, bytes: &self.bytes };
+        self.multiply_in(&self.bytes, kernels, tile, out)
+    }
+
+    /// The same with a tile of `bytes`, which are copies of the sample's own.
+    fn multiply_in(&self, bytes: &[u8], kernels: &dyn Kernels, tile: usize, out: &mut [f32]) -> usize {
+        let weights = Weights { kind: self.kind, width: WIDTH, bytes };
         let inputs =
             Inputs { floats: &self.floats, spans: &self.spans, width: WIDTH, row_indices: &self.row_indices };
         let rows = nth(tile % (weights.rows() / TILE_ROWS), TILE_ROWS);
         let out = &mut out.as_chunks_mut().0[..self.row_indices.len()];
         kernels.multiply(weights.part(&rows), inputs, out, Ahead::new(weights.bytes_from(rows.end)));
         TILE_ROWS * WIDTH * self.row_indices.len()
+    }
+}
+
+/// Measures what all threads sustain on weights in memory. Unlike a peak, a speed here is the median of its rounds.
+pub struct Probe {
+    kernels: &'static dyn Kernels,
+    pool: ThreadPool,
+    /// It is not touched until something is measured. Each task has an equal part.
+    memory: Block<u8>,
+    tasks: usize,
+    /// The type of the weights that fill it.
+    kind: Option<TensorType>,
+}
+
+impl Probe {
+    const ROUNDS: usize = 7;
+    /// A thread that ends early takes over the tasks of others, as it does in a pass.
+    const TASKS_PER_THREAD: usize = 8;
+    /// A task has room for a tile of any type.
+    const LEAST_TASK_BYTES: usize = TILE_ROWS * WIDTH * size_of::<f32>();
+    /// More memory than this would only take longer to fill.
+    const MOST_BYTES: u64 = 4096 * MIB;
+
+    /// It takes about `most_bytes` of memory at most, and time in proportion to that.
+    pub fn new(threads: usize, instruction_set: Option<&str>, most_bytes: u64) -> Result<Self> {
+        let bytes = most_bytes.min(threads as u64 * STREAM_BYTES / 2).clamp(1, Self::MOST_BYTES);
+        let tasks = threads * Self::TASKS_PER_THREAD;
+        let task_bytes = (1 << (bytes as usize / tasks).max(1).ilog2()).max(Self::LEAST_TASK_BYTES);
+        Ok(Self {
+            kernels: super::choose_kernels(instruction_set)?,
+            pool: ThreadPool::new(threads, &[])?,
+            memory: Ledger::real(true).allocate(Item::Scratch, tasks * task_bytes)?,
+            tasks,
+            kind: None,
+        })
+    }
+
+    /// All that its speeds depend on, beside the machine.
+    pub fn conditions(&self) -> String {
+        let threads = self.pool.active_threads();
+        format!("{} MiB on {threads} threads with {}", self.memory.len() as u64 / MIB, self.kernels.name())
+    }
+
+    /// Bytes a second of a bare read.
+    pub fn memory_speed(&mut self) -> f64 {
+        self.fill(self.kind.unwrap_or(TensorType::Q8_0));
+        let speed = |streams| self.median_speed(|_, bytes| self.kernels.read_all(bytes, streams));
+        READ_STREAMS.map(speed).into_iter().fold(0.0, f64::max) * self.memory.len() as f64
+    }
+
+    /// Bytes a second of weights of this type, for one token.
+    pub fn decode_speed(&mut self, kind: TensorType) -> f64 {
+        self.product_speed(kind, 1) * kind.bytes_for(WIDTH) as f64 / WIDTH as f64
+    }
+
+    /// Products a second with weights of this type, for as many tokens as share one unpacking.
+    pub fn prefill_speed(&mut self, kind: TensorType) -> f64 {
+        self.product_speed(kind, TOKEN_BLOCK)
+    }
+
+    fn product_speed(&mut self, kind: TensorType, tokens: usize) -> f64 {
+        self.fill(kind);
+        let sample = Sample::new(self.kernels, kind, tokens, 1);
+        let all_tiles = self.memory.len() / self.tasks / sample.bytes.len();
+        // With more tokens, a round takes fewer of the tiles, so that it lasts about as long.
+        let tiles = all_tiles.div_ceil(tokens.isqrt() * 2 - 1);
+        let rounds_per_second = self.median_speed(|round, bytes| {
+            let mut out = [0.0; TOKEN_BLOCK * TILE_ROWS];
+            for tile in nth(round, tiles) {
+                sample.multiply_in(&bytes[..all_tiles * sample.bytes.len()], self.kernels, tile, &mut out);
+            }
+        });
+        rounds_per_second * (self.tasks * tiles * TILE_ROWS * WIDTH * tokens) as f64
+    }
+
+    fn fill(&mut self, kind: TensorType) {
+        if self.kind.replace(kind) == Some(kind) {
+            return;
+        }
+        let tile = Sample::new(self.kernels, kind, 1, 1).bytes;
+        let task_bytes = self.memory.len() / self.tasks;
+        let parts = SharedSlice::new(&mut self.memory);
+        self.pool.run(self.tasks, |task| {
+            // SAFETY: each part goes to one task.
+            for place in unsafe { parts.get_mut(nth(task, task_bytes)) }.chunks_mut(tile.len()) {
+                place.copy_from_slice(&tile[..place.len()]);
+            }
+        });
+    }
+
+    /// Rounds a second, where in each round `work` gets its number and each task's part of the memory.
+    fn median_speed(&self, work: impl Fn(usize, &[u8]) + Sync) -> f64 {
+        let memory = &*self.memory;
+        let mut times: [_; Self::ROUNDS] = std::array::from_fn(|round| {
+            let start = Instant::now();
+            self.pool.run(self.tasks, |task| work(round, &memory[nth(task, memory.len() / self.tasks)]));
+            start.elapsed()
+        });
+        times.sort();
+        times[Self::ROUNDS / 2].as_secs_f64().recip()
     }
 }
 

@@ -27,12 +27,14 @@ impl Sandbox {
     }
 
     pub fn under(parent: &Path, model: &Model) -> Self {
-        // The machine's own GPUs are hidden, unless a test asks for them, and so are its Ollama's models.
+        // The machine's own GPUs are hidden, unless a test asks for them, and so are its Ollama's models. Nor
+        // does `plan` measure the machine unasked, which would take a second in each sandbox.
         let variables = [
             ("CUDA_VISIBLE_DEVICES", ""),
             ("HIP_VISIBLE_DEVICES", "-1"),
             ("GGML_VK_VISIBLE_DEVICES", ""),
             ("OLLAMA_MODELS", "ollama"),
+            ("PREHEAT_NO_ESTIMATE", "1"),
         ]
         .map(|(name, value)| (name.into(), value.into()))
         .into();

@@ -113,8 +113,7 @@ impl Trial {
     pub fn kernel_speeds(&mut self) -> Result<Vec<KernelSpeed>> {
         let mut speeds = Vec::new();
         for kind in self.queue.card.types.clone() {
-            let tokens = (4 * self.queue.card.facts.multiprocessors).clamp(8, 512);
-            speeds.extend([self.projection(kind, 1)?, self.projection(kind, tokens)?]);
+            speeds.extend([self.projection(kind, 1)?, self.projection(kind, self.batch())?]);
             if kind.is_quantized() {
                 speeds.push(self.experts(kind, [WIDTH, INNER])?);
                 if self.bytes > GIB {
@@ -124,6 +123,21 @@ impl Trial {
         }
         speeds.push(self.attention()?);
         Ok(speeds)
+    }
+
+    /// Bytes a second of weights of this type, for one token.
+    pub fn decode_speed(&mut self, kind: TensorType) -> Result<f64> {
+        Ok(self.projection(kind, 1)?.bytes_per_second.unwrap_or_default())
+    }
+
+    /// Products a second with weights of this type, for a batch.
+    pub fn prefill_speed(&mut self, kind: TensorType) -> Result<f64> {
+        Ok(self.projection(kind, self.batch())?.products_per_second.unwrap_or_default())
+    }
+
+    /// Enough tokens to fill the card.
+    fn batch(&self) -> usize {
+        (4 * self.queue.card.facts.multiprocessors).clamp(8, 512)
     }
 
     /// Zeroes the slab, and says how many runs of `bytes` fit after `space`.
