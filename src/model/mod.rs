@@ -57,8 +57,6 @@ pub struct Stage {
     pub is_draft: bool,
     /// Its index among the routed layers, if it is one.
     pub routed_layer: Option<usize>,
-    /// The device that has the last indexer's selection when it starts.
-    pub selection_device: Option<Device>,
     /// The names of its dense matrices.
     pub matrices: Vec<String>,
     /// The size of its dense weights, and of the KV caches that have been made for it.
@@ -92,8 +90,6 @@ pub struct Model {
     residual: Rows,
     layer_input: Rows,
     layer_output: Rows,
-    /// An indexer's selection, if later layers use it too.
-    shared_selection: Option<Rows<u32>>,
     /// On the cards: the choices of all routed layers in a short pass.
     routing_log: Rows<DeviceChoice>,
     long_scratch: Option<LongScratch>,
@@ -156,7 +152,6 @@ impl Model {
             residual,
             layer_input: loader.scratch_everywhere(Buffer::LayerInput, width),
             layer_output: loader.scratch_everywhere(Buffer::LayerOutput, width),
-            shared_selection: loader.shared_selection,
             routing_log: Rows::new(Buffer::RoutingLog, 0, 0),
             long_scratch: None,
             drafting: loader.drafting,

@@ -1,10 +1,10 @@
 //! DeepSeek-V4: compressed attention, hyper-connections, and hash routing in the first blocks.
 
-use crate::backend::{Buffer, Scoring, SparsePattern};
+use crate::backend::{Scoring, SparsePattern};
 use crate::error::Result;
 use crate::model::layers::{
     AttentionSpan, CompressedAttention, CompressedConfig, CompressorConfig, FfnConfig, IndexerConfig, Mixing,
-    RopeStyle, RopeTable, Streams,
+    Streams,
 };
 use crate::model::{Blueprint, Loader};
 
@@ -17,20 +17,8 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
     let mut blueprint = Blueprint::new(loader)?;
     blueprint.streams = Some(Streams::read(loader, Mixing::Sinkhorn { head_is_mean: false })?);
 
-    // Layers with only a window have one RoPE, and layers with compressed blocks another.
-    let style = RopeStyle { rotates_end: true, ..RopeStyle::ADJACENT };
-    let plain = RopeTable::load(loader, RopeStyle { is_scaled: false, ..style })?;
-    let base_key = "attention.compress_rope_freq_base";
-    let mut compressed =
-        RopeTable::load(loader, RopeStyle { base_key, buffer: Buffer::CompressedAngles, ..style })?;
-    compressed.magnitude = 1.0;
-    let small_rope = blueprint.add_rope(compressed.for_blocks(loader, Buffer::SmallBlockAngles, SMALL_BLOCK));
-    let large_rope = blueprint.add_rope(compressed.for_blocks(loader, Buffer::LargeBlockAngles, LARGE_BLOCK));
-    let plain_inverse = blueprint.add_rope(plain.inverse(loader, Buffer::InverseAngles));
-    let inverse_rope = blueprint.add_rope(compressed.inverse(loader, Buffer::InverseCompressedAngles));
-    let plain_rope = blueprint.add_rope(plain);
-    let rope = blueprint.add_rope(compressed);
-
+    let ([window_only, compressed], [small_rope, large_rope]) =
+        CompressedConfig::add_ropes(&mut blueprint, loader, [SMALL_BLOCK, LARGE_BLOCK])?;
     let window = Some(loader.keys.size("attention.sliding_window", None)?);
     let pattern = |block_size, top_k| SparsePattern::compressed(window, block_size, top_k);
     let compressor = |block_size, rope, [values, gates, norm]: [&'static str; 3]| CompressorConfig {
@@ -44,25 +32,17 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
     let indexer = IndexerConfig {
         pattern: pattern(SMALL_BLOCK, loader.keys.size("attention.indexer.top_k", None)?),
         keys: compressor(SMALL_BLOCK, small_rope, indexer_names),
-        rope,
-    };
-    let window_only = CompressedConfig {
-        // No block of this size is ever complete.
-        span: AttentionSpan::AllBlocks(pattern(usize::MAX, 0)),
-        compressor: None,
-        rope: plain_rope,
-        inverse_rope: plain_inverse,
+        rope: compressed.rope,
     };
     let small_blocks = CompressedConfig {
         span: AttentionSpan::Indexed(indexer),
         compressor: Some(compressor(SMALL_BLOCK, small_rope, attention_names)),
-        rope,
-        inverse_rope,
+        ..compressed
     };
     let large_blocks = CompressedConfig {
         span: AttentionSpan::AllBlocks(pattern(LARGE_BLOCK, usize::MAX)),
         compressor: Some(compressor(LARGE_BLOCK, large_rope, attention_names)),
-        ..small_blocks
+        ..compressed
     };
 
     let hashed_blocks: usize = loader.keys.required("hash_layer_count")?;

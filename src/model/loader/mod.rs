@@ -45,7 +45,6 @@ pub struct Loader<'a> {
     source_rows: BTreeMap<usize, Rows>,
     /// The logarithms of the tokens' positions, if the architecture has asked for them.
     pub(super) log_positions: Option<Rows>,
-    pub(super) shared_selection: Option<Rows<u32>>,
     pub drafting: Drafting,
     /// How the tokens' outputs are pooled, if the model is to embed and not to generate.
     pub pooling: Option<Pooling>,
@@ -85,7 +84,6 @@ impl<'a> Loader<'a> {
             picked_up: Vec::new(),
             source_rows: BTreeMap::new(),
             log_positions: None,
-            shared_selection: None,
             drafting: Drafting::default(),
             pooling: None,
             rope: RopeSettings::default(),
