@@ -19,7 +19,9 @@ from random_gguf import F32, Q4_K, Q5_0, Q6_K, Q8_0, Tensor
 Keys = dict[str, Any]
 # Each tensor's shape, by its name. The length of a row comes first.
 Tensors = dict[str, tuple[int, ...]]
-IN_FLOATS = ("ffn_gate_inp.weight", "ssm_conv1d.weight")
+IN_FLOATS = ("ffn_gate_inp.weight", "ssm_conv1d.weight", "ssm_d")
+# These keys may be lists with an entry for each block.
+BY_BLOCK = ("attention.head_count_kv", "attention.sliding_window_pattern", "feed_forward_length")
 WITH_MORE_BITS = ("attn_v.", "attn_qkv.", "ffn_down")
 
 
@@ -163,6 +165,57 @@ def qwen(keys: Keys, kv_heads: int, delta_heads: tuple[int, int], inner: int, ex
     )
 
 
+def qwen3_next() -> Family:
+    """Qwen3.6-35B-A3B's layers with more experts, and with the betas and alphas in one matrix."""
+    family = qwen(common(48, 2048, 16, 151936, 262144), 2, (16, 32), 512, experts=512)
+    keys = family.keys | {"expert_used_count": 10}
+    del keys["rope.dimension_sections"]
+
+    def block(at: int) -> Tensors:
+        tensors = family.block(at)
+        if tensors.pop("ssm_alpha.weight", None):
+            del tensors["ssm_beta.weight"]
+            tensors |= weights(ssm_ba=(2048, 2 * keys["ssm.time_step_rank"]))
+        return tensors
+
+    return Family("qwen3next", keys, block)
+
+
+def nemotron_nano() -> Family:
+    """In the pattern of its blocks, M is Mamba-2, E has experts, and * is attention."""
+    pattern = "MEMEM*E" * 5 + "MEMEMEM*E" + "MEMEMEME"
+    width, heads, groups, inner, expert_width = 2688, 64, 8, 4096, 1856
+    channels = inner + 2 * groups * 128
+    keys = common(len(pattern), width, 32, 131072, 1 << 20) | {
+        "feed_forward_length": [expert_width if kind == "E" else 0 for kind in pattern],
+        "attention.head_count_kv": [2 if kind == "*" else 0 for kind in pattern],
+        "attention.key_length": 128,
+        "attention.value_length": 128,
+        "attention.layer_norm_epsilon": 1e-6,
+        "ssm.conv_kernel": 4,
+        "ssm.state_size": 128,
+        "ssm.group_count": groups,
+        "ssm.time_step_rank": heads,
+        "ssm.inner_size": inner,
+        "expert_shared_feed_forward_length": 2 * expert_width,
+        "expert_weights_norm": True,
+        "expert_weights_scale": 2.5,
+    }
+    mamba: Tensors = {"ssm_conv1d.bias": (channels,), "ssm_dt.bias": (heads,)}
+    mamba |= {"ssm_a": (1, heads), "ssm_d": (1, heads)}
+    mamba |= weights(
+        ssm_in=(width, inner + channels + heads),
+        ssm_conv1d=(4, channels),
+        ssm_norm=(inner // groups, groups),
+        ssm_out=(inner, width),
+    )
+    experts = routed(keys, 128, 6, expert_width, 2) | {"exp_probs_b.bias": (128,)}
+    del experts["ffn_gate_exps.weight"], experts["ffn_gate_shexp.weight"]
+    plain = {name: shape for name, shape in attention(width, 32, 2, 128).items() if "norm" not in name}
+    layers = {"M": mamba, "E": experts, "*": plain}
+    return Family("nemotron_h_moe", keys, lambda at: weights(attn_norm=(width,)) | layers[pattern[at]])
+
+
 def with_head(family: Family) -> Family:
     """A Qwen with its MTP block, which is one of full attention."""
     blocks = family.keys["block_count"]
@@ -202,6 +255,8 @@ FAMILIES = {
     ),
     "qwen3.6-27b": qwen(common(64, 5120, 24, 248320, 262144), 4, (16, 48), 17408),
     "qwen3.6-35b-a3b": qwen(common(40, 2048, 16, 248320, 262144), 2, (16, 32), 512, experts=256),
+    "qwen3-next-80b-a3b": qwen3_next(),
+    "nemotron-3-nano-30b-a3b": nemotron_nano(),
     "gemma-4-31b": gemma(),
 }
 FAMILIES["qwen3.6-27b-mtp"] = with_head(FAMILIES["qwen3.6-27b"])
@@ -216,7 +271,7 @@ def tensors_of(family: Family, blocks: int, quant: str) -> Iterator[Tensor]:
     def tensor(name: str, shape: tuple[int, ...], has_more_bits: bool) -> Tensor:
         if name.endswith("ssm_a"):
             return Tensor(name, shape, F32, deviation=0.02, mean=-0.5)
-        if len(shape) == 1:
+        if len(shape) == 1 or "norm" in name:
             return Tensor(name, shape, F32, deviation=0.02, mean=1.0 if "norm" in name else 0.0)
         if name.endswith(IN_FLOATS):
             kind = F32
@@ -279,7 +334,8 @@ def main() -> None:
     if args.with_vocabulary:
         metadata |= made_up_vocabulary(family.keys["vocab_size"])
     for key, value in (family.keys | {"block_count": blocks}).items():
-        metadata[f"{family.architecture}.{key}"] = value
+        is_by_block = key in BY_BLOCK and isinstance(value, list)
+        metadata[f"{family.architecture}.{key}"] = value[:blocks] if is_by_block else value
     try:
         random_gguf.write(
             args.target, metadata, list(tensors_of(family, blocks, args.quant)), args.header_only

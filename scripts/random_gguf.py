@@ -60,6 +60,8 @@ def encode_value(value: Value) -> bytes:
         return struct.pack("<I", STRING) + encode_string(value)
     if isinstance(value, float):
         return struct.pack("<If", FLOAT32, value)
+    if isinstance(value, bool):
+        return struct.pack("<I?", BOOL, value)
     if isinstance(value, int):
         return struct.pack("<II", UINT32, value)
     if isinstance(value[0], str):

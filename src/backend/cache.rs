@@ -35,7 +35,7 @@ pub struct EntryShape {
     pub per_page: usize,
 }
 
-/// A gated delta net. Value head `h` uses the queries and keys of head `h % key_heads`.
+/// A gated delta net, or Mamba-2. Equally many value heads share the queries and keys of each key head.
 #[derive(Clone, Copy, Debug)]
 pub struct DeltaShape {
     pub key_heads: usize,

@@ -28,7 +28,8 @@ pub struct SetAside {
     pub part: &'static str,
 }
 
-/// Rewrites a header, and returns the tensors that it took out. A file from llama.cpp's converter stays as it is.
+/// Rewrites a header, and returns the tensors that it took out. A file from llama.cpp's converter stays as it is,
+/// except where its family names a thing differently from all others.
 pub fn translate(metadata: &mut Metadata, tensors: &mut Vec<Tensor>) -> Result<Vec<SetAside>> {
     let Ok(Some(architecture)) = metadata.get::<&str>(ARCHITECTURE) else { return Ok(Vec::new()) };
     let architecture = architecture.to_owned();
@@ -38,7 +39,9 @@ pub fn translate(metadata: &mut Metadata, tensors: &mut Vec<Tensor>) -> Result<V
         "glm4moelite" => header.glm4moelite(),
         // Unsloth's files of GLM-5.3-Flash are older than llama.cpp's name for it.
         "glm5next" => header.rename_architecture("glm5-next"),
-        "qwen3moe" | "qwen35" | "qwen35moe" => header.qwen(),
+        "qwen3moe" | "qwen3next" | "qwen35" | "qwen35moe" => header.qwen(),
+        "lfm2" | "lfm2moe" => header.lfm2(),
+        "nemotron_h" | "nemotron_h_moe" => header.nemotron_h(),
         "gemma4" => header.gemma4(),
         "mistral3" => header.mistral3(),
         "llama" => header.llama(),
@@ -118,6 +121,22 @@ impl Translation<'_> {
     fn qwen(&mut self) {
         self.rename_tensors(&[("ssm_dt", "ssm_dt.bias")]);
         self.rename_keys(&[("norm_top_k_prob", "expert_weights_norm")]);
+    }
+
+    /// llama.cpp gives the norm before the head the name of one after the embedding.
+    fn lfm2(&mut self) {
+        for tensor in self.tensors.iter_mut().filter(|tensor| tensor.name == "token_embd_norm.weight") {
+            tensor.name = "output_norm.weight".into();
+        }
+    }
+
+    /// Its norms are RMS norms, although some files have only a layer norm's epsilon.
+    fn nemotron_h(&mut self) {
+        let keys =
+            ["attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"].map(|name| self.key(name));
+        if let [Ok(None), Ok(Some(epsilon))] = keys.each_ref().map(|key| self.metadata.get::<f32>(key)) {
+            self.metadata.set(&keys[0], epsilon);
+        }
     }
 
     fn gemma4(&mut self) {

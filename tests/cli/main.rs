@@ -15,6 +15,7 @@ mod memory;
 mod profiles;
 mod quant_types;
 mod reading;
+mod recurrent;
 mod rough;
 mod serve;
 mod sparse;

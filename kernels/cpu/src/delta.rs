@@ -10,6 +10,9 @@
 //! ```
 //!
 //! Where each row of the state has its own decay, that goes into the keys and queries before they are multiplied.
+//!
+//! Mamba-2 has the same form with `u[t] = beta[t] * v[t]`, so its keys are not multiplied with the state or with each
+//! other. It adds a multiple of `v[t]` to `o[t]`.
 
 use crate::elementwise::dot;
 use crate::simd::{Simd, compiled};
@@ -37,6 +40,8 @@ pub struct Chunk<'a> {
     pub gates: &'a [(f32, f32)],
     /// A further decay for each row of the state, and the stride of those from one token to the next.
     pub row_decays: Option<(&'a [f32], usize)>,
+    /// Makes the rule that of Mamba-2, whose output has each value times this weight added to it.
+    pub skip: Option<f32>,
 }
 
 /// The number of floats in the delta rule's workspace.
@@ -62,8 +67,10 @@ fn advance_chunk<S: Simd>(
     outputs: &mut [f32],
     workspace: &mut [f32],
 ) {
-    let Chunk { key_width: width, value_width, stride, gates, .. } = *chunk;
+    let Chunk { key_width: width, value_width, stride, gates, skip, .. } = *chunk;
     let tokens = gates.len();
+    // The state is multiplied with the keys, if the rule needs that, and then with the queries.
+    let first_query = if skip.is_none() { tokens } else { 0 };
     let output_width = value_width.next_multiple_of(STRIP);
     let (reads, rest) = workspace.split_at_mut(2 * CHUNK * STRIP);
     let (updates, rest) = rest.split_at_mut(CHUNK * STRIP);
@@ -83,15 +90,17 @@ fn advance_chunk<S: Simd>(
     for (token, &(factor, _)) in gates.iter().enumerate() {
         let query = &chunk.queries[token * stride..][..width];
         let key = &chunk.keys[token * stride..][..width];
-        left[token * width..][..width].copy_from_slice(key);
-        left[(tokens + token) * width..][..width].copy_from_slice(query);
+        let own_rows = &[(first_query + token, query), (token, key)][..1 + usize::from(skip.is_none())];
+        for &(row, values) in own_rows {
+            left[row * width..][..width].copy_from_slice(values);
+        }
         if let Some((factors, step)) = chunk.row_decays {
             for row in decayed.chunks_exact_mut(width).take(token + 1) {
                 for (value, factor) in row.iter_mut().zip(&factors[token * step..]) {
                     *value = flushed(*value * factor);
                 }
             }
-            for row in [token, tokens + token] {
+            for &(row, _) in own_rows {
                 for (value, factor) in left[row * width..][..width].iter_mut().zip(&*decayed) {
                     *value *= factor;
                 }
@@ -105,7 +114,8 @@ fn advance_chunk<S: Simd>(
         decays[token] = decay;
         for (earlier, pair) in dots[token][..=token].iter_mut().enumerate() {
             let other = &decayed[(earlier + 1) * width..][..width];
-            *pair = (since[earlier] * dot(simd, key, other), since[earlier] * dot(simd, query, other));
+            let with_key = if skip.is_none() { dot(simd, key, other) } else { 0.0 };
+            *pair = (since[earlier] * with_key, since[earlier] * dot(simd, query, other));
         }
     }
     for (token, key) in decayed.chunks_exact(width).skip(1).enumerate().take(tokens) {
@@ -116,7 +126,7 @@ fn advance_chunk<S: Simd>(
 
     for (first, strip) in (0..value_width).step_by(STRIP).zip(state.chunks_exact_mut(width * STRIP)) {
         let product = Product {
-            rows: 2 * tokens,
+            rows: first_query + tokens,
             left,
             left_width: width,
             strip: bytemuck::cast_slice(strip),
@@ -131,10 +141,15 @@ fn advance_chunk<S: Simd>(
             let mut update = [0.0; STRIP];
             let mut output = [0.0; STRIP];
             update[..columns_here].copy_from_slice(&chunk.values[token * stride + first..][..columns_here]);
-            add_scaled(&mut update, &reads[token], -decays[token]);
-            add_scaled(&mut output, &reads[tokens + token], decays[token]);
+            add_scaled(&mut output, &reads[first_query + token], decays[token]);
+            match skip {
+                Some(skip) => add_scaled(&mut output, &update, skip),
+                None => add_scaled(&mut update, &reads[token], -decays[token]),
+            }
             for (earlier, &(with_key, with_query)) in updates.iter().zip(&dots[token][..token]) {
-                add_scaled(&mut update, earlier, -with_key);
+                if skip.is_none() {
+                    add_scaled(&mut update, earlier, -with_key);
+                }
                 add_scaled(&mut output, earlier, with_query);
             }
             for value in &mut update {

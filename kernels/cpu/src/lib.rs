@@ -115,8 +115,8 @@ pub trait Kernels: Send + Sync {
     ///
     /// With `length`, which is a target L2 norm and an epsilon, the result is then normalized to that norm.
     fn convolve(&self, out: &mut [f32], taps: &[(&[f32], &[f32])], length: Option<(f32, f32)>);
-    /// Runs the gated delta rule over a chunk of tokens: see [`delta`]. It updates `state`, and writes a row of
-    /// `outputs` for each token, padded to whole strips. `workspace` has [`delta::workspace_floats`] values.
+    /// Runs the gated delta rule or Mamba-2's over a chunk of tokens: see [`delta`]. It updates `state`, and writes a
+    /// row of `outputs` for each token, padded to whole strips. `workspace` has [`delta::workspace_floats`] values.
     fn advance_delta(
         &self,
         chunk: &delta::Chunk,

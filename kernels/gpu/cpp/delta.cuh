@@ -1,5 +1,5 @@
-// The gated delta net for runs of a few tokens, all in one launch. delta_chunks.cuh has the form for long
-// runs.
+// The gated delta net and Mamba-2 for runs of a few tokens, all in one launch. delta_chunks.cuh has the form
+// for long runs.
 //
 // A block keeps a strip of one head's matrix in registers and takes the tokens in order, so the state is read
 // once and written once. Eight lanes share a column. A ninth warp holds no state, and convolves the strip's
@@ -45,7 +45,7 @@ INLINE void save_inputs(const DeltaStepArguments& call, const RunPlace& run) {
 
 // Advances a column by one token, and returns its output. The lanes that share it are four apart.
 INLINE float step_column(float4 (&state)[LANE_QUADS], const Staged<STEP_TOKENS>& staged, int token,
-                         float value) {
+                         float value, bool is_mamba) {
     float4 keys[LANE_QUADS];
     float recalled = 0, answer = 0;
 #pragma unroll
@@ -61,7 +61,7 @@ INLINE float step_column(float4 (&state)[LANE_QUADS], const Staged<STEP_TOKENS>&
         recalled += __shfl_xor_sync(ALL_LANES, recalled, distance);
         answer += __shfl_xor_sync(ALL_LANES, answer, distance);
     }
-    const float update = staged.betas[token] * (value - recalled);
+    const float update = staged.betas[token] * (is_mamba ? value : value - recalled);
 #pragma unroll
     for (int i = 0; i < LANE_QUADS; i++) add_scaled(state[i], keys[i], update);
     return answer + staged.products[token] * update;
@@ -106,6 +106,7 @@ KERNEL(delta_steps, DeltaStepArguments, STEP_THREADS) {
     float* convolved = is_value                  ? &values[0][lane]
                        : threadIdx.x < KEY_WIDTH ? (float*)staged.queries + threadIdx.x
                                                  : (float*)staged.keys + (threadIdx.x - KEY_WIDTH);
+    const float skip = net.skip(head);
     for (int first = 0; first < tokens; first += STEP_TOKENS) {
         const int count = min(STEP_TOKENS, tokens - first);
         const GateInputs gates =
@@ -122,7 +123,8 @@ KERNEL(delta_steps, DeltaStepArguments, STEP_THREADS) {
         if (first == 0 && run.may_roll_back) store_state(saved);
         __syncthreads();
         for (int token = 0; has_state && token < count; token++) {
-            const float output = step_column(state, staged, token, values[token][4 * warp + lane % 4]);
+            const float value = values[token][4 * warp + lane % 4];
+            const float output = step_column(state, staged, token, value, net.is_mamba()) + skip * value;
             if (lane >= 4 || column >= net.value_width || call.rolls_back) continue;
             net.output[(u64)(first_row + first + token) * net.output_width() + head * net.value_width +
                        column] = output;
@@ -135,7 +137,7 @@ KERNEL(delta_steps, DeltaStepArguments, STEP_THREADS) {
         const u32 last = gridDim.x * (net.value_heads / net.key_heads) - 1;
         __threadfence();
         is_last_reader =
-            atomicInc(call.readers + blockIdx.z * net.key_heads + head % net.key_heads, last) == last;
+            atomicInc(call.readers + blockIdx.z * net.key_heads + net.key_head(head), last) == last;
         __threadfence();
     }
     if (run.may_roll_back) save_inputs(call, run);

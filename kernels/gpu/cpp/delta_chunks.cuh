@@ -7,6 +7,8 @@
 // `delta_prepare` works out all but S, for all chunks at once. `delta_scan` then takes the chunks in order,
 // with two matrix products for each. Decays are only ever multiplied, and never divided, so a strong one
 // underflows to the zero that it should be.
+//
+// Mamba-2's updates depend neither on the state nor on each other, so its W is zero.
 #pragma once
 #include "delta_inputs.cuh"
 
@@ -50,11 +52,12 @@ INLINE float sum_to_quarters(float a, float b, float c, float d) {
 // A warp takes two keys through the decays of the later tokens. It leaves in `dots[t][s]` the products of key
 // `s` with the key and the query of token `t`, and in the record the keys as they are at the chunk's end.
 INLINE void multiply_pairs(const Staged<CHUNK>& staged, float2 (&dots)[CHUNK][CHUNK], float4* record,
-                           int quads) {
+                           int quads, bool is_mamba) {
     const int own = 2 * warp_index(), lane = lane_index();
     float4 first = staged.keys[own][lane], second = staged.keys[own + 1][lane];
     for (int token = own; token < CHUNK; token++) {
-        const float4 key = staged.keys[token][lane], query = staged.queries[token][lane];
+        const float4 key = is_mamba ? repeated(0) : staged.keys[token][lane];
+        const float4 query = staged.queries[token][lane];
         const float4 decays = staged.decays[token][lane];
         if (token > own) first = times(first, decays);
         if (token > own + 1) second = times(second, decays);
@@ -94,9 +97,10 @@ KERNEL(delta_prepare, DeltaChunkArguments, CHUNK_THREADS) {
         }
     }
     __syncthreads();
-    multiply_pairs(staged, dots, (float4*)record, width / 4);
+    multiply_pairs(staged, dots, (float4*)record, width / 4, net.is_mamba());
     __syncthreads();
 
+    const float recall = net.is_mamba() ? 0.0f : 1.0f, skip = net.skip(head);
     // By forward substitution, a thread makes one column of W and Q, or one of U0 and O0.
     for (int index = threadIdx.x; index < KEY_WIDTH + net.value_width; index += CHUNK_THREADS) {
         const int column = index - KEY_WIDTH;
@@ -108,12 +112,14 @@ KERNEL(delta_prepare, DeltaChunkArguments, CHUNK_THREADS) {
 #pragma unroll
             for (int token = 0; token < CHUNK; token++) {
                 decay *= ((const float*)staged.decays[token])[index];
-                updates[token] = -decay * ((const float*)staged.keys[token])[index];
+                updates[token] = -recall * decay * ((const float*)staged.keys[token])[index];
                 outputs[token] = decay * ((const float*)staged.queries[token])[index];
             }
             record[DECAY_ROW * width + index] = decay;
         } else {
             net.convolve(call.channel(net.value_channel(head, column)), first, count, updates);
+#pragma unroll
+            for (int token = 0; token < CHUNK; token++) outputs[token] = skip * updates[token];
         }
         float* to_updates = record + (is_key ? W_ROW * width + index : U0_ROW * width + column);
         float* to_outputs = is_key ? record + Q_ROW * width + index : call.output(chunk, head) + column;

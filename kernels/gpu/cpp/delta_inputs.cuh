@@ -1,5 +1,5 @@
 // What the two forms of the delta net share: the layout of the state, the convolution, the L2 norms and the
-// gates. src/backend/sequence/delta_net.rs describes the operation.
+// gates. src/backend/sequence/delta_net.rs describes the operation, and how Mamba-2 differs.
 #pragma once
 #include "common.cuh"
 
@@ -46,13 +46,20 @@ struct DeltaNet {
     Strided inputs, alphas, betas;
     // Without `rates`, the alphas are the decays themselves, one for each row of each head's matrix.
     const float *weights, *rates, *dt_biases;
+    // Only Mamba-2 has these.
+    const float *conv_biases, *skips;
     // A sequence's state is its matrices, [value head][column / 4][row / 4][column % 4][row % 4], and then
     // the history: the inputs of its last `taps - 1` tokens.
     float *states, *output;
     int state_floats, key_heads, value_heads, key_width, value_width, taps;
+    // The value heads in a row that share a key head, and the channels at which the three parts start.
+    int group_size, first_query, first_key, first_value;
     float epsilon;
     int unused;
 
+    INLINE bool is_mamba() const { return skips != nullptr; }
+    INLINE float skip(int head) const { return is_mamba() ? skips[head] : 0.0f; }
+    INLINE int key_head(int head) const { return head / group_size % key_heads; }
     INLINE int channels() const { return inputs.width; }
     INLINE int output_width() const { return value_heads * value_width; }
     INLINE int row_quads() const { return divide_up(key_width, 4); }
@@ -68,11 +75,11 @@ struct DeltaNet {
     // padding.
     INLINE int key_channel(int head, int index) const {
         if (index % KEY_WIDTH >= key_width) return -1;
-        return index / KEY_WIDTH * key_heads * key_width + head % key_heads * key_width + index % KEY_WIDTH;
+        return (index < KEY_WIDTH ? first_query : first_key) + key_head(head) * key_width + index % KEY_WIDTH;
     }
 
     INLINE int value_channel(int head, int column) const {
-        return column < value_width ? 2 * key_heads * key_width + head * value_width + column : -1;
+        return column < value_width ? first_value + head * value_width + column : -1;
     }
 
     // `state` is null at the start of a sequence.
@@ -92,6 +99,7 @@ struct DeltaNet {
     INLINE void convolve(const Channel& channel, int first, int count, float (&results)[TOKENS]) const {
         constexpr int LEAD = MAX_TAPS - 1;
         const bool is_padding = channel.index < 0;
+        const float bias = is_mamba() && !is_padding ? __ldg(conv_biases + channel.index) : 0.0f;
         float by_age[MAX_TAPS], window[LEAD + TOKENS];
 #pragma unroll
         for (int age = 0; age < MAX_TAPS; age++) {
@@ -107,7 +115,7 @@ struct DeltaNet {
         for (int token = 0; token < TOKENS; token++) {
             results[token] = 0;
             if (token >= count) continue;
-            float sum = 0;
+            float sum = bias;
 #pragma unroll
             for (int age = LEAD; age >= 0; age--) sum += window[LEAD + token - age] * by_age[age];
             results[token] = sum * sigmoid(sum);
@@ -128,7 +136,7 @@ struct DeltaNet {
     }
 
     INLINE GateInputs gate_inputs(u32 row, int head) const {
-        if (rates) return {repeated(alphas.row(row)[head]), betas.row(row)[head]};
+        if (rates) return {repeated(alphas.row(row)[head]), is_mamba() ? 0.0f : betas.row(row)[head]};
         const auto at = [&](int i) {
             return alphas.row(row)[head * key_width + min(4 * lane_index() + i, key_width - 1)];
         };
@@ -140,14 +148,17 @@ struct DeltaNet {
     INLINE void finish(Staged<TOKENS>& staged, int token, int head, const GateInputs& gates) const {
         const int lane = lane_index();
         const float4 query = staged.queries[token][lane], key = staged.keys[token][lane];
-        const float query_factor = rsqrtf((warp_sum(dot(query, query)) + epsilon) * key_width);
-        const float key_factor = rsqrtf(warp_sum(dot(key, key)) + epsilon);
+        const float query_squares = warp_sum(dot(query, query)), key_squares = warp_sum(dot(key, key));
+        const float query_factor = is_mamba() ? 1.0f : rsqrtf((query_squares + epsilon) * key_width);
+        const float key_factor = is_mamba() ? 1.0f : rsqrtf(key_squares + epsilon);
         const float product = warp_sum(dot(query, key)) * query_factor * key_factor;
         staged.queries[token][lane] = times(query, repeated(query_factor));
         staged.keys[token][lane] = times(key, repeated(key_factor));
 
-        staged.decays[token][lane] =
-            rates ? repeated(expf(rates[head] * softplus(gates.alphas.x + dt_biases[head]))) : gates.alphas;
-        if (lane == 0) staged.betas[token] = sigmoid(gates.beta), staged.products[token] = product;
+        const float step = rates ? softplus(gates.alphas.x + dt_biases[head]) : 0.0f;
+        staged.decays[token][lane] = rates ? repeated(expf(rates[head] * step)) : gates.alphas;
+        if (lane > 0) return;
+        staged.betas[token] = is_mamba() ? step : sigmoid(gates.beta);
+        staged.products[token] = product;
     }
 };

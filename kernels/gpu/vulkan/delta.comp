@@ -1,7 +1,7 @@
 #version 460
 #extension GL_GOOGLE_include_directive : require
-// The gated delta net, for runs of any length. A block keeps a strip of one head's matrix in registers and
-// takes the tokens in order. Eight threads share a column.
+// The gated delta net and Mamba-2, for runs of any length. A block keeps a strip of one head's matrix in
+// registers and takes the tokens in order. Eight threads share a column.
 #include "common.glsl"
 
 ARGUMENTS(DeltaStepArguments, call);
@@ -24,6 +24,8 @@ int first_row;
 Address before;
 
 Floats row_in(Strided rows, int index) { return Floats(row_at(rows.start, index, rows.stride)); }
+bool is_mamba() { return call.net.skips != 0; }
+int key_head() { return BLOCK.y / call.net.group_size % call.net.key_heads; }
 int row_quads() { return divide_up(call.net.key_width, 4); }
 int column_quads() { return divide_up(call.net.value_width, 4); }
 
@@ -35,13 +37,12 @@ Floats history_of(Address state, int token) {
 
 // The channel of a place in `convolved`, or -1 for padding.
 int channel_of(int index) {
-    const int key_channels = call.net.key_heads * call.net.key_width,
-              column = BLOCK.x * STRIP + index - 2 * KEY_WIDTH;
+    const int column = BLOCK.x * STRIP + index - 2 * KEY_WIDTH;
     if (index >= 2 * KEY_WIDTH)
-        return column < call.net.value_width ? 2 * key_channels + BLOCK.y * call.net.value_width + column
+        return column < call.net.value_width ? call.net.first_value + BLOCK.y * call.net.value_width + column
                                              : -1;
     if (index % KEY_WIDTH >= call.net.key_width) return -1;
-    return index / KEY_WIDTH * key_channels + BLOCK.y % call.net.key_heads * call.net.key_width +
+    return (index < KEY_WIDTH ? call.net.first_query : call.net.first_key) + key_head() * call.net.key_width +
            index % KEY_WIDTH;
 }
 
@@ -55,8 +56,9 @@ void convolve(int first, int count) {
     const int taps = call.net.taps;
     for (int index = THREAD; index < 2 * KEY_WIDTH + STRIP; index += THREADS) {
         const int channel = channel_of(index);
+        const float bias = channel >= 0 ? float_or(call.net.conv_biases, channel, 0) : 0.0;
         for (int token = 0; token < count; token++) {
-            float sum = 0;
+            float sum = bias;
             for (int tap = 0; tap < taps && channel >= 0; tap++) {
                 sum += input_at(channel, first + token + tap + 1 - taps) *
                        Floats(call.net.weights).at[tap * call.net.inputs.width + channel];
@@ -75,24 +77,28 @@ void finish(int first, int count) {
         query[i] = convolved[token][4 * quad + i];
         key[i] = convolved[token][KEY_WIDTH + 4 * quad + i];
     }
-    query *= inversesqrt((team_sum(dot(query, query), TOKEN_LANES) + call.net.epsilon) * width);
-    key *= inversesqrt(team_sum(dot(key, key), TOKEN_LANES) + call.net.epsilon);
+    if (!is_mamba()) {
+        query *= inversesqrt((team_sum(dot(query, query), TOKEN_LANES) + call.net.epsilon) * width);
+        key *= inversesqrt(team_sum(dot(key, key), TOKEN_LANES) + call.net.epsilon);
+    }
     const float product = team_sum(dot(query, key), TOKEN_LANES);
     if (token >= count) return;
     queries[token][quad] = query;
     keys[token][quad] = key;
     Floats alphas = row_in(call.net.alphas, first_row + first + token);
     vec4 decay;
+    float time_step = 0;
     if (call.net.rates != 0) {
-        decay = vec4(exp(float_or(call.net.rates, head, 0) *
-                         softplus(alphas.at[head] + float_or(call.net.dt_biases, head, 0))));
+        time_step = softplus(alphas.at[head] + float_or(call.net.dt_biases, head, 0));
+        decay = vec4(exp(float_or(call.net.rates, head, 0) * time_step));
     } else {
         [[unroll]] for (int i = 0; i < 4; i++)
             decay[i] = alphas.at[head * width + min(4 * quad + i, width - 1)];
     }
     decays[token][quad] = decay;
     if (quad > 0) return;
-    betas[token] = sigmoid(row_in(call.net.betas, first_row + first + token).at[head]);
+    if (is_mamba()) betas[token] = time_step;
+    else betas[token] = sigmoid(row_in(call.net.betas, first_row + first + token).at[head]);
     products[token] = product;
 }
 
@@ -122,11 +128,13 @@ float step_column(int token) {
         recalled += dot(keys[token][own_quad(i)], state[i]);
         answer += dot(queries[token][own_quad(i)], state[i]);
     }
-    const float update = betas[token] * (convolved[token][2 * KEY_WIDTH + THREAD / COLUMN_LANES] -
-                                         team_sum(recalled, COLUMN_LANES));
+    const float value = convolved[token][2 * KEY_WIDTH + THREAD / COLUMN_LANES];
+    const float predicted = team_sum(recalled, COLUMN_LANES);
+    const float update = betas[token] * (is_mamba() ? value : value - predicted);
     [[unroll]] for (int i = 0; i < LANE_QUADS; i++)
         state[i] += keys[token][own_quad(i)] * update;
-    return team_sum(answer, COLUMN_LANES) + products[token] * update;
+    return team_sum(answer, COLUMN_LANES) + products[token] * update +
+           float_or(call.net.skips, BLOCK.y, 0) * value;
 }
 
 // All the blocks of a run copy its inputs to the checkpoint.
@@ -182,7 +190,7 @@ void main() {
     if (may_roll_back) save_inputs();
 
     // All strips of the value heads that share a key head read its history, so the last of them moves it on.
-    const Address readers = call.readers + 4 * (BLOCK.z * call.net.key_heads + BLOCK.y % call.net.key_heads);
+    const Address readers = call.readers + 4 * (BLOCK.z * call.net.key_heads + key_head());
     const bool is_last_reader = is_last_block(readers, grid.x * (call.net.value_heads / call.net.key_heads));
     for (int index = THREAD; index < 2 * KEY_WIDTH + STRIP; index += THREADS) {
         const int channel = channel_of(index);

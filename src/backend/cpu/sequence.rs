@@ -1,9 +1,9 @@
 //! Runs the kernels that work on one sequence's KV cache or recurrent state.
 
+use super::Cpu;
 use super::attention::{Blocks, NewEntries, PageTable};
 use super::attention_tasks::Layer;
-use super::pool::{SharedSlice, nth};
-use super::{Cpu, delta_net};
+use super::pool::SharedSlice;
 use crate::backend::batch::Piece;
 use crate::backend::cache::SequenceCache;
 use crate::backend::sequence::{
@@ -81,36 +81,8 @@ impl SequenceKernels for Cpu {
         self.run_pool(call);
     }
 
-    fn delta_net(&mut self, &DeltaNetCall { ref op, sequence, is_start }: &DeltaNetCall) {
-        let (cache, _) = &mut self.caches[op.state.id];
-        let state: &mut [f32] = bytemuck::cast_slice_mut(&mut cache[nth(sequence, op.state.unit_bytes)]);
-        if is_start {
-            state.fill(0.0);
-        }
-        let (history, matrices) = state.split_at_mut(delta_net::history_floats(op.shape));
-        let scratch = self.buffers.borrow();
-        let conv_weights = &self.vectors[op.conv_weights.id];
-        let inputs = scratch.read(op.inputs);
-        delta_net::convolve(
-            &mut self.workers,
-            op,
-            conv_weights,
-            history,
-            inputs,
-            scratch.write(op.convolved),
-        );
-
-        let scratch = self.buffers.borrow();
-        let inputs = [op.convolved, op.alphas, op.betas].map(|rows| scratch.read(rows));
-        let decay_weights = op.decay_weights.map(|pair| pair.map(|vector| &*self.vectors[vector.id]));
-        delta_net::recur(
-            &mut self.workers,
-            op.shape,
-            matrices,
-            decay_weights,
-            inputs,
-            scratch.write(op.output),
-        );
+    fn delta_net(&mut self, call: &DeltaNetCall) {
+        self.run_delta_net(call);
     }
 
     fn copy_floats(&mut self, from: Place, to: Place, floats: usize) {

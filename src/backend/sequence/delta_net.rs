@@ -1,4 +1,4 @@
-//! The gated delta net, and how its state is rolled back when drafted tokens are rejected.
+//! The gated delta net and Mamba-2, and how their state is rolled back when drafted tokens are rejected.
 
 use std::ops::Range;
 
@@ -10,6 +10,11 @@ use crate::backend::{Batch, Cache, DeltaShape, Rows, Run, Vector};
 /// The inputs go through a causal convolution and SiLU, and the queries and keys through an L2 norm. Then, for each
 /// token, a head's state decays by `exp(a * softplus(alpha + dt_bias))`, takes a step of `sigmoid(beta)` towards
 /// giving the value for the key, and is read with the query over the root of its width.
+///
+/// Mamba-2 is a simpler rule for the same state. What it calls x, B and C are the values, keys and queries, which come
+/// in that order, have biases in their convolution, and have no L2 norm. Its dt is `alpha`, and it has no `beta`. The
+/// state decays in the same way, and then gains the key times the value times `softplus(alpha + dt_bias)`. The output
+/// is what the query reads, plus the value times the head's *skip*, which it calls D.
 #[derive(Clone, Copy, Debug)]
 pub struct DeltaNet {
     pub shape: DeltaShape,
@@ -22,6 +27,10 @@ pub struct DeltaNet {
     /// Each head's `a` and `dt_bias`. Without them, `alphas` are the decays themselves, with one for each value of
     /// each head's key, as in Kimi's delta attention.
     pub decay_weights: Option<[Vector; 2]>,
+    /// The convolution's biases and each head's skip, which make the rule that of Mamba-2.
+    pub mamba_weights: Option<[Vector; 2]>,
+    /// Whether neighbouring value heads share a key head. If not, they take the key heads in turn.
+    pub is_grouped: bool,
     /// The epsilon of the L2 norm.
     pub epsilon: f32,
     /// Each token's queries, keys and values together.
@@ -53,6 +62,18 @@ pub struct DeltaNetCall {
 }
 
 impl DeltaNet {
+    /// The first channel of the queries, of the keys and of the values.
+    pub fn channel_starts(&self) -> [usize; 3] {
+        let keys = self.shape.key_heads * self.shape.key_width;
+        let values = self.shape.value_heads * self.shape.value_width;
+        if self.mamba_weights.is_some() { [values + keys, values, 0] } else { [0, keys, 2 * keys] }
+    }
+
+    /// How many value heads in a row share a key head. Value head `h` has key head `h / group_size % key_heads`.
+    pub fn group_size(&self) -> usize {
+        if self.is_grouped { self.shape.value_heads / self.shape.key_heads } else { 1 }
+    }
+
     pub(super) fn run(&self, batch: &Batch, device: &mut impl SequenceKernels) {
         for (run, rows) in batch.runs_with_rows() {
             if run.tokens > 1 && batch.may_roll_back.get(run.sequence) == Some(&true) {

@@ -1,8 +1,3 @@
-//! This architecture is not written yet.
+//! Qwen3-Next and Qwen3-Coder-Next: the layers of Qwen3.5, whose delta nets here have fused projections.
 
-use crate::error::{Result, fail};
-use crate::model::{Blueprint, Loader};
-
-pub fn build(loader: &mut Loader) -> Result<Blueprint> {
-    fail!(Model, "the architecture {:?} is not supported", loader.keys.architecture)
-}
+pub use super::qwen35::build;

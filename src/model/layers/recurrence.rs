@@ -1,4 +1,4 @@
-//! What the two kinds of delta net have in common: the convolution, the recurrent state and its checkpoint.
+//! What the delta nets and Mamba-2 have in common: the convolution, the recurrent state and its checkpoint.
 
 use super::Graph;
 use crate::backend::{Buffer, Checkpoint, DeltaNet, DeltaShape, Emit, Need, Op, Rows, SequenceOp, Vector};
@@ -6,11 +6,13 @@ use crate::error::Result;
 use crate::model::caches::{CacheId, CacheKind};
 use crate::model::{Caches, Loader};
 
-/// [`DeltaNet`] describes the fields that the two share.
+/// [`DeltaNet`] describes the fields that it shares with this.
 pub struct Recurrence {
-    shape: DeltaShape,
+    pub shape: DeltaShape,
     conv_weights: Vector,
     pub decay_weights: Option<[Vector; 2]>,
+    pub mamba_weights: Option<[Vector; 2]>,
+    pub is_grouped: bool,
     pub epsilon: f32,
     /// The layer fills these three.
     pub inputs: Rows,
@@ -33,19 +35,44 @@ impl Recurrence {
         Ok(taps)
     }
 
-    /// `conv_weights` are as in the file, with each channel's taps together.
+    /// The shape that the `ssm` keys give.
+    pub fn read_shape(loader: &Loader) -> Result<DeltaShape> {
+        let size = |name: &str| loader.keys.size(&format!("ssm.{name}"), None);
+        let key_heads = size("group_count")?;
+        let value_heads = size("time_step_rank")?;
+        let inner = size("inner_size")?;
+        let key_width = size("state_size")?;
+        let taps = Self::read_taps(loader)?;
+        if inner % value_heads != 0 || value_heads % key_heads != 0 {
+            let why = "must divide ssm.inner_size, and be a multiple of ssm.group_count";
+            return loader.keys.refuse("ssm.time_step_rank", why);
+        }
+        Ok(DeltaShape { key_heads, value_heads, key_width, value_width: inner / value_heads, taps })
+    }
+
+    /// A delta net's recurrence. `conv_weights` are as in the file, with each channel's taps together.
     pub fn new(
         loader: &mut Loader,
         shape: DeltaShape,
         conv_weights: &[f32],
         alpha_width: usize,
     ) -> Result<Self> {
+        Self::with_widths(loader, shape, conv_weights, [alpha_width, shape.value_heads])
+    }
+
+    /// The same with any number of alphas and of betas for each token.
+    pub fn with_widths(
+        loader: &mut Loader,
+        shape: DeltaShape,
+        conv_weights: &[f32],
+        [alpha_width, beta_width]: [usize; 2],
+    ) -> Result<Self> {
         let by_tap =
             (0..shape.taps).flat_map(|tap| conv_weights.iter().skip(tap).step_by(shape.taps).copied());
         let state = loader.request_cache(CacheKind::Recurrent(shape));
         let mut checkpoint = None;
         if loader.drafting.tokens > 0 {
-            let token_floats = shape.channels() + alpha_width + shape.value_heads;
+            let token_floats = shape.channels() + alpha_width + beta_width;
             let inputs = CacheKind::InputCheckpoint((loader.drafting.tokens + 1) * token_floats);
             checkpoint =
                 Some([CacheKind::StateCheckpoint(state), inputs].map(|kind| loader.request_cache(kind)));
@@ -55,10 +82,12 @@ impl Recurrence {
             shape,
             conv_weights: loader.vector_of(shape.taps * shape.channels(), by_tap.collect()),
             decay_weights: None,
+            mamba_weights: None,
+            is_grouped: false,
             epsilon: loader.keys.required("attention.layer_norm_rms_epsilon")?,
             inputs: loader.scratch(Buffer::Query, shape.channels()),
             alphas: loader.scratch(Buffer::Key, alpha_width),
-            betas: loader.scratch(Buffer::Value, shape.value_heads),
+            betas: loader.scratch(Buffer::Value, beta_width),
             convolved: loader.scratch(Buffer::Convolved, shape.channels()),
             output: loader.scratch(Buffer::Context, shape.value_heads * shape.value_width),
             state,
@@ -87,6 +116,8 @@ impl Recurrence {
             checkpoint: self.checkpoint.map(checkpoint),
             conv_weights: self.conv_weights,
             decay_weights: self.decay_weights,
+            mamba_weights: self.mamba_weights,
+            is_grouped: self.is_grouped,
             epsilon: self.epsilon,
             inputs: self.inputs.take(tokens),
             alphas: self.alphas.take(tokens),

@@ -131,9 +131,6 @@ fn qwen3_5() {
             model.set(name, 300u32);
         }
     });
-    let mut model = Model::recorded("qwen35moe");
-    model.set("ssm.v_head_reordered", false);
-    Sandbox::new(&model).on_model("plan").fails(&["ssm.v_head_reordered"]);
 }
 
 #[test]

@@ -137,9 +137,12 @@ impl Model {
     }
 
     fn from_header(gguf: &Gguf, bytes_of: impl Fn(&TensorSpec) -> Vec<u8>) -> Self {
+        let is_lfm2 = gguf.metadata.require::<&str>("general.architecture").unwrap().starts_with("lfm2");
         let tensors = gguf.tensors().iter().map(|tensor| {
-            let spec =
-                TensorSpec { name: tensor.name.clone(), kind: tensor.kind, shape: tensor.shape.clone() };
+            // The reader renames LFM2's last norm, whose seed is its name in the file.
+            let is_renamed = is_lfm2 && tensor.name == "output_norm.weight";
+            let name = if is_renamed { "token_embd_norm.weight" } else { &tensor.name };
+            let spec = TensorSpec { name: name.into(), kind: tensor.kind, shape: tensor.shape.clone() };
             let bytes = bytes_of(&spec);
             (spec, bytes)
         });

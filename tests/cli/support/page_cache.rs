@@ -43,7 +43,9 @@ impl PageCache {
         for down in gguf.tensors().iter().filter(|tensor| tensor.name.ends_with("down_exps.weight")) {
             let count = down.shape[2];
             let find = |part| gguf.tensor(&down.name.replace("down", part));
-            let tensors = ["gate", "up", "down"].map(|part| find(part).or(find("gate_up")).unwrap().extent);
+            // Gate and up may be fused, and an ungated expert has only up.
+            let tensors = ["gate", "up", "down"]
+                .map(|part| find(part).or(find("gate_up")).or(find("up")).unwrap().extent);
             let expert = |index| tensors.map(|all| all.part(index * all.bytes / count, all.bytes / count));
             experts.extend((0..count).map(expert));
         }

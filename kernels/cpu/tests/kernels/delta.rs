@@ -1,4 +1,4 @@
-//! The chunked delta rule, against its recurrence in f64, one token at a time.
+//! The chunked rules of a delta net and of Mamba-2, against their recurrence in f64, one token at a time.
 
 use preheat_cpu::delta::{CHUNK, Chunk, workspace_floats};
 use preheat_cpu::strips::STRIP;
@@ -28,8 +28,9 @@ fn reference(chunk: &Chunk, state: &[f32]) -> Vec<Expected> {
                 *element *= f64::from(decay) * f64::from(row_decay);
                 predicted += *element * f64::from(chunk.keys[start + row]);
             }
-            let update = f64::from(beta) * (f64::from(chunk.values[start + column]) - predicted);
-            let mut output = 0.0;
+            let value = f64::from(chunk.values[start + column]);
+            let update = f64::from(beta) * if chunk.skip.is_some() { value } else { value - predicted };
+            let mut output = f64::from(chunk.skip.unwrap_or(0.0)) * value;
             for row in 0..chunk.key_width {
                 let element = &mut state[state_index(chunk, row, column)];
                 *element += update * f64::from(chunk.keys[start + row]);
@@ -67,7 +68,7 @@ fn a_chunk_agrees_with_the_recurrence() {
         let decays: Vec<_> = floats(tokens * STRIDE, random).iter().map(to_decay).collect();
         let padded_width = usize::next_multiple_of(value_width, STRIP);
         let state = floats(key_width * padded_width, random);
-        for row_decays in [None, Some((&decays[..], STRIDE))] {
+        for (row_decays, skip) in [(None, None), (Some((&decays[..], STRIDE)), None), (None, Some(0.7))] {
             let chunk = Chunk {
                 key_width,
                 value_width,
@@ -77,9 +78,11 @@ fn a_chunk_agrees_with_the_recurrence() {
                 stride: STRIDE,
                 gates: &gates,
                 row_decays,
+                skip,
             };
+            let by_row = row_decays.is_some();
             let case =
-                format!("{key_width} x {value_width}, {tokens} tokens, row decays: {}", row_decays.is_some());
+                format!("{key_width} x {value_width}, {tokens} tokens, by row: {by_row}, skip: {skip:?}");
             check(format_args!("{case}"), &reference(&chunk, &state), |set| {
                 let mut state = state.clone();
                 let mut outputs = vec![UNWRITTEN; tokens * padded_width];

@@ -249,8 +249,16 @@ fn assert_close(found: &[f32], expected: &[f32]) {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Rule {
+    DecayByHead,
+    DecayByRow,
+    Mamba,
+}
+
 /// Runs the same 53 tokens through a delta net in batches of these sizes.
-fn recur_in(bench: &mut Bench, batches: &[usize], by_row: bool) -> Vec<f32> {
+fn recur_in(bench: &mut Bench, batches: &[usize], rule: Rule) -> Vec<f32> {
+    let by_row = rule == Rule::DecayByRow;
     let shape = DeltaShape { key_heads: 2, value_heads: 6, key_width: 21, value_width: 37, taps: 4 };
     let tokens = batches.iter().sum();
     let heads = shape.value_heads;
@@ -265,6 +273,7 @@ fn recur_in(bench: &mut Bench, batches: &[usize], by_row: bool) -> Vec<f32> {
     .map(|(buffer, width)| bench.scratch(buffer, tokens, width));
     let taps = bench.vector(shape.taps * channels);
     let step_biases = bench.vector(heads);
+    let mamba_weights = (rule == Rule::Mamba).then(|| [channels, heads].map(|length| bench.vector(length)));
     let rates = bench.cpu.vector(&mut bench.ledger, heads, vec![-0.001, -0.03, -0.3, -1.0, -9.0, -200.0]);
     let cache = bench.cpu.cache(&mut bench.ledger, CacheUnit::State(shape), 2).unwrap();
     bench.cpu.reserve(Need::DeltaNet(shape));
@@ -282,6 +291,8 @@ fn recur_in(bench: &mut Bench, batches: &[usize], by_row: bool) -> Vec<f32> {
             checkpoint: None,
             conv_weights: taps,
             decay_weights: (!by_row).then_some([rates, step_biases]),
+            mamba_weights,
+            is_grouped: rule == Rule::Mamba,
             epsilon: 1e-6,
             inputs,
             alphas,
@@ -299,11 +310,12 @@ fn recur_in(bench: &mut Bench, batches: &[usize], by_row: bool) -> Vec<f32> {
 fn a_delta_net_in_chunks_agrees_with_one_token_at_a_time_on_any_threads() {
     let file = &make_file();
     let batches = [2, 33, 1, 17];
-    for by_row in [false, true] {
-        assert_identical(file, "a delta net", |bench| recur_in(bench, &batches, by_row));
-        assert_close(
-            &recur_in(&mut Bench::new(file, 1, 0), &batches, by_row),
-            &recur_in(&mut Bench::new(file, 1, 0), &[1; 53], by_row),
-        );
+    // Mamba-2 has no norms, so its outputs are larger, and so is their rounding.
+    for (rule, scale) in [(Rule::DecayByHead, 1.0), (Rule::DecayByRow, 1.0), (Rule::Mamba, 0.02)] {
+        assert_identical(file, "a delta net", |bench| recur_in(bench, &batches, rule));
+        let [chunked, stepped] = [&batches[..], &[1; 53]].map(|batches| -> Vec<_> {
+            recur_in(&mut Bench::new(file, 1, 0), batches, rule).iter().map(|value| value * scale).collect()
+        });
+        assert_close(&chunked, &stepped);
     }
 }

@@ -1,4 +1,4 @@
-//! The launches of the gated delta net: one for all short runs of a batch, and the chunked form for each long one.
+//! The launches of a delta net or Mamba-2: one for all short runs of a batch, and the chunked form for each long one.
 
 use super::batch::places;
 use super::kernels::{self, *};
@@ -18,10 +18,10 @@ pub fn state_floats(shape: DeltaShape) -> usize {
 
 /// The limit that the shape exceeds, if any.
 pub fn limit(shape: DeltaShape) -> Option<String> {
-    (shape.key_width > MAX_KEY_WIDTH).then(|| format!("delta nets with keys of up to {MAX_KEY_WIDTH}"))
+    (shape.key_width > MAX_KEY_WIDTH).then(|| format!("recurrent layers with keys of up to {MAX_KEY_WIDTH}"))
 }
 
-/// A net of this shape, without any of its addresses.
+/// A net of this shape, without its addresses and the order of its channels.
 pub fn net_of(shape: DeltaShape) -> kernels::DeltaNet {
     kernels::DeltaNet {
         state_floats: state_floats(shape) as u32,
@@ -85,8 +85,9 @@ impl Gpu {
             stride: rows.width as u32,
             width: rows.width as u32,
         };
-        let [rates, dt_biases] =
-            op.decay_weights.map_or([0; 2], |pair| pair.map(|vector| self.vector_address(vector)));
+        let [[rates, dt_biases], [conv_biases, skips]] = [op.decay_weights, op.mamba_weights]
+            .map(|pair| pair.map_or([0; 2], |pair| pair.map(|vector| self.vector_address(vector))));
+        let [first_query, first_key, first_value] = op.channel_starts().map(|channel| channel as u32);
         let net = kernels::DeltaNet {
             inputs: strided(op.inputs),
             alphas: strided(op.alphas),
@@ -94,6 +95,12 @@ impl Gpu {
             weights: self.vector_address(op.conv_weights),
             rates,
             dt_biases,
+            conv_biases,
+            skips,
+            group_size: op.group_size() as u32,
+            first_query,
+            first_key,
+            first_value,
             states: self.cache_address(op.state, 0),
             output: self.rows(op.output),
             epsilon: op.epsilon,

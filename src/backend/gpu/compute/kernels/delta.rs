@@ -1,4 +1,4 @@
-//! The twin of `delta.cuh`: the gated delta net.
+//! The twin of `delta.cuh`: the gated delta net and Mamba-2.
 
 use super::{Address, BatchView, Module, RunPlace, TypeUse};
 
@@ -14,8 +14,9 @@ structs! {
     Strided { start: Address, stride: u32, width: u32 }
     DeltaNet {
         inputs: Strided, alphas: Strided, betas: Strided, weights: Address, rates: Address, dt_biases: Address,
-        states: Address, output: Address, state_floats: u32, key_heads: u32, value_heads: u32, key_width: u32,
-        value_width: u32, taps: u32, epsilon: f32, unused: u32
+        conv_biases: Address, skips: Address, states: Address, output: Address, state_floats: u32, key_heads: u32,
+        value_heads: u32, key_width: u32, value_width: u32, taps: u32, group_size: u32, first_query: u32,
+        first_key: u32, first_value: u32, epsilon: f32, unused: u32
     }
     DeltaStepArguments {
         net: DeltaNet, batch: BatchView, saved_states: Address, saved_inputs: Address, readers: Address,

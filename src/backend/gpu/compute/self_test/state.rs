@@ -1,4 +1,4 @@
-//! The cases of delta nets, indexers and pooling.
+//! The cases of delta nets, Mamba-2, indexers and pooling.
 
 use super::{FLOATS, Rig, sigmoid_of_one};
 use crate::backend::gpu::compute::attention::PageLayout;
@@ -14,12 +14,12 @@ const HEAD: AttentionShape =
     AttentionShape { heads: 1, kv_heads: 1, key_width: 8, value_width: 8, values_in_keys: false };
 
 pub fn test(rig: &mut Rig) -> Result<()> {
-    test_delta_net(rig)?;
+    test_recurrences(rig)?;
     test_indexer(rig)
 }
 
-fn test_delta_net(rig: &mut Rig) -> Result<()> {
-    let Rig { ones, output, spare: records, .. } = *rig;
+fn test_recurrences(rig: &mut Rig) -> Result<()> {
+    let Rig { ones, output, .. } = *rig;
     let rows = |width: usize| Strided { start: ones, stride: width as u32, width: width as u32 };
     let net = DeltaNet {
         inputs: rows(DELTA.channels()),
@@ -30,20 +30,33 @@ fn test_delta_net(rig: &mut Rig) -> Result<()> {
         dt_biases: ones,
         states: rig.queue.slab + rig.space.floats(delta_net::state_floats(DELTA)),
         output,
+        group_size: 1,
         ..delta_net::net_of(DELTA)
     };
-    let expected = [sigmoid_of_one().powi(2) / 2.0; 2];
+    test_first_token(rig, "delta nets", net, sigmoid_of_one().powi(2) / 2.0)?;
+
+    // With the biases, the convolution's sums and the argument of the time step are both 2.
+    let convolved = 2.0 / (1.0 + (-2f32).exp());
+    let step = 2f32.exp().ln_1p();
+    let expected = convolved + DELTA.key_width as f32 * convolved.powi(3) * step;
+    test_first_token(rig, "Mamba-2", DeltaNet { conv_biases: ones, skips: ones, ..net }, expected)
+}
+
+/// Runs a sequence's first token through each form of a recurrence.
+fn test_first_token(rig: &mut Rig, subject: &str, net: DeltaNet, expected: f32) -> Result<()> {
+    let Rig { output, spare: records, .. } = *rig;
+    let expected = [expected; DELTA.value_width];
     let batch = rig.batch(0, 1)?;
     let readers = rig.upload(&[0u32])?;
     rig.queue.delta_steps(&DeltaStepArguments { net, batch, readers, longest_run: 1, ..Default::default() });
-    rig.expect("delta nets", &expected)?;
+    rig.expect(subject, &expected)?;
 
     if !rig.queue.card.has(DELTA_SCAN) {
         return Ok(());
     }
     rig.fill(output, f32::NAN, expected.len())?;
     rig.queue.delta_chunks(net, RunPlace { tokens: 1, ..Default::default() }, records, FLOATS);
-    rig.expect("chunked delta nets", &expected)
+    rig.expect(&format!("chunked {subject}"), &expected)
 }
 
 fn test_indexer(rig: &mut Rig) -> Result<()> {
