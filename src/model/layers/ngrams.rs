@@ -10,12 +10,9 @@ use preheat_quant::TensorType;
 
 use self::hashes::Hashes;
 use super::hyper_connections::StreamNorm;
-use super::{Graph, Layer, Step};
+use super::{Convolution, Graph, Layer, Step};
 use crate::backend::cpu::Cpu;
-use crate::backend::{
-    Batch, Binary, Buffer, Device, Emit, MatrixShape, Need, Op, Projection, Rows, SequenceOp, Shift, Unary,
-    Vector,
-};
+use crate::backend::{Batch, Binary, Buffer, Device, Emit, MatrixShape, Need, Projection, Rows, Unary};
 use crate::error::Result;
 use crate::gguf::Tensor;
 use crate::model::caches::{CacheId, CacheKind};
@@ -37,7 +34,7 @@ pub struct Ngrams {
     /// A row of ones, which adds up the products of a stream with its key.
     dot_product: Projection,
     normed: Rows,
-    convolution: Option<Convolution>,
+    convolution: Option<(StreamNorm, Convolution)>,
 }
 
 /// The table's tensor, and its numbers of rows and of values in a row.
@@ -60,7 +57,11 @@ impl Ngrams {
         let query_norm = StreamNorm::load(loader, &name("norm_query"), streams)?;
         let dilation = hashes.ngram_size();
         let layer = Self::new(loader, hashes, &name("key.weight"), [key, value], [key_norm, query_norm])?;
-        Ok(Self { convolution: Some(Convolution::load(loader, block, streams, dilation)?), ..layer })
+        let taps = loader.keys.size("ple.conv_kernel", None)?;
+        let norm = StreamNorm::load(loader, &name("norm_conv"), streams)?;
+        let convolution =
+            Convolution::load(loader, &name("conv1d.weight"), [taps, streams * width], dilation)?;
+        Ok(Self { convolution: Some((norm, convolution)), ..layer })
     }
 
     /// The Engram layer with this index among a model's. One matrix makes its keys and its value, the weights of both
@@ -123,57 +124,6 @@ impl Ngrams {
     }
 }
 
-/// A causal convolution of each value of the normalized streams.
-struct Convolution {
-    norm: StreamNorm,
-    /// The weights for each tap, the oldest first.
-    weights: Vec<Vector>,
-    /// The positions from one tap to the next.
-    dilation: usize,
-    /// Its inputs from earlier batches.
-    history: CacheId,
-    term: Rows,
-    sums: Rows,
-}
-
-impl Convolution {
-    fn load(loader: &mut Loader, block: usize, streams: usize, dilation: usize) -> Result<Self> {
-        let width = streams * loader.width;
-        let taps = loader.keys.size("ple.conv_kernel", None)?;
-        let by_channel = loader.floats(&format!("blk.{block}.ple_conv1d.weight"), &[taps, width])?;
-        let tap_weights = |tap| by_channel.iter().skip(tap).step_by(taps).copied().collect();
-        let ring = CacheKind::History { width, length: loader.history_length((taps - 1) * dilation) };
-        Ok(Self {
-            norm: StreamNorm::load(loader, &format!("blk.{block}.ple_norm_conv"), streams)?,
-            weights: (0..taps).map(|tap| loader.vector_of(width, tap_weights(tap))).collect(),
-            dilation,
-            history: loader.request_cache(ring),
-            term: loader.scratch(Buffer::JoinedValues, width),
-            sums: loader.scratch(Buffer::Convolved, width),
-        })
-    }
-
-    /// Records the convolution of `input`, and returns its output.
-    fn record(&self, graph: &mut Graph, caches: &Caches, input: Rows) -> Rows {
-        let history = caches.history(self.history);
-        let sums = self.sums.take(input.count);
-        let term = self.term.take(input.count);
-        for (age, &weights) in self.weights.iter().rev().enumerate() {
-            if age == 0 {
-                graph.copy(input.whole(), sums.whole());
-                graph.multiply_by_vector(sums, weights);
-            } else {
-                let distance = age * self.dilation;
-                graph.emit(Op::Sequence(SequenceOp::Shift(Shift { input, history, distance, output: term })));
-                graph.multiply_by_vector(term, weights);
-                graph.add_scaled(sums, term, 1.0);
-            }
-        }
-        graph.emit(Op::Sequence(SequenceOp::AppendHistory { rows: input, history }));
-        sums
-    }
-}
-
 impl Layer for Ngrams {
     fn prefetch(&mut self, cpu: &mut Cpu, files: &Files, caches: &Caches, batch: &Batch) {
         self.table.clear(files);
@@ -222,8 +172,8 @@ impl Layer for Ngrams {
         graph.binary(Binary::Sigmoid, gates.output.whole(), gated.split(width).whole());
         graph.add_scaled(streams, gated, 1.0);
 
-        let Some(convolution) = &self.convolution else { return };
-        convolution.norm.apply(graph, gated, normed);
+        let Some((norm, convolution)) = &self.convolution else { return };
+        norm.apply(graph, gated, normed);
         let convolved = convolution.record(graph, step.caches, normed);
         graph.unary(Unary::Silu, convolved);
         graph.add_scaled(streams, convolved, 1.0);

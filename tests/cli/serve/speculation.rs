@@ -87,7 +87,7 @@ fn every_architecture_takes_a_wrong_draft_back() {
 
 #[test]
 fn so_do_recurrent_and_windowed_ones_on_two_cards() {
-    let names = ["qwen35moe", "gemma4", "kimi-linear", "deepseek4", "qwen4exp"];
+    let names = ["qwen35moe", "gemma4", "kimi-linear", "deepseek4", "qwen4exp", "nemotron_h_moe", "lfm2moe"];
     for reference in Reference::recorded().iter().filter(|each| names.contains(&&*each.name)) {
         let Some(sandbox) = sandbox_of(reference).with_fake_cards("64M,32M") else { return };
         check(reference, &sandbox, &own_drafts(reference), 30, 24);

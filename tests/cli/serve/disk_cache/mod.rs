@@ -108,7 +108,17 @@ fn check_moves(reference: &Reference, sandbox: &Sandbox, all_layers: &str) {
 fn entries_move_between_the_cpu_and_cards() {
     // These have each kind of cache: dense, sliding-window, latent, sparse, compressed, and both kinds of delta net.
     // DeepSeek-V4.1 has a mirror of its shared cache under some of these plans.
-    let names = ["gemma4", "deepseek2", "deepseek4", "deepseek41", "qwen35moe", "qwen4exp", "kimi-linear"];
+    let names = [
+        "gemma4",
+        "deepseek2",
+        "deepseek4",
+        "deepseek41",
+        "qwen35moe",
+        "qwen4exp",
+        "kimi-linear",
+        "granitehybrid",
+        "lfm2moe",
+    ];
     for reference in names.map(Reference::named) {
         let Some(sandbox) = reference.sandbox().with_fake_cards("64M,64M") else { return };
         check_moves(&reference, &sandbox.without_tensor_cores(), "-ts 1,1");
