@@ -1,7 +1,7 @@
 //! MiniMax-M3: grouped-query attention in which each KV head selects blocks of positions, and experts with clamps
 //! beside a shared one.
 
-use crate::backend::{Activation, Scoring};
+use crate::backend::Activation;
 use crate::error::Result;
 use crate::model::layers::{
     AttentionConfig, AttentionSpan, CompressorConfig, FfnConfig, HeadNorms, IndexerConfig, RopeStyle,
@@ -15,13 +15,12 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
     let pattern = IndexerConfig::read_pattern_by_head(loader)?;
     let keys =
         CompressorConfig { norm: Some("indexer.k_norm"), ..CompressorConfig::new(1, "indexer.k_proj", rope) };
-    // This is from the published model. The metadata does not name it.
-    let activation = Activation::SWIGLU_OAI;
-    let ffn = FfnConfig { activation, scoring: Scoring::Sigmoid, normalize: false, ..FfnConfig::USUAL };
+    // The activation is that of the published model. The metadata does not name it.
+    let ffn = FfnConfig { activation: Activation::SWIGLU_OAI, normalize: false, ..FfnConfig::SIGMOID };
     for block in loader.blocks()? {
         let mut attention = AttentionConfig { norms: HeadNorms::Each, ..AttentionConfig::new(rope) };
         // Early files have no list of their indexers.
-        if loader.keys.entry(block, "attention.indexer.types")?.unwrap_or(loader.is_routed(block)) {
+        if loader.keys.flag(block, "attention.indexer.types")?.unwrap_or(loader.is_routed(block)) {
             attention.span = AttentionSpan::Indexed(IndexerConfig { pattern, keys, rope });
         }
         blueprint.push_attention(loader, block, attention)?;

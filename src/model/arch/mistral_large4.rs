@@ -25,7 +25,7 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
             layer_norm: Some("indexer.k_norm"),
             ..CompressorConfig::new(1, "indexer.attn_k", rope)
         };
-        let span = match loader.keys.entry(block, "attention.indexer.types")? {
+        let span = match loader.keys.flag(block, "attention.indexer.types")? {
             Some(false) => AttentionSpan::SharedIndex(pattern),
             _ => AttentionSpan::Indexed(IndexerConfig { pattern, keys, rope }),
         };
@@ -40,7 +40,7 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
 }
 
 fn has_rope(loader: &Loader, block: usize) -> Result<bool> {
-    Ok(loader.keys.entry(block, "attention.rope_pattern")?.unwrap_or(true))
+    Ok(loader.keys.flag(block, "attention.rope_pattern")?.unwrap_or(true))
 }
 
 /// The first of the blocks that have one KV cache together with this one, if there are others.
