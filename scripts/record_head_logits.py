@@ -90,7 +90,7 @@ def new_block(header: gguf.GGUFReader, architecture: str, block: int) -> list[Te
 
 
 def with_wider_indexer(tensor: Tensor) -> Tensor:
-    """llama.cpp's head fails on a DeepSeek-V4 whose indexer is as wide as its attention, as the recorded one is.
+    """llama.cpp's head fails on the recorded DeepSeek-V4, whose indexer is as wide as its attention.
 
     So few tokens leave the indexer nothing to select, and its weights do not change the logits.
     """

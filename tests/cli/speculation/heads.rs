@@ -75,7 +75,7 @@ fn check_logits(name: &str, model: Model, tokens: Value) {
 #[test]
 fn the_heads_logits_are_those_of_llama_cpp() {
     let files = fs::read_dir(heads_path("")).unwrap().map(|entry| entry.unwrap().file_name());
-    assert!(files.filter(|name| name.to_str().unwrap().ends_with(".f32")).count() >= 13);
+    assert!(files.filter(|name| name.to_str().unwrap().ends_with(".f32")).count() >= 15);
     for name in recorded_names().iter().filter(|name| has_head(name)) {
         let tokens = read_json(recorded_folder().join(name).join("reference.json"))["tokens"].take();
         check_logits(name, Model::recorded(name), tokens);
