@@ -25,6 +25,8 @@ const EXAMPLES: &[&str] = &[
     "plan -m model.gguf",
     "plan -m model.gguf --ram 64G --vram 24G -np 4 --spec-type draft-mtp",
     "pull ibm-granite/granite-3.1-1b-a400m-instruct",
+    "list --json",
+    "rm ibm-granite/granite-3.1-1b-a400m-instruct:Q8_0",
     "inspect model.gguf --tensors",
     "doctor -m model.gguf",
     "bench -m model.gguf -p 512 -n 128 -d 0,8192",

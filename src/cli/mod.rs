@@ -4,6 +4,7 @@ mod access_flags;
 mod answer_flags;
 mod bench;
 mod catalog;
+mod chat;
 mod completions;
 mod doctor;
 mod embedding_flags;
@@ -13,6 +14,7 @@ mod gpu_flags;
 mod help;
 mod input;
 mod inspect;
+mod list;
 mod list_devices;
 mod llama_flags;
 mod load;
@@ -26,6 +28,7 @@ mod plan;
 mod pull;
 mod remedy;
 mod replay;
+mod rm;
 mod router_flags;
 mod run;
 mod sampling_flags;
@@ -83,6 +86,11 @@ enum Command {
     Plan(plan::Arguments),
     /// Download a model from Hugging Face, and print its path
     Pull(pull::Arguments),
+    /// List the downloaded and imported models, with their sizes
+    #[command(alias = "ls", long_flag = "cache-list")]
+    List(list::Arguments),
+    /// Remove downloaded or imported models
+    Rm(rm::Arguments),
     /// Describe a GGUF file
     Inspect(inspect::Arguments),
     /// Check the machine, its disk and its GPUs
@@ -156,6 +164,8 @@ fn dispatch(command: Command) -> Result<()> {
         Command::Status(arguments) => status::main(arguments),
         Command::Plan(arguments) => plan::main(arguments),
         Command::Pull(arguments) => pull::main(arguments),
+        Command::List(arguments) => list::main(arguments),
+        Command::Rm(arguments) => rm::main(arguments),
         Command::Inspect(arguments) => inspect::main(arguments),
         Command::Doctor(arguments) => doctor::main(arguments),
         Command::Bench(arguments) => bench::main(arguments),

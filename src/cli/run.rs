@@ -3,19 +3,21 @@
 use std::io::{BufRead, IsTerminal, Read};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use serde_json::{Value, json};
 
 use super::answer_flags::AnswerFlags;
+use super::chat::{ChatFlags, TerminalChat};
 use super::flags::LoadFlags;
 use super::sampling_flags::SamplingFlags;
 use super::speculation_flags::SpeculationFlags;
 use super::template_flags::TemplateFlags;
 use super::values::unescape;
-use super::{input, load, remedy, replay, terminal};
+use super::{input, load, replay, terminal};
 use crate::engine::batching::Runner;
 use crate::engine::{Engine, Reach};
-use crate::error::{Error, IoContext, Kind, Result, fail};
+use crate::error::{Error, IoContext, Result, fail};
 use crate::os;
 use crate::session::{
     Event, FinishReason, GRAMMAR_BYTES_PER_TOKEN, Generation, PreparedRequest, Preprocessor, Prompt, Request,
@@ -27,7 +29,7 @@ const MAX_LINE_BYTES: u64 = 64 * MIB;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The prompt. Without one, each line of standard input is a turn of a chat
+    /// The prompt. Without one, a chat begins; from a pipe, each line is a turn
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
     /// A file that holds the prompt, or a text that goes before -p; - is standard input
@@ -65,6 +67,8 @@ pub struct Arguments {
     sampling: SamplingFlags,
     #[command(flatten)]
     speculation: SpeculationFlags,
+    #[command(flatten)]
+    chat: ChatFlags,
 }
 
 impl Arguments {
@@ -116,6 +120,13 @@ pub fn main(arguments: Arguments) -> Result<()> {
     let reach = if first.is_some() { Reach::AtHand } else { Reach::Budget };
     let warmup = (!arguments.load.engine.no_warmup).then_some(reach);
     let mut session = Session::new(load::planned_engine(source, &settings, plan, warmup)?);
+    if is_interactive && std::io::stdin().is_terminal() {
+        let context = session.context();
+        let mut answer = |request, cancelled| chat.generate(&mut session, request, cancelled);
+        let messages = chat.messages.clone();
+        return TerminalChat::new(&chat.preprocessor, &chat.options, context, messages, &mut answer)?
+            .run(&arguments.chat);
+    }
     if let Some(request) = first {
         chat.answer(&mut session, request)?;
     }
@@ -147,45 +158,37 @@ impl Chat<'_> {
         self.preprocessor.prepare(Request { prompt, options: self.options.clone() }, context)
     }
 
-    /// Answers each line of standard input, until it ends.
+    /// Answers each line of a pipe or a file, until it ends.
     fn converse(&mut self, session: &mut Session) -> Result<()> {
-        let at_keyboard = std::io::stdin().is_terminal();
-        if at_keyboard {
-            let keys = os::END_OF_INPUT_KEYS;
-            terminal::aside(format_args!(
-                "Type a message. /clear starts afresh, and /exit or {keys} ends the chat."
-            ));
-        }
-        loop {
-            if at_keyboard {
-                _ = console::Term::stderr().write_str("\n> ");
-            }
-            let Some(line) = read_line()? else { return Ok(()) };
+        while let Some(line) = read_line()? {
             match line.trim_end_matches(['\r', '\n']) {
                 "" => {}
-                "/exit" => return Ok(()),
+                "/exit" => break,
                 "/clear" => self.messages.retain(|message| message["role"] == "system"),
                 text => {
-                    let request = self.ask(text.into(), session.context());
-                    match request.and_then(|request| self.answer(session, request)) {
-                        // A person at a keyboard would rather lose the one turn than the whole conversation.
-                        Err(error) if at_keyboard && error.kind() == Kind::Input => {
-                            self.messages.pop();
-                            terminal::aside(format_args!(
-                                "error: {}. /clear empties the context",
-                                remedy::explain(&error)
-                            ));
-                        }
-                        result => result?,
-                    }
+                    let request = self.ask(text.into(), session.context())?;
+                    self.answer(session, request)?;
                 }
             }
         }
+        Ok(())
     }
 
     fn answer(&mut self, session: &mut Session, request: PreparedRequest) -> Result<()> {
+        let generation = self.generate(session, request, Arc::default())?;
+        self.messages.push(generation.reply.to_message());
+        Ok(())
+    }
+
+    /// Computes an answer and shows it, until it ends or `cancelled` is set.
+    fn generate(
+        &self,
+        session: &mut Session,
+        request: PreparedRequest,
+        cancelled: Arc<AtomicBool>,
+    ) -> Result<Generation> {
         let start_seconds = os::seconds_since_process_start();
-        let mut stream = session.stream(request, Arc::default());
+        let mut stream = session.stream(request, cancelled);
         if !self.arguments.json {
             show(&mut stream)?;
         }
@@ -200,14 +203,13 @@ impl Chat<'_> {
         }
         let engine = session.engine();
         terminal::note(summary(&generation, engine));
-        self.messages.push(generation.reply.to_message());
 
-        // These are saved after each answer, since a chat usually ends with Ctrl-C.
+        // These are saved after each answer, since a chat may end with its terminal.
         engine.save_profile();
         if let Some(path) = &self.arguments.trace {
             replay::save_trace(path, engine)?;
         }
-        Ok(())
+        Ok(generation)
     }
 
     /// `start_seconds` is the time from the start of the process to that of the request.

@@ -1,5 +1,10 @@
 //! Lists the models that have been downloaded or imported.
 
+#[cfg(feature = "cli")]
+mod removal;
+#[cfg(feature = "cli")]
+mod stored;
+
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 

@@ -6,6 +6,8 @@
 mod alignment;
 mod buffer;
 mod environment;
+#[cfg(feature = "cli")]
+mod interrupt;
 mod libraries;
 mod machine;
 mod pages;
@@ -28,6 +30,8 @@ use std::path::PathBuf;
 pub use alignment::{align_inward, align_outward};
 pub use buffer::{Allocation, IoBuffer, SplitBuffer};
 pub use environment::{System, is_on_windows_drive};
+#[cfg(feature = "cli")]
+pub use interrupt::catch_interrupts;
 pub use libraries::{entries_starting_with, program_folders, versions_in_program_files};
 pub use machine::{Machine, Node};
 pub use pages::{lock_in_memory, touch_pages};
@@ -53,9 +57,9 @@ pub use system::pages::{
 };
 pub use system::pci::gpu_vendor_ids;
 pub use system::process::{
-    ADDRESS_SPACE_HINT, ADDRESS_SPACE_LIMIT_NAME, COUNTS_DISK_READS, END_OF_INPUT_KEYS, FILE_LIMIT_HINT,
-    LOCK_LIMIT_HINT, address_space_left_bytes, bytes_read_from_disk, has_waiting_input, is_file_limit,
-    lockable_bytes, pin_current_thread, prepare_process, request_amx, resident_bytes, return_freed_memory,
+    ADDRESS_SPACE_HINT, ADDRESS_SPACE_LIMIT_NAME, COUNTS_DISK_READS, FILE_LIMIT_HINT, LOCK_LIMIT_HINT,
+    address_space_left_bytes, bytes_read_from_disk, has_waiting_input, is_file_limit, lockable_bytes,
+    pin_current_thread, prepare_process, request_amx, resident_bytes, return_freed_memory,
     seconds_since_process_start, spare_files, spread_current_thread, with_main_stack,
 };
 #[cfg(feature = "server")]

@@ -1,5 +1,7 @@
 //! What each command prints and how it exits, which scripts rely on.
 
+mod chat;
+mod downloads;
 mod input;
 mod log;
 mod settings;

@@ -37,7 +37,7 @@ pub fn read<'a>(subcommand: Subcommand<'a>, words: Vec<OsString>, out: &mut Tran
     reader.line
 }
 
-fn query_of(name: &str) -> Option<Query> {
+pub fn query_of(name: &str) -> Option<Query> {
     let Handling::Query(query) = table::find(name)?.form.handling else { return None };
     // The short spelling gives a shorter help.
     Some(if name == "-h" { Query { flag: "-h", ..query } } else { query })
@@ -146,7 +146,9 @@ impl<'a> Reader<'a, '_> {
 
     /// A word without a flag is the model, unless the subcommand has a positional argument of its own for it.
     fn bare_word(&mut self, word: OsString) {
-        if self.line.positionals.len() < self.subcommand.command.get_positionals().count() {
+        let own = Vec::from_iter(self.subcommand.command.get_positionals());
+        let takes_many = own.iter().any(|argument| matches!(argument.get_action(), clap::ArgAction::Append));
+        if takes_many || self.line.positionals.len() < own.len() {
             return self.line.positionals.push(word);
         }
         let name = if is_repository(&word) { "--hf-repo" } else { "--model" };

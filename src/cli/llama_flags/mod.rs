@@ -68,6 +68,10 @@ pub fn translate(
 ) -> Translated {
     let mut words: Vec<_> = arguments.collect();
     let Some((position, command)) = find_subcommand(root, &words) else {
+        // A query such as `-cl` needs no subcommand, and clap knows only one of its spellings.
+        if let Some(query) = words.get(1).and_then(|word| line::query_of(word.to_str()?)) {
+            words[1] = query.flag.into();
+        }
         return Translated { arguments: words, ..Translated::default() };
     };
     let start = [words.remove(position), words.remove(0)];

@@ -302,7 +302,7 @@ const TERMINAL: &[Flag] = &[
     flag("-i --interactive", "", Own),
     flag("-if --interactive-first", "", As("--interactive")),
     flag("-st --single-turn", "", Ignore("run ends after the answer to -p or -f")),
-    flag("-mli --multiline-input", "", refuse("each line is a turn; give longer text with -f")),
+    flag("-mli --multiline-input", "", refuse("in a terminal, paste the text or press Alt-Enter; otherwise give it with -f")),
     flag("--in-prefix TEXT", "", AFFIXES),
     flag("--in-suffix TEXT", "", AFFIXES),
     flag("--in-prefix-bos", "", AFFIXES),
@@ -339,6 +339,6 @@ const HELP: &[Flag] = &[
     flag("-h --help --usage", "", Handling::Query(Query { flag: "--help", is_of_subcommand: true })),
     flag("--version", "", Handling::Query(Query { flag: "--version", is_of_subcommand: false })),
     flag("--list-devices", "", Handling::Query(Query { flag: "--list-devices", is_of_subcommand: false })),
-    flag("-cl --cache-list", "", refuse("`hf cache ls` lists the downloads")),
+    flag("-cl --cache-list", "", Handling::Query(Query { flag: "--cache-list", is_of_subcommand: false })),
     flag("--completion-bash", "", refuse("use `preheat completions bash`")),
 ];

@@ -7,6 +7,8 @@ mod cpus;
 mod fake_root;
 pub mod files;
 pub mod gpu;
+#[cfg(feature = "cli")]
+pub mod interrupt;
 mod kernel_files;
 pub mod mapping;
 mod memory;

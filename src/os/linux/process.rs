@@ -17,8 +17,6 @@ pub const ADDRESS_SPACE_LIMIT_NAME: &str = "the address-space limit (ulimit -v)"
 pub const ADDRESS_SPACE_HINT: &str = "raise it with `ulimit -v`";
 /// How a user raises [`spare_files`].
 pub const FILE_LIMIT_HINT: &str = "raise the limit on open files with `ulimit -n` or LimitNOFILE=";
-/// The keys that end standard input in a terminal.
-pub const END_OF_INPUT_KEYS: &str = "Ctrl-D";
 /// Whether [`bytes_read_from_disk`] counts anything.
 pub const COUNTS_DISK_READS: bool = true;
 

@@ -6,6 +6,8 @@ mod cpus;
 pub mod files;
 pub mod gpu;
 mod handles;
+#[cfg(feature = "cli")]
+pub mod interrupt;
 mod job;
 mod locking;
 pub mod mapping;

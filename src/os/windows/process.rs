@@ -33,8 +33,6 @@ pub const ADDRESS_SPACE_LIMIT_NAME: &str = "the address space";
 pub const ADDRESS_SPACE_HINT: &str = "use a 64-bit build";
 /// How a user raises [`spare_files`].
 pub const FILE_LIMIT_HINT: &str = "close other programs";
-/// The keys that end standard input in a console.
-pub const END_OF_INPUT_KEYS: &str = "Ctrl-Z and Enter";
 /// Windows' count of a process's reads includes those from the cache, and leaves out page faults.
 pub const COUNTS_DISK_READS: bool = false;
 

@@ -13,6 +13,7 @@ pub mod reference;
 pub mod sandbox;
 pub mod shaped;
 pub mod system;
+pub mod terminal;
 
 pub use model::{bundle, project_path};
 

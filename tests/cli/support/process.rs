@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 use assert_cmd::assert::Assert;
 
 use super::system::{self, Call, Memory, Resource, Signal};
+use super::terminal::Terminal;
 use super::{assert_mentions, between};
 
 /// This only turns a hang into a failure. No test measures time.
-const TIMEOUT: Duration = Duration::from_secs(300);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(300);
 
 pub fn program() -> PathBuf {
     super::bundle().map_or(env!("CARGO_BIN_EXE_preheat").into(), |bundle| bundle.join("preheat"))
@@ -135,6 +136,10 @@ impl Preheat {
     pub fn into_closed_pipe(mut self) -> std::process::Output {
         let (_, writer) = io::pipe().unwrap();
         self.command.stdout(writer).output().unwrap()
+    }
+
+    pub fn on_terminal(self) -> Terminal {
+        Terminal::start(self.command)
     }
 
     pub fn start(self) -> Running {

@@ -221,3 +221,23 @@ pub fn cached_pages(map: &[u8]) -> Vec<bool> {
     assert_eq!(unsafe { libc::mincore(map.as_ptr() as _, map.len(), flags.as_mut_ptr()) }, 0);
     flags.iter().map(|flag| flag & 1 == 1).collect()
 }
+
+/// Gives the command a new pseudo-terminal, as its controlling terminal and its three streams. Returns the other end.
+pub fn attach_terminal(command: &mut Command) -> File {
+    let open = |path: &str| File::options().read(true).write(true).custom_flags(libc::O_NOCTTY).open(path);
+    let master = open("/dev/ptmx").unwrap();
+    let mut number: libc::c_uint = 0;
+    // SAFETY: the descriptor is open, and the request writes one `unsigned int`.
+    unsafe {
+        check(libc::unlockpt(master.as_raw_fd())).unwrap();
+        check(libc::ioctl(master.as_raw_fd(), libc::TIOCGPTN, &mut number)).unwrap();
+    }
+    let slave = || open(&format!("/dev/pts/{number}")).unwrap();
+    command.stdin(slave()).stdout(slave()).stderr(slave());
+    // SAFETY: the calls take no pointer.
+    before_start(command, || unsafe {
+        libc::setsid();
+        check(libc::ioctl(libc::STDIN_FILENO, libc::TIOCSCTTY, 0))
+    });
+    master
+}

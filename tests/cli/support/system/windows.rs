@@ -173,3 +173,7 @@ pub fn page_bytes() -> usize {
 pub fn cached_pages(_map: &[u8]) -> Vec<bool> {
     only_on_linux()
 }
+
+pub fn attach_terminal(_command: &mut Command) -> File {
+    only_on_linux()
+}
