@@ -109,8 +109,7 @@ template <int ROWS> struct PlainAttention {
         for (int start = tile.start; start < tile.end; start += ATTEND_THREADS) {
             const int count = min(ATTEND_THREADS, tile.end - start);
             const Round round = tile.round_from(start, count, shared.entries);
-            if ((int)threadIdx.x < count)
-                call.key_cache.is_f16() ? score<false>(round) : score<true>(round);
+            if ((int)threadIdx.x < count) call.key_cache.is_f16() ? score<false>(round) : score<true>(round);
             __syncthreads();
             for (int row = warp_index(); row < ROWS; row += ATTEND_WARPS) softmax(row, start, count);
             __syncthreads();

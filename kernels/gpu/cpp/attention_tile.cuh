@@ -36,7 +36,8 @@ struct AttendArguments {
     // The batch's tokens that have the queries.
     int first_token, tokens;
     float scale;
-    // Whether each token sees its whole run, in a cache that has the batch's tokens in the order of their rows.
+    // Whether each token sees its whole run, in a cache that has the batch's tokens in the order of their
+    // rows.
     int is_bidirectional;
     // Whether the window does not slide, but starts at a multiple of its length.
     int is_chunked, unused;

@@ -145,8 +145,8 @@ INLINE float score_key(const TopKArguments& call, int token, u8* entry) {
     return score;
 }
 
-// The grid's y is selections. Along its x, the thread blocks stride over the candidates, and a thread takes one
-// key.
+// The grid's y is selections. Along its x, the thread blocks stride over the candidates, and a thread takes
+// one key.
 KERNEL(score_blocks, TopKArguments, TOP_K_THREADS) {
     __shared__ float key_scores[TOP_K_THREADS];
     const TopKArguments& call = arguments;
@@ -154,13 +154,15 @@ KERNEL(score_blocks, TopKArguments, TOP_K_THREADS) {
     const Candidates candidates = call.candidates_of(token);
     const Entries keys = call.keys.of(call.batch.run_of(call.first_token + token));
     const int block_keys = call.pattern.block_size * call.keys.per_page / PAGE;
-    const int round = TOP_K_THREADS / block_keys, own = threadIdx.x / block_keys, key = threadIdx.x % block_keys;
+    const int round = TOP_K_THREADS / block_keys, own = threadIdx.x / block_keys,
+              key = threadIdx.x % block_keys;
     for (int first = blockIdx.x * round; first < candidates.count; first += gridDim.x * round) {
         const bool has_key = own < round && first + own < candidates.count;
         float score = 0;
         if (has_key) {
             u8* entry = keys.at(candidates.block(first + own) * block_keys + key);
-            score = call.pattern.by_kv_head ? multiply_key(call, selection, entry) : score_key(call, token, entry);
+            score = call.pattern.by_kv_head ? multiply_key(call, selection, entry)
+                                            : score_key(call, token, entry);
         }
         if (block_keys > 1) {
             __syncthreads();
@@ -174,8 +176,8 @@ KERNEL(score_blocks, TopKArguments, TOP_K_THREADS) {
     }
 }
 
-// A thread block takes one selection. A radix select finds the k-th best score a byte at a time, and then each
-// thread writes the selected blocks of its own range of scores.
+// A thread block takes one selection. A radix select finds the k-th best score a byte at a time, and then
+// each thread writes the selected blocks of its own range of scores.
 KERNEL(top_k_blocks, TopKArguments, TOP_K_THREADS) {
     __shared__ int counts[TOP_K_THREADS], tie_counts[TOP_K_THREADS];
     const TopKArguments& call = arguments;

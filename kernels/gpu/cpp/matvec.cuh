@@ -298,7 +298,8 @@ template <int TOKENS> INLINE void activate(const NetworkArguments& call) {
     for (int i = 0; i < 4; i++) {
         const int own = first + i, row = blockIdx.x * GROUP + own;
         if (own >= GROUP || row >= inner) continue;
-        float gate = totals[0][own / 2][token][own % 2], up = is_gated ? totals[1][own / 2][token][own % 2] : 0.0f;
+        float gate = totals[0][own / 2][token][own % 2],
+              up = is_gated ? totals[1][own / 2][token][own % 2] : 0.0f;
         if (!is_dense) {
             gate += call.bias_at(0, expert, inner, row), up += call.bias_at(1, expert, inner, row);
             call.scaling.apply(expert, call.choices[hidden_rows[token]].weight, gate, up);
@@ -379,8 +380,8 @@ template <int TOKENS> INLINE void project_down(const NetworkArguments& call) {
                     const int choice = TOKENS == 1 ? first : chosen.same[first][token];
                     return Use{choice, chosen.choices[max(choice, 0)].weight};
                 };
-                team.template add_unit<Format>(routed.down, call.slab + chosen.downs[first], tile, item % units,
-                                               {routed.hidden, routed.hidden_groups}, use_of);
+                team.template add_unit<Format>(routed.down, call.slab + chosen.downs[first], tile,
+                                               item % units, {routed.hidden, routed.hidden_groups}, use_of);
             }
         });
         team.add_matrix(dense.down, call.slab, tile, {dense.hidden, dense.hidden_groups}, [&](int token) {

@@ -75,7 +75,18 @@ KERNEL(add, AddArguments, ROW_THREADS) {
 }
 
 enum Function {
-    COPY, MULTIPLY, SIGMOID, SILU, GELU, SUM, SOFT_CAP, OWN_SIGMOID, OWN_SILU, SOFTPLUS, EXP, SIGNED_ROOT
+    COPY,
+    MULTIPLY,
+    SIGMOID,
+    SILU,
+    GELU,
+    SUM,
+    SOFT_CAP,
+    OWN_SIGMOID,
+    OWN_SILU,
+    SOFTPLUS,
+    EXP,
+    SIGNED_ROOT
 };
 
 struct ElementwiseArguments {

@@ -70,7 +70,8 @@ KERNEL(weigh_streams, WeighArguments, STREAM_THREADS) {
         largest = next;
     }
     if (own >= call.all_streams) return;
-    call.weights[(u64)blockIdx.x * call.all_streams + own] = own < call.count ? expf(own_score - largest) / total : 0.0f;
+    call.weights[(u64)blockIdx.x * call.all_streams + own] =
+        own < call.count ? expf(own_score - largest) / total : 0.0f;
 }
 
 struct StreamArguments {

@@ -16,7 +16,8 @@ const int HEAD_LANES = THREADS / 8;
 
 void store_keys_and_values(AppendArguments append, int token, int kv_head) {
     const RunPlace place = run_of(append.batch, append.first_token + token);
-    const int position = append.is_bidirectional != 0 ? token : position_of(place, append.first_token + token),
+    const int position =
+                  append.is_bidirectional != 0 ? token : position_of(place, append.first_token + token),
               head = token * append.kv_heads + kv_head;
     const bool is_sparse = append.is_sparse != 0;
     const Address memory =

@@ -24,7 +24,8 @@ int block_count(SparsePattern pattern, int end) {
     return max(end - pattern.min_local, 0) / pattern.block_size;
 }
 int local_entries(SparsePattern pattern, int end) {
-    return pattern.window > 0 ? min(pattern.window, end) : end - block_count(pattern, end) * pattern.block_size;
+    return pattern.window > 0 ? min(pattern.window, end)
+                              : end - block_count(pattern, end) * pattern.block_size;
 }
 bool needs_selection(SparsePattern pattern, int end) { return block_count(pattern, end) > pattern.top_k; }
 
@@ -101,8 +102,8 @@ void store_head(Cache cache, Address page, int line, Address source, int lanes) 
             if (cache.kind == CACHE_Q8_0)
                 WordPairs(page + cache.codes).at[place] = part % 2 == 0 ? codes.xy : codes.zw;
             else if (cache.kind == CACHE_Q4_0)
-                Words(page + cache.codes).at[place] =
-                    pack_nibbles(low * factor) | pack_nibbles(high * factor) << 16;
+                Words(page + cache.codes).at[place] = pack_nibbles(low * factor) | pack_nibbles(high * factor)
+                                                                                       << 16;
             else if (cache.kind == CACHE_BF16)
                 Quads(page + cache.codes).at[place] = uvec4(pack_bf16(low), pack_bf16(high));
             else

@@ -145,7 +145,9 @@ int flip_negative(int bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; }
 bool is_nan(float value) { return (floatBitsToInt(value) & 0x7fffffff) > 0x7f800000; }
 
 // An infinite cap changes nothing.
-float soft_cap(float cap, float value) { return cap > 3e38 ? value : cap * (2 * sigmoid(2 * value / cap) - 1); }
+float soft_cap(float cap, float value) {
+    return cap > 3e38 ? value : cap * (2 * sigmoid(2 * value / cap) - 1);
+}
 
 float activation_of(Activation form, float gate, float up) {
     const int SOFT_CAPPED = 1, SQUARED_RELU = 2;
@@ -160,7 +162,8 @@ float activation_of(Activation form, float gate, float up) {
         factor = gate = min(gate, form.gate_limit);
         up = min(max(up, -form.up_limit), form.up_limit);
     }
-    factor *= form.kind == SQUARED_RELU ? max(gate, 0.0) : sigmoid(gate * (form.slope + form.cubic * gate * gate));
+    factor *=
+        form.kind == SQUARED_RELU ? max(gate, 0.0) : sigmoid(gate * (form.slope + form.cubic * gate * gate));
     return factor * (up + form.up_offset) * form.scales[2];
 }
 
@@ -168,7 +171,8 @@ float activation_of(Activation form, float gate, float up) {
 vec2 expert_factors(ExpertScaling scaling, Address choices, int choice) {
     const int expert = int_or(choices, 2 * choice, 0);
     const float weight = float_or(scaling.weighs_input != 0 ? choices : 0ul, 2 * choice + 1, 1.0);
-    return vec2(weight * float_or(scaling.scales, 2 * expert, 1.0), float_or(scaling.scales, 2 * expert + 1, 1.0));
+    return vec2(weight * float_or(scaling.scales, 2 * expert, 1.0),
+                float_or(scaling.scales, 2 * expert + 1, 1.0));
 }
 
 float half_to_float(uint bits) { return unpackHalf2x16(bits).x; }

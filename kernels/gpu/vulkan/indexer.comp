@@ -121,7 +121,8 @@ void score_blocks() {
         const bool has_key = own < span && first + own < candidates.count;
         float score = 0;
         if (has_key) {
-            const Address entry = entry_of(call.keys, run, block_of(candidates, first + own) * block_keys + key);
+            const Address entry =
+                entry_of(call.keys, run, block_of(candidates, first + own) * block_keys + key);
             score = call.pattern.by_kv_head != 0 ? multiply_key(selection, entry) : score_key(token, entry);
         }
         if (block_keys > 1) {

@@ -212,7 +212,8 @@ void activate() {
         }
     }
     if (has_value) {
-        const vec2 scales = is_dense ? vec2(1) : expert_factors(call.scaling, call.choices, hidden_rows[token]);
+        const vec2 scales =
+            is_dense ? vec2(1) : expert_factors(call.scaling, call.choices, hidden_rows[token]);
         const float value = activation_of(call.networks[network].activation, gate * scales.x, up * scales.y);
         Floats(call.networks[network].hidden).at[hidden_rows[token] * inner + row] = value;
         hidden_values[token][own] = value;

@@ -47,8 +47,10 @@ void weigh() {
     for (int stream = 0; stream < weighing.count; stream++) {
         const Address values = row_at(weighing.streams, BLOCK.x * weighing.all_streams + stream, width);
         float sum = 0;
-        for (int i = THREAD; i < width; i += THREADS) sum += Floats(values).at[i] * Floats(weighing.norm.weights).at[i];
-        const float factor = block_norm_factor(values, weighing.norm), score = team_sum(sum, THREADS) * factor;
+        for (int i = THREAD; i < width; i += THREADS)
+            sum += Floats(values).at[i] * Floats(weighing.norm.weights).at[i];
+        const float factor = block_norm_factor(values, weighing.norm),
+                    score = team_sum(sum, THREADS) * factor;
         if (stream == THREAD) own_score = score;
         const float next = max(largest, score);
         total = (stream == 0 ? 0.0 : total * exp(largest - next)) + exp(score - next);

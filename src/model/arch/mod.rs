@@ -27,7 +27,6 @@ mod nemotron_h;
 mod qwen2;
 mod qwen35;
 mod qwen3moe;
-mod qwen3next;
 mod qwen4exp;
 mod step35;
 
@@ -77,7 +76,7 @@ const ARCHITECTURES: &[(&str, Build)] = &[
     ("qwen35", qwen35::build),
     ("qwen35moe", qwen35::build),
     ("qwen3moe", qwen3moe::build),
-    ("qwen3next", qwen3next::build),
+    ("qwen3next", qwen35::build),
     ("qwen3vl", qwen3moe::build),
     ("qwen3vlmoe", qwen3moe::build),
     ("qwen4exp", qwen4exp::build),

@@ -1,4 +1,4 @@
-//! Qwen3.5 and 3.6, dense or routed: gated delta nets, with gated attention in every few blocks.
+//! Qwen3-Next, 3.5 and 3.6, dense or routed: gated delta nets, with gated attention in every few blocks.
 
 use crate::backend::Binary;
 use crate::error::Result;
