@@ -83,7 +83,7 @@ enum Command {
     /// Show which experts are in the page cache
     Status(status::Arguments),
     /// Show what would go where in memory, reading no weights
-    Plan(plan::Arguments),
+    Plan(Box<plan::Arguments>),
     /// Download a model from Hugging Face, and print its path
     Pull(pull::Arguments),
     /// List the downloaded and imported models, with their sizes
@@ -162,7 +162,7 @@ fn dispatch(command: Command) -> Result<()> {
         Command::Serve(arguments) => serve::main(*arguments),
         Command::Warmup(arguments) => warmup::main(*arguments),
         Command::Status(arguments) => status::main(arguments),
-        Command::Plan(arguments) => plan::main(arguments),
+        Command::Plan(arguments) => plan::main(*arguments),
         Command::Pull(arguments) => pull::main(arguments),
         Command::List(arguments) => list::main(arguments),
         Command::Rm(arguments) => rm::main(arguments),

@@ -78,7 +78,7 @@ impl Model {
         }
         let stages: Vec<_> = self.long_stages(true).map(|stage| &self.stages[stage]).collect();
         let homes: Vec<_> = stages.iter().map(|stage| stage.device).collect();
-        let width = self.moe_layers[0].experts.width();
+        let width = self.moe_layers[0].experts.input_width();
         let experts = LongRows {
             input: devices.scratch(&workers, Buffer::LongInput, tokens, width),
             choices: devices.scratch(&workers, Buffer::LongChoices, tokens, self.routing_log.width),

@@ -76,7 +76,7 @@ impl Experts {
     }
 
     /// The width of an expert's input and output.
-    pub fn width(&self) -> usize {
+    pub fn input_width(&self) -> usize {
         self.shape.matrices.down.rows
     }
 

@@ -25,7 +25,8 @@ impl RoutedFfn {
         let index = loader.moe_layers.len();
         let latent = LatentSpace::load(loader, block, config)?;
         let experts = load_experts(loader, block, config, latent.as_ref().map(LatentSpace::width))?;
-        if loader.moe_layers.first().is_some_and(|first| first.experts.width() != experts.width()) {
+        if loader.moe_layers.first().is_some_and(|first| first.experts.input_width() != experts.input_width())
+        {
             fail!(
                 Model,
                 "the experts of block {block} have another width than the first ones; convert it again"
