@@ -3,7 +3,8 @@
 
 Drafts come from the n-gram lookup, or with --draft from a draft model. One task copies a program with a small
 change. The others are ordinary prompts. The kinds of run take turns, and decoding is greedy. The time that a
-draft model takes to catch up on the prompt is a part of decode.
+draft model takes to catch up on the prompt is a part of decode. Of the rounds of one prompt, that with the
+median speed counts.
 """
 
 import argparse
@@ -97,14 +98,20 @@ def describe(plain: Totals, drafting: Totals) -> str:
     return f"{speeds} | {drafting.accepted} of {drafting.drafted}, in {drafting.tokens} | {equal}"
 
 
-def compare(command: list[str], prompts: list[str], drafts: dict[str, list[str]]) -> dict[str, str]:
+def compare(
+    command: list[str], prompts: list[str], drafts: dict[str, list[str]], rounds: int
+) -> dict[str, str]:
     """Describes each kind of draft against no draft."""
     plain = Totals()
     drafting = {name: Totals() for name in drafts}
     turns = [(plain, []), *((drafting[name], flags) for name, flags in drafts.items())]
-    for index, prompt in enumerate(prompts):
-        for totals, flags in reversed(turns) if index % 2 else turns:
-            totals.add(call([*command, "-p", prompt, *flags]))
+    for prompt in prompts:
+        answers: list[list[Any]] = [[] for _ in turns]
+        for first in range(rounds):
+            for turn in [(first + step) % len(turns) for step in range(len(turns))]:
+                answers[turn].append(call([*command, "-p", prompt, *turns[turn][1]]))
+        for (totals, _), own in zip(turns, answers, strict=True):
+            totals.add(sorted(own, key=lambda answer: answer["decode_per_second"])[rounds // 2])
     return {name: describe(plain, totals) for name, totals in drafting.items()}
 
 
@@ -115,7 +122,7 @@ def main() -> None:
     parser.add_argument("--draft", help="a draft model, such as the Q4_K_M")
     parser.add_argument("--prompts", type=Path, help="ordinary prompts, one a line, in place of the script's")
     parser.add_argument("-n", type=int, help="the most tokens in an answer to one of them")
-    parser.add_argument("--rounds", type=int, help="of the task that copies")
+    parser.add_argument("--rounds", type=int, default=3, help="how often each prompt is answered")
     arguments = parser.parse_args()
 
     prompts = arguments.prompts.read_text().splitlines() if arguments.prompts else None
@@ -125,13 +132,13 @@ def main() -> None:
             "Always 3": ["-md", arguments.draft, "--spec-adapt", "off"],
         }
         tasks = [
-            ("Copy and edit", [EDIT] * (arguments.rounds or 1), DRAFT_MODEL_TOKENS // 2),
+            ("Copy and edit", [EDIT], DRAFT_MODEL_TOKENS),
             ("Ordinary prompts", prompts or PROMPTS[:2], arguments.n or DRAFT_MODEL_TOKENS),
         ]
     else:
         drafts = {"Lookup": LOOKUP}
         tasks = [
-            ("Copy and edit", [EDIT] * (arguments.rounds or 2), COPIED_TOKENS),
+            ("Copy and edit", [EDIT], COPIED_TOKENS),
             ("Ordinary prompts", prompts or PROMPTS, arguments.n or 160),
         ]
     model = ["-m", arguments.model, "--json"]
@@ -141,7 +148,9 @@ def main() -> None:
     print("|---|---|---|--:|--:|--:|---|---|")
     for place, flags in [("All in RAM", []), ("Half in RAM", ["--expert-ram", str(half)])]:
         for task, texts, tokens in tasks:
-            for name, row in compare([*run, *flags, "-n", str(tokens)], texts, drafts).items():
+            for name, row in compare(
+                [*run, *flags, "-n", str(tokens)], texts, drafts, arguments.rounds
+            ).items():
                 print(f"| {place} | {task} | {name} | {row} |", flush=True)
 
 
