@@ -92,7 +92,15 @@ fn check_every_architecture() {
     // window is full, every indexer has to select, and DeepSeek-V4 has compressed a block of 128.
     const BATCHES: [usize; 9] = [1, 48, 1, 3, 48, 26, 1, 1, 16];
     let mut models: Vec<_> = recorded_names().iter().map(|name| Model::recorded(name)).collect();
-    models.push(Model::dense_qwen());
+    for (name, architecture) in [
+        ("ernie4_5-moe", "ernie4_5"),
+        ("lfm2moe", "lfm2"),
+        ("nemotron_h_moe", "nemotron_h"),
+        ("qwen35moe", "qwen35"),
+        ("qwen3vlmoe", "qwen3vl"),
+    ] {
+        models.push(Model::dense(name, architecture));
+    }
     // An encoder gives no logits. Its passes allocate the embeddings that they return.
     let encoders = ["bert", "nomic-bert", "nomic-bert-moe"];
     let covered: BTreeSet<_> =

@@ -133,10 +133,10 @@ fn the_peak_at_full_context_is_within_the_plan() {
 #[test]
 fn a_model_larger_than_the_memory_gives_the_same_tokens() {
     let sandbox = Sandbox::new(&large_model());
-    Machine::new(&sandbox, 2).available(39 * MIB);
+    Machine::new(&sandbox, 2).available(41 * MIB);
     let expected = sandbox.generate("").json();
     assert_eq!(expected["experts"]["decode_hit_rate"], 1.0);
-    for flags in ["--ram 35M", MADE_UP] {
+    for flags in ["--ram 37M", MADE_UP] {
         if flags == MADE_UP && lacks_linux() {
             continue;
         }

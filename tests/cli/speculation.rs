@@ -58,7 +58,7 @@ fn the_text_is_the_same_with_drafts_greedy_or_sampled() {
 
 #[test]
 fn the_head_drafts_after_a_wrong_draft_as_if_there_had_been_none() {
-    for model in [Model::dense_qwen(), Model::recorded("glm4moe")] {
+    for model in [Model::dense("qwen35moe", "qwen35"), Model::recorded("glm4moe")] {
         let sandbox = Sandbox::new(&with_few_words(model));
         let sampled = "-n 150 --temp 2 --top-k 2 -s 1";
         let answer =

@@ -34,7 +34,8 @@ impl NamedCacheType {
 
     /// Returns the type to use, with a notice if it is not the one that `flag` asked for.
     pub fn resolve(&self, flag: &str) -> CacheType {
-        if let Some(replaced) = self.replaced {
+        // A check of the flags that logs nothing must not use up the one notice.
+        if let Some(replaced) = self.replaced.filter(|_| tracing::enabled!(tracing::Level::WARN)) {
             self.notice.get_or_init(|| tracing::warn!("{flag} {replaced} is taken as {}", self.used.name()));
         }
         self.used

@@ -17,7 +17,7 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
     blueprint.logit_cap = loader.keys.factor("final_logit_softcapping")?;
     let global = blueprint.add_rope(RopeTable::load(loader, RopeStyle::HALVES)?);
     let local = blueprint.add_rope(RopeTable::load(loader, RopeStyle::HALVES.for_windows())?);
-    let mut per_layer_inputs = PerLayerInputs::push_source(&mut blueprint, loader)?;
+    let per_layer_inputs = PerLayerInputs::push_source(&mut blueprint, loader)?;
     // The KV caches that are shared: that of global attention, and that of windowed attention.
     let mut sources = [None; 2];
     for block in loader.blocks()? {
@@ -45,7 +45,7 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
             false => blueprint.push_ffn(loader, block, "ffn_norm", FFN)?,
         };
         layer.output_norm = Some(loader.block_norm(block, "post_ffw_norm")?);
-        if let Some(inputs) = &mut per_layer_inputs {
+        if let Some(inputs) = &per_layer_inputs {
             layer = inputs.push_block(&mut blueprint, loader, block)?;
         }
         let scale = format!("blk.{block}.layer_output_scale.weight");

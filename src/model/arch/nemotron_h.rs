@@ -1,4 +1,4 @@
-//! NVIDIA's Nemotron 3 and Nemotron-H. A block has one layer: Mamba-2, attention without RoPE, or ungated experts.
+//! Nemotron 3 and Nemotron-H. A block has one layer: Mamba-2, attention without RoPE, or ungated experts.
 
 use crate::backend::Activation;
 use crate::error::Result;

@@ -5,21 +5,21 @@ use std::f32::consts::FRAC_1_SQRT_2;
 
 use super::{Embedding, Graph, Layer, Step};
 use crate::backend::cpu::Cpu;
-use crate::backend::{Batch, Binary, Buffer, Device, Emit, Need, Norm, Projection, Rows};
+use crate::backend::{Batch, Binary, Buffer, Emit, Need, Norm, Projection, Rows};
 use crate::error::{Result, fail};
 use crate::ledger::Item;
 use crate::model::blueprint::{Blueprint, WiredLayer};
+use crate::model::loader::Carried;
 use crate::model::{Caches, Loader};
 use crate::storage::Files;
 
 const WIDTH_KEY: &str = "embedding_length_per_layer_input";
 
-/// Where the inputs of all blocks are, while the blocks are being loaded.
+/// The inputs of all blocks, side by side.
 pub struct PerLayerInputs {
     /// The width of one block's input.
     width: usize,
     rows: Rows,
-    device: Device,
 }
 
 impl PerLayerInputs {
@@ -28,42 +28,27 @@ impl PerLayerInputs {
         if loader.keys.optional::<usize>(WIDTH_KEY)?.unwrap_or(0) == 0 {
             return Ok(None);
         }
-        // A long batch would have to keep these inputs from one routed layer to the next.
-        if loader.table.grid.layers > 0 {
-            fail!(
-                Model,
-                "the model has both experts and {WIDTH_KEY}, which preheat does not implement; use another model"
-            );
-        }
         let width = loader.keys.size(WIDTH_KEY, None)?;
         let all_width = width * loader.blocks()?.len();
         let vocabulary = blueprint.embedding.vocabulary;
         blueprint.push_in_place(loader, 0, |loader| Source::load(loader, width, all_width, vocabulary))?;
-        Ok(Some(Self {
-            width,
-            rows: loader.scratch(Buffer::PerLayerInputs, all_width),
-            device: loader.device(),
-        }))
+        let rows = loader.scratch(Buffer::PerLayerInputs, all_width);
+        loader.leave(rows);
+        Ok(Some(Self { width, rows }))
     }
 
     /// Adds the layer that takes a block's input.
     pub fn push_block<'a>(
-        &mut self,
+        &self,
         blueprint: &'a mut Blueprint,
         loader: &mut Loader,
         block: usize,
     ) -> Result<&'a mut WiredLayer> {
         blueprint.push_in_place(loader, block, |loader| {
             let name = |part: &str| format!("blk.{block}.{part}");
-            let holder = std::mem::replace(&mut self.device, loader.device());
-            if holder != self.device {
-                for device in [holder, self.device] {
-                    loader.devices.backend(device).reserve(Need::Transfer { words: self.rows.length() });
-                }
-            }
+            loader.backend().scratch(self.rows.region());
             Ok(Injection {
-                inputs: loader.scratch(Buffer::PerLayerInputs, self.rows.width),
-                holder,
+                inputs: loader.pick_up(self.rows).expect("the first layer has left them"),
                 block,
                 gate: loader.projection(&name("inp_gate"), loader.width, self.width, Buffer::Gate)?,
                 gated: loader.scratch(Buffer::Context, self.width),
@@ -132,9 +117,7 @@ impl Layer for Source {
 
 /// Adds `norm(output(gelu(gate(stream)) * input))` to the residual stream.
 struct Injection {
-    inputs: Rows,
-    /// The device that has those when the layer starts.
-    holder: Device,
+    inputs: Carried,
     block: usize,
     gate: Projection,
     gated: Rows,
@@ -145,11 +128,10 @@ struct Injection {
 impl Layer for Injection {
     fn record(&self, graph: &mut Graph, step: Step) {
         let tokens = step.residual.count;
-        let inputs = self.inputs.slice(step.first_token..step.first_token + tokens);
+        let inputs = self.inputs.fetch(graph, step.first_token + tokens).last(tokens);
         let gate = self.gate.take(tokens);
         let gated = self.gated.take(tokens);
         let start = self.block * gated.width;
-        graph.fetch(inputs, self.holder);
         graph.project(step.residual, &[gate]);
         graph.copy(inputs.columns(start..start + gated.width), gated.whole());
         graph.binary(Binary::Gelu, gate.output.whole(), gated.whole());

@@ -91,20 +91,32 @@ impl Model {
         model
     }
 
-    /// The recorded `qwen35moe` as a dense `qwen35`, with each shared expert as its block's feed-forward network.
-    pub fn dense_qwen() -> Self {
-        let Self { metadata, mut tensors } = Self::recorded("qwen35moe");
-        tensors.retain(|(spec, _)| !spec.name.contains("_exps") && !spec.name.contains("gate_inp"));
+    /// A recorded model as the dense `architecture` of its family. A block's shared expert becomes its feed-forward
+    /// network, and a block without one gets a new network.
+    pub fn dense(name: &str, architecture: &str) -> Self {
+        let Self { metadata, mut tensors } = Self::recorded(name);
+        let routers = tensors
+            .iter()
+            .filter_map(|(spec, _)| Some((spec.name.strip_suffix("gate_inp.weight")?, spec.shape[0])));
+        let routed: Vec<_> = routers.map(|(prefix, width)| (prefix.to_owned(), width)).collect();
+        tensors.retain(|(spec, _)| {
+            !["_exps", "gate_inp", "exp_probs", "latent"].iter().any(|part| spec.name.contains(part))
+        });
         for (spec, _) in &mut tensors {
             spec.name = spec.name.replace("_shexp", "");
         }
         let mut model = Self { metadata: Metadata::default(), tensors };
         for (key, value) in metadata.iter().filter(|(key, _)| !key.contains("expert")) {
-            model.metadata.set(&key.replace("qwen35moe", "qwen35"), value.clone());
+            model.metadata.set(key, value.clone());
         }
-        let hidden = model.tensor("blk.0.ffn_down.weight").0.shape[0] as u32;
-        model.metadata.set("qwen35.feed_forward_length", hidden);
-        model.metadata.set("general.architecture", "qwen35");
+        for (prefix, width) in routed {
+            if model.names_ending_in(&format!("{prefix}down.weight")).is_empty() {
+                for part in ["gate", "up", "down"] {
+                    model.add(&format!("{prefix}{part}.weight"), &[width, width]);
+                }
+            }
+        }
+        model.rename_architecture(architecture);
         model
     }
 
