@@ -106,7 +106,9 @@ impl Model {
             spec.name = spec.name.replace("_shexp", "");
         }
         let mut model = Self { metadata: Metadata::default(), tensors };
-        for (key, value) in metadata.iter().filter(|(key, _)| !key.contains("expert")) {
+        for (key, value) in
+            metadata.iter().filter(|(key, _)| !key.contains("expert") && !key.contains("latent"))
+        {
             model.metadata.set(key, value.clone());
         }
         for (prefix, width) in routed {
