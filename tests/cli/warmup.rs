@@ -37,7 +37,8 @@ fn a_cold_file_becomes_resident_and_is_not_read_twice() {
 
     let cold = sandbox.on_model("warmup --json").json();
     assert_eq!(counts(&cold), [EXPERTS; 3]);
-    assert!(number(&cold["bytes_read"]) >= (8 * MIB) as f64 && number(&cold["seconds"]) > 0.0, "{cold}");
+    // The file has 9 MiB. khugepaged may read a huge page or two of it, and that does not count for the process.
+    assert!(number(&cold["bytes_read"]) >= (5 * MIB) as f64 && number(&cold["seconds"]) > 0.0, "{cold}");
     assert_resident(&sandbox, &cache, EXPERTS);
     assert!(number(&sandbox.on_model("warmup --json").json()["bytes_read"]) < MIB as f64);
     assert_mentions(&sandbox.on_model("warmup").succeeds().stdout, &["48 of 48 experts run", "100.0%"]);
