@@ -1,7 +1,7 @@
 //! DeepSeek-V3.2 and GLM-5: DeepSeek-V3's layers, with an indexer that selects the positions which each token attends to.
 
 use super::deepseek2::add_rope;
-use crate::backend::{RopePairing, Scoring};
+use crate::backend::RopePairing;
 use crate::error::Result;
 use crate::model::layers::{AttentionSpan, CompressorConfig, FfnConfig, IndexerConfig, LatentAttention};
 use crate::model::{Blueprint, Loader};
@@ -45,7 +45,7 @@ fn build_with(loader: &mut Loader, pairing: RopePairing, shares: bool) -> Result
         blueprint.push(loader, block, "attn_norm", |loader, _| {
             LatentAttention::load(loader, block, latent, span)
         })?;
-        let ffn = FfnConfig { scoring: Scoring::Sigmoid, normalize: false, ..FfnConfig::USUAL };
+        let ffn = FfnConfig { normalize: false, ..FfnConfig::SIGMOID };
         blueprint.push_ffn(loader, block, "ffn_norm", ffn)?;
     }
     Ok(blueprint)

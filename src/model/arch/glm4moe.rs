@@ -1,6 +1,5 @@
 //! GLM-4.5 to 4.7: attention with RoPE on half of each head, and DeepSeek-V3's experts.
 
-use crate::backend::Scoring;
 use crate::error::Result;
 use crate::model::layers::{AttentionConfig, FfnConfig, HeadNorms, RopeStyle, RopeTable};
 use crate::model::{Blueprint, Loader};
@@ -10,7 +9,7 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
     let rope = blueprint.add_rope(RopeTable::load(loader, RopeStyle::HALVES)?);
     // The Air models have none.
     let norms = if loader.has("blk.0.attn_q_norm.weight") { HeadNorms::Each } else { HeadNorms::None };
-    let ffn = FfnConfig { scoring: Scoring::Sigmoid, normalize: false, ..FfnConfig::USUAL };
+    let ffn = FfnConfig { normalize: false, ..FfnConfig::SIGMOID };
     for block in loader.blocks_with_draft()? {
         blueprint.push_attention(loader, block, AttentionConfig { norms, ..AttentionConfig::new(rope) })?;
         blueprint.push_ffn(loader, block, "post_attention_norm", ffn)?;

@@ -1,6 +1,5 @@
 //! GLM-5.3-Flash: Kimi Linear's layers between hyper-connections, with an indexer that selects blocks of positions.
 
-use crate::backend::Scoring;
 use crate::error::Result;
 use crate::model::layers::{
     AttentionSpan, CompressorConfig, DeltaAttention, FfnConfig, IndexerConfig, LatentAttention, LatentConfig,
@@ -43,7 +42,7 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
                 LatentAttention::load(loader, block, latent, span)
             })?,
         };
-        let ffn = FfnConfig { scoring: Scoring::Sigmoid, normalize: false, ..FfnConfig::USUAL };
+        let ffn = FfnConfig { normalize: false, ..FfnConfig::SIGMOID };
         blueprint.push_ffn(loader, block, "ffn_norm", ffn.clamped(loader, block)?)?;
     }
     Ok(Blueprint { streams: Some(streams), ..blueprint })

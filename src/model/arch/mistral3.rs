@@ -7,7 +7,6 @@ use crate::model::{Blueprint, Loader};
 pub fn build(loader: &mut Loader) -> Result<Blueprint> {
     let mut table = RopeTable::load(loader, RopeStyle::ADJACENT)?;
     table.add_temperature(loader)?;
-    table.magnitude /=
-        table.yarn_scale(loader.keys.factor("rope.scaling.yarn_log_multiplier")?.unwrap_or(0.0));
+    table.weaken_correction(loader)?;
     super::llama::build_with(loader, table)
 }

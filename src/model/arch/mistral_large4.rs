@@ -15,8 +15,7 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
     blueprint.logit_cap = loader.keys.factor("final_logit_softcapping")?;
     blueprint.use_scalable_softmax(loader);
     let mut table = RopeTable::load(loader, RopeStyle::ADJACENT)?;
-    table.magnitude /=
-        table.yarn_scale(loader.keys.factor("rope.scaling.yarn_log_multiplier")?.unwrap_or(0.0));
+    table.weaken_correction(loader)?;
     let rotating = blueprint.add_rope(table);
     let pattern = IndexerConfig::read_pattern(loader, 1)?;
     for block in loader.blocks()? {

@@ -294,6 +294,13 @@ impl RopeTable {
         scale.powi(2) as f32
     }
 
+    /// Takes the share of YaRN's correction that the metadata names out of the magnitude, as Mistral's models do.
+    pub fn weaken_correction(&mut self, loader: &Loader) -> Result<()> {
+        let strength = loader.keys.factor("rope.scaling.yarn_log_multiplier")?.unwrap_or(0.0);
+        self.magnitude /= self.yarn_scale(strength);
+        Ok(())
+    }
+
     /// Adds an attention temperature that rises with the position, if the metadata asks for one.
     pub fn add_temperature(&mut self, loader: &mut Loader) -> Result<()> {
         let length =
