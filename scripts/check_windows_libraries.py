@@ -72,6 +72,8 @@ def cases(home: str) -> list[Case]:
         nvrtc_in(f"{home}/AppData/Local/Programs/Python/Python312/Lib/{wheel}"),
         nvrtc_in(f"{home}/AppData/Local/{store}/Python312/{wheel}"),
         nvrtc_in(f"{home}/.venv/Lib/{wheel}"),
+        nvrtc_in(f"{home}/AppData/Roaming/uv/tools/preheat/Lib/{wheel}"),
+        nvrtc_in(f"{home}/pipx/venvs/preheat/Lib/{wheel}"),
         nvrtc_in("tools", WINEPATH=r"C:\tools"),
         nvrtc_in("named", PREHEAT_NVRTC="../named"),
         hiprtc_in("Program Files/AMD/ROCm/6.2/bin"),

@@ -90,6 +90,7 @@ pub mod unstable {
     pub use crate::residency::{ExpertTable, Profile, Trace};
     pub use crate::settings::ProfilePath;
     pub use crate::storage::Files;
-    pub use crate::text::reply::{Format, Parser, Part, Tool};
+    pub use crate::text::reply::{Format, Gbnf, Grammar, GrammarSpec, Parser, Part, Thinking, Tool};
+    pub use crate::text::{Chat, ChatTemplate, Special, Tokenizer};
     pub use preheat_quant::TensorType;
 }

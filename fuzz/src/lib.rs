@@ -2,6 +2,8 @@
 //!
 //! There is one function for each target. It panics if the reader accepts an input and gives a wrong result.
 
+mod text;
+
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::sync::LazyLock;
@@ -13,6 +15,7 @@ use preheat::unstable::{
 };
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
+pub use text::{chat, gbnf, schema, tokenizer};
 
 /// A header is padded to this size, which is enough for the recorded models whose headers seed the corpus.
 const PADDED_BYTES: u64 = 1 << 26;

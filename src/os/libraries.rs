@@ -18,12 +18,14 @@ pub fn entries_starting_with(folder: &Path, start: &str) -> Vec<PathBuf> {
     paths
 }
 
+/// The folder of this program. If it was started through a link, that is the folder of the link's target.
+pub fn own_folder() -> Option<PathBuf> {
+    std::env::current_exe().ok()?.parent().map(PathBuf::from)
+}
+
 /// The folder of this program, and then those on `PATH` that do not depend on the working directory.
 pub fn program_folders() -> Vec<PathBuf> {
-    let mut folders = Vec::new();
-    if let Ok(program) = std::env::current_exe() {
-        folders.extend(program.parent().map(PathBuf::from));
-    }
+    let mut folders = Vec::from_iter(own_folder());
     if let Some(path) = std::env::var_os("PATH") {
         folders.extend(std::env::split_paths(&path).filter(|folder| folder.is_absolute()));
     }
@@ -92,6 +94,25 @@ impl System {
         }
         prefixes.extend(entries_under_variable("ProgramFiles", "", "Python3"));
         prefixes
+    }
+
+    /// Where `uv tool install` and pipx may have made preheat's own environment. On Windows they put a copy of the
+    /// program on `PATH`. Elsewhere they put a link there, which leads to the environment.
+    pub fn tool_environments(self) -> Vec<PathBuf> {
+        if self != Self::Windows {
+            return Vec::new();
+        }
+        let places = [
+            ("UV_TOOL_DIR", ""),
+            ("APPDATA", r"uv\tools"),
+            ("APPDATA", r"uv\data\tools"),
+            ("PIPX_HOME", "venvs"),
+            ("USERPROFILE", r"pipx\venvs"),
+            ("USERPROFILE", r".local\pipx\venvs"),
+            ("LOCALAPPDATA", r"pipx\pipx\venvs"),
+        ];
+        let environment = |(variable, folder)| Some(path_variable(variable)?.join(folder).join("preheat"));
+        places.into_iter().filter_map(environment).collect()
     }
 }
 

@@ -32,7 +32,7 @@ pub use buffer::{Allocation, IoBuffer, SplitBuffer};
 pub use environment::{System, is_on_windows_drive};
 #[cfg(feature = "cli")]
 pub use interrupt::catch_interrupts;
-pub use libraries::{entries_starting_with, program_folders, versions_in_program_files};
+pub use libraries::{entries_starting_with, own_folder, program_folders, versions_in_program_files};
 pub use machine::{Machine, Node};
 pub use pages::{lock_in_memory, touch_pages};
 pub use reads::{FinishedRead, PositionalIo};

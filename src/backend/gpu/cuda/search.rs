@@ -29,7 +29,9 @@ pub fn builtins() -> &'static [&'static str] {
 /// Every library that may be an NVRTC for a driver of CUDA `driver_major`, in the order of preference. Some are bare
 /// names, for the loader to look up.
 pub fn candidates(driver_major: i32) -> Vec<PathBuf> {
-    let mut paths: Vec<_> = active_prefixes().iter().flat_map(|prefix| libraries_under(prefix)).collect();
+    // An archive of preheat has one beside the program.
+    let mut paths = os::own_folder().map_or(Vec::new(), |folder| libraries_in(&folder));
+    paths.extend(active_prefixes().iter().flat_map(|prefix| libraries_under(prefix)));
     if System::current() == System::Windows {
         paths.extend(os::program_folders().iter().flat_map(|folder| libraries_in(folder)));
     } else {
@@ -72,6 +74,7 @@ fn inactive_environments() -> Vec<PathBuf> {
     let prefixes = program_folders.iter().filter_map(|folder| folder.parent());
     let mut environments: Vec<_> =
         prefixes.filter(|prefix| is_environment(prefix)).map(PathBuf::from).collect();
+    environments.extend(System::current().tool_environments());
     if let Some(home) = home_folder() {
         environments.extend(environments_in(&home));
         for collection in [".virtualenvs", ".venvs", "venvs"] {
