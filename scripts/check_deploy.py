@@ -14,6 +14,7 @@ import tomllib
 from pathlib import Path
 
 import yaml
+
 from serving import started
 
 ROOT = Path(__file__).resolve().parents[1]
