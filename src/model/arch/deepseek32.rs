@@ -45,7 +45,7 @@ fn build_with(loader: &mut Loader, pairing: RopePairing, shares: bool) -> Result
         blueprint.push(loader, block, "attn_norm", |loader, _| {
             LatentAttention::load(loader, block, latent, span)
         })?;
-        let ffn = FfnConfig { normalize: false, ..FfnConfig::SIGMOID };
+        let ffn = FfnConfig::RAW_SIGMOID;
         blueprint.push_ffn(loader, block, "ffn_norm", ffn)?;
     }
     Ok(blueprint)

@@ -2,7 +2,7 @@
 
 use crate::backend::Activation;
 use crate::error::Result;
-use crate::model::layers::{AttentionConfig, AttentionSpan, FfnConfig, HeadNorms, RopeStyle, RopeTable};
+use crate::model::layers::{AttentionConfig, FfnConfig, HeadNorms, RopeStyle, RopeTable};
 use crate::model::{Blueprint, Loader};
 
 /// The 27B model has so many blocks. It scales its scores by the stream's width for each head, and not by a head's own.
@@ -19,9 +19,8 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
     let ffn = FfnConfig { activation: Activation::GELU, ..FfnConfig::USUAL };
     for block in loader.blocks()? {
         let window = if loader.has_windows()? { loader.window(block, Some(6))? } else { None };
-        let plain = AttentionConfig::new(if window.is_some() { local } else { global });
-        let attention =
-            AttentionConfig { scale, norms: HeadNorms::Each, span: AttentionSpan::Dense { window }, ..plain };
+        let plain = AttentionConfig::windowed(window, local, global);
+        let attention = AttentionConfig { scale, norms: HeadNorms::Each, ..plain };
         let layer = blueprint.push_attention(loader, block, attention)?;
         layer.output_norm = Some(loader.block_norm(block, "post_attention_norm")?);
         let layer = blueprint.push_ffn(loader, block, "ffn_norm", ffn)?;

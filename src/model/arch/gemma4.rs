@@ -23,12 +23,12 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
     for block in loader.blocks()? {
         let window = loader.window(block, None)?;
         let source = &mut sources[usize::from(window.is_some())];
-        let plain = AttentionConfig::new(if window.is_some() { local } else { global });
+        let plain = AttentionConfig::windowed(window, local, global);
         let attention = AttentionConfig {
             scale: Some(1.0),
             norms: HeadNorms::Each,
             normalizes_values: true,
-            span: span_of(loader, block, *source)?,
+            span: span_of(loader, block, window, *source)?,
             ..plain
         };
         let layer = blueprint.push(loader, block, "attn_norm", |loader, _| {
@@ -57,11 +57,15 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
 }
 
 /// The last blocks have no keys of their own, and use those of the last earlier block with the same kind of attention.
-fn span_of(loader: &Loader, block: usize, source: Option<SharedKv>) -> Result<AttentionSpan> {
+fn span_of(
+    loader: &Loader,
+    block: usize,
+    window: Option<usize>,
+    source: Option<SharedKv>,
+) -> Result<AttentionSpan> {
     const KEY: &str = "attention.shared_kv_layers";
     let blocks = loader.blocks()?.end;
     let first_sharing = blocks.saturating_sub(loader.keys.optional(KEY)?.unwrap_or(0));
-    let window = loader.window(block, None)?;
     if block >= first_sharing {
         let lacks = || loader.keys.refuse(KEY, format_args!("leaves block {block} no keys to share"));
         return source.map_or_else(lacks, |source| Ok(AttentionSpan::SharedKv(source)));

@@ -9,7 +9,7 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
     let rope = blueprint.add_rope(RopeTable::load(loader, RopeStyle::HALVES)?);
     // The Air models have none.
     let norms = if loader.has("blk.0.attn_q_norm.weight") { HeadNorms::Each } else { HeadNorms::None };
-    let ffn = FfnConfig { normalize: false, ..FfnConfig::SIGMOID };
+    let ffn = FfnConfig::RAW_SIGMOID;
     for block in loader.blocks_with_draft()? {
         blueprint.push_attention(loader, block, AttentionConfig { norms, ..AttentionConfig::new(rope) })?;
         blueprint.push_ffn(loader, block, "post_attention_norm", ffn)?;

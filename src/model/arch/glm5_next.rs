@@ -42,7 +42,7 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
                 LatentAttention::load(loader, block, latent, span)
             })?,
         };
-        let ffn = FfnConfig { normalize: false, ..FfnConfig::SIGMOID };
+        let ffn = FfnConfig::RAW_SIGMOID;
         blueprint.push_ffn(loader, block, "ffn_norm", ffn.clamped(loader, block)?)?;
     }
     Ok(Blueprint { streams: Some(streams), ..blueprint })

@@ -10,12 +10,7 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
     let attention = AttentionConfig { norms: HeadNorms::Each, ..AttentionConfig::new(rope) };
     for block in loader.blocks_with_draft()? {
         blueprint.push_attention(loader, block, attention)?;
-        blueprint.push_ffn(
-            loader,
-            block,
-            "ffn_norm",
-            FfnConfig { normalize: false, ..FfnConfig::SIGMOID },
-        )?;
+        blueprint.push_ffn(loader, block, "ffn_norm", FfnConfig::RAW_SIGMOID)?;
     }
     Ok(blueprint)
 }

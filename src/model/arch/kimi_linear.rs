@@ -23,7 +23,7 @@ pub fn build_k3(loader: &mut Loader) -> Result<Blueprint> {
     };
     let has_streams = loader.keys.required::<usize>("attn_res.block_size")? > 0;
     let streams = has_streams.then(|| Streams::read_attention_residuals(loader)).transpose()?;
-    build_with(loader, streams, FfnConfig { activation, normalize: false, ..FfnConfig::SIGMOID })
+    build_with(loader, streams, FfnConfig { activation, ..FfnConfig::RAW_SIGMOID })
 }
 
 fn build_with(loader: &mut Loader, streams: Option<Streams>, ffn: FfnConfig) -> Result<Blueprint> {

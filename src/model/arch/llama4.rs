@@ -32,7 +32,7 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
         false => AttentionSpan::Dense { window: None },
     };
     let local = AttentionConfig { norms, span, ..AttentionConfig::new(rope.without_temperature()) };
-    let ffn = FfnConfig { normalize: false, weighs_input: true, ..FfnConfig::SIGMOID };
+    let ffn = FfnConfig { weighs_input: true, ..FfnConfig::RAW_SIGMOID };
     for block in loader.blocks()? {
         let has_rope = loader.keys.flag(block, "attention.rope_pattern")?;
         let is_global = !has_rope.unwrap_or(!has_chunks || !(block + 1).is_multiple_of(GLOBAL_PERIOD));

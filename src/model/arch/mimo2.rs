@@ -1,7 +1,7 @@
 //! MiMo-V2: windowed attention with sinks, and global attention with fewer keys. Values are narrower than keys.
 
 use crate::error::Result;
-use crate::model::layers::{AttentionConfig, AttentionSpan, FfnConfig, RopeStyle, RopeTable};
+use crate::model::layers::{AttentionConfig, FfnConfig, RopeStyle, RopeTable};
 use crate::model::{Blueprint, Loader};
 
 pub fn build(loader: &mut Loader) -> Result<Blueprint> {
@@ -12,8 +12,7 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
         let window = loader.window(block, None)?;
         let attention = AttentionConfig {
             sinks: loader.has(&format!("blk.{block}.attn_sinks.weight")),
-            span: AttentionSpan::Dense { window },
-            ..AttentionConfig::new(if window.is_some() { local } else { global })
+            ..AttentionConfig::windowed(window, local, global)
         };
         blueprint.push_attention(loader, block, attention)?;
         blueprint.push_ffn(loader, block, "ffn_norm", FfnConfig::SIGMOID)?;

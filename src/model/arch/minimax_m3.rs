@@ -16,7 +16,7 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
     let keys =
         CompressorConfig { norm: Some("indexer.k_norm"), ..CompressorConfig::new(1, "indexer.k_proj", rope) };
     // The activation is that of the published model. The metadata does not name it.
-    let ffn = FfnConfig { activation: Activation::SWIGLU_OAI, normalize: false, ..FfnConfig::SIGMOID };
+    let ffn = FfnConfig { activation: Activation::SWIGLU_OAI, ..FfnConfig::RAW_SIGMOID };
     for block in loader.blocks()? {
         let mut attention = AttentionConfig { norms: HeadNorms::Each, ..AttentionConfig::new(rope) };
         // Early files have no list of their indexers.

@@ -2,9 +2,7 @@
 
 use crate::backend::Activation;
 use crate::error::Result;
-use crate::model::layers::{
-    AttentionConfig, AttentionSpan, FfnConfig, HeadNorms, OutputGate, RopeStyle, RopeTable,
-};
+use crate::model::layers::{AttentionConfig, FfnConfig, HeadNorms, OutputGate, RopeStyle, RopeTable};
 use crate::model::{Blueprint, Loader};
 
 pub fn build(loader: &mut Loader) -> Result<Blueprint> {
@@ -12,15 +10,14 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
     let global =
         blueprint.add_rope(RopeTable::load(loader, RopeStyle { is_halved: true, ..RopeStyle::HALVES })?);
     let local = blueprint.add_rope(RopeTable::load(loader, RopeStyle::HALVES.for_windows())?);
-    let ffn = FfnConfig { normalize: false, ..FfnConfig::SIGMOID };
+    let ffn = FfnConfig::RAW_SIGMOID;
     for block in loader.blocks_with_draft()? {
         let has = |part: &str| loader.has(&format!("blk.{block}.attn_{part}.weight"));
         let window = loader.window(block, None)?;
         let attention = AttentionConfig {
             norms: if has("q_norm") { HeadNorms::Each } else { HeadNorms::None },
             output_gate: has("gate").then_some(OutputGate::Sigmoid),
-            span: AttentionSpan::Dense { window },
-            ..AttentionConfig::new(if window.is_some() { local } else { global })
+            ..AttentionConfig::windowed(window, local, global)
         };
         blueprint.push_attention(loader, block, attention)?;
         blueprint.push_ffn(loader, block, "ffn_norm", ffn.with_limits(loader, block, clamped_after_silu)?)?;

@@ -56,6 +56,12 @@ impl AttentionConfig {
             span: AttentionSpan::Dense { window: None },
         }
     }
+
+    /// For a model whose blocks with a sliding window have the `local` RoPE, and whose others have the `global` one.
+    pub fn windowed(window: Option<usize>, local: Rope, global: Rope) -> Self {
+        let rope = if window.is_some() { local } else { global };
+        Self { span: AttentionSpan::Dense { window }, ..Self::new(rope) }
+    }
 }
 
 pub struct Attention {

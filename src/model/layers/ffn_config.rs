@@ -36,6 +36,8 @@ impl FfnConfig {
     };
     /// The same with a sigmoid in the router.
     pub const SIGMOID: Self = Self { scoring: Scoring::Sigmoid, ..Self::USUAL };
+    /// The same with weights that are normalized only if the metadata says so.
+    pub const RAW_SIGMOID: Self = Self { normalize: false, ..Self::SIGMOID };
 
     /// The same settings with the limits at which the metadata clamps a block's activations.
     pub fn clamped(self, loader: &Loader, block: usize) -> Result<Self> {

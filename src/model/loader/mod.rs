@@ -161,13 +161,24 @@ impl<'a> Loader<'a> {
     /// A block's sliding window, if it has one. The pattern is a flag for each block, or a `period` whose last block
     /// is global.
     pub fn window(&self, block: usize, period: Option<usize>) -> Result<Option<usize>> {
-        const PATTERN: &str = "attention.sliding_window_pattern";
         let window = self.keys.size("attention.sliding_window", None)?;
-        let slides = match self.keys.flag(block, PATTERN)? {
-            Some(slides) => slides,
-            None => !(block + 1).is_multiple_of(self.keys.size(PATTERN, period)?),
-        };
-        Ok(slides.then_some(window))
+        Ok(self.slides(block, period, |period| period - 1)?.then_some(window))
+    }
+
+    /// Whether the pattern gives a block a sliding window. If the pattern is a period, `global_index` tells which
+    /// block of each period is global.
+    pub fn slides(
+        &self,
+        block: usize,
+        period: Option<usize>,
+        global_index: fn(usize) -> usize,
+    ) -> Result<bool> {
+        const PATTERN: &str = "attention.sliding_window_pattern";
+        if let Some(slides) = self.keys.flag(block, PATTERN)? {
+            return Ok(slides);
+        }
+        let period = self.keys.size(PATTERN, period)?;
+        Ok(block % period != global_index(period))
     }
 
     pub fn is_routed(&self, block: usize) -> bool {
