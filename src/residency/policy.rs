@@ -287,9 +287,8 @@ impl Policy {
     }
 
     fn prefetch(&mut self, expert: ExpertId, priority: Priority, score: f64, claim: Claim) {
-        let limit = self.ring_slots(expert).min(self.slot_counts[self.class_of(expert)] / 4);
         if self.locations[expert.index()] == Location::Disk
-            && self.prefetched.len() < limit
+            && self.prefetched.len() < self.most_claims(expert)
             && self.start_read(expert, priority, score)
         {
             self.claims[expert.index()] = claim;
@@ -328,7 +327,13 @@ impl Policy {
 
     /// How many experts of this one's size can be leased one after another, without any being released.
     pub fn most_leases(&self, expert: ExpertId) -> usize {
-        self.ring_slots(expert).min(self.slot_counts[self.class_of(expert)] / 4).max(1)
+        self.most_claims(expert).max(1)
+    }
+
+    /// How many slots of this expert's size prefetches or a long batch's leases may take. It is the ring's worth, and
+    /// at most a quarter of them.
+    fn most_claims(&self, expert: ExpertId) -> usize {
+        self.ring_slots(expert).min(self.slot_counts[self.class_of(expert)] / 4)
     }
 
     /// Event: a long batch of `tokens`, whose decay has been applied, used `expert` `uses` times.

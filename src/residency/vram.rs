@@ -105,7 +105,7 @@ impl Vram {
     /// Goes on with promotions until none is left.
     pub fn settle(&mut self, mut host: Host, gpus: &mut [Gpu]) -> Result<()> {
         self.start_promotions(&mut host, gpus)?;
-        while let Some(card) = self.queues.iter().position(|queue| !queue.in_flight.is_empty()) {
+        while let Some(card) = self.busy_card() {
             self.wait_for_a_job(&mut host, card, &mut gpus[card])?;
             self.start_promotions(&mut host, gpus)?;
         }
@@ -146,10 +146,15 @@ impl Vram {
 
     /// Waits for the promotions that are under way, and starts no others.
     fn settle_jobs(&mut self, host: &mut Host, gpus: &mut [Gpu]) -> Result<()> {
-        while let Some(card) = self.queues.iter().position(|queue| !queue.in_flight.is_empty()) {
+        while let Some(card) = self.busy_card() {
             self.wait_for_a_job(host, card, &mut gpus[card])?;
         }
         Ok(())
+    }
+
+    /// The first card that has a promotion under way.
+    fn busy_card(&self) -> Option<usize> {
+        self.queues.iter().position(|queue| !queue.in_flight.is_empty())
     }
 
     fn wait_for_a_job(&mut self, host: &mut Host, card: usize, gpu: &mut Gpu) -> Result<()> {

@@ -95,10 +95,9 @@ pub struct Task<'a> {
 impl TiledAttention {
     /// Returns the floats that each thread's workspace must have.
     pub fn reserve(&mut self, shape: AttentionShape, tokens: usize) -> usize {
-        let value_width = head_of(shape, CacheTypes::default()).padded_value_width();
         let rows = tokens.min(SPLIT_TOKENS) * shape.heads;
         self.partial_floats = self.partial_floats.max(rows * MAX_SEGMENTS * partial_width(shape));
-        MAX_QUERIES * (shape.key_width + value_width)
+        MAX_QUERIES * (shape.key_width + padded_value_width(shape))
     }
 
     pub fn commit(&mut self, ledger: &mut Ledger) -> Result<()> {
@@ -151,7 +150,12 @@ impl TiledAttention {
 
 /// The floats of one query row's result for one segment.
 fn partial_width(shape: AttentionShape) -> usize {
-    SOFTMAX_FLOATS + head_of(shape, CacheTypes::default()).padded_value_width()
+    SOFTMAX_FLOATS + padded_value_width(shape)
+}
+
+/// The floats of one query row's output, as the kernel writes it.
+fn padded_value_width(shape: AttentionShape) -> usize {
+    head_of(shape, CacheTypes::default()).padded_value_width()
 }
 
 /// The most query rows in a task. They are fewer than the kernel takes if threads would otherwise have no task.
@@ -211,7 +215,7 @@ impl Round<'_> {
         let AttentionShape { heads, kv_heads, key_width, value_width, .. } = shape;
         let group_size = heads / kv_heads;
         let partial_width = partial_width(shape);
-        let padded_width = partial_width - SOFTMAX_FLOATS;
+        let padded_width = padded_value_width(shape);
         let partials = SharedSlice::new(partials);
 
         workers.each_task(self.starts[self.starts.len() - 1].task, |task, workspace| {

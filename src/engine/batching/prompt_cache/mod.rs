@@ -412,17 +412,26 @@ impl PromptCache {
     /// Saves the sequence's state, unless the model has none or it is larger than the cache.
     pub fn checkpoint(&mut self, runner: &mut impl Runner, sequence: &CachedSequence) -> Result<()> {
         let now = self.tick();
-        let cost = saving_cost(self.limits.state_bytes);
         if self.holds_checkpoints(1)
-            && let Some((id, count)) = sequence.end()
-            && !self.nodes[id].checkpoints.contains_key(&count)
-            && self.make_room(cost, now)
+            && let Some(position) = self.make_room_for_checkpoint(sequence, now)
         {
             let state = save(runner, Part::State(sequence.id), self.limits.state_bytes)?;
-            self.insert_checkpoint((id, count), Checkpoint { last_used: now, state });
-            self.saved_bytes += cost;
+            self.add_checkpoint(position, Checkpoint { last_used: now, state });
         }
         Ok(())
+    }
+
+    /// Returns the sequence's end, if that has no checkpoint yet and there is now room for one.
+    fn make_room_for_checkpoint(&mut self, sequence: &CachedSequence, now: u64) -> Option<Position> {
+        let (id, count) = sequence.end()?;
+        let is_new = !self.nodes[id].checkpoints.contains_key(&count);
+        (is_new && self.make_room(saving_cost(self.limits.state_bytes), now)).then_some((id, count))
+    }
+
+    /// Inserts a checkpoint whose bytes have not been counted yet.
+    fn add_checkpoint(&mut self, position: Position, checkpoint: Checkpoint) {
+        self.insert_checkpoint(position, checkpoint);
+        self.saved_bytes += saving_cost(self.limits.state_bytes);
     }
 
     /// Ends a request's use of its sequence. The nodes stay in the tree until they are evicted. Without

@@ -1,6 +1,6 @@
 //! What the prompt cache on disk needs of the one in memory: to copy entries out, and to put a prefix in.
 
-use super::{CachedSequence, Checkpoint, NodeId, PrefixMatch, PromptCache, ROOT, saving_cost};
+use super::{CachedSequence, Checkpoint, NodeId, PrefixMatch, PromptCache, ROOT};
 use crate::backend::PAGE;
 use crate::engine::batching::Runner;
 use crate::error::Result;
@@ -65,14 +65,10 @@ impl PromptCache {
         let new_tokens = &tokens[path.length..];
         self.record(&mut path, new_tokens);
         let now = self.tick();
-        let cost = saving_cost(self.limits.state_bytes);
         if let Some(state) = state
-            && let Some((id, count)) = path.end()
-            && !self.nodes[id].checkpoints.contains_key(&count)
-            && self.make_room(cost, now)
+            && let Some(position) = self.make_room_for_checkpoint(&path, now)
         {
-            self.insert_checkpoint((id, count), Checkpoint { last_used: now, state });
-            self.saved_bytes += cost;
+            self.add_checkpoint(position, Checkpoint { last_used: now, state });
         }
         self.release_nodes(&path.nodes);
     }
