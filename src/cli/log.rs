@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::fs::File;
-use std::io::{Read, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
@@ -18,6 +18,7 @@ use tracing_subscriber::registry::LookupSpan;
 use super::terminal;
 use super::values::{Tristate, tristate};
 use crate::error::{Cause, IoContext, Result, fail};
+use crate::gguf;
 
 /// It is unset until the flags have been read.
 static LOG: OnceLock<Log> = OnceLock::new();
@@ -96,11 +97,7 @@ impl LogFlags {
 
 /// The log is added to the file, so that a restart keeps the lines that say why there was one.
 fn open(path: &Path) -> Result<File> {
-    let mut magic = [0; 4];
-    if path.is_file()
-        && File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok()
-        && magic == *b"GGUF"
-    {
+    if gguf::has_magic(path) {
         fail!(Input, "{} is a model; give --log-file another file", path.display());
     }
     let file = File::options().append(true).create(true).open(path);

@@ -1,17 +1,16 @@
 //! `--timeline`: a thread that writes the trace while a command runs.
 
-use std::io::Read;
 use std::path::Path;
 use std::sync::mpsc::channel;
 
 use crate::error::{IoContext, Result, fail};
-use crate::gguf::MAGIC;
+use crate::gguf;
 use crate::storage::write_atomically;
 use crate::timeline::Recording;
 
 /// Runs `command`, and leaves its timeline in `path` even if it fails.
 pub fn record(path: &Path, command: impl FnOnce() -> Result<()>) -> Result<()> {
-    if is_a_model(path) {
+    if gguf::has_magic(path) {
         fail!(Input, "{} is a model; give --timeline another file to write", path.display());
     }
     let action = || format!("write {}", path.display());
@@ -50,11 +49,4 @@ impl Drop for StopRecording {
     fn drop(&mut self) {
         Recording::stop();
     }
-}
-
-fn is_a_model(path: &Path) -> bool {
-    let mut magic = [0; 4];
-    path.is_file()
-        && std::fs::File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok()
-        && magic == MAGIC
 }

@@ -32,6 +32,17 @@ use preheat_quant::TensorType;
 pub const MAGIC: [u8; 4] = *b"GGUF";
 const DEFAULT_ALIGNMENT: u32 = 32;
 
+/// Whether `path` is a regular file that begins with GGUF's magic number. A pipe is not opened, since that could block.
+#[cfg(feature = "cli")]
+pub(crate) fn has_magic(path: &Path) -> bool {
+    use std::io::Read;
+
+    let mut magic = [0; MAGIC.len()];
+    path.is_file()
+        && File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok()
+        && magic == MAGIC
+}
+
 /// A tensor's description, and where its bytes are.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tensor {

@@ -1,12 +1,11 @@
 //! All that models take on disk, as `list` shows it: unfinished and outdated ones too.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use crate::gguf::split_shard_name;
+use crate::gguf::{self, split_shard_name};
 use crate::hub::cache::Repository;
 use crate::hub::flat_cache::FlatCache;
 use crate::hub::listing::{Checksum, is_hash};
@@ -240,7 +239,7 @@ fn partials(reference: &Reference, repositories: &[Repository]) -> Option<Stored
             // llama.cpp takes no lock for its own download, so that one is left to it.
             let [in_order, sparse, _] = partial::paths(&repository.blob(&checksum));
             // Hugging Face's client writes files of the first name too.
-            let is_ours = starts_like_a_gguf(&in_order) || repository.import_folder.is_dir();
+            let is_ours = gguf::has_magic(&in_order) || repository.import_folder.is_dir();
             let journal = sparse.with_extension("json");
             let files = [sparse, journal].into_iter().chain(is_ours.then_some(in_order));
             let files = Vec::from_iter(files.filter(|path| path.is_file()));
@@ -253,11 +252,6 @@ fn partials(reference: &Reference, repositories: &[Repository]) -> Option<Stored
         stored.locks.push(version.join("lock"));
     }
     (!stored.files.is_empty()).then_some(stored)
-}
-
-fn starts_like_a_gguf(path: &Path) -> bool {
-    let mut magic = [0; 4];
-    File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok() && &magic == b"GGUF"
 }
 
 /// A file's size, without the holes of a download in several ranges.
