@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::engine::check_token_ids;
 use crate::server::Model;
-use crate::server::api::content::Content;
+use crate::server::api::content::{Content, tool_call};
 use crate::server::api::{Fields, Job, check_text_size, openai};
 use crate::server::failure::{Outcome, json_text, refuse};
 use crate::server::limits::work_bytes;
@@ -181,11 +181,7 @@ fn messages(fields: &mut Fields) -> Outcome<Vec<Value>> {
             let id = id.unwrap_or_else(|| format!("call{call_count:05}"));
             let mut function = call.object("function")?;
             let name: String = function.require("name")?;
-            let arguments = function.take_raw("arguments");
-            work_bytes(arguments.as_str().map(str::as_bytes))?;
-            calls.push(
-                json!({ "id": id, "type": "function", "function": { "name": name, "arguments": arguments } }),
-            );
+            calls.push(tool_call(&id, &name, function.take_raw("arguments"))?);
             unanswered.push_back((id, name));
         }
 

@@ -4,9 +4,8 @@ use serde_json::{Value, json};
 
 use super::tools::{CUSTOM_ARGUMENT, SEARCH, Tools, function_name};
 use crate::server::api::Fields;
-use crate::server::api::content::Content;
+use crate::server::api::content::{Content, tool_call};
 use crate::server::failure::{Outcome, refuse};
-use crate::server::limits::work_bytes;
 
 pub struct History<'a> {
     messages: Vec<Value>,
@@ -126,12 +125,8 @@ impl<'a> History<'a> {
     }
 
     fn add_call(&mut self, item: &mut Fields, name: &str, arguments: Value) -> Outcome<()> {
-        // The template parses arguments that are JSON in a string, so the limits apply to them too.
-        work_bytes(arguments.as_str().map(str::as_bytes))?;
         let id: String = item.take_any(&["call_id", "id"])?.unwrap_or_default();
-        self.calls.push(
-            json!({ "id": id, "type": "function", "function": { "name": name, "arguments": arguments } }),
-        );
+        self.calls.push(tool_call(&id, name, arguments)?);
         Ok(())
     }
 
