@@ -24,7 +24,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llama_embeddings import Settings, compile_runner, embed
+from llama_embeddings import Settings, add_llama_arguments, compile_runner, embed
 from serving import Server, started
 
 EMBEDDERS = [
@@ -195,8 +195,7 @@ def main() -> None:
     command.add_argument("--quant", default="F16")
     command.set_defaults(run=accuracy)
     command = commands.add_parser("speed", help="needs a build of llama.cpp, and a C compiler")
-    command.add_argument("--llama-source", type=Path, required=True, help="llama.cpp's source folder")
-    command.add_argument("--llama-libraries", type=Path, required=True, help="the folder of libllama.so")
+    add_llama_arguments(command)
     command.add_argument("--models", nargs="+", default=EMBEDDERS[:2], help="repositories with mean pooling")
     command.add_argument("--quants", nargs="+", default=["F16", "Q8_0"])
     command.add_argument("--cases", nargs="+", default=list(CASES), choices=CASES)

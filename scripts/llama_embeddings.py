@@ -1,5 +1,6 @@
 """Build and run llama_embeddings.c, for the scripts that compare embeddings with llama.cpp's."""
 
+import argparse
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +33,12 @@ def embed(
         raise SystemExit(f"{result.stderr.decode(errors='replace')[-3000:]}\nllama.cpp cannot run {model}")
     floats = np.frombuffer(result.stdout, np.float32)
     return floats[:-1], float(floats[-1])
+
+
+def add_llama_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags that say where llama.cpp is, which `compile_runner` needs."""
+    parser.add_argument("--llama-source", type=Path, required=True, help="llama.cpp's source folder")
+    parser.add_argument("--llama-libraries", type=Path, required=True, help="the folder of libllama.so")
 
 
 def compile_runner(source: Path, libraries: Path, scratch: Path, name: str = "llama_embeddings") -> Path:

@@ -18,7 +18,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from record_logits import MODELS, read_header
+from record_logits import MODELS, copy_keys, read_header
 
 BLOCKS = 100
 WORDS = ["heat", "pump", "moves", "warm", "air", "from", "the", "cold", "outside", "into", "a", "house"]
@@ -40,9 +40,7 @@ def write_model(folder: Path, experts: int, shards: int) -> Path:
     path = folder / f"{experts}-{shards}.gguf"
     writer = gguf.GGUFWriter(path, "granitemoe", split_max_tensors=-(-len(shapes) // shards) * (shards > 1))
     changed = {"granitemoe.block_count": BLOCKS, "granitemoe.expert_count": experts}
-    for key, field in header.fields.items():
-        if not key.startswith("GGUF.") and key != "general.architecture":
-            writer.add_key_value(key, changed.get(key, field.contents()), *field.types[:2])
+    copy_keys(writer, header, changed)
     draw = np.random.default_rng(0)
     for name, shape in shapes.items():
         writer.add_tensor(name, draw.standard_normal(shape[::-1], np.float32) / np.float32(shape[0] ** 0.5))

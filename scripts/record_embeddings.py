@@ -21,8 +21,8 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
 from compare_embeddings import PROSE, TEXTS
-from llama_embeddings import Settings, compile_runner, embed
-from record_logits import MODELS, ROUTER, Tensor, read_header
+from llama_embeddings import Settings, add_llama_arguments, compile_runner, embed
+from record_logits import MODELS, ROUTER, Tensor, read_header, write_tensors
 
 FOLDER = MODELS.parent / "embeddings"
 VOCABULARY = 320
@@ -211,12 +211,7 @@ def write(path: Path, architecture: str, keys: Keys, tensors: dict[Tensor, NDArr
     for key, value in keys.items():
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, gguf.GGUFValueType.ARRAY if isinstance(value, bytes) else kind)
-    for tensor, data in tensors.items():
-        writer.add_tensor(tensor.name, data, raw_dtype=tensor.kind if data.dtype == np.uint8 else None)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    write_tensors(writer, tensors)
     return path
 
 
@@ -295,8 +290,7 @@ def record(model: Model, runner: Path, scratch: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--llama-source", type=Path, required=True, help="llama.cpp's source folder")
-    parser.add_argument("--llama-libraries", type=Path, required=True, help="the folder of libllama.so")
+    add_llama_arguments(parser)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         runner = compile_runner(arguments.llama_source, arguments.llama_libraries, Path(scratch))

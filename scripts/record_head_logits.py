@@ -19,7 +19,8 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from record_logits import MODELS, SCRIPTS, Tensor, read_header
+from llama_embeddings import add_llama_arguments
+from record_logits import MODELS, SCRIPTS, Tensor, copy_keys, read_header, tensors_of, write_tensors
 
 HEADS = MODELS.parent / "heads"
 TOKENS = 18
@@ -43,26 +44,12 @@ def compile_runner(source: Path, libraries: Path, scratch: Path) -> Path:
     return runner
 
 
-def tensors_of(header: gguf.GGUFReader) -> list[Tensor]:
-    return [Tensor(each.name, each.tensor_type, tuple(map(int, each.shape))) for each in header.tensors]
-
-
 def write_filled(path: Path, header: gguf.GGUFReader, tensors: list[Tensor], changes: dict[str, Any]) -> Path:
     writer = gguf.GGUFWriter(path, header.fields["general.architecture"].contents())
-    for key, field in header.fields.items():
-        if not key.startswith("GGUF.") and key != "general.architecture":
-            writer.add_key_value(key, changes.get(key, field.contents()), *field.types[:2])
+    copy_keys(writer, header, changes)
     for key in changes.keys() - header.fields.keys():
         writer.add_uint32(key, changes[key])
-    for tensor in tensors:
-        if tensor.kind == Type.I32:
-            writer.add_tensor(tensor.name, tensor.fill(), raw_dtype=tensor.kind)
-        else:
-            writer.add_tensor(tensor.name, gguf.dequantize(tensor.fill(), tensor.kind))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    write_tensors(writer, {tensor: tensor.exact() for tensor in tensors})
     return path
 
 
@@ -151,8 +138,7 @@ def main() -> None:
     parser.add_argument("name", help="the model's folder")
     parser.add_argument("--fixtures", type=Path, help="a folder of NAME/model.gguf and NAME/tokens.json")
     parser.add_argument("--add-block", action="store_true", help="give the model an MTP block first")
-    parser.add_argument("--llama-source", type=Path, required=True, help="llama.cpp's source folder")
-    parser.add_argument("--llama-libraries", type=Path, required=True, help="the folder of libllama.so")
+    add_llama_arguments(parser)
     with tempfile.TemporaryDirectory() as scratch:
         record(parser.parse_args(), Path(scratch))
 

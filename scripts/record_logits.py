@@ -27,7 +27,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
-from llama_embeddings import compile_runner
+from llama_embeddings import add_llama_arguments, compile_runner
 
 SCRIPTS = Path(__file__).resolve().parent
 MODELS = SCRIPTS.parent / "tests/data/models"
@@ -85,6 +85,10 @@ class Tensor:
             data = gguf.quantize(values, self.kind)
         return data.view(np.uint8).reshape(*self.shape[:0:-1], -1)
 
+    def exact(self) -> NDArray[Any]:
+        """The values of its bytes in float32. A table of experts stays as it is."""
+        return self.fill() if self.kind == Type.I32 else gguf.dequantize(self.fill(), self.kind)
+
 
 def random_words(name: str, count: int) -> NDArray[np.uint64]:
     """SplitMix64, seeded by the Adler-32 of a name."""
@@ -106,18 +110,31 @@ def read_header(path: Path, scratch: Path) -> gguf.GGUFReader:
     return gguf.GGUFReader(padded)
 
 
-def write_model(path: Path, header: gguf.GGUFReader, tensors: dict[Tensor, NDArray[Any]]) -> Path:
-    """Bytes are written as the tensor's own type, and floats as F32."""
-    writer = gguf.GGUFWriter(path, header.fields["general.architecture"].contents())
+def tensors_of(header: gguf.GGUFReader) -> list[Tensor]:
+    return [Tensor(each.name, each.tensor_type, tuple(map(int, each.shape))) for each in header.tensors]
+
+
+def copy_keys(writer: gguf.GGUFWriter, header: gguf.GGUFReader, changes: dict[str, Any]) -> None:
+    """Adds the header's keys with their own types. Those in `changes` get the values there."""
     for key, field in header.fields.items():
         if not key.startswith("GGUF.") and key != "general.architecture":
-            writer.add_key_value(key, field.contents(), *field.types[:2])
+            writer.add_key_value(key, changes.get(key, field.contents()), *field.types[:2])
+
+
+def write_tensors(writer: gguf.GGUFWriter, tensors: dict[Tensor, NDArray[Any]]) -> None:
+    """Writes and closes the file. Bytes are written as the tensor's own type, and floats as F32."""
     for tensor, data in tensors.items():
         writer.add_tensor(tensor.name, data, raw_dtype=tensor.kind if data.dtype == np.uint8 else None)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def write_model(path: Path, header: gguf.GGUFReader, tensors: dict[Tensor, NDArray[Any]]) -> Path:
+    writer = gguf.GGUFWriter(path, header.fields["general.architecture"].contents())
+    copy_keys(writer, header, {})
+    write_tensors(writer, tensors)
     return path
 
 
@@ -142,14 +159,11 @@ def logits_of(runner: Path, model: Path, tokens: NDArray[np.int32]) -> NDArray[n
 def record(arguments: argparse.Namespace, scratch: Path) -> None:
     runner = compile_runner(arguments.llama_source, arguments.llama_libraries, scratch, "llama_logits")
     header = read_header(arguments.model, scratch)
-    tensors = [Tensor(each.name, each.tensor_type, tuple(map(int, each.shape))) for each in header.tensors]
+    tensors = tensors_of(header)
     if arguments.types:
         tensors = assign_types(tensors, [Type[name] for name in arguments.types.split(",")])
     stored = {tensor: tensor.fill() for tensor in tensors}
-    floats = {
-        tensor: data if tensor.kind == Type.I32 else gguf.dequantize(data, tensor.kind)
-        for tensor, data in stored.items()
-    }
+    floats = {tensor: tensor.exact() for tensor in tensors}
     quantized = any(tensor.kind in BLOCK_SCALES for tensor in tensors)
     # The noise is a share of the standard deviation of a router's weights, and the tolerance of the logits'.
     noise_share = 0.03 if quantized else 0.004
@@ -202,8 +216,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", help="the folder to write under tests/data/models")
     parser.add_argument("model", type=Path, help="a tiny GGUF, or only its header")
-    parser.add_argument("--llama-source", type=Path, required=True, help="llama.cpp's source folder")
-    parser.add_argument("--llama-libraries", type=Path, required=True, help="the folder of libllama.so")
+    add_llama_arguments(parser)
     parser.add_argument("--types", help="types to give to the matrices in turn, as in Q8_0,Q4_K,F16")
     parser.add_argument("--positions", default=POSITIONS, help="those whose logits are kept, in order")
     with tempfile.TemporaryDirectory() as scratch:

@@ -13,8 +13,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from llama_embeddings import compile_runner
-from record_logits import MODELS, Tensor, read_header, write_model
+from llama_embeddings import add_llama_arguments, compile_runner
+from record_logits import MODELS, read_header, tensors_of, write_model
 
 FOLDER = MODELS.parent / "options"
 TOKENS = 48
@@ -54,16 +54,13 @@ def overrides_for(header: gguf.GGUFReader) -> list[str]:
 
 
 def record(arguments: argparse.Namespace, scratch: Path) -> None:
-    runner = compile_runner(arguments.llama_source, arguments.llama_libraries, scratch, "llama_options")
+    runner = compile_runner(arguments.llama_source, arguments.llama_libraries, scratch, "llama_logits")
     tokens = np.random.default_rng(0).integers(256, size=TOKENS, dtype=np.int32)
     cases = []
     rows = []
     for name, flags in CASES:
         header = read_header(MODELS / name / "header.gguf", scratch)
-        tensors = [
-            Tensor(each.name, each.tensor_type, tuple(map(int, each.shape))) for each in header.tensors
-        ]
-        floats = {tensor: gguf.dequantize(tensor.fill(), tensor.kind) for tensor in tensors}
+        floats = {tensor: tensor.exact() for tensor in tensors_of(header)}
         model = write_model(scratch / "model.gguf", header, floats)
         overrides = overrides_for(header)
         command = [str(runner), str(model), *overrides, *flags.split()]
@@ -78,8 +75,7 @@ def record(arguments: argparse.Namespace, scratch: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--llama-source", type=Path, required=True, help="llama.cpp's source folder")
-    parser.add_argument("--llama-libraries", type=Path, required=True, help="the folder of libllama.so")
+    add_llama_arguments(parser)
     with tempfile.TemporaryDirectory() as scratch:
         record(parser.parse_args(), Path(scratch))
 

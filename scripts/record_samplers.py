@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from llama_embeddings import compile_runner
+from llama_embeddings import add_llama_arguments, compile_runner
 
 DATA = Path(__file__).resolve().parent.parent / "tests/data"
 VOCABULARY = DATA / "models/llama/header.gguf"
@@ -47,8 +47,7 @@ CASES = [
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--llama-source", type=Path, required=True, help="llama.cpp's source folder")
-    parser.add_argument("--llama-libraries", type=Path, required=True, help="the folder of libllama.so")
+    add_llama_arguments(parser)
     arguments = parser.parse_args()
 
     # No two logits are equal, and the tokens of the texts are among the best.
