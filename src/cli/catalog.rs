@@ -135,10 +135,8 @@ fn model_files(paths: &[PathBuf]) -> Vec<(String, PathBuf)> {
             Some((stem, number, _)) => (number == 1).then(|| stem.to_owned())?,
             None => path.file_stem()?.to_string_lossy().into_owned(),
         };
-        let lower_case = name.to_lowercase();
-        let is_auxiliary = lower_case.contains("mmproj") || lower_case.starts_with("imatrix");
         let is_gguf = path.extension()?.eq_ignore_ascii_case("gguf") && path.is_file();
-        (is_gguf && !is_auxiliary).then(|| (name, path.clone()))
+        (is_gguf && !hub::is_projector_or_imatrix(&name)).then(|| (name, path.clone()))
     };
     paths.iter().filter_map(named).collect()
 }

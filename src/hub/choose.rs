@@ -152,16 +152,8 @@ impl Candidate {
 
     /// Whether this is not a model but a file that goes with one: a vision projector, an importance matrix or a draft.
     fn is_auxiliary(&self, reference: &Reference) -> bool {
-        has_word(&self.stem, "mmproj")
-            || self.is_importance_matrix(reference)
+        is_projector_or_imatrix(&self.stem)
             || DRAFT_WORDS.into_iter().any(|word| self.is_marked_as(word, reference))
-    }
-
-    /// The word `imatrix` is not enough to tell: `NAME-Q4_K_M-imatrix` is a model that was quantized with one.
-    fn is_importance_matrix(&self, reference: &Reference) -> bool {
-        let is_quantized = self.quant.is_some() && !self.rank(reference).is_unquantized;
-        starts_with_word(file_name(&self.stem), "imatrix")
-            || (has_word(&self.stem, "imatrix") && !is_quantized)
     }
 
     /// Whether the path has `word` other than as a part of the repository's name. In the repository `NAME-DSpark`,
@@ -237,6 +229,20 @@ pub fn candidates<'a>(paths: impl Iterator<Item = &'a str>, reference: &Referenc
     candidates
 }
 
+/// Whether a path without `.gguf` names a vision projector or an importance matrix.
+///
+/// The word `imatrix` is not enough to tell: `NAME-Q4_K_M-imatrix` is a model that was quantized with one.
+pub fn is_projector_or_imatrix(stem: &str) -> bool {
+    let is_quantized = quant_in(stem).is_some_and(|quant| !is_float(&quant));
+    stem.to_lowercase().contains("mmproj")
+        || starts_with_word(file_name(stem), "imatrix")
+        || (has_word(stem, "imatrix") && !is_quantized)
+}
+
+fn is_float(quant: &str) -> bool {
+    quant.starts_with(['F', 'B'])
+}
+
 /// The quant that a path names. If it names several, the last one counts, so that the file's name wins over its
 /// folder's and over the model's own name. A float type counts only if there is no other: in `Q8_0-f16` it is the
 /// type of the embedding alone.
@@ -250,7 +256,7 @@ pub fn quant_in(stem: &str) -> Option<String> {
         QUANT.search_captures(&Input::new(&upper).range(start..), &mut groups);
         let Some(span) = groups.get_group(1) else { break };
         let name = &upper[span.range()];
-        if name.starts_with(['F', 'B']) {
+        if is_float(name) {
             last_float = Some(name);
         } else {
             last_quantized = Some(name);

@@ -25,6 +25,7 @@ mod transfer;
 use std::cmp::Reverse;
 use std::path::PathBuf;
 
+pub use choose::is_projector_or_imatrix;
 pub use quants::Quant;
 pub use reference::Reference;
 pub use settings::Settings;

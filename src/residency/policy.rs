@@ -92,8 +92,7 @@ pub struct Policy {
     free_slots: Vec<Vec<Slot>>,
 
     evictable: Victims,
-    /// The layer that is being routed, and what it has chosen so far if its batch is one token.
-    routed_layer: usize,
+    /// What the layer that is being routed has chosen so far, if its batch is one token.
     token_choices: Vec<ExpertId>,
     /// Whether the layer that was routed last had a single token.
     is_one_token: bool,
@@ -136,7 +135,6 @@ impl Policy {
                 slots.classes.iter().map(|class| class.layers.clone()).collect(),
                 !slots.holds_all(),
             ),
-            routed_layer: 0,
             is_one_token: false,
             token_choices: Vec::with_capacity(grid.per_layer),
             slot_counts,
@@ -206,7 +204,6 @@ impl Policy {
 
     /// Event: a batch of `tokens` used `expert` `uses` times.
     pub fn used(&mut self, expert: ExpertId, uses: usize, tokens: usize) {
-        self.routed_layer = self.grid.layer_of(expert);
         match tokens {
             1 => {
                 self.update_score(expert, |heat| heat.record(expert, 1, 1));
@@ -253,8 +250,8 @@ impl Policy {
     }
 
     /// Event: the layer has leased all its experts, so any other prediction for it was wrong.
-    pub fn layer_routed(&mut self) {
-        self.evictable.layer_routed(self.routed_layer, &self.token_choices, &self.heat);
+    pub fn layer_routed(&mut self, layer: usize) {
+        self.evictable.layer_routed(layer, &self.token_choices, &self.heat);
         self.is_one_token = !self.token_choices.is_empty();
         self.token_choices.clear();
         self.end_prefetches(Claim::Predicted);

@@ -95,7 +95,7 @@ impl Trace {
                     hits += usize::from(policy.lease(expert) == Found::Resident);
                     policy.used(expert, 1, 1);
                 }
-                policy.layer_routed();
+                policy.layer_routed(layer);
                 // Nothing is predicted for the first layer of the next token.
                 for expert in predictions.by_ref().take(grid.top_k).filter(|_| layer + 1 < grid.layers) {
                     policy.predicted(expert, Priority::Predicted);

@@ -1,5 +1,7 @@
 //! What `bench` reports of a test that ran on cards: how near their memory's speed it came, and what held it up.
 
+use std::collections::BTreeSet;
+
 use serde::Serialize;
 
 use crate::backend::Device;
@@ -85,7 +87,9 @@ fn least_bytes(engine: &Engine, card: usize, hits: u64, extent: &Extent) -> f64 
     let source = engine.source();
     let stages =
         plan.price.stages.iter().filter(|stage| stage.device == Device::Gpu(card) && !stage.is_draft);
-    let matrices = stages.flat_map(|stage| &stage.matrices).filter_map(|name| source.files.gguf.tensor(name));
+    // A fused matrix is listed once for each of its parts.
+    let names = BTreeSet::from_iter(stages.flat_map(|stage| &stage.matrices));
+    let matrices = names.into_iter().filter_map(|name| source.files.gguf.tensor(name));
     let dense_bytes: u64 = matrices.map(|tensor| tensor.extent.bytes).sum();
     let ledger = &plan.price.gpus[card];
     let context_bytes =

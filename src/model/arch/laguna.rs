@@ -12,10 +12,13 @@ pub fn build(loader: &mut Loader) -> Result<Blueprint> {
         local_style.base_key = global.style.base_key;
     }
     let local = blueprint.add_rope(RopeTable::load(loader, local_style)?);
+    const WINDOW: &str = "attention.sliding_window";
+    let has_window = loader.keys.optional::<usize>(WINDOW)?.is_some_and(|window| window > 0);
+    let window = has_window.then(|| loader.keys.size(WINDOW, None)).transpose()?;
     for block in loader.blocks()? {
         // The global block is the first of each period.
         let slides = loader.slides(block, Some(4), |_| 0)?;
-        let window = loader.keys.optional("attention.sliding_window")?.filter(|&window| slides && window > 0);
+        let window = window.filter(|_| slides);
         let attention = AttentionConfig {
             norms: HeadNorms::Each,
             output_gate: Some(OutputGate::Softplus),

@@ -146,7 +146,7 @@ impl Pager {
             }
             self.note_if_missing(expert);
             self.policy.lease(expert);
-            self.policy.layer_routed();
+            self.policy.layer_routed(layer);
             self.long.taken.push(expert);
             self.read_ahead(expert.index() >= self.long.routed_end)?;
             while self.policy.next_ready().is_none() {

@@ -199,7 +199,7 @@ impl Pager {
                 self.record_uses(expert, found, group.rows.len(), tokens);
             }
         }
-        self.policy.layer_routed();
+        self.policy.layer_routed(layer);
         self.poll()
     }
 

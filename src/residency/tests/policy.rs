@@ -90,7 +90,7 @@ impl Simulation {
             self.policy.used(expert, 1, tokens);
             self.leased.insert(expert);
         }
-        self.policy.layer_routed();
+        self.policy.layer_routed(GRID.layer_of(experts[0]));
         self.run_commands();
     }
 
@@ -189,13 +189,13 @@ fn an_expert_that_a_later_layer_is_sure_to_want_is_read_at_once_and_kept() {
     let [predicted, sure] = [1, 2].map(|layer| GRID.id(layer, 0));
     policy.expected(sure);
     policy.predicted(predicted, Priority::Predicted);
-    policy.layer_routed();
+    policy.layer_routed(0);
     let commands: Vec<_> = std::iter::from_fn(|| policy.next_command()).collect();
     assert!(
         matches!(commands[..], [Command::Read(first, ..), _, Command::Cancel(last)] if first == sure && last == predicted)
     );
     policy.read_finished(sure, true);
-    policy.layer_routed();
+    policy.layer_routed(1);
     assert_eq!(policy.lease(sure), Found::Prefetched);
 }
 
@@ -203,7 +203,7 @@ fn an_expert_that_a_later_layer_is_sure_to_want_is_read_at_once_and_kept() {
 fn use_expert(policy: &mut Policy, expert: ExpertId) -> Vec<ExpertId> {
     policy.lease(expert);
     policy.used(expert, 1, 1);
-    policy.layer_routed();
+    policy.layer_routed(GRID.layer_of(expert));
     let mut evicted = Vec::new();
     while let Some(command) = policy.next_command() {
         match command {

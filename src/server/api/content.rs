@@ -9,7 +9,6 @@ use serde_json::{Value, json};
 
 use super::Fields;
 use crate::server::failure::Outcome;
-use crate::server::limits::work_bytes;
 
 /// The fields in which the blocks of Anthropic's own tools, and unknown ones, have their text, in the order of reading.
 const TEXT_FIELDS: [&str; 9] =
@@ -18,10 +17,11 @@ const TEXT_FIELDS: [&str; 9] =
 const BLOCK_FIELDS: [&str; 3] = ["content", "tool_references", "lines"];
 
 /// A tool call of an earlier turn, in OpenAI's shape.
-pub fn tool_call(id: &str, name: &str, arguments: Value) -> Outcome<Value> {
-    // The template parses arguments that are JSON in a string, so the limits apply to them too.
-    work_bytes(arguments.as_str().map(str::as_bytes))?;
-    Ok(json!({ "id": id, "type": "function", "function": { "name": name, "arguments": arguments } }))
+pub fn tool_call(id: &str, name: &str, arguments: Value) -> Value {
+    let mut call = json!({ "id": id, "type": "function", "function": { "name": name } });
+    // The macro would copy them.
+    call["function"]["arguments"] = arguments;
+    call
 }
 
 /// What the parts of one message say.

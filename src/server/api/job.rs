@@ -10,6 +10,7 @@ use super::{Fields, check_text_size, options};
 use crate::engine::{check_prompt_length, check_token_ids};
 use crate::server::Model;
 use crate::server::failure::{Outcome, refuse};
+use crate::server::limits::work_bytes;
 use crate::session::{Event, PreparedRequest, Prompt, Request, RequestOptions};
 use crate::text::Special;
 
@@ -46,6 +47,9 @@ pub struct PreparedChoice {
 impl Job {
     /// A chat of messages in OpenAI's shape. If the last is the assistant's, the model usually continues it.
     pub fn chat(model: &Model, fields: &mut Fields, mut messages: Vec<Value>) -> Outcome<Self> {
+        // The arguments of tool calls are JSON in a string, which the template parses, so the limits apply to them too.
+        let calls = messages.iter().filter_map(|message| message["tool_calls"].as_array()).flatten();
+        work_bytes(calls.filter_map(|call| call["function"]["arguments"].as_str()).map(str::as_bytes))?;
         let Some(last) = messages.last_mut() else {
             refuse!("`messages` is missing or empty; send at least one")
         };

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use serde_json::{Value, json};
 
 use crate::server::Model;
-use crate::server::api::content::Content;
+use crate::server::api::content::{Content, tool_call};
 use crate::server::api::table::is_tool_search;
 use crate::server::api::{Fields, Job, reasoning};
 use crate::server::failure::{Outcome, refuse};
@@ -175,11 +175,8 @@ impl History {
 
 fn call(mut block: Fields) -> Outcome<Value> {
     let id: String = block.require("id")?;
-    let mut function = json!({ "name": block.require::<String>("name")? });
-    function["arguments"] = block.take_raw("input");
-    let mut call = json!({ "id": id, "type": "function" });
-    call["function"] = function;
-    Ok(call)
+    let name: String = block.require("name")?;
+    Ok(tool_call(&id, &name, block.take_raw("input")))
 }
 
 fn function(name: String, mut tool: Fields) -> Outcome<Value> {

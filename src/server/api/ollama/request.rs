@@ -181,7 +181,7 @@ fn messages(fields: &mut Fields) -> Outcome<Vec<Value>> {
             let id = id.unwrap_or_else(|| format!("call{call_count:05}"));
             let mut function = call.object("function")?;
             let name: String = function.require("name")?;
-            calls.push(tool_call(&id, &name, function.take_raw("arguments"))?);
+            calls.push(tool_call(&id, &name, function.take_raw("arguments")));
             unanswered.push_back((id, name));
         }
 

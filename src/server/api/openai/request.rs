@@ -8,7 +8,6 @@ use crate::server::Model;
 use crate::server::api::content::Content;
 use crate::server::api::{Fields, Job};
 use crate::server::failure::{Outcome, refuse};
-use crate::server::limits::work_bytes;
 use crate::session::ToolChoice;
 
 /// Whether the request offers `functions`, which came before tools. Its client then expects a `function_call`.
@@ -49,9 +48,6 @@ fn messages(fields: &mut Fields) -> Outcome<Vec<Value>> {
         }
         messages.push(message.into_value());
     }
-    // The arguments of tool calls are JSON in a string, which the template parses, so the limits apply to them too.
-    let calls = messages.iter().filter_map(|message| message["tool_calls"].as_array()).flatten();
-    work_bytes(calls.filter_map(|call| call["function"]["arguments"].as_str()).map(str::as_bytes))?;
     Ok(messages)
 }
 

@@ -126,7 +126,7 @@ impl<'a> History<'a> {
 
     fn add_call(&mut self, item: &mut Fields, name: &str, arguments: Value) -> Outcome<()> {
         let id: String = item.take_any(&["call_id", "id"])?.unwrap_or_default();
-        self.calls.push(tool_call(&id, name, arguments)?);
+        self.calls.push(tool_call(&id, name, arguments));
         Ok(())
     }
 

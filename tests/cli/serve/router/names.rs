@@ -15,6 +15,7 @@ fn a_folder_offers_its_files_and_its_folders_and_what_arrives_later() {
         "Loud.GGUF",
         "vision/v-Q8_0.gguf",
         "vision/mmproj-F16.gguf",
+        "vision/v-f16.imatrix.gguf",
         "._a.gguf",
         "c.gguf.part",
         "x/1.gguf",
