@@ -5,6 +5,8 @@ mod fill;
 #[allow(dead_code, reason = "the other binary uses the rest")]
 #[path = "cli/support/model.rs"]
 mod model;
+#[path = "cli/support/needs.rs"]
+mod needs;
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -14,7 +16,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use preheat::unstable::{decoder, feeder};
 use tempfile::NamedTempFile;
 
-use model::{Model, recorded_names};
+use model::{Model, all_recorded_names};
 
 /// A thread allocates when it starts and when it first waits, which on a busy machine may be after the first passes.
 /// So a case with several threads may take this many rounds to reach one without allocations.
@@ -91,7 +93,7 @@ fn check_every_architecture() {
     // Decode and prefill alternate until the context is beyond its first page of 128 positions. By then every sliding
     // window is full, every indexer has to select, and DeepSeek-V4 has compressed a block of 128.
     const BATCHES: [usize; 9] = [1, 48, 1, 3, 48, 26, 1, 1, 16];
-    let mut models: Vec<_> = recorded_names().iter().map(|name| Model::recorded(name)).collect();
+    let mut models: Vec<_> = all_recorded_names().iter().map(|name| Model::recorded(name)).collect();
     for (name, architecture) in [
         ("ernie4_5-moe", "ernie4_5"),
         ("lfm2moe", "lfm2"),

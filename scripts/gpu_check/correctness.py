@@ -62,7 +62,8 @@ def compare_with_cpu(step: Step) -> None:
 def run_tests(step: Step) -> None:
     bundle = step.settings.bundle
     flags = [step.settings.scale.tests, "--test-threads", TEST_THREADS, "--color", "never"]
-    output = step.runner.run(bundle / TESTS, *flags, PREHEAT_TEST_BUNDLE=str(bundle), **card_variables(step))
+    variables = {"PREHEAT_TEST_BUNDLE": str(bundle), "PREHEAT_TEST_THOROUGH": "1"}
+    output = step.runner.run(bundle / TESTS, *flags, **variables, **card_variables(step))
 
     # The harness counts a skipped test as passed, and succeeds if the filter matches nothing.
     outcomes = dict(re.findall(r"^test (\S+) \.\.\. (ok|FAILED)$", output.stdout, re.MULTILINE))

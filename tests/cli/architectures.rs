@@ -71,6 +71,7 @@ fn a_deepseek_file_from_ik_llama_cpp_gives_the_same_logits() {
 
 #[test]
 fn quantized_latent_attention_agrees_between_layouts_and_devices() {
+    crate::only_if_thorough!();
     // What is left to differ is the rounding of activations, and of the cache, to 8 bits. That moves a logit by up
     // to 0.1. The logits have a standard deviation of 1.
     const TOLERANCE: f32 = 0.15;

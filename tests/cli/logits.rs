@@ -4,7 +4,7 @@ mod options;
 
 use crate::support::generated::Shape;
 use crate::support::machine::{MADE_UP, Machine};
-use crate::support::model::Model;
+use crate::support::model::{Model, all_recorded_names};
 use crate::support::reference::Reference;
 use crate::support::sandbox::{Sandbox, assert_close, varied_tokens};
 use crate::support::{GIB, between};
@@ -64,6 +64,13 @@ fn check_layouts(references: &[Reference]) {
         }
     }
     assert!(fused_models > 0 || references.is_empty());
+}
+
+#[test]
+fn every_recorded_model_matches() {
+    for reference in all_recorded_names().iter().map(|name| Reference::named(name)) {
+        reference.check(&reference.sandbox(), "-ub 7");
+    }
 }
 
 #[test]

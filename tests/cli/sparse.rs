@@ -126,7 +126,7 @@ fn plain_logits(model: &Model) -> Vec<u32> {
 
 #[test]
 fn attention_over_selected_blocks_agrees_in_any_batch_with_any_cache_and_on_cards() {
-    for case in CASES {
+    for case in crate::support::needs::sample(CASES) {
         let name = case.name;
         let model = case.with_fixed_selection();
         let expected = plain_logits(&model);
@@ -174,7 +174,7 @@ fn unexplained_positions(case: &Case, found: &[u32], expected: &[u32]) -> Vec<us
 
 #[test]
 fn an_indexer_selects_the_same_blocks_everywhere_except_at_near_ties() {
-    for case in CASES {
+    for case in crate::support::needs::sample(CASES) {
         let name = case.name;
         let (model, queries) = case.with_one_indexer();
         let expected = plain_logits(&model);
@@ -213,6 +213,7 @@ fn a_block_on_another_device_shares_the_selection() {
 
 #[test]
 fn a_block_on_another_device_mirrors_a_shared_cache() {
+    crate::only_if_thorough!();
     // Each placement parts a block from the one whose KV cache, selection or candidates it uses.
     const APART: &str = "-ot blk.[0-1].attn=CUDA0,blk.2.attn=CUDA1,blk.3.attn=CPU,blk.4.attn=CUDA0";
     for reference in ["mistral-large4", "deepseek41"].map(Reference::named) {

@@ -150,8 +150,8 @@ fn pieces_add_up_to_the_text() {
 #[test]
 fn long_runs_do_not_take_quadratic_time() {
     let byte_level = ["gpt-4o", "deepseek-llm", "deepseek-coder", "deepseek-v3", "kimi-k2", "qwen35"];
-    for (model, pre) in byte_level.map(|pre| ("gpt2", pre)).into_iter().chain([("llama", ""), ("gemma4", "")])
-    {
+    let cases = byte_level.map(|pre| ("gpt2", pre)).into_iter().chain([("llama", ""), ("gemma4", "")]);
+    for (model, pre) in crate::needs::sample(cases) {
         let tokenizer = tokenizer(model, pre);
         for unit in ["a", "A", " ", "\n", " \n", "1", "中", "<", "<think>"] {
             let text = unit.repeat(200_000 / unit.len()) + "!";

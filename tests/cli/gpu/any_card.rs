@@ -190,6 +190,7 @@ fn decode_with_promotions_and_paging_gives_the_cpus_tokens() {
 
 #[test]
 fn doctor_passes_each_card() {
+    crate::only_if_thorough!();
     let sandbox = or_skip!(Sandbox::new(&Shape::SMALL.model()).with_any_cards("64M,32M"));
     let plan = sandbox.on_model("plan --json").json();
     let cards = column(&plan["gpus"], "budget_bytes").len();

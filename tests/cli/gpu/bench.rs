@@ -6,6 +6,7 @@ use crate::support::{assert_mentions, number};
 
 #[test]
 fn bench_reports_the_bytes_that_the_card_reads_its_hits_and_the_waits() {
+    crate::only_if_thorough!();
     const TOKENS: f64 = 8.0;
     let sandbox = or_skip!(small_on("64M"));
     let bench = |flags: &str| format!("bench -p 0 -n {TOKENS} -r 1 -c 128 --no-profile {flags}");

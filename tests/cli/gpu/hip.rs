@@ -23,6 +23,7 @@ fn two_cards() -> Option<(Reference, Sandbox)> {
 
 #[test]
 fn both_widths_of_wave_match_the_reference_alone_and_beside_another_make() {
+    crate::only_if_thorough!();
     let (reference, sandbox) = or_skip!(two_cards());
     let some = format!("--expert-vram {} --upload-tokens 5", reference.model.expert_bytes() / 6);
     for cards in [MIXED, AMD] {
@@ -110,6 +111,7 @@ fn four_unequal_cards_hold_large_dense_models_at_their_full_context() {
 
 #[test]
 fn four_unequal_cards_keep_their_plan_through_a_full_context() {
+    crate::only_if_thorough!();
     for name in ["qwen35moe", "gemma4"] {
         let sandbox = or_skip!(Sandbox::new(&Model::recorded(name)).with_fake_cards("16M,16M,32M,32M"));
         let flags = "FAKE_CUDA_CAPABILITY=gfx906 -c 160 -ub 64";

@@ -36,6 +36,7 @@ fn share_on_card(answer: &Value) -> f64 {
 
 #[test]
 fn no_expert_is_uploaded_from_a_mapping_or_from_an_arena() {
+    crate::only_if_thorough!();
     let sandbox = or_skip!(on_a_fake_card());
     let mapped = plan(&sandbox, "-dev none")["host"]["tier"].clone();
     for (flags, is_mapped) in [
@@ -61,6 +62,7 @@ fn no_expert_is_uploaded_from_a_mapping_or_from_an_arena() {
 /// The lazy schedules run a kernel as late as they may, so one whose expert has been paged out gives wrong logits.
 #[test]
 fn no_expert_is_uploaded_while_the_arena_pages() {
+    crate::only_if_thorough!();
     let sandbox = or_skip!(on_a_fake_card());
     let passes = ["-ub 1 --no-warmup", "-ub 32 --upload-tokens 3 --long-batch 0", "-ub 24 --upload-tokens 3"];
     for slots in [4, 20] {
@@ -94,6 +96,7 @@ fn a_model_that_is_larger_than_ram_fills_the_budget_once() {
 
 #[test]
 fn experts_are_copied_or_left_to_the_cpu_where_the_driver_refuses() {
+    crate::only_if_thorough!();
     let sandbox = or_skip!(on_a_fake_card());
     let paged_mapping = format!("--load-mode mmap --expert-ram {}", ALL_BYTES / 2);
     for flags in ["FAKE_CUDA_PIN_LIMIT=0", "--expert-vram 1G", &paged_mapping] {

@@ -44,6 +44,7 @@ fn launches(sandbox: &Sandbox, command: &str) -> Vec<Launch> {
 
 #[test]
 fn batches_of_any_size_fill_the_largest_card_where_the_work_allows() {
+    crate::only_if_thorough!();
     const MULTIPROCESSORS: u64 = 132;
     const EXPERTS: u32 = 16;
     const TILE_COLUMNS: u64 = 128;

@@ -86,6 +86,7 @@ fn a_context_that_is_not_given_shrinks_before_a_layer_leaves_the_gpu() {
 
 #[test]
 fn layers_go_where_the_flags_say_and_the_logits_stay() {
+    crate::only_if_thorough!();
     let sandbox =
         or_skip!(Sandbox::new(&Shape { extras: true, ..Shape::SMALL }.model()).with_fake_cards("64M,32M"));
     for (flags, on_host, head_card) in [

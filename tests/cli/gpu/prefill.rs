@@ -24,6 +24,7 @@ fn a_long_batch_agrees_with_the_cpu_wherever_the_layers_and_experts_are() {
 
 #[test]
 fn a_long_prompt_uploads_each_expert_about_once_whatever_the_batch() {
+    crate::only_if_thorough!();
     let mut model =
         Shape { blocks: 3, heads: 1, kv_heads: 1, experts: 64, top_k: 1, inner: 256, ..Shape::SMALL }.model();
     model.set("context_length", 8192u32);
@@ -48,6 +49,7 @@ fn a_long_prompt_uploads_each_expert_about_once_whatever_the_batch() {
 
 #[test]
 fn the_estimated_critical_path_is_close_to_the_busier_of_link_and_card() {
+    crate::only_if_thorough!();
     /// The weights of a real expert, for each of the shapes.
     const EXPERT_WEIGHTS: [f64; 3] = [3.0 * 2048.0 * 512.0, 3.0 * 2880.0 * 2880.0, 3.0 * 7168.0 * 2048.0];
     for (name, weights) in SHAPES.into_iter().zip(EXPERT_WEIGHTS) {

@@ -20,6 +20,7 @@ fn plant_profile(sandbox: &Sandbox, hot: std::ops::Range<u32>) {
 
 #[test]
 fn both_cards_are_promoted_to_and_the_hit_rate_recovers_after_the_routing_shifts() {
+    crate::only_if_thorough!();
     // Routers of zeros always choose experts 0, 1 and 2.
     let model = Shape::SMALL.model().with_fixed_routing();
     let sandbox = or_skip!(Sandbox::new(&model).with_fake_cards("64M,32M"));
@@ -60,6 +61,7 @@ fn both_cards_are_promoted_to_and_the_hit_rate_recovers_after_the_routing_shifts
 
 #[test]
 fn vram_adds_to_ram_and_a_demoted_expert_is_copied_back() {
+    crate::only_if_thorough!();
     let sandbox = or_skip!(small_on("64M,32M"));
     for schedule in SCHEDULES {
         // 16 experts in VRAM and 40 in RAM, of 48. The spare slots are for those that are on their way.
@@ -84,6 +86,7 @@ fn vram_adds_to_ram_and_a_demoted_expert_is_copied_back() {
 
 #[test]
 fn the_smallest_arena_promotes_and_never_stalls() {
+    crate::only_if_thorough!();
     let sandbox = or_skip!(small_on("64M,32M"));
     for (schedule, slots) in
         SCHEDULES.into_iter().flat_map(|schedule| [2, 3, 9].map(|slots| (schedule, slots)))
@@ -112,6 +115,7 @@ fn a_prompt_seeds_vram_before_the_first_decoded_token() {
 
 #[test]
 fn experts_borrow_the_kv_pool_and_give_it_back_as_the_context_fills() {
+    crate::only_if_thorough!();
     let model =
         Shape { blocks: 2, heads: 2, kv_heads: 2, head_width: 64, experts: 40, ..Shape::SMALL }.model();
     let sandbox = or_skip!(Sandbox::new(&model).with_fake_cards("64M")).without_tensor_cores();

@@ -6,6 +6,8 @@ mod fill;
 #[allow(dead_code, reason = "the other binaries use the rest")]
 #[path = "../support/model.rs"]
 mod model;
+#[path = "../support/needs.rs"]
+mod needs;
 
 use preheat::{Error, Message, Model, Options, Sampling};
 

@@ -23,6 +23,7 @@ fn bench_plans_as_run_does_and_has_room_for_its_longest_test() {
 
 #[test]
 fn bench_feeds_text_where_routing_decides_the_speed() {
+    crate::only_if_thorough!();
     let sandbox = Sandbox::new(&Model::small());
     sandbox.write("sample.txt", include_str!("../../../src/cli/bench/sample.txt").trim_end());
     sandbox.write("other.txt", "aaaa");

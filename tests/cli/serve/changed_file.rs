@@ -26,6 +26,7 @@ fn copy_over(sandbox: &Sandbox) {
 
 #[test]
 fn a_change_in_place_is_noticed_in_every_load_mode_and_asleep() {
+    crate::only_if_thorough!();
     if lacks_linux() {
         return;
     }
@@ -52,6 +53,7 @@ fn a_change_in_place_is_noticed_in_every_load_mode_and_asleep() {
 
 #[test]
 fn an_answer_under_way_ends_with_the_cause_and_the_server_exits_by_itself() {
+    crate::only_if_thorough!();
     if lacks_linux() {
         return;
     }

@@ -55,6 +55,7 @@ fn waiting_requests_with_large_grammars_fill_their_pool_and_no_more() {
 
 #[test]
 fn unread_answers_fill_their_pool_and_no_more() {
+    crate::only_if_thorough!();
     let sandbox = Sandbox::new(&Model::small());
     let server = small_server(&sandbox);
     let text = "x 7,".repeat(MIB as usize / 4);

@@ -121,6 +121,7 @@ fn send_mixed(client: &Client, index: usize) -> u16 {
 
 #[test]
 fn two_thousand_mixed_requests_leave_it_healthy_and_within_its_plan() {
+    crate::only_if_thorough!();
     const CLIENTS: usize = 7;
     let model = Model::small();
     let sandbox = Sandbox::new(&model);

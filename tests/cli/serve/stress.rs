@@ -163,6 +163,7 @@ fn send(server: &Client, seed: u64) -> Vec<(Connection, bool)> {
 
 #[test]
 fn it_stays_up_and_within_its_ram() {
+    crate::only_if_thorough!();
     let seeds = std::env::var("PREHEAT_STRESS_SEEDS").map_or(2, |count| count.parse().unwrap());
     let sandbox = Sandbox::new(&Model::small());
     let server = &small_server(&sandbox);

@@ -52,3 +52,13 @@ pub fn saved_otherwise(text: &str) -> [Vec<u8>; 5] {
         text.trim_end().into(),
     ]
 }
+
+/// Returns from a slow test unless the run is thorough. The skip is reported.
+#[macro_export]
+macro_rules! only_if_thorough {
+    () => {
+        if !$crate::support::needs::is_thorough() {
+            return;
+        }
+    };
+}

@@ -32,7 +32,7 @@ pub fn recorded_folder() -> PathBuf {
 
 /// The names of the models that `scripts/record_logits.py` has recorded, in alphabetical order.
 /// `PREHEAT_TEST_MODELS` may list the only ones that are wanted.
-pub fn recorded_names() -> Vec<String> {
+pub fn all_recorded_names() -> Vec<String> {
     let entries = std::fs::read_dir(recorded_folder()).unwrap();
     let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
     if let Ok(wanted) = std::env::var("PREHEAT_TEST_MODELS") {
@@ -40,6 +40,16 @@ pub fn recorded_names() -> Vec<String> {
     }
     assert!(!names.is_empty(), "there are no recorded models");
     names.sort();
+    names
+}
+
+/// The same, but unless the run is thorough or lists its models, only a few that have the main kinds of cache between them.
+pub fn recorded_names() -> Vec<String> {
+    const TYPICAL: [&str; 5] = ["deepseek32", "gpt-oss", "granitemoe", "qwen35moe", "qwen3moe-mixed"];
+    let mut names = all_recorded_names();
+    if std::env::var_os("PREHEAT_TEST_MODELS").is_none() && !super::needs::is_thorough() {
+        names.retain(|name| TYPICAL.contains(&name.as_str()));
+    }
     names
 }
 

@@ -31,10 +31,11 @@ pub enum Need {
     Linux,
     SymbolicLinks,
     NoWine,
+    Thorough,
 }
 
 /// Each need, its name in the variable, and its description.
-const NEEDS: [(Need, &str, &str); 16] = [
+const NEEDS: [(Need, &str, &str); 17] = [
     (Need::Fixtures, "fixtures", "PREHEAT_FIXTURES to name the folder of fixtures"),
     (Need::CxxCompiler, "c++", "a C++20 compiler, to build the fake GPU driver"),
     (Need::Nvrtc, "nvrtc", "the real NVRTC, installed or named by PREHEAT_NVRTC"),
@@ -55,6 +56,7 @@ const NEEDS: [(Need, &str, &str); 16] = [
     (Need::Linux, "linux", "Linux"),
     (Need::SymbolicLinks, "symlinks", "the right to make symbolic links"),
     (Need::NoWine, "no-wine", "a real system, not Wine"),
+    (Need::Thorough, "thorough", "PREHEAT_TEST_THOROUGH=1 to run in full"),
 ];
 
 impl Need {
@@ -111,4 +113,20 @@ pub fn fixtures_folder() -> Option<PathBuf> {
         Need::Fixtures.skip();
     }
     folder.map(PathBuf::from)
+}
+
+/// Whether slow tests are to run in full, as they do in CI. If not, this reports the skip.
+#[track_caller]
+pub fn is_thorough() -> bool {
+    let is_thorough = std::env::var_os("PREHEAT_TEST_THOROUGH").is_some_and(|value| value == "1");
+    if !is_thorough {
+        Need::Thorough.skip();
+    }
+    is_thorough
+}
+
+/// All of a slow test's cases in a thorough run, and otherwise every seventh.
+#[track_caller]
+pub fn sample<Cases: IntoIterator>(cases: Cases) -> impl Iterator<Item = Cases::Item> {
+    cases.into_iter().step_by(if is_thorough() { 1 } else { 7 })
 }

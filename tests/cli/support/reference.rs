@@ -96,7 +96,7 @@ impl Reference {
         }
     }
 
-    /// Every model that `scripts/record_logits.py` has recorded.
+    /// The models of [`recorded_names`].
     pub fn recorded() -> Vec<Self> {
         recorded_names().iter().map(|name| Self::named(name)).collect()
     }

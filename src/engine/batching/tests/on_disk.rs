@@ -24,7 +24,7 @@ fn restarted(folder: &Path, sequences: usize, has_state: bool) -> Harness {
 
 #[test]
 fn any_traffic_gets_the_right_logits_through_restarts_evictions_and_damage() {
-    for seed in 0..12 {
+    for seed in crate::needs::sample(0..12) {
         let random = &mut ChaCha8Rng::seed_from_u64(seed);
         let folder = tempfile::tempdir().unwrap();
         let mut checkers = Vec::new();

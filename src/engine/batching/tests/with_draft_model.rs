@@ -26,7 +26,7 @@ fn computed_tokens(harness: &mut Harness) -> usize {
 
 #[test]
 fn under_any_traffic_it_drafts_from_the_right_tokens() {
-    for seed in 0..24 {
+    for seed in crate::needs::sample(0..24) {
         let batch = [5, 64, 300][seed as usize / 8];
         let mut harness = harness(1 + seed as usize % 4, seed / 4 % 2 == 1, batch, true);
         let mut checkers = Vec::new();

@@ -54,7 +54,7 @@ pub fn at_random(factory: &ReplyFactory, options: RequestOptions, seed: u64) -> 
 
 #[test]
 fn a_random_model_makes_valid_calls_and_json_in_every_format() {
-    for format in Format::all() {
+    for format in crate::needs::sample(Format::all()) {
         let factories = [false, true].map(|has_tags| factory(format.name, has_tags));
         let mut kinds = [0, 0];
         for seed in 0..24 {

@@ -70,6 +70,7 @@ fn check_restored(reference: &Reference, sandbox: &Sandbox, answer: &Answer, cas
 
 #[test]
 fn each_architecture_resumes_after_a_kill_with_another_plan() {
+    crate::only_if_thorough!();
     let prompt = tokens(0, PROMPT_TOKENS);
     for reference in references() {
         let sandbox = reference.sandbox();
@@ -106,6 +107,7 @@ fn check_moves(reference: &Reference, sandbox: &Sandbox, all_layers: &str) {
 
 #[test]
 fn entries_move_between_the_cpu_and_cards() {
+    crate::only_if_thorough!();
     // These have each kind of cache: dense, sliding-window, latent, sparse, compressed, and both kinds of delta net.
     // DeepSeek-V4.1 has a mirror of its shared cache under some of these plans.
     let names = [

@@ -94,6 +94,7 @@ fn mixed_requests_over_three_models_of_which_two_fit_are_all_answered_within_the
 
 #[test]
 fn so_they_are_on_cards_with_experts_on_the_cpu_an_mtp_head_and_idle_sleep() {
+    crate::only_if_thorough!();
     const RAM_BYTES: u64 = 400 * MIB;
     const VRAM_BYTES: u64 = 3 * MIB;
     let models =
