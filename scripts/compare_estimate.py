@@ -3,6 +3,7 @@
 
 Each model runs as it is, and each one after --paged also with --ram at half and at a quarter of its size.
 Every case measures the machine anew, in a cache folder of its own, so no profile or old figure counts.
+Of several rounds, the median estimate is compared with the median measurement.
 Flags after `--` go to both commands. The exit status is 1 if an estimate is off by more than the tolerance.
 """
 
@@ -37,14 +38,21 @@ def call(command: list[str], cache: str) -> Any:
     return json.loads(result.stdout)
 
 
-def compare(preheat: str, model: Path, flags: list[str], bench_flags: list[str]) -> float:
-    """Prints a row of the table, and returns the estimate's error as a share of the measured speed."""
-    common = ["-m", str(model), "--json", *flags]
+def estimate_and_measure(preheat: str, common: list[str], bench_flags: list[str]) -> tuple[Any, Any]:
     with tempfile.TemporaryDirectory() as cache:
         estimate = call([preheat, "plan", "--measure", *common], cache).get("estimate")
         if estimate is None:
-            raise SystemExit(f"{model} has no estimate; `preheat plan -m {model}` says why")
+            raise SystemExit(f"there is no estimate; `preheat plan {' '.join(common[:2])}` says why")
         [measured] = call([preheat, "bench", "-p", "0", *bench_flags, *common], cache)
+    return estimate, measured
+
+
+def compare(preheat: str, model: Path, flags: list[str], bench_flags: list[str], rounds: int) -> float:
+    """Prints a row of the table, and returns the estimate's error as a share of the measured speed."""
+    common = ["-m", str(model), "--json", *flags]
+    pairs = [estimate_and_measure(preheat, common, bench_flags) for _ in range(rounds)]
+    estimate = sorted((pair[0] for pair in pairs), key=lambda each: each["decode_per_second"])[rounds // 2]
+    measured = sorted((pair[1] for pair in pairs), key=lambda each: each["avg_ts"])[rounds // 2]
     error: float = estimate["decode_per_second"] / measured["avg_ts"] - 1
     cells = [
         model.stem,
@@ -68,6 +76,7 @@ def main() -> None:
     parser.add_argument("--paged", type=Path, nargs="+", default=[], help="GGUF files that are not split")
     parser.add_argument("-n", default="64", help="tokens of decode in each repetition")
     parser.add_argument("-r", default="3", help="repetitions")
+    parser.add_argument("--rounds", type=int, default=3, choices=range(1, 100), metavar="N")
     parser.add_argument("--tolerance", type=float, default=0.25)
     own_words = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     arguments = parser.parse_args(sys.argv[1:own_words])
@@ -80,7 +89,8 @@ def main() -> None:
     if not cases:
         parser.error("give at least one model")
     print(f"| {' | '.join(HEADING)} |\n|{'---|' * len(HEADING)}")
-    errors = [compare(arguments.preheat, *case, ["-n", arguments.n, "-r", arguments.r]) for case in cases]
+    bench_flags = ["-n", arguments.n, "-r", arguments.r]
+    errors = [compare(arguments.preheat, *case, bench_flags, arguments.rounds) for case in cases]
     if not all(abs(error) <= arguments.tolerance for error in errors):
         raise SystemExit(f"an estimate is off by more than {arguments.tolerance:.0%}")
 

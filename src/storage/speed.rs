@@ -25,9 +25,10 @@ const REQUEST_BYTES: u64 = 128 * MIB;
 const DURATION: Duration = Duration::from_millis(700);
 /// In decode, a layer reads a few experts and waits for them. That is taken to be so many matrices of a MiB.
 const BURST_MATRICES: u64 = 9;
-const MAX_BURSTS: u64 = 28;
+/// The bursts read at most so many times the file's size.
+const MAX_PASSES: u64 = 4;
 /// No burst starts after this.
-const BURSTS_DURATION: Duration = Duration::from_millis(300);
+const BURSTS_DURATION: Duration = Duration::from_millis(800);
 
 const FORMAT: &str = "preheat-speed";
 const VERSION: u32 = 1;
@@ -138,7 +139,8 @@ pub fn measure_disk_speed(files: &Arc<Files>) -> Result<Size> {
 /// The same for the short bursts of scattered reads that decode makes. It is `None` if they would not show the disk's
 /// speed, since the file is too small or mostly holes.
 pub fn measure_burst_speed(files: &Arc<Files>) -> Result<Option<f64>> {
-    let mut trial = Trial::new(files, BURST_MATRICES, MIB)?;
+    // The arena has huge pages, into which a virtual disk can read twice as fast.
+    let mut trial = Trial::new(files, BURST_MATRICES, 2 * MIB)?;
     // Each matrix of a burst comes from a part of the file of its own.
     let places = trial.file_bytes / MIB / BURST_MATRICES;
     if places == 0 {
@@ -147,11 +149,12 @@ pub fn measure_burst_speed(files: &Arc<Files>) -> Result<Option<f64>> {
     let mut random = rand_chacha::ChaCha8Rng::from_os_rng();
     let mut bytes = 0;
     let start = Instant::now();
-    while bytes < MAX_BURSTS * BURST_MATRICES * MIB && start.elapsed() < BURSTS_DURATION {
+    while bytes < MAX_PASSES * trial.file_bytes && start.elapsed() < BURSTS_DURATION {
         let matrix = |part| trial.extent((part * places + random.random_range(0..places)) * MIB, MIB);
         bytes += trial.read(&Vec::from_iter((0..BURST_MATRICES).map(matrix)))?;
     }
     let speed = bytes as f64 / start.elapsed().as_secs_f64();
-    let holes = trial.buffers.iter().filter(|buffer| buffer.iter().all(|&byte| byte == 0)).count();
+    let holes =
+        trial.buffers.iter().filter(|buffer| buffer[..MIB as usize].iter().all(|&byte| byte == 0)).count();
     Ok((2 * holes < trial.buffers.len()).then_some(speed))
 }

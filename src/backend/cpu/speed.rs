@@ -133,6 +133,9 @@ pub struct Probe {
 
 impl Probe {
     const ROUNDS: usize = 7;
+    /// Decode gets more rounds, up to these limits. Its speed can differ by a third for tens of milliseconds.
+    const MOST_DECODE_ROUNDS: usize = 127;
+    const DECODE_DURATION: Duration = Duration::from_millis(400);
     /// A thread that ends early takes over the tasks of others, as it does in a pass.
     const TASKS_PER_THREAD: usize = 8;
     /// A task has room for a tile of any type.
@@ -163,7 +166,8 @@ impl Probe {
     /// Bytes a second of a bare read.
     pub fn memory_speed(&mut self) -> f64 {
         self.fill(self.kind.unwrap_or(TensorType::Q8_0));
-        let speed = |streams| self.median_speed(|_, bytes| self.kernels.read_all(bytes, streams));
+        let speed =
+            |streams| self.median_speed(Duration::ZERO, |_, bytes| self.kernels.read_all(bytes, streams));
         READ_STREAMS.map(speed).into_iter().fold(0.0, f64::max) * self.memory.len() as f64
     }
 
@@ -183,7 +187,8 @@ impl Probe {
         let all_tiles = self.memory.len() / self.tasks / sample.bytes.len();
         // With more tokens, a round takes fewer of the tiles, so that it lasts about as long.
         let tiles = all_tiles.div_ceil(tokens.isqrt() * 2 - 1);
-        let rounds_per_second = self.median_speed(|round, bytes| {
+        let duration = if tokens == 1 { Self::DECODE_DURATION } else { Duration::ZERO };
+        let rounds_per_second = self.median_speed(duration, |round, bytes| {
             let mut out = [0.0; TOKEN_BLOCK * TILE_ROWS];
             for tile in nth(round, tiles) {
                 sample.multiply_in(&bytes[..all_tiles * sample.bytes.len()], self.kernels, tile, &mut out);
@@ -208,15 +213,18 @@ impl Probe {
     }
 
     /// Rounds a second, where in each round `work` gets its number and each task's part of the memory.
-    fn median_speed(&self, work: impl Fn(usize, &[u8]) + Sync) -> f64 {
+    fn median_speed(&self, duration: Duration, work: impl Fn(usize, &[u8]) + Sync) -> f64 {
         let memory = &*self.memory;
-        let mut times: [_; Self::ROUNDS] = std::array::from_fn(|round| {
+        let mut times = Vec::new();
+        let end = Instant::now() + duration;
+        while times.len() < Self::ROUNDS || (times.len() < Self::MOST_DECODE_ROUNDS && Instant::now() < end) {
+            let round = times.len();
             let start = Instant::now();
             self.pool.run(self.tasks, |task| work(round, &memory[nth(task, memory.len() / self.tasks)]));
-            start.elapsed()
-        });
+            times.push(start.elapsed());
+        }
         times.sort();
-        times[Self::ROUNDS / 2].as_secs_f64().recip()
+        times[times.len() / 2].as_secs_f64().recip()
     }
 }
 
