@@ -277,6 +277,7 @@ impl Tokenizer {
     }
 
     /// How many tokens there are. A model may have more logits than this.
+    #[expect(clippy::len_without_is_empty, reason = "a vocabulary is never empty")]
     pub fn len(&self) -> usize {
         self.vocabulary.types.len()
     }
