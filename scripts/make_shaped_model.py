@@ -165,19 +165,6 @@ def qwen(keys: Keys, kv_heads: int, delta_heads: tuple[int, int], inner: int, ex
     )
 
 
-def qwen3_moe() -> Family:
-    width = 2048
-    keys = common(48, width, 32, 151936, 262144) | {
-        "attention.head_count_kv": 4,
-        "attention.key_length": 128,
-        "attention.value_length": 128,
-        "feed_forward_length": 6144,
-    }
-    experts = {name: shape for name, shape in routed(keys, 128, 8, 768, 0).items() if "shexp" not in name}
-    block = attention(width, 32, 4, 128) | weights(attn_norm=(width,), ffn_norm=(width,)) | experts
-    return Family("qwen3moe", keys, lambda _: block)
-
-
 def qwen3_next() -> Family:
     """Qwen3.6-35B-A3B's layers with more experts, and with the betas and alphas in one matrix."""
     family = qwen(common(48, 2048, 16, 151936, 262144), 2, (16, 32), 512, experts=512)
@@ -266,7 +253,6 @@ FAMILIES = {
     "mistral-small-4": latent(
         "mistral4", common(36, 4096, 32, 131072, 1 << 20), (1024, 256, 64), (0, 12288), (128, 4, 2048, 1)
     ),
-    "qwen3-30b-a3b": qwen3_moe(),
     "qwen3.6-27b": qwen(common(64, 5120, 24, 248320, 262144), 4, (16, 48), 17408),
     "qwen3.6-35b-a3b": qwen(common(40, 2048, 16, 248320, 262144), 2, (16, 32), 512, experts=256),
     "qwen3-next-80b-a3b": qwen3_next(),
