@@ -5,6 +5,7 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::json;
 
+use super::sampling_flags::fixed_seed;
 use crate::engine::sampling::{Chain, Sampling};
 use crate::error::{Result, fail};
 use crate::hub::ollama::{self, Model, Name};
@@ -42,7 +43,7 @@ impl Parameters {
             repeat_last_n: self.repeat_last_n.unwrap_or(defaults.repeat_last_n),
             presence_penalty: self.presence_penalty.unwrap_or(defaults.presence_penalty),
             frequency_penalty: self.frequency_penalty.unwrap_or(defaults.frequency_penalty),
-            seed: self.seed.and_then(|seed| seed.try_into().ok()),
+            seed: self.seed.and_then(fixed_seed),
         }
     }
 }

@@ -3,10 +3,12 @@
 use clap::Args;
 
 use super::values::unescape;
-use crate::engine::sampling::{Chain, DrySettings, SamplerOrder, Sampling};
+use crate::engine::sampling::{Chain, DrySettings, RANDOM_SEED, SamplerOrder, Sampling};
 
-/// llama.cpp keeps its seed in 32 bits, so it also takes this for -1.
-const RANDOM_SEED: u64 = u32::MAX as u64;
+/// The seed that a flag or a Modelfile gives, unless it asks for a random one.
+pub fn fixed_seed(seed: i64) -> Option<u64> {
+    seed.try_into().ok().filter(|&seed| seed != RANDOM_SEED)
+}
 
 #[derive(Args)]
 #[command(next_help_heading = "Sampling", allow_negative_numbers = true)]
@@ -99,9 +101,7 @@ impl SamplingFlags {
             repeat_last_n: self.repeat_last_n.unwrap_or(defaults.repeat_last_n),
             presence_penalty: self.presence_penalty.unwrap_or(defaults.presence_penalty),
             frequency_penalty: self.frequency_penalty.unwrap_or(defaults.frequency_penalty),
-            seed: self
-                .seed
-                .map_or(defaults.seed, |seed| seed.try_into().ok().filter(|&seed| seed != RANDOM_SEED)),
+            seed: self.seed.map_or(defaults.seed, fixed_seed),
         }
     }
 

@@ -27,6 +27,8 @@ use penalties::Penalties;
 
 /// The longest window for the penalties, since it is allocated at the start.
 const MAX_WINDOW_TOKENS: i32 = 1 << 22;
+/// llama.cpp keeps its seed in 32 bits, so it and its clients also write -1 as this.
+pub const RANDOM_SEED: u64 = u32::MAX as u64;
 
 /// How to choose tokens. The names, meanings and defaults are llama.cpp's.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -14,6 +14,7 @@ pub use tokens::{detokenize, tokenize};
 
 use super::openai::Chat;
 use super::{Api, Fields};
+use crate::engine::sampling::RANDOM_SEED;
 use crate::server::failure::{Outcome, json_response};
 use crate::server::model::Phase;
 use crate::server::models::{Models, Wanted};
@@ -74,7 +75,7 @@ fn generation_settings(options: &RequestOptions) -> Value {
         "dry_penalty_last_n": chain.dry.penalty_last_n,
         "dry_sequence_breakers": *chain.dry.breakers,
         "samplers": chain.order.names(),
-        "seed": sampling.seed.unwrap_or(u32::MAX.into()),
+        "seed": sampling.seed.unwrap_or(RANDOM_SEED),
         "ignore_eos": options.ignore_eos,
         "n_probs": options.logprobs.unwrap_or(0),
         "stop": options.stops,

@@ -3,15 +3,13 @@
 use serde_json::{Map, Value, json};
 
 use super::{Fields, check_text_size, reasoning};
-use crate::engine::sampling::{Chain, DrySettings, SamplerOrder, Sampling};
+use crate::engine::sampling::{Chain, DrySettings, RANDOM_SEED, SamplerOrder, Sampling};
 use crate::server::Model;
 use crate::server::failure::{Outcome, refuse};
 use crate::session::RequestOptions;
 use crate::text::Special;
 
 const MAX_TOP_LOGPROBS: usize = 64;
-/// llama.cpp's seeds have 32 bits, so its clients also write -1 as this.
-const RANDOM_SEED: i128 = u32::MAX as i128;
 
 /// The server's defaults, changed by the fields that the request gives.
 pub fn read(model: &Model, fields: &mut Fields) -> Outcome<RequestOptions> {
@@ -38,8 +36,8 @@ fn sampling(fields: &mut Fields, defaults: Sampling) -> Outcome<Sampling> {
     let repeat_penalty = fields.take_any(&["repeat_penalty", "repetition_penalty"])?;
     let seed = match fields.take::<i128>("seed")? {
         None => defaults.seed,
+        Some(seed) if seed == -1 || seed == i128::from(RANDOM_SEED) => None,
         // OpenAI's clients send other negative numbers as seeds.
-        Some(-1 | RANDOM_SEED) => None,
         Some(seed) => Some(seed as u64),
     };
     Ok(Sampling {

@@ -225,3 +225,14 @@ fn a_model_is_found_by_its_name_in_ollama_and_takes_defaults_from_its_modelfile(
     sandbox.write("ollama/manifests/registry.ollama.ai/library/tiny/latest", "{");
     run("-m tiny").fails(&["damaged", "ollama pull tiny:latest"]);
 }
+
+#[test]
+fn a_modelfile_asks_for_a_random_seed_as_llama_cpp_does() {
+    let sandbox = Reference::named("llama").sandbox();
+    for (seed, repeats) in [(7, true), (-1, false), (i64::from(u32::MAX), false)] {
+        let parameters = format!(r#"{{"temperature": 5, "num_predict": 24, "seed": {seed}}}"#);
+        sandbox.add_to_ollama("registry.ollama.ai/library/tiny/latest", &[("params", &parameters)]);
+        let answer = || sandbox.preheat("run -m tiny -p hello --ignore-eos").succeeds().stdout;
+        assert_eq!(answer() == answer(), repeats, "{seed}");
+    }
+}
