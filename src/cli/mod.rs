@@ -20,6 +20,7 @@ mod llama_flags;
 mod load;
 mod log;
 mod logits;
+mod model_files;
 mod model_flags;
 mod npy;
 mod ollama_model;
