@@ -40,7 +40,7 @@ pub struct AccessFlags {
     /// Put all routes under this path, as in /llm
     #[arg(long, value_name = "PATH", value_parser = prefix, help_heading = "Access")]
     api_prefix: Option<String>,
-    /// Do not serve the dashboard (also --no-webui)
+    /// Do not serve the page (also --no-webui)
     #[arg(long, help_heading = "Access")]
     no_ui: bool,
 }

@@ -56,7 +56,7 @@ pub struct Access {
     pub keys: Vec<String>,
     /// The path under which all routes lie, such as `/llm`. It may be empty.
     pub prefix: String,
-    /// Whether `/` is the dashboard.
+    /// Whether `/` serves the page.
     pub has_page: bool,
     /// The other sites whose pages may call the server. `*` is all, and `localhost` is this machine with any port.
     pub origins: Vec<String>,

@@ -20,7 +20,7 @@ const PROGRESS_TOKENS: usize = 8192;
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 /// The most characters of a path that are logged.
 const MAX_PATH_CHARACTERS: usize = 80;
-/// Probes, scrapers and the dashboard ask for these all the time, so they are only logged when verbose.
+/// Probes, scrapers and the page ask for these all the time, so they are only logged when verbose.
 const POLLED_PATHS: [&str; 4] = ["/health", "/metrics", "/residency", "/props"];
 
 tokio::task_local! {
