@@ -19,7 +19,7 @@ fn for_seeds(count: u64, mut scenario: impl FnMut(&mut ChaCha8Rng)) {
             }
         }
     }
-    for seed in 0..count {
+    for seed in crate::needs::sample(0..count) {
         let _reminder = Reminder(seed);
         scenario(&mut ChaCha8Rng::seed_from_u64(seed));
     }

@@ -104,6 +104,7 @@ fn item_bytes(plan: &Value, name: &str) -> u64 {
 
 #[test]
 fn a_window_wraps_around_its_ring_alike_in_any_batch_and_on_a_card() {
+    crate::only_if_thorough!();
     // A few keys and values round to another f16 when sums are added in another order.
     const TOLERANCE: f32 = 0.01;
     for name in ["gpt-oss", "gemma4"] {

@@ -195,6 +195,7 @@ fn bench_has_a_row_for_each_test() {
 
 #[test]
 fn bench_counts_barriers_and_the_serial_share() {
+    crate::only_if_thorough!();
     let report = Sandbox::new(&Model::small()).on_model("bench -p 0 -n 4 -r 1 -t 2,4 -o json").json();
     for row in report.as_array().unwrap() {
         assert!(
@@ -207,6 +208,7 @@ fn bench_counts_barriers_and_the_serial_share() {
 
 #[test]
 fn bench_goes_back_to_a_depth_on_a_recurrent_model() {
+    crate::only_if_thorough!();
     let sandbox = Sandbox::new(&Model::recorded("qwen35moe"));
     let report = sandbox.on_model("bench -p 20 -n 4 -d 130,5 -r 3 -o json").json();
     let rows = report.as_array().unwrap();

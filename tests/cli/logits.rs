@@ -141,6 +141,7 @@ fn placement_changes_no_bit_of_a_float_model() {
 
 #[test]
 fn placement_changes_no_bit_of_a_model_whose_experts_differ_in_size() {
+    crate::only_if_thorough!();
     check_placements(&Model::recorded("qwen3moe-mixed"));
 }
 

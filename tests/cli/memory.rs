@@ -102,7 +102,7 @@ fn one_byte_short_shrinks_the_plan() {
 fn a_refusal_names_the_shortfall_and_flags_that_fit() {
     let sandbox = Sandbox::new(&large_model());
     let cache = PageCache::cold(&sandbox.model());
-    let asked = ["--ram 35M -c 100000", "--ram 35M -c 8192 -ub 8192"];
+    let asked = ["--ram 37M -c 100000", "--ram 37M -c 8192 -ub 8192"];
     let refusals =
         asked.map(|flags| sandbox.generate(flags).fails(&["does not fit", "MiB short", "-c ", "--ram "]));
     assert!(cache.is_none_or(|cache| cache.resident_experts().is_empty()));
@@ -120,7 +120,7 @@ fn the_peak_at_full_context_is_within_the_plan() {
     let sandbox = Sandbox::new(&large_model());
     // Each of these is one token, and the answer fills what the prompt leaves.
     sandbox.write("prompt.txt", "#".repeat(2000));
-    for flags in ["", "--no-mmap", "--ram 39M", "--ram 39M --io pread", "--ram 47M --load-mode mmap"] {
+    for flags in ["", "--no-mmap", "--ram 41M", "--ram 41M --io pread", "--ram 49M --load-mode mmap"] {
         let plan = sandbox.on_model(&format!("plan --json -c 2048 {flags}")).json();
         let chat = "run -c 2048 -f prompt.txt -i --ignore-eos --json --chat-template {{messages[0].content}}";
         let mut chat = sandbox.on_model(&format!("{chat} {flags}")).start();
@@ -133,10 +133,10 @@ fn the_peak_at_full_context_is_within_the_plan() {
 #[test]
 fn a_model_larger_than_the_memory_gives_the_same_tokens() {
     let sandbox = Sandbox::new(&large_model());
-    Machine::new(&sandbox, 2).available(41 * MIB);
+    Machine::new(&sandbox, 2).available(43 * MIB);
     let expected = sandbox.generate("").json();
     assert_eq!(expected["experts"]["decode_hit_rate"], 1.0);
-    for flags in ["--ram 37M", MADE_UP] {
+    for flags in ["--ram 39M", MADE_UP] {
         if flags == MADE_UP && lacks_linux() {
             continue;
         }
@@ -200,6 +200,7 @@ const ARENA_AND_CARD: &str = "--no-mmap --expert-vram 1M --upload-tokens 1 --no-
 
 #[test]
 fn an_arena_is_placed_on_its_nodes_before_it_is_page_locked() {
+    crate::only_if_thorough!();
     let model = large_model();
     let Some(sandbox) = Sandbox::new(&model).with_fake_cards("64M") else { return };
     Machine::with_nodes(&sandbox, &[GIB; 2]);

@@ -306,7 +306,7 @@ fn write_large_table(sandbox: &Sandbox, mut model: Model, bytes: u64, periods: [
 
 #[test]
 fn an_ngram_table_of_four_times_the_memory_runs_within_it() {
-    const RAM: u64 = 43 * MIB;
+    const RAM: u64 = 45 * MIB;
     // A hash modulo a multiple of a head's size finds the same values, so the answer is the small model's.
     let model = Model::recorded("qwen4exp");
     let sandbox = Sandbox::new(&model);

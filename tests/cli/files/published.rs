@@ -34,7 +34,7 @@ fn each_rebuilt_header_has_the_totals_of_its_log() {
 fn each_published_model_is_planned_with_all_of_its_blocks() {
     let small = Model::small();
     let sandbox = Sandbox::new(&small);
-    for name in hollow_names() {
+    for name in crate::support::needs::sample(hollow_names()) {
         let hollow = Hollow::named(&name);
         let file = hollow.write(&sandbox, 1);
         let output =

@@ -40,6 +40,9 @@ fn check_references(references: &[Reference], sizes: &str) {
     if bundle().is_some() && sizes.contains(',') {
         return Need::Checkout.skip();
     }
+    if sizes.contains(',') {
+        crate::only_if_thorough!();
+    }
     // Every architecture runs on two cards. Other numbers of cards test placement, for which a few models are enough.
     let card_count = sizes.split(',').count();
     let is_chosen = |reference: &&Reference| {
@@ -102,6 +105,7 @@ fn every_reference_matches_at_each_batch_size_all_in_vram_and_paged() {
 
 #[test]
 fn ragged_shapes_wide_heads_and_long_contexts_agree_with_the_cpu() {
+    crate::only_if_thorough!();
     let small = Shape { blocks: 2, extras: true, ..Shape::SMALL };
     for (shape, tokens) in [
         (Shape { width: 52, heads: 3, kv_heads: 3, head_width: 10, inner: 21, experts: 37, ..small }, 150),
@@ -136,6 +140,7 @@ fn ragged_shapes_wide_heads_and_long_contexts_agree_with_the_cpu() {
 
 #[test]
 fn quantized_rows_of_any_length_agree_with_the_cpu() {
+    crate::only_if_thorough!();
     // Every token takes every expert, so that no rounding can change the routing.
     let small = Shape { blocks: 1, experts: 2, top_k: 2, head_width: 64, ..Shape::SMALL };
     let odd = [(32, 288), (96, 160), (1056, 32)].map(|(width, inner)| Shape {
@@ -162,6 +167,7 @@ fn quantized_rows_of_any_length_agree_with_the_cpu() {
 
 #[test]
 fn decode_with_promotions_and_paging_gives_the_cpus_tokens() {
+    crate::only_if_thorough!();
     let model = Shape { extras: true, ..Shape::SMALL }.model();
     let sandbox = or_skip!(Sandbox::new(&model).with_any_cards("64M,32M"));
     let expected = sandbox.generate("-dev none --no-profile").json();
@@ -211,6 +217,7 @@ fn doctor_passes_each_card() {
 
 #[test]
 fn a_q4_0_or_bf16_cache_agrees_with_the_cpus() {
+    crate::only_if_thorough!();
     // Heads of 128 get Hadamard transforms, and heads of 72 are padded.
     for (head_width, flags) in
         [(128, "-ctk q4_0 -ctv q4_0"), (72, "-ctk q4_0 -ctv bf16"), (64, "-ctk bf16 -ctv q4_0")]

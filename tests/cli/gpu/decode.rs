@@ -60,6 +60,7 @@ fn all_in_vram_a_token_is_one_graph_one_wait_and_a_small_download() {
 
 #[test]
 fn with_a_quarter_in_vram_a_token_takes_at_most_four_driver_calls_a_card() {
+    crate::only_if_thorough!();
     for name in SHAPES {
         let model = Shaped::narrow(name).blocks(8).experts(16).model().with_fixed_routing();
         for cards in [1, 2] {
@@ -82,6 +83,7 @@ fn with_a_quarter_in_vram_a_token_takes_at_most_four_driver_calls_a_card() {
 
 #[test]
 fn graphs_flags_and_events_give_the_same_logits() {
+    crate::only_if_thorough!();
     for (index, name) in SHAPES.into_iter().enumerate() {
         let model = Shaped::narrow(name).blocks(4).experts(16).model().dequantized();
         let sandbox = or_skip!(Sandbox::new(&model).with_fake_cards(["64M,32M", "64M"][index % 2]));

@@ -7,6 +7,7 @@ use crate::support::sandbox::Sandbox;
 
 #[test]
 fn each_cards_peak_is_its_plan_through_a_full_context() {
+    crate::only_if_thorough!();
     let sandbox = or_skip!(small_on("3M,2M,64M"));
     for (schedule, flags) in SCHEDULES.into_iter().zip([
         "-c 200 -ts 1,1,2",

@@ -42,6 +42,7 @@ fn a_missing_wait_an_early_reuse_and_a_missing_barrier_are_each_caught() {
 
 #[test]
 fn wrong_tensor_cores_and_old_cards_take_the_plain_path() {
+    crate::only_if_thorough!();
     let reference = Reference::named("qwen3moe-mixed");
     let sandbox = or_skip!(reference.sandbox().with_fake_cards("64M"));
     sandbox.generate("FAKE_CUDA_PLANT=wrong-mma").succeeds().warning("tensor cores");
@@ -57,7 +58,7 @@ fn wrong_tensor_cores_and_old_cards_take_the_plain_path() {
 fn a_driver_error_in_decode_is_a_message() {
     let sandbox = or_skip!(small_on("64M,32M"));
     let flags = "--expert-vram 150K --no-warmup --no-profile --upload-tokens 50 --expert-ram 500K -n 200";
-    for schedule in SCHEDULES {
+    for schedule in crate::support::needs::sample(SCHEDULES) {
         for failure in [
             "cuGraphLaunch:100",
             "cuLaunchKernel:900 --no-gpu-graphs",
@@ -95,6 +96,7 @@ fn a_card_that_another_process_has_filled_is_left_out() {
 
 #[test]
 fn a_refusal_to_page_lock_is_one_warning_and_the_same_tokens() {
+    crate::only_if_thorough!();
     let model = Model::with_large_experts(16);
     let sandbox = or_skip!(Sandbox::new(&model).with_fake_cards("64M,32M"));
     let flags = "--no-mmap --expert-vram 1M --upload-tokens 1 --no-profile -c 64";

@@ -46,6 +46,7 @@ fn both_widths_of_wave_match_the_reference_alone_and_beside_another_make() {
 
 #[test]
 fn cards_are_listed_named_and_hidden() {
+    crate::only_if_thorough!();
     let (_, sandbox) = or_skip!(two_cards());
     let listed = sandbox.preheat(&format!("--list-devices {MIXED}")).succeeds().stdout;
     assert_mentions(

@@ -81,6 +81,7 @@ fn no_expert_is_uploaded_while_the_arena_pages() {
 
 #[test]
 fn a_model_that_is_larger_than_ram_fills_the_budget_once() {
+    crate::only_if_thorough!();
     let sandbox = or_skip!(on_a_fake_card());
     let flags = format!("{INTEGRATED} -c 256 -ub 16");
     let ram = total_bytes(&plan(&sandbox, &flags)) - ALL_BYTES / 2;
@@ -118,6 +119,7 @@ fn experts_are_copied_or_left_to_the_cpu_where_the_driver_refuses() {
 
 #[test]
 fn quantized_experts_match_the_reference_wherever_in_the_file_they_start() {
+    crate::only_if_thorough!();
     let reference = Reference::named("qwen3moe-mixed");
     let sandbox = or_skip!(reference.sandbox().with_fake_cards("64M,32M"));
     let paged = format!("--expert-ram {}", reference.model.expert_bytes() / 2);

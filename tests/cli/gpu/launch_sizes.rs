@@ -6,6 +6,7 @@ use crate::support::shaped::{SHAPES, Shaped};
 
 #[test]
 fn a_few_tokens_read_each_weight_once() {
+    crate::only_if_thorough!();
     for name in SHAPES {
         // Every token takes every expert, so one token already reads all weights.
         let model = Shaped::narrow(name).blocks(4).experts(16).model().with_all_experts_used();

@@ -9,6 +9,7 @@ use crate::support::shaped::{SHAPES, Shaped};
 
 #[test]
 fn a_long_batch_agrees_with_the_cpu_wherever_the_layers_and_experts_are() {
+    crate::only_if_thorough!();
     let sandbox =
         or_skip!(Sandbox::new(&Shape { extras: true, ..Shape::SMALL }.model()).with_fake_cards("64M,32M"));
     sandbox.write_tokens(&varied_tokens(150));

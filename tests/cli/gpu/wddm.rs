@@ -50,6 +50,7 @@ fn host_memory_that_a_card_cannot_map_only_costs_speed() {
 
 #[test]
 fn the_plan_keeps_within_each_cards_budget() {
+    crate::only_if_thorough!();
     // CUDA's adapters are found by their LUIDs, and HIP's by their places on the bus.
     for capability in ["86", "gfx906"] {
         let sandbox =
@@ -167,6 +168,7 @@ fn vulkan_submits_the_parts_of_a_long_launch_one_by_one() {
 
 #[test]
 fn under_wsl_the_driver_is_windows_own_and_its_absence_says_so() {
+    crate::only_if_thorough!();
     let mut sandbox = under_wsl(or_skip!(small_on("64M")));
     let listing = sandbox
         .preheat(&format!("doctor {MADE_UP} FAKE_CUDA_BUDGET=48M FAKE_CUDA_PIN_LIMIT=1G -m model.gguf"));

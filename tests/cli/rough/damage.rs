@@ -17,7 +17,7 @@ const NUMBERS: [&str; 10] =
 
 fn check<S: Strategy>(cases: u32, inputs: S, test: impl Fn(S::Value)) {
     let config = ProptestConfig {
-        cases,
+        cases: crate::support::needs::sample(0..cases).count() as u32,
         rng_seed: RngSeed::Fixed(9),
         failure_persistence: None,
         max_shrink_iters: 50,

@@ -49,6 +49,7 @@ fn each_published_line_starts_without_a_gpu() {
 
 #[test]
 fn the_forks_line_starts_on_hip() {
+    crate::only_if_thorough!();
     let Some(sandbox) = Sandbox::new(&Model::recorded("qwen35moe")).with_fake_cards("512M,384M") else {
         return;
     };

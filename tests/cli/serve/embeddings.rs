@@ -190,6 +190,7 @@ fn they_are_planned_inspected_and_warmed() {
 
 #[test]
 fn fake_cards_give_the_same_outputs() {
+    crate::only_if_thorough!();
     for (recording, schedule) in MODELS.map(Recording::of).into_iter().zip(SCHEDULES.iter().cycle()) {
         let model = model(recording.name);
         let sandbox = or_skip!(Sandbox::new(&model).with_fake_cards("64M,64M"));

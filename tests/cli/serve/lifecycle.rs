@@ -117,6 +117,7 @@ fn sleep_gives_the_cards_back() {
 
 #[test]
 fn a_lost_card_fails_the_request_with_its_cause_and_ends_the_server() {
+    crate::only_if_thorough!();
     let sandbox = || Sandbox::new(&Model::recorded("qwen3moe-mixed"));
     let on_hip = "FAKE_CUDA_CAPABILITY=gfx906 FAKE_CUDA_FAIL=cuGraphLaunch:60";
     for (sandbox, flags, cause) in [

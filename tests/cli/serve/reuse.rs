@@ -120,6 +120,7 @@ fn on_the_cpu() {
 
 #[test]
 fn on_two_cards() {
+    crate::only_if_thorough!();
     for reference in references() {
         let Some(sandbox) = reference.sandbox().with_fake_cards("64M,64M") else { return };
         let has_ties = reference.model.expert_count() > 0;

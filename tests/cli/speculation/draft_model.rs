@@ -160,6 +160,7 @@ fn what_cannot_be_a_draft_model_is_named() {
 
 #[test]
 fn the_plan_counts_the_draft_model_and_is_the_peak() {
+    crate::only_if_thorough!();
     let draft = Model::with_large_experts(32);
     let expert_bytes = draft.expert_bytes() as f64;
     let sandbox = Sandbox::new(&Model::recorded("qwen35moe"));

@@ -133,7 +133,7 @@ fn unions_free_keys_and_constants_survive_the_formats_that_have_no_json() {
 fn a_strict_tool_is_enforced_from_where_the_model_begins_a_call() {
     let strict = json!({"function": {"name": "get", "parameters": schema(), "strict": true}});
     let options = |tools| RequestOptions { tools, parallel_tool_calls: false, ..greedy() };
-    for format in Format::all() {
+    for format in crate::needs::sample(Format::all()) {
         let factory = factory(format.name, true);
         let required = RequestOptions { tool_choice: ToolChoice::Required, ..options(vec![strict.clone()]) };
         let call = at_random(&factory, required, 0);

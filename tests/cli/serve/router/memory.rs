@@ -84,6 +84,7 @@ fn send_mixed_requests(sandbox: &Sandbox, server: &Client, flags_alone: &str) ->
 
 #[test]
 fn mixed_requests_over_three_models_of_which_two_fit_are_all_answered_within_the_budget() {
+    crate::only_if_thorough!();
     const RAM_BYTES: u64 = 300 * MIB;
     let sandbox = large_models();
     sandbox.write("p.ini", "[b]\nno-mmap = true\n[c]\nno-mmap = true\n");
@@ -148,6 +149,7 @@ fn a_model_that_yields_keeps_its_hottest_experts_and_reads_only_the_others_again
 
 #[test]
 fn a_model_that_yields_brings_its_hot_experts_back_from_vram() {
+    crate::only_if_thorough!();
     let Some(sandbox) = large_models().with_fake_cards("64M") else { return };
     // The host has slots for fewer than all experts, so those in VRAM have no copy there.
     let server = router(&sandbox, "--models-max 1 -c 256 --expert-ram 40M --expert-vram 30M --no-warmup");
@@ -163,6 +165,7 @@ fn a_model_that_yields_brings_its_hot_experts_back_from_vram() {
 
 #[test]
 fn a_small_model_comes_to_run_beside_one_that_could_use_all_memory() {
+    crate::only_if_thorough!();
     const RAM_BYTES: u64 = 320 * MIB;
     let sandbox = with_models(&[("large", Model::with_large_experts(384)), ("small", Model::small())]);
     let server = router(&sandbox, &format!("--ram {RAM_BYTES}"));
