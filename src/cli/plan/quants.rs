@@ -92,7 +92,7 @@ impl<'a> Planner<'a> {
 
         let planned = || rows.iter().filter_map(|row| Some((&row.name, row.outcome.as_ref().ok()?)));
         let contender = |(_, planned): (_, &Planned)| {
-            let decode_per_second = planned.speed.as_ref()?.estimate.decode.middle();
+            let decode_per_second = planned.speed.as_ref()?.estimate.decode.expected;
             Some(Contender { bits_per_weight: planned.bits_per_weight, decode_per_second })
         };
         // Without estimates, it is the one that a download takes by default.

@@ -147,7 +147,7 @@ impl SpeedReport {
                 Resource::Disk => format!("a disk of {}/s", Size(*bytes)),
             };
             let gain =
-                |new: Speed, old: Speed| format!("{} ({:.1}x)", range(new), new.middle() / old.middle());
+                |new: Speed, old: Speed| format!("{} ({:.1}x)", range(new), new.expected / old.expected);
             let decode = gain(estimate.decode, decode);
             let prefill = gain(estimate.prefill, prefill);
             row("with", format!("{step}: decode {decode}, prefill {prefill}"))?;
@@ -203,10 +203,10 @@ fn estimate_json(Estimate { decode, prefill, hit_rate, vram_hit_rate }: &Estimat
         Limit::Link => "link",
     };
     json!({
-        "decode_per_second": decode.middle(),
+        "decode_per_second": decode.expected,
         "decode_range": [decode.low, decode.high],
         "decode_limit": limit(decode),
-        "prefill_per_second": prefill.middle(),
+        "prefill_per_second": prefill.expected,
         "prefill_range": [prefill.low, prefill.high],
         "prefill_limit": limit(prefill),
         "hit_rate_range": hit_rate,

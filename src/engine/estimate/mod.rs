@@ -31,14 +31,11 @@ const GPU_UNCERTAINTY: f64 = 0.35;
 pub struct Speed {
     pub low: f64,
     pub high: f64,
+    /// The speed at the mean of the longest and the shortest time. It lies below the middle of a wide range, since
+    /// misses add to the time and not to the speed.
+    pub expected: f64,
     /// What takes the most time.
     pub limit: Limit,
-}
-
-impl Speed {
-    pub fn middle(self) -> f64 {
-        self.low.midpoint(self.high)
-    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -58,6 +55,7 @@ impl Estimate {
         let speed = |tokens: usize, [longest, shortest]: [time::Time; 2]| Speed {
             low: tokens as f64 / longest.seconds() * (1.0 - uncertainty),
             high: tokens as f64 / shortest.seconds() * (1.0 + uncertainty),
+            expected: tokens as f64 / longest.seconds().midpoint(shortest.seconds()),
             limit: (longest + shortest).limit(),
         };
         let decode = |outlook| work.decode(speeds, |share| routing.hit_rate(share, outlook));

@@ -97,6 +97,11 @@ fn paged_experts_wait_for_the_disk_as_the_routing_says() {
         &paged["decode_range"][0],
         0.85 * SLOW / (0.75 * used_share(&model) * model.expert_bytes() as f64),
     );
+    let mean_misses = 1.0 - 0.25f64.midpoint(number(&paged["hit_rate_range"][1]));
+    assert_near(
+        &paged["decode_per_second"],
+        SLOW / (mean_misses * used_share(&model) * model.expert_bytes() as f64),
+    );
     let disk =
         paged["upgrades"].as_array().unwrap().iter().find(|upgrade| upgrade["resource"] == "disk").unwrap();
     assert_near(&disk["estimate"]["decode_per_second"], 2.0 * number(&paged["decode_per_second"]));
