@@ -333,9 +333,10 @@ fn an_ngram_table_of_four_times_the_memory_runs_within_it() {
     );
     assert!(sandbox.logits(&format!("--ram {RAM}")) == expected);
     if let Some(cache) = cache {
-        // The rows that were read lie on some 2,000 pages, which would fill 8 MiB if they stayed cached. The other
-        // weights lie on both sides of the table, and a mapping may cache a huge page of 2 MiB for each side.
-        let cached_bytes = cache.resident_bytes();
-        assert!(cached_bytes < 5 * MIB, "{cached_bytes}");
+        // The kernel's read-ahead for the mapped weights may run on into the table's first quarter. The rows that were
+        // read from the rest lie on some 1,500 pages, which would fill 6 MiB if they stayed cached. More weights
+        // follow the table, and a mapping may cache a huge page of 2 MiB for them.
+        let cached_bytes = cache.resident_bytes_from(RAM);
+        assert!(cached_bytes < 3 * MIB, "{cached_bytes}");
     }
 }

@@ -20,14 +20,14 @@ pub struct PageCache {
     direct: File,
 }
 
-fn count_cached(map: &Mmap) -> usize {
-    system::cached_pages(map).into_iter().filter(|&is_cached| is_cached).count()
+fn count_cached(map: &Mmap, first_page: usize) -> usize {
+    system::cached_pages(map).into_iter().skip(first_page).filter(|&is_cached| is_cached).count()
 }
 
 /// How many pages of any file are cached.
 pub fn cached_pages(path: &Path) -> usize {
     // SAFETY: the mapping is never read, so a change to the file cannot be observed through it.
-    count_cached(&unsafe { Mmap::map(&File::open(path).unwrap()) }.unwrap())
+    count_cached(&unsafe { Mmap::map(&File::open(path).unwrap()) }.unwrap(), 0)
 }
 
 impl PageCache {
@@ -75,8 +75,8 @@ impl PageCache {
         self.resident_experts().len()
     }
 
-    pub fn resident_bytes(&self) -> u64 {
-        (count_cached(&self.map) * page_bytes()) as u64
+    pub fn resident_bytes_from(&self, offset: u64) -> u64 {
+        (count_cached(&self.map, offset as usize / page_bytes()) * page_bytes()) as u64
     }
 
     /// The experts that are wholly cached, numbered through all layers.

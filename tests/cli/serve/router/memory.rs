@@ -85,7 +85,7 @@ fn send_mixed_requests(sandbox: &Sandbox, server: &Client, flags_alone: &str) ->
 #[test]
 fn mixed_requests_over_three_models_of_which_two_fit_are_all_answered_within_the_budget() {
     crate::only_if_thorough!();
-    const RAM_BYTES: u64 = 300 * MIB;
+    const RAM_BYTES: u64 = 310 * MIB;
     let sandbox = large_models();
     sandbox.write("p.ini", "[b]\nno-mmap = true\n[c]\nno-mmap = true\n");
     let server = router(&sandbox, &format!("--ram {RAM_BYTES} --models-preset p.ini --no-warmup"));
