@@ -7,7 +7,7 @@ use preheat_quant::TensorType;
 
 use crate::inputs::Inputs;
 use crate::panels::{Line, VECTORS, accumulate, in_row_blocks, transposed};
-use crate::prefetch::{Ahead, CACHE_LINE_BYTES, Prefetch, WINDOW_BYTES};
+use crate::prefetch::{Ahead, CACHE_LINE_BYTES, Prefetch, max_window_bytes};
 use crate::simd::{Simd, compiled};
 use crate::{TILE_ROWS, Tile, Weights};
 
@@ -55,7 +55,8 @@ fn multiply_as<S: Simd, const KIND: u32>(
     if KIND != BF16_DOT && out.len() >= PANEL_TOKENS && width.is_multiple_of(S::LANES) {
         return multiply_panels::<S, KIND>(simd, weights, inputs, out);
     }
-    let window_bytes = (WINDOW_BYTES / (ROWS * row_bytes)).clamp(1, TILE_ROWS / ROWS) * ROWS * row_bytes;
+    let window_bytes =
+        (max_window_bytes() / (ROWS * row_bytes)).clamp(1, TILE_ROWS / ROWS) * ROWS * row_bytes;
     let calls = if out.len() >= TOKENS { out.len() / TOKENS + out.len() % TOKENS } else { out.len() };
     let mut first_row = 0;
     for (start, window) in (0..).step_by(window_bytes).zip(weights.bytes.chunks(window_bytes)) {

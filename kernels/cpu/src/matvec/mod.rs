@@ -12,7 +12,7 @@ use crate::formats::{
     Format, GridIndices, PaddedSpan, Scales, needs_unsigned, safe_steps, to_unsigned, zero_point,
 };
 use crate::inputs::{GROUP, Inputs, SPAN, SPAN_GROUPS, Span};
-use crate::prefetch::{Ahead, Prefetch, STEP_BYTES, WINDOW_BYTES};
+use crate::prefetch::{Ahead, Prefetch, STEP_BYTES, max_window_bytes};
 use crate::simd::{MAX_LANES, NarrowFloats, NarrowInts, Simd, compiled, eight_steps, eight_times};
 use crate::{TILE_ROWS, Tile, Weights};
 
@@ -67,7 +67,7 @@ fn multiply_tokens<S: Simd, F: Format, const TOKENS: usize>(
     let mut rest = weights.bytes;
     let span_steps = const { F::SPAN_BYTES.div_ceil(STEP_BYTES) };
     let mut window_rows = TILE_ROWS;
-    while window_rows > 1 && window_rows * row_bytes > WINDOW_BYTES {
+    while window_rows > 1 && window_rows * row_bytes > max_window_bytes() {
         window_rows /= 2;
     }
     let mut prefetch = Prefetch::new(Ahead::new(&[]), 1);
