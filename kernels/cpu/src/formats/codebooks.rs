@@ -7,9 +7,10 @@
 use preheat_quant::{NVFP4_SCALES, TensorType, codebooks, iq1_m_unit, with_parity};
 
 use super::fields::Groups;
+use super::grids::{entries, packed, packed_entries, short_entries};
 use super::unpacking::*;
 use super::{Fields, Format, GridIndices, Runs, SIGNED, Scales, define_format};
-use crate::simd::{NarrowSimd, Simd};
+use crate::simd::{NarrowSimd, Simd, Words};
 
 const IQ4: [u8; 16] = table!(|i| codebooks::IQ4_VALUES[i]; u8, 16);
 const FP4: [u8; 16] = table!(|i| codebooks::FP4_VALUES[i] + 16; u8, 16);
@@ -69,27 +70,6 @@ define_format! {
 /// The bit that is added to a level to make its weight negative.
 const NEGATIVE: u8 = 8;
 
-/// Reads element `index` of one vector of the [`GridIndices`]. The read is volatile so that it stays a load: the
-/// compiler would otherwise extract the element from a register, which is slower.
-#[inline(always)]
-unsafe fn read_grid<T>(grid: *const u8, vector: usize, index: usize) -> T {
-    // SAFETY: the caller keeps within the grid indices, which are aligned for any integer that is read.
-    unsafe { grid.add(32 * vector).cast::<T>().add(index).read_volatile() }
-}
-
-/// Looks up the levels of a vector's groups, from the four grid indices of each.
-#[inline(always)]
-unsafe fn grid_levels<S: Simd>(simd: S, codebook: &[[u8; 8]], grid: *const u8, group: usize) -> S::Ints {
-    // SAFETY: each type masks its grid indices to the size of its codebook.
-    unsafe {
-        entries(
-            simd,
-            #[inline(always)]
-            |run| *codebook.get_unchecked(usize::from(read_grid::<u16>(grid, 0, group * 4 + run))),
-        )
-    }
-}
-
 /// Assembles 32 grid indices from their low bytes at `offset` and their top `BITS` bits.
 ///
 /// `tops` has a 16-bit word for each index, somewhere in which its top bits lie. Multiplying each four words by
@@ -101,20 +81,15 @@ unsafe fn join_indices<const BITS: u32, N: NarrowSimd>(
     offset: usize,
     tops: [N::Ints; 2],
     factors: [u16; 4],
-) -> [N::Ints; 3] {
+) -> [N::Ints; 2] {
     let word = |value: u32| simd.splat_int((value * 0x1_0001) as i32);
-    let [first, second] = two!(|half| {
-        // SAFETY: the caller vouches for the span.
-        let lows = simd.shuffle_bytes(
-            simd.broadcast_bytes(unsafe { read(span, offset + 16 * half) }),
-            vector(simd, table!(|i| i / 2; u8, 32)),
-        );
+    two!(|half| {
         let highest = simd.multiply_words::<false>(tops[half], vector(simd, [factors; 4]));
         let highs =
             simd.and(simd.multiply_words::<true>(highest, word(256 << BITS)), word((256 << BITS) - 256));
-        simd.xor(simd.and(lows, word(255)), highs)
-    });
-    [first, second, simd.splat_int(0)]
+        // SAFETY: the caller vouches for the span.
+        simd.xor(unsafe { byte_words(simd, span, offset + 16 * half) }, highs)
+    })
 }
 
 /// Repeats each of eight 16-bit words four times, as [`join_indices`] takes them.
@@ -134,41 +109,12 @@ fn with_parities<N: NarrowSimd>(simd: N, bytes: N::Ints) -> N::Ints {
     )
 }
 
-/// Builds [`GridIndices`] with only the signs, from a word for each group that starts with four runs of seven bits.
+/// Unpacks the sign bits of each group, from a word that starts with four runs of seven bits.
 #[inline(always)]
-fn packed_signs<N: NarrowSimd>(simd: N, words: N::Ints) -> [N::Ints; 3] {
+fn packed_signs<N: NarrowSimd>(simd: N, words: N::Ints) -> N::Ints {
     let [a, b, c, d] =
         four!(|run| simd.and(simd.shift_left(words, run as u32), simd.splat_int(127 << (8 * run))));
-    [simd.splat_int(0), simd.splat_int(0), with_parities(simd, simd.xor(simd.xor(a, b), simd.xor(c, d)))]
-}
-
-/// Fills a vector with codebook entries of eight bytes.
-#[inline(always)]
-fn entries<S: Simd>(simd: S, entry: impl Fn(usize) -> [u8; 8]) -> S::Ints {
-    let first = 0;
-    each_group!(simd, first, |group| simd
-        .narrow()
-        .assemble_longs(four!(|run| u64::from_ne_bytes(entry(4 * group + run)))))
-}
-
-/// The same with entries of four bytes.
-#[inline(always)]
-fn short_entries<S: Simd>(simd: S, entry: impl Fn(usize) -> u32) -> S::Ints {
-    let first = 0;
-    each_group!(simd, first, |group| simd.narrow().assemble_ints(eight!(|run| entry(8 * group + run))))
-}
-
-/// The sign bits of a vector's groups, from the [`GridIndices`].
-#[inline(always)]
-unsafe fn grid_signs<S: Simd>(grid: *const u8, group: usize) -> [u32; 2] {
-    // SAFETY: the caller vouches for the grid indices, and a vector of two groups starts at an even one.
-    unsafe {
-        if S::LANES == 8 {
-            [read_grid(grid, 2, group); 2]
-        } else {
-            bytemuck::cast(read_grid::<u64>(grid, 2, group / 2))
-        }
-    }
+    with_parities(simd, simd.xor(simd.xor(a, b), simd.xor(c, d)))
 }
 
 /// Turns levels, and a word of sign bits for each group, into quants, for a type with these magnitudes and this zero point.
@@ -207,36 +153,74 @@ fn nibble_scales<N: NarrowSimd>(simd: N, bytes: u64, block_scale: N::Floats) -> 
 /// Gathers the word with the signs and the scale of each group of IQ2_XXS.
 #[inline(always)]
 unsafe fn sign_words<N: NarrowSimd>(simd: N, span: *const u8) -> N::Ints {
-    // SAFETY: the caller vouches for the span.
-    vector(simd, eight!(|group| unsafe { read::<u32>(span, 6 + group * 8) }))
+    let mut words = [0u32; 16];
+    // The barrier keeps the compiler from loading the words one by one.
+    // SAFETY: the caller vouches for the span, and the array is two vectors long.
+    unsafe {
+        for half in 0..2 {
+            let loaded = simd.barrier(simd.load_ints(span.add(2 + 32 * half)));
+            simd.store_ints(words[8 * half..].as_mut_ptr().cast(), loaded);
+        }
+    }
+    vector(simd, eight!(|group| words[2 * group + 1]))
 }
+
+/// Widens the 16 bytes at `offset` to words.
+#[inline(always)]
+unsafe fn byte_words<N: NarrowSimd>(simd: N, span: *const u8, offset: usize) -> N::Ints {
+    // SAFETY: the caller vouches for the span.
+    let bytes = simd.broadcast_bytes(unsafe { read(span, offset) });
+    simd.and(simd.shuffle_bytes(bytes, vector(simd, table!(|i| i / 2; u8, 32))), simd.splat_int(0xff_00ff))
+}
+
+static IQ2_XXS_PACKED: Words<256> = packed(&codebooks::IQ2_XXS);
+static IQ2_XS_PACKED: Words<512> = packed(&codebooks::IQ2_XS);
+static IQ3_XXS_PACKED: Words<256> = packed(&codebooks::IQ3_XXS);
+static IQ3_S_PACKED: Words<512> = packed(&codebooks::IQ3_S);
 
 define_format! {
     IQ2_XXS, max_quant: 107, zero_point: 64, half_scales: false, minimums: false;
     |simd, span, group, grid|
     vector {
         let index = |run: usize| byte_at(span, 2 + (group + run / 4) * 8 + run % 4);
-        let levels = entries(simd, #[inline(always)] |run| codebooks::IQ2_XXS[index(run)]);
-        signed!(simd, IQ2_MAGNITUDES, 64, levels, grid_signs::<S>(grid, group))
+        let levels = if S::PERMUTES_WORDS {
+            grid.packed_levels::<8>(simd, group)
+        } else {
+            entries(simd, #[inline(always)] |run| codebooks::IQ2_XXS[index(run)])
+        };
+        signed!(simd, IQ2_MAGNITUDES, 64, levels, grid.signs(group))
     }
     scales { word_scales(simd, sign_words(simd, span), block_scale(simd, span, 0.125)) }
-    grid_indices { packed_signs(simd, sign_words(simd, span)) }
+    grid_indices(wide, grid) {
+        grid.signs = packed_signs(simd, sign_words(simd, span));
+        if S::PERMUTES_WORDS {
+            let order = vector(simd, table!(|i| i % 16 / 8 * 8 + i % 8 / 2; u8, 32));
+            let indices = two!(|half| simd.shuffle_bytes(simd.load_ints(span.add(2 + 32 * half)), order));
+            grid.words[0] = packed_entries(wide, &IQ2_XXS_PACKED, indices);
+        }
+    }
 }
 
 define_format! {
     IQ2_XS, max_quant: 107, zero_point: 64, half_scales: true, minimums: false;
     |simd, span, group, grid|
     vector {
-        let levels = grid_levels(simd, &codebooks::IQ2_XS, grid, group);
-        signed!(simd, IQ2_MAGNITUDES, 64, levels, grid_signs::<S>(grid, group))
+        let levels = if S::PERMUTES_WORDS {
+            grid.packed_levels::<8>(simd, group)
+        } else {
+            grid.indexed_levels(simd, &codebooks::IQ2_XS, group)
+        };
+        signed!(simd, IQ2_MAGNITUDES, 64, levels, grid.signs(group))
     }
     scales { nibble_scales(simd, read(span, 66), block_scale(simd, span, 0.125)) }
-    grid_indices {
+    grid_indices(wide, grid) {
         let first = simd.load_ints(span.add(2));
         let second = simd.load_ints(span.add(34));
         let nine_bits = simd.splat_int(0x1ff_01ff);
         let signs = simd.pack_words(two!(|half| lane_fields(simd, [first, second][half], [9; 8], 0x7f_007f)));
-        [simd.and(first, nine_bits), simd.and(second, nine_bits), with_parities(simd, signs)]
+        let indices = [simd.and(first, nine_bits), simd.and(second, nine_bits)];
+        grid.words[0] = if S::PERMUTES_WORDS { packed_entries(wide, &IQ2_XS_PACKED, indices) } else { indices };
+        grid.signs = with_parities(simd, signs);
     }
 }
 
@@ -245,14 +229,14 @@ define_format! {
     |simd, span, group, grid|
     vector {
         let signs = group_words::<S>(span, group, |g| 34 + g * 4);
-        signed!(simd, IQ2_MAGNITUDES, 64, grid_levels(simd, &codebooks::IQ2_S, grid, group), signs)
+        signed!(simd, IQ2_MAGNITUDES, 64, grid.indexed_levels(simd, &codebooks::IQ2_S, group), signs)
     }
     scales { nibble_scales(simd, read(span, 74), block_scale(simd, span, 0.125)) }
-    grid_indices {
+    grid_indices(wide, grid) {
         let bytes = simd.broadcast_bytes(read(span, 66));
         let orders = [table!(|i| i / 8; u8, 32), table!(|i| 4 + i / 8; u8, 32)];
         let tops = two!(|half| simd.shuffle_bytes(bytes, vector(simd, orders[half])));
-        join_indices::<2, _>(simd, span, 2, tops, [1 << 14, 1 << 12, 1 << 10, 1 << 8])
+        grid.words[0] = join_indices::<2, _>(simd, span, 2, tops, [1 << 14, 1 << 12, 1 << 10, 1 << 8]);
     }
 }
 
@@ -261,39 +245,75 @@ define_format! {
     |simd, span, group, grid|
     vector {
         let index = |run: usize| byte_at(span, 2 + group * 8 + run);
-        let levels = short_entries(simd, #[inline(always)] |run| u32::from_ne_bytes(codebooks::IQ3_XXS[index(run)]));
-        signed!(simd, IQ3_XXS_MAGNITUDES, 64, levels, grid_signs::<S>(grid, group))
+        let levels = if S::PERMUTES_WORDS {
+            grid.packed_levels::<4>(simd, group)
+        } else {
+            short_entries(simd, #[inline(always)] |run| u32::from_ne_bytes(codebooks::IQ3_XXS[index(run)]))
+        };
+        signed!(simd, IQ3_XXS_MAGNITUDES, 64, levels, grid.signs(group))
     }
     scales { word_scales(simd, simd.load_ints(span.add(66)), block_scale(simd, span, 0.25)) }
-    grid_indices { packed_signs(simd, simd.load_ints(span.add(66))) }
+    grid_indices(wide, grid) {
+        grid.signs = packed_signs(simd, simd.load_ints(span.add(66)));
+        if S::PERMUTES_WORDS {
+            grid.words = two!(|half| {
+                packed_entries(wide, &IQ3_XXS_PACKED, two!(|part| byte_words(simd, span, 2 + 32 * half + 16 * part)))
+            });
+        }
+    }
 }
 
 /// IQ3_S's codebook by the low byte of a grid index. The low nibbles are the levels if the index's ninth bit is clear,
 /// and the high nibbles if it is set. That bit can then be applied after the look-up, to a whole group at once.
 static IQ3_S_PAIRS: [u32; 256] = table!(|low| u32::from_ne_bytes(codebooks::IQ3_S[low]) | u32::from_ne_bytes(codebooks::IQ3_S[256 + low]) << 4; u32, 256);
 
+/// Assembles the 16 grid indices of a quarter of an IQ3_S span.
+#[inline(always)]
+unsafe fn iq3_s_indices<N: NarrowSimd>(simd: N, span: *const u8, quarter: usize) -> N::Ints {
+    // SAFETY: the caller vouches for the span.
+    let lows = unsafe { byte_words(simd, span, 2 + 16 * quarter) };
+    // SAFETY: as above.
+    let ninth_bits = simd.broadcast_bytes(unsafe { read(span, 66) });
+    // Each of those bytes belongs to eight indices. The factors move an index's own bit to the ninth place.
+    let order = simd.add_ints(vector(simd, table!(|i| i / 16; u8, 32)), splat_byte(simd, 2 * quarter as u8));
+    let factors = vector(simd, table!(|i| 256 >> (i % 8); u16, 16));
+    let highs = simd.multiply_words::<false>(simd.shuffle_bytes(ninth_bits, order), factors);
+    simd.xor(lows, simd.and(highs, simd.splat_int(0x100_0100)))
+}
+
 define_format! {
     IQ3_S, max_quant: 31, zero_point: 16, half_scales: false, minimums: false;
-    |simd, span, group|
+    |simd, span, group, grid|
     vector {
-        let pairs = short_entries(simd, #[inline(always)] |run| IQ3_S_PAIRS[byte_at(span, 2 + group * 8 + run)]);
-        // This read puts the ninth bits of the vector's groups into the upper half of the word.
-        let ninth_bits = simd.splat_int(read(span, 64 + group));
-        let positions = simd.load_ints(table!(|i| 14 + i; u32, 16).as_ptr().cast());
-        let shifts = simd.and(simd.shift_right(ninth_bits, positions), simd.splat_int(4));
-        let levels = masked(simd, simd.shift_right(pairs, shifts), 7);
+        let levels = if S::PERMUTES_WORDS {
+            grid.packed_levels::<4>(simd, group)
+        } else {
+            let pairs = short_entries(simd, #[inline(always)] |run| IQ3_S_PAIRS[byte_at(span, 2 + group * 8 + run)]);
+            // This read puts the ninth bits of the vector's groups into the upper half of the word.
+            let ninth_bits = simd.splat_int(read(span, 64 + group));
+            let positions = simd.load_ints(table!(|i| 14 + i; u32, 16).as_ptr().cast());
+            let shifts = simd.and(simd.shift_right(ninth_bits, positions), simd.splat_int(4));
+            masked(simd, simd.shift_right(pairs, shifts), 7)
+        };
         signed!(simd, IQ3_S_MAGNITUDES, 16, levels, group_words::<S>(span, group, |g| 74 + g * 4))
     }
     scales {
         let scales = lane_fields(simd, simd.splat_int(read(span, 106)), EACH_NIBBLE, 15);
         [odd_times(simd, simd.to_floats(scales), block_scale(simd, span, 1.0))]
     }
+    grid_indices(wide, grid) {
+        if S::PERMUTES_WORDS {
+            grid.words = two!(|half| {
+                packed_entries(wide, &IQ3_S_PACKED, two!(|part| iq3_s_indices(simd, span, 2 * half + part)))
+            });
+        }
+    }
 }
 
 define_format! {
     IQ1_S, max_quant: 2, zero_point: 0, half_scales: false, minimums: true;
     |simd, span, group, grid|
-    vector { grid_levels(simd, &codebooks::IQ1, grid, group) }
+    vector { grid.indexed_levels(simd, &codebooks::IQ1, group) }
     scales {
         let words = simd.shuffle_bytes(simd.broadcast_bytes(read(span, 34)), vector(simd, table!(|i| i / 4 * 2 + 1; u8, 32)));
         let scales = odd_times(simd, simd.to_floats(lane_fields(simd, words, [4; 8], 7)), block_scale(simd, span, 1.0));
@@ -301,7 +321,10 @@ define_format! {
         let zeros = simd.mul_add(simd.to_floats(simd.shift_lanes(words, [31; 8])), simd.splat(0.25), simd.splat(0.875));
         [scales, simd.mul(scales, zeros)]
     }
-    grid_indices { join_indices::<3, _>(simd, span, 2, repeat_words(simd, read(span, 34)), [1 << 13, 1 << 10, 1 << 7, 1 << 4]) }
+    grid_indices(wide, grid) {
+        let tops = repeat_words(simd, read(span, 34));
+        grid.words[0] = join_indices::<3, _>(simd, span, 2, tops, [1 << 13, 1 << 10, 1 << 7, 1 << 4]);
+    }
 }
 
 define_format! {
@@ -312,7 +335,7 @@ define_format! {
         let nibbles = simd.splat_int(read(span, 32 + group * 2));
         let nibbles = simd.shift_right(nibbles, simd.load_ints(table!(|i| i / 2 * 4; u32, 16).as_ptr().cast()));
         let nibbles = simd.shuffle_bytes(nibbles, simd.broadcast_bytes(table!(|i| i / 4 * 4; u8, 16)));
-        let levels = simd.xor(grid_levels(simd, &codebooks::IQ1, grid, group), masked(simd, nibbles, NEGATIVE));
+        let levels = simd.xor(grid.indexed_levels(simd, &codebooks::IQ1, group), masked(simd, nibbles, NEGATIVE));
         // The quants count in eighths, so that they can include the delta.
         look_up(simd, table!(|i| 9 + i % 4 * 8 - i / 8 * 2; u8, 16), levels)
     }
@@ -323,5 +346,8 @@ define_format! {
         let first = lane_fields(simd, words, table!(|i| i % 4 / 2 * 16 + i % 2 * 6; u32, 8), 63);
         two!(|half| odd_times(simd, simd.to_floats(lane_fields(simd, first, [3 * half as u32; 8], 7)), block_scale))
     }
-    grid_indices { join_indices::<3, _>(simd, span, 0, repeat_words(simd, read(span, 32)), [1 << 13, 1 << 9, 1 << 5, 1 << 1]) }
+    grid_indices(wide, grid) {
+        let tops = repeat_words(simd, read(span, 32));
+        grid.words[0] = join_indices::<3, _>(simd, span, 0, tops, [1 << 13, 1 << 9, 1 << 5, 1 << 1]);
+    }
 }

@@ -7,6 +7,7 @@
 mod codebooks;
 mod column_scales;
 mod fields;
+mod grids;
 mod linear;
 mod unpacking;
 
@@ -15,11 +16,12 @@ use std::mem::MaybeUninit;
 pub use codebooks::*;
 pub use column_scales::ColumnScales;
 pub use fields::{Columns, Fields, MAX_WORDS, Runs};
+pub use grids::GridIndices;
 pub use linear::*;
 use preheat_quant::TensorType;
 
 use crate::inputs::SPAN;
-use crate::simd::{NarrowFloats, NarrowInts, Simd};
+use crate::simd::{NarrowFloats, Simd};
 
 /// The `MAX_QUANT` of a type whose quants are signed bytes. The quants of the others are unsigned, and below this.
 const SIGNED: usize = 128;
@@ -31,10 +33,6 @@ pub struct Scales<S: Simd> {
     pub scales: [NarrowFloats<S>; 2],
     pub minimums: [NarrowFloats<S>; 2],
 }
-
-/// What an IQ type decodes for a whole span at once, before it unpacks the groups: 32 grid indices of 16 bits in the
-/// first two vectors, and their sign bits in the third. Types that need neither leave zeros.
-pub type GridIndices<S> = [NarrowInts<S>; 3];
 
 /// A quantized type. Each method needs `span` to point at `SPAN_BYTES` readable bytes.
 pub trait Format {
@@ -73,7 +71,7 @@ pub trait Format {
 
     #[inline(always)]
     unsafe fn grid_indices<S: Simd>(simd: S, _span: *const u8) -> GridIndices<S> {
-        [simd.narrow().splat_int(0); 3]
+        GridIndices::zeros(simd)
     }
 }
 
@@ -128,7 +126,8 @@ impl PaddedSpan {
 /// - `scales` gives an array of narrow vectors: the scales, and then the minimums if the type has them. With half
 ///   scales there are two of each. Its instruction set is the narrow one, and it may name the whole one too.
 /// - `column_scales` is optional, and names a function.
-/// - `grid_indices` is optional. The quants' block gets a pointer to its result under the fourth name.
+/// - `grid_indices` is optional. It names the whole instruction set, and the [`GridIndices`] that it fills in. The
+///   quants' block gets those under the fourth name.
 macro_rules! define_format {
     (
         $name:ident, max_quant: $max_quant:expr, zero_point: $zero_point:literal,
@@ -136,7 +135,7 @@ macro_rules! define_format {
         |$simd:ident, $span:ident, $group:ident $(, $grid:ident)?| $unit:ident $(($runs:expr))? $quants:block
         scales $(($wide:ident))? $scales:block
         $(column_scales($column_scales:path))?
-        $(grid_indices $grid_indices:block)?
+        $(grid_indices($whole:ident, $result:ident) $grid_indices:block)?
     ) => {
         #[allow(non_camel_case_types, clippy::upper_case_acronyms)]
         pub struct $name;
@@ -161,10 +160,12 @@ macro_rules! define_format {
 
             $(
                 #[inline(always)]
-                unsafe fn grid_indices<S: Simd>(simd: S, $span: *const u8) -> GridIndices<S> {
-                    let $simd = simd.narrow();
+                unsafe fn grid_indices<S: Simd>($whole: S, $span: *const u8) -> GridIndices<S> {
+                    let $simd = $whole.narrow();
+                    let mut $result = GridIndices::zeros($whole);
                     // SAFETY: the caller vouches for the span, and the block reads only within it.
-                    unsafe { $grid_indices }
+                    unsafe { $grid_indices };
+                    $result
                 }
             )?
 
@@ -203,7 +204,7 @@ macro_rules! define_format {
         #[inline(always)]
         #[allow(unused_variables, reason = "IQ1_S reads only its grid indices, and most types read none")]
         unsafe fn quants<S: Simd>($simd: S, $span: *const u8, grid: &GridIndices<S>, $group: usize) -> S::Ints {
-            $(let $grid = grid.as_ptr().cast::<u8>();)?
+            $(let $grid = grid;)?
             // SAFETY: the caller vouches for the span, and the block reads only within it and the grid indices.
             unsafe { $quants }
         }

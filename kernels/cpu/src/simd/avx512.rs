@@ -4,7 +4,7 @@
 use std::arch::x86_64::*;
 
 use super::avx2::Avx2;
-use super::{MAX_LANES, Simd, features, intrinsics, read_words};
+use super::{MAX_LANES, Simd, Words, eight_times, features, intrinsics, read_words};
 
 #[derive(Clone, Copy)]
 pub struct Avx512 {
@@ -38,6 +38,7 @@ impl Simd for Avx512 {
     const WIDE_SUMS: bool = true;
     const SIGNED_QUANTS: bool = false;
     const MAY_HAVE_BF16_DOT: bool = true;
+    const PERMUTES_WORDS: bool = true;
 
     type Floats = __m512;
     type Ints = __m512i;
@@ -73,6 +74,27 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn has_bf16_dot(self) -> bool {
         is_x86_feature_detected!("avx512bf16")
+    }
+
+    /// One permutation looks in 64 entries. Each higher bit of the indices then chooses between two sets of results.
+    #[inline(always)]
+    fn look_up_words<const LENGTH: usize>(self, table: &Words<LENGTH>, indices: __m512i) -> __m512i {
+        const { assert!(LENGTH.is_power_of_two() && LENGTH >= 64 && LENGTH <= 512) };
+        let parts: &[[__m512i; 2]] = bytemuck::cast_slice(&table.0);
+        let mut found = [indices; 8];
+        // SAFETY: `self` proves that the CPU has these instructions.
+        unsafe {
+            for (found, &[low, high]) in found.iter_mut().zip(parts) {
+                *found = _mm512_permutex2var_epi16(low, indices, high);
+            }
+            eight_times!(|round| {
+                let has_bit = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(64 << round));
+                for pair in 0..parts.len() >> (round + 1) {
+                    found[pair] = _mm512_mask_blend_epi16(has_bit, found[2 * pair], found[2 * pair + 1]);
+                }
+            });
+        }
+        found[0]
     }
 
     #[inline(always)]

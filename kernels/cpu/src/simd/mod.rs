@@ -24,6 +24,10 @@ pub type NarrowFloats<S> = <<S as Simd>::Narrow as Simd>::Floats;
 /// A vector of eight integers, or of 32 bytes, on the instruction set `S`.
 pub type NarrowInts<S> = <<S as Simd>::Narrow as Simd>::Ints;
 
+/// A table for [`Simd::look_up_words`]. It is aligned so that no vector of it lies in two cache lines.
+#[repr(align(64))]
+pub struct Words<const LENGTH: usize>(pub [u16; LENGTH]);
+
 /// An instruction set with vectors of `LANES` 32-bit lanes. Read as bytes, a vector holds one or two groups of 32.
 ///
 /// The `unsafe` methods need their pointer to be valid for a whole vector. It need not be aligned.
@@ -36,6 +40,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const SIGNED_QUANTS: bool;
     /// Whether [`has_bf16_dot`](Self::has_bf16_dot) can ever be true. If not, the kernel that needs it is not compiled.
     const MAY_HAVE_BF16_DOT: bool = false;
+    /// Whether the instruction set has [`look_up_words`](Self::look_up_words).
+    const PERMUTES_WORDS: bool = false;
     /// Whether [`eight_steps!`] is unrolled. For the scalar set, that would multiply the build time.
     const UNROLLS: bool = true;
 
@@ -147,6 +153,13 @@ pub trait Simd: Copy + Send + Sync + 'static {
     unsafe fn gather_words(self, from: *const u8, offsets: [usize; 8], _length: usize) -> [u16; 8] {
         // SAFETY: the caller vouches for the words.
         unsafe { read_words(from, offsets) }
+    }
+
+    /// Replaces each 16-bit word of `indices` with that entry of `table`, whose length is a power of two from 64 to
+    /// 512. The bits of an index that are beyond that length are ignored.
+    #[inline(always)]
+    fn look_up_words<const LENGTH: usize>(self, _table: &Words<LENGTH>, _indices: Self::Ints) -> Self::Ints {
+        unreachable!("{} does not permute words", Self::NAME)
     }
 
     /// Starts a partial sum that [`close_sum`](Self::close_sum) will add to `total`.
