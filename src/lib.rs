@@ -86,6 +86,7 @@ pub mod unstable {
     pub use crate::backend::cpu::{instruction_sets, kernel_speed};
     #[cfg(feature = "cli")]
     pub use crate::cli::{LoadFlags, SamplingFlags, decoder, feeder, read_uint16, translate};
+    pub use crate::engine::PROGRAM_BYTES;
     pub use crate::gguf::{Extent, Gguf, Metadata, Strings, Tensor, TensorSpec, Value, Writer, shard_name};
     pub use crate::residency::{ExpertTable, Profile, Trace};
     pub use crate::settings::ProfilePath;

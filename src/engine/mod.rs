@@ -25,7 +25,7 @@ use batching::Limits;
 pub use costs::{TokenCosts, measure_peaks};
 pub use embedding::{EmbeddingEnd, EmbeddingInput, EmbeddingListener, EmbeddingQueue};
 pub use embedding_mode::EmbeddingMode;
-pub use setup::Source;
+pub use setup::{PROGRAM_BYTES, Source};
 pub use status::ExpertMap;
 pub use warmup::{Reach, WarmupReport};
 

@@ -26,7 +26,7 @@ use crate::text;
 const LOGIT_ROWS: usize = 64;
 /// The executable, its libraries, the heap's slack and the reading threads: measured, with room to spare.
 /// Code that is not optimized is larger.
-const PROGRAM_BYTES: u64 = if cfg!(debug_assertions) { 29 * MIB } else { 22 * MIB };
+pub const PROGRAM_BYTES: u64 = if cfg!(debug_assertions) { 29 * MIB } else { 22 * MIB };
 /// For each tensor: its entry in the header, the model's handle to it, and its read request.
 const BYTES_PER_TENSOR: u64 = 512;
 /// For each token of the vocabulary: the sampler's tables.

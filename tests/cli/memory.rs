@@ -14,13 +14,18 @@ use crate::support::model::Model;
 use crate::support::page_cache::PageCache;
 use crate::support::sandbox::Sandbox;
 use crate::support::system::{Memory, Resource, lacks_linux};
-use crate::support::{GIB, MIB, assert_mentions, between, number};
+use crate::support::{GIB, MIB, assert_mentions, between, number, ram_beside_program};
 
 /// 36 MiB of experts, trained for a long context.
 fn large_model() -> Model {
     let mut model = Model::with_large_experts(64);
     model.metadata.set("granitemoe.context_length", 1u32 << 17);
     model
+}
+
+/// The flag for [`ram_beside_program`].
+fn ram_flag(spare_mib: u64) -> String {
+    format!("--ram {}", ram_beside_program(spare_mib))
 }
 
 #[test]
@@ -102,9 +107,10 @@ fn one_byte_short_shrinks_the_plan() {
 fn a_refusal_names_the_shortfall_and_flags_that_fit() {
     let sandbox = Sandbox::new(&large_model());
     let cache = PageCache::cold(&sandbox.model());
-    let asked = ["--ram 37M -c 100000", "--ram 37M -c 8192 -ub 8192"];
-    let refusals =
-        asked.map(|flags| sandbox.generate(flags).fails(&["does not fit", "MiB short", "-c ", "--ram "]));
+    let asked = ["-c 100000", "-c 8192 -ub 8192"].map(|flags| format!("{} {flags}", ram_flag(8)));
+    let refusals = asked
+        .each_ref()
+        .map(|flags| sandbox.generate(flags).fails(&["does not fit", "MiB short", "-c ", "--ram "]));
     assert!(cache.is_none_or(|cache| cache.resident_experts().is_empty()));
     for (flags, refusal) in asked.iter().zip(&refusals) {
         for remedy in [between(refusal, "would fit with ", ", or"), between(refusal, "or with ", " on a")] {
@@ -120,7 +126,9 @@ fn the_peak_at_full_context_is_within_the_plan() {
     let sandbox = Sandbox::new(&large_model());
     // Each of these is one token, and the answer fills what the prompt leaves.
     sandbox.write("prompt.txt", "#".repeat(2000));
-    for flags in ["", "--no-mmap", "--ram 41M", "--ram 41M --io pread", "--ram 49M --load-mode mmap"] {
+    let paged = ram_flag(12);
+    let mapped = format!("{} --load-mode mmap", ram_flag(20));
+    for flags in ["", "--no-mmap", &paged, &format!("{paged} --io pread"), &mapped] {
         let plan = sandbox.on_model(&format!("plan --json -c 2048 {flags}")).json();
         let chat = "run -c 2048 -f prompt.txt -i --ignore-eos --json --chat-template {{messages[0].content}}";
         let mut chat = sandbox.on_model(&format!("{chat} {flags}")).start();
@@ -133,10 +141,10 @@ fn the_peak_at_full_context_is_within_the_plan() {
 #[test]
 fn a_model_larger_than_the_memory_gives_the_same_tokens() {
     let sandbox = Sandbox::new(&large_model());
-    Machine::new(&sandbox, 2).available(43 * MIB);
+    Machine::new(&sandbox, 2).available(ram_beside_program(14));
     let expected = sandbox.generate("").json();
     assert_eq!(expected["experts"]["decode_hit_rate"], 1.0);
-    for flags in ["--ram 39M", MADE_UP] {
+    for flags in [&ram_flag(10), MADE_UP] {
         if flags == MADE_UP && lacks_linux() {
             continue;
         }

@@ -14,7 +14,7 @@ use crate::support::page_cache::PageCache;
 use crate::support::reference::Reference;
 use crate::support::sandbox::{Sandbox, VOCABULARY, assert_close, differences};
 use crate::support::system::Memory;
-use crate::support::{MIB, number};
+use crate::support::{MIB, number, ram_beside_program};
 
 struct Case {
     name: &'static str,
@@ -306,7 +306,7 @@ fn write_large_table(sandbox: &Sandbox, mut model: Model, bytes: u64, periods: [
 
 #[test]
 fn an_ngram_table_of_four_times_the_memory_runs_within_it() {
-    const RAM: u64 = 45 * MIB;
+    const RAM: u64 = ram_beside_program(16);
     // A hash modulo a multiple of a head's size finds the same values, so the answer is the small model's.
     let model = Model::recorded("qwen4exp");
     let sandbox = Sandbox::new(&model);

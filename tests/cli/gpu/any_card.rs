@@ -36,15 +36,15 @@ fn assert_the_cards_worked(sandbox: &Sandbox, flags: &str) {
 
 /// Runs the references with none, some and all of their experts in VRAM. The fake driver's schedules take turns.
 fn check_references(references: &[Reference], sizes: &str) {
-    // The machine's own cards are the same whatever sizes are asked for.
-    if bundle().is_some() && sizes.contains(',') {
-        return Need::Checkout.skip();
-    }
-    if sizes.contains(',') {
+    let card_count = sizes.split(',').count();
+    if card_count > 1 {
+        // The machine's own cards are the same whatever sizes are asked for.
+        if bundle().is_some() {
+            return Need::Checkout.skip();
+        }
         crate::only_if_thorough!();
     }
     // Every architecture runs on two cards. Other numbers of cards test placement, for which a few models are enough.
-    let card_count = sizes.split(',').count();
     let is_chosen = |reference: &&Reference| {
         bundle().is_some()
             || card_count == 2

@@ -1,6 +1,6 @@
 //! `bench` predicts `run`.
 
-use super::{large_model, plan};
+use super::{large_model, plan, ram_flag};
 use crate::support::model::Model;
 use crate::support::sandbox::Sandbox;
 
@@ -8,9 +8,10 @@ use crate::support::sandbox::Sandbox;
 fn bench_plans_as_run_does_and_has_room_for_its_longest_test() {
     crate::only_if_thorough!();
     let sandbox = Sandbox::new(&large_model());
-    let expected = plan(&sandbox, "--ram 53M");
+    let ram = ram_flag(24);
+    let expected = plan(&sandbox, &ram);
     let bench = |flags: &str| sandbox.on_model(&format!("bench -r 1 -o json {flags}")).json()[0].take();
-    let row = bench("--ram 53M -p 0 -n 16");
+    let row = bench(&format!("{ram} -p 0 -n 16"));
     assert!(expected["host"]["experts"].as_u64() < Some(192));
     assert_eq!(
         (&row["n_ctx"], &row["expert_bytes"]),

@@ -2,14 +2,14 @@
 
 use std::path::Path;
 
-use super::{large_model, line_bytes, plan};
+use super::{large_model, line_bytes, plan, ram_flag};
 use crate::support::hollow::write_hollow;
 use crate::support::machine::{MADE_UP, Machine};
 use crate::support::model::Model;
 use crate::support::needs::Need;
 use crate::support::sandbox::Sandbox;
 use crate::support::system::{IS_LINUX, Memory, Resource};
-use crate::support::{MIB, assert_mentions, number};
+use crate::support::{MIB, assert_mentions, number, ram_beside_program};
 
 const CHAT: &str = "run -p hello -i -n 200 --ignore-eos -s 1";
 
@@ -24,6 +24,7 @@ fn on_tmpfs(model: &Model) -> Option<Sandbox> {
 
 #[test]
 fn a_cached_model_above_the_cap_stays_within_it() {
+    const RAM: u64 = ram_beside_program(32);
     // 144 MiB of experts.
     let sandbox = Sandbox::new(&Model::with_large_experts(256));
     for (command, sign) in
@@ -31,10 +32,10 @@ fn a_cached_model_above_the_cap_stays_within_it() {
     {
         // Reading the file in order caches it, in large folios where the file system has them.
         sandbox.read("model.gguf");
-        let mut running = sandbox.on_model(&format!("{command} --load-mode mmap --ram 61M")).start();
+        let mut running = sandbox.on_model(&format!("{command} --load-mode mmap --ram {RAM}")).start();
         running.wait_for(sign);
         let peak_bytes = running.memory_bytes(Memory::Peak) + running.memory_bytes(Memory::PageTables);
-        assert!(peak_bytes <= 61 * MIB, "{command}: {peak_bytes}");
+        assert!(peak_bytes <= RAM, "{command}: {peak_bytes}");
     }
 }
 
@@ -59,21 +60,22 @@ fn no_page_of_an_evicted_expert_stays_mapped() {
 fn a_model_on_tmpfs_is_counted_once_and_never_copied() {
     let Some(sandbox) = on_tmpfs(&large_model()) else { return };
     // The 36 MiB of experts are in RAM already, and the kernel has taken them off what is available.
-    Machine::new(&sandbox, 2).available(41 * MIB);
+    let available_bytes = ram_beside_program(12);
+    Machine::new(&sandbox, 2).available(available_bytes);
     let host = |flags: &str| plan(&sandbox, &format!("{MADE_UP} -c 512 {flags}"))["host"].take();
     let whole = host("");
     assert_eq!((whole["experts"].as_u64(), whole["tier"].as_str()), (Some(192), Some("page cache")));
-    let output = sandbox.generate(&format!("{MADE_UP} --ram 75M")).succeeds();
+    let output = sandbox.generate(&format!("{MADE_UP} {}", ram_flag(46))).succeeds();
     assert_mentions(&output.stderr, &["192 of 192 experts run", "page cache"]);
     assert!(!output.stderr.contains("warning"), "{}", output.stderr);
 
     // A cap is still on all that is resident, and a copy still has to fit in what is available.
-    let capped = host("--ram 39M");
+    let capped = host(&ram_flag(10));
     assert!(
-        capped["tier"] == "page cache" && number(&capped["total_bytes"]) <= (39 * MIB) as f64,
+        capped["tier"] == "page cache" && number(&capped["total_bytes"]) <= ram_beside_program(10) as f64,
         "{capped}"
     );
-    assert!(number(&host("--no-mmap")["total_bytes"]) <= (41 * MIB) as f64);
+    assert!(number(&host("--no-mmap")["total_bytes"]) <= available_bytes as f64);
     // Nothing but the weights can use the file's pages.
     Machine::new(&sandbox, 2).available(16 * MIB);
     sandbox.generate(MADE_UP).fails(&["does not fit"]);
@@ -94,8 +96,8 @@ fn a_model_of_734_shards_gives_the_same_answer_even_with_1024_open_files() {
     let sandbox = Sandbox::new(&model);
     let first = model.write_shards(sandbox.folder(), 734).remove(0);
     let expected = sandbox.generate("").json()["tokens"].take();
-    for flags in ["--ram 53M", "--ram 53M --expert-ram 200K"] {
-        let run = sandbox.generate(&format!("-m {first} {flags}"));
+    for flags in ["", "--expert-ram 200K"] {
+        let run = sandbox.generate(&format!("-m {first} {} {flags}", ram_flag(24)));
         let output = if IS_LINUX { run.limit(Resource::OpenFiles, 1024) } else { run }.succeeds();
         assert_eq!(output.json()["tokens"], expected, "{flags}");
         assert!(!output.stderr.contains("open files"), "{}", output.stderr);

@@ -17,7 +17,7 @@ const NUMBERS: [&str; 10] =
 
 fn check<S: Strategy>(cases: u32, inputs: S, test: impl Fn(S::Value)) {
     let config = ProptestConfig {
-        cases: crate::support::needs::sample(0..cases).count() as u32,
+        cases: crate::support::needs::sample_count(cases),
         rng_seed: RngSeed::Fixed(9),
         failure_persistence: None,
         max_shrink_iters: 50,

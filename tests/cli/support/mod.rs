@@ -20,6 +20,11 @@ pub use model::{bundle, project_path};
 pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;
 
+/// A size of RAM that leaves `spare_mib` beside what the plan allows for the program itself, which depends on the build.
+pub const fn ram_beside_program(spare_mib: u64) -> u64 {
+    preheat::unstable::PROGRAM_BYTES + spare_mib * MIB
+}
+
 #[track_caller]
 pub fn assert_mentions(text: &str, parts: &[&str]) {
     for part in parts {

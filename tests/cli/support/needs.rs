@@ -130,3 +130,9 @@ pub fn is_thorough() -> bool {
 pub fn sample<Cases: IntoIterator>(cases: Cases) -> impl Iterator<Item = Cases::Item> {
     cases.into_iter().step_by(if is_thorough() { 1 } else { 7 })
 }
+
+/// How many of a property test's cases to run: as many as [`sample`] takes.
+#[track_caller]
+pub fn sample_count(cases: u32) -> u32 {
+    sample(0..cases).count() as u32
+}

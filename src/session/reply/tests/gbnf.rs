@@ -85,7 +85,7 @@ fn expression() -> impl Strategy<Value = (String, String)> {
 #[test]
 fn random_grammars_agree_with_their_regexes() {
     let factory = factory("Qwen XML", false);
-    let cases = crate::needs::sample(0..60).count() as u32;
+    let cases = crate::needs::sample_count(60);
     let config = ProptestConfig { cases, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() };
     proptest!(config, |((gbnf, regex) in expression(), texts in vec("[ab]{0,6}", 8))| {
         let regex = regex_automata::meta::Regex::new(&format!("^(?:{regex})$")).unwrap();
